@@ -1,0 +1,1 @@
+//! Internal to Quorate: this crate offers no library interface.
