@@ -1,1 +1,18 @@
-//! Internal to Quorate: this crate offers no library interface.
+//! Quorate's model, checks and planner. Nothing here does I/O, reads a clock or is async.
+//!
+//! This crate is internal to the `quorate` program and offers no library interface.
+
+pub mod cluster;
+pub mod credential;
+pub mod etcd;
+pub mod facts;
+pub mod file;
+pub mod finding;
+pub mod layout;
+pub mod names;
+pub mod program;
+pub mod record;
+pub mod rpc;
+pub mod secret;
+pub mod spec;
+pub mod version;

@@ -1,1 +1,8 @@
-//! Internal to Quorate: this crate offers no library interface.
+//! What runs on a host: the helper, which serves one SSH session, and the daemon.
+//!
+//! This crate is internal to the `quorate` program and offers no library interface.
+
+pub mod atomic;
+pub mod command;
+pub mod router;
+pub mod state;

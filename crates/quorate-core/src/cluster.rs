@@ -1,0 +1,186 @@
+//! The cluster as it is wanted, with every default and address resolved. Everything is rendered from this.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::etcd::PeerUrl;
+use crate::layout::{API_PORT, ETCD_CLIENT_PORT};
+use crate::names::{Arch, NodeName, Role};
+use crate::spec::{KubeProxy, Plugin, Taint};
+use crate::version::Version;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cluster {
+    pub name: String,
+    pub settings: Settings,
+    /// Every listed host whose addresses are known, reachable or not.
+    pub hosts: BTreeMap<NodeName, Host>,
+}
+
+/// The cluster-wide settings. Host records keep them, so that an omitted field means "keep what runs".
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub versions: Versions,
+    pub pods: IpNet,
+    /// The prefix length of each node's share of `pods`.
+    pub node_prefix: u8,
+    pub services: IpNet,
+    pub plugin: Plugin,
+    pub kube_proxy: KubeProxy,
+    pub dns_domain: String,
+    pub endpoint: Option<Endpoint>,
+    /// Further names and addresses in the API servers' certificates.
+    pub extra_names: BTreeSet<String>,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Versions {
+    pub kubernetes: Version,
+    pub etcd: Version,
+    pub dns: Version,
+    pub containerd: Version,
+    pub runc: Version,
+    pub cni: Version,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoint {
+    /// A DNS name or an address.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Endpoint {
+    pub fn authority(&self) -> String {
+        match self.host.parse::<IpAddr>() {
+            Ok(address) => SocketAddr::new(address, self.port).to_string(),
+            Err(_) => format!("{}:{}", self.host, self.port),
+        }
+    }
+}
+
+/// What the user lays over Quorate's own flags and configuration.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tuning {
+    pub api_server: Overrides,
+    pub controller_manager: Overrides,
+    pub scheduler: Overrides,
+    pub etcd: Overrides,
+    pub kubelet: serde_json::Map<String, serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overrides {
+    /// Flags without their dashes.
+    pub args: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub name: NodeName,
+    pub roles: BTreeSet<Role>,
+    pub addresses: Addresses,
+    /// The source addresses that other hosts saw on this host's connections. Its peer certificate names them.
+    pub sources: BTreeSet<IpAddr>,
+    pub platform: Platform,
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+}
+
+impl Host {
+    pub fn has(&self, role: Role) -> bool {
+        self.roles.contains(&role)
+    }
+
+    /// Whether it runs a kubelet. A host with only the etcd role does not.
+    pub fn is_node(&self) -> bool {
+        self.has(Role::ControlPlane) || self.has(Role::Worker)
+    }
+}
+
+/// The one source of a host's URLs, flags and certificate names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addresses {
+    /// Always on one of the host's interfaces.
+    pub address: IpAddr,
+    /// What other hosts dial. Usually the same.
+    pub advertise: IpAddr,
+    /// `advertise` is translated to `address`, and is on no interface of the host.
+    pub nat: bool,
+}
+
+impl Addresses {
+    pub fn plain(address: IpAddr) -> Self {
+        Self { address, advertise: address, nat: false }
+    }
+
+    /// The Node's address, and the next hop to its pods.
+    pub fn node_ip(&self) -> IpAddr {
+        if self.nat { self.address } else { self.advertise }
+    }
+
+    /// The host's own addresses that servers bind, without loopback.
+    pub fn local(&self) -> BTreeSet<IpAddr> {
+        [self.address, self.node_ip()].into()
+    }
+
+    /// Every address under which the host's servers are dialled.
+    pub fn certified(&self) -> BTreeSet<IpAddr> {
+        [self.address, self.advertise, Ipv4Addr::LOCALHOST.into()].into()
+    }
+
+    pub fn peer_url(&self) -> PeerUrl {
+        PeerUrl::of(self)
+    }
+
+    pub fn etcd_client_url(&self) -> String {
+        format!("https://{}", SocketAddr::new(self.advertise, ETCD_CLIENT_PORT))
+    }
+
+    pub fn api_server(&self) -> SocketAddr {
+        SocketAddr::new(self.advertise, API_PORT)
+    }
+}
+
+/// What a host's system allows. It comes from facts, never from a setting.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Platform {
+    pub arch: Arch,
+    pub cgroup_v2: bool,
+    /// False without `CAP_SYS_RESOURCE`: no limit can be raised and no OOM score lowered.
+    pub can_raise_limits: bool,
+    /// The hard limit on open files that systemd passes on.
+    pub open_files_limit: u64,
+    /// False in a system container, where only the network namespace's own settings can be written.
+    pub owns_kernel: bool,
+    pub swap_on: bool,
+    /// The resolver file for pods: systemd-resolved's real one where `/etc/resolv.conf` names its stub.
+    pub resolv_conf: String,
+    /// Those of the usual CA folders that exist, for the control plane to mount.
+    pub ca_dirs: Vec<String>,
+}
+
+impl Cluster {
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Host> {
+        self.hosts.values().filter(move |host| host.has(role))
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Host> {
+        self.hosts.values().filter(|host| host.is_node())
+    }
+
+    /// Where people and programs outside reach the API: the endpoint, else `fallback`'s own API server.
+    pub fn outside_url(&self, fallback: &Host) -> String {
+        match &self.settings.endpoint {
+            Some(endpoint) => format!("https://{}", endpoint.authority()),
+            None => format!("https://{}", fallback.addresses.api_server()),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! What is observed of etcd.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Addresses;
+use crate::layout::ETCD_PEER_PORT;
+use crate::names::NodeName;
+use crate::version::Version;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct MemberId(pub u64);
+
+impl fmt::Display for MemberId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}", self.0)
+    }
+}
+
+/// A peer URL, made from a resolved host or reported by etcd.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PeerUrl(String);
+
+impl PeerUrl {
+    pub(crate) fn of(addresses: &Addresses) -> Self {
+        Self(format!("https://{}", SocketAddr::new(addresses.advertise, ETCD_PEER_PORT)))
+    }
+
+    pub fn reported_by_etcd(url: String) -> Self {
+        Self(url)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for PeerUrl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: MemberId,
+    /// Empty until an added member has started.
+    pub name: String,
+    pub peer_urls: Vec<PeerUrl>,
+    pub learner: bool,
+}
+
+/// A member's own answer to Status. It proves that the process lives, not that there is a quorum.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub cluster_id: u64,
+    pub id: MemberId,
+    pub version: Option<Version>,
+    pub leader: Option<MemberId>,
+    pub learner: bool,
+    pub term: u64,
+    pub committed_index: u64,
+    pub applied_index: u64,
+    pub db_size: u64,
+    pub db_size_in_use: u64,
+    pub errors: Vec<String>,
+}
+
+/// Whose data a host's data folder holds, read from its write-ahead log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DataIdentity {
+    pub cluster_id: u64,
+    pub id: MemberId,
+}
+
+/// etcd on one host, as that host sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LocalEtcd {
+    /// Its unit is started, though the process may be crashing.
+    pub unit_active: bool,
+    pub data: Option<DataIdentity>,
+    /// `None` when it does not answer: stopped, hung, or a learner that is receiving a snapshot.
+    pub status: Option<MemberStatus>,
+    /// Its own member list, which is stale without a quorum.
+    pub members: Option<Vec<Member>>,
+    /// `members` was read through the quorum just now.
+    pub has_quorum: bool,
+}
+
+/// etcd as all reachable hosts see it, at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EtcdView {
+    /// A host that did not answer is absent.
+    pub hosts: BTreeMap<NodeName, LocalEtcd>,
+}
+
+impl EtcdView {
+    pub fn has_quorum(&self) -> bool {
+        self.hosts.values().any(|local| local.has_quorum)
+    }
+
+    /// The host whose member list counts: one with a quorum if there is any, and the furthest along of those.
+    pub fn witness(&self) -> Option<(&NodeName, &LocalEtcd)> {
+        self.hosts.iter().filter(|(_, local)| local.members.is_some()).max_by_key(|(_, local)| {
+            (
+                local.has_quorum,
+                local.status.as_ref().map(|status| (status.applied_index, status.leader == Some(status.id))),
+            )
+        })
+    }
+
+    pub fn members(&self) -> &[Member] {
+        self.witness().and_then(|(_, local)| local.members.as_deref()).unwrap_or_default()
+    }
+
+    pub fn leader(&self) -> Option<MemberId> {
+        self.witness()?.1.status.as_ref()?.leader
+    }
+
+    /// The host on which this member answers, with its answer.
+    pub fn live(&self, id: MemberId) -> Option<(&NodeName, &MemberStatus)> {
+        self.hosts
+            .iter()
+            .find_map(|(name, local)| Some((name, local.status.as_ref().filter(|status| status.id == id)?)))
+    }
+
+    /// Whether this member answers and takes part in the quorum: a live process may be cut off from it.
+    pub fn is_healthy(&self, member: &Member) -> bool {
+        self.live(member.id).is_some_and(|(host, status)| {
+            if member.learner { status.leader.is_some() } else { self.hosts[host].has_quorum }
+        })
+    }
+
+    pub fn quorum(&self) -> Quorum {
+        let (learners, voters): (Vec<_>, Vec<_>) = self.members().iter().partition(|member| member.learner);
+        let healthy = voters.iter().filter(|member| self.is_healthy(member)).count();
+        Quorum::new(voters.len(), healthy, learners.len())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Quorum {
+    pub voters: usize,
+    pub healthy: usize,
+    pub learners: usize,
+    /// How many more voters can fail with the cluster still writable.
+    pub survives: usize,
+}
+
+impl Quorum {
+    pub fn new(voters: usize, healthy: usize, learners: usize) -> Self {
+        Self { voters, healthy, learners, survives: healthy.saturating_sub(majority(voters)) }
+    }
+}
+
+impl fmt::Display for Quorum {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        write!(f, "{}", counted(self.voters, "voter"))?;
+        if self.healthy < self.voters {
+            write!(f, " ({} healthy)", self.healthy)?;
+        }
+        write!(f, ", {}, survives {}", counted(self.learners, "learner"), counted(self.survives, "failure"))
+    }
+}
+
+pub fn majority(voters: usize) -> usize {
+    voters / 2 + 1
+}

@@ -1,0 +1,77 @@
+//! What one look at a host shows.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Platform;
+use crate::file::Service;
+use crate::record::Record;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Facts {
+    pub hostname: String,
+    pub machine_id: String,
+    /// `PRETTY_NAME` of os-release.
+    pub os: String,
+    pub kernel: String,
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    /// Free space where `/var/lib` is.
+    pub free_disk_bytes: u64,
+    /// Milliseconds since 1970. The operator's side replaces it with the difference from its own clock.
+    pub clock_ms: i64,
+    pub platform: Platform,
+    /// The addresses of interfaces that are up, without loopback and link-local ones.
+    pub addresses: Vec<InterfaceAddress>,
+    /// The main table's routes.
+    pub routes: Vec<Route>,
+    /// The host's end of the SSH connection.
+    pub ssh_address: Option<IpAddr>,
+    /// The TCP ports that something listens on, with that program's name where it is known.
+    pub listening: BTreeMap<u16, Option<String>>,
+    /// Which of `nft`, `iptables`, `conntrack`, `ipset`, `modprobe` and `mount` are installed.
+    pub tools: BTreeSet<String>,
+    /// The servers in `platform.resolv_conf`; `None` when that file cannot be read.
+    pub nameservers: Option<Vec<IpAddr>>,
+    /// Only services that have a unit file, whoever wrote it.
+    pub services: BTreeMap<Service, ServiceState>,
+    pub record: Option<Record>,
+    /// Why a record that is there cannot be read, such as a format from a later release.
+    pub record_fault: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct InterfaceAddress {
+    pub interface: String,
+    /// The address with its prefix length.
+    pub network: IpNet,
+    pub mtu: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub destination: IpNet,
+    pub gateway: Option<IpAddr>,
+    pub interface: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceState {
+    /// Started, which includes waiting to be restarted after a crash.
+    pub active: bool,
+    pub enabled: bool,
+    pub unit_path: String,
+}
+
+impl Facts {
+    pub fn interface_with(&self, address: IpAddr) -> Option<&InterfaceAddress> {
+        self.addresses.iter().find(|own| own.network.addr() == address)
+    }
+
+    pub fn owns_file(&self, path: &str) -> bool {
+        self.record.as_ref().is_some_and(|record| record.owned.files.contains(path))
+    }
+}

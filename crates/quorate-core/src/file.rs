@@ -1,0 +1,83 @@
+//! Files and services that Quorate puts on a host.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// A rendered file. It never holds a secret, so it can be shown in a diff.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct File {
+    pub path: String,
+    pub mode: u32,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Service {
+    Containerd,
+    /// Quorate's own daemon.
+    Quorate,
+    Etcd,
+    Kubelet,
+}
+
+impl Service {
+    pub const ALL: [Self; 4] = [Self::Containerd, Self::Quorate, Self::Etcd, Self::Kubelet];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd",
+            Self::Quorate => "quorate",
+            Self::Etcd => "etcd",
+            Self::Kubelet => "kubelet",
+        }
+    }
+
+    /// Its systemd units, in starting order.
+    pub fn units(self) -> &'static [&'static str] {
+        match self {
+            Self::Containerd => &["containerd.service"],
+            Self::Quorate => &["quorate.socket", "quorate.service"],
+            Self::Etcd => &["etcd.service"],
+            Self::Kubelet => &["kubelet.service"],
+        }
+    }
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A static pod of the control plane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StaticPod {
+    ApiServer,
+    ControllerManager,
+    Scheduler,
+}
+
+impl StaticPod {
+    pub const ALL: [Self; 3] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ApiServer => "kube-apiserver",
+            Self::ControllerManager => "kube-controller-manager",
+            Self::Scheduler => "kube-scheduler",
+        }
+    }
+
+    pub fn manifest_path(self) -> String {
+        format!("{}/{}.yaml", crate::layout::MANIFEST_DIR, self.name())
+    }
+}
+
+impl fmt::Display for StaticPod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

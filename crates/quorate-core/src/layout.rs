@@ -1,0 +1,33 @@
+//! Paths and ports on a host. Those under `/etc/kubernetes` are kubeadm's.
+
+pub const STATE_DIR: &str = "/var/lib/quorate";
+pub const RECORD: &str = "/var/lib/quorate/record.json";
+pub const BIN_DIR: &str = "/usr/local/bin";
+pub const CNI_BIN_DIR: &str = "/opt/cni/bin";
+pub const CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
+pub const KUBERNETES_DIR: &str = "/etc/kubernetes";
+pub const PKI_DIR: &str = "/etc/kubernetes/pki";
+pub const MANIFEST_DIR: &str = "/etc/kubernetes/manifests";
+pub const CLUSTER_CA: &str = "/etc/kubernetes/pki/ca.crt";
+pub const ETCD_CA: &str = "/etc/kubernetes/pki/etcd/ca.crt";
+pub const SUPER_ADMIN_CONFIG: &str = "/etc/kubernetes/super-admin.conf";
+pub const ADMIN_CONFIG: &str = "/etc/kubernetes/admin.conf";
+pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+pub const ETCD_DATA_DIR: &str = "/var/lib/etcd";
+/// `ETCD_INITIAL_CLUSTER*`, written when a member starts. It is not rendered, so a new member restarts no other.
+pub const ETCD_MEMBERSHIP_ENV: &str = "/etc/quorate/etcd-membership.env";
+pub const DAEMON_CONFIG: &str = "/etc/quorate/daemon.json";
+/// With `.crt` and `.key`.
+pub const DAEMON_CLIENT: &str = "/etc/quorate/daemon-client";
+pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
+
+pub const API_PORT: u16 = 6443;
+pub const BALANCER_PORT: u16 = 6445;
+pub const ETCD_CLIENT_PORT: u16 = 2379;
+pub const ETCD_PEER_PORT: u16 = 2380;
+pub const ETCD_METRICS_PORT: u16 = 2381;
+pub const KUBELET_PORT: u16 = 10250;
+
+/// The keys that all control planes share, relative to [`PKI_DIR`].
+pub const SHARED_KEYS: [&str; 8] =
+    ["ca.crt", "ca.key", "front-proxy-ca.crt", "front-proxy-ca.key", "etcd/ca.crt", "etcd/ca.key", "sa.key", "sa.pub"];

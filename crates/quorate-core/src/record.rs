@@ -1,0 +1,71 @@
+//! The one file that Quorate keeps on each host: who the host is, and what Quorate owns on it.
+//!
+//! Users' clusters store this format, so every later release must read every [`FORMAT`] up to its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Addresses, Settings};
+use crate::etcd::PeerUrl;
+use crate::file::Service;
+use crate::names::{NodeName, Role};
+use crate::secret::Secret;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub version: u32,
+    #[serde(flatten)]
+    pub claim: Claim,
+    /// The shared keys by path, from the founding's commit point until they have been written out.
+    /// Observation empties the map, so the keys stay on the host and only the `Some` is seen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pending_keys: Option<BTreeMap<String, Secret>>,
+    /// The first members of etcd. A host keeps this until its own member has started, and only with it starts as `new`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub founders: Option<Founders>,
+    #[serde(default)]
+    pub owned: Owned,
+    /// Marked before a service's files change and cleared after its restart, so that a killed run loses no restart.
+    #[serde(default)]
+    pub stale: BTreeSet<Service>,
+}
+
+pub type Founders = BTreeMap<NodeName, PeerUrl>;
+
+/// The part of the record that the planner decides.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Claim {
+    pub cluster: Identity,
+    pub name: NodeName,
+    pub roles: BTreeSet<Role>,
+    pub addresses: Addresses,
+    pub settings: Settings,
+    /// Rises with each change of `settings`: where records differ, the highest holds.
+    pub revision: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: String,
+    /// Random, made at the founding.
+    pub id: String,
+}
+
+/// What `reset` removes. Each entry is recorded before it is made.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owned {
+    pub files: BTreeSet<String>,
+    /// Folders made to hold those files: removed only when empty.
+    pub folders: BTreeSet<String>,
+    /// Folders that a service fills with its own data: removed whole.
+    pub trees: BTreeSet<String>,
+    pub services: BTreeSet<Service>,
+    /// The references of imported images, recorded after the import.
+    pub images: BTreeSet<String>,
+}

@@ -1,0 +1,159 @@
+//! Calls about a host's files, services and logs. Each one that changes something needs the lock, can be
+//! repeated, and enters what it makes in the record first.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::calls;
+use crate::facts::Facts;
+use crate::file::{File, Service, StaticPod};
+use crate::record::{Claim, Founders};
+
+calls! {
+    GatherFacts => Facts,
+    TakeLock => LockOutcome,
+    Inspect => Inspection,
+    WriteClaim => (),
+    WriteFiles => (),
+    InstallDaemon => (),
+    PrepareKernel => (),
+    RunService => (),
+    StopService => (),
+    PullImage => (),
+    CheckHealth => Health,
+    ReadLogs => Vec<String>,
+    Reset => (),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GatherFacts;
+
+/// Holds the host's lock until the session ends.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TakeLock {
+    /// Who is asking, as a later run will be told.
+    pub holder: String,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LockOutcome {
+    Taken,
+    Busy { holder: String },
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Inspect {
+    /// Files whose text is wanted. Never keys.
+    pub read: Vec<String>,
+    /// Paths of which only the presence is wanted.
+    pub look_for: Vec<String>,
+    pub sysctls: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inspection {
+    /// Those of `read` that exist.
+    pub files: BTreeMap<String, File>,
+    /// Those of `look_for` that exist. An empty folder, or one with only `lost+found`, does not count.
+    pub present: BTreeSet<String>,
+    /// Those of `sysctls` that the kernel has.
+    pub sysctls: BTreeMap<String, String>,
+    /// `/usr/local/bin/quorate` is the same program as this helper.
+    pub daemon_current: bool,
+}
+
+/// Makes or updates the record. Refuses a host that belongs to another cluster.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WriteClaim {
+    pub claim: Claim,
+    /// Kept only when this call makes the record.
+    pub founders: Option<Founders>,
+    /// Data folders to own, from now on. They are not made here.
+    pub trees: BTreeSet<String>,
+}
+
+/// Writes each file atomically, and reloads systemd if one is a unit.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WriteFiles {
+    pub files: Vec<File>,
+    /// The service that must restart to see them.
+    pub stale: Option<Service>,
+}
+
+/// Installs the running helper as `/usr/local/bin/quorate`, and marks the daemon stale.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct InstallDaemon;
+
+/// Loads modules and sets sysctls in the running kernel. Files make them last.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PrepareKernel {
+    pub modules: Vec<String>,
+    pub sysctls: BTreeMap<String, String>,
+}
+
+/// Enables and starts a service, or restarts it if it is stale.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RunService {
+    pub service: Service,
+}
+
+/// Stops and disables a service.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StopService {
+    pub service: Service,
+}
+
+/// Pulls an image into containerd's `k8s.io` namespace unless it is there, and records it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PullImage {
+    pub reference: String,
+}
+
+/// Where an upload goes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Destination {
+    /// An executable, put in place atomically once its hash is right.
+    Program { path: String },
+    /// An archive streamed into containerd's `k8s.io` namespace.
+    Image { references: BTreeSet<String> },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Component {
+    Service(Service),
+    /// The newest container on the host whose name is this, in a pod of `kube-system`. Found with the API down too.
+    Container(String),
+}
+
+impl From<StaticPod> for Component {
+    fn from(pod: StaticPod) -> Self {
+        Self::Container(pod.name().to_owned())
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CheckHealth {
+    pub component: Component,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub running: bool,
+    /// Tells one start from the next: systemd's invocation, or the pod's identifier and attempt.
+    pub instance: Option<String>,
+    /// How often it has been started again after exiting.
+    pub restarts: u32,
+    /// Grows while it writes its log: a sign of progress. Containers only.
+    pub log_bytes: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadLogs {
+    pub component: Component,
+    pub lines: usize,
+}
+
+/// Stops pods and services, and removes what the record owns, with the record last.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reset;

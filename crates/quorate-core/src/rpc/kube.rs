@@ -1,0 +1,42 @@
+//! Calls to the API server on the helper's own host, with its `super-admin.conf`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::calls;
+
+calls! {
+    KubeRequest => KubeResponse,
+    ProbeControlPlane => bool,
+}
+
+/// Fails only when no HTTP answer came.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KubeRequest {
+    pub verb: Verb,
+    /// With any query.
+    pub path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Verb {
+    Get,
+    Create(Value),
+    /// Server-side apply, forced, as the field manager `quorate`.
+    Apply(Value),
+    MergePatch(Value),
+    Delete,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KubeResponse {
+    pub status: u16,
+    /// JSON without `managedFields`; a string if the answer was not JSON.
+    pub body: Value,
+}
+
+/// Whether this host's own instance is ready: the API server's `/readyz`, the others' `/healthz`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProbeControlPlane {
+    pub pod: crate::file::StaticPod,
+}

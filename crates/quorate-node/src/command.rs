@@ -1,0 +1,39 @@
+//! Runs the host's own programs.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail};
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A command that inherits nothing, neither a proxy setting nor the RPC stream, and dies with its caller.
+pub fn new(program: &str) -> Command {
+    let mut command = Command::new(program);
+    command.env_clear().env("PATH", PATH).env("LC_ALL", "C").kill_on_drop(true);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+/// Gives standard output, or fails with standard error.
+pub async fn run(program: &str, args: &[&str]) -> Result<String> {
+    run_with_input(program, args, "").await
+}
+
+pub async fn run_with_input(program: &str, args: &[&str], input: &str) -> Result<String> {
+    let mut child =
+        new(program).args(args).stdin(Stdio::piped()).spawn().with_context(|| format!("cannot run {program}"))?;
+    let stdin = child.stdin.take();
+    let feed = async move {
+        // A program that exits early explains itself better than the broken pipe does.
+        if let Some(mut stdin) = stdin {
+            stdin.write_all(input.as_bytes()).await.ok();
+        }
+    };
+    let output = tokio::join!(feed, child.wait_with_output()).1?;
+    if !output.status.success() {
+        bail!("`{program} {}` failed: {}", args.join(" "), String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

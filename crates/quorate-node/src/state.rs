@@ -1,0 +1,97 @@
+//! The host's record, and the only way to write files that Quorate owns.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, ensure};
+use quorate_core::file::Service;
+use quorate_core::layout::RECORD;
+use quorate_core::record::{FORMAT, Record};
+
+use crate::atomic;
+
+pub struct HostState {
+    root: PathBuf,
+    locked: AtomicBool,
+    /// Calls run side by side, and each change of the record reads it first.
+    writing: Mutex<()>,
+}
+
+impl HostState {
+    /// For the file system that is mounted at `root`.
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into(), locked: AtomicBool::new(false), writing: Mutex::new(()) }
+    }
+
+    pub fn path(&self, absolute: &str) -> PathBuf {
+        self.root.join(absolute.trim_start_matches('/'))
+    }
+
+    pub fn mark_locked(&self) {
+        self.locked.store(true, Ordering::SeqCst);
+    }
+
+    pub fn require_lock(&self) -> Result<()> {
+        ensure!(self.locked.load(Ordering::SeqCst), "this session does not hold the host's lock");
+        Ok(())
+    }
+
+    pub fn record(&self) -> Result<Option<Record>> {
+        let bytes = match fs::read(self.path(RECORD)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(|| format!("cannot read {RECORD}"))?,
+        };
+        let value: serde_json::Value =
+            serde_json::from_slice(&bytes).with_context(|| format!("{RECORD} is damaged"))?;
+        let version = value["version"].as_u64().unwrap_or_default();
+        ensure!(version <= FORMAT.into(), "{RECORD} has format {version}, from a later release of Quorate");
+        serde_json::from_value(value).map(Some).with_context(|| format!("{RECORD} is damaged"))
+    }
+
+    /// Replaces the record with what `change` makes of the present one, if that differs.
+    pub fn replace_record(&self, change: impl FnOnce(Option<Record>) -> Result<Record>) -> Result<()> {
+        self.require_lock()?;
+        let _writing = self.writing.lock().unwrap_or_else(PoisonError::into_inner);
+        let before = self.record()?;
+        let after = change(before.clone())?;
+        if before.as_ref() != Some(&after) {
+            let path = self.path(RECORD);
+            path.parent().map(fs::create_dir_all).transpose()?;
+            atomic::write(&path, &serde_json::to_vec_pretty(&after)?, 0o600)?;
+        }
+        Ok(())
+    }
+
+    pub fn update_record(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        self.replace_record(|record| {
+            let mut record = record.context("the host has no record: it belongs to no cluster")?;
+            change(&mut record);
+            Ok(record)
+        })
+    }
+
+    /// Enters files and their missing folders in the record, then makes those folders.
+    pub fn own(&self, paths: &[&str], stale: Option<Service>) -> Result<()> {
+        let folders = || paths.iter().filter_map(|path| Path::new(path).parent());
+        self.update_record(|record| {
+            let ancestors = folders().flat_map(Path::ancestors).filter_map(Path::to_str);
+            record.owned.folders.extend(ancestors.filter(|folder| !self.path(folder).exists()).map(str::to_owned));
+            record.owned.files.extend(paths.iter().map(|&path| path.to_owned()));
+            record.stale.extend(stale);
+        })?;
+        for folder in folders().filter_map(Path::to_str) {
+            let made = DirBuilder::new().recursive(true).mode(0o755).create(self.path(folder));
+            made.with_context(|| format!("cannot create {folder}"))?;
+        }
+        Ok(())
+    }
+
+    pub fn write_owned(&self, path: &str, contents: &[u8], mode: u32, stale: Option<Service>) -> Result<()> {
+        self.own(&[path], stale)?;
+        atomic::write(&self.path(path), contents, mode)
+    }
+}

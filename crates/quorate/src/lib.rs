@@ -1,0 +1,5 @@
+//! The operator's side of Quorate: command line, SSH, observing, executing and display.
+//!
+//! This crate is internal to the `quorate` program and offers no library interface.
+
+pub mod progress;
