@@ -1,0 +1,145 @@
+//! From what was written to the cluster's settings: a written field wins, an omitted one keeps what runs, and
+//! defaults apply only at creation.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::{IpNet, Ipv4Net};
+
+use crate::cluster::{Endpoint, Overrides, Settings, Tuning, Versions};
+use crate::layout::API_PORT;
+use crate::releases;
+use crate::spec::{Component, EndpointSpec, KubeProxy, Plugin, Spec};
+use crate::version::Version;
+
+const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
+const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
+/// The first release in which kube-proxy's nftables mode needs no feature gate.
+pub const NFTABLES_SINCE: Version = Version::new(1, 31, 0);
+
+pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
+    let base = running.cloned().unwrap_or_else(|| defaults(spec.kubernetes.version));
+    let network = &spec.network;
+    let extra_names = spec.endpoint.as_ref().and_then(|endpoint| endpoint.extra_names.as_ref());
+    Settings {
+        versions: Versions {
+            kubernetes: spec.kubernetes.version.unwrap_or(base.versions.kubernetes),
+            etcd: spec.etcd.version.unwrap_or(base.versions.etcd),
+            dns: spec.dns.version.unwrap_or(base.versions.dns),
+            containerd: spec.containerd.version.unwrap_or(base.versions.containerd),
+            runc: spec.runc.version.unwrap_or(base.versions.runc),
+            cni: spec.cni.version.unwrap_or(base.versions.cni),
+        },
+        pods: network.pods.unwrap_or(base.pods),
+        node_prefix: network.node_prefix.unwrap_or(base.node_prefix),
+        services: network.services.unwrap_or(base.services),
+        plugin: network.plugin.unwrap_or(base.plugin),
+        kube_proxy: network.kube_proxy.unwrap_or(base.kube_proxy),
+        dns_domain: spec.dns.domain.as_deref().map_or(base.dns_domain, canonical_name),
+        endpoint: endpoint(spec.endpoint.as_ref(), base.endpoint),
+        extra_names: extra_names.map_or(base.extra_names, |names| names.iter().map(|n| canonical_name(n)).collect()),
+        tuning: Tuning {
+            api_server: component(&spec.api_server, base.tuning.api_server),
+            controller_manager: component(&spec.controller_manager, base.tuning.controller_manager),
+            scheduler: component(&spec.scheduler, base.tuning.scheduler),
+            etcd: overrides(&spec.etcd.args, &spec.etcd.env, base.tuning.etcd),
+            kubelet: spec.kubelet.config.clone().unwrap_or(base.tuning.kubelet),
+        },
+    }
+}
+
+/// A DNS name as certificates and resolvers compare it: in lower case, without the root's dot.
+pub fn canonical_name(name: &str) -> String {
+    let name = name.trim();
+    name.strip_suffix('.').unwrap_or(name).to_ascii_lowercase()
+}
+
+fn defaults(kubernetes: Option<Version>) -> Settings {
+    let versions = releases::default_versions(kubernetes);
+    Settings {
+        versions,
+        pods: IpNet::V4(PODS),
+        node_prefix: 24,
+        services: IpNet::V4(SERVICES),
+        plugin: Plugin::Direct,
+        kube_proxy: if versions.kubernetes >= NFTABLES_SINCE { KubeProxy::Nftables } else { KubeProxy::Iptables },
+        dns_domain: "cluster.local".to_owned(),
+        endpoint: None,
+        extra_names: BTreeSet::new(),
+        tuning: Tuning::default(),
+    }
+}
+
+fn endpoint(written: Option<&EndpointSpec>, running: Option<Endpoint>) -> Option<Endpoint> {
+    let Some(written) = written else { return running };
+    let port = written.port.or(running.as_ref().map(|endpoint| endpoint.port)).unwrap_or(API_PORT);
+    let host = (written.host.as_deref().map(canonical_name))
+        .or(running.map(|endpoint| endpoint.host))
+        .or(written.virtual_ip.as_ref().map(|virtual_ip| virtual_ip.address.to_string()))?;
+    Some(Endpoint { host, port })
+}
+
+fn component(written: &Component, running: Overrides) -> Overrides {
+    overrides(&written.args, &written.env, running)
+}
+
+type Written = Option<BTreeMap<String, String>>;
+
+fn overrides(args: &Written, env: &Written, running: Overrides) -> Overrides {
+    Overrides { args: args.clone().unwrap_or(running.args), env: env.clone().unwrap_or(running.env) }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn spec(fields: Value) -> Spec {
+        serde_json::from_value(fields).unwrap()
+    }
+
+    fn running() -> Settings {
+        let written = json!({
+            "kubernetes": {"version": "1.30.3"},
+            "etcd": {"version": "3.5.16", "args": {"quota-backend-bytes": "1"}},
+            "network": {"pods": "10.8.0.0/14", "nodePrefix": 25, "plugin": "none"},
+            "endpoint": {"host": "API.example.org.", "port": 443, "extraNames": ["a.example.org"]},
+            "apiServer": {"args": {"v": "2"}, "env": {"A": "b"}},
+            "kubelet": {"config": {"maxPods": 50}},
+        });
+        resolve(&spec(written), None)
+    }
+
+    #[test]
+    fn a_new_cluster_gets_defaults_that_suit_its_kubernetes() {
+        let settings = resolve(&Spec::default(), None);
+        assert_eq!(settings.pods.to_string(), "10.244.0.0/16");
+        assert_eq!(settings.services.to_string(), "10.96.0.0/12");
+        assert_eq!((settings.kube_proxy, settings.endpoint), (KubeProxy::Nftables, None));
+        assert_eq!(running().kube_proxy, KubeProxy::Iptables);
+        assert_eq!(running().endpoint.unwrap().authority(), "api.example.org:443");
+    }
+
+    #[test]
+    fn omitted_fields_keep_what_runs() {
+        assert_eq!(resolve(&Spec::default(), Some(&running())), running());
+        assert_eq!(resolve(&spec(json!({"endpoint": {}})), Some(&running())), running());
+    }
+
+    #[test]
+    fn a_new_kubernetes_moves_nothing_else() {
+        let mut expected = running();
+        expected.versions.kubernetes = Version::new(1, 31, 4);
+        assert_eq!(resolve(&spec(json!({"kubernetes": {"version": "1.31.4"}})), Some(&running())), expected);
+    }
+
+    #[test]
+    fn an_empty_map_or_list_clears_only_itself() {
+        let written = spec(json!({"apiServer": {"args": {}}, "endpoint": {"extraNames": []}}));
+        let mut expected = running();
+        expected.tuning.api_server.args.clear();
+        expected.extra_names.clear();
+        assert_eq!(resolve(&written, Some(&running())), expected);
+    }
+}
