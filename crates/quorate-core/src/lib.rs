@@ -4,6 +4,7 @@
 
 pub mod cluster;
 pub mod credential;
+pub mod daemon;
 pub mod etcd;
 pub mod facts;
 pub mod file;

@@ -1,0 +1,101 @@
+//! The daemon's configuration file.
+//!
+//! During an upgrade a daemon reads the file of another release, so unknown fields are ignored, and [`FORMAT`]
+//! rises only when a field changes its meaning.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Cluster, Host};
+use crate::file::File;
+use crate::layout::{API_PORT, DAEMON_CONFIG};
+use crate::names::{NodeName, Role};
+use crate::spec::Plugin;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Config {
+    pub version: u32,
+    pub node: NodeName,
+    /// The control planes' advertised addresses.
+    pub api_servers: BTreeSet<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub own_server: Option<OwnServer>,
+    /// Present when the daemon keeps the pod network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub direct: Option<Direct>,
+}
+
+/// The API server on the daemon's own host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OwnServer {
+    pub advertised: SocketAddr,
+    /// Dialled in its place, so that a host behind NAT reaches itself without the hairpin.
+    pub local: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Direct {
+    pub pods: IpNet,
+    /// Pods get the MTU of the interface that has it.
+    pub node_ip: IpAddr,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("it is damaged ({0}); `quorate apply` writes it again")]
+    Damaged(#[from] serde_json::Error),
+    #[error("it has format {0}, from a later release of Quorate; run `quorate apply` with that release")]
+    Later(u32),
+}
+
+impl Config {
+    pub fn of(cluster: &Cluster, host: &Host) -> Self {
+        let node_ip = host.addresses.node_ip();
+        let own = OwnServer { advertised: host.addresses.api_server(), local: SocketAddr::new(node_ip, API_PORT) };
+        let direct = Direct { pods: cluster.settings.pods, node_ip };
+        Self {
+            version: FORMAT,
+            node: host.name.clone(),
+            api_servers: cluster.with_role(Role::ControlPlane).map(|host| host.addresses.api_server()).collect(),
+            own_server: host.has(Role::ControlPlane).then_some(own),
+            direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),
+        }
+    }
+
+    pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        match serde_json::from_slice::<Versioned>(bytes)?.version {
+            later if later > FORMAT => Err(ConfigError::Later(later)),
+            _ => Ok(serde_json::from_slice(bytes)?),
+        }
+    }
+}
+
+/// The daemon rereads this file, so a change needs no restart.
+pub fn config_file(cluster: &Cluster, host: &Host) -> File {
+    let text = format!("{:#}\n", serde_json::json!(Config::of(cluster, host)));
+    File { path: DAEMON_CONFIG.to_owned(), mode: 0o644, text }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_release_may_add_fields_but_not_raise_the_format() {
+        let config = Config::parse(br#"{"version": 1, "node": "n1", "apiServers": ["192.0.2.1:6443"], "new": 1}"#);
+        assert_eq!(config.unwrap().api_servers.len(), 1);
+        assert!(matches!(Config::parse(br#"{"version": 2, "node": {}}"#), Err(ConfigError::Later(2))));
+        assert!(matches!(Config::parse(b"{"), Err(ConfigError::Damaged(_))));
+    }
+}
