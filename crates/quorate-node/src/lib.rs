@@ -4,5 +4,8 @@
 
 pub mod atomic;
 pub mod command;
+pub mod daemon;
+#[cfg(test)]
+mod netns;
 pub mod router;
 pub mod state;

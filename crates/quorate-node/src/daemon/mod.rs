@@ -1,0 +1,105 @@
+//! The daemon that runs on each host: the local balancer, and the `direct` pod network.
+//!
+//! It starts before the API server, its own permissions and its Node exist, so every part waits for what it needs
+//! and none of them gives up.
+
+mod api;
+mod balancer;
+mod discovery;
+mod health;
+mod log;
+pub mod network;
+#[cfg(test)]
+mod tests;
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{FromRawFd, RawFd};
+use std::time::Duration;
+use std::{env, fs, process};
+
+use anyhow::{Context, Result};
+use quorate_core::daemon::Config;
+use quorate_core::layout::{BALANCER_PORT, DAEMON_CONFIG};
+use socket2::Socket;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use self::api::{Api, Clients, KeyFiles};
+use self::balancer::Balancer;
+use self::log::Trouble;
+use crate::state::HostState;
+
+const REREAD_EVERY: Duration = Duration::from_millis(500);
+
+/// Runs until it is told to stop. Routes and rules stay, so that pods do not notice a restart.
+pub async fn run() -> Result<()> {
+    let listener = listener().await?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let host = HostState::at("/");
+    tokio::select! {
+        result = serve(&host, listener) => result,
+        _ = terminate.recv() => Ok(()),
+    }
+}
+
+async fn listener() -> Result<TcpListener> {
+    const FIRST_PASSED: RawFd = 3;
+    let number = |name| env::var(name).ok().and_then(|text| text.parse::<u32>().ok());
+    if number("LISTEN_PID") != Some(process::id()) || number("LISTEN_FDS").unwrap_or(0) == 0 {
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, BALANCER_PORT));
+        return TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
+    }
+    // SAFETY: systemd says that it opened this descriptor for this very process, and nothing else here takes it.
+    #[expect(unsafe_code)]
+    let socket = unsafe { Socket::from_raw_fd(FIRST_PASSED) };
+    let adopt = || {
+        socket.set_cloexec(true)?;
+        socket.set_nonblocking(true)?;
+        TcpListener::from_std(socket.into())
+    };
+    adopt().context("cannot use the socket from systemd")
+}
+
+async fn serve(host: &HostState, listener: TcpListener) -> Result<()> {
+    let (config_sender, config) = watch::channel(None);
+    let (clients_sender, clients) = watch::channel(Clients::default());
+    let api = Api::new(listener.local_addr()?, clients.clone());
+    let balancer = Balancer::new(clients);
+    // In order, so that the servers are known before the first waiting client is accepted.
+    let never = tokio::select! {
+        biased;
+        never = reread(host, &config_sender, &clients_sender) => never,
+        never = discovery::run(host, &api, config.clone(), &balancer) => never,
+        never = balancer.serve(&listener) => never,
+        never = network::run(host, &api, config) => never,
+    };
+    match never {}
+}
+
+/// Publishes the configuration and the keys whenever they change. A bad file leaves the last good one in force.
+async fn reread(
+    host: &HostState,
+    config: &watch::Sender<Option<Config>>,
+    clients: &watch::Sender<Clients>,
+) -> Infallible {
+    let mut config_trouble = Trouble::about(DAEMON_CONFIG);
+    let mut key_trouble = Trouble::about("certificates");
+    let mut loaded = None;
+    loop {
+        let read = || anyhow::Ok(Config::parse(&fs::read(host.path(DAEMON_CONFIG))?)?);
+        if let Some(read) = config_trouble.check(read())
+            && config.borrow().as_ref() != Some(&read)
+        {
+            config.send_replace(Some(read));
+        }
+        let files = KeyFiles::read(host);
+        if loaded.as_ref() != Some(&files) {
+            clients.send_modify(|clients| _ = key_trouble.check(clients.reload(&files)));
+            loaded = Some(files);
+        }
+        sleep(REREAD_EVERY).await;
+    }
+}
