@@ -50,7 +50,7 @@ pub struct Direct {
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
     #[error("it is damaged ({0}); `quorate apply` writes it again")]
-    Damaged(#[from] serde_json::Error),
+    Damaged(serde_json::Error),
     #[error("it has format {0}, from a later release of Quorate; run `quorate apply` with that release")]
     Later(u32),
 }
@@ -74,9 +74,9 @@ impl Config {
         struct Versioned {
             version: u32,
         }
-        match serde_json::from_slice::<Versioned>(bytes)?.version {
+        match serde_json::from_slice::<Versioned>(bytes).map_err(ConfigError::Damaged)?.version {
             later if later > FORMAT => Err(ConfigError::Later(later)),
-            _ => Ok(serde_json::from_slice(bytes)?),
+            _ => serde_json::from_slice(bytes).map_err(ConfigError::Damaged),
         }
     }
 }
