@@ -5,7 +5,9 @@
 pub mod atomic;
 pub mod command;
 pub mod daemon;
+pub mod digest;
 #[cfg(test)]
 mod netns;
 pub mod router;
 pub mod state;
+pub mod wire;

@@ -2,4 +2,6 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod fleet;
 pub mod progress;
+pub mod ssh;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::calls;
 use crate::facts::Facts;
 use crate::file::{File, Service, StaticPod};
+use crate::names::NodeName;
 use crate::record::{Claim, Founders};
 
 calls! {
@@ -34,12 +35,20 @@ pub struct GatherFacts;
 pub struct TakeLock {
     /// Who is asking, as a later run will be told.
     pub holder: String,
+    /// What the asker calls this host. With both the same, the lock is taken over from the run's own lost session.
+    pub name: NodeName,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LockOutcome {
     Taken,
-    Busy { holder: String },
+    Busy {
+        holder: String,
+    },
+    /// The same run holds it, and knows the host by this other name.
+    SameMachine {
+        name: NodeName,
+    },
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -1,0 +1,151 @@
+//! The conversation with a host's shell that leads from a login to a running helper.
+//!
+//! Each side waits for the other before it goes on, so a shell that reads ahead swallows nothing meant for sudo or the
+//! helper. Answers are lines that start with `quorate:`; any other output is a profile's noise.
+
+use std::time::Duration;
+
+use quorate_core::layout::STATE_DIR;
+use quorate_core::names::Arch;
+use quorate_core::secret::Secret;
+use tokio::fs::File;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::failure::Failure;
+use super::helper_program::HelperProgram;
+use super::process::{Process, Streams, read_line};
+use super::sudo;
+
+const LOOK: &str = concat!(
+    r#"PATH=$PATH:/usr/bin:/bin; printf '\nquorate:%s %s %s %s\n' "$(uname -sm)" "$(id -u)" "#,
+    r#""$([ -d /run/systemd/system ] && echo yes || echo no)" "$(command -v sudo >/dev/null && echo yes || echo no)""#,
+);
+/// How long any one answer or write may take.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Shell {
+    pub process: Process,
+    pub streams: Streams,
+    partial_line: Vec<u8>,
+}
+
+pub struct System {
+    pub arch: Arch,
+    is_root: bool,
+}
+
+enum Heard {
+    Answer(String),
+    PasswordPrompt,
+}
+
+impl Shell {
+    pub fn new((process, streams): (Process, Streams)) -> Self {
+        Self { process, streams, partial_line: Vec::new() }
+    }
+
+    /// Waits for the login, and finds out whether the host can run a helper.
+    pub async fn look(&mut self, patience: Duration) -> Result<System, Failure> {
+        self.say(LOOK).await;
+        let Some(Heard::Answer(answer)) = self.hear(patience).await? else { return Err(Failure::Login) };
+        // From here on, a banner can be mistaken for nothing.
+        self.process.transcript.take();
+        let [kernel, machine, uid, systemd, sudo] = answer.split(' ').collect::<Vec<_>>()[..] else {
+            return Err(Failure::Unsupported(answer));
+        };
+        match Arch::from_machine(machine).filter(|_| kernel == "Linux") {
+            None => Err(Failure::Unsupported(format!("{kernel} on {machine}"))),
+            Some(_) if systemd != "yes" => Err(Failure::NoSystemd),
+            Some(_) if uid != "0" && sudo != "yes" => Err(Failure::NoSudo),
+            Some(arch) => Ok(System { arch, is_root: uid == "0" }),
+        }
+    }
+
+    /// Starts the script that starts the helper. `password` is awaited only if sudo asks.
+    pub async fn become_root(
+        &mut self,
+        system: &System,
+        helper: &HelperProgram,
+        reuse: bool,
+        password: impl Future<Output = Option<&Secret>>,
+    ) -> Result<(), Failure> {
+        self.say(&start_command(system, helper, reuse)).await;
+        let mut password = Some(password);
+        loop {
+            match self.hear(PATIENCE).await? {
+                Some(Heard::Answer(_)) => return Ok(()),
+                Some(Heard::PasswordPrompt) => {
+                    let password = password.take().ok_or(Failure::WrongPassword)?;
+                    self.say(password.await.ok_or(Failure::NoPassword)?.expose()).await;
+                }
+                None if system.is_root => return Err(Failure::HelperFailed),
+                None => return Err(Failure::SudoRefused),
+            }
+        }
+    }
+
+    /// Sends the helper unless the host has it, and says whether it did. The next output is the helper's own.
+    pub async fn provide(&mut self, helper: &HelperProgram, uploads: &Semaphore) -> Result<bool, Failure> {
+        let mut sent = false;
+        loop {
+            // On a slow link, megabytes may still be on their way after the last write.
+            match self.hear(if sent { PATIENCE * 4 } else { PATIENCE }).await? {
+                Some(Heard::Answer(answer)) if answer == "start" => return Ok(sent),
+                Some(Heard::Answer(answer)) if answer == "send" && !sent => {
+                    let _turn = uploads.acquire().await;
+                    self.send(helper).await?;
+                    sent = true;
+                }
+                _ => return Err(Failure::HelperFailed),
+            }
+        }
+    }
+
+    async fn send(&mut self, helper: &HelperProgram) -> Result<(), Failure> {
+        let unreadable = |error| Failure::HelperMissing(vec![format!("{}: {error}", helper.path.display())]);
+        let mut file = BufReader::with_capacity(256 << 10, File::open(&helper.path).await.map_err(unreadable)?);
+        loop {
+            let part = file.fill_buf().await.map_err(unreadable)?;
+            if part.is_empty() {
+                return Ok(());
+            }
+            let written = timeout(PATIENCE, self.streams.input.write(part)).await;
+            file.consume(written.map_err(|_| Failure::Stalled(PATIENCE))?.map_err(|_| Failure::HelperFailed)?);
+        }
+    }
+
+    async fn say(&mut self, line: &str) {
+        // If ssh has gone, the missing answer shows it.
+        self.streams.input.write_all(format!("{line}\n").as_bytes()).await.ok();
+    }
+
+    /// `None` when the connection has closed.
+    async fn hear(&mut self, patience: Duration) -> Result<Option<Heard>, Failure> {
+        let listen = async {
+            loop {
+                let line = tokio::select! {
+                    line = read_line(&mut self.streams.output, &mut self.partial_line) => line?,
+                    () = self.process.password_wanted.notified() => return Some(Heard::PasswordPrompt),
+                };
+                match line.strip_prefix("quorate:") {
+                    Some(answer) => return Some(Heard::Answer(answer.trim().replace(char::is_control, ""))),
+                    None => self.process.transcript.add(&line),
+                }
+            }
+        };
+        timeout(patience, listen).await.map_err(|_| Failure::Stalled(patience))
+    }
+}
+
+fn start_command(system: &System, helper: &HelperProgram, reuse: bool) -> String {
+    let statements = include_str!("start_helper.sh").lines().map(str::trim).filter(|line| !line.starts_with('#'));
+    let script = statements.collect::<Vec<_>>().join(" ").replace('\'', r"'\''");
+    let sudo = if system.is_root { String::new() } else { format!("sudo -S -p '{}\n' --", sudo::PROMPT) };
+    let (sha256, bytes, cache) = (&helper.sha256, helper.bytes, if reuse { "reuse" } else { "replace" });
+    // In C's locale, sudo's refusals can be told apart.
+    format!(
+        r#"LC_ALL=C; export LC_ALL; exec {sudo} /bin/sh -c '{script}' quorate {STATE_DIR} {sha256} {bytes} {cache} "$SSH_CONNECTION""#
+    )
+}

@@ -1,0 +1,156 @@
+//! Opens sessions: limits how many start at once, and tries again where that can help.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quorate_core::finding::Finding;
+use quorate_core::names::{Arch, NodeName};
+use quorate_core::spec::Ssh;
+use quorate_node::wire::{self, Ended, Frame, Header, Receiver};
+use tokio::sync::{Mutex, Semaphore};
+
+use super::bootstrap::{PATIENCE, Shell};
+use super::failure::{self, Failure, Refusal};
+use super::helper_program::HelperProgram;
+use super::login::Login;
+use super::process::{Process, Streams};
+use super::{Session, sudo};
+
+const LOGINS: usize = 32;
+/// By default sshd starts dropping connections when ten have not yet logged in.
+const PROXIED_LOGINS: usize = 8;
+const UPLOADS: usize = 12;
+const RETRIES: u32 = 5;
+const SILENCE_SECONDS: u32 = 10;
+/// For an `ssh` that is ending anyway.
+const GRACE: Duration = Duration::from_secs(2);
+const TIME_TO_TYPE: Duration = Duration::from_secs(600);
+
+type FoundHelper = Result<Arc<HelperProgram>, Vec<String>>;
+
+pub struct Connector {
+    ssh_config: Option<PathBuf>,
+    artifacts_directory: Option<PathBuf>,
+    logins: Semaphore,
+    proxied_logins: Semaphore,
+    uploads: Arc<Semaphore>,
+    helpers: Mutex<BTreeMap<Arch, FoundHelper>>,
+    password: sudo::Password,
+    /// Held by whoever may ask the user something.
+    terminal: Mutex<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Approach {
+    may_prompt: bool,
+    reuse_helper: bool,
+}
+
+impl Connector {
+    pub fn new(ssh_config: Option<PathBuf>, artifacts_directory: Option<PathBuf>) -> Self {
+        Self {
+            ssh_config,
+            artifacts_directory,
+            logins: Semaphore::new(LOGINS),
+            proxied_logins: Semaphore::new(PROXIED_LOGINS),
+            uploads: Arc::new(Semaphore::new(UPLOADS)),
+            helpers: Mutex::default(),
+            password: sudo::Password::default(),
+            terminal: Mutex::default(),
+        }
+    }
+
+    /// Safe to call for all hosts at once.
+    pub async fn connect(&self, name: &NodeName, ssh: &Ssh) -> Result<Session, Finding> {
+        let turn = self.logins.acquire().await;
+        let login = Login::resolve(name, ssh, self.ssh_config.as_deref()).await;
+        drop(turn);
+        let login = login.map_err(|faults| failure::bad_settings(name, faults))?;
+        // The first try asks nothing, so that hosts which need no answer do not wait their turn at the terminal.
+        let mut approach = Approach { may_prompt: false, reuse_helper: true };
+        let mut retries = 0;
+        loop {
+            let (failure, said) = match self.attempt(name, &login, approach).await {
+                Ok(session) => return Ok(session),
+                Err(failed) => failed,
+            };
+            match (&failure, Refusal::of(&said)) {
+                (Failure::Login, Refusal::Dropped) if retries < RETRIES => {
+                    tokio::time::sleep(Duration::from_millis(100 << retries)).await;
+                    retries += 1;
+                }
+                (Failure::Login, Refusal::UnknownKey | Refusal::Denied)
+                    if !approach.may_prompt && sudo::has_terminal() =>
+                {
+                    approach.may_prompt = true;
+                }
+                (Failure::CachedHelperFailed, _) if approach.reuse_helper => approach.reuse_helper = false,
+                _ => return Err(failure.finding(name, &login, &said)),
+            }
+        }
+    }
+
+    /// Fails with what ssh and the host said.
+    async fn attempt(
+        &self,
+        name: &NodeName,
+        login: &Login,
+        approach: Approach,
+    ) -> Result<Session, (Failure, Vec<String>)> {
+        let cannot_start = |error: std::io::Error| (Failure::Login, vec![format!("cannot run ssh: {error}")]);
+        let runtime = wire::runtime().map_err(cannot_start)?;
+        let terminal = if approach.may_prompt { Some(self.terminal.lock().await) } else { None };
+        let turn = if login.is_proxied() { &self.proxied_logins } else { &self.logins }.acquire().await;
+        let spawned = Process::spawn(login.command(approach.may_prompt), approach.may_prompt);
+        let mut shell = Shell::new(spawned.map_err(cannot_start)?);
+
+        let started = async {
+            let system =
+                shell.look(if approach.may_prompt { TIME_TO_TYPE } else { login.connect_timeout() + PATIENCE }).await;
+            drop((terminal, turn));
+            let system = system?;
+            let helper = self.helper_for(system.arch).await.map_err(Failure::HelperMissing)?;
+            let account = format!("{}@{name}", login.user());
+            let password = self.password.get(&account, &self.terminal);
+            shell.become_root(&system, &helper, approach.reuse_helper, password).await?;
+            shell.provide(&helper, &self.uploads).await
+        };
+        let started = started.await;
+        let Shell { process, streams: Streams { input, output }, .. } = shell;
+        let mut receiver = Receiver::new(output, SILENCE_SECONDS);
+        let failure = match started {
+            Err(failure) => failure,
+            Ok(sent) => match receiver.next().await {
+                Ok(Frame { header: Header::Hello { version }, .. }) if version == wire::VERSION => {
+                    process.transcript.take();
+                    let finish = |reason| last_words(process, reason);
+                    return Ok(Session::start(name.clone(), runtime, receiver, input, self.uploads.clone(), finish));
+                }
+                Ok(Frame { header: Header::Hello { version }, .. }) => Failure::HelperVersion(version),
+                _ if sent => Failure::HelperFailed,
+                _ => Failure::CachedHelperFailed,
+            },
+        };
+        drop(input);
+        let grace = if matches!(failure, Failure::Stalled(_)) { Duration::ZERO } else { GRACE };
+        Err((failure, process.finish(grace).await))
+    }
+
+    async fn helper_for(&self, arch: Arch) -> FoundHelper {
+        let mut helpers = self.helpers.lock().await;
+        if let Some(found) = helpers.get(&arch) {
+            return found.clone();
+        }
+        let artifacts = self.artifacts_directory.clone();
+        let found = tokio::task::spawn_blocking(move || HelperProgram::find(arch, artifacts.as_deref())).await;
+        let found = found.unwrap_or_else(|error| Err(vec![error.to_string()])).map(Arc::new);
+        helpers.entry(arch).or_insert(found).clone()
+    }
+}
+
+async fn last_words(process: Process, reason: Option<Ended>) -> Option<String> {
+    let grace = if matches!(reason, None | Some(Ended::Closed)) { GRACE } else { Duration::ZERO };
+    process.finish(grace).await.pop()
+}

@@ -1,0 +1,103 @@
+//! Chooses the copy of Quorate that runs on a host.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use quorate_core::names::Arch;
+use quorate_node::digest::sha256_of;
+
+/// Still this program after its file has been replaced. Absent on other systems, whose programs would not fit anyway.
+const RUNNING: &str = "/proc/self/exe";
+
+#[derive(Debug)]
+pub struct HelperProgram {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+impl HelperProgram {
+    /// Fails with the reason against each candidate.
+    pub fn find(arch: Arch, artifacts: Option<&Path>) -> Result<Self, Vec<String>> {
+        let running = Self::open(Path::new(RUNNING), arch);
+        running.or_else(|unfit| {
+            let reasons = |second| vec![format!("this program: {unfit}"), second];
+            let folder = artifacts.ok_or_else(|| reasons("artifacts.directory is not set".to_owned()))?;
+            let path = folder.join(format!("{arch}/bin/quorate"));
+            Self::open(&path, arch).map_err(|unfit| reasons(format!("{}: {unfit}", path.display())))
+        })
+    }
+
+    fn open(path: &Path, arch: Arch) -> io::Result<Self> {
+        let mut head = Vec::new();
+        let file = File::open(path)?;
+        (&file).take(16 << 10).read_to_end(&mut head)?;
+        match linkage(&head) {
+            None => Err(io::Error::other("not a Linux program for amd64 or arm64")),
+            Some((built_for, _)) if built_for != arch => Err(io::Error::other(format!("built for {built_for}"))),
+            Some((_, Linkage::Dynamic)) => Err(io::Error::other("not linked statically")),
+            Some(_) => Ok(Self { path: path.to_owned(), bytes: file.metadata()?.len(), sha256: sha256_of(path)? }),
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Linkage {
+    Static,
+    Dynamic,
+}
+
+/// Reads the start of a 64-bit little-endian ELF file.
+fn linkage(head: &[u8]) -> Option<(Arch, Linkage)> {
+    const INTERPRETER: usize = 3;
+    let number = |at: usize, bytes: usize| {
+        let field = head.get(at..)?.get(..bytes)?;
+        Some(field.iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte)))
+    };
+    head.strip_prefix(b"\x7fELF\x02\x01")?;
+    let arch = match number(18, 2)? {
+        62 => Arch::Amd64,
+        183 => Arch::Arm64,
+        _ => return None,
+    };
+    let (table, entry_bytes, entries) = (number(32, 8)?, number(54, 2)?, number(56, 2)?);
+    let kinds: Option<Vec<_>> = (0..entries).map(|entry| number(table.checked_add(entry * entry_bytes)?, 4)).collect();
+    Some((arch, if kinds?.contains(&INTERPRETER) { Linkage::Dynamic } else { Linkage::Static }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn elf(machine: u8, segments: &[u8]) -> Vec<u8> {
+        let mut file = vec![0; 64];
+        file[..6].copy_from_slice(b"\x7fELF\x02\x01");
+        (file[18], file[32], file[54], file[56]) = (machine, 64, 56, segments.len() as u8);
+        file.extend(segments.iter().flat_map(|&kind| [&[kind][..], &[0; 55]].concat()));
+        file
+    }
+
+    #[test]
+    fn an_interpreter_makes_a_program_dynamic() {
+        assert_eq!(linkage(&elf(62, &[6, 1, 2])), Some((Arch::Amd64, Linkage::Static)));
+        assert_eq!(linkage(&elf(183, &[6, 3, 1])), Some((Arch::Arm64, Linkage::Dynamic)));
+        assert_eq!(linkage(&elf(243, &[1])), None);
+        assert_eq!(linkage(&elf(62, &[1, 3])[..100]), None);
+        assert_eq!(linkage(b"#!/bin/sh\n"), None);
+    }
+
+    #[test]
+    fn another_architecture_needs_the_artifacts() {
+        let (other, machine) = if cfg!(target_arch = "x86_64") { (Arch::Arm64, 183) } else { (Arch::Amd64, 62) };
+        assert_eq!(HelperProgram::find(other, None).unwrap_err()[1], "artifacts.directory is not set");
+
+        let artifacts = tempfile::tempdir().unwrap();
+        let path = artifacts.path().join(format!("{other}/bin/quorate"));
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(&path, elf(machine, &[3])).unwrap();
+        assert!(HelperProgram::find(other, Some(artifacts.path())).unwrap_err()[1].ends_with("not linked statically"));
+        std::fs::write(&path, elf(machine, &[1])).unwrap();
+        assert_eq!(HelperProgram::find(other, Some(artifacts.path())).unwrap().path, path);
+    }
+}

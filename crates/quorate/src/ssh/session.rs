@@ -1,0 +1,247 @@
+//! Calls and uploads to one host's helper, any number at once over one connection.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use aws_lc_rs::digest::{Context, SHA256};
+use bytes::Bytes;
+use quorate_core::names::NodeName;
+use quorate_core::rpc::Call;
+use quorate_core::rpc::host::Destination;
+use quorate_node::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
+use tokio::fs::File;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio_util::sync::CancellationToken;
+
+/// More would share the same link, and only make calls wait longer.
+const UPLOADS_PER_HOST: usize = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CallError {
+    /// The call may or may not have taken effect.
+    #[error("no connection to {host}: {why}")]
+    Lost { host: NodeName, why: String },
+    #[error("{host}: {message}")]
+    Failed { host: NodeName, message: String },
+}
+
+#[derive(Clone)]
+pub struct Session(Arc<Inner>);
+
+struct Inner {
+    name: NodeName,
+    sender: Sender,
+    next_id: AtomicU64,
+    waiting: Arc<Waiting>,
+    own_uploads: Semaphore,
+    all_uploads: Arc<Semaphore>,
+    closing: CancellationToken,
+    ended: CancellationToken,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.closing.cancel();
+    }
+}
+
+enum Answer {
+    Ack,
+    Reply(Bytes),
+    Fail(String),
+}
+
+/// Who waits for which answer, or why none will come.
+struct Waiting(Mutex<Result<HashMap<Id, UnboundedSender<Answer>>, String>>);
+
+impl Waiting {
+    fn lock(&self) -> MutexGuard<'_, Result<HashMap<Id, UnboundedSender<Answer>>, String>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    async fn deliver(&self, receiver: &mut Receiver<impl AsyncRead + Unpin>) -> Ended {
+        loop {
+            let frame = match receiver.next().await {
+                Ok(frame) => frame,
+                Err(ended) => return ended,
+            };
+            let (id, answer) = match frame.header {
+                Header::Ack { id } => (id, Answer::Ack),
+                Header::Reply { id } => (id, Answer::Reply(frame.blob)),
+                Header::Fail { id } => (id, Answer::Fail(String::from_utf8_lossy(&frame.blob).into_owned())),
+                _ => return Ended::Garbled,
+            };
+            if let Some(waiter) = self.lock().as_ref().ok().and_then(|waiters| waiters.get(&id)) {
+                waiter.send(answer).ok();
+            }
+        }
+    }
+}
+
+impl Session {
+    /// Serves a connection whose hello has been read. `finish` runs once its input is closed, with the reason if
+    /// that was not asked for: it ends the process behind the streams, and gives its last words.
+    pub(super) fn start<Finish: Future<Output = Option<String>> + Send>(
+        name: NodeName,
+        runtime: &Handle,
+        mut receiver: Receiver<impl AsyncRead + Unpin + Send + 'static>,
+        input: impl AsyncWrite + Unpin + Send + 'static,
+        all_uploads: Arc<Semaphore>,
+        finish: impl FnOnce(Option<Ended>) -> Finish + Send + 'static,
+    ) -> Self {
+        let (sender, writing) = Sender::new(input);
+        let waiting = Arc::new(Waiting(Mutex::new(Ok(HashMap::new()))));
+        let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
+        let session = Self(Arc::new(Inner {
+            name,
+            sender,
+            next_id: AtomicU64::new(0),
+            waiting: waiting.clone(),
+            own_uploads: Semaphore::new(UPLOADS_PER_HOST),
+            all_uploads,
+            closing: closing.clone(),
+            ended: ended.clone(),
+        }));
+        runtime.spawn(async move {
+            let reason = tokio::select! {
+                biased;
+                () = closing.cancelled() => None,
+                reason = waiting.deliver(&mut receiver) => Some(reason),
+                _ = writing => Some(Ended::Closed),
+            };
+            let why = reason.as_ref().map_or_else(|| "the session was closed".to_owned(), Ended::to_string);
+            let last_words = finish(reason).await;
+            *waiting.lock() = Err(last_words.map_or(why.clone(), |words| format!("{why} ({words})")));
+            ended.cancel();
+        });
+        session
+    }
+
+    pub fn name(&self) -> &NodeName {
+        &self.0.name
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.check().is_err()
+    }
+
+    /// Fails, with the reason, once the session is lost.
+    pub fn check(&self) -> Result<(), CallError> {
+        self.0.waiting.lock().as_ref().map(drop).map_err(|why| self.lost(why))
+    }
+
+    /// Ends the session for every clone, and waits for the helper to exit, which frees the host's lock.
+    pub async fn close(&self) {
+        self.0.closing.cancel();
+        self.0.ended.cancelled().await;
+    }
+
+    /// Dropping the future cancels the helper's work, unless that is better finished.
+    pub async fn call<C: Call>(&self, request: C) -> Result<C::Reply, CallError> {
+        // Serde's messages quote values, which may be keys.
+        let unreadable = |part| self.failed(format!("the {part} of {} is malformed", C::METHOD));
+        let request = serde_json::to_vec(&request).map_err(|_| unreadable("request"))?;
+        let mut exchange = self.begin()?;
+        self.0.sender.send_with(Header::Call { id: exchange.id, method: C::METHOD.to_owned() }, request);
+        serde_json::from_slice(&exchange.reply().await?).map_err(|_| unreadable("reply"))
+    }
+
+    /// Streams a file to the host. `on_progress` gets the bytes that the host has taken, and the total.
+    pub async fn upload(
+        &self,
+        local: &Path,
+        to: Destination,
+        on_progress: impl Fn(u64, u64) + Send + Sync,
+    ) -> Result<(), CallError> {
+        let _turns = (self.0.own_uploads.acquire().await, self.0.all_uploads.acquire().await);
+        let unreadable = |error| self.failed(format!("cannot read {} to upload it: {error}", local.display()));
+        let mut file = File::open(local).await.map_err(unreadable)?;
+        let total = file.metadata().await.map_err(unreadable)?.len();
+        let mut exchange = self.begin()?;
+        let id = exchange.id;
+        self.0.sender.send(Header::Upload { id, to });
+        on_progress(0, total);
+
+        let chunks = total.div_ceil(CHUNK_BYTES as u64);
+        let bytes_in = |chunks: u64| total.min(chunks * CHUNK_BYTES as u64);
+        let mut hash = Context::new(&SHA256);
+        let (mut sent, mut taken) = (0, 0);
+        while taken < chunks {
+            if sent < chunks && sent - taken < WINDOW as u64 {
+                let mut chunk = vec![0; (bytes_in(sent + 1) - bytes_in(sent)) as usize];
+                file.read_exact(&mut chunk).await.map_err(unreadable)?;
+                hash.update(&chunk);
+                self.0.sender.send_with(Header::Chunk { id }, chunk);
+                sent += 1;
+            } else if exchange.next().await?.is_some() {
+                return Err(self.failed("the helper ended an upload early".to_owned()));
+            } else {
+                taken += 1;
+                on_progress(bytes_in(taken), total);
+            }
+        }
+        self.0.sender.send(Header::End { id, sha256: hex::encode(hash.finish()) });
+        exchange.reply().await.map(drop)
+    }
+
+    fn begin(&self) -> Result<Exchange<'_>, CallError> {
+        let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
+        let (waiter, answers) = mpsc::unbounded_channel();
+        self.0.waiting.lock().as_mut().map_err(|why| self.lost(why))?.insert(id, waiter);
+        Ok(Exchange { session: self, id, answers, answered: false })
+    }
+
+    fn lost(&self, why: &str) -> CallError {
+        CallError::Lost { host: self.name().clone(), why: why.to_owned() }
+    }
+
+    fn failed(&self, message: String) -> CallError {
+        CallError::Failed { host: self.name().clone(), message }
+    }
+}
+
+/// One call or upload, from its first frame to its answer.
+struct Exchange<'a> {
+    session: &'a Session,
+    id: Id,
+    answers: UnboundedReceiver<Answer>,
+    answered: bool,
+}
+
+impl Exchange<'_> {
+    /// The reply, or `None` for an acknowledged chunk.
+    async fn next(&mut self) -> Result<Option<Bytes>, CallError> {
+        let answer = self.answers.recv().await;
+        self.answered = !matches!(answer, Some(Answer::Ack));
+        match answer {
+            Some(Answer::Ack) => Ok(None),
+            Some(Answer::Reply(reply)) => Ok(Some(reply)),
+            Some(Answer::Fail(message)) => Err(self.session.failed(message)),
+            None => self.session.check().and(Err(self.session.lost("the session ended"))),
+        }
+    }
+
+    async fn reply(&mut self) -> Result<Bytes, CallError> {
+        loop {
+            if let Some(reply) = self.next().await? {
+                return Ok(reply);
+            }
+        }
+    }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        if let Ok(waiters) = self.session.0.waiting.lock().as_mut() {
+            waiters.remove(&self.id);
+        }
+        if !self.answered {
+            self.session.0.sender.send(Header::Cancel { id: self.id });
+        }
+    }
+}

@@ -1,0 +1,26 @@
+# Runs as root with: the folder, the helper's SHA-256, its size, "reuse" or "replace", and $SSH_CONNECTION.
+# It is sent as one line, without these comments, so every statement ends in a semicolon.
+PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin;
+say() { printf "\nquorate:%s\n" "$1"; };
+say root;
+umask 077;
+mkdir -p "$1" && cd "$1" || exit;
+[ -O . ] || { echo "$1 does not belong to root" >&2; exit 1; };
+helper=helper-$2;
+if [ "$4" = replace ] || [ ! -x "$helper" ] || [ "$(wc -c <"$helper")" -ne "$3" ]; then
+  chmod 700 . || exit;
+  upload=upload-$$;
+  trap "rm -f $upload" EXIT;
+  trap exit HUP PIPE TERM;
+  say send;
+  head -c "$3" >"$upload" || exit;
+  [ "$(sha256sum <"$upload")" = "$2  -" ] || { echo "the helper arrived damaged" >&2; exit 1; };
+  chmod 700 "$upload" && mv -f "$upload" "$helper" || exit;
+  # A recent upload may be another run at work.
+  find . -maxdepth 1 -type f "(" -name "helper-*" ! -name "$helper" -o -name "upload-*" -mmin +10 ")" -delete;
+fi;
+say start;
+cd /;
+umask 022;
+export SSH_CONNECTION="$5";
+exec "$1/$helper" helper;
