@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod check;
 pub mod cluster;
 pub mod credential;
 pub mod daemon;

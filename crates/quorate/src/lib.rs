@@ -4,4 +4,5 @@
 
 pub mod fleet;
 pub mod progress;
+pub mod spec_file;
 pub mod ssh;

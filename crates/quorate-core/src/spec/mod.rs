@@ -1,7 +1,25 @@
 //! `cluster.yaml`: what the user wrote, before any default is applied.
+//!
+//! Reading goes from bytes to `text`, to a `tree` that knows its lines, to the typed `model`.
 
+mod error;
+mod fields;
 mod model;
 mod origin;
+mod overlay;
+mod parse;
+mod schema;
+#[cfg(test)]
+mod tests;
+mod text;
+mod tree;
+mod typed;
+mod write;
 
+pub use error::SpecError;
+pub(crate) use error::printable;
 pub use model::*;
 pub use origin::{Origin, Origins};
+pub use parse::{Loaded, MAX_BYTES, parse, parse_over};
+pub use schema::schema;
+pub use write::{to_json, to_yaml};

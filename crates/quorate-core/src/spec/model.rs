@@ -2,104 +2,155 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::str::FromStr;
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+use super::schema::Scalar;
 use crate::names::{NodeName, Role};
 use crate::version::Version;
 
 pub const API_VERSION: &str = "quorate/v1";
 
+/// A cluster. An omitted field takes its default at creation, and keeps what runs afterwards.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Spec {
+    /// The format of this file: `quorate/v1`.
     pub api_version: String,
+    /// The cluster's name, in kubeconfigs and for `--confirm`.
     pub name: String,
+    /// The control plane, the kubelets, kubectl and kube-proxy.
     pub kubernetes: Pinned,
+    /// The cluster's database, on the hosts with the `etcd` role.
     pub etcd: Etcd,
+    /// Cluster DNS (CoreDNS).
     pub dns: Dns,
+    /// The container runtime.
     pub containerd: Pinned,
+    /// The runtime that containerd starts containers with.
     pub runc: Pinned,
+    /// The standard CNI plugins: bridge, host-local, loopback and portmap.
     pub cni: Pinned,
+    /// Where programs and images come from. Default: the upstream releases, verified by checksum.
     pub artifacts: Artifacts,
+    /// How to log in to every host, on top of OpenSSH's own configuration.
     pub ssh: Ssh,
+    /// Where people and programs outside the cluster reach the API.
     pub endpoint: Option<EndpointSpec>,
+    /// Address ranges, the pod network and Service routing.
     pub network: Network,
+    /// Laid over the settings of kube-apiserver.
     pub api_server: Component,
+    /// Laid over the settings of kube-controller-manager.
     pub controller_manager: Component,
+    /// Laid over the settings of kube-scheduler.
     pub scheduler: Component,
+    /// Laid over the settings of every kubelet.
     pub kubelet: Kubelet,
+    /// Add-ons by name. Not supported yet.
     pub addons: Map<String, Value>,
+    /// The machines. Their order means nothing.
     pub hosts: Vec<HostSpec>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Pinned {
+    /// All three numbers, as in 1.34.3.
     pub version: Option<Version>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Etcd {
+    /// All three numbers, from 3.5 to 3.7.
     pub version: Option<Version>,
+    /// Flags by name, with or without their dashes. `{}` removes them all.
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub args: Option<BTreeMap<String, String>>,
+    /// Environment variables. `{}` removes them all.
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub env: Option<BTreeMap<String, String>>,
+    /// Files that the flags name. Not supported yet.
     pub files: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Component {
+    /// Flags by name, with or without their dashes. `{}` removes them all.
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub args: Option<BTreeMap<String, String>>,
+    /// Environment variables. `{}` removes them all.
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub env: Option<BTreeMap<String, String>>,
+    /// Files that the flags name. Not supported yet.
     pub files: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Dns {
+    /// The version of CoreDNS's image.
     pub version: Option<Version>,
+    /// The domain under which Services are named. Default: `cluster.local`.
     pub domain: Option<String>,
+    /// A DNS cache on each node. Not supported yet: pods ask CoreDNS directly.
     pub local_cache: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Artifacts {
+    /// A folder with ARCH/bin, ARCH/cni and ARCH/images, relative to this file.
     pub directory: Option<String>,
+    /// The URL of a server that has the upstream downloads at MIRROR/UPSTREAM-HOST/PATH.
     pub mirror: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Ssh {
+    /// What to connect to; only on a host. Default: its `address`, else its `name`.
     pub host: Option<String>,
+    /// Root, or a user who may use sudo.
     pub user: Option<String>,
+    /// The SSH server's port.
     pub port: Option<u16>,
+    /// A private key, relative to this file.
     pub identity_file: Option<String>,
     /// As OpenSSH's `ProxyJump`.
     pub jump: Option<String>,
     /// Further `ssh_config` options.
+    #[schemars(with = "BTreeMap<String, Scalar>")]
     pub options: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct EndpointSpec {
+    /// A DNS name or an address, such as a load balancer's.
     pub host: Option<String>,
+    /// Default: 6443.
     pub port: Option<u16>,
+    /// Further names and addresses for the API servers' certificates. `[]` removes them.
     pub extra_names: Option<Vec<String>>,
+    /// An address that moves between the control planes. Not supported yet.
     pub virtual_ip: Option<VirtualIp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct VirtualIp {
+    /// A free address on the control planes' network.
+    #[serde(deserialize_with = "parsed")]
     pub address: IpAddr,
+    /// What holds the address. Default: `builtin`.
     #[serde(default)]
     pub provider: Option<VirtualIpProvider>,
 }
@@ -114,14 +165,23 @@ pub enum VirtualIpProvider {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct Network {
+    /// The network over which the hosts talk, where they have several.
     #[schemars(with = "Option<String>")]
+    #[serde(deserialize_with = "optional")]
     pub nodes: Option<IpNet>,
+    /// The range of pods' addresses. Default: 10.244.0.0/16.
     #[schemars(with = "Option<String>")]
+    #[serde(deserialize_with = "optional")]
     pub pods: Option<IpNet>,
+    /// The prefix length of each node's share of `pods`. Default: 24.
     pub node_prefix: Option<u8>,
+    /// The range of Services' addresses. Default: 10.96.0.0/12.
     #[schemars(with = "Option<String>")]
+    #[serde(deserialize_with = "optional")]
     pub services: Option<IpNet>,
+    /// The pod network: `direct` (the default) routes between hosts on one network, and `none` leaves it to you.
     pub plugin: Option<Plugin>,
+    /// kube-proxy's mode. Default: `nftables` from Kubernetes 1.31, and `iptables` before.
     pub kube_proxy: Option<KubeProxy>,
 }
 
@@ -147,22 +207,31 @@ pub enum KubeProxy {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Kubelet {
+    /// Fields of the KubeletConfiguration. `{}` removes them all.
     pub config: Option<Map<String, Value>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HostSpec {
+    /// The name of its Node and etcd member, in lower case.
     pub name: NodeName,
+    /// What it runs. Ordinary pods run only on workers.
     pub roles: BTreeSet<Role>,
+    /// Laid over the cluster's `ssh`.
     #[serde(default)]
     pub ssh: Ssh,
-    #[serde(default)]
+    /// The address on one of its interfaces that the cluster uses. Default: found from the hosts' networks.
+    #[serde(default, deserialize_with = "optional")]
     pub address: Option<IpAddr>,
-    #[serde(default)]
+    /// What other hosts dial, when that is not `address`: a second card, or NAT.
+    #[serde(default, deserialize_with = "optional")]
     pub advertise: Option<IpAddr>,
+    /// Labels for its Node.
     #[serde(default)]
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub labels: Option<BTreeMap<String, String>>,
+    /// Taints for its Node.
     #[serde(default)]
     pub taints: Option<Vec<Taint>>,
 }
@@ -170,9 +239,12 @@ pub struct HostSpec {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Taint {
+    /// As a label's name.
     pub key: String,
+    /// As a label's value.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub value: Option<String>,
+    /// What happens to pods that do not tolerate the taint.
     pub effect: TaintEffect,
 }
 
@@ -198,4 +270,34 @@ impl Spec {
             options: shared.options.into_iter().chain(own.options).collect(),
         }
     }
+}
+
+/// Text that must parse as a `T`. Its error says "what is wrong: what to do".
+struct Parsed<T>(T);
+
+trait Wanted: FromStr {
+    const WANTED: &str;
+}
+
+impl Wanted for IpAddr {
+    const WANTED: &str = "an IP address: write four numbers without leading zeros or a prefix length, as in 10.0.0.11";
+}
+
+impl Wanted for IpNet {
+    const WANTED: &str = "an address range: write one network and its prefix length, as in 10.244.0.0/16";
+}
+
+impl<'de, T: Wanted> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = String::deserialize(deserializer)?;
+        text.trim().parse().map(Self).map_err(|_| D::Error::custom(format!("{text:?} is not {}", T::WANTED)))
+    }
+}
+
+fn parsed<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<T, D::Error> {
+    Ok(Parsed::deserialize(deserializer)?.0)
+}
+
+fn optional<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<Option<T>, D::Error> {
+    Ok(Option::<Parsed<T>>::deserialize(deserializer)?.map(|parsed| parsed.0))
 }

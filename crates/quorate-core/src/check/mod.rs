@@ -1,0 +1,3 @@
+//! Checks: what is wrong, found before anything is changed.
+
+pub mod offline;

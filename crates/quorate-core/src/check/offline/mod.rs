@@ -1,0 +1,113 @@
+//! Everything that the files alone show.
+
+mod flags;
+mod hosts;
+mod names;
+mod ranges;
+#[cfg(test)]
+mod tests;
+
+use crate::cluster::Settings;
+use crate::finding::Finding;
+use crate::releases;
+use crate::settings::{self, NFTABLES_SINCE};
+use crate::spec::{KubeProxy, Loaded, Origins, Plugin, Spec, printable};
+
+/// All findings for a cluster that does not exist yet, so that omitted fields take their defaults. Errors come first.
+pub fn findings(loaded: &Loaded) -> Vec<Finding> {
+    let Loaded { spec, origins } = loaded;
+    let mut findings = spec_findings(loaded);
+    findings.extend(settings_findings(spec, origins, &settings::resolve(spec, None)));
+    findings.sort_by_key(|finding| finding.severity);
+    findings
+}
+
+/// What is wrong with the written fields, whatever runs.
+pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
+    let checks = [hosts::findings, names::findings, flags::findings, not_supported];
+    safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
+}
+
+/// What depends on omitted fields too, which `settings` has from the running cluster or from the defaults.
+pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
+    let mut findings = releases::findings(&settings.versions, origins);
+    findings.extend(ranges::findings(spec, origins, settings));
+    findings.extend(kube_proxy(origins, settings));
+    let endpoint = spec.endpoint.as_ref();
+    if endpoint.is_some_and(|endpoint| endpoint.port.is_some()) && settings.endpoint.is_none() {
+        let message = format!("{} has no host to go with it", origins.describe("endpoint.port"));
+        findings.push(Finding::error("invalid-endpoint", message, "set `endpoint.host`, or remove the port"));
+    }
+    safe_to_print(findings)
+}
+
+/// Messages quote the user's text, which may hold anything.
+fn safe_to_print(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
+    let clean = |text: &String| printable(text, 1000);
+    let safe = |finding: Finding| Finding {
+        message: clean(&finding.message),
+        details: finding.details.iter().map(clean).collect(),
+        fix: clean(&finding.fix),
+        ..finding
+    };
+    findings.into_iter().map(safe).collect()
+}
+
+fn kube_proxy(origins: &Origins, settings: &Settings) -> Option<Finding> {
+    let (place, kubernetes) = (origins.describe("network.kubeProxy"), settings.versions.kubernetes);
+    match settings.kube_proxy {
+        KubeProxy::None if settings.plugin == Plugin::Direct => Some(Finding::error(
+            "no-service-proxy",
+            format!("{place} is none, and the `direct` pod network does not route Services"),
+            "choose nftables or iptables, or set `network.plugin: none` and install a network that replaces kube-proxy",
+        )),
+        KubeProxy::Nftables if kubernetes < NFTABLES_SINCE => Some(Finding::error(
+            "kube-proxy-mode",
+            format!("{place} is nftables, which needs Kubernetes {NFTABLES_SINCE} or later, not {kubernetes}"),
+            "set `network.kubeProxy: iptables`",
+        )),
+        _ => None,
+    }
+}
+
+/// Fields that are read but not built yet. Ignoring one would build another cluster than the file describes.
+fn not_supported(spec: &Spec, origins: &Origins) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut refuse = |what: &str, path: &str, fix: &str| {
+        let message = format!("{what} ({}) is not supported yet", origins.describe(path));
+        findings.push(Finding::error("not-supported", message, fix));
+    };
+    if spec.endpoint.as_ref().is_some_and(|endpoint| endpoint.virtual_ip.is_some()) {
+        let fix = "remove it: the hosts need no shared address, and `endpoint.host` can name your own load balancer";
+        refuse("a virtual IP", "endpoint.virtualIp", fix);
+    }
+    if let Some(plugin @ (Plugin::Cilium | Plugin::Calico | Plugin::Flannel)) = spec.network.plugin {
+        let fix = format!("set `network.plugin` to direct, or to none and install {plugin:?} yourself");
+        refuse(&format!("installing {plugin:?}"), "network.plugin", &fix);
+    }
+    for name in spec.addons.keys() {
+        let fix = "remove it, and install it with Helm once the cluster runs";
+        refuse(&format!("the add-on {name}"), &format!("addons.{name}"), fix);
+    }
+    for section in flags::sections(spec) {
+        if section.files.is_some_and(|files| !files.is_empty()) {
+            refuse(
+                "copying files to hosts",
+                &format!("{}.files", section.name),
+                "remove it, and any flags that need it",
+            );
+        }
+    }
+    if spec.dns.local_cache == Some(true) {
+        findings.push(Finding::warning(
+            "not-supported",
+            format!("a DNS cache on each node ({}) is not supported yet", origins.describe("dns.localCache")),
+            "pods ask CoreDNS directly; set `dns.localCache: false` to accept that",
+        ));
+    }
+    findings
+}
+
+fn ipv6(value: impl std::fmt::Display, place: &str) -> Finding {
+    Finding::error("not-supported", format!("IPv6 ({value}, {place}) is not supported yet"), "use IPv4")
+}

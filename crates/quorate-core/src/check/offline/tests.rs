@@ -1,0 +1,144 @@
+use super::*;
+use crate::finding::Severity::{Error, Warning};
+use crate::spec::{parse, parse_over};
+
+const FILE: &str = "\
+apiVersion: quorate/v1
+name: prod
+hosts:
+  - {name: n1, roles: [control-plane, etcd], address: 198.18.1.11}
+  - {name: n2, roles: [control-plane, etcd]}
+  - {name: n3, roles: [control-plane, etcd]}
+  - {name: n4, roles: [worker]}
+";
+
+fn changed(change: &str) -> Loaded {
+    parse_over(parse("c.yaml", FILE.as_bytes()).unwrap(), "change.yaml", change.as_bytes()).unwrap()
+}
+
+fn of_file(text: &str) -> Vec<Finding> {
+    findings(&parse("c.yaml", text.as_bytes()).unwrap())
+}
+
+#[test]
+fn sound_files_have_no_findings() {
+    for change in [
+        "",
+        "{name: cluster.local, dns: {domain: Cluster.Local., localCache: false}}",
+        "endpoint: {host: API.example.org, port: 443, extraNames: ['*.example.org', 127.0.0.1, '::1']}",
+        "network: {nodes: 198.18.1.0/24, pods: 10.0.0.0/22, services: 10.1.0.0/28, plugin: none, kubeProxy: none}",
+        "{apiServer: {args: {bind-address: 0.0.0.0}, files: {}}, etcd: {env: {ETCD_QUOTA_BACKEND_BYTES: 1}}}",
+        "hosts: [{name: n1, advertise: 198.18.1.11, labels: {node-role.kubernetes.io/edge: , a_b: C.d}}]",
+        "hosts: [{name: n2, ssh: {host: 127.0.0.1, port: 2202}}, {name: n3, ssh: {host: 127.0.0.1, port: 2203}}]",
+        "hosts: [{name: n2, ssh: {host: vm, jump: a}}, {name: n3, ssh: {host: vm, jump: b}}]",
+    ] {
+        assert_eq!(findings(&changed(change)), [], "{change}");
+    }
+}
+
+#[test]
+fn each_mistake_gives_one_error_that_points_at_it() {
+    let cases = [
+        ("duplicate-address", "hosts: [{name: n2, advertise: 198.18.1.11}]"),
+        ("duplicate-address", "hosts: [{name: n2, address: 198.18.1.11}]"),
+        ("duplicate-ssh-target", "hosts: [{name: n2, ssh: {host: N3, port: 22}}]"),
+        ("no-roles", "hosts: [{name: n5, roles: []}]"),
+        ("unusable-address", "hosts: [{name: n2, address: 127.0.1.1}]"),
+        ("unusable-address", "hosts: [{name: n2, advertise: 169.254.0.9}]"),
+        ("unusable-address", "endpoint: {host: 224.0.0.1}"),
+        ("range-overlap", "network: {pods: 10.100.0.0/16}"),
+        ("range-overlap", "network: {nodes: 10.244.1.0/24}"),
+        ("range-overlap", "network: {services: 198.18.0.0/16}"),
+        ("range-overlap", "hosts: [{name: n2, ssh: {host: 10.96.0.7}}]"),
+        ("range-overlap", "endpoint: {host: 10.244.0.1}"),
+        ("invalid-range", "network: {pods: 10.244.0.1/16}"),
+        ("invalid-range", "network: {pods: 0.0.0.0/0}"),
+        ("invalid-range", "{network: {services: 11.0.0.0/8}, kubernetes: {version: 1.32.3}}"),
+        ("range-too-small", "network: {pods: 10.244.0.0/23}"),
+        ("range-too-small", "network: {nodePrefix: 8}"),
+        ("range-too-small", "network: {nodePrefix: 255}"),
+        ("range-too-small", "network: {services: 10.96.0.0/29}"),
+        ("invalid-name", "name: my cluster"),
+        ("invalid-name", "dns: {domain: a_b}"),
+        ("invalid-endpoint", "endpoint: {host: 'api.example.org:6443'}"),
+        ("invalid-endpoint", "endpoint: {host: 198.18.1.300}"),
+        ("invalid-endpoint", "endpoint: {port: 443}"),
+        ("invalid-endpoint", "endpoint: {extraNames: [a b]}"),
+        ("invalid-artifacts", "artifacts: {mirror: example.org}"),
+        ("invalid-label", "hosts: [{name: n4, labels: {a/b/c: d}}]"),
+        ("invalid-label", "hosts: [{name: n4, labels: {zone: eu west}}]"),
+        ("invalid-taint", "hosts: [{name: n4, taints: [{key: a, effect: NoExecute}, {key: a, effect: NoExecute}]}]"),
+        ("invalid-ssh", "ssh: {user: -v}"),
+        ("invalid-ssh", "ssh: {host: a}"),
+        ("invalid-ssh", "ssh: {options: {-o: x}}"),
+        ("invalid-ssh", "hosts: [{name: n4, ssh: {host: 'n4:22'}}]"),
+        ("invalid-flag", "scheduler: {args: {--v=2: }}"),
+        ("invalid-env", "scheduler: {env: {\"A\\e[2J\": x}}"),
+        ("invalid-env", "etcd: {args: {log-level: info}, env: {ETCD_LOG_LEVEL: warn}}"),
+        ("control-character", "etcd: {env: {A: \"hunter2\\nB=c\"}}"),
+        ("control-character", "hosts: [{name: n4, ssh: {options: {User: \"a\\nb\"}}}]"),
+        ("reserved-flag", "etcd: {args: {--force-new-cluster: true}}"),
+        ("reserved-flag", "etcd: {env: {ETCD_INITIAL_CLUSTER_TOKEN: hunter2}}"),
+        ("reserved-flag", "apiServer: {args: {advertise_address: 198.18.1.11}}"),
+        ("reserved-flag", "kubelet: {config: {staticPodPath: /srv}}"),
+        ("version-unsupported", "kubernetes: {version: 1.28.0}"),
+        ("no-service-proxy", "network: {kubeProxy: none}"),
+        ("kube-proxy-mode", "{network: {kubeProxy: nftables}, kubernetes: {version: 1.30.3}}"),
+        ("not-supported", "hosts: [{name: n2, address: 'fd00::2'}]"),
+        ("not-supported", "network: {pods: 'fd00::/48'}"),
+        ("not-supported", "network: {plugin: cilium}"),
+        ("not-supported", "endpoint: {virtualIp: {address: 198.18.1.100}}"),
+        ("not-supported", "addons: {metallb: {}}"),
+        ("not-supported", "apiServer: {files: {/a: \"b\\n\"}}"),
+    ];
+    for (code, change) in cases {
+        let findings = findings(&changed(change));
+        let [finding] = &findings[..] else { panic!("{change}: {findings:#?}") };
+        assert_eq!((finding.code, finding.severity), (code, Error), "{change}");
+        let shown = format!("{} {}", finding.message, finding.details.join(" "));
+        assert!(shown.contains("change.yaml:1") && !shown.contains("hunter2"), "{shown}");
+        assert!(!shown.contains(char::is_control), "{shown:?}");
+    }
+}
+
+#[test]
+fn doubtful_choices_are_warnings() {
+    for (code, change) in [
+        ("no-worker", "hosts: [{name: n4, roles: [control-plane]}]"),
+        ("even-voters", "hosts: [{name: n4, roles: [worker, etcd]}]"),
+        ("not-a-node", "hosts: [{name: n3, roles: [etcd], labels: {a: b}}]"),
+        ("range-too-small", "kubelet: {config: {maxPods: 254}}"),
+        ("not-supported", "dns: {localCache: true}"),
+    ] {
+        let found: Vec<_> = findings(&changed(change)).iter().map(|finding| (finding.code, finding.severity)).collect();
+        assert_eq!(found, [(code, Warning)], "{change}");
+    }
+}
+
+#[test]
+fn both_vital_roles_must_be_filled() {
+    let codes: Vec<_> = of_file(&FILE.replace("control-plane, etcd", "worker")).iter().map(|f| f.code).collect();
+    assert_eq!(codes, ["no-control-plane", "no-etcd"]);
+}
+
+#[test]
+fn a_repeated_name_points_at_both_entries() {
+    let findings = of_file(&FILE.replace("n3", "N2"));
+    assert_eq!(findings.len(), 1);
+    assert_eq!(findings[0].message, "2 hosts are named n2 (`name` at c.yaml:5 and `name` at c.yaml:6)");
+}
+
+#[test]
+fn two_voters_are_offered_a_worker_as_the_third() {
+    let findings = findings(&changed("hosts: [{name: n3, roles: [control-plane]}]"));
+    assert_eq!(findings[0].fix, "add etcd to the `roles` of n4, which makes 3");
+}
+
+#[test]
+fn defaults_raise_no_error_on_a_cluster_that_runs_with_other_values() {
+    let loaded = changed("hosts: [{name: n2, address: 10.244.0.12}]");
+    assert_eq!(findings(&loaded)[0].code, "range-overlap");
+    let running = settings::resolve(&changed("network: {pods: 10.8.0.0/16}").spec, None);
+    let settings = settings::resolve(&loaded.spec, Some(&running));
+    assert_eq!([spec_findings(&loaded), settings_findings(&loaded.spec, &loaded.origins, &settings)].concat(), []);
+}

@@ -1,0 +1,105 @@
+//! Reads a cluster file from disk.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use quorate_core::spec::{self, Loaded, MAX_BYTES, SpecError};
+
+pub fn load(path: &Path) -> Result<Loaded, SpecError> {
+    let name = path.display().to_string();
+    anchor_paths(spec::parse(&name, &read(&name, path)?)?, &name, path)
+}
+
+/// Lays the partial file at `path` over a spec that was imported from an inventory.
+pub fn load_over(base: Loaded, path: &Path) -> Result<Loaded, SpecError> {
+    let name = path.display().to_string();
+    anchor_paths(spec::parse_over(base, &name, &read(&name, path)?)?, &name, path)
+}
+
+/// Reads one byte more than the limit, so that the parser refuses an endless file at once.
+fn read(name: &str, path: &Path) -> Result<Vec<u8>, SpecError> {
+    let mut bytes = Vec::new();
+    let result = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
+    result.map(|_| bytes).map_err(|error| unreadable(name, &error))
+}
+
+fn unreadable(name: &str, error: &io::Error) -> SpecError {
+    let (message, fix) = match error.kind() {
+        ErrorKind::NotFound => {
+            ("there is no such file".to_owned(), "write one with `quorate init HOST...`, or name another with -f")
+        }
+        ErrorKind::IsADirectory => {
+            ("this is a folder".to_owned(), "name the cluster file with -f, or a kubespray inventory with -i")
+        }
+        _ => (format!("cannot read the file: {error}"), "check its permissions, or name another with -f"),
+    };
+    SpecError::new(name, message, fix)
+}
+
+/// Makes the paths that this file gave absolute, so that they mean the same from any working directory.
+fn anchor_paths(mut loaded: Loaded, name: &str, path: &Path) -> Result<Loaded, SpecError> {
+    let file = std::path::absolute(path).map_err(|error| unreadable(name, &error))?;
+    let folder = file.parent().unwrap_or(&file);
+    let Loaded { spec, origins } = &mut loaded;
+    let shared =
+        [("artifacts.directory", &mut spec.artifacts.directory), ("ssh.identityFile", &mut spec.ssh.identity_file)];
+    let own = spec
+        .hosts
+        .iter_mut()
+        .map(|host| (format!("hosts.{}.ssh.identityFile", host.name), &mut host.ssh.identity_file));
+    for (field, value) in shared.into_iter().map(|(field, value)| (field.to_owned(), value)).chain(own) {
+        if let Some(value) = value
+            && origins.0.get(&field).is_some_and(|origin| origin.file == name)
+        {
+            *value = absolute(value, folder, std::env::home_dir().as_deref());
+        }
+    }
+    Ok(loaded)
+}
+
+fn absolute(written: &str, folder: &Path, home: Option<&Path>) -> String {
+    let path = match (written.strip_prefix("~/"), home) {
+        (Some(rest), Some(home)) => home.join(rest.trim_start_matches('/')),
+        // OpenSSH expands `~user/` and `%d/` itself, and the checks report an empty path.
+        _ if written.is_empty() || written.starts_with(['~', '%']) => return written.to_owned(),
+        _ => folder.join(written),
+    };
+    path.components().collect::<PathBuf>().display().to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: &str = "{apiVersion: quorate/v1, name: a, ssh: {identityFile: shared},
+                         hosts: [{name: a, roles: [etcd], ssh: {identityFile: keys/a}}]}";
+
+    #[test]
+    fn paths_are_relative_to_the_file_that_gave_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("cluster.yaml");
+        let inside = |name: &str| Some(folder.path().join(name).display().to_string());
+        std::fs::write(&path, FILE).unwrap();
+        let spec = load(&path).unwrap().spec;
+        assert_eq!((spec.ssh.identity_file, &spec.hosts[0].ssh.identity_file), (inside("shared"), &inside("keys/a")));
+
+        std::fs::write(&path, "artifacts: {directory: ./bundle}").unwrap();
+        let spec = load_over(spec::parse("inventory", FILE.as_bytes()).unwrap(), &path).unwrap().spec;
+        assert_eq!((spec.artifacts.directory, spec.ssh.identity_file), (inside("bundle"), Some("shared".to_owned())));
+    }
+
+    #[test]
+    fn the_home_folder_is_expanded() {
+        let absolute = |written| absolute(written, Path::new("/work"), Some(Path::new("/home/me")));
+        assert_eq!(["~/.ssh/id", "/etc/id", "%d/id"].map(absolute), ["/home/me/.ssh/id", "/etc/id", "%d/id"]);
+    }
+
+    #[test]
+    fn missing_and_endless_files_are_explained() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(load(&folder.path().join("cluster.yaml")).unwrap_err().fix.contains("quorate init"));
+        assert!(load(folder.path()).unwrap_err().message.contains("folder"));
+        assert!(load(Path::new("/dev/zero")).unwrap_err().message.contains("1 MiB"));
+    }
+}
