@@ -1,0 +1,45 @@
+//! Building the program under test.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::process::cmd;
+
+/// Cargo, in the workspace's root.
+pub fn command() -> Command {
+    let mut cargo = cmd!(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    if let Some(xtask) = std::env::var_os("CARGO_MANIFEST_DIR") {
+        cargo.current_dir(Path::new(&xtask).join(".."));
+    }
+    // `cargo run` sets these for us, and build scripts that watch them would start over.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo
+}
+
+/// Copies `given`, or else a fresh build, to `to`, where no later build can change it under a running test.
+pub fn install_quorate(given: Option<&Path>, to: &Path) -> Result<()> {
+    let program = given.map_or_else(build_quorate, |path| Ok(path.to_owned()))?;
+    fs::remove_file(to).ok();
+    fs::copy(&program, to).with_context(|| format!("cannot copy {} to {}", program.display(), to.display()))?;
+    Ok(())
+}
+
+fn build_quorate() -> Result<PathBuf> {
+    // With --workspace the dependencies get the same features as in `cargo test`, and are built once.
+    let output = command()
+        .args(["build", "--workspace", "--bin", "quorate", "--message-format=json-render-diagnostics"])
+        .stderr(Stdio::inherit())
+        .output()
+        .context("cannot run cargo; name a built program with --quorate")?;
+    ensure!(output.status.success(), "cannot build quorate; outside its sources, name the program with --quorate");
+    let executable = |line: &str| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
+    String::from_utf8_lossy(&output.stdout).lines().find_map(executable).context("cargo built no program")
+}

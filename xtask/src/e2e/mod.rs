@@ -1,0 +1,107 @@
+//! End-to-end scenarios: the built program, real Kubernetes, and the lab's faults.
+
+mod etcd;
+mod kubectl;
+mod mirror;
+mod quorate;
+mod scenarios;
+mod workload;
+mod world;
+mod writer;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cargo::install_quorate;
+use crate::lab::{Claim, Lab, remove_tree, write_file};
+use crate::prepare::prepare;
+use crate::process::{Run, cmd};
+use scenarios::{SCENARIOS, Scenario};
+use world::World;
+
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// Scenarios to run; without any, the default set
+    #[arg(value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Run the slow scenarios too
+    #[arg(long, conflicts_with = "names")]
+    pub all: bool,
+    /// List the scenarios
+    #[arg(long)]
+    pub list: bool,
+    /// Stop at the first failure, and leave the last scenario's hosts up
+    #[arg(long)]
+    pub keep: bool,
+    /// Test this program instead of building one
+    #[arg(long, value_name = "PATH")]
+    pub quorate: Option<PathBuf>,
+    /// The seed for random moments
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+}
+
+pub fn run(lab: &Lab, options: &Options) -> Result<()> {
+    if options.list {
+        for Scenario { name, hosts, by_default, about, .. } in SCENARIOS {
+            println!("{name:<20} {:<8} {hosts} hosts  {about}", if *by_default { "default" } else { "--all" });
+        }
+        return Ok(());
+    }
+    let chosen = choose(options)?;
+    let claim = Claim::take(lab)?;
+    chosen.iter().try_for_each(|scenario| prepare(lab, scenario.version))?;
+    let program = lab.path("quorate");
+    install_quorate(options.quorate.as_deref(), &program)?;
+
+    let (start, mut summary, mut failed) = (Instant::now(), Vec::new(), Vec::new());
+    for scenario in chosen {
+        println!("\n== {}: {}", scenario.name, scenario.about);
+        let began = Instant::now();
+        lab.up(&claim, scenario.hosts)?;
+        let mut world = World::new(lab, &program, scenario.version, options.seed)?;
+        let outcome = (scenario.run)(&mut world);
+        let problems = world.conclude(outcome);
+        let verdict = if problems.is_empty() { "ok" } else { "FAILED" };
+        let line = format!("{verdict:<6} {:<20} {:>4} s", scenario.name, began.elapsed().as_secs());
+        println!("{line}");
+        summary.push(format!("{line}  {}", world.figures().join("; ")));
+        let evidence = lab.path("failures").join(scenario.name);
+        remove_tree(&evidence)?;
+        if !problems.is_empty() {
+            failed.push(scenario.name);
+            write_file(&evidence.join("failure.txt"), problems.join("\n\n") + "\n")?;
+            cmd!("cp", "-r", world.path("runs"), &evidence).run()?;
+            for host in lab.hosts() {
+                if let Err(error) = lab.save_logs(host, &evidence.join(host.name())) {
+                    println!("       some of {host}'s logs are missing: {error:#}");
+                }
+            }
+            println!("       output and logs: {}", evidence.display());
+            if options.keep {
+                break;
+            }
+        }
+    }
+    println!("\n{}\n{} s in all", summary.join("\n"), start.elapsed().as_secs());
+    if options.keep {
+        claim.keep()?;
+        println!("The hosts are still up, and the files in {}.", lab.path("work").display());
+        println!("Take them down with `cargo xtask lab down`.");
+    }
+    ensure!(failed.is_empty(), "failed: {}", failed.join(" "));
+    Ok(())
+}
+
+fn choose(options: &Options) -> Result<Vec<&'static Scenario>> {
+    if options.names.is_empty() {
+        return Ok(SCENARIOS.iter().filter(|scenario| options.all || scenario.by_default).collect());
+    }
+    let find = |name: &String| {
+        let found = SCENARIOS.iter().find(|scenario| scenario.name == name);
+        found.with_context(|| format!("there is no scenario `{name}`; see `cargo xtask e2e --list`"))
+    };
+    options.names.iter().map(find).collect()
+}

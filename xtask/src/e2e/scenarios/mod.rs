@@ -1,0 +1,83 @@
+//! The list of scenarios. Each starts on bare hosts.
+
+mod access;
+mod build;
+mod grow;
+mod interrupted;
+mod join_faults;
+mod kubespray;
+mod large_database;
+mod power;
+mod probes;
+mod recover;
+mod reset;
+mod shrink;
+
+use anyhow::Result;
+
+use super::world::World;
+use crate::lab::Host;
+use crate::prepare::{DEFAULT_VERSION, VERSIONS};
+
+const N1: Host = Host(1);
+const N2: Host = Host(2);
+const N3: Host = Host(3);
+const N4: Host = Host(4);
+const N5: Host = Host(5);
+const N6: Host = Host(6);
+
+pub struct Scenario {
+    pub name: &'static str,
+    pub hosts: u8,
+    pub version: &'static str,
+    /// Whether it runs without `--all`.
+    pub by_default: bool,
+    pub about: &'static str,
+    pub run: Body,
+}
+
+type Body = fn(&mut World) -> Result<()>;
+
+const fn core(name: &'static str, hosts: u8, run: Body, about: &'static str) -> Scenario {
+    Scenario { name, hosts, version: DEFAULT_VERSION, by_default: true, about, run }
+}
+
+const fn extra(name: &'static str, hosts: u8, run: Body, about: &'static str) -> Scenario {
+    Scenario { by_default: false, ..core(name, hosts, run, about) }
+}
+
+const fn minor(name: &'static str, version: &'static str) -> Scenario {
+    Scenario { version, ..extra(name, 1, build::minor, "A cluster of this version works, and its kubeadm reads it") }
+}
+
+pub const SCENARIOS: &[Scenario] = &[
+    core("ssh", 2, access::ssh, "Users, sudo, ports, jump hosts and agents work; each failure has its own message"),
+    core("single-host", 1, build::single_host, "One host with all roles works, is reset, and is built again"),
+    core("ha", 6, build::highly_available, "3 + 3 hosts work, need no second change, and survive power cuts"),
+    core("killed", 3, interrupted::killed, "Two runs at once, then runs killed at random, end in one cluster"),
+    core("probes", 2, probes::refusals, "Blocked ports, wrong addresses and black holes are refused within 10 s"),
+    core("grow", 5, grow::one_three_five_three, "1 to 3 to 5 to 3 control planes loses no write"),
+    core("dead-second-voter", 2, join_faults::after_promotion, "The second voter loses power right after promotion"),
+    core("recover-partition", 2, recover::partition, "The leader of two is cut off and dies; no write is lost"),
+    extra("each-plane-off", 4, power::each_plane_off, "Writes go on with each control plane off in turn"),
+    extra("init", 1, build::init_then_apply, "The file that `init` writes builds a cluster"),
+    extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
+    extra("mirror", 1, build::from_mirror, "Programs are downloaded, verified and cached"),
+    extra("gain-role", 3, grow::gain_roles, "Workers become etcd members, and one a control plane"),
+    extra("dead-worker", 3, shrink::dead_worker, "A dead worker stops no run, and can be removed"),
+    extra("replace", 3, shrink::replace, "A wiped host is replaced; a dead one is removed, but not a needed one"),
+    extra("join-interrupted", 3, interrupted::join, "Ctrl-C and kill -9 in a join, and another tool's learner"),
+    extra("join-power-loss", 2, join_faults::power_loss, "The joiner loses power at each step"),
+    extra("join-link-loss", 2, join_faults::link_loss, "The joiner loses its link at each step"),
+    extra("slow-join", 2, large_database::slow_join, "160 MB joins over 8 Mbit/s, with a true percentage"),
+    extra("defragment", 2, large_database::defragment, "A mostly empty database is defragmented before a join"),
+    extra("recover-majority", 3, recover::majority, "Two of three die, and come back after `recover`"),
+    extra("recover-ghost", 1, recover::ghost_voter, "A voter that never started is taken out"),
+    extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
+    extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
+    minor("kubernetes-1.29", VERSIONS[0]),
+    minor("kubernetes-1.30", VERSIONS[1]),
+    minor("kubernetes-1.31", VERSIONS[2]),
+    minor("kubernetes-1.32", VERSIONS[3]),
+    minor("kubernetes-1.33", VERSIONS[4]),
+];
