@@ -11,6 +11,7 @@ pub mod facts;
 pub mod file;
 pub mod finding;
 pub mod layout;
+pub mod membership;
 pub mod names;
 pub mod program;
 pub mod record;
