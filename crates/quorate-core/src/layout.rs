@@ -13,6 +13,8 @@ pub const ETCD_CA: &str = "/etc/kubernetes/pki/etcd/ca.crt";
 pub const SUPER_ADMIN_CONFIG: &str = "/etc/kubernetes/super-admin.conf";
 pub const ADMIN_CONFIG: &str = "/etc/kubernetes/admin.conf";
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
+/// A link to the kubelet's present client certificate and key.
+pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const ETCD_DATA_DIR: &str = "/var/lib/etcd";
 /// `ETCD_INITIAL_CLUSTER*`, written when a member starts. It is not rendered, so a new member restarts no other.
 pub const ETCD_MEMBERSHIP_ENV: &str = "/etc/quorate/etcd-membership.env";

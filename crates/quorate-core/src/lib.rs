@@ -16,8 +16,11 @@ pub mod names;
 pub mod program;
 pub mod record;
 pub mod releases;
+pub mod render;
 pub mod rpc;
 pub mod secret;
 pub mod settings;
 pub mod spec;
+#[doc(hidden)]
+pub mod testing;
 pub mod version;

@@ -1,0 +1,47 @@
+//! containerd's unit and configuration.
+
+use super::unit::{lasting_service, limits};
+use super::{file, yaml};
+use crate::cluster::{Host, Settings};
+use crate::file::File;
+use crate::program::Program;
+use crate::releases::pause_image;
+
+const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
+
+pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
+    // Only the main process is stopped, so containers outlive a restart.
+    let service = format!(
+        "Type=notify\nExecStart={}\nDelegate=yes\nKillMode=process\nTasksMax=infinity\n{}",
+        Program::Containerd.host_path(),
+        limits(&host.platform)
+    );
+    vec![
+        lasting_service("containerd.service", "containerd", "After=network.target local-fs.target\n", &service),
+        file("/etc/containerd/config.toml", 0o644, &config(settings, host)),
+    ]
+}
+
+fn config(settings: &Settings, host: &Host) -> String {
+    let pause = yaml::quoted(&pause_image(&settings.versions));
+    let restrict = format!("restrict_oom_score_adj = {}", !host.platform.can_raise_limits);
+    // containerd 2 split the CRI plugin in two. Releases with a later format convert this one as they start.
+    let (head, images, runtime) = if settings.versions.containerd.major < 2 {
+        let cri = r#"plugins."io.containerd.grpc.v1.cri""#;
+        (format!("version = 2\n\n[{cri}]\nsandbox_image = {pause}\n{restrict}"), cri, cri)
+    } else {
+        let (images, runtime) =
+            (r#"plugins."io.containerd.cri.v1.images""#, r#"plugins."io.containerd.cri.v1.runtime""#);
+        (
+            format!("version = 3\n\n[{images}.pinned_images]\nsandbox = {pause}\n\n[{runtime}]\n{restrict}"),
+            images,
+            runtime,
+        )
+    };
+    format!(
+        "{head}\n\n\
+         [{runtime}.containerd.runtimes.runc]\nruntime_type = \"io.containerd.runc.v2\"\n\n\
+         [{runtime}.containerd.runtimes.runc.options]\nSystemdCgroup = true\n\n\
+         [{images}.registry]\nconfig_path = \"{REGISTRIES_DIR}\"\n"
+    )
+}

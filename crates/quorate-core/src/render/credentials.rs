@@ -1,0 +1,119 @@
+//! The certificates and kubeconfigs that each role needs.
+
+use std::collections::BTreeSet;
+use std::net::Ipv6Addr;
+
+use super::{api_service_address, loopback_url, pki_path};
+use crate::cluster::{Cluster, Host, Settings};
+use crate::credential::{Authority, Credential, Profile, Storage};
+use crate::layout::{API_PORT, DAEMON_CLIENT, KUBERNETES_DIR, SHARED_KEYS};
+use crate::names::Role;
+use crate::version::Version;
+
+/// The group in every daemon's client certificate.
+pub const DAEMON_GROUP: &str = "quorate:daemons";
+pub(super) const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
+pub(super) const NODE_GROUP: &str = "system:nodes";
+pub(super) const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
+
+pub fn credentials(cluster: &Cluster, host: &Host) -> Vec<Credential> {
+    let mut all = Vec::new();
+    if host.has(Role::Etcd) {
+        all.extend(etcd(host));
+    }
+    if host.has(Role::ControlPlane) {
+        all.extend(control_plane(cluster, host));
+    }
+    if host.is_node() {
+        all.push(Credential {
+            name: "kubelet.conf".into(),
+            authority: Authority::Cluster,
+            profile: client(&format!("system:node:{}", host.name), Some(NODE_GROUP)),
+            storage: Storage::Kubelet,
+        });
+        all.push(Credential {
+            name: "quorate-daemon".into(),
+            authority: Authority::Cluster,
+            profile: client(&format!("quorate:daemon:{}", host.name), Some(DAEMON_GROUP)),
+            storage: Storage::Pair { stem: DAEMON_CLIENT.into() },
+        });
+    }
+    all
+}
+
+/// Which of [`SHARED_KEYS`] a host needs. Only control planes get private keys.
+pub fn shared_keys(host: &Host) -> BTreeSet<String> {
+    let needs = |name: &&str| match *name {
+        "ca.crt" => host.is_node(),
+        "etcd/ca.crt" => host.has(Role::Etcd) || host.has(Role::ControlPlane),
+        _ => host.has(Role::ControlPlane),
+    };
+    SHARED_KEYS.into_iter().filter(needs).map(str::to_owned).collect()
+}
+
+fn etcd(host: &Host) -> [Credential; 3] {
+    let mut server = Profile { client: true, ..serving(host.name.as_str(), host) };
+    server.addresses.insert(Ipv6Addr::LOCALHOST.into());
+    // A member checks a peer's certificate against the address that its connection comes from.
+    let mut peer = server.clone();
+    peer.addresses.extend(&host.sources);
+    [
+        pair("etcd/server", Authority::Etcd, server),
+        pair("etcd/peer", Authority::Etcd, peer),
+        pair("etcd/healthcheck-client", Authority::Etcd, client("kube-etcd-healthcheck-client", None)),
+    ]
+}
+
+fn control_plane(cluster: &Cluster, host: &Host) -> [Credential; 8] {
+    let own = loopback_url(API_PORT);
+    // Later releases of kubeadm rely on the binding kubeadm:apiserver-kubelet-client alone.
+    let kubelet_group = (cluster.settings.versions.kubernetes < Version::new(1, 36, 1)).then_some(ADMIN_GROUP);
+    [
+        pair("apiserver", Authority::Cluster, api_server(&cluster.settings, host)),
+        pair("apiserver-kubelet-client", Authority::Cluster, client(KUBELET_CLIENT_USER, kubelet_group)),
+        pair("apiserver-etcd-client", Authority::Etcd, client("kube-apiserver-etcd-client", None)),
+        pair("front-proxy-client", Authority::FrontProxy, client("front-proxy-client", None)),
+        kubeconfig("admin.conf", &cluster.outside_url(host), client("kubernetes-admin", Some(ADMIN_GROUP))),
+        kubeconfig("super-admin.conf", &own, client("kubernetes-super-admin", Some("system:masters"))),
+        kubeconfig("controller-manager.conf", &own, client("system:kube-controller-manager", None)),
+        kubeconfig("scheduler.conf", &own, client("system:kube-scheduler", None)),
+    ]
+}
+
+fn api_server(settings: &Settings, host: &Host) -> Profile {
+    let mut profile = serving("kube-apiserver", host);
+    profile.addresses.insert(api_service_address(settings));
+    let full_name = format!("kubernetes.default.svc.{}", settings.dns_domain);
+    let service_names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", &full_name];
+    let outside_names = settings.endpoint.iter().map(|endpoint| &endpoint.host).chain(&settings.extra_names);
+    for name in service_names.into_iter().chain(outside_names.map(String::as_str)) {
+        match name.parse() {
+            Ok(address) => profile.addresses.insert(address),
+            Err(_) => profile.dns_names.insert(name.to_ascii_lowercase()),
+        };
+    }
+    profile
+}
+
+fn serving(common_name: &str, host: &Host) -> Profile {
+    Profile {
+        common_name: common_name.into(),
+        server: true,
+        dns_names: [host.name.to_string(), "localhost".into()].into(),
+        addresses: host.addresses.certified(),
+        ..Profile::default()
+    }
+}
+
+fn client(user: &str, group: Option<&str>) -> Profile {
+    Profile { common_name: user.into(), organization: group.map(str::to_owned), client: true, ..Profile::default() }
+}
+
+fn pair(stem: &str, authority: Authority, profile: Profile) -> Credential {
+    Credential { name: stem.replace('/', "-"), authority, profile, storage: Storage::Pair { stem: pki_path(stem) } }
+}
+
+fn kubeconfig(name: &str, server: &str, profile: Profile) -> Credential {
+    let storage = Storage::Kubeconfig { path: format!("{KUBERNETES_DIR}/{name}"), server: server.into() };
+    Credential { name: name.into(), authority: Authority::Cluster, profile, storage }
+}

@@ -1,0 +1,106 @@
+//! Turns the wanted cluster into files, certificate profiles and API objects.
+//!
+//! A changed byte restarts whatever reads it, so a host's files name other hosts only where they must.
+
+mod containerd;
+mod credentials;
+mod daemon;
+mod etcd;
+mod kernel;
+mod kubelet;
+mod manifest;
+mod node;
+mod objects;
+#[cfg(test)]
+mod tests;
+mod unit;
+pub mod yaml;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::{IpAdd, IpNet};
+
+pub use self::credentials::{DAEMON_GROUP, credentials, shared_keys};
+pub use self::kernel::kernel;
+pub use self::manifest::manifest;
+pub use self::node::{node_annotations, node_labels, node_taints};
+pub use self::objects::{Group, HASH_ANNOTATION, Object, objects};
+use crate::cluster::{Cluster, Host, Settings};
+use crate::file::{File, Service, StaticPod};
+use crate::layout::{ETCD_DATA_DIR, KUBELET_DIR};
+use crate::names::Role;
+use crate::releases::{dns_image, kube_image, pause_image};
+use crate::spec::KubeProxy;
+
+/// The first line of each rendered file whose format has comments.
+const NOTICE: &str = "# Written by Quorate. Change cluster.yaml instead: `quorate apply` replaces this file.\n";
+
+/// A service's units and configuration.
+pub fn service_files(cluster: &Cluster, host: &Host, service: Service) -> Vec<File> {
+    match service {
+        Service::Containerd => containerd::files(&cluster.settings, host),
+        Service::Quorate => daemon::files(host),
+        Service::Etcd => etcd::files(&cluster.settings, host),
+        Service::Kubelet => kubelet::files(&cluster.settings, host),
+    }
+}
+
+/// The images that a host runs, or may be given by the scheduler, before any add-on.
+pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
+    if !host.is_node() {
+        return Vec::new();
+    }
+    let versions = &cluster.settings.versions;
+    let mut images = vec![pause_image(versions)];
+    if host.has(Role::ControlPlane) {
+        images.extend(StaticPod::ALL.map(|pod| kube_image(pod.name(), versions)));
+    }
+    if cluster.settings.kube_proxy != KubeProxy::None {
+        images.push(kube_image("kube-proxy", versions));
+    }
+    images.push(dns_image(versions));
+    images
+}
+
+/// The folders that a host's services fill with their own data.
+pub fn trees(host: &Host) -> BTreeSet<String> {
+    let mut trees = Vec::new();
+    if host.has(Role::Etcd) {
+        trees.push(ETCD_DATA_DIR);
+    }
+    if host.is_node() {
+        trees.extend([KUBELET_DIR, "/var/log/pods", "/var/log/containers"]);
+        trees.extend(["/var/lib/containerd", "/opt/containerd", "/run/containerd", "/var/lib/cni"]);
+    }
+    trees.into_iter().map(str::to_owned).collect()
+}
+
+/// The address of the `kubernetes` Service.
+pub fn api_service_address(settings: &Settings) -> IpAddr {
+    nth_address(settings.services, 1)
+}
+
+/// The address of the `kube-dns` Service.
+pub fn dns_service_address(settings: &Settings) -> IpAddr {
+    nth_address(settings.services, 10)
+}
+
+fn nth_address(network: IpNet, offset: u32) -> IpAddr {
+    match network.network() {
+        IpAddr::V4(base) => base.saturating_add(offset).into(),
+        IpAddr::V6(base) => base.saturating_add(u128::from(offset)).into(),
+    }
+}
+
+fn loopback_url(port: u16) -> String {
+    format!("https://127.0.0.1:{port}")
+}
+
+fn pki_path(name: &str) -> String {
+    format!("{}/{name}", crate::layout::PKI_DIR)
+}
+
+fn file(path: impl Into<String>, mode: u32, body: &str) -> File {
+    File { path: path.into(), mode, text: format!("{NOTICE}{body}") }
+}

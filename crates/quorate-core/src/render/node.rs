@@ -1,0 +1,41 @@
+//! What a host's Node object carries.
+
+use std::collections::BTreeMap;
+
+use super::kubelet::runtime_endpoint;
+use crate::cluster::{Cluster, Host};
+use crate::names::Role;
+use crate::spec::{Taint, TaintEffect};
+
+pub(super) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+
+fn is_dedicated_control_plane(host: &Host) -> bool {
+    host.has(Role::ControlPlane) && !host.has(Role::Worker)
+}
+
+pub fn node_labels(host: &Host) -> BTreeMap<String, String> {
+    let marks = [
+        (CONTROL_PLANE, host.has(Role::ControlPlane)),
+        ("node-role.kubernetes.io/worker", host.has(Role::Worker)),
+        ("node.kubernetes.io/exclude-from-external-load-balancers", is_dedicated_control_plane(host)),
+    ];
+    let own = marks.into_iter().filter(|(_, applies)| *applies).map(|(key, _)| (key.to_owned(), String::new()));
+    own.chain(host.labels.clone()).collect()
+}
+
+pub fn node_taints(host: &Host) -> Vec<Taint> {
+    let own = Taint { key: CONTROL_PLANE.into(), value: None, effect: TaintEffect::NoSchedule };
+    let own = is_dedicated_control_plane(host).then_some(own);
+    // The API refuses two taints with one key and effect, and drops an empty value.
+    let taints = own.into_iter().chain(host.taints.iter().cloned()).map(|taint| {
+        let taint = Taint { value: taint.value.filter(|value| !value.is_empty()), ..taint };
+        ((taint.key.clone(), taint.effect), taint)
+    });
+    taints.collect::<BTreeMap<_, _>>().into_values().collect()
+}
+
+pub fn node_annotations(cluster: &Cluster) -> BTreeMap<String, String> {
+    // Later releases of kubeadm read the kubelet's instance-config.yaml instead.
+    let wanted = cluster.settings.versions.kubernetes.minor < 34;
+    wanted.then(|| ("kubeadm.alpha.kubernetes.io/cri-socket".to_owned(), runtime_endpoint())).into_iter().collect()
+}

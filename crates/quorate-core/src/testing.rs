@@ -1,0 +1,78 @@
+//! Sample clusters for tests, here and in the other crates.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use crate::cluster::{Addresses, Cluster, Endpoint, Host, Platform, Settings, Tuning, Versions};
+use crate::names::{Arch, NodeName, Role};
+use crate::spec::{KubeProxy, Plugin};
+use crate::version::Version;
+
+/// `n1` to `n3` are control planes with etcd, and `n4` is a worker.
+pub fn cluster() -> Cluster {
+    let plane = &[Role::ControlPlane, Role::Etcd][..];
+    cluster_of(&[plane, plane, plane, &[Role::Worker]])
+}
+
+/// One host for each list of roles, numbered from 1.
+pub fn cluster_of(roles: &[&[Role]]) -> Cluster {
+    let hosts = (1..).zip(roles).map(|(number, roles)| host(number, roles));
+    Cluster { name: "prod".into(), settings: settings(), hosts: hosts.map(|host| (host.name.clone(), host)).collect() }
+}
+
+pub fn name(text: &str) -> NodeName {
+    text.parse().expect("a valid sample name")
+}
+
+/// Host 1 is `n1` at 198.18.1.11.
+pub fn host(number: u8, roles: &[Role]) -> Host {
+    Host {
+        name: name(&format!("n{number}")),
+        roles: roles.iter().copied().collect(),
+        addresses: Addresses::plain(Ipv4Addr::new(198, 18, 1, 10 + number).into()),
+        sources: BTreeSet::new(),
+        platform: machine(),
+        labels: BTreeMap::new(),
+        taints: Vec::new(),
+    }
+}
+
+pub fn settings() -> Settings {
+    Settings {
+        versions: Versions {
+            kubernetes: Version::new(1, 34, 3),
+            etcd: Version::new(3, 5, 16),
+            dns: Version::new(1, 12, 1),
+            containerd: Version::new(1, 7, 24),
+            runc: Version::new(1, 4, 3),
+            cni: Version::new(1, 9, 1),
+        },
+        pods: "10.244.0.0/16".parse().expect("a valid network"),
+        node_prefix: 24,
+        services: "10.96.0.0/12".parse().expect("a valid network"),
+        plugin: Plugin::Direct,
+        kube_proxy: KubeProxy::Nftables,
+        dns_domain: "cluster.local".into(),
+        endpoint: Some(Endpoint { host: "api.example.org".into(), port: 6443 }),
+        extra_names: BTreeSet::new(),
+        tuning: Tuning::default(),
+    }
+}
+
+/// A host with a kernel of its own.
+pub fn machine() -> Platform {
+    Platform {
+        arch: Arch::Amd64,
+        cgroup_v2: true,
+        can_raise_limits: true,
+        open_files_limit: 524_288,
+        owns_kernel: true,
+        swap_on: false,
+        resolv_conf: "/etc/resolv.conf".into(),
+        ca_dirs: vec!["/etc/ssl/certs".into(), "/usr/share/ca-certificates".into()],
+    }
+}
+
+pub fn system_container() -> Platform {
+    Platform { cgroup_v2: false, can_raise_limits: false, open_files_limit: 16_384, owns_kernel: false, ..machine() }
+}
