@@ -36,6 +36,11 @@ impl PeerUrl {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// `None` unless it has the form `https://ADDRESS:PORT`.
+    pub fn socket(&self) -> Option<SocketAddr> {
+        self.0.strip_prefix("https://")?.parse().ok()
+    }
 }
 
 impl fmt::Display for PeerUrl {
@@ -74,6 +79,13 @@ pub struct MemberStatus {
 pub struct DataIdentity {
     pub cluster_id: u64,
     pub id: MemberId,
+}
+
+/// The end of a member's log. The order is Raft's: the greater log holds every committed entry that the lesser holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LogPosition {
+    pub term: u64,
+    pub index: u64,
 }
 
 /// etcd on one host, as that host sees it.

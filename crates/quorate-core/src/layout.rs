@@ -16,6 +16,8 @@ pub const KUBELET_DIR: &str = "/var/lib/kubelet";
 /// A link to the kubelet's present client certificate and key.
 pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 pub const ETCD_DATA_DIR: &str = "/var/lib/etcd";
+/// Copies of etcd's data, and data that was moved aside, each in a folder named after the time.
+pub const ETCD_KEPT_DIR: &str = "/var/lib/quorate/etcd-kept";
 /// `ETCD_INITIAL_CLUSTER*`, written when a member starts. It is not rendered, so a new member restarts no other.
 pub const ETCD_MEMBERSHIP_ENV: &str = "/etc/quorate/etcd-membership.env";
 pub const DAEMON_CONFIG: &str = "/etc/quorate/daemon.json";

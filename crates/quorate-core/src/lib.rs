@@ -15,6 +15,7 @@ pub mod membership;
 pub mod names;
 pub mod program;
 pub mod record;
+pub mod recovery;
 pub mod releases;
 pub mod render;
 pub mod rpc;

@@ -6,6 +6,7 @@ pub mod atomic;
 pub mod command;
 pub mod daemon;
 pub mod digest;
+pub mod etcd;
 #[cfg(test)]
 mod netns;
 pub mod router;

@@ -1,0 +1,220 @@
+//! Talks to an etcd process on this host.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use prost::Message;
+use quorate_core::etcd::{Member, MemberId, MemberStatus, PeerUrl};
+use quorate_core::layout::{ETCD_CA, ETCD_CLIENT_PORT, PKI_DIR};
+use quorate_core::rpc::etcd::{ChangeMembers, EtcdError};
+use serde::Deserialize;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, Request, Status};
+use tonic_prost::ProstCodec;
+
+use super::proto;
+use crate::state::HostState;
+
+/// Longer than etcd's own limit with the slowest election settings in common use, so that its answer comes first.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(20);
+const DEFRAGMENT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// The host's client certificate for etcd, as PEM.
+pub struct Credentials {
+    authority: Vec<u8>,
+    certificate: Vec<u8>,
+    key: Vec<u8>,
+}
+
+impl Credentials {
+    pub fn read(state: &HostState) -> Result<Self> {
+        let read = |path: &str| fs::read(state.path(path)).with_context(|| format!("cannot read {path}"));
+        Ok(Self {
+            authority: read(ETCD_CA)?,
+            certificate: read(&format!("{PKI_DIR}/etcd/healthcheck-client.crt"))?,
+            key: read(&format!("{PKI_DIR}/etcd/healthcheck-client.key"))?,
+        })
+    }
+
+    /// The member list from a peer port, which also answers for a learner and for a member that began without a quorum.
+    pub async fn members_at_peer_port(&self, peer: SocketAddr, limit: Duration) -> Result<Vec<Member>> {
+        let client = reqwest::Client::builder()
+            .tls_certs_only(reqwest::Certificate::from_pem_bundle(&self.authority)?)
+            .identity(reqwest::Identity::from_pem(&[&self.certificate[..], b"\n", &self.key].concat())?)
+            .no_proxy()
+            .timeout(limit)
+            .build()?;
+        let response = client.get(format!("https://{peer}/members")).send().await?.error_for_status()?;
+        Ok(members(response.json::<Vec<PeerMember>>().await?.into_iter().map(Into::into).collect()))
+    }
+}
+
+#[derive(Deserialize)]
+struct PeerMember {
+    id: u64,
+    #[serde(default)]
+    name: String,
+    #[serde(default, rename = "peerURLs")]
+    peer_urls: Vec<String>,
+    #[serde(default, rename = "isLearner")]
+    is_learner: bool,
+}
+
+impl From<PeerMember> for proto::Member {
+    fn from(member: PeerMember) -> Self {
+        Self { id: member.id, name: member.name, peer_urls: member.peer_urls, is_learner: member.is_learner }
+    }
+}
+
+pub struct Client {
+    channel: Channel,
+}
+
+impl Client {
+    /// For the host's own member.
+    pub fn local(state: &HostState) -> Result<Self> {
+        Self::on_port(&Credentials::read(state)?, ETCD_CLIENT_PORT)
+    }
+
+    /// Connects at the first call.
+    pub fn on_port(credentials: &Credentials, port: u16) -> Result<Self> {
+        let tls = ClientTlsConfig::new()
+            .ca_certificate(Certificate::from_pem(&credentials.authority))
+            .identity(Identity::from_pem(&credentials.certificate, &credentials.key));
+        let endpoint = Endpoint::from_shared(format!("https://{}:{port}", Ipv4Addr::LOCALHOST))?;
+        let endpoint = endpoint.tls_config(tls).context("cannot use etcd's healthcheck-client certificate")?;
+        Ok(Self { channel: endpoint.connect_lazy() })
+    }
+
+    async fn call<Q, A>(&self, path: &'static str, request: Q, limit: Duration) -> Result<A, EtcdError>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
+        let mut grpc = tonic::client::Grpc::new(self.channel.clone());
+        let exchange = async {
+            grpc.ready().await.map_err(|error| EtcdError::Unknown(error.to_string()))?;
+            let response = grpc.unary(Request::new(request), PathAndQuery::from_static(path), ProstCodec::default());
+            response.await.map(tonic::Response::into_inner).map_err(|status| classify(&status))
+        };
+        let late = |_| Err(EtcdError::Unknown(format!("timed out after {limit:?}")));
+        tokio::time::timeout(limit, exchange).await.unwrap_or_else(late)
+    }
+
+    pub async fn status(&self, limit: Duration) -> Result<MemberStatus, EtcdError> {
+        let status: proto::StatusResponse =
+            self.call("/etcdserverpb.Maintenance/Status", proto::Empty {}, limit).await?;
+        let header = status.header.unwrap_or_default();
+        Ok(MemberStatus {
+            cluster_id: header.cluster_id,
+            id: MemberId(header.member_id),
+            version: status.version.parse().ok(),
+            leader: (status.leader != 0).then_some(MemberId(status.leader)),
+            learner: status.is_learner,
+            term: status.raft_term,
+            committed_index: status.raft_index,
+            applied_index: status.raft_applied_index,
+            db_size: status.db_size,
+            db_size_in_use: status.db_size_in_use,
+            errors: status.errors,
+        })
+    }
+
+    /// Succeeds once a quorum has confirmed the leader, and this member has applied all that was committed by then.
+    pub async fn read_through_quorum(&self, limit: Duration) -> Result<(), EtcdError> {
+        let request = proto::RangeRequest { key: b"health".to_vec(), count_only: true };
+        self.call("/etcdserverpb.KV/Range", request, limit).await.map(|proto::Empty {}| ())
+    }
+
+    /// This member's own list.
+    pub async fn members(&self, limit: Duration) -> Result<Vec<Member>, EtcdError> {
+        let list: proto::Members = self.call("/etcdserverpb.Cluster/MemberList", proto::Empty {}, limit).await?;
+        Ok(members(list.members))
+    }
+
+    pub async fn change(&self, change: ChangeMembers) -> Result<Vec<Member>, EtcdError> {
+        let on = |path, id: MemberId| self.call::<_, proto::Members>(path, proto::Target { id: id.0 }, CHANGE_TIMEOUT);
+        match change {
+            ChangeMembers::AddLearner(url) => {
+                let request = proto::MemberAddRequest { peer_urls: vec![url.to_string()], is_learner: true };
+                let added: proto::MemberAddResponse =
+                    self.call("/etcdserverpb.Cluster/MemberAdd", request, CHANGE_TIMEOUT).await?;
+                Ok(members(added.members))
+            }
+            ChangeMembers::Promote(id) => Ok(members(on("/etcdserverpb.Cluster/MemberPromote", id).await?.members)),
+            ChangeMembers::Remove(id) => Ok(members(on("/etcdserverpb.Cluster/MemberRemove", id).await?.members)),
+            ChangeMembers::MoveLeader(id) => {
+                on("/etcdserverpb.Maintenance/MoveLeader", id).await?;
+                self.members(CHANGE_TIMEOUT).await
+            }
+        }
+    }
+
+    pub async fn defragment(&self) -> Result<(), EtcdError> {
+        let path = "/etcdserverpb.Maintenance/Defragment";
+        self.call(path, proto::Empty {}, DEFRAGMENT_TIMEOUT).await.map(|proto::Empty {}| ())
+    }
+}
+
+fn members(list: Vec<proto::Member>) -> Vec<Member> {
+    let convert = |member: proto::Member| Member {
+        id: MemberId(member.id),
+        name: member.name,
+        peer_urls: member.peer_urls.into_iter().map(PeerUrl::reported_by_etcd).collect(),
+        learner: member.is_learner,
+    };
+    let mut members: Vec<Member> = list.into_iter().map(convert).collect();
+    members.sort_by_key(|member| member.id);
+    members
+}
+
+/// Goes by the whole text: one is a prefix of another, and one comes with the wrong code.
+fn classify(status: &Status) -> EtcdError {
+    let text = status.message().trim();
+    match text.strip_prefix("etcdserver: ").unwrap_or(text) {
+        "unhealthy cluster" => EtcdError::Unhealthy,
+        "can only promote a learner member which is in sync with leader" => EtcdError::NotInSync,
+        "can only promote a learner member" => EtcdError::AlreadyVoter,
+        "too many learner members in cluster" => EtcdError::TooManyLearners,
+        "Peer URLs already exists" => EtcdError::PeerUrlExists,
+        "re-configuration failed due to not enough started members" => EtcdError::NotEnoughStarted,
+        "member not found" => EtcdError::MemberNotFound,
+        "not leader" => EtcdError::NotLeader,
+        other => match status.code() {
+            // With these, etcd has judged the request. After any other, it may still take effect.
+            Code::FailedPrecondition
+            | Code::InvalidArgument
+            | Code::NotFound
+            | Code::PermissionDenied
+            | Code::Unauthenticated
+            | Code::ResourceExhausted
+            | Code::Unimplemented => EtcdError::Other(other.to_owned()),
+            _ => EtcdError::Unknown(root_cause(status).unwrap_or_else(|| other.to_owned())),
+        },
+    }
+}
+
+fn root_cause(status: &Status) -> Option<String> {
+    std::iter::successors(std::error::Error::source(status), |error| error.source()).last().map(ToString::to_string)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_are_told_apart_by_their_whole_text() {
+        let of = |code, text: &str| classify(&Status::new(code, format!("etcdserver: {text}")));
+        let refused = |text| of(Code::FailedPrecondition, text);
+        assert_eq!(refused("can only promote a learner member"), EtcdError::AlreadyVoter);
+        assert_eq!(refused("can only promote a learner member which is in sync with leader"), EtcdError::NotInSync);
+        assert_eq!(refused("bad leader transferee"), EtcdError::Other("bad leader transferee".into()));
+        assert_eq!(of(Code::Unavailable, "unhealthy cluster"), EtcdError::Unhealthy);
+        assert_eq!(of(Code::Unavailable, "leader changed"), EtcdError::Unknown("leader changed".into()));
+        let not_started = "re-configuration failed due to not enough started members";
+        assert_eq!(of(Code::Unknown, not_started), EtcdError::NotEnoughStarted);
+    }
+}

@@ -1,0 +1,37 @@
+//! The etcd member on this host.
+
+mod client;
+mod data;
+mod lifecycle;
+mod membership;
+mod observe;
+mod proto;
+pub mod recovery;
+mod unit;
+pub mod wal;
+
+use quorate_core::layout::ETCD_DATA_DIR;
+use quorate_core::rpc::etcd::{ChangeMembers, Defragment, JoinProgress, ObserveEtcd};
+
+use self::client::Client;
+use crate::router::Router;
+
+pub fn routes(router: &mut Router) {
+    router.add(|state, _: ObserveEtcd| async move { observe::observe(&state).await });
+    router.add(lifecycle::start);
+    router.add_blocking(lifecycle::seal);
+    router.add(lifecycle::clear);
+    router.add(|state, change: ChangeMembers| async move {
+        state.require_lock()?;
+        if matches!(change, ChangeMembers::AddLearner(_)) {
+            recovery::refuse_while_unfinished(&state)?;
+        }
+        Ok(Client::local(&state)?.change(change).await)
+    });
+    router.add(|state, _: Defragment| async move {
+        state.require_lock()?;
+        Ok(Client::local(&state)?.defragment().await)
+    });
+    router.add_blocking(|state, _: JoinProgress| Ok(data::transfer(&state.path(ETCD_DATA_DIR))));
+    recovery::routes(router);
+}

@@ -1,0 +1,42 @@
+//! The survivor's note of a recovery, which lets the next run finish it.
+
+use std::fs;
+use std::io::ErrorKind;
+
+use anyhow::{Context, Result};
+use quorate_core::rpc::recovery::{Journal, Unfinished};
+
+use crate::etcd::data::unless_absent;
+use crate::state::HostState;
+
+const JOURNAL: &str = "/var/lib/quorate/etcd-recovery.json";
+
+pub fn read(state: &HostState) -> Result<Journal> {
+    match fs::read(state.path(JOURNAL)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Journal::default()),
+        other => {
+            let bytes = other.with_context(|| format!("cannot read {JOURNAL}"))?;
+            serde_json::from_slice(&bytes).with_context(|| format!("{JOURNAL} is damaged"))
+        }
+    }
+}
+
+pub fn write(state: &HostState, journal: &Journal) -> Result<()> {
+    state.write_owned(JOURNAL, &serde_json::to_vec_pretty(journal)?, 0o600, None)
+}
+
+pub fn remove(state: &HostState) -> Result<()> {
+    unless_absent(fs::remove_file(state.path(JOURNAL))).with_context(|| format!("cannot remove {JOURNAL}"))
+}
+
+/// Fails unless this session may change the host, and a recovery has begun on it.
+pub fn unfinished(state: &HostState) -> Result<Unfinished> {
+    state.require_lock()?;
+    read(state)?.unfinished.context("no recovery has begun on this host")
+}
+
+pub fn update(state: &HostState, change: impl FnOnce(&mut Unfinished)) -> Result<()> {
+    let mut unfinished = unfinished(state)?;
+    change(&mut unfinished);
+    write(state, &Journal { unfinished: Some(unfinished), ..read(state)? })
+}

@@ -1,0 +1,154 @@
+//! A host's part in regaining a lost quorum.
+
+mod fence;
+mod force;
+mod journal;
+mod process;
+mod stand_in;
+
+use std::fs;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::statvfs::statvfs;
+use quorate_core::etcd::{Member, MemberId, PeerUrl};
+use quorate_core::layout::{ETCD_DATA_DIR, PKI_DIR, STATE_DIR};
+use quorate_core::rpc::recovery::{
+    BeginRecovery, DataReport, FinishRecovery, InspectData, NoteFailedStart, NoteStall, WakeEtcd,
+};
+use tokio::task::spawn_blocking;
+
+use self::fence::{Firewall, Rules};
+use super::{data, lifecycle, unit, wal};
+use crate::router::Router;
+use crate::state::HostState;
+
+/// The stand-ins' key, data and logs.
+const WORK_DIR: &str = "/var/lib/quorate/etcd-stand-ins";
+const FAILED_START: &str = "/run/quorate-etcd-start-failed";
+const FAILED_START_LIFETIME: Duration = Duration::from_secs(600);
+
+pub fn routes(router: &mut Router) {
+    router.add(inspect);
+    router.add(wake);
+    router.add_blocking(|state, _: NoteFailedStart| {
+        state.require_lock()?;
+        fs::write(state.path(FAILED_START), "").with_context(|| format!("cannot write {FAILED_START}"))
+    });
+    router.add(begin);
+    router.add_blocking(stand_in::make_key);
+    router.add(stand_in::run);
+    router.add(stand_in::watch);
+    router.add(|state, _: NoteStall| async move {
+        journal::update(&state, |unfinished| unfinished.stalls += 1)?;
+        stand_in::stop(&state).await
+    });
+    router.add(force::force);
+    router.add(finish);
+}
+
+fn own_id(state: &HostState) -> Result<MemberId> {
+    Ok(wal::identity(&state.path(ETCD_DATA_DIR))?.with_context(|| format!("{ETCD_DATA_DIR} holds no member"))?.id)
+}
+
+fn sockets<'a>(members: impl IntoIterator<Item = &'a Member>) -> impl Iterator<Item = SocketAddr> {
+    members.into_iter().flat_map(|member| &member.peer_urls).filter_map(PeerUrl::socket)
+}
+
+async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataReport> {
+    let can_sign = state.path(PKI_DIR).join("etcd/ca.key").is_file();
+    let Some(record) = state.record()? else { return Ok(DataReport { can_sign, ..DataReport::default() }) };
+    let folder = state.path(ETCD_DATA_DIR);
+    if wal::identity(&folder)?.is_none() {
+        let founding = record.founders.is_some_and(|founders| founders.contains_key(&record.claim.name));
+        return Ok(DataReport { can_sign, founding, ..DataReport::default() });
+    }
+    let can_redirect = Firewall::find(record.claim.addresses.address).await.is_some();
+    spawn_blocking(move || {
+        let disk = statvfs(&state.path(STATE_DIR)).with_context(|| format!("cannot measure {STATE_DIR}"))?;
+        let free: u128 = u128::from(disk.blocks_available()) * u128::from(disk.fragment_size());
+        let failed_at = fs::metadata(state.path(FAILED_START)).and_then(|marker| marker.modified());
+        Ok(DataReport {
+            log_end: request.read_log.then(|| wal::last_position(&folder).ok()).flatten(),
+            data_bytes: data::size(&folder),
+            // What an interrupted run left is removed before it is needed again.
+            free_bytes: u64::try_from(free)? + data::size(&state.path(WORK_DIR)),
+            can_sign,
+            can_redirect,
+            founding: false,
+            failed_start: failed_at.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < FAILED_START_LIFETIME)),
+            journal: journal::read(&state)?,
+        })
+    })
+    .await?
+}
+
+async fn wake(state: Arc<HostState>, _: WakeEtcd) -> Result<()> {
+    state.require_lock()?;
+    refuse_while_unfinished(&state)?;
+    own_id(&state)?;
+    lifecycle::enable_and_start(&state, false).await
+}
+
+async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
+    state.require_lock()?;
+    own_id(&state)?;
+    let mut journal = journal::read(&state)?;
+    let unfinished = journal.unfinished.get_or_insert_default();
+    unfinished.losses = request.losses;
+    for member in &request.leaving {
+        if unfinished.leaving.iter().all(|known| known.id != member.id) {
+            unfinished.leaving.push(member.clone());
+        }
+    }
+    let needs_copy = unfinished.copy.is_none();
+    journal::write(&state, &journal)?;
+    // The rules do not outlast a reboot, so etcd must not come back without them.
+    unit::disable().await?;
+    if let Some(firewall) = Firewall::find(lifecycle::record(&state)?.claim.addresses.address).await {
+        firewall.raise(&Rules { refused: sockets(&request.leaving).collect(), redirects: Vec::new() }).await?;
+    }
+    if needs_copy {
+        // Without a quorum nothing is applied, so the files hold still.
+        spawn_blocking(move || {
+            let copy = data::copy_aside(&state)?;
+            journal::update(&state, |unfinished| unfinished.copy = Some(copy))
+        })
+        .await??;
+    }
+    if unit::is_active().await { Ok(()) } else { unit::restart().await }
+}
+
+async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
+    state.require_lock()?;
+    let mut journal = journal::read(&state)?;
+    let Some(unfinished) = journal.unfinished.take() else { return Ok(()) };
+    take_down(&state).await?;
+    unit::enable().await?;
+    journal.retired.extend(unfinished.leaving.iter().map(|member| member.id));
+    journal::write(&state, &journal)
+}
+
+async fn take_down(state: &HostState) -> Result<()> {
+    stand_in::stop(state).await?;
+    fence::lift().await?;
+    data::unless_absent(fs::remove_dir_all(state.path(WORK_DIR))).with_context(|| format!("cannot remove {WORK_DIR}"))
+}
+
+/// Removes all that recoveries have left on a host whose member is gone, apart from the kept data.
+pub async fn forget(state: &HostState) -> Result<()> {
+    state.require_lock()?;
+    if journal::read(state).map_or(true, |journal| journal.unfinished.is_some()) {
+        take_down(state).await?;
+    }
+    journal::remove(state)
+}
+
+/// A member that joined now could not get through the rules, and the next recovery would remove it.
+pub fn refuse_while_unfinished(state: &HostState) -> Result<()> {
+    let finished = journal::read(state)?.unfinished.is_none();
+    ensure!(finished, "a recovery of etcd was interrupted on this host: run `quorate recover` to finish it");
+    Ok(())
+}

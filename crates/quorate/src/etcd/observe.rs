@@ -1,0 +1,23 @@
+//! Asks every host about its etcd member, at one moment.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use quorate_core::etcd::EtcdView;
+use quorate_core::names::NodeName;
+use quorate_core::rpc::etcd::ObserveEtcd;
+
+use crate::fleet::Fleet;
+
+/// A helper answers within about two seconds, whatever state its member is in.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(3500);
+
+/// A host that does not answer in time is absent from the view.
+pub async fn observe(fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
+    let ask = |host: NodeName| async move {
+        let session = fleet.get(&host).ok()?;
+        let local = tokio::time::timeout(ANSWER_TIMEOUT, session.call(ObserveEtcd)).await.ok()?.ok()?;
+        Some((host, local))
+    };
+    EtcdView { hosts: join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect() }
+}
