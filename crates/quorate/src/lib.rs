@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod artifacts;
 pub mod etcd;
 pub mod fleet;
 pub mod progress;
