@@ -9,6 +9,7 @@ pub mod digest;
 pub mod etcd;
 #[cfg(test)]
 mod netns;
+pub mod pki;
 pub mod router;
 pub mod state;
 pub mod wire;

@@ -1,0 +1,132 @@
+//! Stores and inspects a host's own certificates. Each one comes into force by a single rename.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use quorate_core::credential::{Credential, Issued, Storage};
+use quorate_core::file::Service;
+use quorate_core::layout::KUBELET_CLIENT;
+use quorate_core::rpc::pki::{InstallCredential, MakeKey};
+use quorate_core::secret::Secret;
+use time::OffsetDateTime;
+
+use super::kubeconfig::Kubeconfig;
+use super::{PRIVATE, PUBLIC, authority_path, issue, read, read_if_present, x509};
+use crate::atomic;
+use crate::state::HostState;
+
+/// Where the key waits for its certificate. A pair's key stays there; any other moves in with its certificate.
+fn key_path(storage: &Storage) -> String {
+    match storage {
+        Storage::Pair { stem } => format!("{stem}.key"),
+        Storage::Kubeconfig { path, .. } => format!("{path}.next-key"),
+        Storage::Kubelet => format!("{KUBELET_CLIENT}.next-key"),
+    }
+}
+
+pub(super) fn make_key(state: &HostState, call: MakeKey) -> Result<String> {
+    let path = key_path(&call.credential.storage);
+    if let Some(key) = read_if_present(state, &path)?.and_then(|text| x509::private_key(&text).ok()) {
+        return Ok(key.public_key_pem());
+    }
+    let key = issue::key()?;
+    state.write_owned(&path, key.serialize_pem().as_bytes(), PRIVATE, None)?;
+    Ok(key.public_key_pem())
+}
+
+pub(super) fn install(state: &HostState, call: InstallCredential) -> Result<()> {
+    let InstallCredential { credential, certificate, stale } = call;
+    let waiting = key_path(&credential.storage);
+    // When this call is repeated, the key has moved in already.
+    let key = match read_if_present(state, &waiting)? {
+        Some(key) => Secret::new(key),
+        None => load(state, &credential.storage)?.with_context(|| format!("{waiting} is missing"))?.key,
+    };
+    let authority = read(state, &authority_path(credential.authority, "crt"))?;
+    x509::verify(&certificate, key.expose(), &authority)
+        .with_context(|| format!("cannot install the certificate for {}", credential.name))?;
+
+    match credential.storage {
+        Storage::Pair { stem } => {
+            return state.write_owned(&format!("{stem}.crt"), certificate.as_bytes(), PUBLIC, stale);
+        }
+        Storage::Kubeconfig { path, server } => {
+            let user = &credential.profile.common_name;
+            let config = Kubeconfig { server, authority, certificate, key };
+            let text = config.to_text("kubernetes", user, &format!("{user}@kubernetes"));
+            state.write_owned(&path, text.expose().as_bytes(), PRIVATE, stale)?;
+        }
+        Storage::Kubelet => install_for_kubelet(state, &certificate, &key, stale)?,
+    }
+    remove_if_present(&state.path(&waiting))?;
+    state.update_record(|record| record.owned.files.retain(|path| *path != waiting))
+}
+
+/// As the kubelet's own rotation does it: a dated file, and a link to that.
+fn install_for_kubelet(state: &HostState, certificate: &str, key: &Secret, stale: Option<Service>) -> Result<()> {
+    let now = OffsetDateTime::now_utc();
+    let stamp = format!("{}-{:02}-{:02}-{:02}", now.date(), now.hour(), now.minute(), now.second());
+    let dated = KUBELET_CLIENT.replace("current", &stamp);
+    state.own(&[&dated, KUBELET_CLIENT], stale)?;
+    let both = format!("{}\n{}", certificate.trim_end(), key.expose());
+    atomic::write(&state.path(&dated), both.as_bytes(), PRIVATE)?;
+
+    let link = state.path(KUBELET_CLIENT);
+    let staged = atomic::staging_path(&link);
+    remove_if_present(&staged)?;
+    let point = || {
+        symlink(Path::new(&dated).file_name().unwrap_or_default(), &staged)?;
+        fs::rename(&staged, &link)?;
+        link.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+    };
+    point().with_context(|| format!("cannot write {KUBELET_CLIENT}"))
+}
+
+fn remove_if_present(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Gives nothing for a credential that is missing or unusable.
+pub(super) fn inspect(state: &HostState, wanted: &Credential) -> Result<Option<Issued>> {
+    let authority = read_if_present(state, &authority_path(wanted.authority, "crt"))?;
+    let (Some(stored), Some(authority)) = (load(state, &wanted.storage)?, authority) else { return Ok(None) };
+    if stored.trusted.is_some_and(|trusted| x509::certificates(&trusted) != x509::certificates(&authority)) {
+        return Ok(None);
+    }
+    let issued = x509::verify(&stored.certificate, stored.key.expose(), &authority).ok();
+    Ok(issued.map(|issued| Issued { server: stored.server, ..issued }))
+}
+
+struct Stored {
+    certificate: String,
+    key: Secret,
+    /// A kubeconfig's server, and the CA that it trusts for it.
+    server: Option<String>,
+    trusted: Option<String>,
+}
+
+fn load(state: &HostState, storage: &Storage) -> Result<Option<Stored>> {
+    let bare = |(certificate, key)| Stored { certificate, key: Secret::new(key), server: None, trusted: None };
+    Ok(match storage {
+        Storage::Pair { stem } => {
+            let certificate = read_if_present(state, &format!("{stem}.crt"))?;
+            certificate.zip(read_if_present(state, &key_path(storage))?).map(bare)
+        }
+        Storage::Kubeconfig { path, .. } => {
+            let config = read_if_present(state, path)?.and_then(|text| Kubeconfig::parse(&text));
+            config.map(|Kubeconfig { server, authority, certificate, key }| Stored {
+                certificate,
+                key,
+                server: Some(server),
+                trusted: Some(authority),
+            })
+        }
+        Storage::Kubelet => read_if_present(state, KUBELET_CLIENT)?.map(|both| bare((both.clone(), both))),
+    })
+}

@@ -1,0 +1,110 @@
+//! Makes keys and certificates, of kubeadm's kind and lifetime.
+
+use anyhow::{Context, Result, ensure};
+use quorate_core::credential::Profile;
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod,
+    KeyPair, KeyUsagePurpose, PKCS_RSA_SHA256, RsaKeySize, SanType, SerialNumber, SigningKey, SubjectPublicKeyInfo,
+};
+use time::{Duration, OffsetDateTime};
+use x509_parser::asn1_rs::{Any, FromDer};
+use x509_parser::prelude::ParsedExtension;
+
+use super::x509;
+
+const LEAF_LIFETIME: Duration = Duration::days(365);
+const AUTHORITY_LIFETIME: Duration = Duration::days(3650);
+/// A host whose clock is a little behind must accept a new certificate at once.
+const BACKDATING: Duration = Duration::minutes(5);
+
+pub(super) fn key() -> Result<KeyPair> {
+    KeyPair::generate_rsa_for(&PKCS_RSA_SHA256, RsaKeySize::_2048).context("cannot make a key")
+}
+
+/// A self-signed CA certificate, as PEM.
+pub(super) fn authority(name: &str, key: &KeyPair) -> Result<String> {
+    let profile = Profile { common_name: name.into(), dns_names: [name.to_owned()].into(), ..Profile::default() };
+    let mut params = params(&profile, AUTHORITY_LIFETIME)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    Ok(params.self_signed(key)?.pem())
+}
+
+/// Signs a leaf as that one of the PEM `authorities` to which `key` belongs. Gives PEM.
+pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_key: &str) -> Result<String> {
+    let bundle = x509::certificates(authorities);
+    let authority = bundle.iter().filter_map(|der| x509::parse(der).ok()).find(|one| x509::is_for_key(one, key));
+    let authority = authority.context("the CA's key does not belong to its certificate")?;
+    let expiry = authority.validity().not_after.to_datetime();
+    ensure!(expiry > OffsetDateTime::now_utc(), "the CA expired on {}", expiry.date());
+
+    let mut params = params(profile, LEAF_LIFETIME)?;
+    let mut issuer = CertificateParams::default();
+    for extension in authority.extensions() {
+        if let ParsedExtension::SubjectKeyIdentifier(identifier) = extension.parsed_extension() {
+            issuer.key_identifier_method = KeyIdMethod::PreSpecified(identifier.0.to_vec());
+            params.use_authority_key_identifier_extension = true;
+        }
+    }
+    let public_key = SubjectPublicKeyInfo::from_pem(public_key).ok().context("the public key is unreadable")?;
+    let draft = params.signed_by(&public_key, &Issuer::new(issuer, key))?;
+    let block = pem::Pem::new("CERTIFICATE", with_issuer(draft.der(), authority.subject().as_raw(), key)?);
+    Ok(pem::encode_config(&block, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF)))
+}
+
+fn params(profile: &Profile, lifetime: Duration) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(Vec::from_iter(profile.dns_names.iter().cloned()))?;
+    params.subject_alt_names.extend(profile.addresses.iter().copied().map(SanType::IpAddress));
+    params.distinguished_name = DistinguishedName::new();
+    if let Some(organization) = &profile.organization {
+        params.distinguished_name.push(DnType::OrganizationName, organization.as_str());
+    }
+    params.distinguished_name.push(DnType::CommonName, profile.common_name.as_str());
+    params.is_ca = IsCa::ExplicitNoCa;
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyEncipherment];
+    params.extended_key_usages.extend(profile.server.then_some(ExtendedKeyUsagePurpose::ServerAuth));
+    params.extended_key_usages.extend(profile.client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+    let now = OffsetDateTime::now_utc();
+    (params.not_before, params.not_after) = (now - BACKDATING, now + lifetime);
+    // rcgen would derive the number from the key, and so repeat it on renewal.
+    let mut serial = [0; 16];
+    aws_lc_rs::rand::fill(&mut serial).ok().context("the system gives no random numbers")?;
+    params.serial_number = Some(SerialNumber::from_slice(&serial));
+    Ok(params)
+}
+
+/// Puts the CA's subject into a certificate byte for byte, and signs that again. rcgen would encode the name anew,
+/// losing repeated attributes, and the leaf of such a CA could not be verified.
+fn with_issuer(certificate: &[u8], issuer: &[u8], key: &KeyPair) -> Result<Vec<u8>> {
+    const SEQUENCE: u8 = 0x30;
+    const BIT_STRING: u8 = 0x03;
+    // After the version, the serial number and the algorithm.
+    const ISSUER_FIELD: usize = 3;
+
+    let outer = fields(certificate)?;
+    let [body, algorithm, _] = outer[..] else { anyhow::bail!("a certificate must have three parts") };
+    let mut body = fields(body)?;
+    *body.get_mut(ISSUER_FIELD).context("a certificate must have an issuer")? = issuer;
+    let body = encode(SEQUENCE, &body.concat());
+    let signature = encode(BIT_STRING, &[&[0][..], &key.sign(&body)?].concat());
+    Ok(encode(SEQUENCE, &[&body, algorithm, &signature].concat()))
+}
+
+/// The encoded fields of a DER sequence.
+fn fields(sequence: &[u8]) -> Result<Vec<&[u8]>> {
+    let (mut rest, mut fields) = (Any::from_der(sequence)?.1.data, Vec::new());
+    while !rest.is_empty() {
+        let after = Any::from_der(rest)?.0;
+        fields.push(&rest[..rest.len() - after.len()]);
+        rest = after;
+    }
+    Ok(fields)
+}
+
+fn encode(tag: u8, contents: &[u8]) -> Vec<u8> {
+    let length: Vec<u8> = contents.len().to_be_bytes().into_iter().skip_while(|&byte| byte == 0).collect();
+    match contents.len() {
+        short @ ..0x80 => [&[tag, short as u8], contents].concat(),
+        _ => [&[tag, 0x80 | length.len() as u8], &length[..], contents].concat(),
+    }
+}

@@ -1,0 +1,103 @@
+//! The keys that all control planes share, and the founding that makes them.
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use quorate_core::credential::Authority;
+use quorate_core::layout::{PKI_DIR, SHARED_KEYS};
+use quorate_core::record::{FORMAT, Record};
+use quorate_core::rpc::pki::{Found, ReadSharedKeys, WriteSharedKeys};
+use quorate_core::secret::Secret;
+use rcgen::KeyPair;
+
+use super::{PRIVATE, PUBLIC, issue, read, read_if_present};
+use crate::state::HostState;
+use crate::{atomic, digest};
+
+type Keys = BTreeMap<String, Secret>;
+
+pub(super) fn found(state: &HostState, call: Found) -> Result<()> {
+    state.replace_record(|record| match record {
+        Some(record) => {
+            let (own, wanted) = (&record.claim.cluster, &call.claim.cluster);
+            ensure!(own == wanted, "the host already belongs to another cluster: {} ({})", own.name, own.id);
+            Ok(record)
+        }
+        None => {
+            if let Some(name) = hashes(state)?.keys().next() {
+                anyhow::bail!("{PKI_DIR}/{name} is left from another cluster: move it away, or adopt that cluster");
+            }
+            Ok(Record {
+                version: FORMAT,
+                claim: call.claim,
+                pending_keys: Some(generate()?),
+                founders: Some(call.founders),
+                owned: Default::default(),
+                stale: Default::default(),
+            })
+        }
+    })?;
+    if let Some(keys) = state.record()?.and_then(|record| record.pending_keys) {
+        write_keys(state, WriteSharedKeys { keys })?;
+        state.update_record(|record| record.pending_keys = None)?;
+    }
+    Ok(())
+}
+
+pub(super) fn generate() -> Result<Keys> {
+    let authorities =
+        [(Authority::Cluster, "kubernetes"), (Authority::FrontProxy, "front-proxy-ca"), (Authority::Etcd, "etcd-ca")];
+    // On a small board each key takes a second or more.
+    let making = authorities.map(|authority| (authority, thread::spawn(issue::key)));
+    let accounts = issue::key()?;
+    let mut keys = vec![("sa.key".into(), accounts.serialize_pem()), ("sa.pub".into(), accounts.public_key_pem())];
+    for ((authority, name), thread) in making {
+        let key: KeyPair = thread.join().map_err(|_| anyhow!("making the key of {name} crashed"))??;
+        keys.push((format!("{}.crt", authority.stem()), issue::authority(name, &key)?));
+        keys.push((format!("{}.key", authority.stem()), key.serialize_pem()));
+    }
+    Ok(keys.into_iter().map(|(name, text)| (name, Secret::new(text))).collect())
+}
+
+pub(super) fn read_keys(state: &HostState, call: ReadSharedKeys) -> Result<Keys> {
+    call.names.into_iter().map(|name| Ok((name.clone(), Secret::new(read(state, &path_of(&name)?)?)))).collect()
+}
+
+pub(super) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()> {
+    // Everything is compared first, so that a refusal leaves no mixture of two clusters' keys.
+    let mut missing = Vec::new();
+    for (name, key) in &call.keys {
+        let path = path_of(name)?;
+        match read_if_present(state, &path)? {
+            None => missing.push((path, key)),
+            Some(present) => ensure!(
+                present == key.expose(),
+                "{path} differs from the cluster's and is not replaced: if another cluster left it, move it away"
+            ),
+        }
+    }
+    state.own(&missing.iter().map(|(path, _)| path.as_str()).collect::<Vec<_>>(), None)?;
+    for (path, key) in missing {
+        let mode = if path.ends_with(".key") { PRIVATE } else { PUBLIC };
+        atomic::write(&state.path(&path), key.expose().as_bytes(), mode)?;
+    }
+    Ok(())
+}
+
+pub(super) fn hashes(state: &HostState) -> Result<BTreeMap<String, String>> {
+    let mut hashes = BTreeMap::new();
+    for name in SHARED_KEYS {
+        let path = path_of(name)?;
+        if state.path(&path).exists() {
+            let hash = digest::sha256_of(&state.path(&path)).with_context(|| format!("cannot read {path}"))?;
+            hashes.insert(name.to_owned(), hash);
+        }
+    }
+    Ok(hashes)
+}
+
+fn path_of(name: &str) -> Result<String> {
+    ensure!(SHARED_KEYS.contains(&name), "{name:?} is not one of the shared keys");
+    Ok(format!("{PKI_DIR}/{name}"))
+}

@@ -1,0 +1,288 @@
+use std::collections::BTreeMap;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use quorate_core::credential::{Credential, Issued, Storage};
+use quorate_core::file::Service;
+use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA, KUBELET_CLIENT, RECORD, SHARED_KEYS};
+use quorate_core::record::{Claim, FORMAT, Identity, Record};
+use quorate_core::rpc::pki::*;
+use quorate_core::secret::Secret;
+use quorate_core::{render, testing};
+use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
+use tempfile::TempDir;
+use time::OffsetDateTime;
+use x509_parser::asn1_rs::{Any, FromDer};
+
+use super::kubeconfig::Kubeconfig;
+use super::*;
+
+const CA_KEY: &str = "/etc/kubernetes/pki/ca.key";
+static KEYS: LazyLock<BTreeMap<String, Secret>> = LazyLock::new(|| shared::generate().unwrap());
+
+struct Host {
+    root: TempDir,
+    state: HostState,
+}
+
+fn founding() -> Found {
+    let host = testing::host(1, &[]);
+    let cluster = Identity { name: "prod".into(), id: "1".into() };
+    let founders = [(host.name.clone(), host.addresses.peer_url())].into();
+    let (name, roles, addresses) = (host.name, host.roles, host.addresses);
+    Found { claim: Claim { cluster, name, roles, addresses, settings: testing::settings(), revision: 1 }, founders }
+}
+
+fn wanted(name: &str) -> Credential {
+    let cluster = testing::cluster();
+    let all = render::credentials(&cluster, &cluster.hosts[&testing::name("n1")]);
+    all.into_iter().find(|credential| credential.name == name).unwrap()
+}
+
+fn message<T: std::fmt::Debug>(result: Result<T>) -> String {
+    format!("{:#}", result.unwrap_err())
+}
+
+impl Host {
+    fn bare() -> Self {
+        let root = TempDir::new().unwrap();
+        let state = HostState::at(root.path());
+        state.mark_locked();
+        Self { root, state }
+    }
+
+    /// Killed right after the commit point.
+    fn committed() -> Self {
+        let (host, Found { claim, founders }) = (Self::bare(), founding());
+        let (pending_keys, founders) = (Some(KEYS.clone()), Some(founders));
+        let record = Record { version: FORMAT, claim, pending_keys, founders, owned: <_>::default(), stale: [].into() };
+        host.state.replace_record(|_| Ok(record)).unwrap();
+        host
+    }
+
+    fn founded() -> Self {
+        let host = Self::committed();
+        shared::found(&host.state, founding()).unwrap();
+        host
+    }
+
+    fn record(&self) -> Record {
+        self.state.record().unwrap().unwrap()
+    }
+
+    fn put(&self, path: &str, text: &str) {
+        fs::create_dir_all(self.state.path(path).parent().unwrap()).unwrap();
+        fs::write(self.state.path(path), text).unwrap();
+    }
+
+    fn sign(&self, wanted: &Credential, public_key: String) -> Result<String> {
+        sign(&self.state, Sign { authority: wanted.authority, profile: wanted.profile.clone(), public_key })
+    }
+
+    fn request(&self, wanted: &Credential) -> String {
+        let public_key = credential::make_key(&self.state, MakeKey { credential: wanted.clone() }).unwrap();
+        self.sign(wanted, public_key).unwrap()
+    }
+
+    fn install(&self, wanted: &Credential, certificate: &str) -> Result<()> {
+        let (credential, certificate) = (wanted.clone(), certificate.to_owned());
+        credential::install(&self.state, InstallCredential { credential, certificate, stale: Some(Service::Kubelet) })
+    }
+
+    fn issue(&self, wanted: &Credential) -> String {
+        let certificate = self.request(wanted);
+        self.install(wanted, &certificate).unwrap();
+        certificate
+    }
+
+    fn inspect(&self, wanted: &Credential) -> Option<Issued> {
+        inspect(&self.state, InspectKeys { credentials: vec![wanted.clone()] }).unwrap().issued.remove(&wanted.name)
+    }
+
+    /// Checks that the files are exactly the record's, and that only root can read a key.
+    fn assert_tidy(&self) {
+        fn walk(folder: &Path) -> Vec<std::path::PathBuf> {
+            let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+            paths.flat_map(|path| if path.is_dir() { walk(&path) } else { vec![path] }).collect()
+        }
+        let mut owned = self.record().owned.files;
+        for path in walk(self.root.path()) {
+            let name = format!("/{}", path.strip_prefix(self.root.path()).unwrap().display());
+            assert!(name == RECORD || owned.remove(&name), "{name} is not owned");
+            let is_public = name.ends_with(".crt") || name.ends_with(".pub");
+            assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, if is_public { 0o644 } else { 0o600 });
+        }
+        assert_eq!(owned, [].into());
+    }
+}
+
+#[test]
+fn founding_makes_the_keys_once() {
+    let host = Host::bare();
+    shared::found(&host.state, founding()).unwrap();
+    let hashes = shared::hashes(&host.state).unwrap();
+    assert_eq!(hashes.len(), SHARED_KEYS.len());
+    assert_eq!((host.record().pending_keys, host.record().founders), (None, Some(founding().founders)));
+    shared::found(&host.state, founding()).unwrap();
+    assert_eq!(shared::hashes(&host.state).unwrap(), hashes);
+    host.assert_tidy();
+
+    let mut other = founding();
+    other.claim.cluster.id = "2".into();
+    assert!(message(shared::found(&host.state, other)).contains("another cluster"));
+}
+
+#[test]
+fn a_founding_killed_after_any_file_is_finished_with_the_committed_keys() {
+    for written in 0..=KEYS.len() {
+        let host = Host::committed();
+        let keys = KEYS.clone().into_iter().take(written).collect();
+        shared::write_keys(&host.state, WriteSharedKeys { keys }).unwrap();
+        shared::found(&host.state, founding()).unwrap();
+        let names = KEYS.keys().cloned().collect();
+        assert_eq!(shared::read_keys(&host.state, ReadSharedKeys { names }).unwrap(), *KEYS);
+        assert_eq!(host.record().pending_keys, None);
+        host.assert_tidy();
+    }
+}
+
+#[test]
+fn another_clusters_keys_are_never_replaced() {
+    let host = Host::bare();
+    host.put("/etc/kubernetes/pki/sa.key", "theirs");
+    assert!(message(shared::found(&host.state, founding())).contains("sa.key is left from another cluster"));
+    assert_eq!(host.state.record().unwrap(), None);
+
+    let host = Host::committed();
+    host.put("/etc/kubernetes/pki/sa.key", "theirs");
+    assert!(
+        message(shared::write_keys(&host.state, WriteSharedKeys { keys: KEYS.clone() })).contains("sa.key differs")
+    );
+    assert_eq!(shared::hashes(&host.state).unwrap().len(), 1);
+}
+
+#[test]
+fn only_shared_keys_are_handed_out_and_changes_need_the_lock() {
+    let host = Host::founded();
+    let names = ["apiserver.key".to_owned()].into();
+    assert!(message(shared::read_keys(&host.state, ReadSharedKeys { names })).contains("not one of the shared keys"));
+    let unlocked = HostState::at(host.root.path());
+    assert!(message(credential::make_key(&unlocked, MakeKey { credential: wanted("apiserver") })).contains("lock"));
+}
+
+#[test]
+fn each_kind_of_credential_reads_back_even_when_calls_are_repeated() {
+    let host = Host::founded();
+    for wanted in ["etcd-peer", "admin.conf", "kubelet.conf"].map(wanted) {
+        let certificate = host.request(&wanted);
+        assert_eq!(host.inspect(&wanted), None);
+        // A second run asks for the key again, which must not make the first certificate useless.
+        host.request(&wanted);
+        host.install(&wanted, &certificate).unwrap();
+        host.install(&wanted, &certificate).unwrap();
+
+        let issued = host.inspect(&wanted).unwrap();
+        assert_eq!(issued.profile, wanted.profile);
+        assert_eq!((issued.not_after - OffsetDateTime::now_utc().unix_timestamp() + 43_200) / 86_400, 365);
+        let is_kubeconfig = matches!(wanted.storage, Storage::Kubeconfig { .. });
+        assert_eq!(issued.server.as_deref(), is_kubeconfig.then_some("https://api.example.org:6443"));
+    }
+    assert_eq!(host.record().stale, [Service::Kubelet].into());
+    assert!(host.state.path(KUBELET_CLIENT).is_symlink());
+    host.assert_tidy();
+}
+
+#[test]
+fn renewal_leaves_the_old_credential_in_force_until_the_end() {
+    let host = Host::founded();
+    for (wanted, keeps_key) in [(wanted("apiserver"), true), (wanted("scheduler.conf"), false)] {
+        let old = x509::certificates(&host.issue(&wanted)).remove(0);
+        let renewed = host.request(&wanted);
+        assert!(host.inspect(&wanted).is_some());
+        host.install(&wanted, &renewed).unwrap();
+        let new = x509::certificates(&renewed).remove(0);
+        let (old, new) = (x509::parse(&old).unwrap(), x509::parse(&new).unwrap());
+        assert_eq!(old.public_key() == new.public_key(), keeps_key);
+        assert_ne!(old.serial, new.serial);
+    }
+}
+
+#[test]
+fn a_wrong_certificate_is_refused_and_a_damaged_one_is_absent() {
+    let (host, wanted) = (Host::founded(), wanted("apiserver"));
+    host.issue(&wanted);
+    let stranger = host.sign(&wanted, KeyPair::generate().unwrap().public_key_pem()).unwrap();
+    assert!(message(host.install(&wanted, &stranger)).contains("another key"));
+    let foreign = host.request(&Credential { authority: Authority::Etcd, ..wanted.clone() });
+    assert!(message(host.install(&wanted, &foreign)).contains("another CA"));
+    assert!(host.inspect(&wanted).is_some());
+
+    for (file, text) in [("crt", stranger.as_str()), ("crt", &foreign), ("crt", ""), ("key", "damaged")] {
+        host.put(&format!("{PKI_DIR}/apiserver.{file}"), text);
+        assert_eq!(host.inspect(&wanted), None);
+        host.issue(&wanted);
+        assert!(host.inspect(&wanted).is_some());
+    }
+}
+
+/// The traditional form inside a PKCS#8 key, which is what Go writes.
+fn traditional(key: &KeyPair, label: &str) -> String {
+    let mut rest = Any::from_der(key.serialized_der()).unwrap().1.data;
+    for _version_and_algorithm in 0..2 {
+        rest = Any::from_der(rest).unwrap().0;
+    }
+    pem::encode(&pem::Pem::new(label, Any::from_der(rest).unwrap().1.data))
+}
+
+#[test]
+fn inspection_follows_the_kubelets_rotation() {
+    let (host, wanted) = (Host::founded(), wanted("kubelet.conf"));
+    host.issue(&wanted);
+    let key = KeyPair::generate().unwrap();
+    let mut rotated = wanted.clone();
+    rotated.profile.common_name = "rotated".into();
+    let path = KUBELET_CLIENT.replace("current", "2031-01-01-00-00-00");
+    host.put(&path, &(host.sign(&rotated, key.public_key_pem()).unwrap() + &traditional(&key, "EC PRIVATE KEY")));
+    fs::remove_file(host.state.path(KUBELET_CLIENT)).unwrap();
+    symlink(host.state.path(&path), host.state.path(KUBELET_CLIENT)).unwrap();
+    assert_eq!(host.inspect(&wanted).unwrap().profile, rotated.profile);
+}
+
+#[test]
+fn a_foreign_ca_signs_with_its_subject_untouched() {
+    let (host, wanted) = (Host::founded(), wanted("apiserver"));
+    let key = x509::private_key(KEYS["ca.key"].expose()).unwrap();
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    // The same attribute twice, which rcgen cannot read back.
+    params.distinguished_name.push(DnType::OrganizationalUnitName, "Zürich");
+    params.distinguished_name.push(DnType::CustomDnType(vec![2, 5, 4, 11]), "Platform");
+    host.put(CLUSTER_CA, &format!("{}{}", KEYS["etcd/ca.crt"].expose(), params.self_signed(&key).unwrap().pem()));
+    host.put(CA_KEY, &traditional(&key, "RSA PRIVATE KEY"));
+    let leaf = x509::certificates(&host.issue(&wanted)).remove(0);
+    assert_eq!(x509::parse(&leaf).unwrap().issuer().iter_organizational_unit().count(), 2);
+
+    params.not_after = rcgen::date_time_ymd(2001, 2, 3);
+    host.put(CLUSTER_CA, &params.self_signed(&key).unwrap().pem());
+    assert!(message(host.sign(&wanted, key.public_key_pem())).contains("expired on 2001-02-03"));
+    host.put(CA_KEY, KEYS["sa.key"].expose());
+    assert!(message(host.sign(&wanted, key.public_key_pem())).contains("does not belong"));
+}
+
+#[test]
+fn the_admin_config_is_renamed_and_its_errors_quote_nothing() {
+    let (host, wanted) = (Host::founded(), wanted("admin.conf"));
+    let certificate = host.issue(&wanted);
+    let call = || ReadAdminConfig { server: "https://198.18.1.12:6443".into(), cluster_name: "prod".into() };
+    let text = kubeconfig::read_admin(&host.state, call()).unwrap();
+    assert!(text.expose().contains("current-context: prod\n") && text.expose().contains("user: prod-admin\n"));
+    let config = Kubeconfig::parse(text.expose()).unwrap();
+    assert_eq!((&config.server, &config.certificate), (&call().server, &certificate));
+
+    let misled = Kubeconfig { authority: KEYS["etcd/ca.crt"].expose().into(), ..config };
+    host.put(ADMIN_CONFIG, misled.to_text("a", "b", "c").expose());
+    assert_eq!(host.inspect(&wanted), None);
+    host.put(ADMIN_CONFIG, "client-key-data: [hunter2");
+    assert!(!message(kubeconfig::read_admin(&host.state, call())).contains("hunter2"));
+}
