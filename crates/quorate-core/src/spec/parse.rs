@@ -54,6 +54,10 @@ fn read(
         return Err(SpecError::new(file_name, message, "check that this is the right file"));
     }
     let Text { text, lossy } = text::decode(bytes).map_err(|fault| fault.in_file(file_name, ""))?;
+    if text.starts_with("```") {
+        let fault = Fault::at(1, "this is a Markdown code fence, not YAML", "delete the lines that start with ```");
+        return Err(fault.in_file(file_name, &text));
+    }
     let load = |text: &str| load(tree::read(text, lossy)?.map(prepare).transpose()?);
     let loaded = load(&text).or_else(|fault| match text::first_tab(&text) {
         Some(line) => at_any_tab_width(&text, line, load),

@@ -106,6 +106,8 @@ fn errors_give_the_line_and_a_fix() {
         ("quorate/v1", "kubeadm.k8s.io/v1beta4", Some(1), "reads quorate/v1"),
         ("zone: b", "zone: b\n---\nname: other", Some(20), "second YAML document"),
         ("name: prod", "", None, "`name` is missing"),
+        (":\n  version", ".version", Some(3), "`kubernetes: {version: ...}`"),
+        ("apiVersion", "```yaml\napiVersion", Some(1), "Markdown"),
         (FILE, "# nothing", None, "quorate init"),
         (FILE, "all: {hosts: {n1: {}}}", None, "with -i"),
         (FILE, "\x7fELF\x02\x01\0\0", None, "not a text file"),

@@ -77,6 +77,9 @@ impl<'a> Field<'a> {
         let fix = match nearest(&entry.key, fields) {
             Some(field) => format!("did you mean `{field}`?"),
             None if entry.key.contains(':') => "put a space after the colon".to_owned(),
+            None if let Some((section, field)) = entry.key.split_once('.') => {
+                format!("nest it, as in `{section}: {{{field}: ...}}`")
+            }
             None => format!("check its indent; the fields here are {}", fields.join(", ")),
         };
         let key = entry.key.split_inclusive(':').next().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 mod flags;
 mod hosts;
+mod kubelet;
 mod names;
 mod ranges;
 #[cfg(test)]
@@ -24,7 +25,7 @@ pub fn findings(loaded: &Loaded) -> Vec<Finding> {
 
 /// What is wrong with the written fields, whatever runs.
 pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
-    let checks = [hosts::findings, names::findings, flags::findings, not_supported];
+    let checks = [hosts::findings, names::findings, flags::findings, kubelet::findings, not_supported];
     safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
 }
 

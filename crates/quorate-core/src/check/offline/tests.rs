@@ -24,6 +24,7 @@ fn of_file(text: &str) -> Vec<Finding> {
 fn sound_files_have_no_findings() {
     for change in [
         "",
+        "kubelet: {config: {maxPods: 200, kubeReserved: {cpu: '1'}, streamingConnectionIdleTimeout: '0'}}",
         "{name: cluster.local, dns: {domain: Cluster.Local., localCache: false}}",
         "endpoint: {host: API.example.org, port: 443, extraNames: ['*.example.org', 127.0.0.1, '::1']}",
         "network: {nodes: 198.18.1.0/24, pods: 10.0.0.0/22, services: 10.1.0.0/28, plugin: none, kubeProxy: none}",
@@ -81,6 +82,9 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("reserved-flag", "etcd: {env: {ETCD_INITIAL_CLUSTER_TOKEN: hunter2}}"),
         ("reserved-flag", "apiServer: {args: {advertise_address: 198.18.1.11}}"),
         ("reserved-flag", "kubelet: {config: {staticPodPath: /srv}}"),
+        ("invalid-kubelet-config", "kubelet: {config: {maxPods: '200'}}"),
+        ("invalid-kubelet-config", "kubelet: {config: {featureGates: {A: 'true'}}}"),
+        ("invalid-kubelet-config", "kubelet: {config: {kubeReserved: {cpu: 1}}}"),
         ("version-unsupported", "kubernetes: {version: 1.28.0}"),
         ("no-service-proxy", "network: {kubeProxy: none}"),
         ("kube-proxy-mode", "{network: {kubeProxy: nftables}, kubernetes: {version: 1.30.3}}"),
