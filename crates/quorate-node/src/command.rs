@@ -8,6 +8,10 @@ use tokio::process::Command;
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+pub fn is_installed(program: &str) -> bool {
+    PATH.split(':').any(|folder| std::path::Path::new(folder).join(program).exists())
+}
+
 /// A command that inherits nothing, neither a proxy setting nor the RPC stream, and dies with its caller.
 pub fn new(program: &str) -> Command {
     let mut command = Command::new(program);

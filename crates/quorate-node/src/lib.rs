@@ -7,6 +7,8 @@ pub mod command;
 pub mod daemon;
 pub mod digest;
 pub mod etcd;
+pub mod helper;
+pub mod host;
 #[cfg(test)]
 mod netns;
 pub mod pki;

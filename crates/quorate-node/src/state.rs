@@ -1,11 +1,11 @@
 //! The host's record, and the only way to write files that Quorate owns.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use quorate_core::file::Service;
@@ -17,6 +17,7 @@ use crate::atomic;
 pub struct HostState {
     root: PathBuf,
     locked: AtomicBool,
+    lock_file: OnceLock<File>,
     /// Calls run side by side, and each change of the record reads it first.
     writing: Mutex<()>,
 }
@@ -24,11 +25,17 @@ pub struct HostState {
 impl HostState {
     /// For the file system that is mounted at `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into(), locked: AtomicBool::new(false), writing: Mutex::new(()) }
+        Self { root: root.into(), locked: AtomicBool::new(false), lock_file: OnceLock::new(), writing: Mutex::new(()) }
     }
 
     pub fn path(&self, absolute: &str) -> PathBuf {
         self.root.join(absolute.trim_start_matches('/'))
+    }
+
+    /// Keeps a locked file open from now on.
+    pub fn hold_lock(&self, file: File) {
+        self.lock_file.get_or_init(|| file);
+        self.mark_locked();
     }
 
     pub fn mark_locked(&self) {
@@ -76,22 +83,37 @@ impl HostState {
 
     /// Enters files and their missing folders in the record, then makes those folders.
     pub fn own(&self, paths: &[&str], stale: Option<Service>) -> Result<()> {
-        let folders = || paths.iter().filter_map(|path| Path::new(path).parent());
+        paths.iter().try_for_each(|path| check_ownable(path))?;
+        let folders = || paths.iter().filter_map(|path| Path::new(path).parent()?.to_str());
         self.update_record(|record| {
-            let ancestors = folders().flat_map(Path::ancestors).filter_map(Path::to_str);
-            record.owned.folders.extend(ancestors.filter(|folder| !self.path(folder).exists()).map(str::to_owned));
+            record.owned.folders.extend(folders().flat_map(|folder| self.missing_folders(folder)));
             record.owned.files.extend(paths.iter().map(|&path| path.to_owned()));
             record.stale.extend(stale);
         })?;
-        for folder in folders().filter_map(Path::to_str) {
+        for folder in folders() {
             let made = DirBuilder::new().recursive(true).mode(0o755).create(self.path(folder));
             made.with_context(|| format!("cannot create {folder}"))?;
         }
         Ok(())
     }
 
+    /// Those of a folder and its parents that do not exist.
+    pub fn missing_folders(&self, folder: &str) -> impl Iterator<Item = String> {
+        let ancestors = Path::new(folder).ancestors().filter_map(Path::to_str);
+        ancestors.filter(|folder| !self.path(folder).exists()).map(str::to_owned)
+    }
+
     pub fn write_owned(&self, path: &str, contents: &[u8], mode: u32, stale: Option<Service>) -> Result<()> {
         self.own(&[path], stale)?;
         atomic::write(&self.path(path), contents, mode)
     }
+}
+
+/// What is owned is deleted one day, so it must be a plain absolute path below a top-level folder.
+pub fn check_ownable(path: &str) -> Result<()> {
+    let mut parts = Path::new(path).components();
+    let is_absolute = parts.next() == Some(Component::RootDir);
+    let is_plain = parts.clone().count() >= 2 && parts.all(|part| matches!(part, Component::Normal(_)));
+    ensure!(is_absolute && is_plain, "{path:?} is not a path that Quorate can own");
+    Ok(())
 }

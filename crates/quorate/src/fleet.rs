@@ -109,7 +109,7 @@ impl Fleet {
                 "wait for that run or stop it; the lock ends with it, or 30 s after its connection is lost",
             ),
             Ok(LockOutcome::SameMachine { name: other }) => Finding::error(
-                "duplicate-host",
+                "host-duplicate",
                 format!("{name} and {other} are the same machine"),
                 "list each machine once, and check the ssh.host and address of both",
             )

@@ -1,0 +1,46 @@
+//! The helper: answers one operator's calls, as root, on the standard input and output of an SSH session.
+
+mod incoming;
+mod routes;
+mod server;
+
+use std::io::{IsTerminal, stdin, stdout};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tokio::fs::File;
+use tokio::runtime::Handle;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::state::HostState;
+use crate::wire::{self, Ended};
+pub use incoming::Incoming;
+pub use server::Server;
+
+/// Serves until the connection closes or falls silent, then ends the process. Returns only if it cannot start.
+pub async fn serve() -> Result<()> {
+    ensure!(
+        !stdin().is_terminal(),
+        "`quorate helper` is what Quorate runs on hosts over SSH, and is not for use by hand"
+    );
+    let own = |stream: BorrowedFd| stream.try_clone_to_owned().map(|copy| File::from_std(copy.into()));
+    let (input, output) = (own(stdin().as_fd())?, own(stdout().as_fd())?);
+    // Whatever else prints cannot garble a frame.
+    nix::unistd::dup2_stdout(std::io::stderr())?;
+
+    let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
+    let told_to_stop = async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = hang_up.recv() => {}
+        }
+    };
+    let state = Arc::new(HostState::at("/"));
+    let server = Server { state: state.clone(), router: routes::all(), work: Handle::current() };
+    let ended = wire::runtime()?.spawn(server.run(input, output, told_to_stop)).await?;
+
+    // Exiting here stops blocking handlers too, which must not go on writing once the lock is free.
+    crate::host::lock::remove_file(&state);
+    std::process::exit(i32::from(!matches!(ended, Ended::Closed)))
+}

@@ -1,0 +1,11 @@
+//! Every call that the helper answers.
+
+use crate::router::Router;
+
+pub fn all() -> Router {
+    let mut router = Router::default();
+    crate::host::routes(&mut router);
+    crate::pki::routes(&mut router);
+    crate::etcd::routes(&mut router);
+    router
+}

@@ -1,0 +1,89 @@
+//! One look at the host, which changes nothing.
+
+mod network;
+mod platform;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use nix::sys::statvfs::statvfs;
+use nix::sys::utsname::uname;
+use quorate_core::facts::{Facts, ServiceState};
+use quorate_core::file::Service;
+use quorate_core::names::Arch;
+use quorate_core::rpc::host::GatherFacts;
+
+use super::{blocking, systemd};
+use crate::command;
+use crate::state::HostState;
+
+const TOOLS: [&str; 6] = ["nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
+
+pub async fn gather(state: Arc<HostState>, _: GatherFacts) -> Result<Facts> {
+    let (facts, routes, services) = tokio::try_join!(blocking(&state, from_files), network::routes(), services())?;
+    // Read last, to be as close as possible to the moment at which the operator's side compares it.
+    let clock_ms =
+        SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis().try_into()?;
+    Ok(Facts { routes, services, clock_ms, ..facts })
+}
+
+fn from_files(state: &HostState) -> Result<Facts> {
+    let system = uname()?;
+    let machine = system.machine().to_string_lossy();
+    let arch = Arch::from_machine(&machine).with_context(|| format!("Quorate does not run on {machine}"))?;
+    let platform = platform::of(state, arch);
+    let release = [text(state, "/etc/os-release"), text(state, "/usr/lib/os-release")].join("\n");
+    let memory_kib = field(&text(state, "/proc/meminfo"), "MemTotal:", 0).and_then(|number| number.parse::<u64>().ok());
+    let disk = statvfs(&state.path("/var/lib")).context("cannot look at /var/lib")?;
+    let (mut record, record_fault) =
+        state.record().map_or_else(|error| (None, Some(error.to_string())), |found| (found, None));
+    record.iter_mut().filter_map(|record| record.pending_keys.as_mut()).for_each(BTreeMap::clear);
+    Ok(Facts {
+        hostname: system.nodename().to_string_lossy().into_owned(),
+        machine_id: text(state, "/etc/machine-id").trim().to_owned(),
+        os: after(&release, "PRETTY_NAME=").unwrap_or("Linux").trim().trim_matches(['"', '\'']).to_owned(),
+        kernel: system.release().to_string_lossy().into_owned(),
+        cpus: std::thread::available_parallelism()?.get().try_into()?,
+        memory_bytes: memory_kib.context("/proc/meminfo gives no MemTotal")? * 1024,
+        free_disk_bytes: disk.blocks_available() * disk.fragment_size(),
+        clock_ms: 0,
+        addresses: network::addresses(state)?,
+        routes: Vec::new(),
+        ssh_address: std::env::var("SSH_CONNECTION").ok().and_then(|connection| network::own_end(&connection)),
+        listening: network::listening(state),
+        tools: TOOLS.into_iter().filter(|tool| command::is_installed(tool)).map(str::to_owned).collect(),
+        nameservers: platform::nameservers(state, &platform.resolv_conf),
+        platform,
+        services: BTreeMap::new(),
+        record,
+        record_fault,
+    })
+}
+
+async fn services() -> Result<BTreeMap<Service, ServiceState>> {
+    let all = systemd::show(&Service::ALL.map(Service::units).concat()).await?;
+    let state = |service: Service| {
+        let units = || all.iter().filter(|unit| service.units().contains(&unit.name));
+        let unit_path = units().rfind(|unit| !unit.path.is_empty())?.path.clone();
+        let (active, enabled) = (units().all(|unit| unit.active), units().all(|unit| unit.enabled));
+        Some((service, ServiceState { active, enabled, unit_path }))
+    };
+    Ok(Service::ALL.into_iter().filter_map(state).collect())
+}
+
+/// Empty if the file cannot be read.
+fn text(state: &HostState, path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(state.path(path)).unwrap_or_default()).into_owned()
+}
+
+/// The rest of the first line that starts with `label`.
+fn after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(label))
+}
+
+fn field<'a>(text: &'a str, label: &str, index: usize) -> Option<&'a str> {
+    after(text, label)?.split_whitespace().nth(index)
+}

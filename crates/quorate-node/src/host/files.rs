@@ -1,0 +1,139 @@
+//! Looking at files, and writing those that Quorate owns.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use quorate_core::file::{File, Service};
+use quorate_core::record::{FORMAT, Record};
+use quorate_core::rpc::host::{Inspect, Inspection, InstallDaemon, WriteClaim, WriteFiles};
+
+use super::{blocking, kernel, systemd};
+use crate::atomic;
+use crate::state::{HostState, check_ownable};
+
+const DAEMON: &str = "/usr/local/bin/quorate";
+/// Still this program after a newer helper has replaced it in the cache.
+const RUNNING: &str = "/proc/self/exe";
+const MAX_FILE_BYTES: u64 = 4 << 20;
+
+pub fn inspect(state: &HostState, Inspect { read, look_for, sysctls }: Inspect) -> Result<Inspection> {
+    let mut files = std::collections::BTreeMap::new();
+    for path in read {
+        let file = read_file(state, &path).with_context(|| format!("cannot read {path}"))?;
+        files.extend(file.map(|file| (path, file)));
+    }
+    Ok(Inspection {
+        files,
+        present: look_for.into_iter().filter(|path| is_present(&state.path(path))).collect(),
+        sysctls: sysctls.into_iter().filter_map(|key| kernel::sysctl(state, &key).map(|value| (key, value))).collect(),
+        daemon_current: same_contents(&state.path(DAEMON), Path::new(RUNNING)).unwrap_or(false),
+    })
+}
+
+fn read_file(state: &HostState, path: &str) -> Result<Option<File>> {
+    let file = match fs::File::open(state.path(path)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        other => other?,
+    };
+    let mut bytes = Vec::new();
+    (&file).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is over {} MiB", MAX_FILE_BYTES >> 20);
+    let mode = file.metadata()?.permissions().mode() & 0o7777;
+    Ok(Some(File { path: path.to_owned(), mode, text: String::from_utf8_lossy(&bytes).into_owned() }))
+}
+
+fn is_present(path: &Path) -> bool {
+    match fs::read_dir(path) {
+        Ok(mut entries) => entries.any(|entry| !entry.is_ok_and(|entry| entry.file_name() == "lost+found")),
+        Err(_) => path.symlink_metadata().is_ok(),
+    }
+}
+
+fn same_contents(one: &Path, other: &Path) -> io::Result<bool> {
+    let (one, mut other) = (fs::File::open(one)?, fs::File::open(other)?);
+    if one.metadata()?.len() != other.metadata()?.len() {
+        return Ok(false);
+    }
+    let (mut one, mut buffer) = (BufReader::with_capacity(256 << 10, one), vec![0; 256 << 10]);
+    loop {
+        let part = one.fill_buf()?;
+        let counterpart = &mut buffer[..part.len()];
+        other.read_exact(counterpart)?;
+        if part.is_empty() || part != counterpart {
+            return Ok(part.is_empty());
+        }
+        one.consume(counterpart.len());
+    }
+}
+
+pub fn write_claim(state: &HostState, WriteClaim { claim, founders, trees }: WriteClaim) -> Result<()> {
+    trees.iter().try_for_each(|tree| check_ownable(tree))?;
+    state.replace_record(|record| {
+        let (owned, stale) = Default::default();
+        let new = || Record { version: FORMAT, claim: claim.clone(), pending_keys: None, founders, owned, stale };
+        let mut record = record.unwrap_or_else(new);
+        let theirs = &record.claim.cluster;
+        ensure!(*theirs == claim.cluster, "the host belongs to another cluster: {} ({})", theirs.name, theirs.id);
+        record.claim = claim;
+        record.owned.trees.extend(trees);
+        Ok(record)
+    })
+}
+
+pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFiles) -> Result<()> {
+    let has_unit = files.iter().any(|file| file.path.starts_with(systemd::UNIT_DIR));
+    let write_all = move |state: &HostState| {
+        state.own(&files.iter().map(|file| file.path.as_str()).collect::<Vec<_>>(), stale)?;
+        files.iter().try_for_each(|file| atomic::write(&state.path(&file.path), file.text.as_bytes(), file.mode))
+    };
+    blocking(&state, write_all).await?;
+    if has_unit { systemd::reload().await } else { Ok(()) }
+}
+
+pub fn install_daemon(state: &HostState, _: InstallDaemon) -> Result<()> {
+    state.own(&[DAEMON], Some(Service::Quorate))?;
+    let path = state.path(DAEMON);
+    let mut staged = atomic::create_staged(&path)?;
+    let copied = fs::File::open(RUNNING).and_then(|mut running| io::copy(&mut running, &mut staged));
+    copied.with_context(|| format!("cannot write {DAEMON}"))?;
+    atomic::commit(staged, &path, 0o755)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::fixture::host_with;
+
+    #[test]
+    fn an_empty_disk_is_not_someones_data() {
+        let (_root, state) = host_with(&[
+            ("/var/lib/etcd/lost+found/1", ""),
+            ("/var/lib/kubelet/config.yaml", "kind: x\n"),
+            ("/proc/sys/net/ipv4/ip_local_port_range", "1024\t65000\n"),
+            (DAEMON, "an older release"),
+        ]);
+        let list = |items: &[&str]| items.iter().map(|&item| item.to_owned()).collect();
+        let request = Inspect {
+            read: list(&["/var/lib/kubelet/config.yaml", "/etc/absent"]),
+            look_for: list(&["/var/lib/etcd", "/var/lib/kubelet", DAEMON, "/etc/absent"]),
+            sysctls: list(&["net.ipv4.ip_local_port_range", "net.absent"]),
+        };
+        let seen = inspect(&state, request).unwrap();
+        assert_eq!(seen.files.values().map(|file| &*file.text).collect::<Vec<_>>(), ["kind: x\n"]);
+        assert_eq!(Vec::from_iter(seen.present), [DAEMON, "/var/lib/kubelet"]);
+        assert_eq!(Vec::from_iter(seen.sysctls.into_values()), ["1024 65000"]);
+        assert!(!seen.daemon_current);
+    }
+
+    #[test]
+    fn programs_of_one_size_are_compared_to_their_last_byte() {
+        let program = "x".repeat(300_000);
+        let (_root, state) = host_with(&[("a", &format!("{program}1")), ("b", &format!("{program}2"))]);
+        assert!(same_contents(&state.path("a"), &state.path("a")).unwrap());
+        assert!(!same_contents(&state.path("a"), &state.path("b")).unwrap());
+    }
+}

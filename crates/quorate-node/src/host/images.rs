@@ -1,0 +1,65 @@
+//! Images in containerd's `k8s.io` namespace, where the kubelet looks for them.
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use quorate_core::rpc::host::PullImage;
+use tokio::io::AsyncWriteExt;
+
+use super::blocking;
+use crate::command;
+use crate::helper::Incoming;
+use crate::state::HostState;
+
+/// `ctr` does not read containerd's configuration, so it is told where the registries' settings are.
+const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
+const NAMESPACE: [&str; 2] = ["--namespace", "k8s.io"];
+
+pub async fn ctr(arguments: &[&str]) -> Result<String> {
+    command::run("ctr", &[&NAMESPACE, arguments].concat()).await
+}
+
+pub async fn pull(state: Arc<HostState>, PullImage { reference }: PullImage) -> Result<()> {
+    state.require_lock()?;
+    ensure!(!reference.starts_with('-'), "{reference:?} is not an image's name");
+    if !ctr(&["images", "list", "--quiet"]).await?.lines().any(|present| present == reference) {
+        let pulled = ctr(&["images", "pull", "--hosts-dir", REGISTRIES_DIR, &reference]).await;
+        pulled.with_context(|| format!("cannot pull {reference}"))?;
+    }
+    record(&state, [reference].into()).await
+}
+
+pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut archive: Incoming) -> Result<()> {
+    let mut ctr = command::new("ctr");
+    let mut ctr =
+        ctr.args(NAMESPACE).args(["images", "import", "-"]).stdin(Stdio::piped()).spawn().context("cannot run ctr")?;
+    let mut input = ctr.stdin.take();
+    let feed = async move {
+        while let Some(chunk) = archive.next().await? {
+            // Ctr stops reading at the archive's end mark or at an error, and its exit status tells which.
+            if let Some(pipe) = &mut input
+                && pipe.write_all(&chunk).await.is_err()
+            {
+                input = None;
+            }
+        }
+        Ok(())
+    };
+    let finish = async {
+        let output = ctr.wait_with_output().await?;
+        ensure!(
+            output.status.success(),
+            "containerd refused the image: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
+        Ok(())
+    };
+    tokio::try_join!(feed, finish)?;
+    record(&state, references).await
+}
+
+async fn record(state: &Arc<HostState>, references: BTreeSet<String>) -> Result<()> {
+    blocking(state, |state| state.update_record(|record| record.owned.images.extend(references))).await
+}

@@ -1,0 +1,161 @@
+//! Requests to the control plane on this host.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use quorate_core::file::StaticPod;
+use quorate_core::layout::SUPER_ADMIN_CONFIG;
+use quorate_core::rpc::kube::{KubeRequest, KubeResponse, ProbeControlPlane, Verb};
+use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::{Certificate, Client, ClientBuilder, Identity, Method, Url};
+use serde_json::Value;
+
+use crate::router::Router;
+use crate::state::HostState;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub fn routes(router: &mut Router) {
+    let cache = Arc::new(Cache::default());
+    let shared = cache.clone();
+    router.add(move |state, request| send(shared.api(&state), request));
+    router.add(move |state, ProbeControlPlane { pod }| {
+        let target = match pod {
+            StaticPod::ApiServer => cache.api(&state).map(|api| (api.client, format!("{}/readyz", api.server))),
+            StaticPod::ControllerManager => health_endpoint(&state, pod, 10257),
+            StaticPod::Scheduler => health_endpoint(&state, pod, 10259),
+        };
+        async move {
+            let Ok((client, url)) = target else { return Ok(false) };
+            Ok(client.get(url).timeout(PROBE_TIMEOUT).send().await.is_ok_and(|answer| answer.status().is_success()))
+        }
+    });
+}
+
+#[derive(Clone)]
+struct Api {
+    client: Client,
+    server: String,
+}
+
+/// Keeps connections open between calls, until the kubeconfig changes.
+#[derive(Default)]
+struct Cache(Mutex<Option<(String, Api)>>);
+
+impl Cache {
+    fn api(&self, state: &HostState) -> Result<Api> {
+        let text = fs::read_to_string(state.path(SUPER_ADMIN_CONFIG));
+        let text = text.with_context(|| format!("cannot read {SUPER_ADMIN_CONFIG}"))?;
+        let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, api)) = cached.as_ref().filter(|(known, _)| *known == text) {
+            return Ok(api.clone());
+        }
+        // No cause is given, since a parser would quote the key.
+        let api = api_from(&text).with_context(|| format!("{SUPER_ADMIN_CONFIG} is not a usable kubeconfig"))?;
+        Ok(cached.insert((text, api)).1.clone())
+    }
+}
+
+fn client() -> ClientBuilder {
+    let builder = Client::builder().no_proxy().user_agent("quorate").connect_timeout(PROBE_TIMEOUT);
+    builder.redirect(reqwest::redirect::Policy::none())
+}
+
+fn api_from(kubeconfig: &str) -> Option<Api> {
+    let config: Value = serde_saphyr::from_str(kubeconfig).ok()?;
+    let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
+    let pem = |field: &Value| STANDARD.decode(field.as_str()?).ok();
+    let roots = Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"])?).ok()?;
+    let pair = [pem(&user["client-certificate-data"])?, pem(&user["client-key-data"])?].join(&b'\n');
+    let client = client().tls_certs_only(roots).identity(Identity::from_pem(&pair).ok()?).build().ok()?;
+    Some(Api { client, server: cluster["server"].as_str()?.trim_end_matches('/').to_owned() })
+}
+
+/// Where the kubelet probes it too. Its certificate is self-signed, and it is sent no credentials.
+fn health_endpoint(state: &HostState, pod: StaticPod, usual_port: u16) -> Result<(Client, String)> {
+    let manifest: Value = serde_saphyr::from_str(&fs::read_to_string(state.path(&pod.manifest_path()))?)?;
+    let probe = &manifest["spec"]["containers"][0]["livenessProbe"]["httpGet"];
+    let address = probe["host"].as_str().and_then(|host| host.parse::<IpAddr>().ok());
+    let port = probe["port"].as_u64().and_then(|port| port.try_into().ok());
+    let server = SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port.unwrap_or(usual_port));
+    let client = client().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
+    Ok((client, format!("https://{server}/healthz")))
+}
+
+async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Result<KubeResponse> {
+    let Api { client, server } = api?;
+    ensure!(path.starts_with('/'), "{path:?} is not a path on the API server");
+    let mut url = Url::parse(&format!("{server}{path}"))?;
+    if matches!(verb, Verb::Apply(_)) {
+        url.query_pairs_mut().append_pair("force", "true");
+    }
+    let (method, body) = match verb {
+        Verb::Get => (Method::GET, None),
+        Verb::Delete => (Method::DELETE, None),
+        Verb::Create(object) => (Method::POST, Some(("application/json", object))),
+        Verb::Apply(object) => (Method::PATCH, Some(("application/apply-patch+yaml", object))),
+        Verb::MergePatch(patch) => (Method::PATCH, Some(("application/merge-patch+json", patch))),
+    };
+    let request = match body {
+        None => client.request(method, url),
+        Some((kind, object)) => {
+            url.query_pairs_mut().append_pair("fieldManager", "quorate");
+            client.request(method, url).header(CONTENT_TYPE, kind).body(object.to_string())
+        }
+    };
+    let unanswered = |error: reqwest::Error| {
+        let cause = anyhow::Error::from(error).root_cause().to_string();
+        anyhow::anyhow!("no answer from the API server at {server}: {cause}")
+    };
+    let request = request.header(ACCEPT, "application/json, */*").timeout(REQUEST_TIMEOUT);
+    let answer = request.send().await.map_err(unanswered)?;
+    Ok(KubeResponse { status: answer.status().as_u16(), body: body_of(&answer.bytes().await.map_err(unanswered)?) })
+}
+
+fn body_of(bytes: &[u8]) -> Value {
+    let mut body = serde_json::from_slice(bytes).unwrap_or_else(|_| Value::from(String::from_utf8_lossy(bytes)));
+    let strip = |object: &mut Value| {
+        object.get_mut("metadata").and_then(Value::as_object_mut).map(|metadata| metadata.remove("managedFields"));
+    };
+    strip(&mut body);
+    body.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten().for_each(strip);
+    body
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn answers_lose_their_managed_fields_and_text_stays_text() {
+        let list =
+            json!({"metadata": {"managedFields": []}, "items": [{"metadata": {"name": "a", "managedFields": []}}]});
+        assert_eq!(
+            body_of(list.to_string().as_bytes()),
+            json!({"metadata": {}, "items": [{"metadata": {"name": "a"}}]})
+        );
+        assert_eq!(body_of(b"[+]ping ok"), json!("[+]ping ok"));
+    }
+
+    #[test]
+    fn a_damaged_kubeconfig_is_not_quoted() {
+        let (_root, state) = crate::host::fixture::host_with(&[(SUPER_ADMIN_CONFIG, "client-key-data: [c2VjcmV0")]);
+        let error = Cache::default().api(&state).err().unwrap();
+        assert_eq!(format!("{error:#}"), format!("{SUPER_ADMIN_CONFIG} is not a usable kubeconfig"));
+    }
+
+    #[test]
+    fn the_scheduler_is_probed_where_its_manifest_says() {
+        let manifest = "spec: {containers: [{livenessProbe: {httpGet: {host: '::1', port: 9000}}}]}";
+        let (_root, state) = crate::host::fixture::host_with(&[(&StaticPod::Scheduler.manifest_path(), manifest)]);
+        assert_eq!(health_endpoint(&state, StaticPod::Scheduler, 1).unwrap().1, "https://[::1]:9000/healthz");
+    }
+}

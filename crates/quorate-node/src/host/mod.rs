@@ -1,0 +1,87 @@
+//! The helper's calls about the host itself: facts, files, services, logs, its API server, and the reset.
+
+mod containers;
+mod facts;
+mod files;
+mod images;
+mod kernel;
+mod kube;
+pub(crate) mod lock;
+mod reset;
+mod services;
+pub(crate) mod systemd;
+pub(crate) mod upload;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use quorate_core::rpc::host::{CheckHealth, Component, ReadLogs};
+
+use crate::router::Router;
+use crate::state::HostState;
+
+const MAX_LOG_LINES: usize = 100_000;
+
+pub fn routes(router: &mut Router) {
+    router.add(facts::gather);
+    router.add(lock::take);
+    router.add_blocking(files::inspect);
+    router.add_blocking(files::write_claim);
+    router.add_to_finish(files::write);
+    router.add_blocking(files::install_daemon);
+    router.add(kernel::prepare);
+    router.add_to_finish(services::run);
+    router.add_to_finish(services::stop);
+    router.add(images::pull);
+    router.add_to_finish(reset::reset);
+    router.add(|state, CheckHealth { component }| async move {
+        match component {
+            Component::Service(service) => services::health(service).await,
+            Component::Container(name) => blocking(&state, move |state| Ok(containers::health(state, &name))).await,
+        }
+    });
+    router.add(|state, ReadLogs { component, lines }| async move {
+        let lines = lines.min(MAX_LOG_LINES);
+        let log = match component {
+            Component::Service(service) => systemd::journal(service, lines).await?,
+            Component::Container(name) => blocking(&state, move |state| containers::log(state, &name, lines)).await?,
+        };
+        // A log may hold anyone's text, which must not steer the operator's terminal.
+        Ok(log.iter().map(|line| line.replace(|letter: char| letter.is_control() && letter != '\t', "")).collect())
+    });
+    kube::routes(router);
+}
+
+async fn blocking<T: Send + 'static>(
+    state: &Arc<HostState>,
+    work: impl FnOnce(&HostState) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let state = state.clone();
+    tokio::task::spawn_blocking(move || work(&state)).await?
+}
+
+/// A folder's entries; none if it cannot be read.
+fn entries(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = std::fs::DirEntry> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+/// The folders of all processes.
+fn processes(state: &HostState) -> impl Iterator<Item = (i32, std::path::PathBuf)> {
+    entries(state.path("/proc")).filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
+}
+
+#[cfg(test)]
+mod fixture {
+    use super::HostState;
+
+    /// A host whose file system holds these files.
+    pub fn host_with(files: &[(&str, &str)]) -> (tempfile::TempDir, HostState) {
+        let root = tempfile::tempdir().unwrap();
+        let state = HostState::at(root.path());
+        for (path, text) in files {
+            std::fs::create_dir_all(state.path(path).parent().unwrap()).unwrap();
+            std::fs::write(state.path(path), text).unwrap();
+        }
+        (root, state)
+    }
+}

@@ -1,0 +1,104 @@
+//! Starting, restarting and stopping Quorate's services.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use quorate_core::file::Service;
+use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, MANIFEST_DIR};
+use quorate_core::rpc::host::{Health, RunService, StopService};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, sleep};
+
+use super::blocking;
+use super::systemd::{self, Unit, systemctl};
+use crate::state::HostState;
+
+const POLL: Duration = Duration::from_millis(100);
+/// Longer than systemd gives a process to stop.
+const PATIENCE: Duration = Duration::from_secs(120);
+const SHOWN_LINES: usize = 10;
+
+pub async fn run(state: Arc<HostState>, RunService { service }: RunService) -> Result<()> {
+    let stale = blocking(&state, move |state| own(state, service)).await?;
+    if let Err(error) = start(&state, service, stale).await {
+        let log = systemd::journal(service, SHOWN_LINES).await.unwrap_or_default();
+        return Err(anyhow!("{service} did not start: {error:#}\n{}", log.join("\n")));
+    }
+    blocking(&state, move |state| state.update_record(|record| record.stale.retain(|other| *other != service))).await
+}
+
+/// Enters the service in the record, with the folders that it or systemd will make. Says whether it is stale.
+fn own(state: &HostState, service: Service) -> Result<bool> {
+    let folder = match service {
+        Service::Containerd => Some(CNI_CONFIG_DIR),
+        Service::Kubelet => Some(MANIFEST_DIR),
+        Service::Quorate => Some("/etc/systemd/system/sockets.target.wants"),
+        Service::Etcd => None,
+    };
+    let mut stale = false;
+    state.update_record(|record| {
+        record.owned.services.insert(service);
+        record.owned.folders.extend(folder.into_iter().flat_map(|folder| state.missing_folders(folder)));
+        stale = record.stale.contains(&service);
+    })?;
+    Ok(stale)
+}
+
+async fn start(state: &HostState, service: Service, stale: bool) -> Result<()> {
+    let units = systemd::show(service.units()).await?;
+    let (main, sockets) = units.split_last().context("it has no unit")?;
+    if !units.iter().all(|unit| unit.enabled) {
+        systemctl(&["enable"], service.units()).await?;
+    } else if units.iter().any(|unit| unit.needs_reload) {
+        systemd::reload().await?;
+    }
+    // A socket that listens is left alone, so that it holds connections across the restart.
+    for socket in sockets.iter().filter(|socket| !socket.active) {
+        // Systemd starts no socket for a service that runs.
+        if main.active {
+            systemctl(&["stop"], &[main.name]).await?;
+        }
+        systemctl(&["start"], &[socket.name]).await?;
+    }
+
+    let verb = if stale { "restart" } else { "start" };
+    if service == Service::Etcd {
+        // It is ready only once it has a quorum, which may need other hosts to start too.
+        systemctl(&[verb, "--no-block"], &[main.name]).await?;
+        let is_new = |unit: Unit| !unit.invocation.is_empty() && unit.invocation != main.invocation;
+        if stale || !main.active {
+            until("systemd did not start it", || async { main_unit(service).await.is_ok_and(is_new) }).await?;
+        }
+    } else {
+        systemctl(&[verb], &[main.name]).await?;
+    }
+    if service == Service::Containerd {
+        let socket = state.path(CONTAINERD_SOCKET);
+        until("its socket did not answer", || async { UnixStream::connect(&socket).await.is_ok() }).await?;
+    }
+    Ok(())
+}
+
+async fn until<Met: Future<Output = bool>>(otherwise: &str, condition: impl Fn() -> Met) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition().await {
+        ensure!(Instant::now() < deadline, "{otherwise} within {} s", PATIENCE.as_secs());
+        sleep(POLL).await;
+    }
+    Ok(())
+}
+
+async fn main_unit(service: Service) -> Result<Unit> {
+    systemd::show(service.units()).await?.pop().context("it has no unit")
+}
+
+pub async fn stop(state: Arc<HostState>, StopService { service }: StopService) -> Result<()> {
+    state.require_lock()?;
+    systemd::stop_and_disable(service).await
+}
+
+pub async fn health(service: Service) -> Result<Health> {
+    let Unit { running, invocation, restarts, .. } = main_unit(service).await?;
+    Ok(Health { running, instance: Some(invocation).filter(|id| !id.is_empty()), restarts, log_bytes: 0 })
+}
