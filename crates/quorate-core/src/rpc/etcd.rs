@@ -12,6 +12,7 @@ calls! {
     ClearEtcd => (),
     ChangeMembers => Result<Vec<Member>, EtcdError>,
     Defragment => Result<(), EtcdError>,
+    CommitMark => Result<(), EtcdError>,
     JoinProgress => Transfer,
 }
 
@@ -83,6 +84,10 @@ pub enum EtcdError {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Defragment;
 
+/// Commits a log entry that changes no data, through this voter.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CommitMark;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JoinProgress;
 
@@ -90,6 +95,6 @@ pub struct JoinProgress;
 pub struct Transfer {
     /// The newest `member/snap/tmp*` file and its size. A new name means that the transfer began again from zero.
     pub snapshot: Option<(String, u64)>,
-    /// The size of everything in the data folder, which also grows while a log is replayed instead.
+    /// The bytes written in the data folder, which also grows while a log is replayed instead.
     pub data_bytes: u64,
 }

@@ -20,6 +20,7 @@ use crate::state::HostState;
 
 /// Longer than etcd's own limit with the slowest election settings in common use, so that its answer comes first.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(20);
+const MARK_TIMEOUT: Duration = Duration::from_secs(4);
 const DEFRAGMENT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// The host's client certificate for etcd, as PEM.
@@ -151,6 +152,11 @@ impl Client {
                 self.members(CHANGE_TIMEOUT).await
             }
         }
+    }
+
+    /// Lists the alarms, which etcd does through its log.
+    pub async fn commit_mark(&self) -> Result<(), EtcdError> {
+        self.call("/etcdserverpb.Maintenance/Alarm", proto::Empty {}, MARK_TIMEOUT).await.map(|proto::Empty {}| ())
     }
 
     pub async fn defragment(&self) -> Result<(), EtcdError> {

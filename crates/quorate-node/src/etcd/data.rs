@@ -103,7 +103,15 @@ pub fn transfer(data_dir: &Path) -> Transfer {
         .filter(|(name, _)| name.starts_with("tmp"))
         .max_by_key(|(_, metadata)| metadata.modified().ok())
         .map(|(name, metadata)| (name, metadata.len()));
-    Transfer { snapshot, data_bytes: size(data_dir) }
+    let reserved: u64 = entries(&data_dir.join("member/wal")).filter_map(|entry| unwritten(&entry.path())).sum();
+    Transfer { snapshot, data_bytes: size(data_dir).saturating_sub(reserved) }
+}
+
+/// etcd reserves its log 64 MB at a time, which would hide the progress over a slow link.
+fn unwritten(path: &Path) -> Option<u64> {
+    let file = fs::File::open(path).ok()?;
+    let written = nix::unistd::lseek(&file, 0, nix::unistd::Whence::SeekHole).ok()?;
+    file.metadata().ok()?.len().checked_sub(written.try_into().ok()?)
 }
 
 /// Files come and go meanwhile, so one that cannot be read counts as nothing.

@@ -11,7 +11,7 @@ mod unit;
 pub mod wal;
 
 use quorate_core::layout::ETCD_DATA_DIR;
-use quorate_core::rpc::etcd::{ChangeMembers, Defragment, JoinProgress, ObserveEtcd};
+use quorate_core::rpc::etcd::{ChangeMembers, CommitMark, Defragment, JoinProgress, ObserveEtcd};
 
 use self::client::Client;
 use crate::router::Router;
@@ -32,6 +32,7 @@ pub fn routes(router: &mut Router) {
         state.require_lock()?;
         Ok(Client::local(&state)?.defragment().await)
     });
+    router.add(|state, _: CommitMark| async move { Ok(Client::local(&state)?.commit_mark().await) });
     router.add_blocking(|state, _: JoinProgress| Ok(data::transfer(&state.path(ETCD_DATA_DIR))));
     recovery::routes(router);
 }

@@ -1,5 +1,6 @@
 //! Observes and changes the members of etcd.
 
+pub mod change;
 mod observe;
 pub mod recover;
 
