@@ -38,7 +38,13 @@ impl Recovery {
     pub fn risk(&self) -> String {
         let mut sentences: Vec<String> = self.losses.iter().map(Loss::to_string).collect();
         if !self.lossy {
-            sentences.push("No acknowledged write is lost.".to_owned());
+            sentences.push(if self.set_aside.is_empty() || matches!(self.way, Way::Rebuild(_)) {
+                "No acknowledged write is lost.".to_owned()
+            } else {
+                // Old members may have served by themselves for a while, which cannot be seen afterwards.
+                let old = list(&self.set_aside);
+                format!("The cluster loses nothing. Whatever only {old} held stays in the data that is moved aside.")
+            });
         }
         if let Way::Rebuild(Rebuild { unseen, survivor, .. }) = &self.way
             && !unseen.is_empty()

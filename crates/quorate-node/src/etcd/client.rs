@@ -185,7 +185,8 @@ fn classify(status: &Status) -> EtcdError {
         "can only promote a learner member which is in sync with leader" => EtcdError::NotInSync,
         "can only promote a learner member" => EtcdError::AlreadyVoter,
         "too many learner members in cluster" => EtcdError::TooManyLearners,
-        "Peer URLs already exists" => EtcdError::PeerUrlExists,
+        // An ID is a hash of the URL and the second in which it was added.
+        "Peer URLs already exists" | "member ID already exist" => EtcdError::PeerUrlExists,
         "re-configuration failed due to not enough started members" => EtcdError::NotEnoughStarted,
         "member not found" => EtcdError::MemberNotFound,
         "not leader" => EtcdError::NotLeader,

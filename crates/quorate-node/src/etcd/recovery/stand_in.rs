@@ -119,7 +119,9 @@ pub async fn watch(state: Arc<HostState>, _: WatchStandIns) -> Result<StandIns> 
             complaints.extend(process.client.change(ChangeMembers::MoveLeader(own)).await.err().map(|e| e.to_string()));
         }
     }
-    let data_bytes = running.iter().map(|id| data::size(&state.path(&format!("{WORK_DIR}/members/{id}/data")))).sum();
+    // Without the log, whose files have their full size from the start.
+    let received = |id| data::size(&state.path(&format!("{WORK_DIR}/members/{id}/data/member/snap")));
+    let data_bytes = running.iter().map(received).sum();
     Ok(StandIns { running, data_bytes, complaints })
 }
 

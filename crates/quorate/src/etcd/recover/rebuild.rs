@@ -22,8 +22,9 @@ use crate::fleet::Fleet;
 use crate::progress::Progress;
 use crate::ssh::Session;
 
-/// Without a member leaving or a stand-in's data growing. It is less than a stand-in's election timeout.
-const STALL: Duration = Duration::from_secs(30);
+/// Without a member leaving or a stand-in's data growing. A new stand-in first asks the survivor something that needs
+/// a quorum, and waits out its request timeout: 7 s by default. The limit is below a stand-in's election timeout.
+const STALL: Duration = Duration::from_secs(40);
 /// For the survivor to open its data after a start.
 const OPENING: Duration = Duration::from_secs(300);
 const LAUNCHES: u32 = 3;
@@ -85,7 +86,8 @@ impl Shrinking<'_> {
         // A read through the quorum needs a leader that has committed its whole log, and only the survivor can have
         // been elected. So it has committed and applied all that it held.
         let Some(id) = next_removal(members, self.plan.id, &standing.running) else { return Ok(true) };
-        let name = list(members.iter().filter(|member| member.id == id).map(label));
+        // By its name in the plan, since a stand-in names a member that had none.
+        let name = list(self.plan.leaving.iter().chain(members).find(|member| member.id == id).map(label));
         match self.session.call(ChangeMembers::Remove(id)).await? {
             Ok(_) => {
                 self.progress.wait(format!("removed {name} from etcd"));
@@ -115,7 +117,8 @@ impl Shrinking<'_> {
         }
         let running = members.iter().filter(|member| standing.running.contains(&member.id)).count();
         if running >= wanted.len() && self.since.elapsed() < STALL {
-            self.progress.wait(format!("{survivor} is sending its data to stand-ins: {} MiB", self.received >> 20));
+            let held = self.received >> 20;
+            self.progress.wait(format!("waiting for a quorum on {survivor}; its stand-ins hold {held} MiB"));
         } else if running < wanted.len() && local.status.as_ref().is_some_and(|status| status.leader == Some(*id)) {
             // A leader remembers how far each member had come, and a blank one crashes when it is told.
             self.progress.wait(format!("waiting for {survivor} to notice that it has no quorum"));
