@@ -13,6 +13,7 @@ pub mod finding;
 pub mod layout;
 pub mod membership;
 pub mod names;
+pub mod probe;
 pub mod program;
 pub mod record;
 pub mod recovery;

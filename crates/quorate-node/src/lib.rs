@@ -12,6 +12,7 @@ pub mod host;
 #[cfg(test)]
 mod netns;
 pub mod pki;
+pub mod probe;
 pub mod router;
 pub mod state;
 pub mod wire;

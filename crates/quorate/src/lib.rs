@@ -5,6 +5,7 @@
 pub mod artifacts;
 pub mod etcd;
 pub mod fleet;
+pub mod probe;
 pub mod progress;
 pub mod spec_file;
 pub mod ssh;

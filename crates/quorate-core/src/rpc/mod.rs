@@ -4,6 +4,7 @@ pub mod etcd;
 pub mod host;
 pub mod kube;
 pub mod pki;
+pub mod probe;
 pub mod recovery;
 
 use serde::Serialize;

@@ -7,5 +7,6 @@ pub fn all() -> Router {
     crate::host::routes(&mut router);
     crate::pki::routes(&mut router);
     crate::etcd::routes(&mut router);
+    crate::probe::routes(&mut router);
     router
 }
