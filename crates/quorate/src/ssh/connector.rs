@@ -46,6 +46,8 @@ pub struct Connector {
 struct Approach {
     may_prompt: bool,
     reuse_helper: bool,
+    /// How often sshd has dropped the connection.
+    drops: u32,
 }
 
 impl Connector {
@@ -69,17 +71,16 @@ impl Connector {
         drop(turn);
         let login = login.map_err(|faults| failure::bad_settings(name, faults))?;
         // The first try asks nothing, so that hosts which need no answer do not wait their turn at the terminal.
-        let mut approach = Approach { may_prompt: false, reuse_helper: true };
-        let mut retries = 0;
+        let mut approach = Approach { may_prompt: false, reuse_helper: true, drops: 0 };
         loop {
             let (failure, said) = match self.attempt(name, &login, approach).await {
                 Ok(session) => return Ok(session),
                 Err(failed) => failed,
             };
             match (&failure, Refusal::of(&said)) {
-                (Failure::Login, Refusal::Dropped) if retries < RETRIES => {
-                    tokio::time::sleep(Duration::from_millis(100 << retries)).await;
-                    retries += 1;
+                (Failure::Login, Refusal::Dropped) if approach.drops < RETRIES => {
+                    tokio::time::sleep(Duration::from_millis(100 << approach.drops)).await;
+                    approach.drops += 1;
                 }
                 (Failure::Login, Refusal::UnknownKey | Refusal::Denied)
                     if !approach.may_prompt && sudo::has_terminal() =>
@@ -102,7 +103,9 @@ impl Connector {
         let cannot_start = |error: std::io::Error| (Failure::Login, vec![format!("cannot run ssh: {error}")]);
         let runtime = wire::runtime().map_err(cannot_start)?;
         let terminal = if approach.may_prompt { Some(self.terminal.lock().await) } else { None };
-        let turn = if login.is_proxied() { &self.proxied_logins } else { &self.logins }.acquire().await;
+        // Each drop doubles the room that a login takes, until it is alone at the jump host.
+        let room = (1 << approach.drops).min(PROXIED_LOGINS as u32);
+        let turn = if login.is_proxied() { &self.proxied_logins } else { &self.logins }.acquire_many(room).await;
         let spawned = Process::spawn(login.command(approach.may_prompt), approach.may_prompt);
         let mut shell = Shell::new(spawned.map_err(cannot_start)?);
 

@@ -189,10 +189,18 @@ fn refused(name: &NodeName, login: &Login, said: &[String]) -> Finding {
     }
 }
 
-/// The last lines, without the frame and sermon that OpenSSH puts around a changed key.
+/// The last lines, without the frame and sermon that OpenSSH puts around a changed key, and without sudo's
+/// remark on being left at its prompt.
 fn evidence(said: &[String]) -> Vec<String> {
-    const FILLER: [&str; 6] =
-        ["@", "IT IS POSSIBLE", "Someone could be", "It is also possible", "Please contact", "Add correct"];
+    const FILLER: [&str; 7] = [
+        "@",
+        "IT IS POSSIBLE",
+        "Someone could be",
+        "It is also possible",
+        "Please contact",
+        "Add correct",
+        "sudo: no password was",
+    ];
     let lines: Vec<_> = said.iter().filter(|line| !FILLER.iter().any(|start| line.starts_with(start))).collect();
     lines[lines.len().saturating_sub(SHOWN_LINES)..].iter().map(|&line| line.clone()).collect()
 }

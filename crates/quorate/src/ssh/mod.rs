@@ -8,6 +8,8 @@ mod login;
 mod process;
 mod session;
 mod sudo;
+#[cfg(test)]
+mod tests;
 
 pub use connector::Connector;
 pub use session::{CallError, Session};

@@ -44,7 +44,10 @@ pub fn addresses(state: &HostState) -> Result<Vec<InterfaceAddress>> {
 
 fn interface_names() -> Result<HashMap<u32, String>> {
     let interfaces = if_nameindex().context("cannot list the interfaces")?;
-    Ok(interfaces.iter().map(|interface| (interface.index(), interface.name().to_string_lossy().into_owned())).collect())
+    Ok(interfaces
+        .iter()
+        .map(|interface| (interface.index(), interface.name().to_string_lossy().into_owned()))
+        .collect())
 }
 
 pub async fn routes() -> Result<Vec<Route>> {

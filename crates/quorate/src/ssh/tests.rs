@@ -1,0 +1,191 @@
+//! A session and the helper's real server, joined by a pipe.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+use quorate_core::file::File;
+use quorate_core::record::{Claim, Identity};
+use quorate_core::rpc::Call;
+use quorate_core::rpc::host::{Destination, Inspect, InstallDaemon, Reset, WriteClaim, WriteFiles};
+use quorate_core::testing;
+use quorate_node::helper::Server;
+use quorate_node::router::Router;
+use quorate_node::state::HostState;
+use quorate_node::wire::{CHUNK_BYTES, Ended, Header, Receiver, WINDOW};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::{CallError, Session};
+
+struct Pair {
+    session: Session,
+    state: Arc<HostState>,
+    server: JoinHandle<Ended>,
+    root: TempDir,
+}
+
+async fn pair(add_routes: impl FnOnce(&mut Router)) -> Pair {
+    let root = tempfile::tempdir().unwrap();
+    let state = Arc::new(HostState::at(root.path()));
+    let mut router = Router::default();
+    add_routes(&mut router);
+    let ((near_output, far_input), (far_output, near_input)) = (tokio::io::duplex(4096), tokio::io::duplex(4096));
+    let server = Server { state: state.clone(), router, work: Handle::current() };
+    let server = tokio::spawn(server.run(far_input, far_output, std::future::pending()));
+    let mut receiver = Receiver::new(near_input, 60);
+    assert!(matches!(receiver.next().await.unwrap().header, Header::Hello { .. }));
+    let uploads = Arc::new(Semaphore::new(4));
+    let session =
+        Session::start(testing::name("n1"), &Handle::current(), receiver, near_output, uploads, |_| async { None });
+    Pair { session, state, server, root }
+}
+
+fn claim(id: &str) -> WriteClaim {
+    let host = testing::host(1, &[]);
+    let cluster = Identity { name: "prod".into(), id: id.into() };
+    let (name, roles, addresses) = (host.name, host.roles, host.addresses);
+    let claim = Claim { cluster, name, roles, addresses, settings: testing::settings(), revision: 1 };
+    WriteClaim { claim, founders: None, trees: BTreeSet::new() }
+}
+
+async fn claimed_host() -> Pair {
+    let pair = pair(quorate_node::host::routes).await;
+    pair.state.mark_locked();
+    pair.session.call(claim("a")).await.unwrap();
+    pair
+}
+
+#[derive(Serialize, Deserialize)]
+struct Echo(u32);
+
+impl Call for Echo {
+    const METHOD: &'static str = "Echo";
+    type Reply = u32;
+}
+
+/// A handler that never answers, and tells when it has begun and when it is dropped.
+#[derive(Clone, Default)]
+struct Hang {
+    begun: CancellationToken,
+    dropped: CancellationToken,
+}
+
+impl Hang {
+    async fn run<T>(self) -> anyhow::Result<T> {
+        let _guard = self.dropped.drop_guard();
+        self.begun.cancel();
+        std::future::pending().await
+    }
+}
+
+#[tokio::test]
+async fn a_later_call_may_be_answered_first() {
+    let gate = Arc::new(Notify::new());
+    let opened = gate.clone();
+    let echo = move |_, Echo(number)| {
+        let opened = opened.clone();
+        async move {
+            if number == 1 {
+                opened.notified().await;
+            }
+            Ok(number)
+        }
+    };
+    let Pair { session, .. } = pair(|router| router.add(echo)).await;
+    let second = async { session.call(Echo(2)).await.inspect(|_| gate.notify_one()) };
+    assert_eq!(tokio::join!(biased; session.call(Echo(1)), second), (Ok(1), Ok(2)));
+}
+
+#[tokio::test]
+async fn a_failure_or_panic_names_the_host_and_spares_the_session() {
+    let divide = |_, Echo(number)| async move { Ok(6 / number) };
+    let Pair { session, .. } = pair(|router| router.add(divide)).await;
+    assert_eq!(session.call(Reset).await.unwrap_err().to_string(), "n1: the helper has no call named Reset");
+    assert!(matches!(session.call(Echo(0)).await, Err(CallError::Failed { .. })));
+    assert_eq!(session.call(Echo(2)).await, Ok(3));
+}
+
+#[tokio::test]
+async fn giving_up_cancels_a_handler_unless_it_must_finish_and_closing_stops_all() {
+    let (optional, essential) = (Hang::default(), Hang::default());
+    let (first, second) = (optional.clone(), essential.clone());
+    let Pair { session, server, .. } = pair(|router| {
+        router.add(move |_, _: Echo| first.clone().run());
+        router.add_to_finish(move |_, _: Reset| second.clone().run());
+    })
+    .await;
+    tokio::select! {
+        _ = session.call(Reset) => unreachable!(),
+        () = essential.begun.cancelled() => {}
+    }
+    tokio::select! {
+        _ = session.call(Echo(0)) => unreachable!(),
+        () = optional.begun.cancelled() => {}
+    }
+    optional.dropped.cancelled().await;
+    assert!(!essential.dropped.is_cancelled());
+
+    session.close().await;
+    assert!(matches!(server.await.unwrap(), Ended::Closed));
+    assert!(essential.dropped.is_cancelled() && session.is_lost());
+}
+
+#[tokio::test]
+async fn a_lost_helper_fails_waiting_and_later_calls() {
+    let hang = Hang::default();
+    let handler = hang.clone();
+    let Pair { session, server, .. } = pair(|router| router.add(move |_, _: Echo| handler.clone().run())).await;
+    let crash = async {
+        hang.begun.cancelled().await;
+        server.abort();
+    };
+    let (waiting, ()) = tokio::join!(session.call(Echo(0)), crash);
+    assert_eq!(waiting.unwrap_err().to_string(), "no connection to n1: the connection closed");
+    assert!(matches!(session.call(Echo(0)).await, Err(CallError::Lost { .. })));
+}
+
+#[tokio::test]
+async fn an_upload_of_any_size_arrives_whole_and_is_owned() {
+    let Pair { session, state, root, .. } = claimed_host().await;
+    for size in [0, 1, CHUNK_BYTES, (2 * WINDOW + 1) * CHUNK_BYTES + 1] {
+        let (local, contents): (_, Vec<u8>) = (root.path().join("local"), (0..=250).cycle().take(size).collect());
+        std::fs::write(&local, &contents).unwrap();
+        let reports = Mutex::new(Vec::new());
+        let to = Destination::Program { path: "/opt/cni/bin/bridge".into() };
+        session.upload(&local, to, |done, total| reports.lock().unwrap().push((done, total))).await.unwrap();
+        assert!(std::fs::read(state.path("/opt/cni/bin/bridge")).unwrap() == contents, "{size}");
+        let reports = reports.into_inner().unwrap();
+        assert!(reports.is_sorted() && reports.last() == Some(&(size as u64, size as u64)), "{reports:?}");
+    }
+    let owned = state.record().unwrap().unwrap().owned;
+    assert_eq!(Vec::from_iter(owned.files), ["/opt/cni/bin/bridge"]);
+    assert_eq!(Vec::from_iter(owned.folders), ["/opt", "/opt/cni", "/opt/cni/bin"]);
+}
+
+#[tokio::test]
+async fn nothing_changes_without_the_lock() {
+    let Pair { session, root, .. } = pair(quorate_node::host::routes).await;
+    let local = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&local, vec![0; 3 * WINDOW * CHUNK_BYTES]).unwrap();
+    let upload = session.upload(local.path(), Destination::Program { path: "/usr/bin/a".into() }, |_, _| {}).await;
+    for refusal in [upload, session.call(claim("a")).await, session.call(InstallDaemon).await] {
+        assert_eq!(refusal.unwrap_err().to_string(), "n1: this session does not hold the host's lock");
+    }
+    assert_eq!(std::fs::read_dir(&root).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn written_files_read_back_and_another_cluster_is_refused() {
+    let Pair { session, root: _root, .. } = claimed_host().await;
+    let file = File { path: "/etc/quorate/daemon.json".into(), mode: 0o640, text: "{}\n".into() };
+    session.call(WriteFiles { files: vec![file.clone()], stale: None }).await.unwrap();
+    session.call(InstallDaemon).await.unwrap();
+    let seen = session.call(Inspect { read: vec![file.path.clone()], ..Inspect::default() }).await.unwrap();
+    assert_eq!((&seen.files[&file.path], seen.daemon_current), (&file, true));
+    let refusal = session.call(claim("b")).await.unwrap_err();
+    assert_eq!(refusal.to_string(), "n1: the host belongs to another cluster: prod (a)");
+}
