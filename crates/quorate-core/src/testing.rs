@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use crate::cluster::{Addresses, Cluster, Endpoint, Host, Platform, Settings, Tuning, Versions};
+use crate::facts::{Facts, InterfaceAddress, Route};
+use crate::file::Service;
 use crate::names::{Arch, NodeName, Role};
+use crate::record::{Claim, FORMAT, Identity, Owned, Record};
 use crate::spec::{KubeProxy, Plugin};
 use crate::version::Version;
 
@@ -75,4 +78,53 @@ pub fn machine() -> Platform {
 
 pub fn system_container() -> Platform {
     Platform { cgroup_v2: false, can_raise_limits: false, open_files_limit: 16_384, owns_kernel: false, ..machine() }
+}
+
+/// A blank host with these `(interface, address/prefix)` pairs, reached over SSH on the first.
+pub fn facts(interfaces: &[(&str, &str)]) -> Facts {
+    let address = |(interface, network): &(&str, &str)| InterfaceAddress {
+        interface: (*interface).to_owned(),
+        network: network.parse().expect("a valid sample address"),
+        mtu: 1500,
+    };
+    let addresses: Vec<InterfaceAddress> = interfaces.iter().map(address).collect();
+    let on_link = |own: &InterfaceAddress| Route {
+        destination: own.network.trunc(),
+        gateway: None,
+        interface: own.interface.clone(),
+    };
+    Facts {
+        hostname: "localhost".into(),
+        machine_id: String::new(),
+        os: "Debian".into(),
+        kernel: "6.1.0-1-amd64".into(),
+        cpus: 2,
+        memory_bytes: 4 << 30,
+        free_disk_bytes: 40 << 30,
+        clock_ms: 0,
+        platform: machine(),
+        routes: addresses.iter().map(on_link).collect(),
+        ssh_address: addresses.first().map(|own| own.network.addr()),
+        addresses,
+        listening: BTreeMap::new(),
+        tools: ["nft".to_owned()].into(),
+        nameservers: Some(vec![Ipv4Addr::new(198, 18, 1, 1).into()]),
+        services: BTreeMap::new(),
+        record: None,
+        record_fault: None,
+    }
+}
+
+/// The record of a host that has joined the sample cluster and runs a kubelet.
+pub fn record(host: &Host) -> Record {
+    let claim = Claim {
+        cluster: Identity { name: "prod".into(), id: "0123".into() },
+        name: host.name.clone(),
+        roles: host.roles.clone(),
+        addresses: host.addresses,
+        settings: settings(),
+        revision: 1,
+    };
+    let owned = Owned { services: [Service::Kubelet].into(), ..Owned::default() };
+    Record { version: FORMAT, claim, pending_keys: None, founders: None, owned, stale: BTreeSet::new() }
 }

@@ -2,10 +2,19 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod api;
 pub mod artifacts;
+pub mod assess;
+pub mod cli;
+pub mod commands;
+pub mod display;
 pub mod etcd;
+pub mod execute;
 pub mod fleet;
+pub mod observe;
+pub mod outcome;
 pub mod probe;
 pub mod progress;
+pub mod source;
 pub mod spec_file;
 pub mod ssh;

@@ -3,7 +3,7 @@
 use super::unit::{lasting_service, limits, unit_file};
 use crate::cluster::Host;
 use crate::file::File;
-use crate::layout::{BALANCER_PORT, BIN_DIR};
+use crate::layout::{BALANCER_PORT, DAEMON};
 
 pub(super) fn files(host: &Host) -> Vec<File> {
     // systemd keeps the socket, so connections wait while the daemon restarts. With a trigger limit it would close it.
@@ -13,6 +13,6 @@ pub(super) fn files(host: &Host) -> Vec<File> {
          [Install]\nWantedBy=sockets.target\n"
     );
     let order = "Requires=quorate.socket\nAfter=quorate.socket network.target\nBefore=kubelet.service\n";
-    let service = format!("Type=exec\nExecStart={BIN_DIR}/quorate daemon\n{}", limits(&host.platform));
+    let service = format!("Type=exec\nExecStart={DAEMON} daemon\n{}", limits(&host.platform));
     vec![unit_file("quorate.socket", &socket), lasting_service("quorate.service", "Quorate's daemon", order, &service)]
 }

@@ -16,11 +16,14 @@ calls! {
     TakeLock => LockOutcome,
     Inspect => Inspection,
     WriteClaim => (),
+    ForgetFounders => (),
     WriteFiles => (),
+    RemoveFiles => (),
     InstallDaemon => (),
     PrepareKernel => (),
     RunService => (),
     StopService => (),
+    StopContainer => (),
     PullImage => (),
     CheckHealth => Health,
     ReadLogs => Vec<String>,
@@ -68,7 +71,7 @@ pub struct Inspection {
     pub present: BTreeSet<String>,
     /// Those of `sysctls` that the kernel has.
     pub sysctls: BTreeMap<String, String>,
-    /// `/usr/local/bin/quorate` is the same program as this helper.
+    /// The installed daemon is the same program as this helper.
     pub daemon_current: bool,
 }
 
@@ -82,6 +85,22 @@ pub struct WriteClaim {
     pub trees: BTreeSet<String>,
 }
 
+/// Drops the list of first members from the record of a host that is not one of them.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ForgetFounders;
+
+/// Deletes those of the files that the record owns.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoveFiles {
+    pub paths: Vec<String>,
+}
+
+/// Asks the pod's container to end. The kubelet starts it again while its manifest is there.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct StopContainer {
+    pub pod: StaticPod,
+}
+
 /// Writes each file atomically, and reloads systemd if one is a unit.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WriteFiles {
@@ -90,7 +109,7 @@ pub struct WriteFiles {
     pub stale: Option<Service>,
 }
 
-/// Installs the running helper as `/usr/local/bin/quorate`, and marks the daemon stale.
+/// Installs the running helper as the daemon, and marks that stale.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct InstallDaemon;
 
@@ -166,3 +185,9 @@ pub struct ReadLogs {
 /// Stops pods and services, and removes what the record owns, with the record last.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Reset;
+
+impl From<Service> for Component {
+    fn from(service: Service) -> Self {
+        Self::Service(service)
+    }
+}

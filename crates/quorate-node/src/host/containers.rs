@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use quorate_core::rpc::host::Health;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use quorate_core::rpc::host::{Health, StopContainer};
 
 use super::entries;
 use crate::state::HostState;
@@ -49,23 +52,32 @@ fn attempts(state: &HostState, container: &str) -> Vec<Attempt> {
 
 pub fn health(state: &HostState, container: &str) -> Health {
     attempts(state, container).first().map_or_else(Health::default, |attempt| Health {
-        running: is_running(state, &attempt.log),
+        running: process(state, &attempt.log).is_some(),
         instance: Some(format!("{}/{}", attempt.pod_uid, attempt.number)),
         restarts: attempt.number,
         log_bytes: attempt.log_bytes,
     })
 }
 
-fn is_running(state: &HostState, log: &Path) -> bool {
+pub fn stop(state: &HostState, StopContainer { pod }: StopContainer) -> Result<()> {
+    state.require_lock()?;
+    let running = attempts(state, pod.name()).first().and_then(|attempt| process(state, &attempt.log));
+    match running.map(|pid| kill(pid, Signal::SIGTERM)) {
+        None | Some(Ok(()) | Err(Errno::ESRCH)) => Ok(()),
+        Some(Err(error)) => Err(error).with_context(|| format!("cannot stop {pod}")),
+    }
+}
+
+/// The first process of the container that writes this log, while it runs.
+fn process(state: &HostState, log: &Path) -> Option<Pid> {
     let runs = |link: &str| {
         let (_, id) = link.strip_suffix(".log")?.rsplit_once('-')?;
-        let pid: u32 = fs::read_to_string(state.path(BUNDLES).join(id).join("init.pid")).ok()?.trim().parse().ok()?;
+        let pid: i32 = fs::read_to_string(state.path(BUNDLES).join(id).join("init.pid")).ok()?.trim().parse().ok()?;
         // The number alone may have passed to another process.
-        Some(fs::read_to_string(state.path(&format!("/proc/{pid}/cgroup"))).ok()?.contains(id))
+        fs::read_to_string(state.path(&format!("/proc/{pid}/cgroup"))).ok()?.contains(id).then(|| Pid::from_raw(pid))
     };
-    let mut links =
-        entries(state.path(CONTAINER_LOGS)).filter(|link| fs::read_link(link.path()).is_ok_and(|to| to == log));
-    links.any(|link| runs(&link.file_name().to_string_lossy()) == Some(true))
+    let links = entries(state.path(CONTAINER_LOGS)).filter(|link| fs::read_link(link.path()).is_ok_and(|to| to == log));
+    links.filter_map(|link| runs(&link.file_name().to_string_lossy())).next()
 }
 
 /// Reaches back into earlier attempts, since the newest may not have come to its error yet.

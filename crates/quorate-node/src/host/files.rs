@@ -8,14 +8,16 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use quorate_core::file::{File, Service};
+use quorate_core::layout::DAEMON;
 use quorate_core::record::{FORMAT, Record};
-use quorate_core::rpc::host::{Inspect, Inspection, InstallDaemon, WriteClaim, WriteFiles};
+use quorate_core::rpc::host::{
+    ForgetFounders, Inspect, Inspection, InstallDaemon, RemoveFiles, WriteClaim, WriteFiles,
+};
 
 use super::{blocking, kernel, systemd};
 use crate::atomic;
 use crate::state::{HostState, check_ownable};
 
-const DAEMON: &str = "/usr/local/bin/quorate";
 /// Still this program after a newer helper has replaced it in the cache.
 const RUNNING: &str = "/proc/self/exe";
 const MAX_FILE_BYTES: u64 = 4 << 20;
@@ -92,6 +94,16 @@ pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFile
     };
     blocking(&state, write_all).await?;
     if has_unit { systemd::reload().await } else { Ok(()) }
+}
+
+pub fn remove(state: &HostState, RemoveFiles { paths }: RemoveFiles) -> Result<()> {
+    state.require_lock()?;
+    let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
+    paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| super::reset::remove_file(&state.path(path)))
+}
+
+pub fn forget_founders(state: &HostState, _: ForgetFounders) -> Result<()> {
+    state.update_record(|record| record.founders = None)
 }
 
 pub fn install_daemon(state: &HostState, _: InstallDaemon) -> Result<()> {

@@ -28,7 +28,10 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(files::inspect);
     router.add_blocking(files::write_claim);
     router.add_to_finish(files::write);
+    router.add_blocking(files::remove);
+    router.add_blocking(files::forget_founders);
     router.add_blocking(files::install_daemon);
+    router.add_blocking(containers::stop);
     router.add(kernel::prepare);
     router.add_to_finish(services::run);
     router.add_to_finish(services::stop);

@@ -90,7 +90,7 @@ fn forget(state: &HostState) -> Result<()> {
     Ok(())
 }
 
-fn remove_file(path: &Path) -> Result<()> {
+pub(super) fn remove_file(path: &Path) -> Result<()> {
     removed(path, fs::remove_file(path))
 }
 

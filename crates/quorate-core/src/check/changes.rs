@@ -1,0 +1,72 @@
+//! Changes that a running cluster cannot take.
+
+use std::fmt::Display;
+
+use crate::cluster::{Cluster, Host, Settings};
+use crate::file::{Service, StaticPod};
+use crate::finding::Finding;
+use crate::names::Role;
+use crate::observed::Survey;
+use crate::spec::Origins;
+
+pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+    let Some(running) = survey.running() else { return Vec::new() };
+    let mut findings = fixed_settings(&running.settings, &cluster.settings, origins);
+    for host in cluster.hosts.values() {
+        findings.extend(lost_role(host, origins, survey));
+        findings.extend(taken_name(host, survey));
+    }
+    findings
+}
+
+fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> Vec<Finding> {
+    const NO_UPGRADE: &str = "this release of Quorate does not upgrade clusters";
+    const ALLOCATED: &str = "pods and Services have addresses from it";
+    let lower = |value: &dyn std::fmt::Debug| format!("{value:?}").to_lowercase();
+    let mut findings = Vec::new();
+    let mut keep = |path: &str, old: &dyn Display, new: &dyn Display, why: &str| {
+        if old.to_string() != new.to_string() {
+            let message = format!("{} says {new}, but the cluster runs with {old}, and {why}", origins.describe(path));
+            findings.push(Finding::error("setting-fixed", message, format!("write {old}, or leave the field out")));
+        }
+    };
+    let (old, new) = (&running.versions, &wanted.versions);
+    keep("kubernetes.version", &old.kubernetes, &new.kubernetes, NO_UPGRADE);
+    keep("etcd.version", &old.etcd, &new.etcd, NO_UPGRADE);
+    keep("containerd.version", &old.containerd, &new.containerd, NO_UPGRADE);
+    keep("runc.version", &old.runc, &new.runc, NO_UPGRADE);
+    keep("cni.version", &old.cni, &new.cni, NO_UPGRADE);
+    keep("network.pods", &running.pods, &wanted.pods, ALLOCATED);
+    keep("network.nodePrefix", &running.node_prefix, &wanted.node_prefix, "nodes have their ranges");
+    keep("network.services", &running.services, &wanted.services, ALLOCATED);
+    keep("network.plugin", &lower(&running.plugin), &lower(&wanted.plugin), "running pods are attached by it");
+    keep("network.kubeProxy", &lower(&running.kube_proxy), &lower(&wanted.kube_proxy), "its rules would stay behind");
+    keep("dns.domain", &running.dns_domain, &wanted.dns_domain, "pods and service account tokens name it");
+    findings
+}
+
+/// Judged by what the host runs, not by its record: a join that was rolled back leaves it free to drop the role.
+fn lost_role(host: &Host, origins: &Origins, survey: &Survey) -> Option<Finding> {
+    let (name, owned) = (&host.name, &survey.record(&host.name)?.owned);
+    let held = [
+        (Role::Etcd, survey.has_etcd_data(name)),
+        (Role::ControlPlane, owned.files.contains(&StaticPod::ApiServer.manifest_path())),
+        (Role::Worker, owned.services.contains(&Service::Kubelet) && !host.is_node()),
+    ];
+    let (role, _) = held.into_iter().find(|(role, held)| *held && !host.has(*role))?;
+    let message = format!("{name} has the role {role}, which {} leaves out", origins.describe_host(name, "roles"));
+    let fix = format!(
+        "put the role back; or run `quorate remove {name}`, then `quorate apply` to join it with its new roles"
+    );
+    Some(Finding::error("role-removed", message, fix).on(name))
+}
+
+fn taken_name(host: &Host, survey: &Survey) -> Option<Finding> {
+    let name = &host.name;
+    let is_new = survey.facts.get(name)?.record.is_none();
+    let other = survey.node(name)?.address().filter(|address| is_new && *address != host.addresses.node_ip())?;
+    let message =
+        format!("the cluster has a node named {name} at {other}, and this {name} is at {}", host.addresses.node_ip());
+    let fix = format!("give the new host another name, or take the old one out with `quorate remove {name}`");
+    Some(Finding::error("name-taken", message, fix).on(name))
+}

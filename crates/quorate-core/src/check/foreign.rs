@@ -1,0 +1,79 @@
+//! What others have put where Quorate's own things would go. It is reported, and never reused or deleted.
+
+use crate::cluster::{Cluster, Host};
+use crate::facts::Facts;
+use crate::file::{Service, StaticPod};
+use crate::finding::Finding;
+use crate::layout::*;
+use crate::needs::Needs;
+use crate::program::Program;
+use crate::rpc::host::Inspection;
+use crate::spec::Plugin;
+
+/// Left-over data in these would override the new cluster's.
+const DATA_FOLDERS: [&str; 3] = [ETCD_DATA_DIR, KUBELET_DIR, "/var/lib/containerd"];
+
+pub fn findings(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<Finding> {
+    let name = &host.name;
+    let things = things(cluster, host, needs, facts, seen);
+    if !things.is_empty() {
+        let message = format!("{name} holds parts of another installation");
+        let fix =
+            "remove them with the tool that made them, or move them away; Quorate neither reuses nor deletes them";
+        return vec![Finding::error("foreign-state", message, fix).on(name).details(things)];
+    }
+    let taken = |(port, user): (u16, &str)| {
+        let holder = facts.listening.get(&port)?.as_deref().unwrap_or("another program");
+        let message = format!("{holder} listens on {port}/tcp of {name}, which {user} needs");
+        Some(Finding::error("port-in-use", message, "stop that program, or move it to another port").on(name))
+    };
+    ports_to_open(needs, facts).into_iter().filter_map(taken).collect()
+}
+
+/// Programs of which any version serves, so that the host's own copy is left in place.
+fn may_be_theirs(program: Program) -> bool {
+    program.is_cni() || matches!(program, Program::Kubectl | Program::Etcdctl | Program::Etcdutl)
+}
+
+fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<String> {
+    let owned = facts.record.as_ref().map(|record| &record.owned);
+    let owns_tree = |path: &str| owned.is_some_and(|owned| owned.trees.contains(path));
+    let mut folders: Vec<&str> =
+        DATA_FOLDERS.into_iter().filter(|path| needs.trees.contains(*path) && !owns_tree(path)).collect();
+    if owned.is_none() {
+        folders.push(KUBERNETES_DIR);
+    }
+    if host.is_node() && cluster.settings.plugin == Plugin::Direct && !owns_tree(KUBELET_DIR) {
+        folders.push(CNI_CONFIG_DIR);
+    }
+    let folders =
+        folders.into_iter().filter(|path| seen.present.contains(*path)).map(|path| format!("{path} is not empty"));
+
+    let programs = needs.programs.iter().filter(|program| !may_be_theirs(**program)).map(|program| program.host_path());
+    let units = needs.services.keys().filter_map(|service| Some(facts.services.get(service)?.unit_path.clone()));
+    let files = programs.filter(|path| seen.present.contains(path)).chain(units).chain(seen.files.keys().cloned());
+    let files: std::collections::BTreeSet<String> = files.filter(|path| !facts.owns_file(path)).collect();
+    folders.chain(files.into_iter().map(|path| format!("{path} exists"))).collect()
+}
+
+/// The ports of those parts that Quorate has not yet started on the host.
+fn ports_to_open(needs: &Needs, facts: &Facts) -> Vec<(u16, &'static str)> {
+    let started = |service| facts.record.as_ref().is_some_and(|record| record.owned.services.contains(service));
+    let of_service = |service: &Service| -> &[u16] {
+        match service {
+            Service::Etcd => &[ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT],
+            Service::Kubelet => &[KUBELET_PORT, 10248],
+            Service::Quorate => &[BALANCER_PORT],
+            Service::Containerd => &[],
+        }
+    };
+    let of_pod = |pod: &StaticPod| match pod {
+        StaticPod::ApiServer => API_PORT,
+        StaticPod::ControllerManager => 10257,
+        StaticPod::Scheduler => 10259,
+    };
+    let services = needs.services.keys().filter(|service| !started(service));
+    let pods = needs.manifests.keys().filter(|pod| !facts.owns_file(&pod.manifest_path()));
+    let services = services.flat_map(|service| of_service(service).iter().map(|port| (*port, service.name())));
+    services.chain(pods.map(|pod| (of_pod(pod), pod.name()))).collect()
+}

@@ -1,0 +1,27 @@
+//! Whether the hosts agree on the shared keys.
+
+use std::collections::BTreeMap;
+
+use crate::finding::Finding;
+use crate::layout::{PKI_DIR, SHARED_KEYS};
+use crate::names::{NodeName, list};
+use crate::observed::Contents;
+
+pub fn findings(contents: &Contents) -> Vec<Finding> {
+    let disagreement = |key: &str| {
+        let mut holders: BTreeMap<&String, Vec<&NodeName>> = BTreeMap::new();
+        for (name, host) in &contents.hosts {
+            if let Some(digest) = host.keys.shared.get(key) {
+                holders.entry(digest).or_default().push(name);
+            }
+        }
+        let mut groups: Vec<Vec<&NodeName>> = holders.into_values().collect();
+        groups.sort_by_key(Vec::len);
+        let message = format!("{PKI_DIR}/{key} is not the same on all hosts");
+        let finding =
+            Finding::error("keys-differ", message, "delete the wrong copy; `quorate apply` puts the right one there");
+        let lines = groups.iter().map(|hosts| format!("one version on {}", list(hosts)));
+        (groups.len() > 1).then(|| finding.on_all(groups.iter().flatten().copied()).details(lines))
+    };
+    SHARED_KEYS.into_iter().filter_map(disagreement).collect()
+}

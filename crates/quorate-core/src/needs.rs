@@ -1,0 +1,71 @@
+//! All that one host should have, and so all that must be looked at on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::cluster::{Cluster, Host};
+use crate::credential::Credential;
+use crate::file::{File, Service, StaticPod};
+use crate::layout::{CNI_CONFIG_DIR, KUBERNETES_DIR};
+use crate::names::Role;
+use crate::program::Program;
+use crate::rpc::host::{Inspect, PrepareKernel};
+use crate::{daemon, render};
+
+#[derive(Clone, Debug)]
+pub struct Needs {
+    pub programs: BTreeSet<Program>,
+    pub kernel_files: Vec<File>,
+    pub kernel: PrepareKernel,
+    pub services: BTreeMap<Service, Vec<File>>,
+    /// Apart from the daemon's units, since the daemon takes it up without a restart.
+    pub daemon_config: Option<File>,
+    pub manifests: BTreeMap<StaticPod, File>,
+    pub credentials: Vec<Credential>,
+    pub trees: BTreeSet<String>,
+}
+
+impl Needs {
+    pub fn of(cluster: &Cluster, host: &Host) -> Self {
+        let (mut programs, mut services) = (BTreeSet::new(), Vec::new());
+        let (mut kernel_files, mut kernel) = Default::default();
+        if host.is_node() {
+            programs.extend(Program::RUNTIME.into_iter().chain(Program::CNI).chain([Program::Kubelet]));
+            services.extend([Service::Containerd, Service::Quorate, Service::Kubelet]);
+            (kernel_files, kernel) = render::kernel(cluster, host);
+        }
+        if host.has(Role::Etcd) {
+            programs.extend(Program::ETCD);
+            services.push(Service::Etcd);
+        }
+        let mut manifests = BTreeMap::new();
+        if host.has(Role::ControlPlane) {
+            programs.insert(Program::Kubectl);
+            manifests.extend(StaticPod::ALL.map(|pod| (pod, render::manifest(cluster, host, pod))));
+        }
+        Self {
+            programs,
+            kernel_files,
+            kernel,
+            services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
+            daemon_config: host.is_node().then(|| daemon::config_file(cluster, host)),
+            manifests,
+            credentials: render::credentials(cluster, host),
+            trees: render::trees(host),
+        }
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        let services = self.services.values().flatten();
+        self.kernel_files.iter().chain(services).chain(&self.daemon_config).chain(self.manifests.values())
+    }
+
+    pub fn inspect(&self) -> Inspect {
+        let programs = self.programs.iter().map(|program| program.host_path());
+        let folders = self.trees.iter().cloned().chain([KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned));
+        Inspect {
+            read: self.files().map(|file| file.path.clone()).collect(),
+            look_for: programs.chain(folders).collect(),
+            sysctls: self.kernel.sysctls.keys().cloned().collect(),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Everything that is seen of the hosts, etcd and the API before a plan is made.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::Value;
+
+use crate::etcd::EtcdView;
+use crate::facts::Facts;
+use crate::file::StaticPod;
+use crate::finding::Finding;
+use crate::names::NodeName;
+use crate::node::Node;
+use crate::record::{Claim, Record};
+use crate::rpc::host::Inspection;
+use crate::rpc::pki::KeyInspection;
+
+/// The first look, which needs nothing resolved.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub facts: BTreeMap<NodeName, Facts>,
+    /// The listed hosts that have no facts, and why.
+    pub unreachable: BTreeMap<NodeName, Finding>,
+    pub etcd: EtcdView,
+    /// The control plane's pods that answer as ready.
+    pub ready_pods: BTreeSet<(NodeName, StaticPod)>,
+    /// `None` when no API server answers.
+    pub nodes: Option<BTreeMap<NodeName, Node>>,
+}
+
+impl Survey {
+    pub fn record(&self, host: &NodeName) -> Option<&Record> {
+        self.facts.get(host)?.record.as_ref()
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = (&NodeName, &Record)> {
+        self.facts.iter().filter_map(|(name, facts)| Some((name, facts.record.as_ref()?)))
+    }
+
+    /// The claim with the newest settings; `None` when there is no cluster yet.
+    pub fn running(&self) -> Option<&Claim> {
+        self.records().map(|(_, record)| &record.claim).max_by_key(|claim| claim.revision)
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&Node> {
+        self.nodes.as_ref()?.get(name)
+    }
+
+    pub fn is_ready(&self, host: &NodeName, pod: StaticPod) -> bool {
+        self.ready_pods.contains(&(host.clone(), pod))
+    }
+
+    pub fn ready_api_servers(&self) -> impl Iterator<Item = &NodeName> {
+        self.ready_pods.iter().filter(|(_, pod)| *pod == StaticPod::ApiServer).map(|(host, _)| host)
+    }
+
+    pub fn has_etcd_data(&self, host: &NodeName) -> bool {
+        self.etcd.hosts.get(host).is_some_and(|local| local.data.is_some())
+    }
+}
+
+/// The second look, at what the resolved cluster would put in place.
+#[derive(Clone, Debug, Default)]
+pub struct Contents {
+    pub hosts: BTreeMap<NodeName, HostContents>,
+    /// `None` when no API server answers.
+    pub api: Option<ApiContents>,
+    /// Seconds since 1970.
+    pub now: i64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostContents {
+    pub inspection: Inspection,
+    pub keys: KeyInspection,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ApiContents {
+    pub ca_pem: String,
+    /// Those of the rendered objects that exist, by path.
+    pub objects: BTreeMap<String, Value>,
+}
+
+pub const DNS_DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
+
+/// Whether a Deployment's present revision has a pod that serves.
+pub fn is_available(deployment: &Value) -> bool {
+    let status = &deployment["status"];
+    status["observedGeneration"] == deployment["metadata"]["generation"]
+        && status["availableReplicas"].as_u64() > Some(0)
+}

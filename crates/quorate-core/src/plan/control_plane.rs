@@ -1,0 +1,124 @@
+//! Starting kubelets and the control plane's pods, and restarting those pods one host at a time.
+
+use std::collections::BTreeMap;
+
+use super::etcd::Serving;
+use super::host::{self, Prepared, Rollout};
+use super::{Action, FileChange, Inputs, Plan, Site, StepId};
+use crate::credential::Storage;
+use crate::file::{Service, StaticPod};
+use crate::names::{NodeName, Role};
+
+#[derive(Default)]
+pub struct Started {
+    /// The step after which an API server answers; `None` if one does already.
+    pub api: Option<StepId>,
+    /// The step that starts or restarts each kubelet.
+    pub kubelets: BTreeMap<NodeName, StepId>,
+}
+
+pub fn converge(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    sites: &[Site],
+    prepared: &BTreeMap<NodeName, Prepared>,
+    etcd: &Serving,
+    rollout: &mut Rollout,
+) -> Started {
+    let mut started = Started::default();
+    let (control_planes, workers): (Vec<&Site>, Vec<&Site>) =
+        sites.iter().filter(|site| site.host.is_node()).partition(|site| site.host.has(Role::ControlPlane));
+    let mut awaited = Vec::new();
+    let mut restarts = Vec::new();
+    for site in &control_planes {
+        let (name, prepared) = (site.name(), &prepared[site.name()]);
+        let mut needs: Vec<StepId> =
+            prepared.for_kubelet.iter().copied().chain(etcd.own.get(name).copied().or(etcd.all)).collect();
+        let new: Vec<FileChange> =
+            site.changes(site.needs.manifests.values()).into_iter().filter(|file| file.before.is_none()).collect();
+        // Manifests go in first: a kubelet that finds no folder looks again only after 20 s.
+        if !new.is_empty() {
+            needs.push(plan.add(
+                Some(name),
+                Action::Configure { what: "the control plane", files: new },
+                needs.clone(),
+            ));
+        }
+        let kubelet = run_kubelet(plan, site, prepared, needs.clone(), rollout);
+        started.kubelets.extend(kubelet.map(|id| (name.clone(), id)));
+        needs.extend(kubelet);
+        for (&pod, manifest) in &site.needs.manifests {
+            let files = site.changes([manifest]);
+            let exists = site.contents.inspection.files.contains_key(&manifest.path);
+            if exists && (!files.is_empty() || reads_renewed_kubeconfig(pod, prepared)) {
+                restarts.push((*site, pod, files, needs.clone()));
+            } else if !inputs.survey.is_ready(name, pod) {
+                awaited.push((pod, plan.add(Some(name), Action::AwaitPod(pod), needs.clone())));
+            }
+        }
+    }
+
+    // A broken pod goes first: mending it costs nothing, and the healthy ones wait for it.
+    restarts.sort_by_key(|(site, pod, ..)| inputs.survey.is_ready(site.name(), *pod));
+    let mut previous = None;
+    for (site, pod, files, needs) in restarts {
+        let id = restart_pod(plan, inputs, site.name(), pod, files, needs.into_iter().chain(previous));
+        plan.steps[id].after.extend(awaited.iter().map(|(_, id)| *id));
+        previous = Some(id);
+    }
+    if inputs.survey.nodes.is_none()
+        || plan.steps.iter().any(|step| step.disruption.is_some() && step.action.restarts().is_some())
+    {
+        let first = awaited.iter().find(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id);
+        started.api = previous.or(first).or(etcd.all);
+    }
+
+    // A kubelet that starts before the API falls into a back-off.
+    for site in workers {
+        let prepared = &prepared[site.name()];
+        let needs = prepared.for_kubelet.iter().copied().chain(started.api).collect();
+        started.kubelets.extend(run_kubelet(plan, site, prepared, needs, rollout).map(|id| (site.name().clone(), id)));
+    }
+    started
+}
+
+pub fn restart_pod(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    host: &NodeName,
+    pod: StaticPod,
+    files: Vec<FileChange>,
+    needs: impl IntoIterator<Item = StepId>,
+) -> StepId {
+    let id = plan.add(Some(host), Action::RestartPod { pod, files }, needs);
+    let is_other = |other: &NodeName| other != host && inputs.cluster.hosts.contains_key(other);
+    if pod == StaticPod::ApiServer
+        && inputs.survey.is_ready(host, pod)
+        && !inputs.survey.ready_api_servers().any(is_other)
+    {
+        plan.steps[id].disruption =
+            Some(format!("{host} has the only ready API server, so the API stops while it restarts"));
+    }
+    id
+}
+
+fn run_kubelet(
+    plan: &mut Plan,
+    site: &Site,
+    prepared: &Prepared,
+    needs: Vec<StepId>,
+    rollout: &mut Rollout,
+) -> Option<StepId> {
+    let own = site.needs.credentials.iter().find(|credential| credential.storage == Storage::Kubelet);
+    let reissued = own.is_some_and(|credential| prepared.issued.contains(&credential.name));
+    host::run(plan, site, Service::Kubelet, reissued, needs, rollout)
+}
+
+/// Certificates in files are picked up as they change; those inside a kubeconfig are read once.
+fn reads_renewed_kubeconfig(pod: StaticPod, prepared: &Prepared) -> bool {
+    match pod {
+        StaticPod::ApiServer => false,
+        StaticPod::ControllerManager => prepared.issued.contains("controller-manager.conf"),
+        StaticPod::Scheduler => prepared.issued.contains("scheduler.conf"),
+    }
+}

@@ -1,0 +1,149 @@
+//! etcd's part of a plan: first members start together, later ones join, and running ones restart in turn.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::founding::Start;
+use super::host::Prepared;
+use super::{Action, Inputs, Plan, Site, StepId};
+use crate::etcd::{Member, Quorum};
+use crate::file::Service;
+use crate::membership::{self, Wanted};
+use crate::names::{NodeName, Role};
+
+/// The steps after which etcd serves the control planes.
+#[derive(Default)]
+pub struct Serving {
+    /// For each host whose own member starts in this plan.
+    pub own: BTreeMap<NodeName, StepId>,
+    /// For everything else.
+    pub all: Option<StepId>,
+}
+
+pub fn converge(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    start: &Start,
+    sites: &[Site],
+    prepared: &BTreeMap<NodeName, Prepared>,
+) -> Serving {
+    let members: Vec<&Site> = sites.iter().filter(|site| site.host.has(Role::Etcd)).collect();
+    let (founders, others): (Vec<&Site>, Vec<&Site>) =
+        members.iter().partition(|site| is_founding(inputs, start, site));
+    let stopped: Vec<&Site> = others.iter().copied().filter(|site| is_stopped_voter(inputs, site)).collect();
+    if founders.is_empty() && stopped.is_empty() {
+        return change_members(plan, inputs, &members, prepared);
+    }
+
+    // No member starts before every first member has the list, so that a host without a record is a wiped one.
+    let mut gate: Vec<StepId> = founders.iter().filter_map(|site| start.claims.get(site.name()).copied()).collect();
+    let signer_holds_list =
+        start.found.is_some() || inputs.survey.record(&start.signer).is_some_and(|record| record.founders.is_some());
+    if signer_holds_list && start.unstarted.as_ref().is_some_and(|founders| !founders.contains_key(&start.signer)) {
+        gate = vec![plan.add(Some(&start.signer), Action::ForgetFounders, gate.iter().copied().chain(start.found))];
+    }
+    gate.extend(founders.iter().flat_map(|site| configure(plan, site, prepared)));
+    let mut started: Vec<StepId> =
+        founders.iter().map(|site| plan.add(Some(site.name()), Action::FoundEtcd, gate.clone())).collect();
+    for site in &stopped {
+        let action =
+            Action::Start { service: Service::Etcd, files: site.changes(&site.needs.services[&Service::Etcd]) };
+        started.push(plan.add(Some(site.name()), action, prepared[site.name()].for_etcd.clone()));
+    }
+    let names: BTreeSet<NodeName> = founders.iter().chain(&stopped).map(|site| site.name().clone()).collect();
+    let quorum = plan.add(None, Action::AwaitQuorum { members: names }, started);
+    plan.partial = start.unstarted.is_none() || !others.is_empty();
+    if !plan.partial {
+        plan.steps[quorum].quorum = Some(Quorum::new(founders.len(), founders.len(), 0));
+    }
+    Serving { own: BTreeMap::new(), all: Some(quorum) }
+}
+
+fn is_founding(inputs: &Inputs, start: &Start, site: &Site) -> bool {
+    let own_list = site.facts.record.as_ref().and_then(|record| record.founders.as_ref());
+    let Some(url) = start.unstarted.as_ref().or(own_list).and_then(|founders| founders.get(site.name())) else {
+        return false;
+    };
+    // The others may have removed it meanwhile; then it joins like any new host.
+    let view = &inputs.survey.etcd;
+    !view.has_quorum() || view.members().iter().any(|member| !member.learner && member.peer_urls.contains(url))
+}
+
+/// The voter whose data this host holds.
+fn voter<'a>(inputs: &Inputs<'a>, site: &Site) -> Option<&'a Member> {
+    let view = &inputs.survey.etcd;
+    let data = view.hosts.get(site.name())?.data?;
+    view.members().iter().find(|member| member.id == data.id && !member.learner)
+}
+
+/// Without a quorum, which members to start is for `recover` to judge.
+fn is_stopped_voter(inputs: &Inputs, site: &Site) -> bool {
+    let is_active = site.facts.services.get(&Service::Etcd).is_some_and(|state| state.active);
+    inputs.survey.etcd.has_quorum() && !is_active && voter(inputs, site).is_some()
+}
+
+/// Gives the steps after which the host's member can start.
+fn configure(plan: &mut Plan, site: &Site, prepared: &BTreeMap<NodeName, Prepared>) -> Vec<StepId> {
+    let mut steps = prepared[site.name()].for_etcd.clone();
+    let files = site.changes(&site.needs.services[&Service::Etcd]);
+    if !files.is_empty() {
+        steps.push(plan.add(Some(site.name()), Action::Configure { what: "etcd", files }, steps.clone()));
+    }
+    steps
+}
+
+fn change_members(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    sites: &[&Site],
+    prepared: &BTreeMap<NodeName, Prepared>,
+) -> Serving {
+    let members =
+        inputs.cluster.with_role(Role::Etcd).map(|host| (host.name.clone(), host.addresses.peer_url())).collect();
+    let changes = membership::plan(&Wanted { members, remove: None }, &inputs.survey.etcd);
+    let joiners: BTreeSet<&NodeName> = changes.changes.iter().filter_map(|planned| planned.change.joiner()).collect();
+    let (joining, staying): (Vec<&Site>, Vec<&Site>) = sites.iter().partition(|site| joiners.contains(site.name()));
+
+    // The members' own certificates come first: a joiner may see them at a source address that they lack.
+    let certified: Vec<StepId> = staying.iter().flat_map(|site| prepared[site.name()].for_etcd.clone()).collect();
+    let mut ready: BTreeMap<&NodeName, Vec<StepId>> = BTreeMap::new();
+    for site in joining {
+        let installed = prepared[site.name()].for_kubelet.iter().chain(&certified).copied();
+        ready.insert(site.name(), configure(plan, site, prepared).into_iter().chain(installed).collect());
+    }
+    let mut serving = Serving::default();
+    for planned in &changes.changes {
+        let joiner = planned.change.joiner();
+        let needs = joiner.and_then(|name| ready.get(name)).into_iter().flatten().copied().chain(serving.all);
+        let id = add_change(plan, planned, needs.collect());
+        serving.all = Some(id);
+        serving.own.extend(joiner.map(|name| (name.clone(), id)));
+    }
+    plan.findings.extend(changes.findings.iter().cloned());
+
+    let quorum = changes.changes.last().map_or_else(|| inputs.survey.etcd.quorum(), |planned| planned.quorum_after);
+    let mut voters: Vec<&Site> = staying.into_iter().filter(|site| voter(inputs, site).is_some()).collect();
+    voters.sort_by_key(|site| voter(inputs, site).map(|member| Some(member.id) == inputs.survey.etcd.leader()));
+    for site in voters {
+        let files = site.changes(&site.needs.services[&Service::Etcd]);
+        if !files.is_empty() || site.is_stale(Service::Etcd) {
+            let needs = prepared[site.name()].for_etcd.iter().copied().chain(serving.all);
+            let id = plan.add(Some(site.name()), Action::Restart { service: Service::Etcd, files }, needs);
+            plan.steps[id].quorum = Some(quorum);
+            plan.steps[id].disruption = (quorum.voters <= 2).then(|| {
+                format!(
+                    "etcd has {}, so the API stops while a member restarts",
+                    if quorum.voters == 1 { "one voter" } else { "two voters" }
+                )
+            });
+            serving.all = Some(id);
+        }
+    }
+    serving
+}
+
+pub fn add_change(plan: &mut Plan, planned: &membership::PlannedChange, needs: Vec<StepId>) -> StepId {
+    let id = plan.add(planned.change.host(), Action::Membership(planned.change.clone()), needs);
+    plan.steps[id].quorum = Some(planned.quorum_after);
+    plan.steps[id].disruption = planned.change.disruption();
+    id
+}

@@ -1,0 +1,174 @@
+//! What a host gets before it takes part: programs, keys, the container runtime, images and the daemon.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::founding::Start;
+use super::{Action, Inputs, Plan, Site, StepId};
+use crate::credential::{Credential, Issued, Profile, Storage};
+use crate::file::Service;
+use crate::program::{ImageArchive, Program};
+use crate::render;
+
+/// `apply` renews a certificate that has less than this left.
+const RENEWAL_SECONDS: i64 = 30 * 24 * 3600;
+
+/// The steps that later ones wait for.
+#[derive(Default)]
+pub struct Prepared {
+    /// After these, etcd can start.
+    pub for_etcd: Vec<StepId>,
+    /// After these, the kubelet can start.
+    pub for_kubelet: Vec<StepId>,
+    /// The names of the credentials that are issued anew.
+    pub issued: BTreeSet<String>,
+}
+
+/// Lets one host try each restart before the others follow.
+#[derive(Default)]
+pub struct Rollout(BTreeMap<Service, StepId>);
+
+pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rollout: &mut Rollout) -> Prepared {
+    let claimed: Vec<StepId> = start.found.into_iter().chain(start.claims.get(site.name()).copied()).collect();
+    let mut add = |action: Option<Action>, needs: &[Option<StepId>]| {
+        let needs = claimed.iter().chain(needs.iter().flatten()).copied();
+        action.map(|action| plan.add(Some(site.name()), action, needs))
+    };
+    let credentials = outdated_credentials(site, inputs.contents.now);
+    let issued: BTreeSet<String> = credentials.iter().map(|credential| credential.name.clone()).collect();
+    let keys = add(share_keys(start, site), &[]);
+    let issue = (!issued.is_empty()).then(|| Action::IssueCredentials { signer: start.signer.clone(), credentials });
+    let issue = add(issue, &[keys]);
+
+    // Three steps, so that the runtime and etcd start while the largest programs are still on their way.
+    let runtime = add(install(site, |program| Program::RUNTIME.contains(program)), &[]);
+    let etcd = add(install(site, |program| Program::ETCD.contains(program)), &[]);
+    let rest =
+        add(install(site, |program| !Program::RUNTIME.contains(program) && !Program::ETCD.contains(program)), &[]);
+    let for_etcd = claimed.iter().copied().chain([keys, issue, etcd].into_iter().flatten()).collect();
+    if !site.host.is_node() {
+        return Prepared { for_etcd, issued, ..Prepared::default() };
+    }
+
+    let kernel = add(prepare_kernel(site), &[]);
+    let daemon = add((!site.contents.inspection.daemon_current).then_some(Action::InstallDaemon), &[]);
+    let files = site.changes(&site.needs.daemon_config);
+    let config = add((!files.is_empty()).then_some(Action::Configure { what: "the daemon", files }), &[]);
+    let with_claim =
+        |steps: &[Option<StepId>]| claimed.iter().chain(steps.iter().flatten()).copied().collect::<Vec<_>>();
+    let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel]), rollout);
+    let images =
+        load_images(inputs, site).map(|load| plan.add(Some(site.name()), load, with_claim(&[runtime, containerd])));
+    let balancer = run(
+        plan,
+        site,
+        Service::Quorate,
+        daemon.is_some(),
+        with_claim(&[daemon, config, keys, issue, kernel]),
+        rollout,
+    );
+    Prepared { for_etcd, for_kubelet: with_claim(&[keys, issue, rest, kernel, containerd, images, balancer]), issued }
+}
+
+/// Starts a service that does not run, or restarts one that runs with other files. Not for etcd.
+pub fn run(
+    plan: &mut Plan,
+    site: &Site,
+    service: Service,
+    stale: bool,
+    needs: Vec<StepId>,
+    rollout: &mut Rollout,
+) -> Option<StepId> {
+    let files = site.changes(site.needs.services.get(&service)?);
+    let state = site.facts.services.get(&service).cloned().unwrap_or_default();
+    let stale = stale || site.is_stale(service) || !files.is_empty();
+    if state.active && stale {
+        let needs = needs.into_iter().chain(rollout.0.get(&service).copied());
+        let id = plan.add(Some(site.name()), Action::Restart { service, files }, needs);
+        rollout.0.entry(service).or_insert(id);
+        return Some(id);
+    }
+    (!state.active || !state.enabled).then(|| plan.add(Some(site.name()), Action::Start { service, files }, needs))
+}
+
+impl Site<'_> {
+    pub(super) fn is_stale(&self, service: Service) -> bool {
+        self.facts.record.as_ref().is_some_and(|record| record.stale.contains(&service))
+    }
+}
+
+fn share_keys(start: &Start, site: &Site) -> Option<Action> {
+    let mut names = render::shared_keys(site.host);
+    names.retain(|name| !site.contents.keys.shared.contains_key(name));
+    (!names.is_empty() && *site.name() != start.signer).then(|| Action::ShareKeys { from: start.signer.clone(), names })
+}
+
+fn outdated_credentials(site: &Site, now: i64) -> Vec<Credential> {
+    let outdated = |wanted: &Credential| match site.contents.keys.issued.get(&wanted.name) {
+        Some(issued) if serves(issued, wanted, now) => None,
+        // Names stay in a certificate: a client or a peer may still depend on one.
+        Some(issued) => {
+            let dns_names = &wanted.profile.dns_names | &issued.profile.dns_names;
+            let addresses = &wanted.profile.addresses | &issued.profile.addresses;
+            Some(Credential { profile: Profile { dns_names, addresses, ..wanted.profile.clone() }, ..wanted.clone() })
+        }
+        None => Some(wanted.clone()),
+    };
+    site.needs.credentials.iter().filter_map(outdated).collect()
+}
+
+fn serves(issued: &Issued, wanted: &Credential, now: i64) -> bool {
+    let (has, wants) = (&issued.profile, &wanted.profile);
+    let in_place = match &wanted.storage {
+        Storage::Kubeconfig { server, .. } => issued.server.as_ref() == Some(server),
+        Storage::Pair { .. } | Storage::Kubelet => true,
+    };
+    // The kubelet renews its own, however short a life the cluster gives it.
+    let margin = if wanted.storage == Storage::Kubelet { 0 } else { RENEWAL_SECONDS };
+    in_place
+        && issued.not_after - now > margin
+        && (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
+        && has.dns_names.is_superset(&wants.dns_names)
+        && has.addresses.is_superset(&wants.addresses)
+}
+
+fn install(site: &Site, belongs: impl Fn(&Program) -> bool) -> Option<Action> {
+    let is_missing = |program: &Program| !site.contents.inspection.present.contains(&program.host_path());
+    let programs: BTreeSet<Program> = site.needs.programs.iter().copied().filter(belongs).filter(is_missing).collect();
+    (!programs.is_empty()).then_some(Action::InstallPrograms { arch: site.host.platform.arch, programs })
+}
+
+fn prepare_kernel(site: &Site) -> Option<Action> {
+    let (files, kernel) = (site.changes(&site.needs.kernel_files), &site.needs.kernel);
+    let is_set = kernel.sysctls.iter().all(|(key, value)| site.contents.inspection.sysctls.get(key) == Some(value));
+    (!files.is_empty() || !is_set).then(|| Action::PrepareKernel { files, kernel: kernel.clone() })
+}
+
+fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
+    let arch = site.host.platform.arch;
+    let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
+    let is_loaded =
+        |reference: &String| site.facts.record.as_ref().is_some_and(|record| record.owned.images.contains(reference));
+    let own = render::images(inputs.cluster, site.host);
+    // An image that Quorate does not know is the user's, and any node may run it.
+    let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(reference);
+    let is_missing =
+        |archive: &&ImageArchive| archive.references.iter().any(|image| is_wanted(image) && !is_loaded(image));
+    let archives: Vec<ImageArchive> = at_hand.iter().filter(is_missing).cloned().collect();
+    let is_archived = |reference: &String| at_hand.iter().any(|archive| archive.references.contains(reference));
+    let pulls: Vec<String> = own.iter().filter(|image| !is_archived(image) && !is_loaded(image)).cloned().collect();
+    (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
+}
+
+fn is_cluster_image(reference: &str) -> bool {
+    const NAMES: [&str; 7] = [
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "kube-proxy",
+        "etcd",
+        "pause",
+        "coredns/coredns",
+    ];
+    let name = reference.strip_prefix("registry.k8s.io/").and_then(|rest| rest.split([':', '@']).next());
+    name.is_some_and(|name| NAMES.contains(&name))
+}

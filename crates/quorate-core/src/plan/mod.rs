@@ -1,0 +1,133 @@
+//! The planner: from the cluster that is wanted and what was observed, to a graph of steps.
+
+mod control_plane;
+mod etcd;
+mod founding;
+mod host;
+mod objects;
+mod remove;
+mod step;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use remove::{remove, reset};
+pub use step::{Action, FileChange, Step, StepId};
+
+use crate::cluster::{Cluster, Host};
+use crate::facts::Facts;
+use crate::file::File;
+use crate::finding::{Finding, any_error};
+use crate::names::{Arch, NodeName};
+use crate::needs::Needs;
+use crate::observed::{Contents, HostContents, Survey};
+use crate::program::{ImageArchives, Program};
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub findings: Vec<Finding>,
+    /// The rest can be planned only once these steps are done.
+    pub partial: bool,
+}
+
+pub struct Inputs<'a> {
+    pub cluster: &'a Cluster,
+    pub survey: &'a Survey,
+    pub contents: &'a Contents,
+    pub archives: &'a ImageArchives,
+    /// A random identifier, for the case that a cluster is founded.
+    pub fresh_id: &'a str,
+}
+
+/// A host that answered, with what it should have and what it has.
+struct Site<'a> {
+    host: &'a Host,
+    needs: Needs,
+    facts: &'a Facts,
+    contents: &'a HostContents,
+}
+
+impl<'a> Inputs<'a> {
+    fn sites(&self) -> Vec<Site<'a>> {
+        let site = |host: &'a Host| {
+            let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
+            Some(Site { host, needs: Needs::of(self.cluster, host), facts, contents })
+        };
+        self.cluster.hosts.values().filter_map(site).collect()
+    }
+}
+
+impl Site<'_> {
+    fn name(&self) -> &NodeName {
+        &self.host.name
+    }
+
+    /// Those of `files` that differ from the host's.
+    fn changes<'f>(&self, files: impl IntoIterator<Item = &'f File>) -> Vec<FileChange> {
+        let change = |file: &File| {
+            let before = self.contents.inspection.files.get(&file.path);
+            before
+                .is_none_or(|before| before.text != file.text)
+                .then(|| FileChange { before: before.cloned(), after: file.clone() })
+        };
+        files.into_iter().filter_map(change).collect()
+    }
+}
+
+/// The steps that make the hosts what the file says.
+pub fn converge(inputs: &Inputs) -> Plan {
+    let (mut plan, sites) = (Plan::default(), inputs.sites());
+    let Some(start) = founding::begin(&mut plan, inputs, &sites) else { return plan.checked() };
+    let mut rollout = host::Rollout::default();
+    let prepared: BTreeMap<NodeName, host::Prepared> = sites
+        .iter()
+        .map(|site| (site.name().clone(), host::prepare(&mut plan, inputs, &start, site, &mut rollout)))
+        .collect();
+    let etcd = etcd::converge(&mut plan, inputs, &start, &sites, &prepared);
+    if plan.partial {
+        return plan.checked();
+    }
+    let started = control_plane::converge(&mut plan, inputs, &sites, &prepared, &etcd, &mut rollout);
+    objects::converge(&mut plan, inputs, &sites, &started);
+    founding::record_settings(&mut plan, inputs, &start, &sites);
+    plan.checked()
+}
+
+impl Plan {
+    fn add(&mut self, host: Option<&NodeName>, action: Action, needs: impl IntoIterator<Item = StepId>) -> StepId {
+        let (id, needs) = (self.steps.len(), needs.into_iter().collect());
+        self.steps.push(Step {
+            id,
+            host: host.cloned(),
+            action,
+            needs,
+            after: BTreeSet::new(),
+            quorum: None,
+            disruption: None,
+        });
+        id
+    }
+
+    /// A plan with an error has no steps, so that nothing can run it.
+    fn checked(mut self) -> Self {
+        if any_error(&self.findings) {
+            self.steps.clear();
+        }
+        self
+    }
+
+    pub fn programs(&self) -> BTreeSet<(Arch, Program)> {
+        let of_step = |step: &Step| match &step.action {
+            Action::InstallPrograms { arch, programs } => programs.iter().map(|program| (*arch, *program)).collect(),
+            _ => Vec::new(),
+        };
+        self.steps.iter().flat_map(of_step).collect()
+    }
+
+    pub fn disruptions(&self) -> BTreeSet<&str> {
+        self.steps.iter().filter_map(|step| step.disruption.as_deref()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

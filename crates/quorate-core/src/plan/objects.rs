@@ -1,0 +1,79 @@
+//! What goes through the API: access rules, kube-proxy, Nodes and cluster DNS.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::control_plane::Started;
+use super::{Action, Inputs, Plan, Site, StepId};
+use crate::cluster::{Cluster, Host};
+use crate::node::{Declared, Marks};
+use crate::observed::{DNS_DEPLOYMENT, is_available};
+use crate::render::{self, Group};
+use crate::spec::Plugin;
+
+pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Started) {
+    let access = apply(plan, inputs, Group::Access, started.api);
+    let proxy = apply(plan, inputs, Group::KubeProxy, started.api);
+    let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
+
+    let mut nodes = Vec::new();
+    for site in sites.iter().filter(|site| site.host.is_node()) {
+        let (name, node) = (site.name(), inputs.survey.node(site.name()));
+        let kubelet = started.kubelets.get(name).copied();
+        let needs = || kubelet.into_iter().chain(started.api);
+        let marks = marks(inputs.cluster, site.host);
+        if node.is_none_or(|node| node.patch_for(&marks).is_some()) {
+            nodes.push(plan.add(Some(name), Action::MarkNode(marks), needs()));
+        }
+        if kubelet.is_some() || node.is_none_or(|node| has_pod_network && !node.is_ready()) {
+            let stale_heartbeat = kubelet.and(node).and_then(|node| node.heartbeat()).map(str::to_owned);
+            nodes.push(plan.add(Some(name), Action::AwaitNode { stale_heartbeat }, needs().chain(access).chain(proxy)));
+        }
+    }
+
+    // CoreDNS comes last: started before its node's kube-proxy, it loses 30 s to a dead connection.
+    let dns = apply(plan, inputs, Group::Dns, started.api);
+    let deployment = inputs.contents.api.as_ref().and_then(|api| api.objects.get(DNS_DEPLOYMENT));
+    let wait = has_pod_network && (dns.is_some() || !deployment.is_some_and(is_available));
+    let wait = wait.then(|| plan.add(None, Action::AwaitDns, dns.into_iter().chain(started.api)));
+    if let Some(first) = dns.or(wait) {
+        plan.steps[first].after.extend(nodes);
+    }
+}
+
+pub fn apply(
+    plan: &mut Plan,
+    inputs: &Inputs,
+    group: Group,
+    needs: impl IntoIterator<Item = StepId>,
+) -> Option<StepId> {
+    let api = inputs.contents.api.as_ref();
+    let objects = render::objects(inputs.cluster, group, api.map_or("", |api| &api.ca_pem));
+    let is_live = |path: &String, body: &Value| {
+        api.and_then(|api| api.objects.get(path)).is_some_and(|live| contains(live, body))
+    };
+    let paths: BTreeSet<String> =
+        objects.into_iter().filter(|object| !is_live(&object.path, &object.body)).map(|object| object.path).collect();
+    (!paths.is_empty()).then(|| plan.add(None, Action::ApplyObjects { group, paths }, needs))
+}
+
+fn marks(cluster: &Cluster, host: &Host) -> Marks {
+    Marks {
+        labels: render::node_labels(host),
+        annotations: render::node_annotations(cluster),
+        taints: render::node_taints(host),
+        declared: Declared { labels: host.labels.clone(), taints: host.taints.clone() },
+    }
+}
+
+/// Whether `live` has all that `wanted` has. The API server and others add fields of their own.
+fn contains(live: &Value, wanted: &Value) -> bool {
+    match (live, wanted) {
+        (Value::Object(_), Value::Object(fields)) => fields.iter().all(|(key, value)| contains(&live[key], value)),
+        (Value::Array(live), Value::Array(wanted)) => {
+            live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| contains(live, wanted))
+        }
+        _ => live == wanted,
+    }
+}

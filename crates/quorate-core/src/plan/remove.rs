@@ -1,0 +1,72 @@
+//! Taking one host out, or everything down.
+
+use super::{Action, Inputs, Plan, StepId, control_plane, etcd, objects};
+use crate::etcd::PeerUrl;
+use crate::file::StaticPod;
+use crate::finding::Finding;
+use crate::membership::{self, Wanted};
+use crate::names::{NodeName, Role};
+use crate::observed::Survey;
+use crate::render::Group;
+
+/// `inputs.cluster` is the running cluster without the host; `peer_url` is the host's, where it is known.
+pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Plan {
+    let (mut plan, survey) = (Plan::default(), inputs.survey);
+    let staying = inputs.cluster.with_role(Role::Etcd).map(|host| (host.name.clone(), host.addresses.peer_url()));
+    let members = staying.chain(peer_url.map(|url| (name.clone(), url))).collect();
+    let changes = membership::plan(&Wanted { members, remove: Some(name.clone()) }, &survey.etcd);
+    plan.findings = changes.findings;
+    if survey.etcd.has_quorum() && !survey.ready_api_servers().any(|other| other != name) {
+        let message = format!("without {name}, the cluster would have no ready API server");
+        let fix = "add or mend another control plane first; to take the whole cluster down, run `quorate reset`";
+        plan.findings.push(Finding::error("last-control-plane", message, fix).on(name));
+    }
+
+    let (node, mut last) = (survey.node(name), None);
+    if node.is_some_and(|node| node.is_ready()) && !survey.unreachable.contains_key(name) {
+        last = Some(plan.add(Some(name), Action::Drain, last));
+        plan.steps[0].disruption = Some(format!("the pods on {name} are evicted, and their local data is deleted"));
+    }
+    // Its API server leaves the balancers before the member under it goes.
+    if survey.facts.get(name).is_some_and(|facts| facts.owns_file(&StaticPod::ApiServer.manifest_path())) {
+        last = Some(plan.add(Some(name), Action::StopControlPlane, last));
+    }
+    for planned in &changes.changes {
+        last = Some(etcd::add_change(&mut plan, planned, Vec::from_iter(last)));
+    }
+    if survey.record(name).is_some() {
+        last = Some(plan.add(Some(name), Action::Reset, last));
+    }
+    if node.is_some() {
+        last = Some(plan.add(Some(name), Action::DeleteNode, last));
+    }
+    if let Some(last) = last {
+        forget(&mut plan, inputs, last);
+    }
+    plan.checked()
+}
+
+/// Takes the host's address out of the others' files.
+fn forget(plan: &mut Plan, inputs: &Inputs, removed: StepId) {
+    let mut last = removed;
+    for site in inputs.sites() {
+        let existing =
+            |files: Vec<super::FileChange>| Some(files).filter(|files| files.iter().any(|file| file.before.is_some()));
+        if let Some(files) = existing(site.changes(&site.needs.daemon_config)) {
+            plan.add(Some(site.name()), Action::Configure { what: "the daemon", files }, [removed]);
+        }
+        let manifest = site.needs.manifests.get(&StaticPod::ApiServer).filter(|_| !site.host.has(Role::Etcd));
+        if let Some(files) = existing(site.changes(manifest)) {
+            last = control_plane::restart_pod(plan, inputs, site.name(), StaticPod::ApiServer, files, [last]);
+        }
+    }
+    objects::apply(plan, inputs, Group::Access, [last]);
+}
+
+pub fn reset(survey: &Survey) -> Plan {
+    let mut plan = Plan::default();
+    for (name, _) in survey.records() {
+        plan.add(Some(name), Action::Reset, []);
+    }
+    plan
+}

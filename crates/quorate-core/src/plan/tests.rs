@@ -1,0 +1,296 @@
+use super::*;
+use crate::credential::{Issued, Storage};
+use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus};
+use crate::facts::ServiceState;
+use crate::file::StaticPod;
+use crate::names::Role::{self, ControlPlane, Etcd, Worker};
+use crate::node::Node;
+use crate::observed::{ApiContents, DNS_DEPLOYMENT};
+use crate::render::{self, Group};
+use crate::testing::{self, cluster_of, name};
+use serde_json::json;
+
+const PLANE: &[Role] = &[ControlPlane, Etcd];
+const YEAR: i64 = 365 * 24 * 3600;
+
+/// What observing would show.
+struct World {
+    survey: Survey,
+    contents: Contents,
+}
+
+impl World {
+    fn blank(cluster: &Cluster) -> Self {
+        let mut world = Self { survey: Survey::default(), contents: Contents::default() };
+        cluster.hosts.values().for_each(|host| world.wipe(host));
+        world
+    }
+
+    fn wipe(&mut self, host: &Host) {
+        self.survey
+            .facts
+            .insert(host.name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
+        self.survey.etcd.hosts.insert(host.name.clone(), LocalEtcd::default());
+        self.survey.ready_pods.retain(|(name, _)| *name != host.name);
+        self.contents.hosts.insert(host.name.clone(), HostContents::default());
+    }
+
+    fn running(cluster: &Cluster) -> Self {
+        let mut world = Self::blank(cluster);
+        let member = |(id, host): (u64, &Host)| Member {
+            id: MemberId(id),
+            name: host.name.to_string(),
+            peer_urls: vec![host.addresses.peer_url()],
+            learner: false,
+        };
+        let members: Vec<Member> = (1..).zip(cluster.with_role(Etcd)).map(member).collect();
+        for own in &members {
+            world.survey.etcd.hosts.insert(name(&own.name), healthy(own.id, &members));
+        }
+        cluster.hosts.values().for_each(|host| world.install(cluster, host));
+        let objects = [Group::Access, Group::KubeProxy, Group::Dns]
+            .into_iter()
+            .flat_map(|group| render::objects(cluster, group, "CA"));
+        let mut objects: BTreeMap<_, _> = objects.map(|object| (object.path, object.body)).collect();
+        objects.get_mut(DNS_DEPLOYMENT).unwrap()["status"] = json!({"availableReplicas": 2});
+        world.contents.api = Some(ApiContents { ca_pem: "CA".into(), objects });
+        world
+    }
+
+    fn install(&mut self, cluster: &Cluster, host: &Host) {
+        let (needs, mut record) = (Needs::of(cluster, host), testing::record(host));
+        let (facts, has) =
+            (self.survey.facts.get_mut(&host.name).unwrap(), self.contents.hosts.get_mut(&host.name).unwrap());
+        record.owned.trees.clone_from(&needs.trees);
+        record.owned.files = needs.files().map(|file| file.path.clone()).collect();
+        record.owned.images = render::images(cluster, host).into_iter().collect();
+        facts.record = Some(record);
+        let up = ServiceState { active: true, enabled: true, unit_path: String::new() };
+        facts.services = needs.services.keys().map(|service| (*service, up.clone())).collect();
+        has.inspection.files = needs.files().map(|file| (file.path.clone(), file.clone())).collect();
+        has.inspection.present = needs.programs.iter().map(|program| program.host_path()).collect();
+        (has.inspection.sysctls, has.inspection.daemon_current) = (needs.kernel.sysctls.clone(), true);
+        has.keys.shared = render::shared_keys(host).into_iter().map(|key| (key, "digest".to_owned())).collect();
+        for credential in needs.credentials {
+            let server = if let Storage::Kubeconfig { server, .. } = credential.storage { Some(server) } else { None };
+            has.keys.issued.insert(credential.name, Issued { profile: credential.profile, not_after: YEAR, server });
+        }
+        self.survey.ready_pods.extend(needs.manifests.keys().map(|pod| (host.name.clone(), *pod)));
+        let node = json!({
+            "metadata": {"labels": render::node_labels(host), "annotations": render::node_annotations(cluster)},
+            "spec": {"taints": render::node_taints(host)},
+            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        self.survey.nodes.get_or_insert_default().extend(host.is_node().then(|| (host.name.clone(), Node(node))));
+    }
+
+    fn inputs<'a>(&'a self, cluster: &'a Cluster) -> Inputs<'a> {
+        static NO_ARCHIVES: ImageArchives = ImageArchives::new();
+        Inputs { cluster, survey: &self.survey, contents: &self.contents, archives: &NO_ARCHIVES, fresh_id: "fresh" }
+    }
+
+    fn plan(&self, cluster: &Cluster) -> Plan {
+        converge(&self.inputs(cluster))
+    }
+}
+
+fn healthy(id: MemberId, members: &[Member]) -> LocalEtcd {
+    let status = MemberStatus {
+        cluster_id: 7,
+        id,
+        version: None,
+        leader: Some(MemberId(1)),
+        learner: false,
+        term: 2,
+        committed_index: 9,
+        applied_index: 9,
+        db_size: 1000,
+        db_size_in_use: 1000,
+        errors: Vec::new(),
+    };
+    let data = Some(DataIdentity { cluster_id: 7, id });
+    LocalEtcd { unit_active: true, data, status: Some(status), members: Some(members.to_vec()), has_quorum: true }
+}
+
+fn of_kind<'a>(plan: &'a Plan, kind: &str) -> Vec<&'a Step> {
+    plan.steps.iter().filter(|step| step.action.kind() == kind).collect()
+}
+
+fn hosts_of(plan: &Plan, kind: &str) -> Vec<String> {
+    of_kind(plan, kind).iter().filter_map(|step| Some(step.host.as_ref()?.to_string())).collect()
+}
+
+fn depends(plan: &Plan, later: &Step, earlier: &Step) -> bool {
+    let mut needed = BTreeSet::from([later.id]);
+    for step in plan.steps.iter().rev() {
+        if needed.contains(&step.id) {
+            needed.extend(&step.needs);
+        }
+    }
+    later.id != earlier.id && needed.contains(&earlier.id)
+}
+
+fn restarts(plan: &Plan) -> Vec<&Step> {
+    plan.steps.iter().filter(|step| step.action.restarts().is_some()).collect()
+}
+
+#[test]
+fn a_founding_commits_first_and_claims_every_member_before_any_starts() {
+    let cluster = testing::cluster();
+    let plan = World::blank(&cluster).plan(&cluster);
+    assert_eq!(hosts_of(&plan, "found"), ["n1"]);
+    assert!(plan.steps[1..].iter().all(|step| depends(&plan, step, &plan.steps[0])));
+    assert_eq!(hosts_of(&plan, "found-etcd"), ["n1", "n2", "n3"]);
+    for start in of_kind(&plan, "found-etcd") {
+        assert!(of_kind(&plan, "claim")[..3].iter().all(|claim| depends(&plan, start, claim)));
+    }
+    assert!(!plan.partial && restarts(&plan).is_empty());
+}
+
+#[test]
+fn a_founder_that_is_no_member_gives_up_the_list_before_etcd_starts() {
+    let cluster = cluster_of(&[&[ControlPlane], &[Etcd], &[Worker]]);
+    let plan = World::blank(&cluster).plan(&cluster);
+    assert!(depends(&plan, of_kind(&plan, "found-etcd")[0], of_kind(&plan, "forget-founders")[0]));
+}
+
+#[test]
+fn an_interrupted_founding_resumes_from_the_record_and_not_the_file() {
+    let cluster = cluster_of(&[PLANE, PLANE, PLANE]);
+    let mut world = World::blank(&cluster);
+    let founders = cluster.hosts.values().take(2).map(|host| (host.name.clone(), host.addresses.peer_url())).collect();
+    let mut record = testing::record(&cluster.hosts[&name("n2")]);
+    (record.founders, record.pending_keys) = (Some(founders), Some(BTreeMap::new()));
+    world.survey.facts.get_mut(&name("n2")).unwrap().record = Some(record);
+    let plan = world.plan(&cluster);
+    assert_eq!(
+        (hosts_of(&plan, "found"), hosts_of(&plan, "found-etcd")),
+        (vec!["n2".into()], vec!["n1".into(), "n2".into()])
+    );
+    assert!(plan.partial);
+
+    world.survey.facts.remove(&name("n1"));
+    let plan = world.plan(&cluster);
+    assert_eq!((plan.findings[0].code, plan.steps.len()), ("founder-missing", 0));
+}
+
+#[test]
+fn a_cluster_that_is_as_wanted_has_no_steps() {
+    for cluster in [
+        testing::cluster(),
+        cluster_of(&[&[ControlPlane, Etcd, Worker]]),
+        cluster_of(&[&[Etcd], &[ControlPlane], &[Worker]]),
+    ] {
+        let plan = World::running(&cluster).plan(&cluster);
+        assert_eq!(plan.steps.iter().map(|step| step.action.summary()).collect::<Vec<_>>(), [""; 0]);
+        assert_eq!(plan.findings, []);
+    }
+}
+
+#[test]
+fn a_new_worker_touches_no_other_host() {
+    let grown = cluster_of(&[PLANE, PLANE, PLANE, &[Worker], &[Worker]]);
+    let mut world = World::running(&testing::cluster());
+    world.wipe(&grown.hosts[&name("n5")]);
+    let plan = world.plan(&grown);
+    assert_eq!(plan.steps.iter().map(|step| step.host.clone()).collect::<BTreeSet<_>>(), [Some(name("n5"))].into());
+}
+
+#[test]
+fn control_planes_join_as_learners_with_everything_in_place_and_restart_nothing() {
+    let grown = cluster_of(&[PLANE, PLANE, PLANE]);
+    let mut world = World::running(&cluster_of(&[PLANE]));
+    grown.hosts.values().skip(1).for_each(|host| world.wipe(host));
+    let plan = world.plan(&grown);
+    assert_eq!(hosts_of(&plan, "add-learner"), ["n2", "n3"]);
+    assert!(of_kind(&plan, "found-etcd").is_empty() && restarts(&plan).is_empty());
+    for add in of_kind(&plan, "add-learner") {
+        let kinds = ["install-programs", "load-images", "issue-certificates"];
+        let mut preparations =
+            plan.steps.iter().filter(|step| step.host == add.host && kinds.contains(&step.action.kind()));
+        assert!(preparations.all(|step| depends(&plan, add, step)));
+    }
+}
+
+#[test]
+fn a_wiped_member_never_starts_as_new() {
+    let cluster = testing::cluster();
+    let mut world = World::running(&cluster);
+    world.wipe(&cluster.hosts[&name("n1")]);
+    world
+        .survey
+        .etcd
+        .hosts
+        .values_mut()
+        .filter_map(|local| local.status.as_mut())
+        .for_each(|status| status.leader = Some(MemberId(2)));
+    let plan = world.plan(&cluster);
+    assert!(of_kind(&plan, "found").is_empty() && of_kind(&plan, "found-etcd").is_empty());
+    assert!(depends(&plan, of_kind(&plan, "add-learner")[0], of_kind(&plan, "remove-member")[0]));
+}
+
+#[test]
+fn changed_flags_restart_one_host_at_a_time_and_are_recorded_last() {
+    let mut cluster = testing::cluster();
+    let world = World::running(&cluster);
+    cluster.settings.tuning.api_server.args.insert("audit-log-maxage".into(), "30".into());
+    cluster.settings.tuning.etcd.args.insert("quota-backend-bytes".into(), "8000000000".into());
+    let plan = world.plan(&cluster);
+    let restarts = restarts(&plan);
+    assert_eq!(hosts_of(&plan, "restart-service"), ["n2", "n3", "n1"], "the leader goes last");
+    assert_eq!(restarts.len(), 6);
+    assert!(restarts.windows(2).all(|pair| depends(&plan, pair[1], pair[0])));
+    assert!(of_kind(&plan, "record-settings").iter().all(|record| depends(&plan, record, restarts[5])));
+    assert!(plan.disruptions().is_empty());
+}
+
+#[test]
+fn a_restart_of_the_only_server_is_declared() {
+    let mut cluster = cluster_of(&[&[ControlPlane, Etcd, Worker]]);
+    let world = World::running(&cluster);
+    cluster.settings.tuning.api_server.args.insert("audit-log-maxage".into(), "30".into());
+    assert_eq!(
+        Vec::from_iter(world.plan(&cluster).disruptions()),
+        ["n1 has the only ready API server, so the API stops while it restarts"]
+    );
+}
+
+#[test]
+fn certificates_near_their_end_are_renewed_and_their_readers_restarted() {
+    let cluster = cluster_of(&[&[ControlPlane, Etcd, Worker]]);
+    let mut world = World::running(&cluster);
+    world.contents.now = YEAR - 24 * 3600;
+    let plan = world.plan(&cluster);
+    let restarted: Vec<_> = restarts(&plan).iter().filter_map(|step| step.action.restarts()).collect();
+    assert_eq!(hosts_of(&plan, "issue-certificates"), ["n1"]);
+    assert_eq!(restarted, [StaticPod::ControllerManager.name(), StaticPod::Scheduler.name()]);
+}
+
+#[test]
+fn lost_keys_are_never_made_anew() {
+    let cluster = testing::cluster();
+    let mut world = World::running(&cluster);
+    world.contents.hosts.values_mut().for_each(|host| drop(host.keys.shared.remove("ca.key")));
+    let plan = world.plan(&cluster);
+    assert_eq!((plan.findings[0].code, plan.steps.len()), ("keys-missing", 0));
+}
+
+#[test]
+fn a_removal_drains_and_stops_the_api_server_before_its_member_goes() {
+    let mut cluster = testing::cluster();
+    let world = World::running(&cluster);
+    let leaving = cluster.hosts.remove(&name("n1")).unwrap();
+    let plan = remove(&world.inputs(&cluster), &leaving.name, Some(leaving.addresses.peer_url()));
+    let order = ["drain", "stop-control-plane", "move-leader", "remove-member", "reset", "delete-node"]
+        .map(|kind| of_kind(&plan, kind)[0]);
+    assert!(order.windows(2).all(|pair| depends(&plan, pair[1], pair[0])));
+}
+
+#[test]
+fn the_last_control_plane_is_not_removed() {
+    let mut cluster = cluster_of(&[&[ControlPlane], &[Etcd], &[Worker]]);
+    let world = World::running(&cluster);
+    cluster.hosts.remove(&name("n1"));
+    let plan = remove(&world.inputs(&cluster), &name("n1"), None);
+    assert_eq!((plan.findings[0].code, plan.steps.len()), ("last-control-plane", 0));
+}

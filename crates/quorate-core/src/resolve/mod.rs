@@ -1,0 +1,62 @@
+//! Turns the user's spec and a survey of the hosts into the cluster that is wanted.
+
+mod addresses;
+mod network;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use crate::cluster::{Addresses, Cluster, Host};
+use crate::finding::Finding;
+use crate::names::NodeName;
+use crate::observed::Survey;
+use crate::settings;
+use crate::spec::{Origins, Spec};
+
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    pub cluster: Cluster,
+    /// Why each host has the address that it has.
+    pub reasons: BTreeMap<NodeName, String>,
+    /// A host with an error here is left out of `cluster`.
+    pub findings: Vec<Finding>,
+}
+
+pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
+    let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings));
+    let (mut chosen, findings) = addresses::choose(spec, origins, survey, &settings);
+    let (mut hosts, mut reasons) = (BTreeMap::new(), BTreeMap::new());
+    for listed in &spec.hosts {
+        let name = &listed.name;
+        let choice = if survey.facts.contains_key(name) { chosen.remove(name) } else { remembered(name, survey) };
+        // Nothing is written to a host that does not answer, so another's platform serves for it.
+        let facts = survey.facts.get(name).or_else(|| survey.facts.values().next());
+        let (Some((addresses, reason)), Some(facts)) = (choice, facts) else { continue };
+        let declared = survey.node(name).map(|node| node.declared()).unwrap_or_default();
+        let host = Host {
+            name: name.clone(),
+            roles: listed.roles.clone(),
+            addresses,
+            sources: BTreeSet::new(),
+            platform: facts.platform.clone(),
+            labels: listed.labels.clone().unwrap_or(declared.labels),
+            taints: listed.taints.clone().unwrap_or(declared.taints),
+        };
+        hosts.insert(name.clone(), host);
+        reasons.insert(name.clone(), reason);
+    }
+    Resolved { cluster: Cluster { name: spec.name.clone(), settings, hosts }, reasons, findings }
+}
+
+/// The address under which the cluster knows a host, so that a dead one changes no other host's files.
+pub fn remembered(name: &NodeName, survey: &Survey) -> Option<(Addresses, String)> {
+    let member = survey.etcd.members().iter().find(|member| member.name == name.as_str());
+    let peer = member.and_then(|member| member.peer_urls.first()?.as_str().strip_prefix("https://")?.parse().ok());
+    let advertise = peer.map(|peer: SocketAddr| peer.ip());
+    let address = survey.node(name).and_then(|node| node.address()).or(advertise)?;
+    let advertise = advertise.unwrap_or(address);
+    Some((Addresses { address, advertise, nat: address != advertise }, "as the cluster remembers it".to_owned()))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,158 @@
+//! The way from a spec to a plan, which `check`, `plan` and `apply` share: observe, resolve, check, probe, plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use quorate_core::cluster::{Cluster, Host};
+use quorate_core::finding::Finding;
+use quorate_core::names::{NodeName, Role};
+use quorate_core::needs::Needs;
+use quorate_core::observed::{Contents, Survey};
+use quorate_core::plan::{self, Inputs, Plan};
+use quorate_core::resolve::{Resolved, resolve};
+use quorate_core::spec::{Loaded, Spec};
+use quorate_core::{check, program::ImageArchives};
+
+use crate::artifacts::{self, Store};
+use crate::fleet::Fleet;
+use crate::outcome::{Report, Stop};
+use crate::{observe, probe};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Probes every path.
+    Check,
+    /// Probes the paths of hosts that join.
+    Plan,
+    /// As `Plan`, under the lock.
+    Change,
+}
+
+pub struct Assessment {
+    pub cluster: Cluster,
+    pub reasons: BTreeMap<NodeName, String>,
+    pub survey: Survey,
+    pub store: Store,
+    pub plan: Plan,
+}
+
+/// Connects, locks if things are to change, and takes the first look. Ends the command unless the hosts are the
+/// file's cluster, or blank.
+pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Survey, Stop> {
+    let unreachable = fleet.connect_all().await;
+    if purpose == Purpose::Change {
+        fleet
+            .lock(fleet.live().iter().map(|session| session.name().clone()))
+            .await
+            .map_err(|busy| report.refuse(busy))?;
+    }
+    let survey = observe::settled_survey(fleet, unreachable).await;
+    report.add(check::identity::unreachable(&survey));
+    let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
+    let is_foreign = !mismatches.is_empty();
+    report.add(mismatches);
+    if is_foreign || survey.facts.is_empty() { Err(Stop::Refused) } else { Ok(survey) }
+}
+
+pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Assessment, Stop> {
+    let Loaded { spec, origins } = loaded;
+    report.add(check::offline::spec_findings(loaded));
+    report.gate()?;
+    let survey = look(loaded, fleet, purpose, report).await?;
+    let spec = &with_versions_at_hand(spec, &survey);
+    let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &survey);
+    report.add(findings);
+    report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
+    report.add(check::changes::findings(&cluster, origins, &survey));
+    let can_render = report.gate();
+    report.add(check::identity::unlisted(spec, &survey));
+    report.add(check::hosts::findings(&cluster, origins, &survey));
+    can_render?;
+
+    let in_scope = |host: &&Host| purpose == Purpose::Check || is_joining(host, &survey);
+    let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
+    let ((contents, unread), probed) =
+        tokio::join!(observe::contents(fleet, &cluster, &survey), probe::run(fleet, &cluster, &scope));
+    report.add(unread);
+    report.add(contents_findings(&cluster, &survey, &contents));
+    report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));
+    for (name, sources) in probed.sources {
+        cluster.hosts.entry(name).and_modify(|host| host.sources = sources);
+    }
+
+    let store = Store::new(&spec.artifacts, cluster.settings.versions);
+    let arches = cluster.hosts.values().map(|host| host.platform.arch).collect();
+    let archives = match store.image_archives(&arches) {
+        Ok(archives) => archives,
+        // Someone who only looks after a running cluster need not have its artifacts.
+        Err(_) if scope.iter().all(|name| !is_joining(&cluster.hosts[name], &survey)) && !has_directory(loaded) => {
+            ImageArchives::new()
+        }
+        Err(finding) => return Err(report.refuse(finding)),
+    };
+    let fresh_id = fresh_id()?;
+    let plan = plan::converge(&Inputs {
+        cluster: &cluster,
+        survey: &survey,
+        contents: &contents,
+        archives: &archives,
+        fresh_id: &fresh_id,
+    });
+    report.add(plan.findings.iter().cloned());
+    report.add(store.check(&plan.programs()));
+    report.gate()?;
+    Ok(Assessment { cluster, reasons, survey, store, plan })
+}
+
+/// For a new cluster, an omitted version is the one that the artifacts directory holds.
+pub fn with_versions_at_hand(spec: &Spec, survey: &Survey) -> Spec {
+    let mut spec = spec.clone();
+    if let Some(directory) = spec.artifacts.directory.clone().filter(|_| survey.running().is_none()) {
+        artifacts::versions_in(Path::new(&directory)).fill(&mut spec);
+    }
+    spec
+}
+
+fn has_directory(loaded: &Loaded) -> bool {
+    loaded.spec.artifacts.directory.as_ref().is_some_and(|directory| Path::new(directory).is_dir())
+}
+
+/// Whether the host has yet to take up one of its roles.
+fn is_joining(host: &Host, survey: &Survey) -> bool {
+    let name = &host.name;
+    let Some(facts) = survey.facts.get(name) else { return false };
+    let Some(record) = &facts.record else { return true };
+    let is_voter = || {
+        let data = survey.etcd.hosts.get(name).and_then(|local| local.data);
+        data.is_some_and(|data| survey.etcd.members().iter().any(|member| member.id == data.id && !member.learner))
+    };
+    let manifest = quorate_core::file::StaticPod::ApiServer.manifest_path();
+    (host.has(Role::Etcd) && !is_voter())
+        || (host.has(Role::ControlPlane) && !facts.owns_file(&manifest))
+        || (host.is_node() && !record.owned.services.contains(&quorate_core::file::Service::Kubelet))
+}
+
+fn contents_findings(cluster: &Cluster, survey: &Survey, contents: &Contents) -> Vec<Finding> {
+    let of_host = |host: &Host| {
+        let (facts, seen) = (survey.facts.get(&host.name)?, contents.hosts.get(&host.name)?);
+        Some(check::foreign::findings(cluster, host, &Needs::of(cluster, host), facts, &seen.inspection))
+    };
+    cluster.hosts.values().filter_map(of_host).flatten().chain(check::keys::findings(contents)).collect()
+}
+
+/// An address that nobody reaches may simply be the wrong one, so the finding says where it came from.
+fn with_address_source(mut finding: Finding, loaded: &Loaded, reasons: &BTreeMap<NodeName, String>) -> Finding {
+    let Some(name) = finding.hosts.first().filter(|_| finding.code == "address-unreachable") else { return finding };
+    let is_advertised = loaded.spec.hosts.iter().any(|host| host.name == *name && host.advertise.is_some());
+    let written = is_advertised.then(|| format!("from {}", loaded.origins.describe_host(name, "advertise")));
+    if let Some(source) = written.or_else(|| reasons.get(name).cloned()) {
+        finding.message += &format!(" ({source})");
+    }
+    finding
+}
+
+fn fresh_id() -> Result<String, Stop> {
+    let mut bytes = [0; 8];
+    aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Stop::Failed("this machine gives no random numbers".to_owned()))?;
+    Ok(hex::encode(bytes))
+}

@@ -1,0 +1,133 @@
+//! The command line. Scripts depend on these names.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use quorate_core::names::NodeName;
+
+const EXIT_STATUSES: &str = "\
+Exit status:
+  0  done, perhaps with warnings
+  1  failed while changing things
+  2  bad usage or input
+  3  a check found an error; nothing was changed
+  4  `plan --exit-code` has steps";
+
+/// Builds and runs highly available Kubernetes clusters on your own machines, over SSH.
+#[derive(Parser)]
+#[command(name = "quorate", version, after_help = EXIT_STATUSES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Common options")]
+pub struct Options {
+    /// The cluster file [default: cluster.yaml]. With -i, it is laid over the inventory
+    #[arg(short, long, global = true)]
+    pub file: Option<PathBuf>,
+    /// A kubespray inventory, file or folder, to use in place of the cluster file
+    #[arg(short, long, global = true)]
+    pub inventory: Option<PathBuf>,
+    /// A file that holds the inventory's Vault password
+    #[arg(long, global = true, value_name = "FILE")]
+    pub vault_password_file: Option<PathBuf>,
+    /// An OpenSSH configuration to use in place of ~/.ssh/config
+    #[arg(long, global = true, value_name = "FILE")]
+    pub ssh_config: Option<PathBuf>,
+    /// Make the changes without asking
+    #[arg(short, long, global = true)]
+    pub yes: bool,
+    /// The form of the result on standard output
+    #[arg(short, long, global = true, value_enum, default_value_t = Format::Text)]
+    pub output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Look at hosts and write a cluster file for them
+    Init(Init),
+    /// Print the cluster file that another tool's configuration amounts to
+    #[command(subcommand)]
+    Import(Import),
+    /// Report what would go wrong, changing nothing
+    Check {
+        /// Read files alone, and contact no host
+        #[arg(long)]
+        offline: bool,
+    },
+    /// Show the steps that `apply` would take
+    Plan {
+        /// Exit with 4 if there are steps
+        #[arg(long)]
+        exit_code: bool,
+    },
+    /// Make the hosts what the file says
+    Apply,
+    /// Show the hosts, etcd's members and how many failures the cluster survives
+    Status,
+    /// Print a kubeconfig for the cluster's administrator
+    Kubeconfig,
+    /// Print a component's log, with the API down too
+    Logs {
+        host: NodeName,
+        /// etcd, kubelet, containerd, quorate, or a container of kube-system such as kube-apiserver
+        component: String,
+        /// How many of the last lines to print
+        #[arg(short = 'n', long, default_value_t = 200)]
+        lines: usize,
+    },
+    /// Take a host out of the cluster, alive or dead
+    Remove { host: NodeName },
+    /// Regain etcd's quorum by the least harmful way
+    Recover(Confirm),
+    /// Remove the cluster, with its data, from every host
+    Reset(Confirm),
+    /// Print the cluster file's JSON schema
+    Schema,
+    #[command(hide = true)]
+    Helper,
+    #[command(hide = true)]
+    Daemon,
+}
+
+#[derive(Args)]
+pub struct Init {
+    /// Each as ssh knows it: [USER@]HOST[:PORT]
+    #[arg(required = true, value_name = "HOST")]
+    pub hosts: Vec<String>,
+    /// The cluster's name
+    #[arg(long, default_value = "kubernetes")]
+    pub name: String,
+    /// An artifacts directory to install from, whose versions are then pinned
+    #[arg(long, value_name = "DIR")]
+    pub artifacts: Option<PathBuf>,
+    /// The network that the hosts talk over, if they share several
+    #[arg(long, value_name = "CIDR")]
+    pub nodes: Option<ipnet::IpNet>,
+}
+
+#[derive(Subcommand)]
+pub enum Import {
+    /// From a kubespray inventory, file or folder
+    Kubespray {
+        #[arg(value_name = "INVENTORY")]
+        path: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Confirm {
+    /// Accept that data is lost, by naming the cluster
+    #[arg(long, value_name = "CLUSTER_NAME")]
+    pub confirm: Option<String>,
+}

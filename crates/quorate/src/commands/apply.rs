@@ -1,0 +1,93 @@
+//! `apply`: plan, ask, and run, until nothing is left to plan.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use quorate_core::names::Role;
+use quorate_core::plan::Plan;
+use quorate_core::spec::Plugin;
+
+use super::carry_out::{self, Work};
+use super::{Job, ask, plan};
+use crate::assess::{Assessment, Purpose, assess};
+use crate::display::{self, text};
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::progress::Progress;
+
+/// A resumed founding, then stopped members, then the rest.
+const ROUNDS: usize = 3;
+
+pub async fn run(job: &Job<'_>, report: &mut Report) -> Outcome {
+    let first = assess(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+    converge(job, first, job.options.yes, report).await
+}
+
+pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut Report) -> Outcome {
+    let mut accepted: Option<BTreeSet<String>> = None;
+    let (mut assessment, mut began) = (first, Instant::now());
+    for _ in 0..ROUNDS {
+        let Assessment { plan, cluster, survey, store, .. } = &assessment;
+        if plan.steps.is_empty() {
+            break;
+        }
+        let is_first = accepted.is_none();
+        let disruptions: BTreeSet<String> = plan.disruptions().into_iter().map(str::to_owned).collect();
+        if accepted.as_ref().is_none_or(|accepted| !disruptions.is_subset(accepted)) {
+            // With --yes nobody weighs the steps, and the progress names each one anyway.
+            ask::announce(report, &plan::describe(&assessment, !yes));
+            ask::to_go_on(yes)
+                .await
+                .map_err(|stop| if is_first { stop } else { halfway("the rest was not confirmed") })?;
+            if is_first {
+                began = Instant::now();
+            }
+        }
+        accepted.get_or_insert_default().extend(disruptions);
+
+        let needs = plan.programs();
+        let fetch =
+            async |events| store.fetch(&needs, &Progress { events, step: 0, host: None, kind: "download" }).await;
+        let programs = display::showing(&Plan::default(), fetch).await.map_err(|finding| report.refuse(finding));
+        let programs = programs.map_err(|stop| if is_first { stop } else { halfway("a program is missing") })?;
+        carry_out::run(job, Work { plan, cluster, survey, programs, again: "quorate apply" }, report).await?;
+        if !plan.partial {
+            break;
+        }
+        let next = assess(&job.loaded, &job.fleet, Purpose::Change, report).await;
+        assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
+    }
+    if assessment.plan.partial {
+        return Err(halfway("its members keep stopping; see `quorate status` and `quorate logs HOST etcd`"));
+    }
+    conclude(&assessment, accepted.map(|_| began), report);
+    Ok(Status::Done)
+}
+
+fn halfway(why: &str) -> Stop {
+    Stop::Failed(format!("etcd was started, but {why}.\nOnce that is mended, `quorate apply` finishes the job."))
+}
+
+fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report) {
+    let Assessment { cluster, survey, .. } = assessment;
+    let quorum = plan::final_quorum(assessment);
+    report.set("etcd", quorum);
+    let Some(began) = began else { return report.say(format!("Nothing to do. etcd has {quorum}.")) };
+    let nodes = cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));
+    let (count, planes) =
+        nodes.fold((0, 0), |(all, planes), host| (all + 1, planes + usize::from(host.has(Role::ControlPlane))));
+    let state = if cluster.settings.plugin == Plugin::None {
+        "registered, and Ready once you install a pod network"
+    } else {
+        "Ready"
+    };
+    let (nodes, planes) = (text::counted(count, "node"), text::counted(planes, "control plane"));
+    report.say(format!(
+        "{} is up after {:.0} s: {nodes} {state}, {planes}.",
+        cluster.name,
+        began.elapsed().as_secs_f64()
+    ));
+    report.say(format!("etcd has {quorum}."));
+    if survey.running().is_none() {
+        report.say("To reach it: quorate kubeconfig > admin.conf");
+    }
+}

@@ -1,0 +1,59 @@
+//! Getting the operator's consent.
+
+use std::io::IsTerminal;
+
+use crate::cli::Confirm;
+use crate::display::{note, printable, text};
+use crate::outcome::{Report, Stop};
+
+/// Shows the findings so far and `what`, ahead of the result.
+pub fn announce(report: &mut Report, what: &str) {
+    note(&printable(&(text::findings(&report.findings[report.shown..]) + what)));
+    report.shown = report.findings.len();
+}
+
+pub async fn to_go_on(yes: bool) -> Result<(), Stop> {
+    if yes {
+        return Ok(());
+    }
+    let answer = answer("Go on? [y/N] ", "pass --yes to make these changes").await?;
+    if matches!(answer.to_lowercase().as_str(), "y" | "yes") { Ok(()) } else { Err(declined()) }
+}
+
+/// A name that was given must be right, whether or not it turns out to be needed.
+pub fn check_name(confirm: &Confirm, cluster: &str) -> Result<(), Stop> {
+    match confirm.confirm.as_deref().filter(|name| *name != cluster) {
+        Some(name) => {
+            Err(Stop::Input(format!("--confirm names {name:?}, but this cluster is {cluster}. Nothing was changed.")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// `--yes` is not enough for this.
+pub async fn to_lose_data(confirm: &Confirm, cluster: &str) -> Result<(), Stop> {
+    check_name(confirm, cluster)?;
+    if confirm.confirm.is_some() {
+        return Ok(());
+    }
+    let otherwise = format!("this can lose data, so it needs --confirm {cluster}");
+    let answer = answer(&format!("To go on, type the cluster's name ({cluster}): "), &otherwise).await?;
+    if answer == cluster { Ok(()) } else { Err(declined()) }
+}
+
+fn declined() -> Stop {
+    Stop::input("not confirmed. Nothing was changed.")
+}
+
+async fn answer(question: &str, otherwise: &str) -> Result<String, Stop> {
+    if !std::io::stdin().is_terminal() {
+        return Err(Stop::Input(format!("{otherwise}. Nothing was changed.")));
+    }
+    note(question);
+    // On another thread, so that the sessions' heartbeats keep the locks meanwhile.
+    let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next());
+    tokio::select! {
+        line = line => Ok(line.ok().flatten().and_then(Result::ok).unwrap_or_default().trim().to_owned()),
+        Ok(()) = tokio::signal::ctrl_c() => Err(declined()),
+    }
+}

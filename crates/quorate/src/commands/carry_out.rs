@@ -1,0 +1,118 @@
+//! Runs a plan for a command: progress, Ctrl-C, and an account of what failed.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use quorate_core::cluster::Cluster;
+use quorate_core::names::{Arch, NodeName, Role};
+use quorate_core::observed::Survey;
+use quorate_core::plan::Plan;
+use quorate_core::program::Program;
+use serde_json::{Value, json};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::Job;
+use crate::api::Api;
+use crate::display::{self, note};
+use crate::execute::{self, Context, Ending};
+use crate::outcome::{Report, Status, Stop};
+
+pub struct Work<'a> {
+    pub plan: &'a Plan,
+    pub cluster: &'a Cluster,
+    pub survey: &'a Survey,
+    pub programs: BTreeMap<(Arch, Program), PathBuf>,
+    /// The command that finishes the job after a failure.
+    pub again: &'a str,
+}
+
+/// From the first call on, a signal cancels the token instead of ending the program; a second one ends it.
+pub fn interruption() -> CancellationToken {
+    static TOKEN: OnceLock<CancellationToken> = OnceLock::new();
+    let listen = || {
+        let token = CancellationToken::new();
+        for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+            let (Ok(mut signals), token) = (signal(kind), token.clone()) else { continue };
+            tokio::spawn(async move {
+                while signals.recv().await.is_some() {
+                    if token.is_cancelled() && kind == SignalKind::interrupt() {
+                        note("\nStopped at once. The same command finishes or undoes what was under way.\n");
+                        std::process::exit(Status::Failed as i32);
+                    }
+                    note("\nStopping, and undoing any join that is under way. Ctrl-C again stops at once.\n");
+                    token.cancel();
+                }
+            });
+        }
+        token
+    };
+    TOKEN.get_or_init(listen).clone()
+}
+
+pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(), Stop> {
+    let Work { plan, cluster, survey, programs, again } = work;
+    let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
+    servers.sort_by_key(|name| !survey.ready_api_servers().any(|ready| ready == name));
+    let context = Context {
+        fleet: &job.fleet,
+        cluster,
+        api: Api::new(&job.fleet, servers),
+        programs,
+        artifacts_directory: job.loaded.spec.artifacts.directory.as_ref().map(PathBuf::from),
+        cancel: interruption(),
+    };
+    let endings = display::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
+    record(plan, &endings, report);
+    if endings.iter().all(|ending| *ending == Ending::Done) {
+        return Ok(());
+    }
+
+    let mut failures: Vec<String> = Vec::new();
+    for (step, ending) in plan.steps.iter().zip(&endings) {
+        let Ending::Failed(why) = ending else { continue };
+        // One cause, such as a lost host, fails several steps in the same words.
+        if !failures.iter().any(|failure| failure.ends_with(why)) {
+            let host = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+            failures.push(format!("{} failed{host}: {why}", step.action.kind()));
+        }
+    }
+    if failures.is_empty() {
+        failures.push("interrupted".to_owned());
+    }
+    let done = endings.iter().filter(|ending| **ending == Ending::Done).count();
+    let state = state_and_next(job, survey, again).await;
+    Err(Stop::Failed(format!("{}\n{done} of {} steps are done. {state}", failures.join("\n"), endings.len())))
+}
+
+/// Appends the steps, with their endings, to those of any earlier plan of this command.
+fn record(plan: &Plan, endings: &[Ending], report: &mut Report) {
+    let Some(Value::Array(steps)) = report.fields.get_mut("steps") else { return };
+    let offset = steps.len();
+    for (step, ending) in plan.steps.iter().zip(endings) {
+        let mut step = step.clone();
+        step.id += offset;
+        for earlier in [&mut step.needs, &mut step.after] {
+            *earlier = earlier.iter().map(|id| id + offset).collect();
+        }
+        let (mut entry, ending) = (json!(step), json!(ending));
+        for (field, value) in ending.as_object().into_iter().flatten() {
+            entry[field] = value.clone();
+        }
+        steps.push(entry);
+    }
+}
+
+async fn state_and_next(job: &Job<'_>, before: &Survey, again: &str) -> String {
+    let view = crate::etcd::observe(&job.fleet, job.fleet.live().iter().map(|session| session.name().clone())).await;
+    let is_down_on_purpose = again.starts_with("quorate reset");
+    match (view.has_quorum(), before.etcd.has_quorum() && !is_down_on_purpose) {
+        (true, _) => format!(
+            "The cluster is writable: etcd has {}.\nOnce the cause is mended, `{again}` finishes the job.",
+            view.quorum()
+        ),
+        (false, true) => "etcd has no quorum, so the cluster is not writable.\nRun `quorate recover`.".to_owned(),
+        (false, false) => format!("No cluster is serving.\nOnce the cause is mended, `{again}` finishes the job."),
+    }
+}

@@ -1,0 +1,168 @@
+//! `init HOST...`: a first cluster file, from a look at the hosts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+
+use quorate_core::check::{self, hosts::kernel_release};
+use quorate_core::names::{NodeName, Role};
+use quorate_core::observed::Survey;
+use quorate_core::resolve::resolve;
+use quorate_core::spec::{self, API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec, Ssh};
+
+use crate::cli::{Init, Options};
+use crate::display::text;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::{assess, observe, source};
+
+pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome {
+    let path = source::file_path(options);
+    if path.exists() {
+        return Err(Stop::Input(format!(
+            "{} exists already; move it away, or name another file with -f",
+            path.display()
+        )));
+    }
+    let mut spec = first_spec(init)?;
+    let fleet = source::fleet(options, &spec)?;
+    let mut survey = observe::survey(&fleet, fleet.connect_all().await).await;
+    fleet.close().await;
+    report.add(survey.unreachable.values().cloned());
+    report.gate()?;
+    take_own_names(&mut spec, &mut survey);
+    if let Some(running) = survey.running() {
+        spec.name.clone_from(&running.cluster.name);
+    } else if survey.facts.values().any(|facts| kernel_release(&facts.kernel).is_some_and(|release| release < (5, 13)))
+    {
+        spec.network.kube_proxy = Some(KubeProxy::Iptables);
+    }
+
+    let mut spec = assess::with_versions_at_hand(&spec, &survey);
+    let origins = Origins::default();
+    report.add(check::identity::findings(&spec, &origins, &survey));
+    let resolved = resolve(&spec, &origins, &survey);
+    report.add(resolved.findings);
+    pin(&mut spec, &resolved.cluster);
+    let loaded = Loaded { spec, origins };
+    report.add(check::offline::findings(&loaded));
+    report.gate()?;
+
+    let written = std::fs::File::create_new(path)
+        .and_then(|mut file| file.write_all(spec::to_yaml(&loaded.spec, true).as_bytes()));
+    written.map_err(|error| Stop::Input(format!("cannot write {}: {error}", path.display())))?;
+    report.text = text::addresses(&resolved.cluster, &resolved.reasons);
+    report.say(format!("\nWrote {}. Look it over, then run `quorate apply`.", path.display()));
+    report.set("file", path);
+    report.set("cluster", spec::to_json(&loaded.spec));
+    Ok(Status::Done)
+}
+
+fn first_spec(init: &Init) -> Result<Spec, Stop> {
+    let mut spec = Spec { api_version: API_VERSION.to_owned(), name: init.name.clone(), ..Spec::default() };
+    spec.network.nodes = init.nodes.map(|nodes| nodes.trunc());
+    if let Some(directory) = &init.artifacts {
+        let directory = directory
+            .canonicalize()
+            .map_err(|error| Stop::Input(format!("cannot read {}: {error}", directory.display())))?;
+        spec.artifacts.directory = Some(directory.display().to_string());
+    }
+    for (index, target) in init.hosts.iter().enumerate() {
+        let ssh = parse_target(target)?;
+        let spelled = ssh.host.as_deref().and_then(|host| host.parse::<NodeName>().ok());
+        let name = spelled.filter(|name| spec.hosts.iter().all(|other| other.name != *name));
+        let name = name.map_or_else(|| format!("host-{}", index + 1).parse().map_err(Stop::input), Ok)?;
+        let roles = roles(index, init.hosts.len());
+        spec.hosts.push(HostSpec { name, roles, ssh, address: None, advertise: None, labels: None, taints: None });
+    }
+    Ok(spec)
+}
+
+fn parse_target(target: &str) -> Result<Ssh, Stop> {
+    let bad = || Stop::Input(format!("{target:?} is not a host: write [USER@]HOST[:PORT]"));
+    let (user, rest) = target.rsplit_once('@').map_or((None, target), |(user, rest)| (Some(user), rest));
+    let (host, port) = match rest.split_once(':') {
+        Some((host, port)) if !port.contains(':') => (host, Some(port.parse().map_err(|_| bad())?)),
+        _ => (rest, None),
+    };
+    let is_word = |text: &str| {
+        !text.is_empty() && !text.starts_with('-') && !text.contains(|c: char| c.is_whitespace() || c.is_control())
+    };
+    if !is_word(host) || !user.is_none_or(is_word) {
+        return Err(bad());
+    }
+    Ok(Ssh { host: Some(host.to_owned()), user: user.map(str::to_owned), port, ..Ssh::default() })
+}
+
+/// Three control planes where there are hosts for them, never two; they run workloads while workers are few.
+fn roles(index: usize, hosts: usize) -> BTreeSet<Role> {
+    let control_planes = if hosts >= 3 { 3 } else { 1 };
+    match (index < control_planes, hosts >= 5) {
+        (false, _) => [Role::Worker].into(),
+        (true, true) => [Role::ControlPlane, Role::Etcd].into(),
+        (true, false) => [Role::ControlPlane, Role::Etcd, Role::Worker].into(),
+    }
+}
+
+/// Names each host as its record does, else as it names itself, unless another does so too.
+fn take_own_names(spec: &mut Spec, survey: &mut Survey) {
+    let own_name = |name: &NodeName| {
+        let facts = survey.facts.get(name)?;
+        let short = || facts.hostname.split('.').next().filter(|short| *short != "localhost")?.parse().ok();
+        facts.record.as_ref().map(|record| record.claim.name.clone()).or_else(short)
+    };
+    let own: Vec<Option<NodeName>> = spec.hosts.iter().map(|host| own_name(&host.name)).collect();
+    let listed: Vec<NodeName> = spec.hosts.iter().map(|host| host.name.clone()).collect();
+    let mut renamed = BTreeMap::new();
+    for (index, host) in spec.hosts.iter_mut().enumerate() {
+        let is_unique = |name: &&NodeName| {
+            (0..listed.len())
+                .all(|other| other == index || (own[other].as_ref() != Some(name) && listed[other] != **name))
+        };
+        let facts = survey.facts.remove(&host.name);
+        host.name = own[index].as_ref().filter(is_unique).unwrap_or(&listed[index]).clone();
+        if let Some(record) = facts.as_ref().and_then(|facts| facts.record.as_ref()) {
+            host.roles.clone_from(&record.claim.roles);
+        }
+        renamed.extend(facts.map(|facts| (host.name.clone(), facts)));
+    }
+    survey.facts = renamed;
+}
+
+/// Writes out what was resolved, so that the file says what will be built.
+fn pin(spec: &mut Spec, cluster: &quorate_core::cluster::Cluster) {
+    let (settings, versions) = (&cluster.settings, cluster.settings.versions);
+    (spec.kubernetes.version, spec.etcd.version, spec.dns.version) =
+        (Some(versions.kubernetes), Some(versions.etcd), Some(versions.dns));
+    (spec.containerd.version, spec.runc.version, spec.cni.version) =
+        (Some(versions.containerd), Some(versions.runc), Some(versions.cni));
+    (spec.network.pods, spec.network.services) = (Some(settings.pods), Some(settings.services));
+    (spec.network.plugin, spec.network.kube_proxy) = (Some(settings.plugin), Some(settings.kube_proxy));
+    for host in &mut spec.hosts {
+        let Some(own) = cluster.hosts.get(&host.name).map(|resolved| resolved.addresses) else { continue };
+        (host.address, host.advertise) =
+            (Some(own.address), Some(own.advertise).filter(|advertise| *advertise != own.address));
+        host.ssh.host.take_if(|target| *target == own.address.to_string());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn targets_are_read_as_ssh_users_write_them() {
+        let ssh = parse_target("ops@node1:2222").unwrap();
+        assert_eq!((ssh.user.as_deref(), ssh.host.as_deref(), ssh.port), (Some("ops"), Some("node1"), Some(2222)));
+        for bad in ["", "@a", "a:port", "a:70000", "-oProxyCommand=x", "a b"] {
+            assert!(parse_target(bad).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn no_number_of_hosts_gets_an_even_number_of_voters_or_no_worker() {
+        for hosts in 1..10 {
+            let count = |role| (0..hosts).filter(|&index| roles(index, hosts).contains(&role)).count();
+            assert_eq!(count(Role::Etcd), if hosts < 3 { 1 } else { 3 });
+            assert!(count(Role::Worker) > 0);
+        }
+    }
+}

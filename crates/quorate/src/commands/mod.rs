@@ -1,0 +1,117 @@
+//! One file a command. Results go to standard output, and all else to standard error.
+
+mod apply;
+mod ask;
+mod carry_out;
+mod init;
+mod plan;
+mod read;
+mod recover;
+mod remove;
+mod reset;
+mod status;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use quorate_core::spec::Loaded;
+use serde_json::json;
+
+use crate::cli::{Cli, Command, Format, Options};
+use crate::display::{self, printable, text};
+use crate::fleet::Fleet;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::source;
+
+/// A command's view of one cluster.
+struct Job<'a> {
+    options: &'a Options,
+    loaded: Loaded,
+    fleet: Fleet,
+}
+
+pub async fn run(cli: Cli) -> ExitCode {
+    let served = match cli.command {
+        Command::Helper => quorate_node::helper::serve().await,
+        Command::Daemon => quorate_node::daemon::run().await,
+        command => {
+            let mut report = Report::default();
+            let findings_are_result = matches!(command, Command::Check { .. } | Command::Plan { .. });
+            let outcome = dispatch(command, &cli.options, &mut report).await;
+            return ExitCode::from(conclude(outcome, report, cli.options.output, findings_are_result) as u8);
+        }
+    };
+    served.map_or_else(
+        |error| {
+            display::note(&format!("error: {error:#}\n"));
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+async fn dispatch(command: Command, options: &Options, report: &mut Report) -> Outcome {
+    if matches!(
+        command,
+        Command::Plan { .. } | Command::Apply | Command::Remove { .. } | Command::Reset(_) | Command::Recover(_)
+    ) {
+        report.set("steps", json!([]));
+    }
+    let loaded = match &command {
+        Command::Schema => return read::schema(report),
+        Command::Init(init) => return init::run(init, options, report).await,
+        _ => source::load(options, report)?,
+    };
+    let job = Job { options, fleet: source::fleet(options, &loaded.spec)?, loaded };
+    let outcome = match command {
+        Command::Check { offline: true } => plan::check_offline(&job, report),
+        Command::Check { offline: false } => plan::check(&job, report).await,
+        Command::Plan { exit_code } => plan::plan(&job, exit_code, report).await,
+        Command::Apply => apply::run(&job, report).await,
+        Command::Status => status::run(&job, report).await,
+        Command::Kubeconfig => read::kubeconfig(&job, report).await,
+        Command::Logs { host, component, lines } => read::logs(&job, &host, &component, lines, report).await,
+        Command::Remove { host } => remove::run(&job, &host, report).await,
+        Command::Recover(confirm) => recover::run(&job, &confirm, report).await,
+        Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
+        Command::Schema | Command::Init(_) | Command::Import(_) | Command::Helper | Command::Daemon => {
+            Err(Stop::input("this command takes no cluster"))
+        }
+    };
+    job.fleet.close().await;
+    outcome
+}
+
+fn conclude(outcome: Outcome, mut report: Report, format: Format, findings_are_result: bool) -> Status {
+    let (status, error) = match outcome {
+        Ok(status) => (status, None),
+        Err(Stop::Input(message)) => (Status::BadInput, Some(message)),
+        Err(Stop::Failed(message)) => (Status::Failed, Some(message)),
+        Err(Stop::Refused) => (Status::Refused, None),
+    };
+    let mut findings = text::findings(&report.findings[report.shown..]);
+    if status == Status::Refused {
+        findings += "Nothing was changed.\n";
+    }
+    let result = match format {
+        Format::Text if findings_are_result => std::mem::take(&mut findings) + &report.text,
+        Format::Text => report.text,
+        Format::Json => {
+            report.fields.insert("findings".to_owned(), json!(report.findings));
+            report.fields.extend(error.iter().map(|error| ("error".to_owned(), json!(error))));
+            format!("{:#}\n", report.document.unwrap_or(report.fields.into()))
+        }
+    };
+    display::note(&printable(&findings));
+    let written = std::io::stdout().write_all(printable(&result).as_bytes()).and_then(|()| std::io::stdout().flush());
+    if let Some(error) = error {
+        display::note(&format!("error: {}\n", printable(error.trim_end())));
+    }
+    match written {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe && status == Status::Done => {
+            display::note(&format!("error: cannot write the result: {error}\n"));
+            Status::Failed
+        }
+        _ => status,
+    }
+}

@@ -1,0 +1,65 @@
+//! `check` and `plan`, which change nothing.
+
+use quorate_core::check;
+use quorate_core::etcd::Quorum;
+use serde_json::json;
+
+use super::Job;
+use crate::assess::{Assessment, Purpose, assess};
+use crate::display::text;
+use crate::outcome::{Outcome, Report, Status};
+
+pub fn check_offline(job: &Job<'_>, report: &mut Report) -> Outcome {
+    report.add(check::offline::findings(&job.loaded));
+    report.gate()?;
+    report.say("No errors in the files.");
+    Ok(Status::Done)
+}
+
+pub async fn check(job: &Job<'_>, report: &mut Report) -> Outcome {
+    let assessment = assess(&job.loaded, &job.fleet, Purpose::Check, report).await?;
+    set_hosts(&assessment, report);
+    report.text += &text::addresses(&assessment.cluster, &assessment.reasons);
+    report.say("No errors.");
+    Ok(Status::Done)
+}
+
+pub async fn plan(job: &Job<'_>, exit_code: bool, report: &mut Report) -> Outcome {
+    let assessment = assess(&job.loaded, &job.fleet, Purpose::Plan, report).await?;
+    set_hosts(&assessment, report);
+    report.set("steps", &assessment.plan.steps);
+    report.set("partial", assessment.plan.partial);
+    report.set("etcd", final_quorum(&assessment));
+    report.text += &describe(&assessment, true);
+    Ok(if exit_code && !assessment.plan.steps.is_empty() { Status::HasSteps } else { Status::Done })
+}
+
+fn set_hosts(assessment: &Assessment, report: &mut Report) {
+    let hosts = assessment.cluster.hosts.values().map(|host| {
+        let (own, why) = (host.addresses, assessment.reasons.get(&host.name));
+        json!({"name": host.name, "roles": host.roles, "address": own.address, "advertise": own.advertise, "nat": own.nat, "why": why})
+    });
+    report.set("hosts", Vec::from_iter(hosts));
+}
+
+/// etcd as it will be once the plan has run.
+pub fn final_quorum(assessment: &Assessment) -> Quorum {
+    let planned = assessment.plan.steps.iter().rev().find_map(|step| step.quorum);
+    planned.unwrap_or_else(|| assessment.survey.etcd.quorum())
+}
+
+pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
+    let Assessment { cluster, reasons, survey, plan, .. } = assessment;
+    let mut text = text::addresses(cluster, reasons) + "\n";
+    if with_steps && !plan.steps.is_empty() {
+        text += &(text::steps(plan) + "\n");
+    }
+    let (now, then) = (survey.etcd.quorum(), final_quorum(assessment));
+    if now.voters > 0 {
+        text += &format!("etcd has {now}.\n");
+    }
+    if then != now {
+        text += &format!("etcd will have {then}.\n");
+    }
+    text + &text::summary(plan)
+}

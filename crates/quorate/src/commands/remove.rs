@@ -1,0 +1,121 @@
+//! `remove HOST`: take one host out, alive or dead, listed or not.
+
+use quorate_core::cluster::Cluster;
+use quorate_core::finding::Finding;
+use quorate_core::names::{NodeName, Role};
+use quorate_core::observed::Survey;
+use quorate_core::plan::{self, Inputs};
+use quorate_core::resolve::{remembered, resolve};
+use quorate_core::spec::{HostSpec, Loaded, Spec, Ssh};
+
+use super::carry_out::{self, Work};
+use super::{Job, ask};
+use crate::assess::{Purpose, look};
+use crate::display::text;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::{observe, source};
+
+pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome {
+    if job.loaded.spec.hosts.iter().any(|host| host.name == *name) {
+        return take_out(job, name, true, report).await;
+    }
+    let mut loaded = job.loaded.clone();
+    let ssh = login_of_unlisted(job, name).await?;
+    let unlisted = HostSpec {
+        name: name.clone(),
+        roles: [Role::Worker].into(),
+        ssh,
+        address: None,
+        advertise: None,
+        labels: None,
+        taints: None,
+    };
+    loaded.spec.hosts.push(unlisted);
+    let job = Job { options: job.options, fleet: source::fleet(job.options, &loaded.spec)?, loaded };
+    let outcome = take_out(&job, name, false, report).await;
+    job.fleet.close().await;
+    outcome
+}
+
+/// By its name if SSH knows that, else at the address that the cluster remembers.
+async fn login_of_unlisted(job: &Job<'_>, name: &NodeName) -> Result<Ssh, Stop> {
+    let spec = &job.loaded.spec;
+    let by_name = Ssh { host: Some(name.to_string()), ..spec.ssh.clone() };
+    let connector = source::connector(job.options, spec)?;
+    let survey = async { observe::survey(&job.fleet, job.fleet.connect_all().await).await };
+    let (survey, session) = tokio::join!(survey, connector.connect(name, &by_name));
+    let address = remembered(name, &survey).filter(|_| session.is_err()).map(|(own, _)| own.advertise.to_string());
+    Ok(Ssh { host: address.or(by_name.host), ..Ssh::default() })
+}
+
+async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut Report) -> Outcome {
+    let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+    // Whatever keeps us off the host itself, the cluster can still be rid of it.
+    for finding in report
+        .findings
+        .iter_mut()
+        .filter(|finding| survey.unreachable.get(name).is_some_and(|own| own.message == finding.message))
+    {
+        finding.severity = quorate_core::finding::Severity::Warning;
+    }
+    report.gate()?;
+    let Some(cluster) = running_without(&job.loaded, &survey, name) else {
+        return Err(report.refuse(Finding::error(
+            "no-cluster",
+            "no host that answers belongs to a cluster",
+            "check the file and the hosts",
+        )));
+    };
+    let (contents, unread) = observe::contents(&job.fleet, &cluster, &survey).await;
+    report.add(unread);
+    let peer_url = resolve(&job.loaded.spec, &job.loaded.origins, &survey)
+        .cluster
+        .hosts
+        .get(name)
+        .map(|host| host.addresses.peer_url());
+    let inputs = Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &[].into(), fresh_id: "" };
+    let plan = plan::remove(&inputs, name, peer_url);
+    report.add(plan.findings.iter().cloned());
+    report.gate()?;
+    if plan.steps.is_empty() {
+        report.say(format!("Nothing to do: {name} is not part of the cluster."));
+        return Ok(Status::Done);
+    }
+
+    ask::announce(report, &format!("{}\n{}", text::steps(&plan), text::summary(&plan)));
+    ask::to_go_on(job.options.yes).await?;
+    let again = format!("quorate remove {name}");
+    carry_out::run(
+        job,
+        Work { plan: &plan, cluster: &cluster, survey: &survey, programs: [].into(), again: &again },
+        report,
+    )
+    .await?;
+    let quorum = plan.steps.iter().rev().find_map(|step| step.quorum).unwrap_or_else(|| survey.etcd.quorum());
+    report.set("etcd", quorum);
+    report.say(format!("{name} is out of the cluster. etcd has {quorum}."));
+    if survey.unreachable.contains_key(name) {
+        report.say(format!(
+            "It was not reached, so it keeps its keys and data. If it comes back, run `{again}` again to clean it."
+        ));
+    }
+    if is_listed {
+        report.say("Take it out of the file too, or the next `quorate apply` joins it again.");
+    }
+    Ok(Status::Done)
+}
+
+/// The cluster as it runs, so that nothing else that the file asks for rides along with a removal.
+fn running_without(loaded: &Loaded, survey: &Survey, name: &NodeName) -> Option<Cluster> {
+    survey.running()?;
+    let as_recorded = |host: &HostSpec| {
+        let roles = match survey.record(&host.name) {
+            Some(record) => record.claim.roles.clone(),
+            None if survey.unreachable.contains_key(&host.name) => host.roles.clone(),
+            None => return None,
+        };
+        Some(HostSpec { roles, address: None, advertise: None, ..host.clone() })
+    };
+    let hosts = loaded.spec.hosts.iter().filter(|host| host.name != *name).filter_map(as_recorded).collect();
+    Some(resolve(&Spec { name: loaded.spec.name.clone(), hosts, ..Spec::default() }, &loaded.origins, survey).cluster)
+}

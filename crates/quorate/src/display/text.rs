@@ -1,0 +1,84 @@
+//! Findings, plans and tables as text that reads well without colour.
+
+use std::collections::BTreeMap;
+
+use quorate_core::cluster::Cluster;
+use quorate_core::finding::Finding;
+use quorate_core::names::NodeName;
+use quorate_core::plan::{Plan, Step};
+
+pub fn findings(findings: &[Finding]) -> String {
+    let mut sorted: Vec<&Finding> = findings.iter().collect();
+    // Errors come last, where the eye lands.
+    sorted.sort_by_key(|finding| finding.is_error());
+    let one = |finding: &Finding| {
+        let severity = if finding.is_error() { "error" } else { "warning" };
+        let details: String = finding.details.iter().map(|line| format!("  {line}\n")).collect();
+        format!("{severity}[{}]: {}\n{details}  fix: {}\n", finding.code, finding.message, finding.fix)
+    };
+    sorted.into_iter().map(one).collect()
+}
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// Each host's address, and why it has that one.
+pub fn addresses(cluster: &Cluster, reasons: &BTreeMap<NodeName, String>) -> String {
+    let rows = cluster.hosts.values().map(|host| {
+        let own = host.addresses;
+        let address = match (own.address == own.advertise, own.nat) {
+            (true, _) => own.address.to_string(),
+            (false, false) => format!("{}, dialled as {}", own.address, own.advertise),
+            (false, true) => format!("{}, dialled as {} (NAT)", own.address, own.advertise),
+        };
+        [host.name.to_string(), joined(&host.roles), address, reasons.get(&host.name).cloned().unwrap_or_default()]
+    });
+    table(["HOST", "ROLES", "ADDRESS", "WHY"], rows)
+}
+
+pub fn steps(plan: &Plan) -> String {
+    let width = plan.steps.iter().filter_map(|step| Some(step.host.as_ref()?.as_str().len())).max().unwrap_or(1);
+    let one = |step: &Step| {
+        let host = step.host.as_ref().map_or("-", NodeName::as_str);
+        let mut text = format!("{:>4}  {host:width$}  {}\n", step.id, step.action.summary());
+        let mut under = |line: &str| text += &format!("{:indent$}{line}\n", "", indent = width + 10);
+        for change in step.action.files() {
+            under(&format!("{} {}", if change.before.is_some() { "change" } else { "create" }, change.after.path));
+            if change.before.is_some() {
+                change.diff().lines().for_each(|line| under(&format!("  {line}")));
+            }
+        }
+        step.quorum.iter().for_each(|quorum| under(&format!("etcd: {quorum}")));
+        text
+    };
+    plan.steps.iter().map(one).collect()
+}
+
+/// How many steps there are, and all that users will notice.
+pub fn summary(plan: &Plan) -> String {
+    let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some()).count();
+    let mut text = match plan.steps.len() {
+        0 => "Nothing to do.\n".to_owned(),
+        steps => format!("{}, {}.\n", counted(steps, "step"), counted(restarts, "restart")),
+    };
+    if plan.partial {
+        text += "The rest is planned once etcd runs.\n";
+    }
+    plan.disruptions().into_iter().fold(text, |text, disruption| format!("{text}Disruption: {disruption}\n"))
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,69 @@
+//! Steps that put files, programs and images on a host.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use quorate_core::file::{File, Service};
+use quorate_core::names::Arch;
+use quorate_core::plan::FileChange;
+use quorate_core::program::{ImageArchive, Program};
+use quorate_core::rpc::host::{Destination, PrepareKernel, PullImage, WriteFiles};
+
+use super::Task;
+
+pub async fn write(task: &Task<'_>, changes: &[FileChange], stale: Option<Service>) -> Result<()> {
+    put(task, changes.iter().map(|change| change.after.clone()).collect(), stale).await
+}
+
+/// Puts back what `changes` replaced.
+pub async fn revert(task: &Task<'_>, changes: &[FileChange], stale: Option<Service>) -> Result<()> {
+    put(task, changes.iter().filter_map(|change| change.before.clone()).collect(), stale).await
+}
+
+async fn put(task: &Task<'_>, files: Vec<File>, stale: Option<Service>) -> Result<()> {
+    if !files.is_empty() {
+        task.session()?.call(WriteFiles { files, stale }).await?;
+    }
+    Ok(())
+}
+
+/// The running kernel first: the files, once there, say that this step is done.
+pub async fn prepare_kernel(task: &Task<'_>, changes: &[FileChange], kernel: &PrepareKernel) -> Result<()> {
+    task.session()?.call(kernel.clone()).await?;
+    write(task, changes, None).await
+}
+
+pub async fn install(task: &Task<'_>, arch: Arch, programs: &BTreeSet<Program>) -> Result<()> {
+    for &program in programs {
+        let local =
+            task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
+        upload(task, local, program.file_name(), Destination::Program { path: program.host_path() }).await?;
+    }
+    Ok(())
+}
+
+pub async fn load_images(task: &Task<'_>, arch: Arch, archives: &[ImageArchive], pulls: &[String]) -> Result<()> {
+    for archive in archives {
+        let directory = task.context.artifacts_directory.as_ref().context("there is no artifacts directory")?;
+        let local = directory.join(arch.to_string()).join("images").join(&archive.file_name);
+        upload(task, &local, &archive.file_name, Destination::Image { references: archive.references.clone() }).await?;
+    }
+    for reference in pulls {
+        task.progress.wait(format!("pulling {reference}"));
+        let pulled = task.session()?.call(PullImage { reference: reference.clone() }).await;
+        pulled.with_context(|| {
+            format!(
+                "cannot pull {reference}; let the host reach the registry, or put the image in the artifacts directory"
+            )
+        })?;
+    }
+    Ok(())
+}
+
+async fn upload(task: &Task<'_>, local: &Path, name: &str, to: Destination) -> Result<()> {
+    let show = |sent: u64, total: u64| {
+        task.progress.wait(format!("sending {name}, {} of {} MB", sent / 1_000_000, total / 1_000_000))
+    };
+    task.session()?.upload(local, to, show).await.with_context(|| format!("cannot send {}", local.display()))
+}

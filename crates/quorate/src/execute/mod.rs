@@ -1,0 +1,204 @@
+//! Runs a plan: each step as soon as those before it allow. It decides nothing that the planner could.
+
+mod drain;
+mod etcd;
+mod files;
+mod keys;
+mod nodes;
+mod patience;
+mod pods;
+mod services;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context as _, Result, anyhow};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use quorate_core::cluster::Cluster;
+use quorate_core::membership::Change;
+use quorate_core::names::{Arch, NodeName};
+use quorate_core::plan::{Action, Plan, Step};
+use quorate_core::program::Program;
+use quorate_core::rpc::host::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
+use quorate_core::rpc::pki::Found;
+use serde::Serialize;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::CancellationToken;
+
+use crate::api::Api;
+use crate::fleet::Fleet;
+use crate::progress::{Event, Progress, Verb};
+use crate::ssh::Session;
+
+/// What steps work with.
+pub struct Context<'a> {
+    pub fleet: &'a Fleet,
+    pub cluster: &'a Cluster,
+    pub api: Api,
+    pub programs: BTreeMap<(Arch, Program), PathBuf>,
+    pub artifacts_directory: Option<PathBuf>,
+    pub cancel: CancellationToken,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase", tag = "status", content = "error")]
+pub enum Ending {
+    Done,
+    Failed(String),
+    /// A step that it needs did not succeed, or the run was interrupted first.
+    Skipped,
+    Interrupted,
+}
+
+/// One step at work.
+struct Task<'a> {
+    context: &'a Context<'a>,
+    host: Option<&'a NodeName>,
+    progress: Progress,
+}
+
+impl Task<'_> {
+    fn host(&self) -> Result<&NodeName> {
+        self.host.context("the step names no host")
+    }
+
+    fn session(&self) -> Result<Session> {
+        Ok(self.context.fleet.get(self.host()?)?)
+    }
+}
+
+/// Gives each step's ending. A failure stops only the steps that need that one.
+pub async fn run(plan: &Plan, context: &Context<'_>, events: &UnboundedSender<Event>) -> Vec<Ending> {
+    schedule(&plan.steps, |step| attempt(step, context, events)).await
+}
+
+async fn schedule<'a, F: Future<Output = Ending>>(steps: &'a [Step], attempt: impl Fn(&'a Step) -> F) -> Vec<Ending> {
+    let mut endings = vec![Ending::Skipped; steps.len()];
+    let mut waiting_for = vec![0; steps.len()];
+    let mut followers = vec![Vec::new(); steps.len()];
+    for step in steps {
+        for &earlier in step.needs.union(&step.after) {
+            waiting_for[step.id] += 1;
+            followers[earlier].push(step.id);
+        }
+    }
+    let begin = |step: &'a Step, endings: &[Ending]| {
+        let work = step.needs.iter().all(|&earlier| endings[earlier] == Ending::Done).then(|| attempt(step));
+        async move {
+            match work {
+                Some(work) => (step.id, work.await),
+                None => (step.id, Ending::Skipped),
+            }
+        }
+    };
+    let first = steps.iter().filter(|step| waiting_for[step.id] == 0);
+    let mut running: FuturesUnordered<_> = first.map(|step| begin(step, &endings)).collect();
+    while let Some((id, ending)) = running.next().await {
+        endings[id] = ending;
+        for &follower in &followers[id] {
+            waiting_for[follower] -= 1;
+            if waiting_for[follower] == 0 {
+                running.push(begin(&steps[follower], &endings));
+            }
+        }
+    }
+    endings
+}
+
+async fn attempt(step: &Step, context: &Context<'_>, events: &UnboundedSender<Event>) -> Ending {
+    // A join that has begun must get to roll itself back.
+    let continues_join = matches!(&step.action, Action::Membership(change) if change.join().is_some() && !matches!(change, Change::AddLearner(_)));
+    if context.cancel.is_cancelled() && !continues_join {
+        return Ending::Skipped;
+    }
+    let progress =
+        Progress { events: events.clone(), step: step.id, host: step.host.clone(), kind: step.action.kind() };
+    let task = Task { context, host: step.host.as_ref(), progress };
+    task.progress.report(Verb::Start, step.action.summary());
+    let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain);
+    let result = tokio::select! {
+        result = Box::pin(perform(&step.action, &task)) => result,
+        () = context.cancel.cancelled(), if !undoes_itself => {
+            task.progress.report(Verb::Fail, "interrupted");
+            return Ending::Interrupted;
+        }
+    };
+    match result {
+        Ok(()) => {
+            task.progress.report(Verb::Done, step.action.summary());
+            Ending::Done
+        }
+        Err(error) => {
+            let message = format!("{error:#}");
+            task.progress.report(Verb::Fail, message.lines().next().unwrap_or_default());
+            Ending::Failed(message)
+        }
+    }
+}
+
+async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
+    let Context { fleet, cluster, cancel, .. } = task.context;
+    let claim_with =
+        |claim: &quorate_core::record::Claim, founders, trees| WriteClaim { claim: claim.clone(), founders, trees };
+    match action {
+        Action::Found { claim, founders } => {
+            Ok(task.session()?.call(Found { claim: *claim.clone(), founders: founders.clone() }).await?)
+        }
+        Action::Claim { claim, founders, trees } => {
+            Ok(task.session()?.call(claim_with(claim, founders.clone(), trees.clone())).await?)
+        }
+        Action::RecordSettings { claim } => Ok(task.session()?.call(claim_with(claim, None, [].into())).await?),
+        Action::ForgetFounders => Ok(task.session()?.call(ForgetFounders).await?),
+        Action::ShareKeys { from, names } => keys::share(task, from, names).await,
+        Action::IssueCredentials { signer, credentials } => keys::issue(task, signer, credentials).await,
+        Action::PrepareKernel { files, kernel } => files::prepare_kernel(task, files, kernel).await,
+        Action::InstallPrograms { arch, programs } => files::install(task, *arch, programs).await,
+        Action::InstallDaemon => Ok(task.session()?.call(InstallDaemon).await?),
+        Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,
+        Action::Configure { files, .. } => files::write(task, files, None).await,
+        Action::Start { service, files } => services::start(task, *service, files).await,
+        Action::Restart { service, files } => services::restart(task, *service, files).await,
+        Action::FoundEtcd => etcd::found(task).await,
+        Action::AwaitQuorum { members } => etcd::await_healthy(task, members).await,
+        Action::Membership(change) => crate::etcd::change::run(change, fleet, cluster, &task.progress, cancel).await,
+        Action::RestartPod { pod, files } => pods::restart(task, *pod, files).await,
+        Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
+        Action::StopControlPlane => pods::stop(task).await,
+        Action::ApplyObjects { group, paths } => nodes::apply_objects(task, *group, paths).await,
+        Action::AwaitNode { stale_heartbeat } => nodes::await_ready(task, stale_heartbeat.as_deref()).await,
+        Action::MarkNode(marks) => nodes::mark(task, marks).await,
+        Action::AwaitDns => nodes::await_dns(task).await,
+        Action::Drain => drain::run(task).await,
+        Action::DeleteNode => drain::delete_node(task).await,
+        Action::Reset => task.session()?.call(Reset).await.map_err(|error| anyhow!(error)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    fn step(id: usize, needs: &[usize], after: &[usize]) -> Step {
+        let (needs, after) = (needs.iter().copied().collect(), after.iter().copied().collect());
+        Step { id, host: None, action: Action::Reset, needs, after, quorum: None, disruption: None }
+    }
+
+    #[tokio::test]
+    async fn a_failure_stops_only_the_steps_that_need_it() {
+        let steps = [step(0, &[], &[]), step(1, &[0], &[]), step(2, &[1], &[]), step(3, &[], &[2]), step(4, &[], &[])];
+        let order = RefCell::new(Vec::new());
+        let endings = schedule(&steps, |step| {
+            order.borrow_mut().push(step.id);
+            std::future::ready(if step.id == 0 { Ending::Failed("no".into()) } else { Ending::Done })
+        })
+        .await;
+        assert_eq!(
+            endings,
+            [Ending::Failed("no".into()), Ending::Skipped, Ending::Skipped, Ending::Done, Ending::Done]
+        );
+        assert_eq!(order.into_inner(), [0, 4, 3]);
+    }
+}

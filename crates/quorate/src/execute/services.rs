@@ -1,0 +1,64 @@
+//! Steps that start and restart systemd services.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use quorate_core::file::Service;
+use quorate_core::plan::FileChange;
+use quorate_core::rpc::host::{CheckHealth, Component, RunService};
+use tokio::time::sleep;
+
+use super::patience::Watch;
+use super::{Task, etcd, files};
+use crate::progress::Verb;
+
+/// A service that rejects its configuration exits within this.
+const PROVING_TIME: Duration = Duration::from_secs(3);
+
+pub async fn start(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
+    files::write(task, changes, Some(service)).await?;
+    run(task, service).await
+}
+
+async fn run(task: &Task<'_>, service: Service) -> Result<()> {
+    let session = task.session()?;
+    match session.call(RunService { service }).await {
+        Ok(()) => Ok(()),
+        Err(error) => Err(Watch::new(session, service).with_log(error.into()).await),
+    }
+}
+
+pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
+    if service == Service::Etcd {
+        etcd::make_way(task).await?;
+    }
+    files::write(task, changes, Some(service)).await?;
+    let Err(error) = run_and_prove(task, service).await else { return Ok(()) };
+    if changes.is_empty() || task.session().is_err() {
+        return Err(error);
+    }
+    task.progress.report(Verb::Undo, format!("Put back the files that {service} ran with"));
+    files::revert(task, changes, Some(service)).await?;
+    Err(match run_and_prove(task, service).await {
+        Ok(()) => anyhow!("{error:#}\n  {service} runs with its old files again"),
+        Err(_) => anyhow!("{error:#}\n  {service} does not run with its old files either"),
+    })
+}
+
+async fn run_and_prove(task: &Task<'_>, service: Service) -> Result<()> {
+    run(task, service).await?;
+    if service == Service::Etcd {
+        return etcd::await_healthy(task, &[task.host()?.clone()].into()).await;
+    }
+    let session = task.session()?;
+    let health = || session.call(CheckHealth { component: Component::Service(service) });
+    let first = health().await?;
+    task.progress.wait(format!("seeing that {service} stays up"));
+    sleep(PROVING_TIME).await;
+    let later = health().await?;
+    if later.running && later.instance == first.instance {
+        return Ok(());
+    }
+    let error = anyhow!("{service} exits on {}", session.name());
+    Err(Watch::new(session, service).with_log(error).await)
+}
