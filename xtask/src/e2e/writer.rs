@@ -33,7 +33,7 @@ enum Target {
 
 /// Sends writes through curl, which keeps one connection for a whole batch.
 #[derive(Clone)]
-pub struct Client {
+struct Client {
     lab: Lab,
     target: Target,
     /// The CA, the certificate and the key.
@@ -41,7 +41,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn etcd(world: &World, host: Host) -> Result<Self> {
+    fn etcd(world: &World, host: Host) -> Result<Self> {
         let read = |path| world.lab.sh(host, &format!("cat {path}"));
         Self::new(world, Target::Etcd, "etcd", [read(etcd::CA)?, read(etcd::CERTIFICATE)?, read(etcd::KEY)?])
     }
@@ -61,10 +61,10 @@ impl Client {
         Ok(Self { lab: world.lab.clone(), target, credentials })
     }
 
-    /// Sends `count` writes of about `bytes` each, until one fails. Returns whether all were acknowledged.
-    pub fn send(&self, host: Host, count: u32, bytes: usize, mut acknowledged: impl FnMut(&str)) -> Result<bool> {
+    /// Sends `count` writes, until one fails. Returns whether all were acknowledged.
+    fn send(&self, host: Host, count: u32, mut acknowledged: impl FnMut(&str)) -> Result<bool> {
         let first = NEXT_WRITE.fetch_add(count, Ordering::Relaxed);
-        let requests: Vec<_> = (first..first + count).map(|number| self.request(host, number, bytes)).collect();
+        let requests: Vec<_> = (first..first + count).map(|number| self.request(host, number)).collect();
         let mut curl = self.lab.operator();
         curl.args(["curl", "--disable", "--silent", "--fail-early", "--config", "-"]);
         if self.target == Target::Api {
@@ -80,16 +80,16 @@ impl Client {
         Ok(curl.wait()?.success())
     }
 
-    fn request(&self, host: Host, number: u32, bytes: usize) -> String {
+    fn request(&self, host: Host, number: u32) -> String {
         let (name, port_and_path, body) = match self.target {
             Target::Api => {
                 let name = format!("write-{number}");
-                let body = json!({"metadata": {"name": name}, "data": {"filler": "A".repeat(bytes)}});
+                let body = json!({"metadata": {"name": name}});
                 (name, "6443/api/v1/namespaces/default/configmaps", body)
             }
             Target::Etcd => {
                 let name = format!("{ETCD_PREFIX}{number:08}");
-                let body = json!({"key": name, "value": "AAAA".repeat(bytes / 3)});
+                let body = json!({"key": name});
                 (name, "2379/v3/kv/put", body)
             }
         };
@@ -131,7 +131,7 @@ impl Writer {
 
     /// Floods one etcd member, so that writes are in flight whenever a fault lands.
     pub fn etcd(world: &World, host: Host) -> Result<Self> {
-        Self::start(Client::etcd(world, host)?, None, &[host], 3, 500)
+        Self::start(Client::etcd(world, host)?, None, &[host], 4, 100)
     }
 
     fn start(client: Client, kubectl: Option<Kubectl>, hosts: &[Host], threads: usize, batch: u32) -> Result<Self> {
@@ -140,7 +140,7 @@ impl Writer {
             let (client, log, mut hosts) = (client.clone(), log.clone(), hosts.to_vec());
             std::thread::spawn(move || {
                 while !log.stop.load(Ordering::Relaxed) {
-                    if !client.send(hosts[0], batch, 3, |name| log.entries().push((name.into(), Instant::now())))? {
+                    if !client.send(hosts[0], batch, |name| log.entries().push((name.into(), Instant::now())))? {
                         hosts.rotate_left(1);
                         std::thread::sleep(Duration::from_millis(200));
                     }

@@ -18,8 +18,9 @@ const KILLS: usize = 6;
 pub fn killed(world: &mut World) -> Result<()> {
     let hosts = [N1, N2, N3];
     world.write(&world.file().with(&hosts, ALL_ROLES))?;
+    let planned = world.quorate("plan --output json").succeed()?.steps()?;
     let mut first = world.quorate("apply --yes").start()?;
-    while first.next_event()?.context("the first apply ended before any step")?.verb != "done" {}
+    while !planned.contains(&first.next_event()?.context("the first apply ended before any step")?.kind) {}
     world.check("a second apply refuses, and names the first", || {
         let finding = world.quorate("apply --yes --output json").finish()?.refused("locked")?;
         let names_holder = finding.text.contains(&first.pid().to_string()) && finding.text.contains("root");
@@ -31,10 +32,10 @@ pub fn killed(world: &mut World) -> Result<()> {
     let mut random = fastrand::Rng::with_seed(world.seed);
     let (mut kills, mut authorities) = (1, BTreeSet::new());
     while kills < KILLS {
-        // A share of what is left spreads the kills over the whole run, however many steps it has.
-        let left = world.quorate("plan --output json").succeed()?.steps()?.len();
+        // Each run gets about its share of the steps, which spreads the kills over the whole build.
+        let share = planned.len() / (KILLS - 1);
         let mut run = world.quorate("apply --yes").start()?;
-        let Some(kind) = skip_starts(&mut run, random.usize(left / 6..=left / 2) + 1)? else {
+        let Some(kind) = skip_starts(&mut run, random.usize(share / 2..=share * 3 / 2) + 1)? else {
             run.finish()?.exited(0)?;
             break;
         };

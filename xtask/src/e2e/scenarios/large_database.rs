@@ -9,7 +9,7 @@ use super::build::has_voters;
 use super::{N1, N2};
 use crate::cluster_file::{ALL_ROLES, PLANE};
 use crate::e2e::world::World;
-use crate::e2e::writer::{Client, Writer};
+use crate::e2e::writer::Writer;
 use crate::process::eventually;
 
 const MEGABYTE: f64 = 1e6;
@@ -17,10 +17,11 @@ const DATABASE_BYTES: u64 = 160_000_000;
 const LINK_KILOBITS: u32 = 8000;
 
 pub fn slow_join(world: &mut World) -> Result<()> {
-    // An old cluster has long dropped the start of its log, so a joiner gets a snapshot. This gets there sooner.
-    let one = world.file().with(&[N1], ALL_ROLES).set("etcd.args.snapshot-count", "1000");
+    let one = world.file().with(&[N1], ALL_ROLES).set("etcd.args.snapshot-count", "100");
     let kubectl = world.build(&one)?;
     let size = fill(world)? as f64 / MEGABYTE;
+    // An old cluster has long dropped the start of its log, so a joiner gets a snapshot. A restart drops it now.
+    world.lab.sh(N1, "systemctl restart etcd")?;
     let writer = Writer::api(world, &kubectl, &[N1])?;
     world.lab.slow(N2, LINK_KILOBITS)?;
 
@@ -58,7 +59,7 @@ pub fn defragment(world: &mut World) -> Result<()> {
     let kubectl = world.build(&one)?;
     let full = fill(world)?;
     let etcd = world.etcd(N1);
-    etcd.etcdctl("del lab --prefix --command-timeout=60s")?;
+    etcd.etcdctl("del ballast --prefix --command-timeout=60s")?;
     etcd.etcdctl(&format!("compact {} --physical --command-timeout=60s", etcd.status()?.header.revision))?;
     let writer = Writer::api(world, &kubectl, &[N1])?;
     eventually("the space to be freed", 30, || {
@@ -80,19 +81,21 @@ pub fn defragment(world: &mut World) -> Result<()> {
     writer.verify(world, N2)
 }
 
-/// Grows n1's database under the prefix `lab`, in more writes than the 5,000 that etcd keeps for slow members.
+/// Grows n1's database under the prefix `ballast`, and returns its size.
 fn fill(world: &World) -> Result<u64> {
     world.say("filling the database");
-    let client = Client::etcd(world, N1)?;
-    eventually("the database to fill", 300, || {
-        loop {
-            let size = world.etcd(N1).status()?.db_size;
-            if size >= DATABASE_BYTES {
-                return Ok(size);
-            }
-            ensure!(client.send(N1, 200, 16_000, |_| ())?, "etcd refused a write");
+    world.lab.sh(N1, "head -c 1000000 /dev/urandom >/run/megabyte")?;
+    let etcd = world.etcd(N1);
+    loop {
+        let status = etcd.status()?;
+        if status.db_size >= DATABASE_BYTES {
+            return Ok(status.db_size);
         }
-    })
+        for index in 0..5 {
+            let key = format!("ballast/{}/{index}", status.header.revision);
+            etcd.etcdctl(&format!("put {key} --command-timeout=30s </run/megabyte"))?;
+        }
+    }
 }
 
 /// The size of the snapshot that n2 is receiving.
