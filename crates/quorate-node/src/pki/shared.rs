@@ -79,7 +79,7 @@ pub(super) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()>
     }
     state.own(&missing.iter().map(|(path, _)| path.as_str()).collect::<Vec<_>>(), None)?;
     for (path, key) in missing {
-        let mode = if path.ends_with(".key") { PRIVATE } else { PUBLIC };
+        let mode = if path.ends_with(".crt") { PUBLIC } else { PRIVATE };
         atomic::write(&state.path(&path), key.expose().as_bytes(), mode)?;
     }
     Ok(())

@@ -110,7 +110,7 @@ impl Host {
         for path in walk(self.root.path()) {
             let name = format!("/{}", path.strip_prefix(self.root.path()).unwrap().display());
             assert!(name == RECORD || owned.remove(&name), "{name} is not owned");
-            let is_public = name.ends_with(".crt") || name.ends_with(".pub");
+            let is_public = name.ends_with(".crt");
             assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, if is_public { 0o644 } else { 0o600 });
         }
         assert_eq!(owned, [].into());
