@@ -11,6 +11,7 @@ pub mod display;
 pub mod etcd;
 pub mod execute;
 pub mod fleet;
+pub mod inventory;
 pub mod observe;
 pub mod outcome;
 pub mod probe;

@@ -8,6 +8,7 @@ use crate::names::NodeName;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
     pub file: String,
+    /// 0 for a value that no line sets, such as one of kubespray's defaults.
     pub line: usize,
     /// What the user calls the value there: `advertise` in `cluster.yaml`, `access_ip` in an inventory.
     pub key: String,
@@ -15,7 +16,10 @@ pub struct Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "`{}` at {}:{}", self.key, self.file, self.line)
+        match self.line {
+            0 => write!(f, "`{}`, {}", self.key, self.file),
+            line => write!(f, "`{}` at {}:{line}", self.key, self.file),
+        }
     }
 }
 

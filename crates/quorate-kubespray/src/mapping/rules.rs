@@ -1,0 +1,108 @@
+//! What becomes of the variables that Quorate has no setting for.
+
+/// A variable whose loss would change the cluster in a way that matters: any but its harmless values is an error.
+pub struct Vital {
+    pub variables: &'static [&'static str],
+    /// Besides being empty or off.
+    pub harmless: &'static [&'static str],
+    pub what: &'static str,
+    /// The field with which an overlay takes the matter over, if there is one.
+    pub path: &'static str,
+}
+
+const fn vital(
+    variables: &'static [&'static str],
+    harmless: &'static [&'static str],
+    what: &'static str,
+    path: &'static str,
+) -> Vital {
+    Vital { variables, harmless, what, path }
+}
+
+#[rustfmt::skip]
+pub const VITAL: &[Vital] = &[
+    vital(&["container_manager"], &["containerd"], "a container runtime other than containerd", "containerd.version"),
+    vital(&["kata_containers_enabled", "gvisor_enabled"], &[], "a sandboxed container runtime", ""),
+    vital(&["kube_encrypt_secret_data"], &[], "encryption of Secrets at rest", "apiServer.args.encryption-provider-config"),
+    vital(&["calico_wireguard_enabled", "cilium_encryption_enabled", "cilium_ipsec_enabled"], &[], "encryption of pod traffic", "network.plugin"),
+    vital(&["kubernetes_audit", "kubernetes_audit_webhook"], &[], "an audit policy", "apiServer.args.audit-policy-file"),
+    vital(&["kube_token_auth"], &[], "static tokens", "apiServer.args.token-auth-file"),
+    vital(&["kube_oidc_ca_file", "kube_oidc_ca_cert"], &[], "a CA file for OIDC", "apiServer.args.oidc-ca-file"),
+    vital(&["kube_webhook_token_auth"], &[], "an authentication webhook", "apiServer.args.authentication-token-webhook-config-file"),
+    vital(&["kube_webhook_authorization"], &[], "an authorization webhook", "apiServer.args.authorization-webhook-config-file"),
+    vital(&["kube_apiserver_use_authentication_config_file"], &[], "an authentication file", "apiServer.args.authentication-config"),
+    vital(&["kube_apiserver_use_authorization_config_file"], &[], "an authorization file", "apiServer.args.authorization-config"),
+    vital(&["kube_apiserver_admission_control_config_file", "kube_pod_security_use_default"], &[], "an admission file", "apiServer.args.admission-control-config-file"),
+    vital(&["remove_anonymous_access"], &[], "a cluster-info that needs a login", ""),
+    vital(&["kube_external_ca_mode"], &[], "an external CA", ""),
+    vital(&["kubeadm_patches"], &[], "kubeadm's patches", ""),
+    vital(&["apiserver_extra_volumes", "controller_manager_extra_volumes", "scheduler_extra_volumes"], &[], "extra volumes on the control plane", ""),
+    vital(&["cloud_provider", "external_cloud_provider"], &[], "a cloud provider", ""),
+    vital(&["enable_dual_stack_networks", "ipv6_stack"], &[], "IPv6", ""),
+    vital(&["kube_network_plugin_multus"], &[], "Multus", "network.plugin"),
+    vital(&["kube_apiserver_port"], &["6443"], "an API server port other than 6443", ""),
+    vital(&["etcd_data_dir"], &["/var/lib/etcd"], "another folder for etcd's data", ""),
+    vital(&["etcd_events_cluster_enabled"], &[], "a second etcd for events", ""),
+    vital(&["dns_mode"], &["coredns", "coredns_dual"], "a cluster without CoreDNS", "kubelet.config.clusterDNS"),
+    vital(&["ansible_become_method"], &["sudo", "ansible.builtin.sudo"], "a way to become root other than sudo", "ssh.user"),
+];
+
+/// Variables, with `*` for any text, and why Quorate can do without them.
+#[rustfmt::skip]
+pub const NOT_NEEDED: &[(&[&str], &str)] = &[
+    (&["ansible_*", "unsafe_show_logs", "retry_stagger", "ignore_assert_errors", "allow_unsupported_distribution_setup", "override_system_hostname", "*_retries", "drain_*", "upgrade_*", "reset_*"], "it steers Ansible's run"),
+    (&["download_*", "local_release_dir", "credentials_dir", "artifacts_dir", "*_checksum", "*_checksums", "skip_downloads"], "Quorate fetches and verifies programs itself"),
+    (&["kubeadm_certificate_key", "kubeadm_config_*", "kubeadm_init_timeout", "kubeadm_join_timeout", "kubeadm_ignore_preflight_errors", "kubeadm_patches_dir", "discovery_timeout"], "Quorate does not run kubeadm"),
+    (&["kubeconfig_localhost*", "kubectl_localhost"], "`quorate kubeconfig` prints a kubeconfig"),
+    (&["etcd_member_name"], "a new member is named after its host"),
+    (&["ping_access_ip"], "Quorate probes every address before it changes anything"),
+    (&["loadbalancer_apiserver_*", "nginx_*", "haproxy_*"], "Quorate has its own balancer on each host"),
+    (&["kube_owner", "kube_cert_group", "etcd_owner", "kube_script_dir", "kube_token_dir"], "Quorate's files belong to root, in kubeadm's layout"),
+    (&["ip6", "access_ip6", "*_ipv6"], "the cluster has only IPv4"),
+];
+
+/// Unsupported variables for which there is something better to say than that.
+#[rustfmt::skip]
+pub const ADVICE: &[(&[&str], &str)] = &[
+    (&["files_repo", "registry_host", "*_image_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
+    (&["auto_renew_certificates*"], "nothing renews certificates on a timer"),
+    (&["upstream_dns_servers", "nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
+    (&["http_proxy", "https_proxy", "no_proxy", "additional_no_proxy", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
+    (&["helm_enabled", "metrics_server_enabled", "ingress_*_enabled", "cert_manager_enabled", "dashboard_enabled", "argocd_enabled", "registry_enabled", "*_provisioner_enabled", "*_csi_enabled", "gateway_api_enabled"], "install it once the cluster runs"),
+    (&["kubelet_*"], "set the same through `kubelet.config`"),
+];
+
+/// Families of variables that count only when a field has a certain value.
+pub const FAMILIES: &[(&str, &str, &[&str])] = &[
+    ("calico_*", "network.plugin", &["calico"]),
+    ("typha_*", "network.plugin", &["calico"]),
+    ("cilium_*", "network.plugin", &["cilium"]),
+    ("flannel_*", "network.plugin", &["flannel"]),
+    ("kube_ovn_*", "network.plugin", &[]),
+    ("kube_router_*", "network.plugin", &[]),
+    ("macvlan_*", "network.plugin", &[]),
+    ("weave_*", "network.plugin", &[]),
+    ("docker_*", "containerd", &[]),
+    ("crio_*", "containerd", &[]),
+    ("kube_proxy_strict_arp", "network.kubeProxy", &["ipvs"]),
+    ("kube_proxy_*", "network.kubeProxy", &["ipvs", "iptables", "nftables"]),
+];
+
+/// Switches whose names do not follow the `PREFIX_enabled` pattern.
+pub const SWITCHES: &[(&str, &str)] = &[
+    ("kube_oidc_*", "kube_oidc_auth"),
+    ("audit_*", "kubernetes_audit"),
+    ("nodelocaldns_*", "enable_nodelocaldns"),
+    ("kube_encryption_*", "kube_encrypt_secret_data"),
+];
+
+pub fn matches(pattern: &str, name: &str) -> bool {
+    match pattern.split_once('*') {
+        Some((start, end)) => name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end)),
+        None => pattern == name,
+    }
+}
+
+pub fn lookup(rules: &[(&[&str], &'static str)], name: &str) -> Option<&'static str> {
+    rules.iter().find(|(patterns, _)| patterns.iter().any(|pattern| matches(pattern, name))).map(|(_, note)| *note)
+}

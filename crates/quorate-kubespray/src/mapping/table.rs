@@ -1,0 +1,192 @@
+//! Every variable that Quorate has a setting for. A new setting gets a row here, and the manual's table follows.
+
+use super::groups::Scope;
+use super::kind::Kind::{self, Flag, Flags, Gates, Mapping, Number, Prefix, Range, Switch, Text, Texts, Version};
+
+/// A variable whose value goes into one field as it is.
+pub struct Row {
+    pub variable: &'static str,
+    pub path: &'static str,
+    pub kind: Kind,
+    /// A switch that has to be on.
+    pub only_if: Option<&'static str>,
+    /// The value in kubespray's sample, where Quorate needs nothing written to get the same.
+    pub neutral: Option<&'static str>,
+}
+
+impl Row {
+    const fn only_if(self, switch: &'static str) -> Self {
+        Self { only_if: Some(switch), ..self }
+    }
+
+    const fn neutral(self, value: &'static str) -> Self {
+        Self { neutral: Some(value), ..self }
+    }
+
+    pub fn scope(&self) -> Scope {
+        match self.path.split('.').next() {
+            Some("etcd") => Scope::Etcd,
+            Some("kubernetes" | "kubelet" | "containerd" | "runc" | "cni") => Scope::Nodes,
+            _ => Scope::ControlPlanes,
+        }
+    }
+}
+
+const fn row(variable: &'static str, kind: Kind, path: &'static str) -> Row {
+    Row { variable, path, kind, only_if: None, neutral: None }
+}
+
+const fn flag(variable: &'static str, path: &'static str) -> Row {
+    row(variable, Flag, path)
+}
+
+const OIDC: &str = "kube_oidc_auth";
+const AUDIT: &str = "kubernetes_audit";
+
+/// Of two rows for one field, the later one wins.
+#[rustfmt::skip]
+pub const ROWS: &[Row] = &[
+    row("cluster_name", Text, "name"),
+    row("dns_domain", Text, "dns.domain"),
+    row("enable_nodelocaldns", Switch, "dns.localCache"),
+    row("kube_version", Version, "kubernetes.version"),
+    row("etcd_version", Version, "etcd.version"),
+    row("coredns_version", Version, "dns.version"),
+    row("containerd_version", Version, "containerd.version"),
+    row("runc_version", Version, "runc.version"),
+    row("cni_version", Version, "cni.version"),
+    row("kube_pods_subnet", Range, "network.pods"),
+    row("kube_service_addresses", Range, "network.services"),
+    row("kube_network_node_prefix", Prefix, "network.nodePrefix"),
+
+    flag("authorization_modes", "apiServer.args.authorization-mode").neutral("Node,RBAC"),
+    flag("event_ttl_duration", "apiServer.args.event-ttl").neutral("1h0m0s"),
+    flag("kube_api_aggregator_routing", "apiServer.args.enable-aggregator-routing"),
+    flag("kube_api_anonymous_auth", "apiServer.args.anonymous-auth").neutral("true"),
+    flag("kube_api_runtime_config", "apiServer.args.runtime-config"),
+    flag("kube_apiserver_disable_admission_plugins", "apiServer.args.disable-admission-plugins"),
+    flag("kube_apiserver_enable_admission_plugins", "apiServer.args.enable-admission-plugins"),
+    flag("kube_apiserver_etcd_compaction_interval", "apiServer.args.etcd-compaction-interval"),
+    flag("kube_apiserver_node_port_range", "apiServer.args.service-node-port-range"),
+    flag("kube_apiserver_pod_eviction_not_ready_timeout_seconds", "apiServer.args.default-not-ready-toleration-seconds"),
+    flag("kube_apiserver_pod_eviction_unreachable_timeout_seconds", "apiServer.args.default-unreachable-toleration-seconds"),
+    flag("kube_apiserver_request_timeout", "apiServer.args.request-timeout"),
+    flag("kube_apiserver_service_account_lookup", "apiServer.args.service-account-lookup"),
+    flag("kubelet_preferred_address_types", "apiServer.args.kubelet-preferred-address-types"),
+    flag("kube_oidc_url", "apiServer.args.oidc-issuer-url").only_if(OIDC),
+    flag("kube_oidc_client_id", "apiServer.args.oidc-client-id").only_if(OIDC),
+    flag("kube_oidc_username_claim", "apiServer.args.oidc-username-claim").only_if(OIDC),
+    flag("kube_oidc_username_prefix", "apiServer.args.oidc-username-prefix").only_if(OIDC),
+    flag("kube_oidc_groups_claim", "apiServer.args.oidc-groups-claim").only_if(OIDC),
+    flag("kube_oidc_groups_prefix", "apiServer.args.oidc-groups-prefix").only_if(OIDC),
+    flag("audit_log_maxage", "apiServer.args.audit-log-maxage").only_if(AUDIT),
+    flag("audit_log_maxbackups", "apiServer.args.audit-log-maxbackup").only_if(AUDIT),
+    flag("audit_log_maxsize", "apiServer.args.audit-log-maxsize").only_if(AUDIT),
+
+    flag("kube_controller_manager_leader_elect_lease_duration", "controllerManager.args.leader-elect-lease-duration"),
+    flag("kube_controller_manager_leader_elect_renew_deadline", "controllerManager.args.leader-elect-renew-deadline"),
+    flag("kube_controller_node_monitor_grace_period", "controllerManager.args.node-monitor-grace-period"),
+    flag("kube_controller_node_monitor_period", "controllerManager.args.node-monitor-period"),
+    flag("kube_controller_terminated_pod_gc_threshold", "controllerManager.args.terminated-pod-gc-threshold"),
+    flag("kube_scheduler_leader_elect_lease_duration", "scheduler.args.leader-elect-lease-duration"),
+    flag("kube_scheduler_leader_elect_renew_deadline", "scheduler.args.leader-elect-renew-deadline"),
+
+    flag("kube_profiling", "apiServer.args.profiling"),
+    flag("kube_profiling", "controllerManager.args.profiling"),
+    flag("kube_profiling", "scheduler.args.profiling"),
+    flag("tls_min_version", "apiServer.args.tls-min-version"),
+    flag("tls_min_version", "controllerManager.args.tls-min-version"),
+    flag("tls_min_version", "scheduler.args.tls-min-version"),
+    row("tls_min_version", Text, "kubelet.config.tlsMinVersion"),
+    flag("tls_cipher_suites", "apiServer.args.tls-cipher-suites"),
+    flag("tls_cipher_suites", "controllerManager.args.tls-cipher-suites"),
+    flag("tls_cipher_suites", "scheduler.args.tls-cipher-suites"),
+    row("tls_cipher_suites", Texts, "kubelet.config.tlsCipherSuites"),
+    flag("kube_feature_gates", "apiServer.args.feature-gates"),
+    flag("kube_feature_gates", "controllerManager.args.feature-gates"),
+    flag("kube_feature_gates", "scheduler.args.feature-gates"),
+    row("kube_feature_gates", Gates, "kubelet.config.featureGates"),
+    flag("kube_apiserver_feature_gates", "apiServer.args.feature-gates"),
+    flag("kube_controller_feature_gates", "controllerManager.args.feature-gates"),
+    flag("kube_scheduler_feature_gates", "scheduler.args.feature-gates"),
+    row("kubelet_feature_gates", Gates, "kubelet.config.featureGates"),
+    row("kube_kubeadm_apiserver_extra_args", Flags, "apiServer.args"),
+    row("kube_kubeadm_controller_extra_args", Flags, "controllerManager.args"),
+    row("kube_kubeadm_scheduler_extra_args", Flags, "scheduler.args"),
+
+    flag("etcd_compaction_retention", "etcd.args.auto-compaction-retention"),
+    flag("etcd_election_timeout", "etcd.args.election-timeout"),
+    flag("etcd_heartbeat_interval", "etcd.args.heartbeat-interval"),
+    flag("etcd_log_level", "etcd.args.log-level"),
+    flag("etcd_max_request_bytes", "etcd.args.max-request-bytes"),
+    flag("etcd_max_snapshots", "etcd.args.max-snapshots"),
+    flag("etcd_max_wals", "etcd.args.max-wals"),
+    flag("etcd_metrics", "etcd.args.metrics"),
+    flag("etcd_quota_backend_bytes", "etcd.args.quota-backend-bytes"),
+    flag("etcd_snapshot_count", "etcd.args.snapshot-count"),
+    flag("etcd_tls_cipher_suites", "etcd.args.cipher-suites"),
+    row("etcd_extra_vars", Flags, "etcd.env"),
+
+    row("eviction_hard", Flags, "kubelet.config.evictionHard"),
+    row("kube_cpu_reserved", Text, "kubelet.config.kubeReserved.cpu"),
+    row("kube_memory_reserved", Text, "kubelet.config.kubeReserved.memory"),
+    row("kube_ephemeral_storage_reserved", Text, "kubelet.config.kubeReserved.ephemeral-storage"),
+    row("kube_pid_reserved", Text, "kubelet.config.kubeReserved.pid"),
+    row("system_cpu_reserved", Text, "kubelet.config.systemReserved.cpu"),
+    row("system_memory_reserved", Text, "kubelet.config.systemReserved.memory"),
+    row("system_ephemeral_storage_reserved", Text, "kubelet.config.systemReserved.ephemeral-storage"),
+    row("system_pid_reserved", Text, "kubelet.config.systemReserved.pid"),
+    row("kube_read_only_port", Number, "kubelet.config.readOnlyPort"),
+    row("kube_resolv_conf", Text, "kubelet.config.resolvConf"),
+    row("kubelet_cpu_manager_policy", Text, "kubelet.config.cpuManagerPolicy"),
+    row("kubelet_cpu_manager_policy_options", Flags, "kubelet.config.cpuManagerPolicyOptions"),
+    row("kubelet_event_record_qps", Number, "kubelet.config.eventRecordQPS"),
+    row("kubelet_fail_cgroup_v1", Switch, "kubelet.config.failCgroupV1"),
+    row("kubelet_fail_swap_on", Switch, "kubelet.config.failSwapOn"),
+    row("kubelet_image_gc_high_threshold", Number, "kubelet.config.imageGCHighThresholdPercent"),
+    row("kubelet_image_gc_low_threshold", Number, "kubelet.config.imageGCLowThresholdPercent"),
+    row("kubelet_logfiles_max_nr", Number, "kubelet.config.containerLogMaxFiles"),
+    row("kubelet_logfiles_max_size", Text, "kubelet.config.containerLogMaxSize"),
+    row("kubelet_make_iptables_util_chains", Switch, "kubelet.config.makeIPTablesUtilChains"),
+    row("kubelet_max_pods", Number, "kubelet.config.maxPods"),
+    row("kubelet_pod_pids_limit", Number, "kubelet.config.podPidsLimit"),
+    row("kubelet_seccomp_default", Switch, "kubelet.config.seccompDefault"),
+    row("kubelet_shutdown_grace_period", Text, "kubelet.config.shutdownGracePeriod"),
+    row("kubelet_shutdown_grace_period_critical_pods", Text, "kubelet.config.shutdownGracePeriodCriticalPods"),
+    row("kubelet_status_update_frequency", Text, "kubelet.config.nodeStatusUpdateFrequency"),
+    row("kubelet_streaming_connection_idle_timeout", Text, "kubelet.config.streamingConnectionIdleTimeout"),
+    row("kubelet_swap_behavior", Text, "kubelet.config.memorySwap.swapBehavior"),
+    row("kubelet_topology_manager_policy", Text, "kubelet.config.topologyManagerPolicy"),
+    row("kubelet_topology_manager_scope", Text, "kubelet.config.topologyManagerScope"),
+    row("kubelet_config_extra_args", Mapping, "kubelet.config"),
+];
+
+/// The variables that `cluster`, `hosts` and `ssh` interpret, with their field and a remark for the manual.
+#[rustfmt::skip]
+pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
+    (&["ip"], "hosts[].address", ""),
+    (&["access_ip"], "hosts[].advertise", "Where it differs from `ip`"),
+    (&["kube_override_hostname"], "hosts[].name", "Default: the name in the inventory"),
+    (&["node_labels"], "hosts[].labels", ""),
+    (&["node_taints"], "hosts[].taints", ""),
+    (&["etcd_deployment_type", "etcd_kubeadm_enabled"], "hosts[].roles", "With `kubeadm` and no `etcd` group, the control planes run etcd"),
+    (&["ansible_host", "ansible_ssh_host"], "hosts[].ssh.host", "Default: the name in the inventory"),
+    (&["ansible_port", "ansible_ssh_port"], "ssh.port", ""),
+    (&["ansible_user", "ansible_ssh_user"], "ssh.user", ""),
+    (&["ansible_private_key_file", "ansible_ssh_private_key_file"], "ssh.identityFile", ""),
+    (&["ansible_ssh_args", "ansible_ssh_common_args", "ansible_ssh_extra_args"], "ssh.options", "`-J` becomes `ssh.jump`"),
+    (&["ansible_connection"], "hosts[].ssh.host", "`local` becomes SSH to `localhost`"),
+    (&["kube_network_plugin"], "network.plugin", "`cni` becomes `none`"),
+    (&["kube_proxy_mode"], "network.kubeProxy", ""),
+    (&["kube_proxy_remove", "cilium_kube_proxy_replacement", "calico_bpf_enabled"], "network.kubeProxy", "Gives `none`"),
+    (&["loadbalancer_apiserver"], "endpoint.host", "Its `port` becomes `endpoint.port`"),
+    (&["apiserver_loadbalancer_domain_name"], "endpoint.extraNames", "`endpoint.host` if the balancer has no `address`"),
+    (&["supplementary_addresses_in_ssl_keys"], "endpoint.extraNames", ""),
+    (&["kube_vip_enabled", "kube_vip_controlplane_enabled", "kube_vip_address"], "endpoint.virtualIp", ""),
+    (&["kube_vip_arp_enabled", "kube_vip_bgp_enabled", "kube_vip_services_enabled"], "endpoint.virtualIp.provider", "`builtin`, or `kube-vip` for BGP or Services"),
+    (&["metallb_enabled", "metallb_config", "metallb_ip_range"], "addons.metallb.pools", "Pools that are announced on layer 2"),
+];
+
+pub fn mapped_names() -> impl Iterator<Item = &'static str> {
+    ROWS.iter().map(|row| row.variable).chain(INTERPRETED.iter().flat_map(|(names, ..)| names.iter().copied()))
+}
