@@ -7,6 +7,8 @@ mod change;
 mod guard;
 mod plan;
 mod roster;
+#[cfg(test)]
+mod tests;
 mod undo;
 
 pub use change::{Change, Join, Removal, megabytes};

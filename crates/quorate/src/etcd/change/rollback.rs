@@ -9,8 +9,8 @@ use quorate_core::membership::{Change, Join, Removal, Undo, undo};
 use quorate_core::names::NodeName;
 use tokio_util::sync::CancellationToken;
 
-use super::drive;
 use super::watch::{Patience, Watch};
+use super::{INTERRUPTED, drive};
 use crate::etcd::recover::drop_dead_second_voter;
 use crate::progress::{Progress, Verb};
 
@@ -28,13 +28,13 @@ pub async fn after(
 ) -> Result<()> {
     let mut view = settled_look(watch, progress).await;
     let Some(join) = change.join() else {
-        bail!("cannot {}: {cause:#}\n{}", change.summary(), standing(&view, &command_for(change)));
+        bail!("cannot {}: {cause:#}\n{}", change.summary(), standing(cause, &view, &command_for(change)));
     };
     let host = &join.host;
     let remove_it = format!("quorate remove {host}");
     let undone = match undo(join, &view) {
         Undo::Joined if matches!(change, Change::ConfirmVoter(_)) => return Ok(()),
-        Undo::Joined => bail!("{cause:#}\n{host} has joined etcd, and stays.\n{}", standing(&view, APPLY)),
+        Undo::Joined => bail!("{cause:#}\n{host} has joined etcd, and stays.\n{}", standing(cause, &view, APPLY)),
         Undo::Nothing => Ok(format!("{host} was not added to etcd.")),
         Undo::NoQuorum => Ok("The join cannot be undone without a quorum.".to_owned()),
         Undo::Unsafe(risk) => Err(format!("{host} is a voter that does not answer, and it stays: {risk}.")),
@@ -45,7 +45,10 @@ pub async fn after(
     // The next apply deals with a learner by itself, but removes no voter unasked.
     let stuck = undone.is_err() && join.newcomer(&view).is_some_and(|member| !member.learner);
     let (Ok(outcome) | Err(outcome)) = undone;
-    bail!("{host} did not join etcd: {cause:#}\n{outcome}\n{}", standing(&view, if stuck { &remove_it } else { APPLY }))
+    bail!(
+        "{host} did not join etcd: {cause:#}\n{outcome}\n{}",
+        standing(cause, &view, if stuck { &remove_it } else { APPLY })
+    )
 }
 
 async fn settled_look(watch: &mut Watch, progress: &Progress) -> EtcdView {
@@ -109,9 +112,10 @@ fn command_for(change: &Change) -> String {
 }
 
 /// The state of the cluster, and the one command to run next.
-fn standing(view: &EtcdView, command: &str) -> String {
+fn standing(cause: &Error, view: &EtcdView, command: &str) -> String {
     if view.has_quorum() {
-        format!("etcd takes writes: {}.\nNext: mend the cause, then run `{command}`.", view.quorum())
+        let first = if cause.to_string() == INTERRUPTED { "" } else { "mend the cause, then " };
+        format!("etcd takes writes: {}.\nNext: {first}run `{command}`.", view.quorum())
     } else {
         "etcd has no quorum and takes no writes.\nNext: bring the failed members back, or run `quorate recover`."
             .to_owned()
