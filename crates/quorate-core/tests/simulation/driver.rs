@@ -16,11 +16,11 @@ const PATIENCE: usize = 5;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mutation {
     /// The newcomer is added as a voter.
-    NoLearner,
+    SkipLearner,
     /// The guard is always told that the learner is alive and caught up, which leaves the matter to etcd.
-    NoLivenessCheck,
+    TrustEtcd,
     /// No entry is committed before the last look at the learner.
-    NoMark,
+    OmitMark,
 }
 
 pub enum Stop {
@@ -99,7 +99,7 @@ impl Driver {
     /// Whether it was accepted.
     fn land(&mut self, step: &Step) -> Result<bool, Stop> {
         let before = Before::of(step, &self.world, self.newcomer);
-        if self.world.perform(&step.action, self.mutation == Some(Mutation::NoLearner)).is_err() {
+        if self.world.perform(&step.action, self.mutation == Some(Mutation::SkipLearner)).is_err() {
             self.count("call refused", |_| step.change.summary());
             return Ok(false);
         }
@@ -173,12 +173,12 @@ impl Driver {
 
     fn look(&mut self, change: &Change) -> EtcdView {
         let promoting = matches!(change, Change::PromoteLearner(_));
-        if promoting && self.mutation != Some(Mutation::NoMark) && self.world.leader.is_some() {
+        if promoting && self.mutation != Some(Mutation::OmitMark) && self.world.leader.is_some() {
             self.world.committed += 1;
             self.world.settle();
         }
         let mut view = self.world.observe();
-        if let (Some(join), Some(Mutation::NoLivenessCheck)) = (change.join().filter(|_| promoting), self.mutation) {
+        if let (Some(join), Some(Mutation::TrustEtcd)) = (change.join().filter(|_| promoting), self.mutation) {
             vouch_for_learner(join, &mut view);
         }
         view

@@ -14,29 +14,29 @@ use schedule::Schedule;
 
 const SCHEDULES: u64 = 2000;
 
-/// The first seed that breaks a promise, with the promise.
-fn simulate(schedules: u64, mutation: Option<Mutation>) -> Result<Tally, (u64, String)> {
-    let mut tally = Tally::new();
-    for seed in 0..schedules {
-        let mut schedule = Schedule::new(seed, mutation, false);
-        schedule.play().map_err(|promise| (seed, promise))?;
-        for (what, count) in schedule.driver.tally {
-            *tally.entry(what).or_default() += count;
-        }
-    }
-    Ok(tally)
+/// Plays the seed again, to tell what happened.
+fn story(seed: u64) -> String {
+    let mut schedule = Schedule::new(seed, None, true);
+    let promise = schedule.play().err().unwrap_or_default();
+    format!("seed {seed}: {promise}\n{}\n", schedule.driver.trace.unwrap_or_default().join("\n"))
 }
 
 #[test]
 fn no_step_costs_a_quorum_and_every_schedule_converges() {
     let asked = std::env::var("QUORATE_SIM_SCHEDULES").ok();
     let schedules = asked.map_or(SCHEDULES, |count| count.parse().expect("QUORATE_SIM_SCHEDULES must be a number"));
-    let tally = simulate(schedules, None).unwrap_or_else(|(seed, promise)| {
-        let mut again = Schedule::new(seed, None, true);
-        again.play().ok();
-        panic!("seed {seed}: {promise}\n{}", again.driver.trace.unwrap_or_default().join("\n"));
-    });
+    let mut tally = Tally::new();
+    let mut broken = Vec::new();
+    for seed in 0..schedules {
+        let mut schedule = Schedule::new(seed, None, false);
+        broken.extend(schedule.play().err().map(|promise| (seed, promise)));
+        for (what, count) in schedule.driver.tally {
+            *tally.entry(what).or_default() += count;
+        }
+    }
     println!("{schedules} schedules: {tally:#?}");
+    let stories: String = broken.iter().take(5).map(|(seed, _)| story(*seed)).collect();
+    assert!(broken.is_empty(), "{stories}all broken promises: {broken:?}");
     // A simulation that never reaches the hard cases passes for nothing.
     for case in [
         "promote-learner",
@@ -59,7 +59,8 @@ fn no_step_costs_a_quorum_and_every_schedule_converges() {
 }
 
 fn assert_caught(mutation: Mutation, step: &str) {
-    let (seed, promise) = simulate(SCHEDULES, Some(mutation)).expect_err("the mutation went unnoticed");
+    let play = |seed| Some((seed, Schedule::new(seed, Some(mutation), false).play().err()?));
+    let (seed, promise) = (0..SCHEDULES).find_map(play).expect("the mutation went unnoticed");
     println!("{mutation:?}, seed {seed}: {promise}");
     let harmed = promise.contains("cost the quorum") || promise.contains("survive fewer failures");
     assert!(harmed && promise.starts_with(step), "seed {seed}: {promise}");
@@ -67,15 +68,15 @@ fn assert_caught(mutation: Mutation, step: &str) {
 
 #[test]
 fn joining_without_a_learner_is_caught() {
-    assert_caught(Mutation::NoLearner, "add-learner");
+    assert_caught(Mutation::SkipLearner, "add-learner");
 }
 
 #[test]
 fn promoting_without_the_liveness_check_is_caught() {
-    assert_caught(Mutation::NoLivenessCheck, "promote-learner");
+    assert_caught(Mutation::TrustEtcd, "promote-learner");
 }
 
 #[test]
 fn trusting_an_idle_learner_is_caught() {
-    assert_caught(Mutation::NoMark, "promote-learner");
+    assert_caught(Mutation::OmitMark, "promote-learner");
 }

@@ -7,9 +7,12 @@ use quorate_core::membership::{Action, Change, Removal};
 
 use crate::world::World;
 
-/// For each member, whether it is a learner and whether it is present.
-#[derive(Clone)]
-pub struct Picture(BTreeMap<MemberId, (bool, bool)>);
+pub struct Picture {
+    /// For each member, whether it is a learner and whether it is present.
+    members: BTreeMap<MemberId, (bool, bool)>,
+    /// Whose data is on some host.
+    data: BTreeSet<MemberId>,
+}
 
 impl Picture {
     /// The best that a look could show now: a member on a host that does not answer seems absent.
@@ -19,14 +22,17 @@ impl Picture {
     }
 
     fn of(world: &World, present: impl Fn(MemberId) -> bool) -> Self {
-        Self(world.members.iter().map(|member| (member.id, (member.learner, present(member.id)))).collect())
+        Self {
+            members: world.members.iter().map(|member| (member.id, (member.learner, present(member.id)))).collect(),
+            data: world.hosts.iter().filter_map(|host| host.etcd.data).collect(),
+        }
     }
 
     /// How many members are not as they were in this picture.
     fn surprises(&self, world: &World) -> usize {
         let real = Self::of(world, |id| world.is_present(id));
-        let ids: BTreeSet<_> = self.0.keys().chain(real.0.keys()).collect();
-        ids.into_iter().filter(|id| self.0.get(id) != real.0.get(id)).count()
+        let ids: BTreeSet<_> = self.members.keys().chain(real.members.keys()).collect();
+        ids.into_iter().filter(|id| self.members.get(id) != real.members.get(id)).count()
     }
 }
 
@@ -52,11 +58,13 @@ impl Before {
         let harm = match &step.action {
             Action::Clear { host, keep_data } => data_on(host).and_then(|id| {
                 let discarded = matches!(step.change, Change::ClearMember { discard, .. } if discard == Some(id));
-                let harmful = world.member(id).is_some() || (!keep_data && !discarded);
+                // Another tool's join can seat a host after the look. What it has by then must be kept aside.
+                let in_use = world.member(id).is_some() && step.seen.data.contains(&id);
+                let harmful = in_use || (!keep_data && !discarded);
                 harmful.then(|| format!("took away the data of member {id}"))
             }),
             Action::Remove { id, .. } => {
-                let was_voter = step.seen.0.get(id).is_some_and(|(learner, _)| !learner);
+                let was_voter = step.seen.members.get(id).is_some_and(|(learner, _)| !learner);
                 let started = world.member(*id).is_some_and(|member| !member.name.is_empty());
                 let harmful = was_voter && started && world.holder(*id).is_some() && Some(*id) != newcomer;
                 (harmful && !is_asked(step)).then(|| format!("removed voter {id} unasked, though it has its data"))
