@@ -86,8 +86,7 @@ impl Report<'_> {
         } else if incoming.is_empty() {
             format!("{host} ({address}) cannot reach {} on any port", some(others(host, &outgoing)))
         } else {
-            let ports = incoming.iter().map(|(path, _)| path.port()).collect::<BTreeSet<_>>();
-            let (ports, others) = (list(ports.iter().map(|port| format!("{port}/tcp"))), others(host, &incoming));
+            let (ports, others) = (ports(&incoming), others(host, &incoming));
             format!("{host} cannot be reached at {address} from {}, on {ports} or any other port tried", some(others))
         };
         let fix = format!(
@@ -139,7 +138,7 @@ impl Report<'_> {
     }
 
     fn large_packets_lost(&self, host: &NodeName, lost: &[Probe]) -> Finding {
-        let ports = list(lost.iter().map(|(path, _)| format!("{}/tcp", path.port())).collect::<BTreeSet<_>>());
+        let ports = ports(lost);
         let between = format!("{host} and {}", some(others(host, lost)));
         let message = format!("small packets pass between {between}, but full-size ones are lost ({ports})");
         let fix = format!(
@@ -219,6 +218,11 @@ fn split<'a>(host: &NodeName, probes: &[Probe<'a>]) -> (Vec<Probe<'a>>, Vec<Prob
 
 fn others<'a>(host: &NodeName, probes: &[Probe<'a>]) -> BTreeSet<&'a NodeName> {
     probes.iter().flat_map(|(path, _)| [&path.from, &path.to]).filter(|other| *other != host).collect()
+}
+
+fn ports(probes: &[Probe]) -> String {
+    let ports: BTreeSet<u16> = probes.iter().map(|(path, _)| path.port()).collect();
+    list(ports.iter().map(|port| format!("{port}/tcp")))
 }
 
 fn some(items: BTreeSet<impl Display>) -> String {
