@@ -1,40 +1,42 @@
 //! etcd's systemd unit.
 
-use anyhow::Result;
+use std::time::Duration;
 
-use crate::command;
+use anyhow::{Result, ensure};
+use quorate_core::file::Service;
+use tokio::time::{Instant, sleep};
 
-const UNIT: &str = "etcd.service";
+use crate::host::systemd::{self, systemctl};
 
-async fn property(name: &str) -> Result<String> {
-    Ok(command::run("systemctl", &["show", "--value", "--property", name, UNIT]).await?.trim().to_owned())
-}
+/// Longer than systemd gives a process to stop.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Started, which includes waiting for a quorum or to be restarted after a crash.
 pub async fn is_active() -> bool {
-    property("ActiveState").await.is_ok_and(|state| matches!(&*state, "active" | "activating" | "reloading"))
+    systemd::show(Service::Etcd.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.active))
 }
 
 pub async fn enable() -> Result<()> {
-    command::run("systemctl", &["enable", UNIT]).await.map(drop)
+    systemctl(&["enable"], Service::Etcd.units()).await.map(drop)
 }
 
 pub async fn disable() -> Result<()> {
-    command::run("systemctl", &["disable", UNIT]).await.map(drop)
+    systemctl(&["disable"], Service::Etcd.units()).await.map(drop)
 }
 
-/// Does not wait, since etcd is ready only once it has a quorum.
+/// Waits until systemd has acted, but not until etcd is ready, which needs a quorum.
 pub async fn restart() -> Result<()> {
     // This lifts the limit on starts, and fails for a unit that is not loaded.
-    command::run("systemctl", &["reset-failed", UNIT]).await.ok();
-    command::run("systemctl", &["restart", "--no-block", UNIT]).await.map(drop)
+    systemctl(&["reset-failed"], Service::Etcd.units()).await.ok();
+    systemctl(&["restart", "--no-block"], Service::Etcd.units()).await?;
+    let deadline = Instant::now() + PATIENCE;
+    while !is_active().await {
+        ensure!(Instant::now() < deadline, "systemd did not start etcd within {} s", PATIENCE.as_secs());
+        sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }
 
 pub async fn stop_and_disable() -> Result<()> {
-    if property("LoadState").await? != "not-found" {
-        disable().await?;
-    } else if !is_active().await {
-        return Ok(());
-    }
-    command::run("systemctl", &["stop", UNIT]).await.map(drop)
+    systemd::stop_and_disable(Service::Etcd).await
 }

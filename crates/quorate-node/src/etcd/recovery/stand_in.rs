@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use quorate_core::rpc::etcd::ChangeMembers;
 use quorate_core::rpc::recovery::{MakeStandInKey, RunStandIns, StandInKey, StandIns, WatchStandIns};
 use quorate_core::version::Version;
 use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
 
 use super::fence::{Firewall, Rules};
 use super::process::{Ports, Process, installed_version};
@@ -27,6 +29,9 @@ static RUNNING: Mutex<BTreeMap<MemberId, Process>> = Mutex::const_new(BTreeMap::
 /// etcd's upper limit. It keeps a stand-in from campaigning while it knows only the start of the log, where the
 /// member that it stands for may have been the only voter.
 const ELECTION_TIMEOUT_MS: u32 = 50_000;
+
+/// One question needs a quorum, so the survivor answers it only after its request timeout: 7 s by default.
+const QUESTIONING: Duration = Duration::from_secs(40);
 
 fn key_pair() -> String {
     format!("{WORK_DIR}/peer")
@@ -65,26 +70,35 @@ pub async fn run(state: Arc<HostState>, request: RunStandIns) -> Result<()> {
         let peer_port = |address| SocketAddr::new(address, ETCD_PEER_PORT);
         rules.redirects.push((peer_port(addresses.advertise), peer_port(addresses.address)));
     }
-    let v6 = addresses.address.is_ipv6();
-    let mut chosen = Vec::new();
+    let firewall = Firewall::find(addresses.address).await.context("neither nft nor iptables works")?;
+    firewall.raise(&rules).await?;
+
+    let (version, v6) = (installed_version().await?, addresses.address.is_ipv6());
     for member in others().filter(|member| request.stand_for.contains(&member.id)) {
         let ports = Ports::reserve(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() })?;
         let local = ports.peer()?;
         rules.redirects.extend(sockets([member]).filter(|peer| peer.is_ipv6() == v6).map(|peer| (peer, local)));
-        chosen.push((member, ports));
-    }
-    Firewall::find(addresses.address).await.context("neither nft nor iptables works")?.raise(&rules).await?;
-
-    let version = installed_version().await?;
-    let mut running = RUNNING.lock().await;
-    for (member, ports) in chosen {
-        let folder = state.path(&format!("{WORK_DIR}/members/{}", member.id));
+        let folder = folder(&state, member.id);
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
         let mut flags = flags(member, &request.members, version)?;
-        flags.push(format!("--data-dir={}/data", folder.display()));
-        running.insert(member.id, Process::spawn(&state, ports, &key_pair(), folder.join("log"), &flags)?);
+        flags.push(format!("--data-dir={}", folder.join("data").display()));
+        let process = Process::spawn(&state, ports, &key_pair(), folder.join("log"), &flags)?;
+        RUNNING.lock().await.insert(member.id, process);
     }
-    Ok(())
+    // A starting member questions all its peers before it answers any. So stand-ins that could reach each other
+    // would wait for each other, and they get their addresses only once each has begun its log.
+    let deadline = Instant::now() + QUESTIONING;
+    let is_starting = |(&id, process): (&MemberId, &mut Process)| {
+        process.is_running() && !folder(&state, id).join("data/member/wal").exists()
+    };
+    while RUNNING.lock().await.iter_mut().any(is_starting) && Instant::now() < deadline {
+        sleep(Duration::from_millis(50)).await;
+    }
+    firewall.raise(&rules).await
+}
+
+fn folder(state: &HostState, id: MemberId) -> PathBuf {
+    state.path(&format!("{WORK_DIR}/members/{id}"))
 }
 
 /// It learns its ID from the survivor, by its peer URL.
@@ -120,8 +134,9 @@ pub async fn watch(state: Arc<HostState>, _: WatchStandIns) -> Result<StandIns> 
         }
     }
     // Without the log, whose files have their full size from the start.
-    let received = |id| data::size(&state.path(&format!("{WORK_DIR}/members/{id}/data/member/snap")));
+    let received = |&id| data::size(&folder(&state, id).join("data/member/snap"));
     let data_bytes = running.iter().map(received).sum();
+    complaints.dedup();
     Ok(StandIns { running, data_bytes, complaints })
 }
 

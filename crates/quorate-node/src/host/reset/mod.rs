@@ -49,6 +49,7 @@ async fn stop_everything(state: &Arc<HostState>, owned: &Owned) -> Result<()> {
     }
     // After the pods, since etcd waits for an API server's open watches before it exits.
     stop(Service::Etcd).await?;
+    crate::etcd::recovery::forget(state).await?;
     stop(Service::Quorate).await?;
     if owns(Service::Quorate) {
         crate::daemon::network::remove_all().await?;

@@ -22,9 +22,8 @@ use crate::fleet::Fleet;
 use crate::progress::Progress;
 use crate::ssh::Session;
 
-/// Without a member leaving or a stand-in's data growing. A new stand-in first asks the survivor something that needs
-/// a quorum, and waits out its request timeout: 7 s by default. The limit is below a stand-in's election timeout.
-const STALL: Duration = Duration::from_secs(40);
+/// Without a member leaving or a stand-in's data growing. It is less than a stand-in's election timeout.
+const STALL: Duration = Duration::from_secs(30);
 /// For the survivor to open its data after a start.
 const OPENING: Duration = Duration::from_secs(300);
 const LAUNCHES: u32 = 3;
