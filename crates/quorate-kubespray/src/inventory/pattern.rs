@@ -46,8 +46,12 @@ fn split_port(pattern: &str) -> (&str, Option<u16>) {
     if let Some(address) = bracketed.filter(|address| address.parse::<std::net::IpAddr>().is_ok()) {
         return (address, Some(port));
     }
-    // Another colon outside the ranges makes it an IPv6 address.
-    if host.split(['[', ']']).step_by(2).any(|part| part.contains(':')) { (pattern, None) } else { (host, Some(port)) }
+    // Another colon outside the ranges makes it an IPv6 address. Nor does Ansible see a port after a range like [:3].
+    if host.contains("[:") || host.split(['[', ']']).step_by(2).any(|part| part.contains(':')) {
+        (pattern, None)
+    } else {
+        (host, Some(port))
+    }
 }
 
 fn items(range: &str) -> Option<Box<dyn Iterator<Item = String>>> {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use minijinja::value::{Enumerator, Object, Rest, ValueKind};
+use minijinja::value::{Enumerator, Object, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
@@ -124,8 +124,8 @@ impl Context {
             "hostvars" => Value::from_object(HostVars(self.evaluator.clone())),
             "lookup" | "query" | "q" => {
                 let (context, as_list) = (self.clone(), name != "lookup");
-                Value::from_function(move |plugin: &str, terms: Rest<Value>| {
-                    let found = context.settle(context.lookup(plugin, &terms)).unwrap_or_default();
+                Value::from_function(move |plugin: &str, terms: Rest<ValueOrKwargs>| {
+                    let found = context.settle(context.lookup(plugin, &terms.into_values())).unwrap_or_default();
                     if as_list { Value::from(vec![found]) } else { found }
                 })
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Rest, ValueKind, from_args};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
 use regex::{Captures, Regex, RegexBuilder};
 
@@ -242,7 +242,8 @@ fn unique(items: impl Iterator<Item = Value>) -> Vec<Value> {
 }
 
 fn add_collections(environment: &mut Environment) {
-    environment.add_filter("combine", |base: Value, others: Rest<Value>| {
+    environment.add_filter("combine", |base: Value, others: Rest<ValueOrKwargs>| {
+        let others = others.into_values();
         let (others, options): (&[Value], Kwargs) = from_args(&others)?;
         let recursive = options.get::<Option<bool>>("recursive")?.unwrap_or(false);
         options.assert_all_used()?;

@@ -215,7 +215,10 @@ fn judge_unread(reader: &mut Reader, variable: &Variable, is_off: bool) -> (Outc
     if is_off && name.ends_with("_enabled") && defaults::switch(name) != Some(true) {
         return not_needed("it is off");
     }
-    if reader.field("endpoint.virtualIp.provider") == "builtin" && name.starts_with("kube_vip_") {
+    if reader.field("endpoint.virtualIp.provider") == "builtin"
+        && name.starts_with("kube_vip_")
+        && name != "kube_vip_lb_enable"
+    {
         return not_needed("Quorate's own virtual IP takes kube-vip's place");
     }
     if defaults::is_known(name) {
@@ -229,7 +232,10 @@ fn judge_unread(reader: &mut Reader, variable: &Variable, is_off: bool) -> (Outc
             reader.report(Finding::warning("variable-misspelt", message, format!("rename it to {known}")), "");
             not_needed(&format!("kubespray does not read it; it reads {known}"))
         }
-        None => not_needed("it is not one of kubespray's variables, and no carried value uses it"),
+        None if rules::PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => {
+            (Outcome::Unsupported, "Quorate does not know it".into())
+        }
+        None => not_needed("kubespray does not read it, and no carried value uses it"),
     }
 }
 

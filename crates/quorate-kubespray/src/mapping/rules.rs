@@ -64,7 +64,7 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
 /// Unsupported variables for which there is something better to say than that.
 #[rustfmt::skip]
 pub const ADVICE: &[(&[&str], &str)] = &[
-    (&["files_repo", "registry_host", "*_image_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
+    (&["files_repo",  "*_image_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
     (&["auto_renew_certificates*"], "nothing renews certificates on a timer"),
     (&["upstream_dns_servers", "nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
     (&["http_proxy", "https_proxy", "no_proxy", "additional_no_proxy", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
@@ -95,6 +95,10 @@ pub const SWITCHES: &[(&str, &str)] = &[
     ("nodelocaldns_*", "enable_nodelocaldns"),
     ("kube_encryption_*", "kube_encrypt_secret_data"),
 ];
+
+/// A name that starts like this may belong to a kubespray release that `defaults` does not cover.
+pub const PREFIXES: [&str; 10] =
+    ["kube_", "kubelet_", "kubeadm_", "etcd_", "containerd_", "coredns_", "calico_", "cilium_", "flannel_", "metallb_"];
 
 pub fn matches(pattern: &str, name: &str) -> bool {
     match pattern.split_once('*') {

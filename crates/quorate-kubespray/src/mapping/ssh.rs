@@ -10,6 +10,7 @@ use crate::inventory::HostId;
 use crate::jinja::Secrecy;
 use crate::value::Raw;
 
+const KEYS: [&str; 2] = ["ansible_ssh_private_key_file", "ansible_private_key_file"];
 const ARGUMENTS: [&str; 3] = ["ansible_ssh_args", "ansible_ssh_common_args", "ansible_ssh_extra_args"];
 const SUDO_PASSWORDS: [&str; 4] =
     ["ansible_become_password", "ansible_become_pass", "ansible_sudo_pass", "ansible_sudo_password"];
@@ -35,6 +36,11 @@ impl Logins {
                 .map(|port| format!(":{port}"))
                 .unwrap_or_default();
             let address = part(["ansible_ssh_host", "ansible_host"], Kind::Text);
+            if let Some(key) = KEYS.into_iter().find_map(|name| reader.definition(bastion, name)) {
+                let message = format!("{key} is not used for the bastion: OpenSSH passes no key on to a jump host");
+                let fix = "add the key to ssh-agent, or give the bastion an IdentityFile in ~/.ssh/config";
+                reader.report(Finding::warning("bastion-key", message, fix), "ssh.jump");
+            }
             let host = &reader.evaluator.variables.inventory.hosts[bastion];
             let address = address.unwrap_or_else(|| host.name.clone());
             let address = if address.contains(':') { format!("[{address}]") } else { address };
@@ -55,12 +61,7 @@ impl Logins {
             user: field(["ansible_ssh_user", "ansible_user"], Kind::Text, "ssh.user").map(text),
             port: field(["ansible_ssh_port", "ansible_port"], Kind::Port, "ssh.port")
                 .and_then(|port| port.value.as_u64()?.try_into().ok()),
-            identity_file: field(
-                ["ansible_ssh_private_key_file", "ansible_private_key_file"],
-                Kind::Text,
-                "ssh.identityFile",
-            )
-            .map(text),
+            identity_file: field(KEYS, Kind::Text, "ssh.identityFile").map(text),
             ..Ssh::default()
         };
         ARGUMENTS.into_iter().for_each(|name| arguments(reader, id, name, &mut ssh));

@@ -1,0 +1,169 @@
+//! What each variable becomes.
+
+use std::fs;
+use std::path::Path;
+
+use quorate_core::spec::{self, Loaded};
+use quorate_kubespray::Outcome::{self, Carried, NotNeeded, Unsupported};
+use serde_json::json;
+
+use crate::{FIXTURES, ONE_HOST, codes, field, fixture, import, import_files, shown, with_variables};
+
+#[test]
+fn the_fixtures_give_these_specs_and_reports() {
+    for name in FIXTURES {
+        let path = fixture(name);
+        let (imported, folder) = (import(&path).unwrap(), if path.is_dir() { &path } else { path.parent().unwrap() });
+        insta::assert_snapshot!(folder.file_name().unwrap().to_str().unwrap(), shown(&imported, folder));
+        let printed = spec::to_yaml(&imported.spec, false);
+        assert_eq!(spec::parse("printed", printed.as_bytes()).unwrap().spec, imported.spec, "{name}");
+    }
+}
+
+#[test]
+fn origins_name_the_variable_and_its_line() {
+    let imported =
+        import_files(&[("hosts", "[etcd]\n\nN1.example ip=10.0.0.1 access_ip=10.1.0.1 ansible_user=a\n")]).unwrap();
+    for (path, key) in
+        [("hosts.n1.example.advertise", "access_ip"), ("hosts.n1.example.address", "ip"), ("ssh.user", "ansible_user")]
+    {
+        let origin = &imported.origins.0[path];
+        assert_eq!((origin.key.as_str(), origin.line), (key, 3));
+    }
+}
+
+#[test]
+fn ansible_host_is_never_the_address() {
+    let imported = import_files(&[("hosts", "[etcd]\na ansible_host=10.0.0.1\nb ip=10.0.0.2\n")]).unwrap();
+    let [a, b] = &imported.spec.hosts[..] else { panic!() };
+    assert_eq!((a.address, imported.spec.ssh_for(a).host.unwrap().as_str()), (None, "10.0.0.1"));
+    assert_eq!(imported.spec.ssh_for(b).host.unwrap(), "b");
+}
+
+#[test]
+fn settings() {
+    let vip = "kube_vip_enabled: true\nkube_vip_controlplane_enabled: true\nkube_vip_address: 10.0.0.9\n";
+    let name = "apiserver_loadbalancer_domain_name: api.example\n";
+    let cases = [
+        (format!("{vip}kube_vip_services_enabled: true"), "/endpoint/virtualIp/provider", json!("kube-vip")),
+        (format!("{vip}kube_vip_bgp_enabled: true"), "/endpoint/virtualIp/provider", json!("kube-vip")),
+        (format!("{name}loadbalancer_apiserver: {{port: 443}}"), "/endpoint/host", json!("api.example")),
+        (
+            format!("{name}loadbalancer_apiserver: {{address: 10.0.0.9}}"),
+            "/endpoint/extraNames",
+            json!(["api.example"]),
+        ),
+        ("kube_proxy_remove: true".into(), "/network/kubeProxy", json!("none")),
+        ("cilium_kube_proxy_replacement: true".into(), "/network/kubeProxy", json!("ipvs")),
+        ("kube_pods_subnet:".into(), "/network/pods", json!("10.233.64.0/18")),
+        ("kube_oidc_url: https://id.example".into(), "/apiServer/args", json!(null)),
+        ("kube_oidc_auth: true\nkube_oidc_client_id: k".into(), "/apiServer/args", json!({"oidc-client-id": "k"})),
+        (
+            "kube_feature_gates: [A=true]\nkubelet_feature_gates: [B=False]".into(),
+            "/kubelet/config/featureGates",
+            json!({"B": false}),
+        ),
+        (
+            "metallb_enabled: true\nmetallb_ip_range: [10.0.0.0/28]".into(),
+            "/addons/metallb/pools/loadbalanced/0",
+            json!("10.0.0.0/28"),
+        ),
+    ];
+    for (variables, pointer, expected) in cases {
+        assert_eq!(field(&with_variables(&variables).unwrap(), pointer), expected, "{variables}");
+    }
+}
+
+#[test]
+fn each_changed_variable_is_accounted_for() {
+    let cases: [(&str, Outcome, &[&str]); 12] = [
+        ("kubelet_max_pods: 50", Carried, &[]),
+        ("kubeconfig_localhost: true", NotNeeded, &[]),
+        ("cilium_debug: true", NotNeeded, &[]),
+        ("ingress_nginx_namespace: edge", NotNeeded, &[]),
+        ("our_own: 1", NotNeeded, &[]),
+        ("metrics_server_enabled: true", Unsupported, &["setting-unsupported"]),
+        ("calico_ip_auto_method: interface=eth1", Unsupported, &["setting-unsupported"]),
+        ("kubelet_of_a_later_release: 1", Unsupported, &["setting-unsupported"]),
+        ("container_manager: crio", Unsupported, &["setting-unsupported"]),
+        ("kube_encrypt_secret_data: yes", Unsupported, &["setting-unsupported"]),
+        ("kube_encrypt_secret_data: '{{ missing }}'", Unsupported, &["cannot-evaluate"]),
+        ("kube_network_plugin: weave", Unsupported, &["setting-unsupported"]),
+    ];
+    for (index, (variables, outcome, expected)) in cases.into_iter().enumerate() {
+        let imported = with_variables(variables).unwrap();
+        let outcomes: Vec<_> = imported.report.iter().map(|row| (row.outcome, row.line)).collect();
+        assert_eq!((&outcomes[..], &codes(&imported.findings)[..]), (&[(outcome, 1)][..], expected), "{variables}");
+        assert_eq!(quorate_core::finding::any_error(&imported.findings), index >= 8, "{variables}");
+    }
+}
+
+#[test]
+fn defaults_make_no_noise_however_they_are_quoted() {
+    let variables = "helm_enabled: 'false'\nndots: '2'\nkube_proxy_mode: ipvs\netcd_data_dir: /var/lib/etcd\n\
+        event_ttl_duration: 1h0m0s\nmetallb_speaker_enabled: '{{metallb_enabled}}'\nkubeadm_patches: []\n";
+    let imported = with_variables(variables).unwrap();
+    assert_eq!((imported.findings, imported.report), (vec![], vec![]));
+    assert_eq!(imported.spec, with_variables("").unwrap().spec);
+}
+
+#[test]
+fn kubesprays_own_samples_make_no_noise() {
+    let Some(checkouts) = std::env::var_os("QUORATE_TEST_KUBESPRAY") else {
+        return eprintln!("skipped: QUORATE_TEST_KUBESPRAY lists no checkouts of kubespray");
+    };
+    for checkout in std::env::split_paths(&checkouts) {
+        let folder = crate::write(&[("hosts.ini", ONE_HOST)]);
+        std::os::unix::fs::symlink(checkout.join("inventory/sample/group_vars"), folder.path().join("group_vars"))
+            .unwrap();
+        let imported = import(folder.path()).unwrap();
+        assert!(
+            imported.findings.is_empty() && imported.report.is_empty(),
+            "{checkout:?}:\n{}",
+            shown(&imported, folder.path())
+        );
+        assert_eq!(imported.origins.0["network.pods"].file.rsplit('/').next(), Some("k8s-cluster.yml"));
+    }
+}
+
+#[test]
+fn an_overlay_settles_the_findings_about_what_it_replaces() {
+    let variables = "kube_network_plugin: weave\nip: '{{ ansible_eth1.ipv4.address }}'\nkube_external_ca_mode: true\n";
+    let imported = with_variables(variables).unwrap();
+    let left = |overlay: &str| {
+        let base = Loaded { spec: imported.spec.clone(), origins: imported.origins.clone() };
+        let merged = spec::parse_over(base, "overlay", overlay.as_bytes()).unwrap().spec;
+        let variable = |finding: quorate_core::finding::Finding| finding.message.split('`').nth(1).unwrap().to_owned();
+        imported.findings_after_overlay(&merged).into_iter().map(variable).collect::<Vec<_>>()
+    };
+    assert_eq!(left("name: other"), ["kube_network_plugin", "ip", "kube_external_ca_mode"]);
+    assert_eq!(left("network: {plugin: direct, nodes: 10.0.0.0/24}"), ["kube_external_ca_mode"]);
+    assert_eq!(left("hosts: [{name: n1, address: 10.0.0.1}]"), ["kube_network_plugin", "kube_external_ca_mode"]);
+}
+
+#[test]
+fn the_manuals_tables_are_the_mappings() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/kubespray.md");
+    let (page, tables) = (fs::read_to_string(&path).unwrap(), quorate_kubespray::variables_table());
+    let (prose, written) = page.split_at(page.find("### Carried").unwrap());
+    if std::env::var_os("INSTA_UPDATE").is_some_and(|mode| mode == "always") {
+        fs::write(path, [prose, &tables].concat()).unwrap();
+    } else {
+        assert_eq!(written, tables, "run this test with INSTA_UPDATE=always");
+    }
+}
+
+/// A new field of `cluster.yaml` fails this until it is mapped, or listed here as having no variable.
+#[test]
+fn every_field_of_the_spec_has_a_variable_or_is_known_to_have_none() {
+    let without = ["apiVersion", "artifacts.", "network.nodes", ".files", "Server.env", "Manager.env", "scheduler.env"];
+    let (tables, endpoint) = (quorate_kubespray::variables_table(), Some(spec::EndpointSpec::default()));
+    let mut fields = json!(spec::Spec { endpoint, ..with_variables("").unwrap().spec });
+    fields["hosts[]"] = fields.as_object_mut().unwrap().remove("hosts").unwrap()[0].take();
+    for (section, value) in fields.as_object().unwrap() {
+        let inner = value.as_object().map(|map| map.keys().map(|key| format!("{section}.{key}")).collect());
+        for path in inner.unwrap_or(vec![section.clone()]) {
+            assert!(tables.contains(&path) || without.iter().any(|part| path.contains(part)), "{path} is not mapped");
+        }
+    }
+}
