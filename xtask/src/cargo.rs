@@ -26,16 +26,17 @@ pub fn command() -> Command {
 
 /// Copies `given`, or else a fresh build, to `to`, where no later build can change it under a running test.
 pub fn install_quorate(given: Option<&Path>, to: &Path) -> Result<()> {
-    let program = given.map_or_else(build_quorate, |path| Ok(path.to_owned()))?;
+    let program = given.map_or_else(|| build_quorate(&[]), |path| Ok(path.to_owned()))?;
     fs::remove_file(to).ok();
     fs::copy(&program, to).with_context(|| format!("cannot copy {} to {}", program.display(), to.display()))?;
     Ok(())
 }
 
-fn build_quorate() -> Result<PathBuf> {
+pub fn build_quorate(flags: &[&str]) -> Result<PathBuf> {
     // With --workspace the dependencies get the same features as in `cargo test`, and are built once.
     let output = command()
         .args(["build", "--workspace", "--bin", "quorate", "--message-format=json-render-diagnostics"])
+        .args(flags)
         .stderr(Stdio::inherit())
         .output()
         .context("cannot run cargo; name a built program with --quorate")?;

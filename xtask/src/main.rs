@@ -1,5 +1,6 @@
 //! Quorate's lab and end-to-end tests. See `docs/lab.md`.
 
+mod bench;
 mod cargo;
 mod cluster_file;
 mod demo;
@@ -32,6 +33,9 @@ enum Task {
     /// Test hosts and their faults
     #[command(subcommand)]
     Lab(lab::cli::LabCommand),
+    /// Time the built program
+    #[command(subcommand)]
+    Bench(bench::Bench),
 }
 
 fn main() -> ExitCode {
@@ -41,6 +45,7 @@ fn main() -> ExitCode {
         Task::Test { all } => test(&lab, all),
         Task::E2e(options) => e2e::run(&lab, &options),
         Task::Lab(command) => command.run(&lab),
+        Task::Bench(bench) => bench.run(),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
