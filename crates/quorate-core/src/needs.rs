@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::check::foreign::CLUSTER_FOLDERS;
 use crate::cluster::{Cluster, Host};
 use crate::credential::Credential;
 use crate::file::{File, Service, StaticPod};
@@ -61,10 +62,11 @@ impl Needs {
 
     pub fn inspect(&self) -> Inspect {
         let programs = self.programs.iter().map(|program| program.host_path());
-        let folders = self.trees.iter().cloned().chain([KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned));
+        let folders = self.trees.iter().cloned().chain(CLUSTER_FOLDERS.map(str::to_owned));
         Inspect {
             read: self.files().map(|file| file.path.clone()).collect(),
             look_for: programs.chain(folders).collect(),
+            list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),
         }
     }

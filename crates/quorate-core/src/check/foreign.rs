@@ -12,6 +12,8 @@ use crate::spec::Plugin;
 
 /// Left-over data in these would override the new cluster's.
 const DATA_FOLDERS: [&str; 3] = [ETCD_DATA_DIR, KUBELET_DIR, "/var/lib/containerd"];
+/// Where kubeadm and kubespray keep what makes a host part of a cluster.
+pub const CLUSTER_FOLDERS: [&str; 3] = [PKI_DIR, MANIFEST_DIR, "/etc/kubernetes/ssl"];
 
 pub fn findings(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<Finding> {
     let name = &host.name;
@@ -41,17 +43,20 @@ fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &I
     let mut folders: Vec<&str> =
         DATA_FOLDERS.into_iter().filter(|path| needs.trees.contains(*path) && !owns_tree(path)).collect();
     if owned.is_none() {
-        folders.push(KUBERNETES_DIR);
+        folders.extend(CLUSTER_FOLDERS);
     }
-    if host.is_node() && cluster.settings.plugin == Plugin::Direct && !owns_tree(KUBELET_DIR) {
-        folders.push(CNI_CONFIG_DIR);
-    }
+    let is_kubeconfig = |path: &str| owned.is_none() && path.starts_with(KUBERNETES_DIR) && path.ends_with(".conf");
+    let gets_network = host.is_node() && cluster.settings.plugin == Plugin::Direct && !owns_tree(KUBELET_DIR);
+    let is_other_network = |path: &str| {
+        gets_network && path.starts_with(CNI_CONFIG_DIR) && [".conf", ".conflist", ".json"].iter().any(|end| path.ends_with(end))
+    };
+    let configs = seen.listed.iter().filter(|path| is_kubeconfig(path) || is_other_network(path));
     let folders =
         folders.into_iter().filter(|path| seen.present.contains(*path)).map(|path| format!("{path} is not empty"));
 
     let programs = needs.programs.iter().filter(|program| !may_be_theirs(**program)).map(|program| program.host_path());
     let units = needs.services.keys().filter_map(|service| Some(facts.services.get(service)?.unit_path.clone()));
-    let files = programs.filter(|path| seen.present.contains(path)).chain(units).chain(seen.files.keys().cloned());
+    let files = programs.filter(|path| seen.present.contains(path)).chain(units).chain(seen.files.keys().chain(configs).cloned());
     let files: std::collections::BTreeSet<String> = files.filter(|path| !facts.owns_file(path)).collect();
     folders.chain(files.into_iter().map(|path| format!("{path} exists"))).collect()
 }

@@ -60,6 +60,8 @@ pub struct Inspect {
     pub read: Vec<String>,
     /// Paths of which only the presence is wanted.
     pub look_for: Vec<String>,
+    /// Folders whose entries are wanted.
+    pub list: Vec<String>,
     pub sysctls: Vec<String>,
 }
 
@@ -69,6 +71,8 @@ pub struct Inspection {
     pub files: BTreeMap<String, File>,
     /// Those of `look_for` that exist. An empty folder, or one with only `lost+found`, does not count.
     pub present: BTreeSet<String>,
+    /// The paths of what the folders of `list` hold.
+    pub listed: BTreeSet<String>,
     /// Those of `sysctls` that the kernel has.
     pub sysctls: BTreeMap<String, String>,
     /// The installed daemon is the same program as this helper.

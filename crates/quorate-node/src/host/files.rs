@@ -22,13 +22,18 @@ use crate::state::{HostState, check_ownable};
 const RUNNING: &str = "/proc/self/exe";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-pub fn inspect(state: &HostState, Inspect { read, look_for, sysctls }: Inspect) -> Result<Inspection> {
+pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls }: Inspect) -> Result<Inspection> {
     let mut files = std::collections::BTreeMap::new();
     for path in read {
         let file = read_file(state, &path).with_context(|| format!("cannot read {path}"))?;
         files.extend(file.map(|file| (path, file)));
     }
+    let paths_in = |folder: &String| {
+        let path = |entry: fs::DirEntry| format!("{folder}/{}", entry.file_name().display());
+        super::entries(state.path(folder)).map(path).collect::<Vec<_>>()
+    };
     Ok(Inspection {
+        listed: list.iter().flat_map(paths_in).collect(),
         files,
         present: look_for.into_iter().filter(|path| is_present(&state.path(path))).collect(),
         sysctls: sysctls.into_iter().filter_map(|key| kernel::sysctl(state, &key).map(|value| (key, value))).collect(),
@@ -132,12 +137,14 @@ mod tests {
         let request = Inspect {
             read: list(&["/var/lib/kubelet/config.yaml", "/etc/absent"]),
             look_for: list(&["/var/lib/etcd", "/var/lib/kubelet", DAEMON, "/etc/absent"]),
+            list: list(&["/var/lib/kubelet", "/etc/absent"]),
             sysctls: list(&["net.ipv4.ip_local_port_range", "net.absent"]),
         };
         let seen = inspect(&state, request).unwrap();
         assert_eq!(seen.files.values().map(|file| &*file.text).collect::<Vec<_>>(), ["kind: x\n"]);
         assert_eq!(Vec::from_iter(seen.present), [DAEMON, "/var/lib/kubelet"]);
         assert_eq!(Vec::from_iter(seen.sysctls.into_values()), ["1024 65000"]);
+        assert_eq!(Vec::from_iter(seen.listed), ["/var/lib/kubelet/config.yaml"]);
         assert!(!seen.daemon_current);
     }
 
