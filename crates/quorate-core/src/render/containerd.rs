@@ -4,6 +4,7 @@ use super::unit::{lasting_service, limits};
 use super::{file, yaml};
 use crate::cluster::{Host, Settings};
 use crate::file::File;
+use crate::layout::{CNI_BIN_DIR, CNI_CONFIG_DIR};
 use crate::program::Program;
 use crate::releases::pause_image;
 
@@ -38,8 +39,16 @@ fn config(settings: &Settings, host: &Host) -> String {
             runtime,
         )
     };
+    // Distributions' builds have other defaults. From 2.1 on, the setting is a list.
+    let containerd = settings.versions.containerd;
+    let plugins = if (containerd.major, containerd.minor) < (2, 1) {
+        format!("bin_dir = \"{CNI_BIN_DIR}\"")
+    } else {
+        format!("bin_dirs = [\"{CNI_BIN_DIR}\"]")
+    };
     format!(
         "{head}\n\n\
+         [{runtime}.cni]\n{plugins}\nconf_dir = \"{CNI_CONFIG_DIR}\"\n\n\
          [{runtime}.containerd.runtimes.runc]\nruntime_type = \"io.containerd.runc.v2\"\n\n\
          [{runtime}.containerd.runtimes.runc.options]\nSystemdCgroup = true\n\n\
          [{images}.registry]\nconfig_path = \"{REGISTRIES_DIR}\"\n"
