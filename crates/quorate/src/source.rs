@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use quorate_core::finding::Finding;
 use quorate_core::spec::{Loaded, Spec};
 
 use crate::cli::Options;
 use crate::fleet::Fleet;
-use crate::outcome::{Report, Stop};
+use crate::inventory::{self, VariableReport};
+use crate::outcome::Stop;
 use crate::spec_file;
 use crate::ssh::Connector;
 
@@ -14,8 +16,26 @@ pub fn file_path(options: &Options) -> &Path {
     options.file.as_deref().unwrap_or(Path::new("cluster.yaml"))
 }
 
-pub fn load(options: &Options, _report: &mut Report) -> Result<Loaded, Stop> {
-    spec_file::load(file_path(options)).map_err(Stop::input)
+pub struct Source {
+    pub loaded: Loaded,
+    /// What an inventory asks for and the spec lacks.
+    pub findings: Vec<Finding>,
+    /// What became of each variable that an inventory changes; `None` for a cluster file.
+    pub variables: Option<Vec<VariableReport>>,
+}
+
+pub fn load(options: &Options) -> Result<Source, Stop> {
+    let Some(path) = &options.inventory else {
+        let loaded = spec_file::load(file_path(options)).map_err(Stop::input)?;
+        return Ok(Source { loaded, findings: Vec::new(), variables: None });
+    };
+    let imported = inventory::load(path, options.vault_password_file.as_deref()).map_err(Stop::input)?;
+    let base = Loaded { spec: imported.spec.clone(), origins: imported.origins.clone() };
+    let loaded = match &options.file {
+        Some(overlay) => spec_file::load_over(base, overlay).map_err(Stop::input)?,
+        None => base,
+    };
+    Ok(Source { findings: imported.findings_after_overlay(&loaded.spec), variables: Some(imported.report), loaded })
 }
 
 pub fn connector(options: &Options, spec: &Spec) -> Result<Connector, Stop> {

@@ -48,7 +48,9 @@ fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &I
     let is_kubeconfig = |path: &str| owned.is_none() && path.starts_with(KUBERNETES_DIR) && path.ends_with(".conf");
     let gets_network = host.is_node() && cluster.settings.plugin == Plugin::Direct && !owns_tree(KUBELET_DIR);
     let is_other_network = |path: &str| {
-        gets_network && path.starts_with(CNI_CONFIG_DIR) && [".conf", ".conflist", ".json"].iter().any(|end| path.ends_with(end))
+        gets_network
+            && path.starts_with(CNI_CONFIG_DIR)
+            && [".conf", ".conflist", ".json"].iter().any(|end| path.ends_with(end))
     };
     let configs = seen.listed.iter().filter(|path| is_kubeconfig(path) || is_other_network(path));
     let folders =
@@ -56,7 +58,10 @@ fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &I
 
     let programs = needs.programs.iter().filter(|program| !may_be_theirs(**program)).map(|program| program.host_path());
     let units = needs.services.keys().filter_map(|service| Some(facts.services.get(service)?.unit_path.clone()));
-    let files = programs.filter(|path| seen.present.contains(path)).chain(units).chain(seen.files.keys().chain(configs).cloned());
+    let files = programs
+        .filter(|path| seen.present.contains(path))
+        .chain(units)
+        .chain(seen.files.keys().chain(configs).cloned());
     let files: std::collections::BTreeSet<String> = files.filter(|path| !facts.owns_file(path)).collect();
     folders.chain(files.into_iter().map(|path| format!("{path} exists"))).collect()
 }

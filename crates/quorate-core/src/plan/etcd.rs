@@ -31,7 +31,7 @@ pub fn converge(
         members.iter().partition(|site| is_founding(inputs, start, site));
     let stopped: Vec<&Site> = others.iter().copied().filter(|site| is_stopped_voter(inputs, site)).collect();
     if founders.is_empty() && stopped.is_empty() {
-        return change_members(plan, inputs, &members, prepared);
+        return change_members(plan, inputs, start, &members, prepared);
     }
 
     // No member starts before every first member has the list, so that a host without a record is a wiped one.
@@ -94,6 +94,7 @@ fn configure(plan: &mut Plan, site: &Site, prepared: &BTreeMap<NodeName, Prepare
 fn change_members(
     plan: &mut Plan,
     inputs: &Inputs,
+    start: &Start,
     sites: &[&Site],
     prepared: &BTreeMap<NodeName, Prepared>,
 ) -> Serving {
@@ -114,7 +115,8 @@ fn change_members(
     for planned in &changes.changes {
         let joiner = planned.change.joiner();
         let needs = joiner.and_then(|name| ready.get(name)).into_iter().flatten().copied().chain(serving.all);
-        let id = add_change(plan, planned, needs.collect());
+        let claim = planned.change.host().and_then(|name| start.claims.get(name)).copied();
+        let id = add_change(plan, planned, needs.chain(claim).collect());
         serving.all = Some(id);
         serving.own.extend(joiner.map(|name| (name.clone(), id)));
     }

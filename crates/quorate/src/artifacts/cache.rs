@@ -9,10 +9,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use aws_lc_rs::digest::{self, Context, SHA256};
+use aws_lc_rs::digest::{self, SHA256};
 use flate2::read::GzDecoder;
 use quorate_core::finding::Finding;
 use quorate_core::program::Program;
+use quorate_node::digest::sha256_of;
 
 use super::download::MAX_FILE_BYTES;
 use super::upstream::Asset;
@@ -49,7 +50,7 @@ impl Shelf {
     pub fn intact(&self, program: Program) -> Option<PathBuf> {
         let path = self.0.join(program.file_name());
         let recorded = fs::read_to_string(path.with_extension("sha256")).ok()?;
-        (sha256(&path).ok()? == recorded).then_some(path)
+        (sha256_of(&path).ok()? == recorded).then_some(path)
     }
 
     /// A file without a name, so that an interrupted download leaves nothing behind.
@@ -94,7 +95,7 @@ impl Shelf {
     fn keep(&self, program: Program, contents: impl Read) -> io::Result<()> {
         let path = self.0.join(program.file_name());
         self.replace(&path, contents, 0o755)?;
-        self.replace(&path.with_extension("sha256"), sha256(&path)?.as_bytes(), 0o644)
+        self.replace(&path.with_extension("sha256"), sha256_of(&path)?.as_bytes(), 0o644)
     }
 
     fn replace(&self, path: &Path, mut contents: impl Read, mode: u32) -> io::Result<()> {
@@ -118,15 +119,5 @@ impl Shelf {
 
     fn failed(&self, error: &io::Error) -> Finding {
         unwritable(&self.0.display().to_string(), error)
-    }
-}
-
-fn sha256(path: &Path) -> io::Result<String> {
-    let (mut file, mut digest, mut buffer) = (File::open(path)?, Context::new(&SHA256), vec![0; 1 << 18]);
-    loop {
-        match file.read(&mut buffer)? {
-            0 => return Ok(hex::encode(digest.finish())),
-            length => digest.update(&buffer[..length]),
-        }
     }
 }

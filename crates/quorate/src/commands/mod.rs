@@ -3,6 +3,7 @@
 mod apply;
 mod ask;
 mod carry_out;
+mod import;
 mod init;
 mod plan;
 mod read;
@@ -14,19 +15,22 @@ mod status;
 use std::io::Write;
 use std::process::ExitCode;
 
+use quorate_core::finding::Finding;
 use quorate_core::spec::Loaded;
 use serde_json::json;
 
-use crate::cli::{Cli, Command, Format, Options};
+use crate::cli::{Cli, Command, Format, Import, Options};
 use crate::display::{self, printable, text};
 use crate::fleet::Fleet;
 use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::source;
+use crate::source::{self, Source};
 
 /// A command's view of one cluster.
 struct Job<'a> {
     options: &'a Options,
     loaded: Loaded,
+    /// What an inventory asks for and `loaded` lacks. It stops changes to the cluster, but no look at it and no rescue.
+    lacking: Vec<Finding>,
     fleet: Fleet,
 }
 
@@ -57,12 +61,17 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     ) {
         report.set("steps", json!([]));
     }
-    let loaded = match &command {
+    let source = match &command {
+        Command::Import(Import::Kubespray { path }) => return import::run(path, options, report),
         Command::Schema => return read::schema(report),
         Command::Init(init) => return init::run(init, options, report).await,
-        _ => source::load(options, report)?,
+        _ => source::load(options)?,
     };
-    let job = Job { options, fleet: source::fleet(options, &loaded.spec)?, loaded };
+    if matches!(command, Command::Check { .. } | Command::Plan { .. } | Command::Apply) {
+        import::account_for(&source, report);
+    }
+    let Source { loaded, findings: lacking, .. } = source;
+    let job = Job { options, fleet: source::fleet(options, &loaded.spec)?, loaded, lacking };
     let outcome = match command {
         Command::Check { offline: true } => plan::check_offline(&job, report),
         Command::Check { offline: false } => plan::check(&job, report).await,

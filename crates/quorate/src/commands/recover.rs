@@ -50,6 +50,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     })?;
     report.say("etcd has its quorum again.");
 
+    report.add(job.lacking.iter().cloned());
     match assess(&job.loaded, &job.fleet, Purpose::Change, report).await {
         Ok(assessment) => match apply::converge(job, assessment, yes, report).await {
             Err(Stop::Input(_) | Stop::Refused) => {}

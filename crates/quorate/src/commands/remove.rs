@@ -31,7 +31,8 @@ pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome
         taints: None,
     };
     loaded.spec.hosts.push(unlisted);
-    let job = Job { options: job.options, fleet: source::fleet(job.options, &loaded.spec)?, loaded };
+    let job =
+        Job { options: job.options, fleet: source::fleet(job.options, &loaded.spec)?, loaded, lacking: Vec::new() };
     let outcome = take_out(&job, name, false, report).await;
     job.fleet.close().await;
     outcome

@@ -99,9 +99,7 @@ pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Resu
             return Ok(());
         }
         proxy.check().await?;
-        if let Err(stall) =
-            patience.wait(format!("kube-proxy: {}", pods.first().map_or("no pod yet".into(), pod_state))).await
-        {
+        if let Err(stall) = patience.wait(format!("kube-proxy: {}", pod_state(task, pods.first()).await?)).await {
             return Err(proxy.with_log(stall).await);
         }
     }
@@ -117,7 +115,7 @@ pub async fn await_dns(task: &Task<'_>) -> Result<()> {
         let first = *restarts_at_first.get_or_insert(restarts.unwrap_or(0));
         let waited = match restarts {
             Some(restarts) if restarts >= first + 2 => Err(anyhow!("CoreDNS keeps exiting")),
-            _ => patience.wait(format!("CoreDNS: {}", pods.first().map_or("no pod yet".into(), pod_state))).await,
+            _ => patience.wait(format!("CoreDNS: {}", pod_state(task, pods.first()).await?)).await,
         };
         if let Err(error) = waited {
             let host = pods.first().and_then(|pod| pod["spec"]["nodeName"].as_str()?.parse().ok());
@@ -135,15 +133,23 @@ fn condition<'a>(pod: &'a Value, kind: &str) -> Option<&'a Value> {
 }
 
 /// What keeps a pod from being ready, in its own words.
-fn pod_state(pod: &Value) -> String {
+async fn pod_state(task: &Task<'_>, pod: Option<&Value>) -> Result<String> {
+    let Some(pod) = pod else { return Ok("no pod yet".to_owned()) };
     let state = &pod["status"]["containerStatuses"][0]["state"];
     let unscheduled = condition(pod, "PodScheduled").filter(|scheduled| scheduled["status"] == "False");
-    let reason = unscheduled.or(state.get("waiting")).or(state.get("terminated"));
-    match reason {
-        Some(reason) => {
-            ["reason", "message"].iter().filter_map(|field| reason[field].as_str()).collect::<Vec<_>>().join(": ")
+    // Why a pod cannot be created shows only in its events.
+    let mut warnings = Vec::new();
+    if let (Some(uid), true) = (pod["metadata"]["uid"].as_str(), state["waiting"]["reason"] == "ContainerCreating") {
+        let query =
+            format!("/api/v1/namespaces/kube-system/events?fieldSelector=type%3DWarning,involvedObject.uid%3D{uid}");
+        warnings = task.context.api.list(&query).await?;
+        warnings.retain(|event| event["reason"] != "FailedScheduling");
+    }
+    Ok(match warnings.first().or(unscheduled).or(state.get("waiting")).or(state.get("terminated")) {
+        Some(why) => {
+            ["reason", "message"].iter().filter_map(|field| why[field].as_str()).collect::<Vec<_>>().join(": ")
         }
         None if state.get("running").is_some() => "running, not ready yet".to_owned(),
         None => "pending".to_owned(),
-    }
+    })
 }

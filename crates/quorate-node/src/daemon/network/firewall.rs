@@ -3,8 +3,6 @@
 //! In nftables a packet must pass every table, so accepting it in one's own achieves nothing. The accepting rules go
 //! at the end of each forward chain that drops by default, where the operator's explicit rules still come first.
 
-use std::path::Path;
-
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
 
@@ -21,10 +19,6 @@ pub struct Firewall {
     written: Option<String>,
 }
 
-fn installed(program: &str) -> bool {
-    command::PATH.split(':').any(|folder| Path::new(folder).join(program).exists())
-}
-
 impl Firewall {
     pub fn new(pods: IpNet) -> Self {
         Self { pods: pods.trunc(), written: None }
@@ -36,10 +30,10 @@ impl Firewall {
             IpNet::V4(_) => ("ip", "iptables", "224.0.0.0/4"),
             IpNet::V6(_) => ("ip6", "ip6tables", "ff00::/8"),
         };
-        let has_iptables = installed(iptables);
+        let has_iptables = command::is_installed(iptables);
         let with_nft = self.ensure_nft(family, multicast, has_iptables).await;
         if !has_iptables {
-            ensure!(installed("nft"), "pods cannot reach the outside: install nftables or iptables");
+            ensure!(command::is_installed("nft"), "pods cannot reach the outside: install nftables or iptables");
             return with_nft;
         }
         let pods = self.pods.to_string();
@@ -85,7 +79,7 @@ impl Firewall {
 }
 
 pub async fn remove() -> Result<()> {
-    for iptables in ["iptables", "ip6tables"].into_iter().filter(|program| installed(program)) {
+    for iptables in ["iptables", "ip6tables"].into_iter().filter(|program| command::is_installed(program)) {
         for (table, chain) in [("nat", "POSTROUTING"), ("filter", "FORWARD")] {
             // A table that cannot be listed, as on a kernel without IPv6, holds nothing of Quorate's.
             let listed = rules(iptables, table, chain).await.unwrap_or_default();
@@ -95,7 +89,7 @@ pub async fn remove() -> Result<()> {
             }
         }
     }
-    if !installed("nft") {
+    if !command::is_installed("nft") {
         return Ok(());
     }
     let Ok(tables) = run("nft", &["list", "tables"]).await else { return Ok(()) };

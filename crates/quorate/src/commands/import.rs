@@ -1,0 +1,37 @@
+//! `import kubespray`, and the account of an inventory's variables that other commands give too.
+
+use std::path::Path;
+
+use quorate_core::check;
+use quorate_core::finding::{Finding, Severity};
+use quorate_core::spec;
+
+use crate::cli::{Format, Options};
+use crate::display::{note, printable};
+use crate::outcome::{Outcome, Report, Status};
+use crate::source::{self, Source};
+
+pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
+    let source = source::load(&Options { inventory: Some(path.to_owned()), ..options.clone() })?;
+    account_for(&source, report);
+    // The file can say what Quorate cannot build yet, and the user can change it there.
+    let for_import = |finding: Finding| match finding.code {
+        "not-supported" => Finding { severity: Severity::Warning, ..finding },
+        _ => finding,
+    };
+    report.add(check::offline::findings(&source.loaded).into_iter().map(for_import));
+    report.gate()?;
+    match options.output {
+        Format::Text => report.text = spec::to_yaml(&source.loaded.spec, false),
+        Format::Json => report.document = Some(spec::to_json(&source.loaded.spec)),
+    }
+    Ok(Status::Done)
+}
+
+pub fn account_for(source: &Source, report: &mut Report) {
+    report.add(source.findings.iter().cloned());
+    if let Some(variables) = &source.variables {
+        note(&printable(&variables.iter().map(|variable| format!("{variable}\n")).collect::<String>()));
+        report.set("variables", variables);
+    }
+}
