@@ -28,7 +28,7 @@ pub fn read(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-/// Text with `\n` line ends and no byte-order mark.
+/// Text with `\n` line ends, no byte-order mark, and plain spaces for the no-break ones that web pages leave.
 pub fn decode(bytes: &[u8]) -> String {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
@@ -38,7 +38,7 @@ pub fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => String::from_utf8_lossy(bytes).into_owned(),
     };
-    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n")
+    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
 /// Lists folders, and bounds the work that links between them can cause.

@@ -45,6 +45,9 @@ pub struct Imported {
 impl Imported {
     /// The findings, without those about values that an overlay has replaced in `merged`.
     pub fn findings_after_overlay(&self, merged: &Spec) -> Vec<Finding> {
+        if self.replaceable.is_empty() {
+            return self.findings.clone();
+        }
         let (before, after) = (by_host_name(&self.spec), by_host_name(merged));
         let differs = |path: &str| field(&after, path).is_some_and(|new| Some(new) != field(&before, path));
         // With a network to choose from, Quorate finds a host's address by itself.

@@ -225,8 +225,10 @@ fn judge_unread(reader: &mut Reader, variable: &Variable, is_off: bool) -> (Outc
         return (Outcome::Unsupported, rules::lookup(ADVICE, name).unwrap_or("Quorate has no setting for it").into());
     }
     let known = mapped_names().chain(VITAL.iter().flat_map(|vital| vital.variables.iter().copied()));
-    let mut near = known.filter(|known| known.len() > 8 && known.len().abs_diff(name.len()) < 3);
-    match near.find(|known| strsim::osa_distance(known, name) <= 1 + known.len() / 16) {
+    let lower = name.to_ascii_lowercase();
+    let slips = |known: &str| if known.len() > 8 { 1 + known.len() / 16 } else { 0 };
+    let mut near = known.filter(|known| known.len().abs_diff(name.len()) < 3);
+    match near.find(|known| strsim::osa_distance(known, &lower) <= slips(known)) {
         Some(known) => {
             let message = format!("{variable} is not one of kubespray's variables");
             reader.report(Finding::warning("variable-misspelt", message, format!("rename it to {known}")), "");

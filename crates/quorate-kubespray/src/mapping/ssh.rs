@@ -138,10 +138,13 @@ fn passwords(reader: &mut Reader, id: HostId) {
 fn arguments(reader: &mut Reader, id: HostId, name: &str, ssh: &mut Ssh) {
     let Some(path) = reader.is_written(name).then(|| reader.host_path("ssh.options")) else { return };
     let Some(setting) = reader.on_host(id, ask(name, Kind::Text, &path)) else { return };
-    if setting.secrecy != Secrecy::Plain && setting.text().to_ascii_lowercase().contains("command") {
-        // Such a command line is where people put `sshpass -p`.
-        let message =
-            format!("{} holds a command with encrypted parts, which would end up in cluster.yaml", setting.source);
+    let has_encrypted_command =
+        setting.secrecy != Secrecy::Plain && setting.text().to_ascii_lowercase().contains("command");
+    if has_encrypted_command || setting.text().contains("sshpass -p") {
+        let message = format!(
+            "{} holds a command with a password or encrypted parts, which would end up in cluster.yaml",
+            setting.source
+        );
         let fix = "move the command to a file for --ssh-config, and remove it here";
         return reader.refuse(&setting, Finding::error("secret-not-carried", message, fix), &path);
     }

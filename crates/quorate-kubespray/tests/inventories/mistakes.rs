@@ -25,6 +25,7 @@ fn findings() {
         (ini("[all]\nbastion ansible_private_key_file=k"), "bastion-key", "at hosts:8 is not used"),
         (ini("[all]\nn2"), "host-left-out", "`n2` at hosts:8"),
         (variables("a: 1\na: 2"), "inventory-duplicate", "`a` at group_vars/all.yml:2 replaces the one on line 1"),
+        (ini("n2 IP=10.0.0.2"), "variable-misspelt", "rename it to ip"),
         (variables("kube_pod_subnet: 10.1.0.0/16"), "variable-misspelt", "rename it to kube_pods_subnet"),
         (
             variables("\nkube_version: 1.30"),

@@ -66,6 +66,7 @@ fn decrypted_text_reaches_no_message_and_a_password_no_field() {
             "ansible_ssh_common_args: -o ProxyCommand='sshpass -p {{ vault_note }} ssh gate'".to_owned(),
             "secret-not-carried",
         ),
+        ("ansible_ssh_common_args: -o ProxyCommand='sshpass -p swordfish ssh gate'".to_owned(), "secret-not-carried"),
         (format!("ansible_user: '{{{{ my_password }}}}'\nmy_password: {sudo}"), "secret-not-carried"),
     ];
     for (variables, code) in cases {

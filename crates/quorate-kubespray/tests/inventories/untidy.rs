@@ -14,7 +14,8 @@ fn indent_with_tabs(line: &str) -> String {
 #[test]
 fn every_fixture_reads_the_same_in_every_form() {
     type Change = fn(&str) -> Vec<u8>;
-    let changes: [(&str, Change); 8] = [
+    let changes: [(&str, Change); 9] = [
+        ("no-break spaces", |text| text.replace(": ", ":\u{a0}").into()),
         ("CRLF", |text| text.replace('\n', "\r\n").into()),
         ("CR", |text| text.replace('\n', "\r").into()),
         ("a BOM", |text| format!("\u{feff}{text}").into()),
