@@ -204,11 +204,13 @@ impl Inventory {
                 self.add_child(ALL, id, &self.groups[id].place.clone())?;
             }
         }
-        self.groups[UNGROUPED].hosts.clear();
+        let is_ungrouped = |host: &Host| host.groups.iter().all(|(group, _)| [ALL, UNGROUPED].contains(group));
+        self.groups[UNGROUPED].hosts.retain(|&id| is_ungrouped(&self.hosts[id]));
         for id in 0..self.hosts.len() {
-            self.hosts[id].groups.retain(|(group, _)| *group != UNGROUPED);
-            if self.hosts[id].groups.iter().all(|(group, _)| *group == ALL) {
+            if is_ungrouped(&self.hosts[id]) {
                 self.add_member(UNGROUPED, id, &self.hosts[id].place.clone());
+            } else {
+                self.hosts[id].groups.retain(|(group, _)| *group != UNGROUPED);
             }
         }
         Ok(())
