@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::etcd::PeerUrl;
 use crate::layout::{API_PORT, ETCD_CLIENT_PORT};
 use crate::names::{Arch, NodeName, Role};
+use crate::node::Declared;
 use crate::spec::{KubeProxy, Plugin, Taint};
 use crate::version::Version;
 
@@ -99,6 +100,10 @@ impl Host {
         self.roles.contains(&role)
     }
 
+    pub fn declared(&self) -> Declared {
+        Declared { labels: self.labels.clone(), taints: self.taints.clone() }
+    }
+
     /// Whether it runs a kubelet. A host with only the etcd role does not.
     pub fn is_node(&self) -> bool {
         self.has(Role::ControlPlane) || self.has(Role::Worker)
@@ -160,7 +165,6 @@ pub struct Platform {
     pub open_files_limit: u64,
     /// False in a system container, where only the network namespace's own settings can be written.
     pub owns_kernel: bool,
-    pub swap_on: bool,
     /// The resolver file for pods: systemd-resolved's real one where `/etc/resolv.conf` names its stub.
     pub resolv_conf: String,
     /// Those of the usual CA folders that exist, for the control plane to mount.

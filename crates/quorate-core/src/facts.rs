@@ -24,6 +24,7 @@ pub struct Facts {
     /// Milliseconds since 1970. The operator's side replaces it with the difference from its own clock.
     pub clock_ms: i64,
     pub platform: Platform,
+    pub has_memory_cgroup: bool,
     /// The addresses of interfaces that are up, without loopback and link-local ones.
     pub addresses: Vec<InterfaceAddress>,
     /// The main table's routes.

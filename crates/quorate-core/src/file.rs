@@ -71,6 +71,15 @@ impl StaticPod {
         }
     }
 
+    /// The credential that it reads only as it starts. Certificates in files of their own are picked up as they change.
+    pub fn kubeconfig(self) -> Option<&'static str> {
+        match self {
+            Self::ApiServer => None,
+            Self::ControllerManager => Some("controller-manager.conf"),
+            Self::Scheduler => Some("scheduler.conf"),
+        }
+    }
+
     pub fn manifest_path(self) -> String {
         format!("{}/{}.yaml", crate::layout::MANIFEST_DIR, self.name())
     }

@@ -20,6 +20,8 @@ pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pe
 pub const ETCD_DATA_DIR: &str = "/var/lib/etcd";
 /// Copies of etcd's data, and data that was moved aside, each in a folder named after the time.
 pub const ETCD_KEPT_DIR: &str = "/var/lib/quorate/etcd-kept";
+/// The user's variables for etcd. In the unit, anyone on the host could read them.
+pub const ETCD_ENV: &str = "/etc/quorate/etcd.env";
 /// `ETCD_INITIAL_CLUSTER*`, written when a member starts. It is not rendered, so a new member restarts no other.
 pub const ETCD_MEMBERSHIP_ENV: &str = "/etc/quorate/etcd-membership.env";
 pub const DAEMON_CONFIG: &str = "/etc/quorate/daemon.json";

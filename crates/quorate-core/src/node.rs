@@ -13,7 +13,10 @@ use crate::spec::Taint;
 const DECLARED: &str = "quorate/declared";
 /// Marks a cordon as Quorate's own, which it may undo.
 pub const CORDONED: &str = "quorate/cordoned";
-const CONTROL_PLANE_TAINT: &str = "node-role.kubernetes.io/control-plane";
+/// A label and a taint.
+pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+pub const WORKER_LABEL: &str = "node-role.kubernetes.io/worker";
+pub const NOT_BALANCED_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -82,7 +85,12 @@ impl Node {
     pub fn patch_for(&self, marks: &Marks) -> Option<Value> {
         let (metadata, before) = (&self.0["metadata"], self.declared());
         let mut labels = differing(&metadata["labels"], &marks.labels);
-        let dropped = before.labels.keys().filter(|key| !marks.labels.contains_key(*key));
+        // A control plane that becomes a worker too goes from Quorate's own exclusion to none.
+        let was_dedicated =
+            metadata["labels"].get(WORKER_LABEL).is_none() && metadata["labels"].get(NOT_BALANCED_LABEL).is_some();
+        let outgrown =
+            (was_dedicated && marks.labels.contains_key(WORKER_LABEL)).then(|| NOT_BALANCED_LABEL.to_owned());
+        let dropped = before.labels.keys().chain(&outgrown).filter(|key| !marks.labels.contains_key(*key));
         labels.extend(dropped.map(|key| (key.clone(), Value::Null)));
 
         let mut annotations = differing(&metadata["annotations"], &marks.annotations);
@@ -109,7 +117,7 @@ impl Node {
         let live = self.0["spec"]["taints"].as_array().map(Vec::as_slice).unwrap_or_default();
         let same_slot = |taint: &Taint, live: &Value| live["key"] == taint.key && live["effect"] == json!(taint.effect);
         let is_ours = |live: &Value| {
-            live["key"] == CONTROL_PLANE_TAINT || marks.taints.iter().chain(&before.taints).any(|t| same_slot(t, live))
+            live["key"] == CONTROL_PLANE || marks.taints.iter().chain(&before.taints).any(|t| same_slot(t, live))
         };
         let (ours, others): (Vec<&Value>, Vec<&Value>) = live.iter().partition(|live| is_ours(live));
         let is_there = |taint: &Taint| {

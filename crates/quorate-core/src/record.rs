@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Addresses, Settings};
 use crate::etcd::PeerUrl;
-use crate::file::Service;
+use crate::file::{Service, StaticPod};
 use crate::names::{NodeName, Role};
+use crate::node::Declared;
 use crate::secret::Secret;
 
 pub const FORMAT: u32 = 1;
@@ -32,6 +33,16 @@ pub struct Record {
     /// Marked before a service's files change and cleared after its restart, so that a killed run loses no restart.
     #[serde(default)]
     pub stale: BTreeSet<Service>,
+    /// Likewise, the static pods that have not yet read their renewed kubeconfig.
+    #[serde(default)]
+    pub stale_pods: BTreeSet<StaticPod>,
+}
+
+impl Record {
+    pub fn new(claim: Claim, founders: Option<Founders>) -> Self {
+        let (owned, stale, stale_pods) = Default::default();
+        Self { version: FORMAT, claim, pending_keys: None, founders, owned, stale, stale_pods }
+    }
 }
 
 pub type Founders = BTreeMap<NodeName, PeerUrl>;
@@ -44,6 +55,9 @@ pub struct Claim {
     pub name: NodeName,
     pub roles: BTreeSet<Role>,
     pub addresses: Addresses,
+    /// The labels and taints that the file last gave the host.
+    #[serde(default)]
+    pub declared: Declared,
     pub settings: Settings,
     /// Rises with each change of `settings`: where records differ, the highest holds.
     pub revision: u64,
@@ -68,4 +82,21 @@ pub struct Owned {
     pub services: BTreeSet<Service>,
     /// The references of imported images, recorded after the import.
     pub images: BTreeSet<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As hosts store it. This file never changes: a new format gets a new one.
+    const FORMAT_1: &str = include_str!("../fixtures/record-1.json");
+
+    #[test]
+    fn format_1_opens_whole() {
+        let record: Record = serde_json::from_str(FORMAT_1).unwrap();
+        assert_eq!(
+            serde_json::to_value(&record).unwrap(),
+            serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap()
+        );
+    }
 }

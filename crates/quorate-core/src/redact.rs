@@ -1,36 +1,35 @@
 //! Keeps secrets that users put in `args` and `env` out of diffs.
 
-const HIDDEN: &str = "<hidden>";
-const TELLING: [&str; 7] = ["password", "passwd", "secret", "token", "credential", "access_key", "api_key"];
+use crate::file::File;
+use crate::layout::ETCD_ENV;
 
-/// Hides the value of each flag or variable whose name suggests a secret, and the user and password in any URL.
-pub fn hide_secrets(text: &str) -> String {
-    let mut value_follows = false;
+const HIDDEN: &str = "<hidden>";
+const TELLING: [&str; 7] = ["password", "passwd", "secret", "token", "credential", "key", "header"];
+/// Flags that end so hold a path, a switch or a name.
+const HARMLESS_ENDS: [&str; 8] =
+    ["file", "-auth", "credentials", "expiration", "-client-key", "-headers", "-prefix", "-dir"];
+
+/// Hides the value of every variable, and of each flag whose name suggests a secret, and the password in any URL.
+pub fn hide_secrets(file: &File) -> String {
+    let holds_variables = file.path == ETCD_ENV;
+    let mut follows_name = false;
     let hide_line = |line: &str| {
         let entry = line.trim_start_matches([' ', '-']);
-        let indent = &line[..line.len() - entry.len()];
         // A pod's variable has its name on one line and its value on the next.
-        if std::mem::replace(&mut value_follows, entry.strip_prefix("name:").is_some_and(is_telling))
-            && entry.starts_with("value:")
-        {
-            return format!("{indent}value: {HIDDEN}\n");
+        if std::mem::replace(&mut follows_name, entry.starts_with("name:")) && entry.starts_with("value:") {
+            return format!("{}value: {HIDDEN}\n", &line[..line.len() - entry.len()]);
         }
-        let assignment = line
-            .match_indices('=')
-            .find(|(at, _)| is_telling(line[..*at].rsplit([' ', '=']).next().unwrap_or_default()));
-        match assignment {
-            Some((at, _)) => format!("{}={HIDDEN}\n", &line[..at]),
-            None => without_userinfo(line) + "\n",
+        match line.split_once('=') {
+            Some((name, _)) if holds_variables || is_telling(name) => format!("{name}={HIDDEN}\n"),
+            _ => without_userinfo(line) + "\n",
         }
     };
-    text.lines().map(hide_line).collect()
+    file.text.lines().map(hide_line).collect()
 }
 
 fn is_telling(name: &str) -> bool {
-    let name = name.trim_matches([' ', '"', '\'']).to_ascii_lowercase();
-    let names_no_value =
-        ["file", "-auth", "credentials", "expiration"].iter().any(|end| name.starts_with("--") && name.ends_with(end));
-    !names_no_value && TELLING.iter().any(|word| name.contains(word))
+    let name = name.to_ascii_lowercase();
+    TELLING.iter().any(|word| name.contains(word)) && !HARMLESS_ENDS.iter().any(|end| name.ends_with(end))
 }
 
 fn without_userinfo(line: &str) -> String {
@@ -47,22 +46,27 @@ fn without_userinfo(line: &str) -> String {
 mod tests {
     use super::*;
 
+    fn shown(path: &str, text: &str) -> String {
+        hide_secrets(&File { path: path.into(), mode: 0o600, text: text.into() })
+    }
+
     #[test]
     fn secret_values_are_hidden() {
-        for text in [
-            "    - --oidc-client-secret=hunter2",
-            "Environment=\"ETCD_AUTH_TOKEN=hunter2\"",
-            "    - name: AWS_SECRET_ACCESS_KEY\n      value: hunter2",
-            "    - name: HTTPS_PROXY\n      value: http://me:hunter2@proxy:3128/",
+        for (path, text) in [
+            ("pod.yaml", "    - --oidc-client-secret=hunter2"),
+            ("pod.yaml", "    - \"--api-key=hunter2\""),
+            ("pod.yaml", "    - name: HTTPS_PROXY\n      value: me:hunter2@proxy:3128"),
+            ("etcd.service", "  --discovery-proxy=http://me:hunter2@proxy:3128/ \\"),
+            (ETCD_ENV, "ANYTHING=\"hunter2\""),
         ] {
-            let shown = hide_secrets(text);
+            let shown = shown(path, text);
             assert!(!shown.contains("hunter2") && shown.contains(HIDDEN), "{shown}");
         }
     }
 
     #[test]
     fn ordinary_lines_are_kept() {
-        let text = "- --token-auth-file=/etc/tokens\n- --use-service-account-credentials=true\n- name: TZ\n  value: UTC\nurl: https://a/b@c\n";
-        assert_eq!(hide_secrets(text), text);
+        let text = "- --token-auth-file=/etc/tokens\n- --use-service-account-credentials=true\nurl: https://a/b@c\n";
+        assert_eq!(shown("pod.yaml", text), text);
     }
 }

@@ -7,7 +7,7 @@ use crate::cluster::{Addresses, Cluster, Endpoint, Host, Platform, Settings, Tun
 use crate::facts::{Facts, InterfaceAddress, Route};
 use crate::file::Service;
 use crate::names::{Arch, NodeName, Role};
-use crate::record::{Claim, FORMAT, Identity, Owned, Record};
+use crate::record::{Claim, Identity, Owned, Record};
 use crate::spec::{KubeProxy, Plugin};
 use crate::version::Version;
 
@@ -70,7 +70,6 @@ pub fn machine() -> Platform {
         can_raise_limits: true,
         open_files_limit: 524_288,
         owns_kernel: true,
-        swap_on: false,
         resolv_conf: "/etc/resolv.conf".into(),
         ca_dirs: vec!["/etc/ssl/certs".into(), "/usr/share/ca-certificates".into()],
     }
@@ -102,6 +101,7 @@ pub fn facts(interfaces: &[(&str, &str)]) -> Facts {
         memory_bytes: 4 << 30,
         free_disk_bytes: 40 << 30,
         clock_ms: 0,
+        has_memory_cgroup: true,
         platform: machine(),
         routes: addresses.iter().map(on_link).collect(),
         ssh_address: addresses.first().map(|own| own.network.addr()),
@@ -124,7 +124,8 @@ pub fn record(host: &Host) -> Record {
         addresses: host.addresses,
         settings: settings(),
         revision: 1,
+        declared: Default::default(),
     };
     let owned = Owned { services: [Service::Kubelet].into(), ..Owned::default() };
-    Record { version: FORMAT, claim, pending_keys: None, founders: None, owned, stale: BTreeSet::new() }
+    Record { owned, ..Record::new(claim, None) }
 }

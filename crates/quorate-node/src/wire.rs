@@ -16,9 +16,9 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::timeout;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
-pub const CHUNK_BYTES: usize = 128 << 10;
+pub const CHUNK_BYTES: usize = 512 << 10;
 /// How many chunks of an upload may be unacknowledged. It bounds memory, and how long a call waits behind them.
-pub const WINDOW: usize = 8;
+pub const WINDOW: usize = 4;
 pub const MAX_BLOB_BYTES: usize = 256 << 20;
 const MAX_HEADER_BYTES: usize = 1 << 20;
 const LENGTHS_BYTES: usize = 8;

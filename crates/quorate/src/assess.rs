@@ -46,8 +46,8 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
             .await
             .map_err(|busy| report.refuse(busy))?;
     }
-    let survey = observe::settled_survey(fleet, unreachable).await;
-    report.add(check::identity::unreachable(&survey));
+    let survey = observe::survey(fleet, unreachable).await;
+    report.add(check::identity::unreachable(&loaded.spec, &survey));
     let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
     let is_foreign = !mismatches.is_empty();
     report.add(mismatches);
@@ -72,7 +72,7 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
     let in_scope = |host: &&Host| purpose == Purpose::Check || is_joining(host, &survey);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
     let ((contents, unread), probed) =
-        tokio::join!(observe::contents(fleet, &cluster, &survey), probe::run(fleet, &cluster, &scope));
+        tokio::join!(observe::contents(fleet, spec, &cluster, &survey), probe::run(fleet, &cluster, &scope));
     report.add(unread);
     report.add(contents_findings(&cluster, &survey, &contents));
     report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));

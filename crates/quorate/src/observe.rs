@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
+use quorate_core::check::identity;
 use quorate_core::cluster::{Cluster, Host};
-use quorate_core::etcd::{EtcdView, majority};
+use quorate_core::etcd::majority;
 use quorate_core::facts::Facts;
 use quorate_core::file::StaticPod;
 use quorate_core::finding::Finding;
@@ -14,9 +15,11 @@ use quorate_core::names::NodeName;
 use quorate_core::needs::Needs;
 use quorate_core::observed::{ApiContents, Contents, HostContents, Survey};
 use quorate_core::render::{self, Group};
+use quorate_core::rpc::etcd::ObserveEtcd;
 use quorate_core::rpc::host::{GatherFacts, Inspect};
 use quorate_core::rpc::kube::ProbeControlPlane;
 use quorate_core::rpc::pki::InspectKeys;
+use quorate_core::spec::Spec;
 use time::OffsetDateTime;
 use tokio::time::{Instant, sleep};
 
@@ -25,12 +28,16 @@ use crate::fleet::Fleet;
 use crate::ssh::{CallError, Session};
 
 /// An election among members that have just started takes a few seconds at most.
-const ELECTION: Duration = Duration::from_secs(8);
+const ELECTION: Duration = Duration::from_secs(6);
+const HUNG: Duration = Duration::from_secs(45);
 
-pub async fn survey(fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Survey {
+async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Survey {
     let sessions = fleet.live();
     let names = sessions.iter().map(|session| session.name().clone());
-    let (looks, etcd) = tokio::join!(join_all(sessions.iter().map(look)), crate::etcd::observe(fleet, names));
+    let (looks, etcd) = tokio::join!(
+        join_all(sessions.iter().map(|session| in_time(session.name(), look(session)))),
+        crate::etcd::observe_at(pace, fleet, names)
+    );
     let mut survey = Survey { etcd, ..Survey::default() };
     for (name, look) in sessions.iter().map(Session::name).zip(looks) {
         match look {
@@ -46,24 +53,25 @@ pub async fn survey(fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>)
     survey
 }
 
-/// As [`survey`], but lets an election end first: a plan must not take one for a lost quorum.
-pub async fn settled_survey(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) -> Survey {
+/// Looks again for a while at members that run and are silent: an election or a busy moment is no failure.
+pub async fn survey(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) -> Survey {
+    let mut survey = survey_at(ObserveEtcd::Quickly, fleet, unreachable.clone()).await;
     let deadline = Instant::now() + ELECTION;
-    loop {
-        let survey = survey(fleet, unreachable.clone()).await;
-        if !may_be_electing(&survey.etcd) || Instant::now() > deadline {
-            return survey;
-        }
+    while may_settle(&survey) && Instant::now() < deadline {
         sleep(Duration::from_millis(300)).await;
+        survey = survey_at(ObserveEtcd::Patiently, fleet, unreachable.clone()).await;
     }
+    survey
 }
 
-fn may_be_electing(view: &EtcdView) -> bool {
-    let running = || view.hosts.values().filter(|local| local.unit_active && local.data.is_some());
-    let enough = running().count() >= majority(view.quorum().voters);
-    enough
-        && (!view.has_quorum()
-            || running().any(|local| local.status.as_ref().is_some_and(|status| !status.learner) && !local.has_quorum))
+fn may_settle(survey: &Survey) -> bool {
+    let view = &survey.etcd;
+    let is_voter =
+        |id| view.members().is_empty() || view.members().iter().any(|member| member.id == id && !member.learner);
+    let running =
+        || view.hosts.values().filter(|local| local.unit_active && local.data.is_some_and(|data| is_voter(data.id)));
+    let could_agree = running().count() >= majority(view.quorum().voters);
+    view.hosts.len() < survey.facts.len() || (could_agree && running().any(|local| !local.has_quorum))
 }
 
 pub fn api(fleet: &Fleet, survey: &Survey) -> Api {
@@ -82,6 +90,12 @@ fn unobserved(name: &NodeName, error: &CallError) -> Finding {
     .on(name)
 }
 
+/// A helper that is stuck on a dead disk or mount still sends its heartbeats.
+async fn in_time<T>(host: &NodeName, look: impl Future<Output = Result<T, CallError>>) -> Result<T, CallError> {
+    let why = format!("it gave no answer for {} s, though its connection is up", HUNG.as_secs());
+    tokio::time::timeout(HUNG, look).await.unwrap_or(Err(CallError::Lost { host: host.clone(), why }))
+}
+
 fn now_ms() -> i64 {
     (OffsetDateTime::now_utc().unix_timestamp_nanos() / 1_000_000) as i64
 }
@@ -98,15 +112,15 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 }
 
 /// What the hosts and the API hold of what `cluster` would put there.
-pub async fn contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
+pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
     let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
-    let looks = join_all(hosts.iter().map(|host| host_contents(fleet, cluster, host)));
+    let looks = join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host))));
     let (looks, api) = tokio::join!(looks, api_contents(fleet, cluster, survey));
     let (mut contents, mut findings) = (Contents { api, now: now_ms() / 1000, ..Contents::default() }, Vec::new());
     for (host, look) in hosts.into_iter().zip(looks) {
         match look {
             Ok(look) => drop(contents.hosts.insert(host.name.clone(), look)),
-            Err(error) => findings.push(unobserved(&host.name, &error)),
+            Err(error) => findings.push(identity::weigh(spec, survey, &host.name, unobserved(&host.name, &error))),
         }
     }
     (contents, findings)

@@ -70,6 +70,11 @@ fn node_system(cluster: &Cluster, host: &Host, facts: &Facts) -> Vec<Finding> {
         }
         Some(_) => {}
     }
+    if !facts.has_memory_cgroup {
+        let message = format!("{name} has no memory cgroup, and the kubelet does not start without one");
+        let fix = "boot it with `cgroup_enable=memory`; on a Raspberry Pi that goes in /boot/firmware/cmdline.txt";
+        findings.push(Finding::error("cgroup-missing", message, fix).on(name));
+    }
     if settings.plugin == Plugin::Direct && !facts.tools.contains("nft") && !facts.tools.contains("iptables") {
         let message = format!("{name} has neither nft nor iptables, and the direct pod network needs one");
         findings.push(Finding::error("tool-missing", message, "install the nftables or iptables package").on(name));

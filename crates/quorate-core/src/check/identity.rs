@@ -3,20 +3,28 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::finding::{Finding, Severity};
-use crate::names::{NodeName, list};
+use crate::names::{NodeName, Role, list};
 use crate::observed::Survey;
 use crate::record::Identity;
 use crate::spec::{Origins, Spec};
 
-/// Why hosts do not answer. A cluster that exists carries on without a dead host; a founding needs every one,
-/// since the silent one may hold a cluster.
-pub fn unreachable(survey: &Survey) -> Vec<Finding> {
-    let exists = survey.running().is_some();
-    let weigh = |finding: &Finding| match finding.code {
-        "host-unreachable" if exists => Finding { severity: Severity::Warning, ..finding.clone() },
-        _ => finding.clone(),
-    };
-    survey.unreachable.values().map(weigh).collect()
+/// Why hosts do not answer.
+pub fn unreachable(spec: &Spec, survey: &Survey) -> Vec<Finding> {
+    survey.unreachable.iter().map(|(name, finding)| weigh(spec, survey, name, finding.clone())).collect()
+}
+
+/// A founding needs every host, since the silent one may hold a cluster. A cluster that exists carries on without a
+/// dead host, and without one of its workers whatever ails it.
+pub fn weigh(spec: &Spec, survey: &Survey, name: &NodeName, finding: Finding) -> Finding {
+    let is_worker =
+        spec.hosts.iter().any(|host| host.name == *name && host.roles.iter().all(|role| *role == Role::Worker));
+    let may_have_joined = survey.nodes.is_none() || survey.node(name).is_some();
+    let can_do_without = finding.code == "host-unreachable" || (is_worker && may_have_joined);
+    if survey.running().is_some() && can_do_without {
+        Finding { severity: Severity::Warning, ..finding }
+    } else {
+        finding
+    }
 }
 
 pub fn findings(spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding> {

@@ -6,3 +6,6 @@ pub mod hosts;
 pub mod identity;
 pub mod keys;
 pub mod offline;
+
+#[cfg(test)]
+mod tests;

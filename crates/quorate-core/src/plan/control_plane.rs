@@ -6,7 +6,7 @@ use super::etcd::Serving;
 use super::host::{self, Prepared, Rollout};
 use super::{Action, FileChange, Inputs, Plan, Site, StepId};
 use crate::credential::Storage;
-use crate::file::{Service, StaticPod};
+use crate::file::{File, Service, StaticPod};
 use crate::names::{NodeName, Role};
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub fn converge(
         let mut needs: Vec<StepId> =
             prepared.for_kubelet.iter().copied().chain(etcd.own.get(name).copied().or(etcd.all)).collect();
         let new: Vec<FileChange> =
-            site.changes(site.needs.manifests.values()).into_iter().filter(|file| file.before.is_none()).collect();
+            site.changes(site.needs.manifests.values()).into_iter().filter(|file| !changes_the_pod(file)).collect();
         // Manifests go in first: a kubelet that finds no folder looks again only after 20 s.
         if !new.is_empty() {
             needs.push(plan.add(
@@ -48,11 +48,15 @@ pub fn converge(
         started.kubelets.extend(kubelet.map(|id| (name.clone(), id)));
         needs.extend(kubelet);
         for (&pod, manifest) in &site.needs.manifests {
-            let files = site.changes([manifest]);
-            let exists = site.contents.inspection.files.contains_key(&manifest.path);
-            if exists && (!files.is_empty() || reads_renewed_kubeconfig(pod, prepared)) {
+            let files: Vec<FileChange> = site.changes([manifest]).into_iter().filter(changes_the_pod).collect();
+            let planned = restarts.len();
+            if !files.is_empty() {
                 restarts.push((*site, pod, files, needs.clone()));
-            } else if !inputs.survey.is_ready(name, pod) {
+            }
+            if site.contents.inspection.files.contains_key(&manifest.path) && has_old_kubeconfig(site, pod, prepared) {
+                restarts.push((*site, pod, Vec::new(), needs.clone()));
+            }
+            if restarts.len() == planned && !inputs.survey.is_ready(name, pod) {
                 awaited.push((pod, plan.add(Some(name), Action::AwaitPod(pod), needs.clone())));
             }
         }
@@ -114,11 +118,13 @@ fn run_kubelet(
     host::run(plan, site, Service::Kubelet, reissued, needs, rollout)
 }
 
-/// Certificates in files are picked up as they change; those inside a kubeconfig are read once.
-fn reads_renewed_kubeconfig(pod: StaticPod, prepared: &Prepared) -> bool {
-    match pod {
-        StaticPod::ApiServer => false,
-        StaticPod::ControllerManager => prepared.issued.contains("controller-manager.conf"),
-        StaticPod::Scheduler => prepared.issued.contains("scheduler.conf"),
-    }
+fn has_old_kubeconfig(site: &Site, pod: StaticPod, prepared: &Prepared) -> bool {
+    let is_marked = site.facts.record.as_ref().is_some_and(|record| record.stale_pods.contains(&pod));
+    is_marked || pod.kubeconfig().is_some_and(|name| prepared.issued.contains(name))
+}
+
+/// The kubelet restarts a pod only when its manifest's meaning changes, not its comments or layout.
+fn changes_the_pod(change: &FileChange) -> bool {
+    let meaning = |file: &File| serde_saphyr::from_str::<serde_json::Value>(&file.text).ok();
+    change.before.as_ref().is_some_and(|before| meaning(before) != meaning(&change.after))
 }

@@ -29,7 +29,11 @@ pub fn converge(
     let members: Vec<&Site> = sites.iter().filter(|site| site.host.has(Role::Etcd)).collect();
     let (founders, others): (Vec<&Site>, Vec<&Site>) =
         members.iter().partition(|site| is_founding(inputs, start, site));
-    let stopped: Vec<&Site> = others.iter().copied().filter(|site| is_stopped_voter(inputs, site)).collect();
+    let stopped: Vec<&Site> = others
+        .iter()
+        .copied()
+        .filter(|site| is_stopped_voter(inputs, site) || is_misconfigured(inputs, site))
+        .collect();
     if founders.is_empty() && stopped.is_empty() {
         return change_members(plan, inputs, start, &members, prepared);
     }
@@ -79,6 +83,17 @@ fn voter<'a>(inputs: &Inputs<'a>, site: &Site) -> Option<&'a Member> {
 fn is_stopped_voter(inputs: &Inputs, site: &Site) -> bool {
     let is_active = site.facts.services.get(&Service::Etcd).is_some_and(|state| state.active);
     inputs.survey.etcd.has_quorum() && !is_active && voter(inputs, site).is_some()
+}
+
+/// A run that was killed while it tried bad flags leaves a member that keeps exiting, and perhaps no quorum.
+fn is_misconfigured(inputs: &Inputs, site: &Site) -> bool {
+    let view = &inputs.survey.etcd;
+    let is_failing = view
+        .hosts
+        .get(site.name())
+        .is_some_and(|local| local.unit_active && local.data.is_some() && local.status.is_none());
+    let is_outdated = site.is_stale(Service::Etcd) || !site.changes(&site.needs.services[&Service::Etcd]).is_empty();
+    is_failing && is_outdated && (!view.has_quorum() || voter(inputs, site).is_some())
 }
 
 /// Gives the steps after which the host's member can start.

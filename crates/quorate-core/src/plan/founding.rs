@@ -62,6 +62,7 @@ fn found(plan: &mut Plan, inputs: &Inputs, signer: &Host) -> Start {
         name: signer.name.clone(),
         roles: signer.roles.clone(),
         addresses: signer.addresses,
+        declared: signer.declared(),
         // Tuning is recorded once it runs, so that deleting a bad flag from the file is enough to be rid of it.
         settings: Settings { tuning: Tuning::default(), ..cluster.settings.clone() },
         revision: 1,
@@ -97,7 +98,13 @@ fn unstarted_founders(plan: &mut Plan, inputs: &Inputs) -> Option<Founders> {
 }
 
 fn claim_of(host: &Host, base: &Claim) -> Claim {
-    Claim { name: host.name.clone(), roles: host.roles.clone(), addresses: host.addresses, ..base.clone() }
+    Claim {
+        name: host.name.clone(),
+        roles: host.roles.clone(),
+        addresses: host.addresses,
+        declared: host.declared(),
+        ..base.clone()
+    }
 }
 
 fn claim(start: &Start, site: &Site) -> Option<Action> {

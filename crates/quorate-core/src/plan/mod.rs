@@ -17,7 +17,7 @@ use crate::cluster::{Cluster, Host};
 use crate::facts::Facts;
 use crate::file::File;
 use crate::finding::{Finding, any_error};
-use crate::names::{Arch, NodeName};
+use crate::names::{Arch, NodeName, Role};
 use crate::needs::Needs;
 use crate::observed::{Contents, HostContents, Survey};
 use crate::program::{ImageArchives, Program};
@@ -53,7 +53,10 @@ impl<'a> Inputs<'a> {
             let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
             Some(Site { host, needs: Needs::of(self.cluster, host), facts, contents })
         };
-        self.cluster.hosts.values().filter_map(site).collect()
+        let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
+        // The first host tries each restart for the rest, and no worker's failure may hold them up.
+        sites.sort_by_key(|site| !site.host.has(Role::ControlPlane));
+        sites
     }
 }
 

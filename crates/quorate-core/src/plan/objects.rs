@@ -7,9 +7,9 @@ use serde_json::Value;
 use super::control_plane::Started;
 use super::{Action, Inputs, Plan, Site, StepId};
 use crate::cluster::{Cluster, Host};
-use crate::node::{Declared, Marks};
+use crate::node::Marks;
 use crate::observed::{DNS_DEPLOYMENT, is_available};
-use crate::render::{self, Group};
+use crate::render::{self, Group, Object};
 use crate::spec::Plugin;
 
 pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Started) {
@@ -50,11 +50,12 @@ pub fn apply(
 ) -> Option<StepId> {
     let api = inputs.contents.api.as_ref();
     let objects = render::objects(inputs.cluster, group, api.map_or("", |api| &api.ca_pem));
-    let is_live = |path: &String, body: &Value| {
-        api.and_then(|api| api.objects.get(path)).is_some_and(|live| contains(live, body))
+    let is_live = |object: &Object| {
+        let live = api.and_then(|api| api.objects.get(&object.path));
+        live.is_some_and(|live| contains(live, &object.body_over(Some(live))))
     };
     let paths: BTreeSet<String> =
-        objects.into_iter().filter(|object| !is_live(&object.path, &object.body)).map(|object| object.path).collect();
+        objects.into_iter().filter(|object| !is_live(object)).map(|object| object.path).collect();
     (!paths.is_empty()).then(|| plan.add(None, Action::ApplyObjects { group, paths }, needs))
 }
 
@@ -63,7 +64,7 @@ fn marks(cluster: &Cluster, host: &Host) -> Marks {
         labels: render::node_labels(host),
         annotations: render::node_annotations(cluster),
         taints: render::node_taints(host),
-        declared: Declared { labels: host.labels.clone(), taints: host.taints.clone() },
+        declared: host.declared(),
     }
 }
 

@@ -4,7 +4,7 @@ use super::{Action, Inputs, Plan, StepId, control_plane, etcd, objects};
 use crate::etcd::PeerUrl;
 use crate::file::StaticPod;
 use crate::finding::Finding;
-use crate::membership::{self, Wanted};
+use crate::membership::{self, Change, Wanted};
 use crate::names::{NodeName, Role};
 use crate::observed::Survey;
 use crate::render::Group;
@@ -22,8 +22,17 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
         plan.findings.push(Finding::error("last-control-plane", message, fix).on(name));
     }
 
+    if survey.nodes.is_none() && survey.ready_api_servers().next().is_some() {
+        let message = "the API did not list the nodes, so it is unknown whether there are pods to evict";
+        plan.findings.push(Finding::error(
+            "api-unavailable",
+            message,
+            "run the command again, or see `quorate status`",
+        ));
+    }
+
     let (node, mut last) = (survey.node(name), None);
-    if node.is_some_and(|node| node.is_ready()) && !survey.unreachable.contains_key(name) {
+    if node.is_some_and(|node| node.is_ready()) {
         last = Some(plan.add(Some(name), Action::Drain, last));
         plan.steps[0].disruption = Some(format!("the pods on {name} are evicted, and their local data is deleted"));
     }
@@ -31,36 +40,37 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
     if survey.facts.get(name).is_some_and(|facts| facts.owns_file(&StaticPod::ApiServer.manifest_path())) {
         last = Some(plan.add(Some(name), Action::StopControlPlane, last));
     }
-    for planned in &changes.changes {
+    // The reset clears its etcd with the rest.
+    for planned in changes.changes.iter().filter(|planned| !matches!(planned.change, Change::ClearMember { .. })) {
         last = Some(etcd::add_change(&mut plan, planned, Vec::from_iter(last)));
     }
     if survey.record(name).is_some() {
-        last = Some(plan.add(Some(name), Action::Reset, last));
+        let reset = plan.add(Some(name), Action::Reset, last);
+        plan.steps[reset].disruption = Some(format!("{name} loses its keys, and any etcd data, kept copies included"));
+        last = Some(reset);
     }
     if node.is_some() {
         last = Some(plan.add(Some(name), Action::DeleteNode, last));
     }
-    if let Some(last) = last {
-        forget(&mut plan, inputs, last);
-    }
+    forget(&mut plan, inputs, last);
     plan.checked()
 }
 
 /// Takes the host's address out of the others' files.
-fn forget(plan: &mut Plan, inputs: &Inputs, removed: StepId) {
+fn forget(plan: &mut Plan, inputs: &Inputs, removed: Option<StepId>) {
     let mut last = removed;
     for site in inputs.sites() {
         let existing =
             |files: Vec<super::FileChange>| Some(files).filter(|files| files.iter().any(|file| file.before.is_some()));
         if let Some(files) = existing(site.changes(&site.needs.daemon_config)) {
-            plan.add(Some(site.name()), Action::Configure { what: "the daemon", files }, [removed]);
+            plan.add(Some(site.name()), Action::Configure { what: "the daemon", files }, removed);
         }
         let manifest = site.needs.manifests.get(&StaticPod::ApiServer).filter(|_| !site.host.has(Role::Etcd));
         if let Some(files) = existing(site.changes(manifest)) {
-            last = control_plane::restart_pod(plan, inputs, site.name(), StaticPod::ApiServer, files, [last]);
+            last = Some(control_plane::restart_pod(plan, inputs, site.name(), StaticPod::ApiServer, files, last));
         }
     }
-    objects::apply(plan, inputs, Group::Access, [last]);
+    objects::apply(plan, inputs, Group::Access, last);
 }
 
 pub fn reset(survey: &Survey) -> Plan {

@@ -14,6 +14,7 @@ use crate::names::{Arch, NodeName, list};
 use crate::node::Marks;
 use crate::program::{ImageArchive, Program};
 use crate::record::{Claim, Founders};
+use crate::redact::hide_secrets;
 use crate::render::Group;
 use crate::rpc::host::PrepareKernel;
 
@@ -43,9 +44,7 @@ pub struct FileChange {
 
 impl FileChange {
     pub fn diff(&self) -> String {
-        let before = self.before.as_ref().map_or("", |file| &file.text);
-        let hidden = |text: &str| crate::redact::hide_secrets(text);
-        let (before, after) = (hidden(before), hidden(&self.after.text));
+        let (before, after) = (self.before.as_ref().map(hide_secrets).unwrap_or_default(), hide_secrets(&self.after));
         TextDiff::from_lines(&before, &after).unified_diff().context_radius(2).missing_newline_hint(false).to_string()
     }
 }
@@ -181,7 +180,13 @@ impl Action {
             Self::Restart { service, .. } => format!("Restart {service}"),
             Self::FoundEtcd => "Start etcd as a first member".to_owned(),
             Self::AwaitQuorum { members } => format!("Wait for etcd on {}", list(members)),
-            Self::Membership(change) => change.summary(),
+            Self::Membership(change) => {
+                let mut summary = change.summary();
+                if let Some(first) = summary.get_mut(..1) {
+                    first.make_ascii_uppercase();
+                }
+                summary
+            }
             Self::RestartPod { pod, .. } => format!("Restart {pod}"),
             Self::AwaitPod(pod) => format!("Wait for {pod}"),
             Self::ApplyObjects { group: Group::Access, .. } => "Apply access rules and ConfigMaps".to_owned(),

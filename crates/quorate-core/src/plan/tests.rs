@@ -294,3 +294,36 @@ fn the_last_control_plane_is_not_removed() {
     let plan = remove(&world.inputs(&cluster), &name("n1"), None);
     assert_eq!((plan.findings[0].code, plan.steps.len()), ("last-control-plane", 0));
 }
+
+#[test]
+fn a_member_left_with_bad_flags_is_mended_without_a_quorum() {
+    let cluster = cluster_of(&[&[ControlPlane, Etcd, Worker]]);
+    let mut broken = cluster.clone();
+    broken.settings.tuning.etcd.args.insert("no-such-flag".into(), "1".into());
+    let mut world = World::running(&broken);
+    let local = world.survey.etcd.hosts.get_mut(&name("n1")).unwrap();
+    (local.status, local.members, local.has_quorum) = (None, None, false);
+    let plan = world.plan(&cluster);
+    assert_eq!(plan.steps.iter().map(|step| step.action.kind()).collect::<Vec<_>>(), ["start-service", "await-quorum"]);
+    assert!(plan.partial && plan.steps[0].action.files()[0].diff().contains("-  --no-such-flag=1"));
+}
+
+#[test]
+fn a_comment_in_a_manifest_restarts_nothing_and_an_edited_corefile_stays() {
+    let cluster = testing::cluster();
+    let mut world = World::running(&cluster);
+    let files = &mut world.contents.hosts.get_mut(&name("n1")).unwrap().inspection.files;
+    files.get_mut(&StaticPod::ApiServer.manifest_path()).unwrap().text += "# looked at\n";
+    let objects = &mut world.contents.api.as_mut().unwrap().objects;
+    objects.get_mut("/api/v1/namespaces/kube-system/configmaps/coredns").unwrap()["data"]["Corefile"] = json!("mine");
+    objects.get_mut(DNS_DEPLOYMENT).unwrap()["spec"]["replicas"] = json!(5);
+    assert_eq!(world.plan(&cluster).steps.iter().map(|step| step.action.kind()).collect::<Vec<_>>(), ["configure"]);
+}
+
+#[test]
+fn a_restart_that_a_killed_renewal_owes_is_made() {
+    let cluster = testing::cluster();
+    let mut world = World::running(&cluster);
+    world.survey.facts.get_mut(&name("n2")).unwrap().record.as_mut().unwrap().stale_pods.insert(StaticPod::Scheduler);
+    assert_eq!(hosts_of(&world.plan(&cluster), "restart-pod"), ["n2"]);
+}

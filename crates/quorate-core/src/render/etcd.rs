@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::pki_path;
-use super::unit::{argument, lasting_service, limits, word};
+use super::unit::{argument, assignment, lasting_service, limits};
+use super::{file, pki_path};
 use crate::cluster::{Host, Settings};
 use crate::file::File;
-use crate::layout::{ETCD_CA, ETCD_CLIENT_PORT, ETCD_DATA_DIR, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT};
+use crate::layout::{
+    ETCD_CA, ETCD_CLIENT_PORT, ETCD_DATA_DIR, ETCD_ENV, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT,
+};
 use crate::program::Program;
 use crate::version::Version;
 
@@ -23,10 +25,9 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     let is_free = |name: &str| !is_membership(name) && flags.keys().all(|flag| variable_for(flag) != name);
 
     // With Type=notify, starting would wait for a quorum, and time out during a long snapshot.
-    let mut service = format!("Type=exec\nEnvironmentFile={ETCD_MEMBERSHIP_ENV}\n");
-    for (name, value) in user.env.iter().filter(|(name, _)| is_free(name)) {
-        service += &format!("Environment={}\n", word(&format!("{name}={value}")));
-    }
+    let mut service = format!("Type=exec\nEnvironmentFile={ETCD_ENV}\nEnvironmentFile={ETCD_MEMBERSHIP_ENV}\n");
+    let variables: String =
+        user.env.iter().filter(|(name, _)| is_free(name)).map(|(name, value)| assignment(name, value)).collect();
     service += &format!("ExecStart={}", Program::Etcd.host_path());
     for (flag, value) in &flags {
         service += &format!(" \\\n  {}", argument(&format!("--{flag}={value}")));
@@ -34,7 +35,7 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     service += &format!("\n{}", limits(&host.platform));
     // Units stop in reverse order, and an API server needs its etcd to withdraw its own address.
     let order = "Wants=network-online.target\nAfter=network-online.target\nBefore=containerd.service kubelet.service\n";
-    vec![lasting_service("etcd.service", "etcd", order, &service)]
+    vec![lasting_service("etcd.service", "etcd", order, &service), file(ETCD_ENV, 0o600, &variables)]
 }
 
 fn variable_for(flag: &str) -> String {

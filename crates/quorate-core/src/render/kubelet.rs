@@ -82,9 +82,8 @@ fn host_config(settings: &Settings, host: &Host) -> Value {
     if !taints.is_empty() {
         config["registerWithTaints"] = json!(taints);
     }
-    if platform.swap_on {
-        config["failSwapOn"] = json!(false);
-    }
+    // Swap that is off now may be back after a reboot. Pods use none either way.
+    config["failSwapOn"] = json!(false);
     if !platform.cgroup_v2 && settings.versions.kubernetes.minor >= 35 {
         config["failCgroupV1"] = json!(false);
     }

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use super::kubelet::runtime_endpoint;
 use crate::cluster::{Cluster, Host};
 use crate::names::Role;
+use crate::node::{CONTROL_PLANE, NOT_BALANCED_LABEL, WORKER_LABEL};
 use crate::spec::{Taint, TaintEffect};
-
-pub(super) const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
 fn is_dedicated_control_plane(host: &Host) -> bool {
     host.has(Role::ControlPlane) && !host.has(Role::Worker)
@@ -16,8 +15,8 @@ fn is_dedicated_control_plane(host: &Host) -> bool {
 pub fn node_labels(host: &Host) -> BTreeMap<String, String> {
     let marks = [
         (CONTROL_PLANE, host.has(Role::ControlPlane)),
-        ("node-role.kubernetes.io/worker", host.has(Role::Worker)),
-        ("node.kubernetes.io/exclude-from-external-load-balancers", is_dedicated_control_plane(host)),
+        (WORKER_LABEL, host.has(Role::Worker)),
+        (NOT_BALANCED_LABEL, is_dedicated_control_plane(host)),
     ];
     let own = marks.into_iter().filter(|(_, applies)| *applies).map(|(key, _)| (key.to_owned(), String::new()));
     own.chain(host.labels.clone()).collect()

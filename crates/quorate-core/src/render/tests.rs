@@ -50,7 +50,7 @@ fn files_of_a_system_container_with_the_newest_releases() {
     (versions.kubernetes, versions.etcd) = (Version::new(1, 36, 4), Version::new(3, 7, 1));
     versions.containerd = Version::new(2, 3, 4);
     let mut host = testing::host(1, &[Role::Worker, Role::Etcd]);
-    host.platform = crate::cluster::Platform { swap_on: true, ..testing::system_container() };
+    host.platform = testing::system_container();
     host.addresses.advertise = "198.18.2.11".parse().unwrap();
     let mut files = kernel(&cluster, &host).0;
     files.extend([Service::Containerd, Service::Etcd].iter().flat_map(|&one| service_files(&cluster, &host, one)));
@@ -126,7 +126,8 @@ fn the_users_text_stays_text() {
     }
     let unit = text_of(&cluster, first(&cluster), "etcd.service");
     assert!(unit.contains(r#"  "--aaa=a \"b\" 'c' %%n $$(HOME) $${X} \\\x0a[Service]" \"#), "{unit}");
-    assert!(unit.contains(r#"Environment="NOTE=a \"b\" 'c' %%n $(HOME) ${X} \\\x0a[Service]""#), "{unit}");
+    let variables = text_of(&cluster, first(&cluster), "etcd.env");
+    assert!(variables.ends_with("NOTE=\"a \\\"b\\\" 'c' %n \\$(HOME) \\${X} \\\\\n[Service]\"\n"), "{variables}");
     let container = &yaml_of(&cluster, first(&cluster), "kube-apiserver.yaml")["spec"]["containers"][0];
     let escaped = "a \"b\" 'c' %n $$(HOME) $${X} \\\n[Service]";
     assert_eq!(container["command"][1], format!("--aaa={escaped}"));
@@ -140,8 +141,9 @@ fn etcd_gets_no_setting_twice() {
     etcd.args = [("log-level", "warn"), ("initial-cluster-state", "new")].map(|(k, v)| (k.into(), v.into())).into();
     etcd.env = [("ETCD_SNAPSHOT_COUNT", "5"), ("ETCD_LOG_LEVEL", "debug")].map(|(k, v)| (k.into(), v.into())).into();
     let unit = text_of(&cluster, first(&cluster), "etcd.service");
-    assert!(unit.contains("Environment=ETCD_SNAPSHOT_COUNT=5\n") && !unit.contains("--snapshot-count"));
-    assert!(unit.contains("--log-level=warn") && !unit.contains("ETCD_LOG_LEVEL"));
+    let variables = text_of(&cluster, first(&cluster), "etcd.env");
+    assert!(variables.contains("ETCD_SNAPSHOT_COUNT=\"5\"\n") && !unit.contains("--snapshot-count"));
+    assert!(unit.contains("--log-level=warn") && !variables.contains("ETCD_LOG_LEVEL"));
     assert!(!unit.contains("--initial-cluster"));
 }
 

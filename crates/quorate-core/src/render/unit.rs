@@ -35,8 +35,14 @@ pub(super) fn argument(text: &str) -> String {
     word(text).replace('$', "$$")
 }
 
-/// One word of a setting such as `Environment=`, where `%` would start a specifier.
-pub(super) fn word(text: &str) -> String {
+/// One entry of an `EnvironmentFile=`.
+pub(super) fn assignment(name: &str, value: &str) -> String {
+    let escape = |c: char| if "\"\\`$".contains(c) { format!("\\{c}") } else { c.to_string() };
+    format!("{name}=\"{}\"\n", value.chars().map(escape).collect::<String>())
+}
+
+/// One word of a setting, where `%` would start a specifier.
+fn word(text: &str) -> String {
     if text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=,:[]".contains(c)) {
         return text.to_owned();
     }

@@ -32,7 +32,8 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         // Nothing is written to a host that does not answer, so another's platform serves for it.
         let facts = survey.facts.get(name).or_else(|| survey.facts.values().next());
         let (Some((addresses, reason)), Some(facts)) = (choice, facts) else { continue };
-        let declared = survey.node(name).map(|node| node.declared()).unwrap_or_default();
+        let recorded = survey.record(name).map(|record| record.claim.declared.clone());
+        let declared = recorded.or_else(|| survey.node(name).map(|node| node.declared())).unwrap_or_default();
         let host = Host {
             name: name.clone(),
             roles: listed.roles.clone(),

@@ -1,5 +1,7 @@
 //! Calls about the etcd member on the helper's own host.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::calls;
@@ -17,8 +19,21 @@ calls! {
 }
 
 /// Answers within about two seconds, and at once where etcd is healthy, stopped or absent.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ObserveEtcd;
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum ObserveEtcd {
+    Quickly,
+    /// Gives a busy member five times as long.
+    Patiently,
+}
+
+impl ObserveEtcd {
+    pub fn stretch(self, limit: Duration) -> Duration {
+        match self {
+            Self::Quickly => limit,
+            Self::Patiently => limit * 5,
+        }
+    }
+}
 
 /// Writes the membership file, then enables and starts the unit.
 #[derive(Debug, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ const WATCH_SECONDS: u64 = 60;
 /// Well above the largest object that etcd stores.
 const MAX_EVENT_BYTES: usize = 4 << 20;
 /// A new cluster waits for the daemon, so retries are quick at first, and never slow.
-const QUICK_RETRY: Duration = Duration::from_millis(250);
+const QUICK_RETRY: Duration = Duration::from_millis(500);
 const QUICK_FOR: Duration = Duration::from_secs(180);
 const LATER_RETRY: Duration = Duration::from_secs(2);
 

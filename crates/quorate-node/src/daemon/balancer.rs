@@ -24,7 +24,7 @@ use super::health::{self, Health};
 use super::log::{Trouble, say};
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
-const CHECK_WHILE_NONE_READY: Duration = Duration::from_millis(200);
+const CHECK_WHILE_NONE_READY: Duration = Duration::from_millis(500);
 /// How long a connect may take before the next server is dialled as well.
 const HEAD_START: Duration = Duration::from_millis(300);
 /// The same, when the next one is not ready: a distant server is better than that.

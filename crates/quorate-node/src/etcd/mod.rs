@@ -17,7 +17,7 @@ use self::client::Client;
 use crate::router::Router;
 
 pub fn routes(router: &mut Router) {
-    router.add(|state, _: ObserveEtcd| async move { observe::observe(&state).await });
+    router.add(|state, pace: ObserveEtcd| async move { observe::observe(&state, pace).await });
     router.add(lifecycle::start);
     router.add_blocking(lifecycle::seal);
     router.add(lifecycle::clear);

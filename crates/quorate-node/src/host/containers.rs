@@ -63,7 +63,9 @@ pub fn stop(state: &HostState, StopContainer { pod }: StopContainer) -> Result<(
     state.require_lock()?;
     let running = attempts(state, pod.name()).first().and_then(|attempt| process(state, &attempt.log));
     match running.map(|pid| kill(pid, Signal::SIGTERM)) {
-        None | Some(Ok(()) | Err(Errno::ESRCH)) => Ok(()),
+        None | Some(Ok(()) | Err(Errno::ESRCH)) => {
+            state.update_record(|record| record.stale_pods.retain(|stale| *stale != pod))
+        }
         Some(Err(error)) => Err(error).with_context(|| format!("cannot stop {pod}")),
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use quorate_core::file::{File, Service};
 use quorate_core::layout::DAEMON;
-use quorate_core::record::{FORMAT, Record};
+use quorate_core::record::Record;
 use quorate_core::rpc::host::{
     ForgetFounders, Inspect, Inspection, InstallDaemon, RemoveFiles, WriteClaim, WriteFiles,
 };
@@ -80,9 +80,7 @@ fn same_contents(one: &Path, other: &Path) -> io::Result<bool> {
 pub fn write_claim(state: &HostState, WriteClaim { claim, founders, trees }: WriteClaim) -> Result<()> {
     trees.iter().try_for_each(|tree| check_ownable(tree))?;
     state.replace_record(|record| {
-        let (owned, stale) = Default::default();
-        let new = || Record { version: FORMAT, claim: claim.clone(), pending_keys: None, founders, owned, stale };
-        let mut record = record.unwrap_or_else(new);
+        let mut record = record.unwrap_or_else(|| Record::new(claim.clone(), founders));
         let theirs = &record.claim.cluster;
         ensure!(*theirs == claim.cluster, "the host belongs to another cluster: {} ({})", theirs.name, theirs.id);
         record.claim = claim;

@@ -3,18 +3,22 @@
 use std::collections::BTreeSet;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::rpc::host::PullImage;
 use tokio::io::AsyncWriteExt;
 
-use super::blocking;
+use super::{blocking, entries};
 use crate::command;
 use crate::helper::Incoming;
 use crate::state::HostState;
 
 /// `ctr` does not read containerd's configuration, so it is told where the registries' settings are.
 const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
+const INGEST_DIR: &str = "/var/lib/containerd/io.containerd.content.v1.content/ingest";
+/// Long enough to unpack an image, which receives nothing, on a slow disk.
+const STALL: Duration = Duration::from_secs(300);
 const NAMESPACE: [&str; 2] = ["--namespace", "k8s.io"];
 
 pub async fn ctr(arguments: &[&str]) -> Result<String> {
@@ -25,10 +29,30 @@ pub async fn pull(state: Arc<HostState>, PullImage { reference }: PullImage) -> 
     state.require_lock()?;
     ensure!(!reference.starts_with('-'), "{reference:?} is not an image's name");
     if !ctr(&["images", "list", "--quiet"]).await?.lines().any(|present| present == reference) {
-        let pulled = ctr(&["images", "pull", "--hosts-dir", REGISTRIES_DIR, &reference]).await;
+        let arguments = ["images", "pull", "--hosts-dir", REGISTRIES_DIR, &reference];
+        let pulled = tokio::select! {
+            pulled = ctr(&arguments) => pulled,
+            () = stall(&state) => Err(anyhow!("no data has come for {} s", STALL.as_secs())),
+        };
         pulled.with_context(|| format!("cannot pull {reference}"))?;
     }
     record(&state, [reference].into()).await
+}
+
+/// Ends when the layers that containerd is receiving have stayed the same for too long.
+async fn stall(state: &HostState) {
+    let received = || -> Vec<u64> {
+        entries(state.path(INGEST_DIR))
+            .filter_map(|layer| Some(layer.path().join("data").metadata().ok()?.len()))
+            .collect()
+    };
+    loop {
+        let before = received();
+        tokio::time::sleep(STALL).await;
+        if received() == before {
+            return;
+        }
+    }
 }
 
 pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut archive: Incoming) -> Result<()> {

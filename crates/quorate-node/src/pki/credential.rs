@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use quorate_core::credential::{Credential, Issued, Storage};
-use quorate_core::file::Service;
+use quorate_core::file::{Service, StaticPod};
 use quorate_core::layout::KUBELET_CLIENT;
 use quorate_core::rpc::pki::{InstallCredential, MakeKey};
 use quorate_core::secret::Secret;
@@ -54,6 +54,10 @@ pub(super) fn install(state: &HostState, call: InstallCredential) -> Result<()> 
             return state.write_owned(&format!("{stem}.crt"), certificate.as_bytes(), PUBLIC, stale);
         }
         Storage::Kubeconfig { path, server } => {
+            let reads_it = |pod: &StaticPod| {
+                pod.kubeconfig() == Some(&credential.name) && state.path(&pod.manifest_path()).exists()
+            };
+            state.update_record(|record| record.stale_pods.extend(StaticPod::ALL.into_iter().filter(reads_it)))?;
             let user = &credential.profile.common_name;
             let config = Kubeconfig { server, authority, certificate, key };
             let text = config.to_text("kubernetes", user, &format!("{user}@kubernetes"));

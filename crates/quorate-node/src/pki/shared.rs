@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::credential::Authority;
 use quorate_core::layout::{PKI_DIR, SHARED_KEYS};
-use quorate_core::record::{FORMAT, Record};
+use quorate_core::record::Record;
 use quorate_core::rpc::pki::{Found, ReadSharedKeys, WriteSharedKeys};
 use quorate_core::secret::Secret;
 use rcgen::KeyPair;
@@ -28,14 +28,7 @@ pub(super) fn found(state: &HostState, call: Found) -> Result<()> {
             if let Some(name) = hashes(state)?.keys().next() {
                 anyhow::bail!("{PKI_DIR}/{name} is left from another cluster: move it away, or adopt that cluster");
             }
-            Ok(Record {
-                version: FORMAT,
-                claim: call.claim,
-                pending_keys: Some(generate()?),
-                founders: Some(call.founders),
-                owned: Default::default(),
-                stale: Default::default(),
-            })
+            Ok(Record { pending_keys: Some(generate()?), ..Record::new(call.claim, Some(call.founders)) })
         }
     })?;
     if let Some(keys) = state.record()?.and_then(|record| record.pending_keys) {

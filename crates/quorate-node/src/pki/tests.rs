@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use quorate_core::credential::{Credential, Issued, Storage};
 use quorate_core::file::Service;
 use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA, KUBELET_CLIENT, RECORD, SHARED_KEYS};
-use quorate_core::record::{Claim, FORMAT, Identity, Record};
+use quorate_core::record::{Claim, Identity, Record};
 use quorate_core::rpc::pki::*;
 use quorate_core::secret::Secret;
 use quorate_core::{render, testing};
@@ -31,7 +31,18 @@ fn founding() -> Found {
     let cluster = Identity { name: "prod".into(), id: "1".into() };
     let founders = [(host.name.clone(), host.addresses.peer_url())].into();
     let (name, roles, addresses) = (host.name, host.roles, host.addresses);
-    Found { claim: Claim { cluster, name, roles, addresses, settings: testing::settings(), revision: 1 }, founders }
+    Found {
+        claim: Claim {
+            cluster,
+            name,
+            roles,
+            addresses,
+            settings: testing::settings(),
+            revision: 1,
+            declared: Default::default(),
+        },
+        founders,
+    }
 }
 
 fn wanted(name: &str) -> Credential {
@@ -56,7 +67,7 @@ impl Host {
     fn committed() -> Self {
         let (host, Found { claim, founders }) = (Self::bare(), founding());
         let (pending_keys, founders) = (Some(KEYS.clone()), Some(founders));
-        let record = Record { version: FORMAT, claim, pending_keys, founders, owned: <_>::default(), stale: [].into() };
+        let record = Record { pending_keys, ..Record::new(claim, founders) };
         host.state.replace_record(|_| Ok(record)).unwrap();
         host
     }

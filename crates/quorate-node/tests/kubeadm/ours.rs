@@ -27,6 +27,7 @@ pub async fn build(cluster: &Cluster, host: &Host, root: &Path) -> Result<Statem
         addresses: host.addresses,
         settings: cluster.settings.clone(),
         revision: 1,
+        declared: Default::default(),
     };
     call(&state, Found { claim, founders: Default::default() }).await?;
     for credential in render::credentials(cluster, host) {

@@ -25,7 +25,7 @@ pub async fn run(job: &Job<'_>, report: &mut Report) -> Outcome {
 pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut Report) -> Outcome {
     let mut accepted: Option<BTreeSet<String>> = None;
     let (mut assessment, mut began) = (first, Instant::now());
-    for _ in 0..ROUNDS {
+    for round in 1..=ROUNDS {
         let Assessment { plan, cluster, survey, store, .. } = &assessment;
         if plan.steps.is_empty() {
             break;
@@ -44,20 +44,26 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
         }
         accepted.get_or_insert_default().extend(disruptions);
 
-        let needs = plan.programs();
-        let fetch =
-            async |events| store.fetch(&needs, &Progress { events, step: 0, host: None, kind: "download" }).await;
-        let programs = display::showing(&Plan::default(), fetch).await.map_err(|finding| report.refuse(finding));
-        let programs = programs.map_err(|stop| if is_first { stop } else { halfway("a program is missing") })?;
+        let (needs, interruption) = (plan.programs(), carry_out::interruption());
+        let fetch = async |events| {
+            let progress = Progress { events, step: 0, host: None, kind: "download" };
+            interruption.run_until_cancelled(store.fetch(&needs, &progress)).await
+        };
+        let programs = match display::showing(&Plan::default(), fetch).await {
+            Some(fetched) => fetched.map_err(|finding| report.refuse(finding)),
+            None => Err(Stop::Failed("interrupted. Nothing was changed.".to_owned())),
+        };
+        let programs =
+            programs.map_err(|stop| if is_first { stop } else { halfway("the programs were not fetched") })?;
         carry_out::run(job, Work { plan, cluster, survey, programs, again: "quorate apply" }, report).await?;
         if !plan.partial {
             break;
         }
+        if round == ROUNDS {
+            return Err(halfway("its members keep stopping; see `quorate status` and `quorate logs HOST etcd`"));
+        }
         let next = assess(&job.loaded, &job.fleet, Purpose::Change, report).await;
         assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
-    }
-    if assessment.plan.partial {
-        return Err(halfway("its members keep stopping; see `quorate status` and `quorate logs HOST etcd`"));
     }
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)

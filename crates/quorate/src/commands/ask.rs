@@ -49,11 +49,12 @@ async fn answer(question: &str, otherwise: &str) -> Result<String, Stop> {
     if !std::io::stdin().is_terminal() {
         return Err(Stop::Input(format!("{otherwise}. Nothing was changed.")));
     }
+    let interruption = super::carry_out::interruption();
     note(question);
     // On another thread, so that the sessions' heartbeats keep the locks meanwhile.
     let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next());
     tokio::select! {
         line = line => Ok(line.ok().flatten().and_then(Result::ok).unwrap_or_default().trim().to_owned()),
-        Ok(()) = tokio::signal::ctrl_c() => Err(declined()),
+        () = interruption.cancelled() => Err(declined()),
     }
 }

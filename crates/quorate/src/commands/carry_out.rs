@@ -7,8 +7,9 @@ use std::sync::OnceLock;
 use quorate_core::cluster::Cluster;
 use quorate_core::names::{Arch, NodeName, Role};
 use quorate_core::observed::Survey;
-use quorate_core::plan::Plan;
+use quorate_core::plan::{Action, Plan, Step};
 use quorate_core::program::Program;
+use quorate_core::rpc::etcd::ObserveEtcd;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -81,6 +82,12 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
     if failures.is_empty() {
         failures.push("interrupted".to_owned());
     }
+    // A membership change ends its own message with the cluster's state and the next command.
+    let has_spoken =
+        |(step, ending): (&Step, &Ending)| matches!((&step.action, ending), (Action::Membership(_), Ending::Failed(_)));
+    if plan.steps.iter().zip(&endings).any(has_spoken) {
+        return Err(Stop::Failed(failures.join("\n")));
+    }
     let done = endings.iter().filter(|ending| **ending == Ending::Done).count();
     let state = state_and_next(job, survey, again).await;
     Err(Stop::Failed(format!("{}\n{done} of {} steps are done. {state}", failures.join("\n"), endings.len())))
@@ -105,7 +112,12 @@ fn record(plan: &Plan, endings: &[Ending], report: &mut Report) {
 }
 
 async fn state_and_next(job: &Job<'_>, before: &Survey, again: &str) -> String {
-    let view = crate::etcd::observe(&job.fleet, job.fleet.live().iter().map(|session| session.name().clone())).await;
+    let view = crate::etcd::observe_at(
+        ObserveEtcd::Patiently,
+        &job.fleet,
+        job.fleet.live().iter().map(|session| session.name().clone()),
+    )
+    .await;
     let is_down_on_purpose = again.starts_with("quorate reset");
     match (view.has_quorum(), before.etcd.has_quorum() && !is_down_on_purpose) {
         (true, _) => format!(

@@ -4,7 +4,7 @@ use quorate_core::finding::Severity;
 use quorate_core::plan::Plan;
 use quorate_core::resolve::resolve;
 
-use super::{Job, apply, ask};
+use super::{Job, apply, ask, carry_out};
 use crate::assess::{Purpose, assess, look};
 use crate::cli::Confirm;
 use crate::display;
@@ -40,8 +40,11 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     let regain = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "recover" };
         progress.report(Verb::Start, "Regain the quorum");
-        recover::run(&recovery, &job.fleet, &cluster, &progress)
-            .await
+        let regained = carry_out::interruption()
+            .run_until_cancelled_owned(recover::run(&recovery, &job.fleet, &cluster, &progress))
+            .await;
+        regained
+            .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
             .inspect(|()| progress.report(Verb::Done, "Regain the quorum"))
     };
     let regained = display::showing(&Plan::default(), regain).await;

@@ -67,7 +67,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
             "check the file and the hosts",
         )));
     };
-    let (contents, unread) = observe::contents(&job.fleet, &cluster, &survey).await;
+    let (contents, unread) = observe::contents(&job.fleet, &job.loaded.spec, &cluster, &survey).await;
     report.add(unread);
     let peer_url = resolve(&job.loaded.spec, &job.loaded.origins, &survey)
         .cluster

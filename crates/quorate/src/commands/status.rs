@@ -46,7 +46,7 @@ struct MemberStatus {
 pub async fn run(job: &Job<'_>, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     let survey = observe::survey(&job.fleet, job.fleet.connect_all().await).await;
-    report.add(check::identity::unreachable(&survey));
+    report.add(check::identity::unreachable(spec, &survey));
     report.add(check::identity::findings(spec, origins, &survey));
     report.add(check::identity::unlisted(spec, &survey));
     report.add(quorum_finding(&survey.etcd));

@@ -14,9 +14,13 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(3500);
 
 /// A host that does not answer in time is absent from the view.
 pub async fn observe(fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
+    observe_at(ObserveEtcd::Quickly, fleet, hosts).await
+}
+
+pub async fn observe_at(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
     let ask = |host: NodeName| async move {
         let session = fleet.get(&host).ok()?;
-        let local = tokio::time::timeout(ANSWER_TIMEOUT, session.call(ObserveEtcd)).await.ok()?.ok()?;
+        let local = tokio::time::timeout(pace.stretch(ANSWER_TIMEOUT), session.call(pace)).await.ok()?.ok()?;
         Some((host, local))
     };
     EtcdView { hosts: join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect() }

@@ -45,6 +45,10 @@ async fn evict_all(task: &Task<'_>) -> Result<()> {
         let mut pods = api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", task.host()?)).await?;
         pods.retain(must_leave);
         let Some(first) = pods.first() else { return Ok(()) };
+        // A dead kubelet never confirms that a pod has ended.
+        if !api.node(task.host()?).await?.is_some_and(|node| node.is_ready()) {
+            return Ok(());
+        }
         let grace = pods.iter().filter_map(|pod| pod["spec"]["terminationGracePeriodSeconds"].as_u64()).max();
         patience.allow(PATIENCE + Duration::from_secs(grace.unwrap_or(0)));
         let mut state = format!("{}/{} is ending", text(first, "namespace"), text(first, "name"));

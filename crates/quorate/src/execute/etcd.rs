@@ -52,17 +52,19 @@ pub async fn make_way(task: &Task<'_>) -> Result<()> {
     let hosts: Vec<NodeName> = task.context.cluster.with_role(Role::Etcd).map(|host| host.name.clone()).collect();
     let mut patience = Patience::new(&task.progress);
     patience.allow(std::time::Duration::from_secs(30));
-    while let Some(obstacle) = obstacle(&crate::etcd::observe(task.context.fleet, hosts.clone()).await, task.host()?) {
+    while let Some(obstacle) =
+        obstacle(&crate::etcd::observe(task.context.fleet, hosts.clone()).await, task.host()?, task.may_disrupt)
+    {
         patience.wait(obstacle).await?;
     }
     Ok(())
 }
 
-fn obstacle(view: &EtcdView, host: &NodeName) -> Option<String> {
+fn obstacle(view: &EtcdView, host: &NodeName, may_disrupt: bool) -> Option<String> {
     let quorum = view.quorum();
     let counts = view.hosts.get(host).is_some_and(|local| local.has_quorum);
     let left = quorum.healthy - usize::from(counts).min(quorum.healthy);
-    let is_declared_outage = quorum.voters <= 2 && quorum.healthy == quorum.voters && view.has_quorum();
+    let is_declared_outage = may_disrupt && quorum.healthy == quorum.voters && view.has_quorum();
     (left < majority(quorum.voters) && !is_declared_outage)
         .then(|| format!("a restart on {host} would cost the quorum: etcd has {quorum}"))
 }

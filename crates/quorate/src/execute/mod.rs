@@ -55,6 +55,8 @@ pub enum Ending {
 struct Task<'a> {
     context: &'a Context<'a>,
     host: Option<&'a NodeName>,
+    /// The operator has accepted a disruption for it.
+    may_disrupt: bool,
     progress: Progress,
 }
 
@@ -114,7 +116,7 @@ async fn attempt(step: &Step, context: &Context<'_>, events: &UnboundedSender<Ev
     }
     let progress =
         Progress { events: events.clone(), step: step.id, host: step.host.clone(), kind: step.action.kind() };
-    let task = Task { context, host: step.host.as_ref(), progress };
+    let task = Task { context, host: step.host.as_ref(), may_disrupt: step.disruption.is_some(), progress };
     task.progress.report(Verb::Start, step.action.summary());
     let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain);
     let result = tokio::select! {

@@ -27,8 +27,9 @@ pub async fn apply_objects(task: &Task<'_>, group: Group, paths: &BTreeSet<Strin
     for object in
         render::objects(context.cluster, group, &ca_pem).into_iter().filter(|object| paths.contains(&object.path))
     {
+        let live = if object.operators_field().is_some() { context.api.get(&object.path).await? } else { None };
         loop {
-            let response = context.api.send(Verb::Apply(object.body.clone()), &object.path).await?;
+            let response = context.api.send(Verb::Apply(object.body_over(live.as_ref())), &object.path).await?;
             match response.status {
                 200..300 => break,
                 // A new API server makes its namespaces and service range a moment after it is ready.

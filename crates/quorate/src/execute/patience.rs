@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::progress::Progress;
 use crate::ssh::Session;
 
-const POLL: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(400);
 const STALL: Duration = Duration::from_secs(120);
 /// Asking costs the host a process or two.
 const HEALTH_EVERY: Duration = Duration::from_secs(2);

@@ -51,7 +51,7 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
     let session = task.session()?;
     let instance = async || Ok::<_, anyhow::Error>(session.call(CheckHealth { component: pod.into() }).await?.instance);
     let was_ready = session.call(ProbeControlPlane { pod }).await?;
-    if was_ready && pod == StaticPod::ApiServer {
+    if was_ready && pod == StaticPod::ApiServer && !task.may_disrupt {
         await_other_servers(task).await?;
     }
     let old = instance().await?;

@@ -48,7 +48,15 @@ fn claim(id: &str) -> WriteClaim {
     let host = testing::host(1, &[]);
     let cluster = Identity { name: "prod".into(), id: id.into() };
     let (name, roles, addresses) = (host.name, host.roles, host.addresses);
-    let claim = Claim { cluster, name, roles, addresses, settings: testing::settings(), revision: 1 };
+    let claim = Claim {
+        cluster,
+        name,
+        roles,
+        addresses,
+        settings: testing::settings(),
+        revision: 1,
+        declared: Default::default(),
+    };
     WriteClaim { claim, founders: None, trees: BTreeSet::new() }
 }
 

@@ -33,6 +33,7 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         for (flag, value) in section.args.into_iter().flatten() {
             let place = origins.describe(&format!("{}.args.{flag}", section.name));
             findings.extend(invalid_flag(flag, &place).or_else(|| reserved(section.name, flag, value, &place)));
+            findings.extend(unmounted(section.name, flag, value, &place));
         }
         for (variable, value) in section.env.into_iter().flatten() {
             let place = origins.describe(&format!("{}.env.{variable}", section.name));
@@ -52,6 +53,18 @@ fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
         && flag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     let fix = "write `name: value`, as in `event-ttl: 2h`, without `=`";
     (!is_valid).then(|| Finding::error("invalid-flag", format!("{place} is not the name of a flag"), fix))
+}
+
+/// A pod sees only the host's certificate folders. Anything else is missing, or is written into the container and lost.
+fn unmounted(section: &str, flag: &str, value: &str, place: &str) -> Option<Finding> {
+    const MOUNTED: [&str; 3] = ["/etc/kubernetes/pki/", "/etc/ssl/certs/", "/dev/"];
+    let names_file = ["file", "path", "config", "dir", "key", "certificate"].iter().any(|end| flag.ends_with(end));
+    let is_seen =
+        section == "etcd" || (section != "scheduler" && MOUNTED.iter().any(|folder| value.starts_with(folder)));
+    let fix = "the API server and controller manager can read files that you put in /etc/kubernetes/pki on every control plane; \
+               for the audit log, use `-`";
+    (names_file && value.starts_with('/') && !is_seen)
+        .then(|| Finding::error("path-not-mounted", format!("{place} names a path that the pod cannot see"), fix))
 }
 
 fn invalid_variable(variable: &str, place: &str) -> Option<Finding> {

@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::rbac::{account, cluster_grant, rule};
 use super::{Object, SYSTEM, config_map, object, service_account};
 use crate::cluster::Settings;
+use crate::node::CONTROL_PLANE;
 use crate::releases::dns_image;
 use crate::render::dns_service_address;
-use crate::render::node::CONTROL_PLANE;
 use crate::version::Version;
 
-const NAME: &str = "coredns";
+pub(super) const NAME: &str = "coredns";
 /// The Service's name and the pods' label, which other programs look for.
 const APP: &str = "kube-dns";
 const PORTS: [(&str, u16, &str); 3] = [("dns", 53, "UDP"), ("dns-tcp", 53, "TCP"), ("metrics", 9153, "TCP")];

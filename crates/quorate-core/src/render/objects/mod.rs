@@ -39,6 +39,28 @@ pub struct Object {
     pub body: Value,
 }
 
+impl Object {
+    /// The field, as a JSON pointer, that is written once and is the operator's to change after that.
+    pub fn operators_field(&self) -> Option<&'static str> {
+        match (self.body["kind"].as_str(), self.body["metadata"]["name"] == dns::NAME) {
+            (Some("ConfigMap"), true) => Some("/data"),
+            (Some("Deployment"), true) => Some("/spec/replicas"),
+            _ => None,
+        }
+    }
+
+    /// The body to apply over `live`.
+    pub fn body_over(&self, live: Option<&Value>) -> Value {
+        let mut body = self.body.clone();
+        if let Some(field) = self.operators_field()
+            && let (Some(own), Some(theirs)) = (body.pointer_mut(field), live.and_then(|live| live.pointer(field)))
+        {
+            *own = theirs.clone();
+        }
+        body
+    }
+}
+
 /// In applying order.
 pub fn objects(cluster: &Cluster, group: Group, cluster_ca_pem: &str) -> Vec<Object> {
     match group {

@@ -49,6 +49,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
         cpus: std::thread::available_parallelism()?.get().try_into()?,
         memory_bytes: memory_kib.context("/proc/meminfo gives no MemTotal")? * 1024,
         free_disk_bytes: disk.blocks_available() * disk.fragment_size(),
+        has_memory_cgroup: platform::has_memory_cgroup(state),
         clock_ms: 0,
         addresses: network::addresses(state)?,
         routes: Vec::new(),

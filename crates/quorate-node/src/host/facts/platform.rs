@@ -42,10 +42,14 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
         // A privileged container could write the kernel's settings, but they are not its own.
         owns_kernel: !exists("/run/systemd/container")
             && access(&state.path("/proc/sys/fs/file-max"), AccessFlags::W_OK).is_ok(),
-        swap_on: text(state, "/proc/swaps").lines().count() > 1,
         resolv_conf: if has_stub && exists(RESOLVED_UPSTREAMS) { RESOLVED_UPSTREAMS } else { RESOLV_CONF }.to_owned(),
         ca_dirs: CA_DIRS.into_iter().filter(|folder| state.path(folder).is_dir()).map(str::to_owned).collect(),
     }
+}
+
+pub fn has_memory_cgroup(state: &HostState) -> bool {
+    let controllers = text(state, "/sys/fs/cgroup/cgroup.controllers");
+    controllers.split_whitespace().any(|name| name == "memory") || state.path("/sys/fs/cgroup/memory").exists()
 }
 
 pub fn nameservers(state: &HostState, resolv_conf: &str) -> Option<Vec<IpAddr>> {
@@ -59,12 +63,11 @@ mod tests {
     use super::*;
     use crate::host::fixture::host_with;
 
-    const MACHINE: [(&str, &str); 8] = [
+    const MACHINE: [(&str, &str); 7] = [
         ("/proc/1/status", "CapInh:\t0000000000000000\nCapEff:\t000001ffffffffff\n"),
         ("/proc/1/uid_map", "         0          0 4294967295\n"),
         ("/proc/1/limits", "Max open files            1024                 524288               files\n"),
         ("/proc/sys/fs/file-max", "1\n"),
-        ("/proc/swaps", "Filename Type Size Used Priority\n/swap.img file 1 0 -2\n"),
         ("/sys/fs/cgroup/cgroup.controllers", ""),
         (RESOLV_CONF, "# nameserver 192.0.2.9\nnameserver 127.0.0.53\n"),
         (RESOLVED_UPSTREAMS, "nameserver 192.0.2.1\nnameserver fe80::1%eth0\n"),
@@ -77,11 +80,20 @@ mod tests {
     #[test]
     fn a_machine_with_systemd_resolved_gives_pods_the_real_servers() {
         let platform = platform_with(&[]);
-        assert!(platform.cgroup_v2 && platform.can_raise_limits && platform.owns_kernel && platform.swap_on);
+        assert!(platform.cgroup_v2 && platform.can_raise_limits && platform.owns_kernel);
         assert_eq!((platform.open_files_limit, &*platform.resolv_conf), (524_288, RESOLVED_UPSTREAMS));
         let servers = nameservers(&host_with(&MACHINE).1, RESOLVED_UPSTREAMS).unwrap();
         assert_eq!(servers.iter().map(IpAddr::to_string).collect::<Vec<_>>(), ["192.0.2.1", "fe80::1"]);
         assert_eq!(platform_with(&[(RESOLV_CONF, "nameserver 192.0.2.1\n")]).resolv_conf, RESOLV_CONF);
+    }
+
+    #[test]
+    fn the_memory_controller_is_found_under_either_hierarchy() {
+        let has = |file: (&str, &str)| has_memory_cgroup(&host_with(&[file]).1);
+        assert!(
+            has(("/sys/fs/cgroup/cgroup.controllers", "cpu memory pids\n")) && has(("/sys/fs/cgroup/memory/tasks", ""))
+        );
+        assert!(!has(("/sys/fs/cgroup/cgroup.controllers", "cpuset cpu io pids\n")));
     }
 
     #[test]

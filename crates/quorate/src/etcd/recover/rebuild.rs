@@ -72,7 +72,7 @@ struct Shrinking<'a> {
 impl Shrinking<'_> {
     /// True once the survivor serves alone.
     async fn round(&mut self) -> Result<bool> {
-        let local = self.session.call(ObserveEtcd).await?;
+        let local = self.session.call(ObserveEtcd::Quickly).await?;
         let Some(members) = &local.members else {
             self.progress.wait(format!("etcd is opening its data on {}", self.plan.survivor));
             let limit = if local.unit_active { OPENING } else { STALL };
