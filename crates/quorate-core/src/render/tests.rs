@@ -188,7 +188,7 @@ fn other_roles_get_only_what_they_use() {
 #[test]
 fn only_a_control_plane_that_is_no_worker_repels_work() {
     let mut dedicated = testing::host(1, CONTROL_PLANE);
-    let taint = Taint { key: node::CONTROL_PLANE.into(), value: None, effect: TaintEffect::NoSchedule };
+    let taint = Taint { key: crate::node::CONTROL_PLANE.into(), value: None, effect: TaintEffect::NoSchedule };
     dedicated.taints = vec![Taint { value: Some(String::new()), ..taint.clone() }];
     assert_eq!(node_taints(&dedicated), [taint]);
     let mixed = testing::host(2, &[Role::ControlPlane, Role::Worker]);
