@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::build::has_voters;
 use super::{N1, N2};
@@ -10,7 +10,7 @@ use crate::cluster_file::{ALL_ROLES, PLANE};
 use crate::e2e::quorate::Event;
 use crate::e2e::world::World;
 use crate::e2e::writer::Writer;
-use crate::lab::{Host, Lab};
+use crate::lab::{Direction, Host, Lab};
 
 /// A progress line's verb and kind.
 type Moment = (&'static str, &'static str);
@@ -70,6 +70,36 @@ fn fail_joins(world: &World, moments: &[Moment], fault: Action, repair: Action) 
     has_voters(world, &[N1, N2])?;
     kubectl.has_ready_nodes(&[N1, N2])?;
     writer.verify(world, N2)
+}
+
+/// Each fault comes after the probes, so that only the wait for the learner can name it.
+pub fn diagnosed(world: &mut World) -> Result<()> {
+    let one = world.file().with(&[N1], ALL_ROLES);
+    let kubectl = world.build(&one)?;
+    let writer = Writer::api(world, &kubectl, &[N1])?;
+    world.write(&one.with(&[N2], &["etcd"]))?;
+    let lab = &world.lab;
+    let fails_with = |words: &str, fault: &dyn Fn() -> Result<()>| {
+        world.say(format!("the learner's failure is named: {words}"));
+        let mut run = world.quorate("apply --yes").start()?;
+        run.until("start", "add-learner")?;
+        run.paused(fault)?;
+        let outcome = run.finish()?.exited(1)?;
+        let error = outcome.stderr.split_once("\nerror: ").map_or("", |(_, error)| error);
+        ensure!(error.contains(words) && error.contains("rolled back"), "wanted {words:?} from {outcome}");
+        world.etcd(N1).has_voters(&[N1])
+    };
+
+    let own_key = "/etc/kubernetes/pki/etcd/peer.key";
+    fails_with("has not started", &|| lab.sh(N2, &format!("mv {own_key} /root")).map(drop))?;
+    let self_sign = format!("openssl req -x509 -key {own_key} -subj /CN=n2 -out /etc/kubernetes/pki/etcd/peer.crt");
+    fails_with("a certificate is refused", &|| lab.sh(N2, &self_sign).map(drop))?;
+    fails_with("are unreachable for each other", &|| lab.block_port(N2, 2380, Direction::Out))?;
+    lab.heal(N2)?;
+
+    world.quorate("apply --yes").succeed()?;
+    has_voters(world, &[N1, N2])?;
+    writer.verify(world, N1)
 }
 
 /// The first command that a failure's message names, leaving out the progress above it.

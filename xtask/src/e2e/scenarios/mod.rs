@@ -9,6 +9,7 @@ mod kubespray;
 mod large_database;
 mod power;
 mod probes;
+mod reconfigure;
 mod recover;
 mod reset;
 mod shrink;
@@ -63,6 +64,14 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("init", 1, build::init_then_apply, "The file that `init` writes builds a cluster"),
     extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
     extra("mirror", 1, build::from_mirror, "Programs are downloaded, verified and cached"),
+    extra("reconfigure", 1, reconfigure::settings, "Changed settings are rolled out, and bad flags taken back"),
+    extra("certificates", 1, reconfigure::certificates, "The kubelet rotates its certificate, and apply renews others"),
+    extra(
+        "join-diagnosed",
+        2,
+        join_faults::diagnosed,
+        "A learner that cannot start, is refused or is cut off is named so",
+    ),
     extra("gain-role", 3, grow::gain_roles, "Workers become etcd members, and one a control plane"),
     extra("dead-worker", 3, shrink::dead_worker, "A dead worker stops no run, and can be removed"),
     extra("replace", 3, shrink::replace, "A wiped host is replaced; a dead one is removed, but not a needed one"),
