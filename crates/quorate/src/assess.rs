@@ -99,6 +99,7 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
         fresh_id: &fresh_id,
     });
     report.add(plan.findings.iter().cloned());
+    report.add(check::offline::even_voters(spec, plan.final_quorum(&survey).voters));
     report.add(store.check(&plan.programs()));
     report.gate()?;
     Ok(Assessment { cluster, reasons, survey, store, plan })

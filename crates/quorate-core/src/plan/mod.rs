@@ -14,6 +14,7 @@ pub use remove::{remove, reset};
 pub use step::{Action, FileChange, Step, StepId};
 
 use crate::cluster::{Cluster, Host};
+use crate::etcd::Quorum;
 use crate::facts::Facts;
 use crate::file::File;
 use crate::finding::{Finding, any_error};
@@ -125,6 +126,11 @@ impl Plan {
             _ => Vec::new(),
         };
         self.steps.iter().flat_map(of_step).collect()
+    }
+
+    /// etcd as it will be once the plan has run.
+    pub fn final_quorum(&self, survey: &Survey) -> Quorum {
+        self.steps.iter().rev().find_map(|step| step.quorum).unwrap_or_else(|| survey.etcd.quorum())
     }
 
     pub fn disruptions(&self) -> BTreeSet<&str> {

@@ -78,6 +78,10 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
         Way::Tidy { unfinished: None }
     } else {
         refuse_mixed_data(&current)?;
+        let chosen_before = current.iter().filter_map(|holder| holder.report.journal.yielded_to.as_ref());
+        let out_of_sight: BTreeSet<&NodeName> =
+            chosen_before.filter(|host| all.iter().all(|holder| holder.host != *host)).collect();
+        losses.extend(rivals(out_of_sight.into_iter().cloned().collect()));
         if stopped.is_empty() {
             refuse_while_founding(reports)?;
             let survivor = choose_survivor(&current, view)?;
@@ -172,11 +176,15 @@ fn lost_majority(survivor: &Holder, leaving: &[Member], current: &[Holder]) -> O
         let end = current.iter().find(|holder| holder.data.id == member.id).and_then(|holder| holder.report.log_end);
         end.is_some() && end <= survivor.report.log_end
     };
-    let others = || leaving.iter().filter(|member| !member.learner);
-    let lost: Vec<String> =
-        others().filter(|member| !member.name.is_empty() && !is_covered(member)).map(label).collect();
-    let voters = others().count() + 1;
-    (lost.len() >= majority(voters)).then_some(Loss::Majority { lost, voters })
+    let loss = |is_promoted: bool| {
+        let others = || leaving.iter().filter(|member| !member.learner || is_promoted);
+        let lost: Vec<String> =
+            others().filter(|member| !member.name.is_empty() && !is_covered(member)).map(label).collect();
+        let voters = others().count() + 1;
+        (lost.len() >= majority(voters)).then_some(Loss::Majority { lost, voters })
+    };
+    // The others may have committed a promotion that the survivor has only logged.
+    loss(false).or_else(|| loss(true))
 }
 
 fn rebuild(

@@ -208,3 +208,20 @@ fn each_removal_passes_etcds_rules_and_stand_ins_stay_a_minority() {
         assert_eq!(members, [voter(1)]);
     }
 }
+
+#[test]
+fn going_on_without_an_earlier_runs_survivor_is_lossy() {
+    let mut world = World::new(3, &[(2, 2, 9), (3, 2, 9)]);
+    for id in [2, 3] {
+        world.stop(id);
+        world.report(id).journal.yielded_to = Some(name(1));
+    }
+    assert_eq!(world.plan().losses, [Loss::Rivals(vec![name(1)])]);
+}
+
+#[test]
+fn a_lost_learner_may_have_been_a_voter() {
+    let mut world = World::new(3, &[(1, 2, 9)]);
+    world.local(1).members.as_mut().unwrap()[2].learner = true;
+    assert!(world.plan().lossy);
+}

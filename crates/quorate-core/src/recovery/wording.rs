@@ -51,8 +51,8 @@ impl Recovery {
         {
             let unseen = list(unseen);
             sentences.push(format!(
-                "Quorate cannot see the data of {unseen}: be sure that etcd is down there, and not serving apart from \
-                 {survivor}. An old member that comes back exits as soon as it reaches {survivor}."
+                "Quorate cannot see the data of {unseen}: be sure that etcd is down there, and has not gone on without \
+                 {survivor}, as it would have after an earlier recovery. An old member that comes back exits as soon as it reaches {survivor}."
             ));
         }
         sentences.join(" ")

@@ -68,12 +68,14 @@ fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
     let bound = flags.get("bind-address").map(|address| address.as_str());
     let address = bound.filter(|address| !["0.0.0.0", "::"].contains(address)).unwrap_or("127.0.0.1");
     let probe = |path: &str, period: u32, failures: u32| {
-        json!({
-            "httpGet": {"host": address, "port": port, "path": path, "scheme": "HTTPS"},
-            "periodSeconds": period,
-            "failureThreshold": failures,
-            "timeoutSeconds": 15,
-        })
+        let mut probe = json!({"periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 15});
+        // The kubelet's probes have no credentials, and would get 401 for good.
+        if flags.get("anonymous-auth").is_some_and(|allowed| allowed.eq_ignore_ascii_case("false")) {
+            probe["tcpSocket"] = json!({"host": address, "port": port});
+        } else {
+            probe["httpGet"] = json!({"host": address, "port": port, "path": path, "scheme": "HTTPS"});
+        }
+        probe
     };
     let mount = |mount: &Mount| json!({"name": mount.name, "mountPath": mount.path, "readOnly": true});
     let mut container = json!({

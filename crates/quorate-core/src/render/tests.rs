@@ -224,3 +224,11 @@ fn cluster_info_never_names_loopback() {
         assert!(body_of(&cluster, "configmaps/cluster-info").to_string().contains("server: https://198.18.1.11:6443"));
     }
 }
+
+#[test]
+fn a_server_that_refuses_anonymous_requests_is_probed_by_its_port() {
+    let mut cluster = testing::cluster();
+    cluster.settings.tuning.api_server.args.insert("anonymous-auth".into(), "false".into());
+    let probe = &yaml_of(&cluster, first(&cluster), "kube-apiserver.yaml")["spec"]["containers"][0]["livenessProbe"];
+    assert_eq!((probe.get("httpGet"), &probe["tcpSocket"]["port"]), (None, &json!(6443)));
+}

@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::calls;
 use crate::etcd::{LogPosition, Member, MemberId};
+use crate::names::NodeName;
 use crate::recovery::Loss;
 
 calls! {
     InspectData => DataReport,
     WakeEtcd => (),
     NoteFailedStart => (),
+    YieldTo => (),
     BeginRecovery => (),
     MakeStandInKey => StandInKey,
     RunStandIns => (),
@@ -54,6 +56,8 @@ pub struct Journal {
     pub unfinished: Option<Unfinished>,
     /// The members that finished recoveries left behind. Their data belongs to a history that has ended.
     pub retired: BTreeSet<MemberId>,
+    /// The survivor for which this member was stopped, and which may have taken writes since.
+    pub yielded_to: Option<NodeName>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +81,12 @@ pub struct WakeEtcd;
 /// Keeps the next surveys from trying the same start for ever.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NoteFailedStart;
+
+/// Tells a stopped member which host goes on without it, for the case that the next run cannot see that host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct YieldTo {
+    pub survivor: NodeName,
+}
 
 /// The commit point. Makes this host the survivor: writes the journal, keeps etcd from starting at boot, cuts it off
 /// from all peers, copies its data, and starts it if it is stopped.

@@ -131,7 +131,10 @@ impl Reader {
             let mut setting =
                 Setting { value: Json::Null, source, secrecy: trace.secrecy, definitions: trace.definitions };
             match value {
-                Ok(value) if kind::is_empty(&value) => self.settle(&setting, Outcome::NotNeeded, "it is empty"),
+                // A range cannot be changed later, so an unset `lookup('env')` must not become the default.
+                Ok(value) if kind::is_empty(&value) && !matches!(ask.kind, Kind::Range) => {
+                    self.settle(&setting, Outcome::NotNeeded, "it is empty")
+                }
                 Ok(value) => {
                     setting.value = value;
                     return (self.convert(setting, ask).map(Some).ok_or(()), depends_on_host);

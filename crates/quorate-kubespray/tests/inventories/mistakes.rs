@@ -32,6 +32,11 @@ fn findings() {
             "invalid-value",
             "`kube_version` at group_vars/all.yml:2 should be a version",
         ),
+        (
+            variables("kube_pods_subnet: \"{{ lookup('env', 'NO_SUCH_RANGE') }}\""),
+            "invalid-value",
+            "`kube_pods_subnet`",
+        ),
         (variables("ip: 10.0.0.1/24"), "invalid-value", "should be an IP address"),
         (variables("node_taints: [a=b]"), "invalid-value", "key=value:NoSchedule"),
         (variables("ansible_ssh_extra_args: -F my.conf"), "setting-unsupported", "--ssh-config"),

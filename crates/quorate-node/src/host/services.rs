@@ -30,6 +30,10 @@ pub async fn run(state: Arc<HostState>, RunService { service }: RunService) -> R
 
 /// Enters the service in the record, with the folders that it or systemd will make. Says whether it is stale.
 fn own(state: &HostState, service: Service) -> Result<bool> {
+    if service == Service::Etcd {
+        // Its log may have parted from the other members'.
+        crate::etcd::recovery::refuse_while_unfinished(state)?;
+    }
     let folder = match service {
         Service::Containerd => Some(CNI_CONFIG_DIR),
         Service::Kubelet => Some(MANIFEST_DIR),

@@ -75,7 +75,7 @@ fn halfway(why: &str) -> Stop {
 
 fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report) {
     let Assessment { cluster, survey, .. } = assessment;
-    let quorum = plan::final_quorum(assessment);
+    let quorum = assessment.plan.final_quorum(survey);
     report.set("etcd", quorum);
     let Some(began) = began else { return report.say(format!("Nothing to do. etcd has {quorum}.")) };
     let nodes = cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));

@@ -1,7 +1,6 @@
 //! `check` and `plan`, which change nothing.
 
 use quorate_core::check;
-use quorate_core::etcd::Quorum;
 use serde_json::json;
 
 use super::Job;
@@ -29,7 +28,7 @@ pub async fn plan(job: &Job<'_>, exit_code: bool, report: &mut Report) -> Outcom
     set_hosts(&assessment, report);
     report.set("steps", &assessment.plan.steps);
     report.set("partial", assessment.plan.partial);
-    report.set("etcd", final_quorum(&assessment));
+    report.set("etcd", assessment.plan.final_quorum(&assessment.survey));
     report.text += &describe(&assessment, true);
     Ok(if exit_code && !assessment.plan.steps.is_empty() { Status::HasSteps } else { Status::Done })
 }
@@ -42,19 +41,13 @@ fn set_hosts(assessment: &Assessment, report: &mut Report) {
     report.set("hosts", Vec::from_iter(hosts));
 }
 
-/// etcd as it will be once the plan has run.
-pub fn final_quorum(assessment: &Assessment) -> Quorum {
-    let planned = assessment.plan.steps.iter().rev().find_map(|step| step.quorum);
-    planned.unwrap_or_else(|| assessment.survey.etcd.quorum())
-}
-
 pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     let Assessment { cluster, reasons, survey, plan, .. } = assessment;
     let mut text = text::addresses(cluster, reasons) + "\n";
     if with_steps && !plan.steps.is_empty() {
         text += &(text::steps(plan) + "\n");
     }
-    let (now, then) = (survey.etcd.quorum(), final_quorum(assessment));
+    let (now, then) = (survey.etcd.quorum(), plan.final_quorum(survey));
     if now.voters > 0 {
         text += &format!("etcd has {now}.\n");
     }

@@ -92,7 +92,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
         report,
     )
     .await?;
-    let quorum = plan.steps.iter().rev().find_map(|step| step.quorum).unwrap_or_else(|| survey.etcd.quorum());
+    let quorum = plan.final_quorum(&survey);
     report.set("etcd", quorum);
     report.say(format!("{name} is out of the cluster. etcd has {quorum}."));
     if survey.unreachable.contains_key(name) {

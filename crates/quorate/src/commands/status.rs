@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use quorate_core::check;
 use quorate_core::etcd::{EtcdView, Member};
 use quorate_core::file::StaticPod;
-use quorate_core::finding::{Finding, Severity};
+use quorate_core::finding::Finding;
 use quorate_core::names::{NodeName, Role};
 use quorate_core::observed::Survey;
 use quorate_core::resolve::remembered;
@@ -49,7 +49,8 @@ pub async fn run(job: &Job<'_>, report: &mut Report) -> Outcome {
     report.add(check::identity::unreachable(spec, &survey));
     report.add(check::identity::findings(spec, origins, &survey));
     report.add(check::identity::unlisted(spec, &survey));
-    report.add(quorum_finding(&survey.etcd));
+    report.add(no_quorum(&survey.etcd));
+    report.add(check::offline::even_voters(spec, survey.etcd.quorum().voters));
 
     let (view, quorum) = (&survey.etcd, survey.etcd.quorum());
     let hosts: Vec<HostStatus> = spec.hosts.iter().map(|host| host_status(host, &survey)).collect();
@@ -72,18 +73,11 @@ pub async fn run(job: &Job<'_>, report: &mut Report) -> Outcome {
     Ok(if survey.facts.is_empty() { Status::Refused } else { Status::Done })
 }
 
-fn quorum_finding(view: &EtcdView) -> Option<Finding> {
-    let voters = view.quorum().voters;
-    if !view.has_quorum() && view.hosts.values().any(|local| local.data.is_some()) {
-        return Some(Finding::error(
-            "no-quorum",
-            "etcd has no quorum, so the cluster is not writable",
-            "run `quorate recover`",
-        ));
-    }
-    let message = format!("etcd has {voters} voters, which survive no more failures than {}", voters.saturating_sub(1));
-    let finding = Finding::error("even-voters", message, "give one more host the etcd role; a worker will do");
-    matches!(voters, 2 | 4).then_some(Finding { severity: Severity::Warning, ..finding })
+fn no_quorum(view: &EtcdView) -> Option<Finding> {
+    let is_lost = !view.has_quorum() && view.hosts.values().any(|local| local.data.is_some());
+    is_lost.then(|| {
+        Finding::error("no-quorum", "etcd has no quorum, so the cluster is not writable", "run `quorate recover`")
+    })
 }
 
 fn host_status(host: &HostSpec, survey: &Survey) -> HostStatus {

@@ -42,10 +42,27 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
             );
         }
     }
+    findings.extend(etcd_timeouts(spec, origins));
     for field in spec.kubelet.config.iter().flat_map(|config| config.keys()) {
         findings.extend(reserved("kubelet", field, "", &origins.describe(&format!("kubelet.config.{field}"))));
     }
     findings
+}
+
+fn etcd_timeouts(spec: &Spec, origins: &Origins) -> Option<Finding> {
+    let milliseconds = |flag: &str, default: u64| {
+        let variable = format!("ETCD_{}", flag.to_ascii_uppercase().replace('-', "_"));
+        let written =
+            spec.etcd.args.as_ref().and_then(|args| args.get(flag)).or_else(|| spec.etcd.env.as_ref()?.get(&variable));
+        written.map_or(Some(default), |text| text.parse().ok())
+    };
+    let (least, election) =
+        (milliseconds("heartbeat-interval", 100)?.saturating_mul(5), milliseconds("election-timeout", 1000)?);
+    let [timeout, heartbeat] =
+        ["election-timeout", "heartbeat-interval"].map(|flag| origins.describe(&format!("etcd.args.{flag}")));
+    let message = format!("etcd does not start unless {timeout} is five times {heartbeat}");
+    (election < least)
+        .then(|| Finding::error("invalid-flag", message, format!("set the election timeout to at least {least}")))
 }
 
 fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {

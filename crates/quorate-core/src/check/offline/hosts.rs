@@ -16,7 +16,7 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         findings.extend(duplicate_logins(spec, origins));
     }
     findings.extend(roles(spec, origins));
-    findings.extend(even_voters(spec));
+    findings.extend(even_voters(spec, spec.hosts.iter().filter(|host| host.roles.contains(&Role::Etcd)).count()));
     for host in &spec.hosts {
         let unusable = addresses(host)
             .filter_map(|(field, address)| unusable_address(address, &origins.describe_host(&host.name, field)));
@@ -124,17 +124,18 @@ fn roles(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     findings
 }
 
-fn even_voters(spec: &Spec) -> Option<Finding> {
-    let (voters, others): (Vec<_>, Vec<_>) = spec.hosts.iter().partition(|host| host.roles.contains(&Role::Etcd));
-    let message = match voters.len() {
+/// For the number of voters that the file lists, or that etcd has.
+pub fn even_voters(spec: &Spec, voters: usize) -> Option<Finding> {
+    let (listed, others): (Vec<_>, Vec<_>) = spec.hosts.iter().partition(|host| host.roles.contains(&Role::Etcd));
+    let message = match voters {
         count if count == 0 || count % 2 == 1 => return None,
         2 => "with 2 etcd hosts, losing either one stops the cluster".to_owned(),
         count => format!("{count} etcd hosts survive no more failures than {} do", count - 1),
     };
     let spare = others.iter().min_by_key(|host| (!host.roles.contains(&Role::Worker), &host.name));
     let fix = match spare {
-        Some(host) => format!("add etcd to the `roles` of {}, which makes {}", host.name, voters.len() + 1),
+        Some(host) => format!("add etcd to the `roles` of {}, which makes {}", host.name, voters + 1),
         None => "add one more host with the etcd role; a small machine will do".to_owned(),
     };
-    Some(Finding::warning("even-voters", message, fix).on_all(voters.iter().map(|host| &host.name)))
+    Some(Finding::warning("even-voters", message, fix).on_all(listed.iter().map(|host| &host.name)))
 }

@@ -1,4 +1,4 @@
-//! Quotes in `kubelet.config`. The kubelet does not start if a number is given as text, or text as a number.
+//! What the kubelet would refuse in `kubelet.config`: a number given as text, text as a number, or half of a pair.
 
 use serde_json::Value;
 
@@ -39,7 +39,24 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
             findings.push(Finding::error("invalid-kubelet-config", message, fix));
         }
     }
+    findings.extend(lone_settings(spec, origins));
     findings
+}
+
+fn lone_settings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
+    let config = Value::Object(spec.kubelet.config.clone().unwrap_or_default());
+    let has = |pointer: &&str| config.pointer(pointer).is_some_and(|value| !value.is_null() && value != "0s");
+    let reserves_cpu = ["/kubeReserved/cpu", "/systemReserved/cpu", "/reservedSystemCPUs"].iter().any(has);
+    let lacks_period = has(&"/shutdownGracePeriodCriticalPods") && !has(&"/shutdownGracePeriod");
+    let rules = [
+        (config["cpuManagerPolicy"] == "static" && !reserves_cpu, "cpuManagerPolicy", "kubeReserved.cpu"),
+        (lacks_period, "shutdownGracePeriodCriticalPods", "shutdownGracePeriod"),
+    ];
+    let finding = |(_, field, partner): (bool, &str, &str)| {
+        let message = format!("the kubelet refuses {} by itself", origins.describe(&format!("kubelet.config.{field}")));
+        Finding::error("invalid-kubelet-config", message, format!("set `kubelet.config.{partner}` too"))
+    };
+    rules.into_iter().filter(|(is_broken, ..)| *is_broken).map(finding).collect()
 }
 
 /// "0" is left alone, since it is also a duration.

@@ -8,6 +8,7 @@ mod ranges;
 #[cfg(test)]
 mod tests;
 
+pub use self::hosts::even_voters;
 use crate::cluster::Settings;
 use crate::finding::Finding;
 use crate::releases;

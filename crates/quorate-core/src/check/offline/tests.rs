@@ -40,6 +40,10 @@ fn sound_files_have_no_findings() {
 #[test]
 fn each_mistake_gives_one_error_that_points_at_it() {
     let cases = [
+        ("invalid-flag", "etcd: {args: {heartbeat-interval: 250}}"),
+        ("invalid-kubelet-config", "kubelet: {config: {cpuManagerPolicy: static}}"),
+        ("invalid-kubelet-config", "kubelet: {config: {shutdownGracePeriodCriticalPods: 30s}}"),
+        ("path-not-mounted", "apiServer: {args: {audit-log-path: /var/log/audit.log}}"),
         ("duplicate-address", "hosts: [{name: n2, advertise: 198.18.1.11}]"),
         ("duplicate-address", "hosts: [{name: n2, address: 198.18.1.11}]"),
         ("duplicate-ssh-target", "hosts: [{name: n2, ssh: {host: N3, port: 22}}]"),

@@ -3,26 +3,38 @@
 use std::fs;
 use std::io::ErrorKind;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use quorate_core::names::NodeName;
 use quorate_core::rpc::recovery::{Journal, Unfinished};
+use serde_json::Value;
 
 use crate::etcd::data::unless_absent;
 use crate::state::HostState;
 
 const JOURNAL: &str = "/var/lib/quorate/etcd-recovery.json";
+const FORMAT: u64 = 1;
 
 pub fn read(state: &HostState) -> Result<Journal> {
     match fs::read(state.path(JOURNAL)) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Journal::default()),
         other => {
             let bytes = other.with_context(|| format!("cannot read {JOURNAL}"))?;
-            serde_json::from_slice(&bytes).with_context(|| format!("{JOURNAL} is damaged"))
+            let stored: Value = serde_json::from_slice(&bytes).with_context(|| format!("{JOURNAL} is damaged"))?;
+            ensure!(stored["version"].as_u64() <= Some(FORMAT), "{JOURNAL} is from a later release of Quorate");
+            serde_json::from_value(stored).with_context(|| format!("{JOURNAL} is damaged"))
         }
     }
 }
 
 pub fn write(state: &HostState, journal: &Journal) -> Result<()> {
-    state.write_owned(JOURNAL, &serde_json::to_vec_pretty(journal)?, 0o600, None)
+    let mut stored = serde_json::to_value(journal)?;
+    stored["version"] = FORMAT.into();
+    state.write_owned(JOURNAL, &serde_json::to_vec_pretty(&stored)?, 0o600, None)
+}
+
+pub fn yield_to(state: &HostState, survivor: Option<NodeName>) -> Result<()> {
+    let journal = read(state)?;
+    if journal.yielded_to == survivor { Ok(()) } else { write(state, &Journal { yielded_to: survivor, ..journal }) }
 }
 
 pub fn remove(state: &HostState) -> Result<()> {

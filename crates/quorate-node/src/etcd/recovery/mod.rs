@@ -16,7 +16,7 @@ use nix::sys::statvfs::statvfs;
 use quorate_core::etcd::{Member, MemberId, PeerUrl};
 use quorate_core::layout::{ETCD_DATA_DIR, PKI_DIR, STATE_DIR};
 use quorate_core::rpc::recovery::{
-    BeginRecovery, DataReport, FinishRecovery, InspectData, NoteFailedStart, NoteStall, WakeEtcd,
+    BeginRecovery, DataReport, FinishRecovery, InspectData, NoteFailedStart, NoteStall, WakeEtcd, YieldTo,
 };
 use tokio::task::spawn_blocking;
 
@@ -37,6 +37,7 @@ pub fn routes(router: &mut Router) {
         state.require_lock()?;
         fs::write(state.path(FAILED_START), "").with_context(|| format!("cannot write {FAILED_START}"))
     });
+    router.add_blocking(|state, YieldTo { survivor }| journal::yield_to(state, Some(survivor)));
     router.add(begin);
     router.add_blocking(stand_in::make_key);
     router.add(stand_in::run);
@@ -89,6 +90,7 @@ async fn wake(state: Arc<HostState>, _: WakeEtcd) -> Result<()> {
     state.require_lock()?;
     refuse_while_unfinished(&state)?;
     own_id(&state)?;
+    journal::yield_to(&state, None)?;
     lifecycle::enable_and_start(&state, false).await
 }
 
@@ -96,6 +98,7 @@ async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
     state.require_lock()?;
     own_id(&state)?;
     let mut journal = journal::read(&state)?;
+    journal.yielded_to = None;
     let unfinished = journal.unfinished.get_or_insert_default();
     unfinished.losses = request.losses;
     for member in &request.leaving {

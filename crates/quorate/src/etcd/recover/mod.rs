@@ -15,7 +15,7 @@ use quorate_core::names::{NodeName, Role, list};
 use quorate_core::recovery::{self, Recovery, Reports, Way};
 use quorate_core::rpc::etcd::{ChangeMembers, ClearEtcd, EtcdError};
 use quorate_core::rpc::host::StopService;
-use quorate_core::rpc::recovery::{FinishRecovery, InspectData};
+use quorate_core::rpc::recovery::{FinishRecovery, InspectData, YieldTo};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::observe;
@@ -71,6 +71,9 @@ pub async fn run(recovery: &Recovery, fleet: &Fleet, cluster: &Cluster, progress
             stop(fleet, &recovery.set_aside, progress).await?;
             if !plan.resumed && !recovery.set_aside.is_empty() {
                 confirm_no_new_loss(fleet, recovery, &plan.survivor).await?;
+            }
+            for host in &recovery.set_aside {
+                fleet.get(host)?.call(YieldTo { survivor: plan.survivor.clone() }).await?;
             }
             rebuild::rebuild(plan, &recovery.losses, fleet, cluster, progress).await?;
             set_aside(fleet, &recovery.set_aside, progress).await
