@@ -56,11 +56,11 @@ fn a_misspelt_field_is_bad_input_with_its_line() {
 
 #[test]
 fn a_finding_refuses_every_command_that_plans() {
-    let file = format!("{GOOD}network: {{pods: 10.96.0.0/16}}\n");
+    let file = format!("{GOOD}etcd: {{args: {{force-new-cluster: true}}}}\n");
     for command in ["check", "check --offline", "plan", "apply --yes"] {
         let ran = run(&[("cluster.yaml", &file)], &format!("{command} --output json"));
         let finding = &ran.json()["findings"][0];
-        assert_eq!((ran.status, &finding["code"], &finding["severity"]), (3, &"range-overlap".into(), &"error".into()));
+        assert_eq!((ran.status, &finding["code"], &finding["severity"]), (3, &"reserved-flag".into(), &"error".into()));
         assert!(finding["hosts"].is_array() && finding["message"].is_string() && finding["fix"].is_string());
     }
 }

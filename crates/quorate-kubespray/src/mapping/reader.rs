@@ -132,7 +132,7 @@ impl Reader {
                 Setting { value: Json::Null, source, secrecy: trace.secrecy, definitions: trace.definitions };
             match value {
                 // A range cannot be changed later, so an unset `lookup('env')` must not become the default.
-                Ok(value) if kind::is_empty(&value) && !matches!(ask.kind, Kind::Range) => {
+                Ok(value) if kind::is_empty(&value) && !(ask.kind == Kind::Range && value.is_string()) => {
                     self.settle(&setting, Outcome::NotNeeded, "it is empty")
                 }
                 Ok(value) => {
