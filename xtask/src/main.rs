@@ -34,8 +34,7 @@ enum Task {
     #[command(subcommand)]
     Lab(lab::cli::LabCommand),
     /// Time the built program
-    #[command(subcommand)]
-    Bench(bench::Bench),
+    Bench(bench::Options),
 }
 
 fn main() -> ExitCode {
@@ -45,7 +44,7 @@ fn main() -> ExitCode {
         Task::Test { all } => test(&lab, all),
         Task::E2e(options) => e2e::run(&lab, &options),
         Task::Lab(command) => command.run(&lab),
-        Task::Bench(bench) => bench.run(),
+        Task::Bench(options) => bench::run(&lab, options),
     });
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -9,17 +9,17 @@ mod workload;
 mod world;
 mod writer;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::install_quorate;
 use crate::lab::{Claim, Lab, remove_tree, write_file};
-use crate::prepare::prepare;
+use crate::prepare::{DEFAULT_VERSION, prepare};
 use crate::process::{Run, cmd};
 use scenarios::{SCENARIOS, Scenario};
-use world::World;
+pub use world::World;
 
 #[derive(clap::Args, Default)]
 pub struct Options {
@@ -92,6 +92,19 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         println!("Take them down with `cargo xtask lab down`.");
     }
     ensure!(failed.is_empty(), "failed: {}", failed.join(" "));
+    Ok(())
+}
+
+/// Runs a benchmark's `body` as a scenario is run: on bare hosts, which go when it ends.
+pub fn measure(lab: &Lab, quorate: &Path, hosts: u8, body: impl FnOnce(&mut World) -> Result<()>) -> Result<()> {
+    let claim = Claim::take(lab)?;
+    prepare(lab, DEFAULT_VERSION)?;
+    let program = lab.path("quorate");
+    install_quorate(Some(quorate), &program)?;
+    lab.up(&claim, hosts)?;
+    let mut world = World::new(lab, &program, DEFAULT_VERSION, 0)?;
+    let outcome = body(&mut world);
+    ensure!(world.conclude(outcome).is_empty(), "the benchmark failed");
     Ok(())
 }
 

@@ -12,6 +12,8 @@ use super::kubectl::Kubectl;
 use super::quorate::{Invocation, Outcome};
 use crate::cluster_file::ClusterFile;
 use crate::lab::{Host, Lab, remove_tree, write_file};
+use crate::prepare::packages;
+use crate::process::{Run, cmd};
 
 pub struct World {
     pub lab: Lab,
@@ -129,6 +131,28 @@ impl World {
         let kubeconfig = self.path("kubeconfig");
         write_file(&kubeconfig, self.quorate("kubeconfig").succeed()?.stdout)?;
         Ok(Kubectl::new(&self.lab, self.version, kubeconfig))
+    }
+
+    /// Installs Debian packages on a host, and starts none of their services.
+    pub fn install(&self, host: Host, names: &[&str]) -> Result<()> {
+        let folder = self.lab.var_lib(host).join("lab-packages");
+        remove_tree(&folder)?;
+        cmd!("cp", "--archive", "--link", packages::fetch(&self.lab, names)?, folder).run()?;
+        let script = "printf '#!/bin/sh\\nexit 101\\n' >/usr/sbin/policy-rc.d; chmod +x /usr/sbin/policy-rc.d
+                      export DEBIAN_FRONTEND=noninteractive
+                      install() { dpkg --force-unsafe-io --skip-same-version --install /var/lib/lab-packages/*.deb; }
+                      # A package that needs another before it is unpacked takes a further round.
+                      install || install || install";
+        self.lab.sh(host, script).map(drop)
+    }
+
+    /// The folder of programs and charts that were built from upstream's sources. Without one, the scenario skips.
+    pub fn upstream(&self) -> Option<PathBuf> {
+        let folder = std::env::var_os("QUORATE_UPSTREAM").map(PathBuf::from).filter(|folder| folder.is_dir());
+        if folder.is_none() {
+            self.figure("skipped: QUORATE_UPSTREAM names no folder".to_owned());
+        }
+        folder
     }
 
     /// The etcd member on a host, asked directly.

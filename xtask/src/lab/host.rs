@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 /// Where the operator sits, and the hosts' default gateway.
 pub const OPERATOR: &str = "198.18.1.1";
-pub const MAX_HOSTS: u8 = 64;
+pub const MAX_HOSTS: u8 = 100;
 
 /// Host `nI`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -23,6 +23,11 @@ impl Host {
 
     pub fn lan(self) -> String {
         format!("198.18.1.{}", 10 + self.0)
+    }
+
+    /// Its address on the first card once the lab has IPv6.
+    pub fn lan6(self) -> String {
+        format!("fd00:1::{}", 10 + self.0)
     }
 
     pub fn back(self) -> String {
@@ -56,7 +61,7 @@ mod tests {
     #[test]
     fn only_lab_names_parse() {
         assert_eq!("n3".parse::<Host>().unwrap().back(), "198.18.2.13");
-        for name in ["", "n", "n0", "n65", "3", "../n1", "n1/.."] {
+        for name in ["", "n", "n0", "n101", "3", "../n1", "n1/.."] {
             assert!(name.parse::<Host>().is_err(), "{name}");
         }
     }

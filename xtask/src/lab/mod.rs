@@ -8,6 +8,7 @@ mod disk;
 mod faults;
 mod host;
 mod network;
+mod topology;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -129,6 +130,7 @@ impl Lab {
         self.off(host)?;
         let dir = self.host_dir(host);
         network::plug_in(host, self.is_behind_nat())?;
+        network::ip(&host.namespace(), &self.wiring(host))?;
         cgroups::create(host, &dir.join("cgroups"))?;
         let console = File::create(dir.join("console.log"))?;
         cmd!("setsid", "--fork", "unshare", "--pid", "--fork", myself(), "lab", "boot", host.name())

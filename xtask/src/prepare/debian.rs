@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
@@ -40,17 +41,12 @@ pub fn install_prerequisites() -> Result<()> {
         .run()
 }
 
-/// Unpacks etcd, containerd, runc and the CNI plugins into `dir`, without touching the machine's package lists.
-///
-/// Debian 13's builds run on the hosts' Debian 12, apart from runc.
-pub fn unpack_programs(dir: &Path) -> Result<()> {
-    fs::create_dir_all(dir)?;
-    let scratch = tempfile::tempdir_in(dir)?;
-    let state = scratch.path();
-    let sources = ["bookworm", "trixie"].map(|suite| format!("deb [signed-by={KEYRING}] {MIRROR} {suite} main\n"));
-    write_file(&state.join("sources.list"), sources.concat())?;
+/// An `apt-get` with fresh lists of its own in `state`, so that the machine's stay as they are.
+pub fn apt_in(state: &Path, suites: &[&str]) -> Result<impl Fn() -> Command> {
+    let sources = suites.iter().map(|suite| format!("deb [signed-by={KEYRING}] {MIRROR} {suite} main\n"));
+    write_file(&state.join("sources.list"), sources.collect::<String>())?;
     fs::create_dir_all(state.join("lists/partial"))?;
-    let apt_get = || {
+    let apt_get = move || {
         let mut command = cmd!("apt-get", "-oAPT::Sandbox::User=root", "-oDir::Etc::SourceParts=-");
         for (key, name) in [("Etc::SourceList", "sources.list"), ("State::Lists", "lists"), ("Cache", "")] {
             command.arg(format!("-oDir::{key}={}", state.join(name).display()));
@@ -59,6 +55,17 @@ pub fn unpack_programs(dir: &Path) -> Result<()> {
         command
     };
     apt_get().args(["update", "--error-on=any"]).run()?;
+    Ok(apt_get)
+}
+
+/// Unpacks etcd, containerd, runc and the CNI plugins into `dir`.
+///
+/// Debian 13's builds run on the hosts' Debian 12, apart from runc.
+pub fn unpack_programs(dir: &Path) -> Result<()> {
+    fs::create_dir_all(dir)?;
+    let scratch = tempfile::tempdir_in(dir)?;
+    let state = scratch.path();
+    let apt_get = apt_in(state, &["bookworm", "trixie"])?;
     let from_trixie = ["etcd-server", "etcd-client", "containerd", "containernetworking-plugins"];
     apt_get().args(["download", "runc/bookworm"]).args(from_trixie.map(|name| format!("{name}/trixie"))).run()?;
     for entry in fs::read_dir(state)? {

@@ -52,6 +52,22 @@ pub fn build(lab: &Lab, version: &str, coredns: &Path, out: &Path) -> Result<()>
     in_parallel(&images, |image| image.write(out).with_context(|| format!("packing {}", image.tag))).map(drop)
 }
 
+/// Writes one more archive into `folder`: these files, by their paths in the image, with BusyBox and the C library.
+pub fn pack_image(
+    lab: &Lab,
+    folder: &Path,
+    tag: &str,
+    entrypoint: &'static [&'static str],
+    own: &[(&str, PathBuf)],
+) -> Result<()> {
+    let root = lab.rootfs();
+    let mut files = libraries(&root, &["/usr/bin/true"])?;
+    files.insert("/bin/busybox".into(), root.join("usr/bin/busybox"));
+    files.extend(own.iter().map(|(path, source)| (path.to_string(), source.clone())));
+    fs::create_dir_all(folder)?;
+    Image { tag: tag.into(), entrypoint, files }.write(folder).with_context(|| format!("packing {tag}"))
+}
+
 fn pause_tag(lab: &Lab, version: &str) -> Result<String> {
     let listing = cmd!(lab.kubernetes_program(version, "kubeadm"), "config", "images", "list")
         .arg(format!("--kubernetes-version=v{version}"))

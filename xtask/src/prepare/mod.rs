@@ -2,6 +2,7 @@
 
 mod debian;
 mod images;
+pub mod packages;
 mod programs;
 mod rootfs;
 
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-pub use images::TEST_IMAGE;
+pub use images::{TEST_IMAGE, pack_image};
 pub use rootfs::{PASSWORD_USER, SUDO_PASSWORD};
 
 use crate::lab::{Lab, remove_tree, require_root, write_file};

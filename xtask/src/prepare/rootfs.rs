@@ -16,7 +16,7 @@ pub const PASSWORD_USER: &str = "careful";
 pub const SUDO_PASSWORD: &str = "it's only a lab";
 
 /// Debian 12, because later systemd no longer runs under cgroup v1.
-const SUITE: &str = "bookworm";
+pub const SUITE: &str = "bookworm";
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,openssh-server,sudo,iproute2,iptables,nftables,conntrack,ethtool,\
                         procps,kmod,mount,ca-certificates,curl,busybox-static,libseccomp2";
 

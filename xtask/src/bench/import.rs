@@ -1,15 +1,13 @@
-//! Benchmarks of the built program that need no lab.
+//! The import of a large kubespray inventory.
 
 use std::fs;
 use std::net::Ipv4Addr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-
-use crate::cargo;
 
 const HOSTS: u32 = 5000;
 const GOAL: Duration = Duration::from_secs(1);
@@ -27,38 +25,24 @@ dns_domain: '{{ cluster_name }}'
 node_labels: {rack: 'r{{ rack }}'}
 ";
 
-#[derive(clap::Subcommand)]
-pub enum Bench {
-    /// Time the import of a kubespray inventory of 5,000 hosts, beside ansible-inventory if it is on the PATH
-    Import {
-        /// The program to measure [default: a fresh release build]
-        #[arg(long, value_name = "PATH")]
-        quorate: Option<PathBuf>,
-    },
-}
-
-impl Bench {
-    pub fn run(self) -> Result<()> {
-        let Self::Import { quorate } = self;
-        let quorate = quorate.map_or_else(|| cargo::build_quorate(&["--release"]), Ok)?;
-        let mut slowest = Duration::ZERO;
-        println!("{HOSTS} hosts: Quorate's median of {RUNS} runs, and one run of ansible-inventory --list");
-        for (form, text) in [("INI", ini()), ("YAML", yaml())] {
-            let folder = tempfile::tempdir()?;
-            fs::create_dir(folder.path().join("group_vars"))?;
-            for (name, text) in
-                [("hosts", text.as_str()), ("group_vars/all.yml", ALL), ("group_vars/k8s_cluster.yml", CLUSTER)]
-            {
-                fs::write(folder.path().join(name), text)?;
-            }
-            let ours = time_quorate(&quorate, folder.path())?;
-            let theirs = time_ansible(folder.path())?.map_or("not installed".to_owned(), |time| format!("{time:.2?}"));
-            println!("{form:<4}  quorate {ours:.2?}  ansible-inventory {theirs}");
-            slowest = slowest.max(ours);
+pub fn run(quorate: &Path) -> Result<()> {
+    let mut slowest = Duration::ZERO;
+    println!("{HOSTS} hosts: Quorate's median of {RUNS} runs, and one run of ansible-inventory --list");
+    for (form, text) in [("INI", ini()), ("YAML", yaml())] {
+        let folder = tempfile::tempdir()?;
+        fs::create_dir(folder.path().join("group_vars"))?;
+        for (name, text) in
+            [("hosts", text.as_str()), ("group_vars/all.yml", ALL), ("group_vars/k8s_cluster.yml", CLUSTER)]
+        {
+            fs::write(folder.path().join(name), text)?;
         }
-        ensure!(slowest < GOAL, "the import took {slowest:.2?}, and must take less than {GOAL:?}");
-        Ok(())
+        let ours = time_quorate(quorate, folder.path())?;
+        let theirs = time_ansible(folder.path())?.map_or("not installed".to_owned(), |time| format!("{time:.2?}"));
+        println!("{form:<4}  quorate {ours:.2?}  ansible-inventory {theirs}");
+        slowest = slowest.max(ours);
     }
+    ensure!(slowest < GOAL, "the import took {slowest:.2?}, and must take less than {GOAL:?}");
+    Ok(())
 }
 
 /// Each host's name, address and rack.
