@@ -7,9 +7,11 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::etcd::PeerUrl;
+use crate::families::Family;
 use crate::layout::{API_PORT, ETCD_CLIENT_PORT};
 use crate::names::{Arch, NodeName, Role};
 use crate::node::Declared;
+use crate::registry::Images;
 use crate::spec::{KubeProxy, Plugin, Taint};
 use crate::version::Version;
 
@@ -30,6 +32,11 @@ pub struct Settings {
     /// The prefix length of each node's share of `pods`.
     pub node_prefix: u8,
     pub services: IpNet,
+    /// The other family of a dual-stack cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary: Option<Family>,
+    #[serde(default, skip_serializing_if = "Images::is_default")]
+    pub images: Images,
     pub plugin: Plugin,
     pub kube_proxy: KubeProxy,
     pub dns_domain: String,
@@ -119,11 +126,14 @@ pub struct Addresses {
     pub advertise: IpAddr,
     /// `advertise` is translated to `address`, and is on no interface of the host.
     pub nat: bool,
+    /// The Node's address in the other family of a dual-stack cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary: Option<IpAddr>,
 }
 
 impl Addresses {
     pub fn plain(address: IpAddr) -> Self {
-        Self { address, advertise: address, nat: false }
+        Self { address, advertise: address, nat: false, secondary: None }
     }
 
     /// The Node's address, and the next hop to its pods.

@@ -8,9 +8,10 @@ use ipnet::{IpNet, Ipv4Net};
 
 use crate::cluster::{Endpoint, Overrides, Settings, Tuning, Versions};
 use crate::layout::API_PORT;
-use crate::releases;
+use crate::registry::Images;
 use crate::spec::{Component, EndpointSpec, KubeProxy, Plugin, Spec};
 use crate::version::Version;
+use crate::{families, releases};
 
 const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
@@ -33,6 +34,8 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
         pods: network.pods.unwrap_or(base.pods),
         node_prefix: network.node_prefix.unwrap_or(base.node_prefix),
         services: network.services.unwrap_or(base.services),
+        secondary: families::secondary(network.secondary.as_ref(), base.secondary),
+        images: Images::resolve(&spec.images, base.images),
         plugin: network.plugin.unwrap_or(base.plugin),
         kube_proxy: network.kube_proxy.unwrap_or(base.kube_proxy),
         dns_domain: spec.dns.domain.as_deref().map_or(base.dns_domain, canonical_name),
@@ -61,6 +64,8 @@ fn defaults(kubernetes: Option<Version>) -> Settings {
         pods: IpNet::V4(PODS),
         node_prefix: 24,
         services: IpNet::V4(SERVICES),
+        secondary: None,
+        images: Images::default(),
         plugin: Plugin::Direct,
         kube_proxy: if versions.kubernetes >= NFTABLES_SINCE { KubeProxy::Nftables } else { KubeProxy::Iptables },
         dns_domain: "cluster.local".to_owned(),

@@ -53,6 +53,8 @@ pub fn settings() -> Settings {
         pods: "10.244.0.0/16".parse().expect("a valid network"),
         node_prefix: 24,
         services: "10.96.0.0/12".parse().expect("a valid network"),
+        secondary: None,
+        images: Default::default(),
         plugin: Plugin::Direct,
         kube_proxy: KubeProxy::Nftables,
         dns_domain: "cluster.local".into(),

@@ -24,7 +24,7 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
 }
 
 fn config(settings: &Settings, host: &Host) -> String {
-    let pause = yaml::quoted(&pause_image(&settings.versions));
+    let pause = yaml::quoted(&settings.image(&pause_image(&settings.versions)));
     let restrict = format!("restrict_oom_score_adj = {}", !host.platform.can_raise_limits);
     // containerd 2 split the CRI plugin in two. Releases with a later format convert this one as they start.
     let (head, images, runtime) = if settings.versions.containerd.major < 2 {

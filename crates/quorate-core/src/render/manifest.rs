@@ -80,7 +80,7 @@ fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
     let mount = |mount: &Mount| json!({"name": mount.name, "mountPath": mount.path, "readOnly": true});
     let mut container = json!({
         "name": pod.name(),
-        "image": kube_image(pod.name(), &settings.versions),
+        "image": settings.image(&kube_image(pod.name(), &settings.versions)),
         "imagePullPolicy": "IfNotPresent",
         "command": std::iter::once(pod.name().to_owned()).chain(arguments).collect::<Value>(),
         "resources": {"requests": {"cpu": parts.cpu}},

@@ -60,7 +60,7 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
         images.push(kube_image("kube-proxy", versions));
     }
     images.push(dns_image(versions));
-    images
+    images.iter().map(|image| cluster.settings.image(image)).collect()
 }
 
 /// The folders that a host's services fill with their own data.

@@ -56,7 +56,7 @@ pub fn choose(spec: &Spec, origins: &Origins, survey: &Survey, settings: &Settin
 
 fn pair(address: IpAddr, advertise: Option<IpAddr>, facts: &Facts) -> Addresses {
     let advertise = advertise.unwrap_or(address);
-    Addresses { address, advertise, nat: facts.interface_with(advertise).is_none() }
+    Addresses { address, advertise, nat: facts.interface_with(advertise).is_none(), secondary: None }
 }
 
 /// Whether something already depends on the host's recorded address.

@@ -56,7 +56,10 @@ pub fn remembered(name: &NodeName, survey: &Survey) -> Option<(Addresses, String
     let advertise = peer.map(|peer: SocketAddr| peer.ip());
     let address = survey.node(name).and_then(|node| node.address()).or(advertise)?;
     let advertise = advertise.unwrap_or(address);
-    Some((Addresses { address, advertise, nat: address != advertise }, "as the cluster remembers it".to_owned()))
+    Some((
+        Addresses { address, advertise, nat: address != advertise, secondary: None },
+        "as the cluster remembers it".to_owned(),
+    ))
 }
 
 #[cfg(test)]

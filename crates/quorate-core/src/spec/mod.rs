@@ -4,6 +4,7 @@
 
 mod error;
 mod fields;
+mod host_model;
 mod model;
 mod origin;
 mod overlay;
@@ -18,6 +19,7 @@ mod write;
 
 pub use error::SpecError;
 pub(crate) use error::printable;
+pub use host_model::*;
 pub use model::*;
 pub use origin::{Origin, Origins};
 pub use parse::{Loaded, MAX_BYTES, parse, parse_over};

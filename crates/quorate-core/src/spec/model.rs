@@ -10,6 +10,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+use super::host_model::{ImagesSpec, SecondarySpec};
 use super::schema::Scalar;
 use crate::names::{NodeName, Role};
 use crate::version::Version;
@@ -38,6 +39,8 @@ pub struct Spec {
     pub cni: Pinned,
     /// Where programs and images come from. Default: the upstream releases, verified by checksum.
     pub artifacts: Artifacts,
+    /// The registries that hosts pull images from.
+    pub images: ImagesSpec,
     /// How to log in to every host, on top of OpenSSH's own configuration.
     pub ssh: Ssh,
     /// Where people and programs outside the cluster reach the API.
@@ -179,6 +182,8 @@ pub struct Network {
     #[schemars(with = "Option<String>")]
     #[serde(deserialize_with = "optional")]
     pub services: Option<IpNet>,
+    /// The ranges of the other address family, which make the cluster dual-stack.
+    pub secondary: Option<SecondarySpec>,
     /// The pod network: `direct` (the default) routes between hosts on one network, and `none` leaves it to you.
     pub plugin: Option<Plugin>,
     /// kube-proxy's mode. Default: `nftables` from Kubernetes 1.31, and `iptables` before.
@@ -227,6 +232,9 @@ pub struct HostSpec {
     /// What other hosts dial, when that is not `address`: a second card, or NAT.
     #[serde(default, deserialize_with = "optional")]
     pub advertise: Option<IpAddr>,
+    /// Its address in the family of `network.secondary`. Default: the one on the same interface as `address`.
+    #[serde(default, rename = "secondaryAddress", deserialize_with = "optional")]
+    pub secondary_address: Option<IpAddr>,
     /// Labels for its Node.
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
@@ -275,7 +283,7 @@ impl Spec {
 /// Text that must parse as a `T`. Its error says "what is wrong: what to do".
 struct Parsed<T>(T);
 
-trait Wanted: FromStr {
+pub(super) trait Wanted: FromStr {
     const WANTED: &str;
 }
 
@@ -298,6 +306,6 @@ fn parsed<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<T, D:
     Ok(Parsed::deserialize(deserializer)?.0)
 }
 
-fn optional<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<Option<T>, D::Error> {
+pub(super) fn optional<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<Option<T>, D::Error> {
     Ok(Option::<Parsed<T>>::deserialize(deserializer)?.map(|parsed| parsed.0))
 }

@@ -27,6 +27,7 @@ pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome
         ssh,
         address: None,
         advertise: None,
+        secondary_address: None,
         labels: None,
         taints: None,
     };

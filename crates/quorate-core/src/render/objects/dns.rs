@@ -78,7 +78,7 @@ fn container(settings: &Settings) -> Value {
     let ports = PORTS.map(|(name, port, protocol)| json!({"name": name, "containerPort": port, "protocol": protocol}));
     json!({
         "name": NAME,
-        "image": dns_image(&settings.versions),
+        "image": settings.image(&dns_image(&settings.versions)),
         "imagePullPolicy": "IfNotPresent",
         "args": ["-conf", "/etc/coredns/Corefile"],
         "ports": ports,

@@ -68,7 +68,7 @@ fn daemon_set(cluster: &Cluster, config_hash: &str) -> Value {
     let labels = json!({"k8s-app": NAME});
     let container = json!({
         "name": NAME,
-        "image": kube_image(NAME, &cluster.settings.versions),
+        "image": cluster.settings.image(&kube_image(NAME, &cluster.settings.versions)),
         "imagePullPolicy": "IfNotPresent",
         "command": [
             "/usr/local/bin/kube-proxy",
