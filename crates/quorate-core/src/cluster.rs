@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::etcd::PeerUrl;
 use crate::families::Family;
+use crate::installation::EtcdLayout;
 use crate::layout::{API_PORT, ETCD_CLIENT_PORT};
 use crate::names::{Arch, NodeName, Role};
 use crate::node::Declared;
@@ -39,6 +40,8 @@ pub struct Settings {
     pub images: Images,
     pub plugin: Plugin,
     pub kube_proxy: KubeProxy,
+    #[serde(default, skip_serializing_if = "EtcdLayout::is_default")]
+    pub etcd_layout: EtcdLayout,
     pub dns_domain: String,
     pub endpoint: Option<Endpoint>,
     /// Further names and addresses in the API servers' certificates.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::Platform;
 use crate::file::Service;
+use crate::installation::Installation;
 use crate::record::Record;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +40,7 @@ pub struct Facts {
     pub nameservers: Option<Vec<IpAddr>>,
     /// Only services that have a unit file, whoever wrote it.
     pub services: BTreeMap<Service, ServiceState>,
+    pub installation: Installation,
     pub record: Option<Record>,
     /// Why a record that is there cannot be read, such as a format from a later release.
     pub record_fault: Option<String>,

@@ -11,6 +11,7 @@ pub mod facts;
 pub mod families;
 pub mod file;
 pub mod finding;
+pub mod installation;
 pub mod layout;
 pub mod membership;
 pub mod names;

@@ -57,6 +57,7 @@ pub fn settings() -> Settings {
         images: Default::default(),
         plugin: Plugin::Direct,
         kube_proxy: KubeProxy::Nftables,
+        etcd_layout: Default::default(),
         dns_domain: "cluster.local".into(),
         endpoint: Some(Endpoint { host: "api.example.org".into(), port: 6443 }),
         extra_names: BTreeSet::new(),
@@ -112,6 +113,7 @@ pub fn facts(interfaces: &[(&str, &str)]) -> Facts {
         tools: ["nft".to_owned()].into(),
         nameservers: Some(vec![Ipv4Addr::new(198, 18, 1, 1).into()]),
         services: BTreeMap::new(),
+        installation: Default::default(),
         record: None,
         record_fault: None,
     }

@@ -9,6 +9,7 @@ pub mod digest;
 pub mod etcd;
 pub mod helper;
 pub mod host;
+pub mod installed;
 #[cfg(test)]
 mod netns;
 pub mod pki;

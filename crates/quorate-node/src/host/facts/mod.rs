@@ -59,6 +59,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
         nameservers: platform::nameservers(state, &platform.resolv_conf),
         platform,
         services: BTreeMap::new(),
+        installation: crate::installed::installation(state),
         record,
         record_fault,
     })
