@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod catalogue;
 pub mod check;
 pub mod cluster;
 pub mod credential;
@@ -35,3 +36,4 @@ pub mod spec;
 #[doc(hidden)]
 pub mod testing;
 pub mod version;
+pub mod waiver;

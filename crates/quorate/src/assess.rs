@@ -98,7 +98,14 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
         archives: &archives,
         fresh_id: &fresh_id,
     });
-    report.add(plan.findings.iter().cloned());
+    for finding in plan.findings.iter().cloned() {
+        // The planner gives no steps after an error, so waiving one would pass for "nothing to do".
+        if finding.is_error() {
+            report.refuse(finding);
+        } else {
+            report.add([finding]);
+        }
+    }
     report.add(check::offline::even_voters(spec, plan.final_quorum(&survey).voters));
     report.add(store.check(&plan.programs()));
     report.gate()?;

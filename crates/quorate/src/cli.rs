@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use quorate_core::names::NodeName;
+use quorate_core::waiver::Waiver;
 
 const EXIT_STATUSES: &str = "\
 Exit status:
@@ -38,12 +39,22 @@ pub struct Options {
     /// An OpenSSH configuration to use in place of ~/.ssh/config
     #[arg(long, global = true, value_name = "FILE")]
     pub ssh_config: Option<PathBuf>,
+    /// Accept the findings with this code: they are shown, and stop nothing. May be repeated
+    #[arg(long, global = true, value_name = "CODE")]
+    pub waive: Vec<String>,
     /// Make the changes without asking
     #[arg(short, long, global = true)]
     pub yes: bool,
     /// The form of the result on standard output
     #[arg(short, long, global = true, value_enum, default_value_t = Format::Text)]
     pub output: Format,
+}
+
+impl Options {
+    pub fn waivers(&self) -> Result<Vec<Waiver>, String> {
+        let codes = self.waive.iter().flat_map(|codes| codes.split(','));
+        codes.map(|code| code.parse().map_err(|error| format!("in --waive, {error}"))).collect()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -65,6 +76,8 @@ pub enum Command {
         #[arg(long)]
         offline: bool,
     },
+    /// Say what a finding's code means, or list the codes
+    Explain { code: Option<String> },
     /// Show the steps that `apply` would take
     Plan {
         /// Exit with 4 if there are steps

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use quorate_core::finding::{Finding, any_error};
+use quorate_core::finding::{Finding, any_error, merged};
+use quorate_core::waiver::Waivers;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -46,14 +47,37 @@ pub struct Report {
     pub text: String,
     /// How many of `findings` have been shown already, before a question.
     pub shown: usize,
+    /// They apply to findings as those are added.
+    pub waivers: Waivers,
 }
 
 impl Report {
     pub fn add(&mut self, findings: impl IntoIterator<Item = Finding>) {
         for finding in findings {
-            if !self.findings.contains(&finding) {
-                self.findings.push(finding);
-            }
+            self.keep(Finding { waived: self.waivers.cover(&finding), ..finding });
+        }
+    }
+
+    fn keep(&mut self, finding: Finding) {
+        if !self.findings.contains(&finding) {
+            self.findings.push(finding);
+        }
+    }
+
+    /// The findings that are still to be shown, merged across hosts.
+    pub fn unshown(&self) -> Vec<Finding> {
+        merged(&self.findings[self.shown..])
+    }
+
+    /// The last line under the findings. It points at the first error, else at the first warning.
+    pub fn closing_line(&self, status: Status) -> String {
+        let open = self.findings[self.shown..].iter().filter(|finding| !finding.waived);
+        let more =
+            open.min_by_key(|finding| finding.severity).map(|first| format!("More: quorate explain {}\n", first.code));
+        match (status, more) {
+            (Status::Refused, Some(more)) => format!("Nothing was changed. {more}"),
+            (Status::Refused, None) => "Nothing was changed.\n".to_owned(),
+            (_, more) => more.unwrap_or_default(),
         }
     }
 
@@ -62,8 +86,9 @@ impl Report {
         if any_error(&self.findings) { Err(Stop::Refused) } else { Ok(()) }
     }
 
+    /// For a finding that leaves no way to go on, so that no waiver applies.
     pub fn refuse(&mut self, finding: Finding) -> Stop {
-        self.add([finding]);
+        self.keep(finding);
         Stop::Refused
     }
 

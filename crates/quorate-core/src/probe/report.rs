@@ -96,7 +96,7 @@ impl Report<'_> {
         let filters = self.judge.filters_of(host).filter(|filter| filter.drops == Drops::Anything);
         Finding::error("address-unreachable", message, fix)
             .on(host)
-            .on_all(others(host, &failed))
+            .seen_from(others(host, &failed))
             .details(self.lines(&[incoming, outgoing].concat()))
             .details(filter_lines(host, filters))
     }
@@ -132,7 +132,7 @@ impl Report<'_> {
         let working: Vec<_> = working.map(|(path, dialled)| (path, &dialled.verdict)).collect();
         Finding::error("port-blocked", message, fix)
             .on(host)
-            .on_all(others(host, blocked))
+            .seen_from(others(host, blocked))
             .details(self.lines(&[incoming, outgoing, working].concat()))
             .details(filter_lines(host, filters.into_iter()))
     }
@@ -147,7 +147,7 @@ impl Report<'_> {
         );
         Finding::error("large-packets-lost", message, fix)
             .on(host)
-            .on_all(others(host, lost))
+            .seen_from(others(host, lost))
             .details(self.lines(lost))
             .details(filter_lines(host, self.judge.filters_of(host).filter(|filter| filter.drops == Drops::BySize)))
     }

@@ -14,6 +14,7 @@ use super::host_model::{ImagesSpec, SecondarySpec};
 use super::schema::Scalar;
 use crate::names::{NodeName, Role};
 use crate::version::Version;
+use crate::waiver::Waiver;
 
 pub const API_VERSION: &str = "quorate/v1";
 
@@ -57,6 +58,10 @@ pub struct Spec {
     pub kubelet: Kubelet,
     /// Add-ons by name. Not supported yet.
     pub addons: Map<String, Value>,
+    /// The codes of findings to accept on every host. They are still shown, and stop nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<String>>")]
+    pub waive: Option<Vec<Waiver>>,
     /// The machines. Their order means nothing.
     pub hosts: Vec<HostSpec>,
 }
@@ -242,6 +247,10 @@ pub struct HostSpec {
     /// Taints for its Node.
     #[serde(default)]
     pub taints: Option<Vec<Taint>>,
+    /// The codes of findings to accept where this host is at fault.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Vec<String>>")]
+    pub waive: Option<Vec<Waiver>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]

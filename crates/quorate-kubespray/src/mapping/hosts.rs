@@ -50,7 +50,17 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
         }
         let mut ssh = logins.of(reader, id);
         ssh.host.take_if(|target| *target == address.map_or_else(|| name.to_string(), |address| address.to_string()));
-        hosts.push(HostSpec { name, roles, ssh, address, advertise, secondary_address: None, labels, taints });
+        hosts.push(HostSpec {
+            name,
+            roles,
+            ssh,
+            address,
+            advertise,
+            secondary_address: None,
+            labels,
+            taints,
+            waive: None,
+        });
         reader.current = None;
     }
     super::traps::two_addresses(reader, &two_addresses);

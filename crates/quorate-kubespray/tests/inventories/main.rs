@@ -98,7 +98,7 @@ fn codes(findings: &[Finding]) -> Vec<&'static str> {
 fn shown(imported: &Imported, folder: &Path) -> String {
     let mut text = quorate_core::spec::to_yaml(&imported.spec, false);
     text.extend(imported.report.iter().map(|row| format!("# {row}\n")));
-    for Finding { code, severity, hosts, message, details, fix } in &imported.findings {
+    for Finding { code, severity, hosts, message, details, fix, .. } in &imported.findings {
         text += &format!("{severity:?}[{code}] on {} hosts: {message}\n", hosts.len());
         text.extend(details.iter().map(|detail| format!("  {detail}\n")));
         text += &format!("  fix: {fix}\n");

@@ -8,7 +8,7 @@ use crate::outcome::{Report, Stop};
 
 /// Shows the findings so far and `what`, ahead of the result.
 pub fn announce(report: &mut Report, what: &str) {
-    note(&printable(&(text::findings(&report.findings[report.shown..]) + what)));
+    note(&printable(&(text::findings(&report.unshown()) + what)));
     report.shown = report.findings.len();
 }
 

@@ -13,6 +13,7 @@ use crate::source::{self, Source};
 
 pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
     let source = source::load(&Options { inventory: Some(path.to_owned()), ..options.clone() })?;
+    report.waivers.add_from(&source.loaded.spec);
     account_for(&source, report);
     // The file can say what Quorate cannot build yet, and the user can change it there.
     let for_import = |finding: Finding| match finding.code {

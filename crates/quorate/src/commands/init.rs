@@ -80,6 +80,7 @@ fn first_spec(init: &Init) -> Result<Spec, Stop> {
             secondary_address: None,
             labels: None,
             taints: None,
+            waive: None,
         });
     }
     Ok(spec)

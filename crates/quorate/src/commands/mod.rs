@@ -3,6 +3,7 @@
 mod apply;
 mod ask;
 mod carry_out;
+mod explain;
 mod import;
 mod init;
 mod plan;
@@ -15,7 +16,7 @@ mod status;
 use std::io::Write;
 use std::process::ExitCode;
 
-use quorate_core::finding::Finding;
+use quorate_core::finding::{Finding, merged};
 use quorate_core::spec::Loaded;
 use serde_json::json;
 
@@ -61,12 +62,15 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     ) {
         report.set("steps", json!([]));
     }
+    report.waivers.add(&options.waivers().map_err(Stop::Input)?);
     let source = match &command {
         Command::Import(Import::Kubespray { path }) => return import::run(path, options, report),
+        Command::Explain { code } => return explain::run(code.as_deref(), report),
         Command::Schema => return read::schema(report),
         Command::Init(init) => return init::run(init, options, report).await,
         _ => source::load(options)?,
     };
+    report.waivers.add_from(&source.loaded.spec);
     if matches!(command, Command::Check { .. } | Command::Plan { .. } | Command::Apply) {
         import::account_for(&source, report);
     }
@@ -83,9 +87,12 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Remove { host } => remove::run(&job, &host, report).await,
         Command::Recover(confirm) => recover::run(&job, &confirm, report).await,
         Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
-        Command::Schema | Command::Init(_) | Command::Import(_) | Command::Helper | Command::Daemon => {
-            Err(Stop::input("this command takes no cluster"))
-        }
+        Command::Schema
+        | Command::Explain { .. }
+        | Command::Init(_)
+        | Command::Import(_)
+        | Command::Helper
+        | Command::Daemon => Err(Stop::input("this command takes no cluster")),
     };
     job.fleet.close().await;
     outcome
@@ -98,15 +105,12 @@ fn conclude(outcome: Outcome, mut report: Report, format: Format, findings_are_r
         Err(Stop::Failed(message)) => (Status::Failed, Some(message)),
         Err(Stop::Refused) => (Status::Refused, None),
     };
-    let mut findings = text::findings(&report.findings[report.shown..]);
-    if status == Status::Refused {
-        findings += "Nothing was changed.\n";
-    }
+    let mut findings = text::findings(&report.unshown()) + &report.closing_line(status);
     let result = match format {
         Format::Text if findings_are_result => std::mem::take(&mut findings) + &report.text,
         Format::Text => report.text,
         Format::Json => {
-            report.fields.insert("findings".to_owned(), json!(report.findings));
+            report.fields.insert("findings".to_owned(), json!(merged(&report.findings)));
             report.fields.extend(error.iter().map(|error| ("error".to_owned(), json!(error))));
             format!("{:#}\n", report.document.unwrap_or(report.fields.into()))
         }

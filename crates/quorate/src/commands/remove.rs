@@ -30,6 +30,7 @@ pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome
         secondary_address: None,
         labels: None,
         taints: None,
+        waive: None,
     };
     loaded.spec.hosts.push(unlisted);
     let job =

@@ -12,7 +12,7 @@ pub fn findings(findings: &[Finding]) -> String {
     // Errors come last, where the eye lands.
     sorted.sort_by_key(|finding| finding.is_error());
     let one = |finding: &Finding| {
-        let severity = if finding.is_error() { "error" } else { "warning" };
+        let severity = finding.label();
         let details: String = finding.details.iter().map(|line| format!("  {line}\n")).collect();
         format!("{severity}[{}]: {}\n{details}  fix: {}\n", finding.code, finding.message, finding.fix)
     };
