@@ -29,6 +29,14 @@ pub struct Member {
     pub is_learner: bool,
 }
 
+impl Member {
+    /// kubespray numbers its members.
+    fn is_on(&self, host: Host) -> bool {
+        let peer_url = format!("https://{}:2380", host.lan());
+        self.name == host.name() || (self.name.starts_with("etcd") && self.peer_urls.contains(&peer_url))
+    }
+}
+
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
@@ -48,7 +56,9 @@ pub struct Header {
 impl Etcd<'_> {
     pub fn etcdctl(&self, arguments: &str) -> Result<String> {
         let tls = format!("--endpoints=https://127.0.0.1:2379 --cacert={CA} --cert={CERTIFICATE} --key={KEY}");
-        self.lab.sh(self.host, &format!("etcdctl {tls} {arguments}"))
+        // kubespray's file tells etcdctl the same.
+        let choose = format!("if [ -f /etc/etcd.env ]; then set -a; . /etc/etcd.env; else tls='{tls}'; fi");
+        self.lab.sh(self.host, &format!("{choose}; etcdctl $tls {arguments}"))
     }
 
     fn ask(&self, arguments: &str) -> Result<Value> {
@@ -60,7 +70,7 @@ impl Etcd<'_> {
     }
 
     pub fn id_of(&self, host: Host) -> Result<u64> {
-        let member = self.members()?.into_iter().find(|member| member.name == host.name());
+        let member = self.members()?.into_iter().find(|member| member.is_on(host));
         Ok(member.with_context(|| format!("{host} is no member"))?.id)
     }
 
@@ -79,7 +89,7 @@ impl Etcd<'_> {
     /// The members are exactly these hosts, and all vote.
     pub fn has_voters(&self, hosts: &[Host]) -> Result<()> {
         let members = self.members()?;
-        let votes = |host: &Host| members.iter().any(|member| member.name == host.name() && !member.is_learner);
+        let votes = |host: &Host| members.iter().any(|member| member.is_on(*host) && !member.is_learner);
         let wanted: Vec<_> = hosts.iter().map(|host| host.name()).collect();
         ensure!(
             members.len() == hosts.len() && hosts.iter().all(votes),

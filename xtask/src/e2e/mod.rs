@@ -1,7 +1,9 @@
 //! End-to-end scenarios: the built program, real Kubernetes, and the lab's faults.
 
 mod etcd;
+mod kubeadm;
 mod kubectl;
+mod kubespray_layout;
 mod mirror;
 mod quorate;
 mod scenarios;

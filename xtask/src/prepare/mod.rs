@@ -2,6 +2,7 @@
 
 mod debian;
 mod images;
+mod other_tools;
 pub mod packages;
 mod programs;
 mod rootfs;
@@ -12,6 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub use images::{TEST_IMAGE, pack_image};
+pub use other_tools::{NGINX_IMAGE, artifacts_with_etcd_image, nginx_image};
 pub use rootfs::{PASSWORD_USER, SUDO_PASSWORD};
 
 use crate::lab::{Lab, remove_tree, require_root, write_file};

@@ -7,6 +7,7 @@ mod interrupted;
 mod join_faults;
 mod kubespray;
 mod large_database;
+mod other_tools;
 mod power;
 mod probes;
 mod reconfigure;
@@ -81,6 +82,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("slow-join", 2, large_database::slow_join, "160 MB joins over 8 Mbit/s, with a true percentage"),
     extra("defragment", 2, large_database::defragment, "A mostly empty database is defragmented before a join"),
     extra("recover-majority", 3, recover::majority, "Two of three die, and come back after `recover`"),
+    extra("other-tools", 4, other_tools::builders, "The lab's kubeadm and kubespray clusters work"),
     extra("recover-ghost", 1, recover::ghost_voter, "A voter that never started is taken out"),
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
