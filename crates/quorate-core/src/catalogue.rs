@@ -13,6 +13,7 @@ const FILES: &[&str] = &[
     include_str!("../findings/versions.md"),
     include_str!("../findings/login.md"),
     include_str!("../findings/systems.md"),
+    include_str!("../findings/hosts.md"),
     include_str!("../findings/addresses.md"),
     include_str!("../findings/membership.md"),
 ];

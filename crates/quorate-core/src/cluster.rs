@@ -13,7 +13,8 @@ use crate::layout::{API_PORT, ETCD_CLIENT_PORT};
 use crate::names::{Arch, NodeName, Role};
 use crate::node::Declared;
 use crate::registry::Images;
-use crate::spec::{KubeProxy, Plugin, Taint};
+use crate::registry::proxy::Proxy;
+use crate::spec::{HostPolicy, KubeProxy, Plugin, Taint};
 use crate::version::Version;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +39,10 @@ pub struct Settings {
     pub secondary: Option<Family>,
     #[serde(default, skip_serializing_if = "Images::is_default")]
     pub images: Images,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Proxy>,
+    #[serde(default, skip_serializing_if = "HostPolicy::is_default")]
+    pub host_policy: HostPolicy,
     pub plugin: Plugin,
     pub kube_proxy: KubeProxy,
     #[serde(default, skip_serializing_if = "EtcdLayout::is_default")]
@@ -180,6 +185,9 @@ pub struct Platform {
     pub owns_kernel: bool,
     /// The resolver file for pods: systemd-resolved's real one where `/etc/resolv.conf` names its stub.
     pub resolv_conf: String,
+    /// The interfaces that heed IPv6 router advertisements, which forwarding would otherwise end.
+    #[serde(default)]
+    pub advertised_interfaces: Vec<String>,
     /// Those of the usual CA folders that exist, for the control plane to mount.
     pub ca_dirs: Vec<String>,
 }

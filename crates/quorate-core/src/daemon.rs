@@ -43,8 +43,16 @@ pub struct OwnServer {
 #[serde(rename_all = "camelCase")]
 pub struct Direct {
     pub pods: IpNet,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secondary_pods: Option<IpNet>,
     /// Pods get the MTU of the interface that has it.
     pub node_ip: IpAddr,
+}
+
+impl Direct {
+    pub fn ranges(&self) -> Vec<IpNet> {
+        std::iter::once(self.pods).chain(self.secondary_pods).collect()
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -59,7 +67,8 @@ impl Config {
     pub fn of(cluster: &Cluster, host: &Host) -> Self {
         let node_ip = host.addresses.node_ip();
         let own = OwnServer { advertised: host.addresses.api_server(), local: SocketAddr::new(node_ip, API_PORT) };
-        let direct = Direct { pods: cluster.settings.pods, node_ip };
+        let secondary_pods = cluster.settings.secondary.map(|family| family.pods);
+        let direct = Direct { pods: cluster.settings.pods, secondary_pods, node_ip };
         Self {
             version: FORMAT,
             node: host.name.clone(),

@@ -20,6 +20,7 @@ pub mod needs;
 pub mod node;
 pub mod observed;
 pub mod plan;
+pub mod policy;
 pub mod probe;
 pub mod program;
 pub mod record;

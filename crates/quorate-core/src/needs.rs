@@ -17,6 +17,8 @@ pub struct Needs {
     pub programs: BTreeSet<Program>,
     pub kernel_files: Vec<File>,
     pub kernel: PrepareKernel,
+    /// Apart from containerd's other files, since it reads these at each pull.
+    pub registry_files: Vec<File>,
     pub services: BTreeMap<Service, Vec<File>>,
     /// Apart from the daemon's units, since the daemon takes it up without a restart.
     pub daemon_config: Option<File>,
@@ -47,6 +49,7 @@ impl Needs {
             programs,
             kernel_files,
             kernel,
+            registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
             daemon_config: host.is_node().then(|| daemon::config_file(cluster, host)),
             manifests,
@@ -56,7 +59,7 @@ impl Needs {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &File> {
-        let services = self.services.values().flatten();
+        let services = self.services.values().flatten().chain(&self.registry_files);
         self.kernel_files.iter().chain(services).chain(&self.daemon_config).chain(self.manifests.values())
     }
 

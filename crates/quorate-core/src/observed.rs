@@ -13,6 +13,7 @@ use crate::node::Node;
 use crate::record::{Claim, Record};
 use crate::rpc::host::Inspection;
 use crate::rpc::pki::KeyInspection;
+use crate::rpc::policy::PolicyState;
 
 /// The first look, which needs nothing resolved.
 #[derive(Clone, Debug, Default)]
@@ -72,6 +73,7 @@ pub struct Contents {
 pub struct HostContents {
     pub inspection: Inspection,
     pub keys: KeyInspection,
+    pub policy: PolicyState,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -9,6 +9,7 @@ use ipnet::{IpNet, Ipv4Net};
 use crate::cluster::{Endpoint, Overrides, Settings, Tuning, Versions};
 use crate::layout::API_PORT;
 use crate::registry::Images;
+use crate::registry::proxy::Proxy;
 use crate::spec::{Component, EndpointSpec, KubeProxy, Plugin, Spec};
 use crate::version::Version;
 use crate::{families, releases};
@@ -21,6 +22,7 @@ pub const NFTABLES_SINCE: Version = Version::new(1, 31, 0);
 pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
     let base = running.cloned().unwrap_or_else(|| defaults(spec.kubernetes.version));
     let network = &spec.network;
+    let first_prefix = network.pods.filter(|_| running.is_none()).map(families::default_node_prefix);
     let extra_names = spec.endpoint.as_ref().and_then(|endpoint| endpoint.extra_names.as_ref());
     Settings {
         versions: Versions {
@@ -32,10 +34,12 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
             cni: spec.cni.version.unwrap_or(base.versions.cni),
         },
         pods: network.pods.unwrap_or(base.pods),
-        node_prefix: network.node_prefix.unwrap_or(base.node_prefix),
+        node_prefix: network.node_prefix.or(first_prefix).unwrap_or(base.node_prefix),
         services: network.services.unwrap_or(base.services),
         secondary: families::secondary(network.secondary.as_ref(), base.secondary),
         images: Images::resolve(&spec.images, base.images),
+        proxy: Proxy::resolve(&spec.proxy, base.proxy),
+        host_policy: spec.host_policy.over(base.host_policy),
         plugin: network.plugin.unwrap_or(base.plugin),
         kube_proxy: network.kube_proxy.unwrap_or(base.kube_proxy),
         etcd_layout: base.etcd_layout,
@@ -67,6 +71,8 @@ fn defaults(kubernetes: Option<Version>) -> Settings {
         services: IpNet::V4(SERVICES),
         secondary: None,
         images: Images::default(),
+        proxy: None,
+        host_policy: Default::default(),
         plugin: Plugin::Direct,
         kube_proxy: if versions.kubernetes >= NFTABLES_SINCE { KubeProxy::Nftables } else { KubeProxy::Iptables },
         etcd_layout: Default::default(),

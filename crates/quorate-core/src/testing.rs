@@ -55,6 +55,8 @@ pub fn settings() -> Settings {
         services: "10.96.0.0/12".parse().expect("a valid network"),
         secondary: None,
         images: Default::default(),
+        proxy: None,
+        host_policy: Default::default(),
         plugin: Plugin::Direct,
         kube_proxy: KubeProxy::Nftables,
         etcd_layout: Default::default(),
@@ -74,6 +76,7 @@ pub fn machine() -> Platform {
         open_files_limit: 524_288,
         owns_kernel: true,
         resolv_conf: "/etc/resolv.conf".into(),
+        advertised_interfaces: Vec::new(),
         ca_dirs: vec!["/etc/ssl/certs".into(), "/usr/share/ca-certificates".into()],
     }
 }

@@ -14,6 +14,7 @@ pub mod installed;
 mod netns;
 pub mod pki;
 pub mod probe;
+pub mod registry;
 pub mod router;
 pub mod state;
 pub mod wire;

@@ -16,7 +16,7 @@ use quorate_core::{check, program::ImageArchives};
 use crate::artifacts::{self, Store};
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
-use crate::{observe, probe};
+use crate::{host_policy, observe, registries};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -63,6 +63,7 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
     let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &survey);
     report.add(findings);
     report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
+    report.add(registries::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(check::changes::findings(&cluster, origins, &survey));
     let can_render = report.gate();
     report.add(check::identity::unlisted(spec, &survey));
@@ -71,10 +72,14 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
 
     let in_scope = |host: &&Host| purpose == Purpose::Check || is_joining(host, &survey);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
-    let ((contents, unread), probed) =
-        tokio::join!(observe::contents(fleet, spec, &cluster, &survey), probe::run(fleet, &cluster, &scope));
+    let closed = host_policy::closed(fleet, &cluster, &survey).await;
+    let ((contents, unread), probed) = tokio::join!(
+        observe::contents(fleet, spec, &cluster, &survey),
+        host_policy::probe(fleet, &cluster, &scope, &closed)
+    );
     report.add(unread);
     report.add(contents_findings(&cluster, &survey, &contents));
+    report.add(quorate_core::policy::findings(&cluster, &survey, &contents, &host_policy::blocked(&probed.findings)));
     report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));
     for (name, sources) in probed.sources {
         cluster.hosts.entry(name).and_modify(|host| host.sources = sources);
@@ -91,13 +96,10 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
         Err(finding) => return Err(report.refuse(finding)),
     };
     let fresh_id = fresh_id()?;
-    let plan = plan::converge(&Inputs {
-        cluster: &cluster,
-        survey: &survey,
-        contents: &contents,
-        archives: &archives,
-        fresh_id: &fresh_id,
-    });
+    let inputs =
+        Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &archives, fresh_id: &fresh_id };
+    let plan = plan::converge(&inputs);
+    report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
     for finding in plan.findings.iter().cloned() {
         // The planner gives no steps after an error, so waiving one would pass for "nothing to do".
         if finding.is_error() {

@@ -19,6 +19,7 @@ use quorate_core::rpc::etcd::ObserveEtcd;
 use quorate_core::rpc::host::{GatherFacts, Inspect};
 use quorate_core::rpc::kube::ProbeControlPlane;
 use quorate_core::rpc::pki::InspectKeys;
+use quorate_core::rpc::policy::InspectPolicy;
 use quorate_core::spec::Spec;
 use time::OffsetDateTime;
 use tokio::time::{Instant, sleep};
@@ -129,8 +130,12 @@ pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Su
 async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host) -> Result<HostContents, CallError> {
     let (session, needs) = (fleet.get(&host.name)?, Needs::of(cluster, host));
     let (inspect, credentials) = (needs.inspect(), needs.credentials);
-    let (inspection, keys) = tokio::try_join!(session.call(inspect), session.call(InspectKeys { credentials }))?;
-    Ok(HostContents { inspection, keys })
+    let (inspection, keys, policy) = tokio::try_join!(
+        session.call(inspect),
+        session.call(InspectKeys { credentials }),
+        session.call(InspectPolicy)
+    )?;
+    Ok(HostContents { inspection, keys, policy })
 }
 
 async fn api_contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<ApiContents> {

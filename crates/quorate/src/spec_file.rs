@@ -42,13 +42,17 @@ fn anchor_paths(mut loaded: Loaded, name: &str, path: &Path) -> Result<Loaded, S
     let file = std::path::absolute(path).map_err(|error| unreadable(name, &error))?;
     let folder = file.parent().unwrap_or(&file);
     let Loaded { spec, origins } = &mut loaded;
+    let registries = spec.images.registries.iter_mut().flatten().flat_map(|(name, registry)| {
+        [&mut registry.ca_file, &mut registry.password_file].map(|path| (format!("images.registries.{name}"), path))
+    });
+    let pulling = registries.chain([("proxy.passwordFile".to_owned(), &mut spec.proxy.password_file)]);
     let shared =
         [("artifacts.directory", &mut spec.artifacts.directory), ("ssh.identityFile", &mut spec.ssh.identity_file)];
     let own = spec
         .hosts
         .iter_mut()
         .map(|host| (format!("hosts.{}.ssh.identityFile", host.name), &mut host.ssh.identity_file));
-    for (field, value) in shared.into_iter().map(|(field, value)| (field.to_owned(), value)).chain(own) {
+    for (field, value) in shared.into_iter().map(|(field, value)| (field.to_owned(), value)).chain(pulling).chain(own) {
         if let Some(value) = value
             && origins.0.get(&field).is_some_and(|origin| origin.file == name)
         {

@@ -39,6 +39,11 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
     keep("network.pods", &running.pods, &wanted.pods, ALLOCATED);
     keep("network.nodePrefix", &running.node_prefix, &wanted.node_prefix, "nodes have their ranges");
     keep("network.services", &running.services, &wanted.services, ALLOCATED);
+    let secondary = |settings: &Settings| match settings.secondary {
+        Some(it) => format!("{{pods: {}, nodePrefix: {}, services: {}}}", it.pods, it.node_prefix, it.services),
+        None => "nothing".to_owned(),
+    };
+    keep("network.secondary", &secondary(running), &secondary(wanted), "a Node's ranges never change");
     keep("network.plugin", &lower(&running.plugin), &lower(&wanted.plugin), "running pods are attached by it");
     keep("network.kubeProxy", &lower(&running.kube_proxy), &lower(&wanted.kube_proxy), "its rules would stay behind");
     keep("dns.domain", &running.dns_domain, &wanted.dns_domain, "pods and service account tokens name it");

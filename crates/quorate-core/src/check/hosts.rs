@@ -68,6 +68,11 @@ fn node_system(cluster: &Cluster, host: &Host, facts: &Facts) -> Vec<Finding> {
                 Finding::error("resolver-loop", message, fix).on(name).detail(format!("servers: {}", list(servers))),
             );
         }
+        Some(servers) if !servers.iter().any(|server| settings.has_family_of(*server)) => {
+            let message = format!("{resolv_conf} on {name} names only servers of a family that pods do not have");
+            let fix = "add a server of the pods' family there; until then, pods resolve only the cluster's own names";
+            findings.push(Finding::warning("resolver-family", message, fix).on(name));
+        }
         Some(_) => {}
     }
     if !facts.has_memory_cgroup {
@@ -97,7 +102,10 @@ pub fn kernel_release(kernel: &str) -> Option<(u32, u32)> {
 
 /// Only before a node joins: afterwards it has routes into these ranges of its own.
 fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) -> Vec<Finding> {
-    let ranges = [("network.pods", cluster.settings.pods), ("network.services", cluster.settings.services)];
+    let pods = ["network.pods", "network.secondary.pods"].into_iter().zip(cluster.settings.pod_ranges());
+    let services =
+        ["network.services", "network.secondary.services"].into_iter().zip(cluster.settings.service_ranges());
+    let ranges = pods.chain(services);
     let overlap = |(path, range): (&str, ipnet::IpNet)| {
         // A wider route through a gateway loses to the cluster's own, and harms nothing.
         let route = facts.routes.iter().find(|route| {
@@ -116,7 +124,7 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
                 .on(&host.name),
         )
     };
-    ranges.into_iter().filter(|_| facts.record.is_none()).filter_map(overlap).collect()
+    ranges.filter(|_| facts.record.is_none()).filter_map(overlap).collect()
 }
 
 fn one_network(nodes: &[(&Host, &Facts)]) -> Option<Finding> {

@@ -53,11 +53,13 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let daemon = add((!site.contents.inspection.daemon_current).then_some(Action::InstallDaemon), &[]);
     let files = site.changes(&site.needs.daemon_config);
     let config = add((!files.is_empty()).then_some(Action::Configure { what: "the daemon", files }), &[]);
+    let files = site.changes(&site.needs.registry_files);
+    let registries = add((!files.is_empty()).then_some(Action::Configure { what: "registries", files }), &[]);
     let with_claim =
         |steps: &[Option<StepId>]| claimed.iter().chain(steps.iter().flatten()).copied().collect::<Vec<_>>();
-    let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel]), rollout);
-    let images =
-        load_images(inputs, site).map(|load| plan.add(Some(site.name()), load, with_claim(&[runtime, containerd])));
+    let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel, registries]), rollout);
+    let images = load_images(inputs, site)
+        .map(|load| plan.add(Some(site.name()), load, with_claim(&[runtime, containerd, registries])));
     let balancer = run(
         plan,
         site,
@@ -66,7 +68,11 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
         with_claim(&[daemon, config, keys, issue, kernel]),
         rollout,
     );
-    Prepared { for_etcd, for_kubelet: with_claim(&[keys, issue, rest, kernel, containerd, images, balancer]), issued }
+    Prepared {
+        for_etcd,
+        for_kubelet: with_claim(&[keys, issue, rest, kernel, registries, containerd, images, balancer]),
+        issued,
+    }
 }
 
 /// Starts a service that does not run, or restarts one that runs with other files. Not for etcd.
@@ -146,8 +152,11 @@ fn prepare_kernel(site: &Site) -> Option<Action> {
 fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
     let arch = site.host.platform.arch;
     let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
-    let is_loaded =
+    let is_recorded =
         |reference: &String| site.facts.record.as_ref().is_some_and(|record| record.owned.images.contains(reference));
+    // The kubelet collects images that no pod uses. It can pull one again, but not import it.
+    let held = site.contents.policy.images.as_ref();
+    let is_loaded = |reference: &String| held.map_or_else(|| is_recorded(reference), |held| held.contains(reference));
     let own = render::images(inputs.cluster, site.host);
     // An image that Quorate does not know is the user's, and any node may run it.
     let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(reference);
@@ -155,7 +164,8 @@ fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
         |archive: &&ImageArchive| archive.references.iter().any(|image| is_wanted(image) && !is_loaded(image));
     let archives: Vec<ImageArchive> = at_hand.iter().filter(is_missing).cloned().collect();
     let is_archived = |reference: &String| at_hand.iter().any(|archive| archive.references.contains(reference));
-    let pulls: Vec<String> = own.iter().filter(|image| !is_archived(image) && !is_loaded(image)).cloned().collect();
+    let pulls: Vec<String> =
+        own.iter().filter(|image| !is_archived(image) && !is_loaded(image) && !is_recorded(image)).cloned().collect();
     (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
 }
 

@@ -5,11 +5,13 @@ mod etcd;
 mod founding;
 mod host;
 mod objects;
+mod policy;
 mod remove;
 mod step;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use policy::PolicyAction;
 pub use remove::{remove, reset};
 pub use step::{Action, FileChange, Step, StepId};
 
@@ -83,10 +85,11 @@ pub fn converge(inputs: &Inputs) -> Plan {
     let (mut plan, sites) = (Plan::default(), inputs.sites());
     let Some(start) = founding::begin(&mut plan, inputs, &sites) else { return plan.checked() };
     let mut rollout = host::Rollout::default();
-    let prepared: BTreeMap<NodeName, host::Prepared> = sites
+    let mut prepared: BTreeMap<NodeName, host::Prepared> = sites
         .iter()
         .map(|site| (site.name().clone(), host::prepare(&mut plan, inputs, &start, site, &mut rollout)))
         .collect();
+    policy::converge(&mut plan, inputs, &start, &sites, &mut prepared);
     let etcd = etcd::converge(&mut plan, inputs, &start, &sites, &prepared);
     if plan.partial {
         return plan.checked();

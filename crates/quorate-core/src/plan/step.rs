@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 use similar::TextDiff;
 
+use super::PolicyAction;
 use crate::credential::Credential;
 use crate::etcd::Quorum;
 use crate::file::{File, Service, StaticPod};
@@ -76,6 +77,7 @@ pub enum Action {
         files: Vec<FileChange>,
         kernel: PrepareKernel,
     },
+    Policy(PolicyAction),
     InstallPrograms {
         arch: Arch,
         programs: BTreeSet<Program>,
@@ -137,6 +139,7 @@ impl Action {
             Self::ShareKeys { .. } => "share-keys",
             Self::IssueCredentials { .. } => "issue-certificates",
             Self::PrepareKernel { .. } => "prepare-kernel",
+            Self::Policy(action) => action.kind(),
             Self::InstallPrograms { .. } => "install-programs",
             Self::InstallDaemon => "install-daemon",
             Self::LoadImages { .. } => "load-images",
@@ -170,6 +173,7 @@ impl Action {
                 format!("Issue {}, signed on {signer}", list(credentials.iter().map(|credential| &credential.name)))
             }
             Self::PrepareKernel { .. } => "Set up kernel modules and sysctls".to_owned(),
+            Self::Policy(action) => action.summary(),
             Self::InstallPrograms { programs, .. } => format!("Install {}", list(programs)),
             Self::InstallDaemon => "Install Quorate's daemon".to_owned(),
             Self::LoadImages { archives, pulls, .. } => {
@@ -209,6 +213,7 @@ impl Action {
             | Self::Start { files, .. }
             | Self::Restart { files, .. }
             | Self::RestartPod { files, .. } => files,
+            Self::Policy(action) => action.files(),
             _ => &[],
         }
     }

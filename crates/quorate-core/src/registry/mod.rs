@@ -1,9 +1,38 @@
-//! Where images come from.
+//! Where images come from: registries, their mirrors and logins, and the proxy on the way to them.
+
+pub mod installed;
+pub mod probe;
+pub mod proxy;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
+use url::{Position, Url};
 
 use crate::cluster::Settings;
-use crate::spec::ImagesSpec;
+use crate::secret::Secret;
+use crate::spec::{ImagesSpec, RegistrySpec};
+
+pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
+/// containerd reads `NAME/hosts.toml` here at each pull.
+pub const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
+/// In the unit, anyone on the host could read the proxy's password.
+pub const PROXY_ENV: &str = "/etc/containerd/proxy.env";
+
+/// A password that travels with the settings, but is in no record and makes no two settings differ.
+#[derive(Clone, Debug, Default)]
+pub struct Unrecorded(pub Option<Secret>);
+
+impl PartialEq for Unrecorded {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Unrecorded {}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -11,6 +40,76 @@ pub struct Images {
     /// Takes the place of the registry in the name of every image that Quorate deploys.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repository: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub registries: BTreeMap<String, Registry>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Registry {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mirrors: Vec<String>,
+    /// Certificates, as PEM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub plain_http: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub skip_verify: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub username: Option<String>,
+    #[serde(skip)]
+    pub password: Unrecorded,
+}
+
+impl Registry {
+    /// The files that `written` names are read later, and until then the running CA stands in.
+    fn resolve(written: &RegistrySpec, running: Self) -> Self {
+        let mirror = |url: &String| url.trim().trim_end_matches('/').to_owned();
+        Self {
+            mirrors: written.mirrors.as_ref().map_or(running.mirrors, |urls| urls.iter().map(mirror).collect()),
+            ca: running.ca.filter(|_| written.ca_file.as_deref() != Some("")),
+            plain_http: written.plain_http.unwrap_or(running.plain_http),
+            skip_verify: written.skip_verify.unwrap_or(running.skip_verify),
+            username: written.username.clone().or(running.username).filter(|name| !name.is_empty()),
+            password: Unrecorded::default(),
+        }
+    }
+}
+
+/// A server that is asked for a registry's images.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Source {
+    /// As `hosts.toml` names it.
+    pub url: String,
+    /// Its own key among the registries.
+    pub name: String,
+    pub is_mirror: bool,
+    pub ca: Option<String>,
+    pub skip_verify: bool,
+    pub login: Option<(String, Secret)>,
+}
+
+impl Source {
+    /// Whether the URL has the API's `/v2` in the middle, as a Harbor project's has.
+    pub fn has_own_path(&self) -> bool {
+        Url::parse(&self.url).is_ok_and(|url| url.path().contains("/v2/"))
+    }
+
+    /// The URL below which repositories are found.
+    pub fn api(&self) -> String {
+        if self.has_own_path() || self.url.ends_with("/v2") { self.url.clone() } else { format!("{}/v2", self.url) }
+    }
+}
+
+/// The host that serves a registry. Only Docker Hub's differs from its name.
+pub fn server_of(registry: &str) -> &str {
+    if registry == "docker.io" { "registry-1.docker.io" } else { registry }
+}
+
+/// The host of a URL, with its port unless that is the usual one.
+pub fn authority(url: &str) -> Option<String> {
+    Some(Url::parse(url).ok()?[Position::BeforeHost..Position::AfterPort].to_owned())
 }
 
 impl Images {
@@ -20,7 +119,28 @@ impl Images {
 
     pub(crate) fn resolve(written: &ImagesSpec, running: Self) -> Self {
         let repository = written.repository.as_deref().map(|text| text.trim().trim_end_matches('/').to_owned());
-        Self { repository: repository.or(running.repository).filter(|repository| !repository.is_empty()) }
+        let resolved = |(name, registry): (&String, &RegistrySpec)| {
+            (name.clone(), Registry::resolve(registry, running.registries.get(name).cloned().unwrap_or_default()))
+        };
+        let registries = written.registries.as_ref().map(|all| all.iter().map(resolved).collect());
+        Self {
+            repository: repository.or(running.repository).filter(|repository| !repository.is_empty()),
+            registries: registries.unwrap_or(running.registries),
+        }
+    }
+
+    /// The servers that containerd asks for an image of `registry`, in order: its mirrors, then itself.
+    pub fn sources(&self, registry: &str) -> Vec<Source> {
+        let source = |url: String, name: String, is_mirror| {
+            let own = self.registries.get(&name).cloned().unwrap_or_default();
+            let login = own.username.zip(own.password.0);
+            Source { url, name, is_mirror, ca: own.ca, skip_verify: own.skip_verify, login }
+        };
+        let own = self.registries.get(registry);
+        let mirrors = own.iter().flat_map(|own| &own.mirrors);
+        let mirrors = mirrors.map(|url| source(url.clone(), authority(url).unwrap_or_default(), true));
+        let scheme = if own.is_some_and(|own| own.plain_http) { "http" } else { "https" };
+        mirrors.chain([source(format!("{scheme}://{}", server_of(registry)), registry.to_owned(), false)]).collect()
     }
 }
 

@@ -1,26 +1,29 @@
 //! containerd's unit and configuration.
 
 use super::unit::{lasting_service, limits};
-use super::{file, yaml};
+use super::{file, registries, yaml};
 use crate::cluster::{Host, Settings};
 use crate::file::File;
 use crate::layout::{CNI_BIN_DIR, CNI_CONFIG_DIR};
 use crate::program::Program;
+use crate::registry::{CONTAINERD_CONFIG, REGISTRIES_DIR};
 use crate::releases::pause_image;
 
-const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
-
 pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
+    let proxy = registries::proxy_file(settings, host);
+    let environment = proxy.as_ref().map(|file| format!("EnvironmentFile={}\n", file.path)).unwrap_or_default();
+    let has_login = settings.images.registries.values().any(|registry| registry.username.is_some());
     // Only the main process is stopped, so containers outlive a restart.
     let service = format!(
-        "Type=notify\nExecStart={}\nDelegate=yes\nKillMode=process\nTasksMax=infinity\n{}",
+        "Type=notify\n{environment}ExecStart={}\nDelegate=yes\nKillMode=process\nTasksMax=infinity\n{}",
         Program::Containerd.host_path(),
         limits(&host.platform)
     );
-    vec![
+    let files = [
         lasting_service("containerd.service", "containerd", "After=network.target local-fs.target\n", &service),
-        file("/etc/containerd/config.toml", 0o644, &config(settings, host)),
-    ]
+        file(CONTAINERD_CONFIG, if has_login { 0o600 } else { 0o644 }, &config(settings, host)),
+    ];
+    proxy.into_iter().chain(files).collect()
 }
 
 fn config(settings: &Settings, host: &Host) -> String {
@@ -51,6 +54,7 @@ fn config(settings: &Settings, host: &Host) -> String {
          [{runtime}.cni]\n{plugins}\nconf_dir = \"{CNI_CONFIG_DIR}\"\n\n\
          [{runtime}.containerd.runtimes.runc]\nruntime_type = \"io.containerd.runc.v2\"\n\n\
          [{runtime}.containerd.runtimes.runc.options]\nSystemdCgroup = true\n\n\
-         [{images}.registry]\nconfig_path = \"{REGISTRIES_DIR}\"\n"
+         [{images}.registry]\nconfig_path = \"{REGISTRIES_DIR}\"\n{}",
+        registries::logins(&settings.images, images)
     )
 }

@@ -83,6 +83,7 @@ fn control_plane(cluster: &Cluster, host: &Host) -> [Credential; 8] {
 fn api_server(settings: &Settings, host: &Host) -> Profile {
     let mut profile = serving("kube-apiserver", host);
     profile.addresses.insert(api_service_address(settings));
+    profile.addresses.extend(host.addresses.secondary);
     let full_name = format!("kubernetes.default.svc.{}", settings.dns_domain);
     let service_names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", &full_name];
     let outside_names = settings.endpoint.iter().map(|endpoint| &endpoint.host).chain(&settings.extra_names);

@@ -15,7 +15,8 @@ pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
     }
     let mut modules = Vec::new();
     let mut sysctls = vec![("net.ipv4.ip_forward", "1"), ("net.bridge.bridge-nf-call-iptables", "1")];
-    if cluster.settings.pods.addr().is_ipv6() {
+    let has_ipv6 = cluster.settings.pod_ranges().iter().any(|range| range.addr().is_ipv6());
+    if has_ipv6 {
         sysctls.extend([("net.ipv6.conf.all.forwarding", "1"), ("net.bridge.bridge-nf-call-ip6tables", "1")]);
     }
     if host.platform.owns_kernel {
@@ -27,15 +28,29 @@ pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
         sysctls.extend([("vm.overcommit_memory", "1"), ("kernel.panic", "10"), ("kernel.panic_on_oops", "1")]);
     }
     let modules: Vec<String> = modules.into_iter().map(str::to_owned).collect();
-    let sysctls: BTreeMap<String, String> =
+    let mut sysctls: BTreeMap<String, String> =
         sysctls.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+    // With 1, an interface heeds routers only while the host forwards nothing. In a key, `/` stands for a name's dot.
+    let advertised = host.platform.advertised_interfaces.iter().filter(|_| has_ipv6);
+    sysctls.extend(advertised.map(|name| (format!("net.ipv6.conf.{}.accept_ra", name.replace('.', "/")), "2".into())));
 
     let mut files = Vec::new();
     if !modules.is_empty() {
         files.push(file("/etc/modules-load.d/quorate.conf", 0o644, &(modules.join("\n") + "\n")));
     }
     // The name sorts after 99-sysctl.conf, where hardening guides turn forwarding off.
-    let lines: String = sysctls.iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    let kernel = PrepareKernel { modules, sysctls };
+    let lines: String =
+        kernel.sysctls_in_order().into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
     files.push(file("/etc/sysctl.d/zz-quorate.conf", 0o644, &lines));
-    (files, PrepareKernel { modules, sysctls })
+    (files, kernel)
+}
+
+impl PrepareKernel {
+    /// `accept_ra` goes first: turning forwarding on drops the routes of each interface that does not have it at 2.
+    pub fn sysctls_in_order(&self) -> Vec<(&String, &String)> {
+        let mut sysctls: Vec<_> = self.sysctls.iter().collect();
+        sysctls.sort_by_key(|(key, _)| !key.ends_with(".accept_ra"));
+        sysctls
+    }
 }

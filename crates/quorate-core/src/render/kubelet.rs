@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::unit::lasting_service;
 use super::{dns_service_address, file, loopback_url, node_taints, yaml};
 use crate::cluster::{Host, Settings};
+use crate::families::joined;
 use crate::file::File;
 use crate::layout::{
     BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, KUBELET_CLIENT, KUBELET_DIR, KUBERNETES_DIR, MANIFEST_DIR,
@@ -23,7 +24,7 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
          ExecStart={} --config={config_path} --kubeconfig={kubeconfig_path} $KUBELET_KUBEADM_ARGS\n",
         Program::Kubelet.host_path()
     );
-    let flags = format!("--hostname-override={} --node-ip={}", host.name, host.addresses.node_ip());
+    let flags = format!("--hostname-override={} --node-ip={}", host.name, joined(host.addresses.node_ips()));
     let mut files = vec![
         lasting_service("kubelet.service", "The Kubernetes node agent", order, &service),
         file(config_path, 0o644, &yaml::to_string(&host_config(settings, host))),

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{file, loopback_url, pki_path, yaml};
 use crate::cluster::{Cluster, Host, Overrides, Settings};
+use crate::families::{joined, mask_flags};
 use crate::file::{File, StaticPod};
 use crate::layout::{API_PORT, CLUSTER_CA, ETCD_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
 use crate::names::Role;
@@ -136,7 +137,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("service-account-issuer", format!("https://kubernetes.default.svc.{}", settings.dns_domain)),
         ("service-account-key-file", pki_path("sa.pub")),
         ("service-account-signing-key-file", pki_path("sa.key")),
-        ("service-cluster-ip-range", settings.services.to_string()),
+        ("service-cluster-ip-range", joined(settings.service_ranges())),
         // Balancers get time to see /readyz fail, and open watches do not keep the old process for 30 s.
         ("shutdown-delay-duration", "3s".into()),
         ("shutdown-send-retry-after", "true".into()),
@@ -161,7 +162,7 @@ fn controller_manager<'a>(settings: &'a Settings, host: &Host) -> Parts<'a> {
     flags.extend([
         ("allocate-node-cidrs", "true".into()),
         ("client-ca-file", CLUSTER_CA.into()),
-        ("cluster-cidr", settings.pods.to_string()),
+        ("cluster-cidr", joined(settings.pod_ranges())),
         ("cluster-name", "kubernetes".into()),
         ("cluster-signing-cert-file", CLUSTER_CA.into()),
         ("cluster-signing-key-file", pki_path("ca.key")),
@@ -169,13 +170,10 @@ fn controller_manager<'a>(settings: &'a Settings, host: &Host) -> Parts<'a> {
         ("requestheader-client-ca-file", pki_path("front-proxy-ca.crt")),
         ("root-ca-file", CLUSTER_CA.into()),
         ("service-account-private-key-file", pki_path("sa.key")),
-        ("service-cluster-ip-range", settings.services.to_string()),
+        ("service-cluster-ip-range", joined(settings.service_ranges())),
         ("use-service-account-credentials", "true".into()),
     ]);
-    let default_prefix = if settings.pods.addr().is_ipv4() { 24 } else { 64 };
-    if settings.node_prefix != default_prefix {
-        flags.push(("node-cidr-mask-size", settings.node_prefix.to_string()));
-    }
+    flags.extend(mask_flags(settings));
     Parts {
         flags,
         user: &settings.tuning.controller_manager,

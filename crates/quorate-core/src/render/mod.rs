@@ -11,6 +11,7 @@ mod kubelet;
 mod manifest;
 mod node;
 mod objects;
+mod registries;
 #[cfg(test)]
 mod tests;
 mod unit;
@@ -26,6 +27,7 @@ pub use self::kernel::kernel;
 pub use self::manifest::manifest;
 pub use self::node::{node_annotations, node_labels, node_taints};
 pub use self::objects::{Group, HASH_ANNOTATION, Object, objects};
+pub use self::registries::registry_files;
 use crate::cluster::{Cluster, Host, Settings};
 use crate::file::{File, Service, StaticPod};
 use crate::layout::{ETCD_DATA_DIR, KUBELET_DIR};
@@ -34,7 +36,8 @@ use crate::releases::{dns_image, kube_image, pause_image};
 use crate::spec::KubeProxy;
 
 /// The first line of each rendered file whose format has comments.
-const NOTICE: &str = "# Written by Quorate. Change cluster.yaml instead: `quorate apply` replaces this file.\n";
+pub(crate) const NOTICE: &str =
+    "# Written by Quorate. Change cluster.yaml instead: `quorate apply` replaces this file.\n";
 
 /// A service's units and configuration.
 pub fn service_files(cluster: &Cluster, host: &Host, service: Service) -> Vec<File> {

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod network;
+mod secondary;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -24,7 +25,7 @@ pub struct Resolved {
 
 pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
     let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings));
-    let (mut chosen, findings) = addresses::choose(spec, origins, survey, &settings);
+    let (mut chosen, mut findings) = addresses::choose(spec, origins, survey, &settings);
     let (mut hosts, mut reasons) = (BTreeMap::new(), BTreeMap::new());
     for listed in &spec.hosts {
         let name = &listed.name;
@@ -46,7 +47,9 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);
     }
-    Resolved { cluster: Cluster { name: spec.name.clone(), settings, hosts }, reasons, findings }
+    let mut cluster = Cluster { name: spec.name.clone(), settings, hosts };
+    findings.extend(secondary::assign(&mut cluster, spec, origins, survey));
+    Resolved { cluster, reasons, findings }
 }
 
 /// The address under which the cluster knows a host, so that a dead one changes no other host's files.

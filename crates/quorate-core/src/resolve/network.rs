@@ -99,6 +99,11 @@ pub fn towards(host: &Candidates, peer: &NodeName, theirs: &InterfaceAddress) ->
 
 /// An address for each host, on the network that all of them share.
 pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
+    if let Some(host) = hosts.iter().find(|host| host.addresses.is_empty()) {
+        let message = format!("{} has no address of the family of the pods' range", host.name);
+        let fix = "give it one, or set `network.pods` and `network.services` to ranges of the family that it has";
+        return Err(Finding::error("address-not-local", message, fix).on(host.name).detail(host.has()).into());
+    }
     let mut members: BTreeMap<IpNet, BTreeSet<IpAddr>> = BTreeMap::new();
     for host in hosts {
         for network in host.addresses.iter().map(|own| own.network.trunc()) {

@@ -4,8 +4,10 @@ pub mod etcd;
 pub mod host;
 pub mod kube;
 pub mod pki;
+pub mod policy;
 pub mod probe;
 pub mod recovery;
+pub mod registry;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

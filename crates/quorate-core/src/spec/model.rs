@@ -10,7 +10,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-use super::host_model::{ImagesSpec, SecondarySpec};
+use super::host_model::{HostPolicy, ImagesSpec, ProxySpec, SecondarySpec};
 use super::schema::Scalar;
 use crate::names::{NodeName, Role};
 use crate::version::Version;
@@ -42,6 +42,10 @@ pub struct Spec {
     pub artifacts: Artifacts,
     /// The registries that hosts pull images from.
     pub images: ImagesSpec,
+    /// The HTTP proxy through which hosts pull images.
+    pub proxy: ProxySpec,
+    /// What Quorate may change in the hosts' own systems.
+    pub host_policy: HostPolicy,
     /// How to log in to every host, on top of OpenSSH's own configuration.
     pub ssh: Ssh,
     /// Where people and programs outside the cluster reach the API.
@@ -181,7 +185,7 @@ pub struct Network {
     #[schemars(with = "Option<String>")]
     #[serde(deserialize_with = "optional")]
     pub pods: Option<IpNet>,
-    /// The prefix length of each node's share of `pods`. Default: 24.
+    /// The prefix length of each node's share of `pods`. Default: 24, and 64 for IPv6.
     pub node_prefix: Option<u8>,
     /// The range of Services' addresses. Default: 10.96.0.0/12.
     #[schemars(with = "Option<String>")]
@@ -297,7 +301,7 @@ pub(super) trait Wanted: FromStr {
 }
 
 impl Wanted for IpAddr {
-    const WANTED: &str = "an IP address: write four numbers without leading zeros or a prefix length, as in 10.0.0.11";
+    const WANTED: &str = "an IP address: write four numbers without leading zeros or a prefix length, as in 10.0.0.11, or an IPv6 address without brackets";
 }
 
 impl Wanted for IpNet {

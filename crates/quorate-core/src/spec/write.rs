@@ -7,8 +7,8 @@ use super::model::{API_VERSION, Spec, Ssh};
 use super::typed::boolean;
 
 /// Quorate's fields, in the order in which they are written within any section.
-const ORDER: &str = "apiVersion name roles kubernetes etcd dns containerd runc cni artifacts host key value effect \
-    address advertise provider ssh endpoint network apiServer controllerManager scheduler kubelet addons hosts \
+const ORDER: &str = "apiVersion name roles kubernetes etcd dns containerd runc cni artifacts images proxy hostPolicy host key value effect \
+    address advertise secondaryAddress provider ssh endpoint network apiServer controllerManager scheduler kubelet addons hosts \
     version domain user port identityFile jump nodes pods nodePrefix services plugin kubeProxy";
 
 const HEADER: &str = "# A Quorate cluster. `quorate plan` shows what would change, and `quorate apply` does it.\n\
@@ -80,7 +80,8 @@ fn prune(value: &mut Value) {
                 prune(value);
             }
             // `args: {}` clears the flags that run, which leaving it out does not.
-            let says_something = ["args", "env", "files", "labels", "config", "endpoint"].contains(&name.as_str());
+            let says_something = name == "registries"
+                || ["args", "env", "files", "labels", "config", "endpoint"].contains(&name.as_str());
             !value.is_null() && (says_something || *value != json!({}))
         }),
         _ => {}

@@ -8,5 +8,6 @@ pub fn all() -> Router {
     crate::pki::routes(&mut router);
     crate::etcd::routes(&mut router);
     crate::probe::routes(&mut router);
+    router.add(crate::registry::probe);
     router
 }

@@ -9,16 +9,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::rpc::host::PullImage;
 use tokio::io::AsyncWriteExt;
 
-use super::{blocking, entries};
+use super::{blocking, cri_images, entries};
 use crate::command;
 use crate::helper::Incoming;
 use crate::state::HostState;
 
-/// `ctr` does not read containerd's configuration, so it is told where the registries' settings are.
-const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
 const INGEST_DIR: &str = "/var/lib/containerd/io.containerd.content.v1.content/ingest";
 /// Long enough to unpack an image, which receives nothing, on a slow disk.
 const STALL: Duration = Duration::from_secs(300);
+const STARTING_SECONDS: u32 = 30;
 const NAMESPACE: [&str; 2] = ["--namespace", "k8s.io"];
 
 pub async fn ctr(arguments: &[&str]) -> Result<String> {
@@ -27,11 +26,18 @@ pub async fn ctr(arguments: &[&str]) -> Result<String> {
 
 pub async fn pull(state: Arc<HostState>, PullImage { reference }: PullImage) -> Result<()> {
     state.require_lock()?;
-    ensure!(!reference.starts_with('-'), "{reference:?} is not an image's name");
-    if !ctr(&["images", "list", "--quiet"]).await?.lines().any(|present| present == reference) {
-        let arguments = ["images", "pull", "--hosts-dir", REGISTRIES_DIR, &reference];
+    // The image service starts a moment after containerd's socket answers.
+    let mut held = cri_images::list(&state).await;
+    for _ in 0..STARTING_SECONDS * 5 {
+        if held.is_ok() {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        held = cri_images::list(&state).await;
+    }
+    if !held?.contains(&reference) {
         let pulled = tokio::select! {
-            pulled = ctr(&arguments) => pulled,
+            pulled = cri_images::pull(&state, &reference) => pulled,
             () = stall(&state) => Err(anyhow!("no data has come for {} s", STALL.as_secs())),
         };
         pulled.with_context(|| format!("cannot pull {reference}"))?;

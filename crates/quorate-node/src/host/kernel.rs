@@ -12,7 +12,8 @@ use crate::command;
 use crate::state::HostState;
 
 fn sysctl_path(state: &HostState, key: &str) -> PathBuf {
-    state.path(&format!("/proc/sys/{}", key.replace('.', "/")))
+    let parts: Vec<String> = key.split('.').map(|part| part.replace('/', ".")).collect();
+    state.path(&format!("/proc/sys/{}", parts.join("/")))
 }
 
 /// With single spaces between its words.
@@ -20,16 +21,18 @@ pub fn sysctl(state: &HostState, key: &str) -> Option<String> {
     Some(fs::read_to_string(sysctl_path(state, key)).ok()?.split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
-pub async fn prepare(state: Arc<HostState>, PrepareKernel { modules, sysctls }: PrepareKernel) -> Result<()> {
+pub async fn prepare(state: Arc<HostState>, kernel: PrepareKernel) -> Result<()> {
     state.require_lock()?;
     // A module that cannot be loaded is often built in, or loaded by the machine that holds this container.
     let mut unloaded = String::new();
-    for module in modules.iter().filter(|module| !state.path(&format!("/sys/module/{module}")).exists()) {
+    for module in kernel.modules.iter().filter(|module| !state.path(&format!("/sys/module/{module}")).exists()) {
         if let Err(error) = command::run("modprobe", &["--", module]).await {
             unloaded += &format!("; module {module} was not loaded: {error:#}");
         }
     }
-    for (key, value) in sysctls.iter().filter(|(key, value)| sysctl(&state, key).as_ref() != Some(value)) {
+    for (key, value) in
+        kernel.sysctls_in_order().into_iter().filter(|(key, value)| sysctl(&state, key).as_ref() != Some(*value))
+    {
         let file = OpenOptions::new().write(true).open(sysctl_path(&state, key));
         if let Err(error) = file.and_then(|mut file| file.write_all(value.as_bytes())) {
             let hint = if key.starts_with("net.bridge.") {

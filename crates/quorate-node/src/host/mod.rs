@@ -1,12 +1,14 @@
 //! The helper's calls about the host itself: facts, files, services, logs, its API server, and the reset.
 
 mod containers;
+mod cri_images;
 mod facts;
 mod files;
 mod images;
 mod kernel;
 mod kube;
 pub(crate) mod lock;
+mod policy;
 mod reset;
 mod services;
 pub(crate) mod systemd;
@@ -33,6 +35,8 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(files::install_daemon);
     router.add_blocking(containers::stop);
     router.add(kernel::prepare);
+    router.add(policy::inspect);
+    router.add_to_finish(policy::set);
     router.add_to_finish(services::run);
     router.add_to_finish(services::stop);
     router.add(images::pull);

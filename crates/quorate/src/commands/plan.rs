@@ -10,6 +10,7 @@ use crate::outcome::{Outcome, Report, Status};
 
 pub fn check_offline(job: &Job<'_>, report: &mut Report) -> Outcome {
     report.add(check::offline::findings(&job.loaded));
+    report.add(crate::registries::file_findings(&job.loaded));
     report.gate()?;
     report.say("No errors in the files.");
     Ok(Status::Done)

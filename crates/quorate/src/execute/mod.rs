@@ -7,6 +7,7 @@ mod keys;
 mod nodes;
 mod patience;
 mod pods;
+mod policy;
 mod services;
 
 use std::collections::BTreeMap;
@@ -155,6 +156,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::ShareKeys { from, names } => keys::share(task, from, names).await,
         Action::IssueCredentials { signer, credentials } => keys::issue(task, signer, credentials).await,
         Action::PrepareKernel { files, kernel } => files::prepare_kernel(task, files, kernel).await,
+        Action::Policy(action) => policy::run(task, action).await,
         Action::InstallPrograms { arch, programs } => files::install(task, *arch, programs).await,
         Action::InstallDaemon => Ok(task.session()?.call(InstallDaemon).await?),
         Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,

@@ -2,6 +2,7 @@
 
 mod access;
 mod build;
+mod families;
 mod grow;
 mod interrupted;
 mod join_faults;
@@ -12,6 +13,7 @@ mod power;
 mod probes;
 mod reconfigure;
 mod recover;
+mod registry;
 mod reset;
 mod shrink;
 
@@ -65,6 +67,9 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("init", 1, build::init_then_apply, "The file that `init` writes builds a cluster"),
     extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
     extra("mirror", 1, build::from_mirror, "Programs are downloaded, verified and cached"),
+    extra("registry", 2, registry::private, "Images come from a private registry, through a proxy"),
+    extra("dual-stack", 2, families::dual_stack, "Services answer in both families, with ufw and firewalld on"),
+    extra("ipv6-only", 2, families::ipv6_only, "Hosts without IPv4 run a cluster"),
     extra("reconfigure", 1, reconfigure::settings, "Changed settings are rolled out, and bad flags taken back"),
     extra("certificates", 1, reconfigure::certificates, "The kubelet rotates its certificate, and apply renews others"),
     extra(

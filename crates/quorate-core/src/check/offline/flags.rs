@@ -122,7 +122,7 @@ fn reserved(section: &str, flag: &str, value: &str, place: &str) -> Option<Findi
         }
         ("apiServer" | "controllerManager", "service-cluster-ip-range") => (DERIVED, "set `network.services`"),
         ("controllerManager", "cluster-cidr") | ("kubelet", "podCIDR") => (DERIVED, "set `network.pods`"),
-        ("controllerManager", "node-cidr-mask-size" | "node-cidr-mask-size-ipv4") => {
+        ("controllerManager", "node-cidr-mask-size" | "node-cidr-mask-size-ipv4" | "node-cidr-mask-size-ipv6") => {
             (DERIVED, "set `network.nodePrefix`")
         }
         ("controllerManager" | "scheduler", "master" | "kubeconfig") => (DERIVED, "each talks to its own API server"),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::{ipv6, ranges};
+use super::ranges;
 use crate::finding::Finding;
 use crate::names::{NodeName, Role, list};
 use crate::spec::{HostSpec, Origins, Spec};
@@ -28,13 +28,12 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
 /// The addresses that are written on a host, by field.
 pub fn addresses(host: &HostSpec) -> impl Iterator<Item = (&'static str, IpAddr)> {
     let advertise = host.advertise.filter(|advertise| Some(*advertise) != host.address);
-    [("address", host.address), ("advertise", advertise)].into_iter().filter_map(|(field, set)| Some((field, set?)))
+    [("address", host.address), ("advertise", advertise), ("secondaryAddress", host.secondary_address)]
+        .into_iter()
+        .filter_map(|(field, set)| Some((field, set?)))
 }
 
 pub fn unusable_address(address: IpAddr, place: &str) -> Option<Finding> {
-    if address.is_ipv6() {
-        return Some(ipv6(address, place));
-    }
     let kind = ranges::reserved(address.into())?;
     Some(Finding::error(
         "unusable-address",

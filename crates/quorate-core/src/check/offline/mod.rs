@@ -1,10 +1,12 @@
 //! Everything that the files alone show.
 
+mod families;
 mod flags;
 mod hosts;
 mod kubelet;
 mod names;
 mod ranges;
+mod registries;
 #[cfg(test)]
 mod tests;
 
@@ -26,14 +28,16 @@ pub fn findings(loaded: &Loaded) -> Vec<Finding> {
 
 /// What is wrong with the written fields, whatever runs.
 pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
-    let checks = [hosts::findings, names::findings, flags::findings, kubelet::findings, not_supported];
+    let checks =
+        [hosts::findings, names::findings, registries::findings, flags::findings, kubelet::findings, not_supported];
     safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
 }
 
 /// What depends on omitted fields too, which `settings` has from the running cluster or from the defaults.
 pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
     let mut findings = releases::findings(&settings.versions, origins);
-    findings.extend(ranges::findings(spec, origins, settings));
+    let mixed = families::findings(spec, origins, settings);
+    findings.extend(if mixed.is_empty() { ranges::findings(spec, origins, settings) } else { mixed });
     findings.extend(kube_proxy(origins, settings));
     let endpoint = spec.endpoint.as_ref();
     if endpoint.is_some_and(|endpoint| endpoint.port.is_some()) && settings.endpoint.is_none() {
@@ -108,8 +112,4 @@ fn not_supported(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         ));
     }
     findings
-}
-
-fn ipv6(value: impl std::fmt::Display, place: &str) -> Finding {
-    Finding::error("not-supported", format!("IPv6 ({value}, {place}) is not supported yet"), "use IPv4")
 }

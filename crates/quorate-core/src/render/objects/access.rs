@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::rbac::{bootstrappers, cluster_binding, cluster_grant, config_map_grant, group, rule, user};
 use super::{Object, SYSTEM, config_map};
 use crate::cluster::{Cluster, Endpoint, Overrides};
+use crate::families::joined;
 use crate::layout::{ETCD_CA, PKI_DIR};
 use crate::names::Role;
 use crate::render::credentials::{ADMIN_GROUP, DAEMON_GROUP, KUBELET_CLIENT_USER, NODE_GROUP};
@@ -83,8 +84,12 @@ fn kubeadm_config(cluster: &Cluster) -> Value {
         "clusterName": "kubernetes",
         "kubernetesVersion": format!("v{}", settings.versions.kubernetes),
         "certificatesDir": PKI_DIR,
-        "imageRepository": "registry.k8s.io",
-        "networking": {"dnsDomain": settings.dns_domain, "podSubnet": settings.pods, "serviceSubnet": settings.services},
+        "imageRepository": settings.images.repository.as_deref().unwrap_or("registry.k8s.io"),
+        "networking": {
+            "dnsDomain": settings.dns_domain,
+            "podSubnet": joined(settings.pod_ranges()),
+            "serviceSubnet": joined(settings.service_ranges()),
+        },
         "dns": {"imageTag": format!("v{}", settings.versions.dns)},
         "etcd": {"external": {
             "endpoints": cluster.with_role(Role::Etcd).map(|host| host.addresses.etcd_client_url()).collect::<Value>(),
@@ -96,6 +101,10 @@ fn kubeadm_config(cluster: &Cluster) -> Value {
         "controllerManager": component(&settings.tuning.controller_manager),
         "scheduler": component(&settings.tuning.scheduler),
     });
+    if let Some(repository) = &settings.images.repository {
+        // kubeadm would otherwise leave the folder out.
+        config["dns"]["imageRepository"] = json!(format!("{repository}/coredns"));
+    }
     let names = ["127.0.0.1", "localhost"].into_iter().chain(settings.extra_names.iter().map(String::as_str));
     config["apiServer"]["certSANs"] = names.collect();
     if let Some(endpoint) = shared_endpoint(cluster) {

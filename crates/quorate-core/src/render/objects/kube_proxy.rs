@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::rbac::{account, bootstrappers, cluster_binding, config_map_grant};
 use super::{Object, SYSTEM, hash, object, service_account};
 use crate::cluster::Cluster;
+use crate::families::joined;
 use crate::layout::BALANCER_PORT;
 use crate::releases::kube_image;
 use crate::render::{loopback_url, yaml};
@@ -35,9 +36,12 @@ fn config(cluster: &Cluster) -> Value {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "clientConnection": {"kubeconfig": format!("{CONFIG_DIR}/kubeconfig.conf")},
-        "clusterCIDR": settings.pods,
+        "clusterCIDR": joined(settings.pod_ranges()),
         "mode": settings.kube_proxy,
     });
+    if settings.pods.addr().is_ipv6() {
+        config["bindAddress"] = json!("::");
+    }
     if settings.kube_proxy == KubeProxy::Nftables && settings.versions.kubernetes.minor < 31 {
         config["featureGates"] = json!({"NFTablesProxyMode": true});
     }

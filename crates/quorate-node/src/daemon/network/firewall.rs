@@ -68,7 +68,9 @@ impl Firewall {
             // iptables may refuse to read its own table once nft has written to it.
             let left_to_iptables = has_iptables && chain.name == "FORWARD" && chain.family != "inet";
             let applies = chain.family == family || chain.family == "inet";
-            if chain.drops && applies && !left_to_iptables && chain.own_handles().await?.is_empty() {
+            // An `inet` chain may hold the other family's rules already.
+            let own = format!("{family} saddr {pods} accept comment");
+            if chain.drops && applies && !left_to_iptables && !chain.listed().await?.contains(&own) {
                 let rule =
                     |end| format!("add rule {} {family} {end} {pods} accept comment \"{COMMENT}\"\n", chain.id());
                 run_with_input("nft", &["-f", "-"], &(rule("saddr") + &rule("daddr"))).await?;
@@ -127,8 +129,12 @@ impl ForwardChain {
         format!("{} {} {}", self.family, self.table, self.name)
     }
 
+    async fn listed(&self) -> Result<String> {
+        run("nft", &["-a", "list", "chain", &self.family, &self.table, &self.name]).await
+    }
+
     async fn own_handles(&self) -> Result<Vec<u64>> {
-        let listed = run("nft", &["-a", "list", "chain", &self.family, &self.table, &self.name]).await?;
+        let listed = self.listed().await?;
         let marker = format!("comment \"{COMMENT}\" # handle ");
         Ok(listed.lines().filter_map(|line| line.split_once(&marker)?.1.trim().parse().ok()).collect())
     }

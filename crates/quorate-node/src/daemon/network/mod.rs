@@ -16,7 +16,7 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use quorate_core::daemon::{Config, Direct};
 use quorate_core::layout::CNI_CONFIG_DIR;
-use quorate_core::names::NodeName;
+use quorate_core::names::{NodeName, list};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
@@ -49,6 +49,8 @@ struct Node {
 struct NodeSpec {
     #[serde(rename = "podCIDR")]
     pod_cidr: Option<String>,
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -75,12 +77,18 @@ struct Share {
 }
 
 impl Node {
-    fn share(&self) -> Option<Share> {
-        let range = self.spec.pod_cidr.as_ref()?.parse::<IpNet>().ok()?.trunc();
+    /// Its share in the family of `pods`.
+    fn share(&self, pods: IpNet) -> Option<Share> {
+        let written = self.spec.pod_cidr.iter().chain(self.spec.pod_cidrs.iter().flatten());
+        let range = written.filter_map(|range| range.parse().ok()).find(|range| is_same_family(*range, pods))?.trunc();
         let internal = self.status.addresses.iter().flatten().filter(|address| address.r#type == "InternalIP");
         let mut addresses = internal.filter_map(|address| address.address.parse::<IpAddr>().ok());
         Some(Share { range, node_ip: addresses.find(|address| address.is_ipv4() == range.addr().is_ipv4()) })
     }
+}
+
+fn is_same_family(one: IpNet, other: IpNet) -> bool {
+    one.addr().is_ipv4() == other.addr().is_ipv4()
 }
 
 /// Keeps the network while the configuration asks for it. When that ends, what is there stays for the running pods.
@@ -104,7 +112,10 @@ pub(super) async fn run(host: &HostState, api: &Api, mut config: watch::Receiver
 async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: Direct) -> Infallible {
     let (publish, mut shares) = watch::channel(None);
     let learn = api.follow::<Node>(|nodes| {
-        let all: Objects<Share> = nodes.iter().filter_map(|(name, node)| Some((name.clone(), node.share()?))).collect();
+        let of_family = |pods: IpNet| -> (IpNet, Objects<Share>) {
+            (pods, nodes.iter().filter_map(|(name, node)| Some((name.clone(), node.share(pods)?))).collect())
+        };
+        let all: Vec<_> = direct.ranges().into_iter().map(of_family).collect();
         if publish.borrow().as_ref() != Some(&all) {
             publish.send_replace(Some(all));
         }
@@ -114,18 +125,27 @@ async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: Direct) -> I
         loop {
             // Until the Nodes have been listed, the routes from before a restart are the best that is known.
             let known = shares.borrow_and_update().clone();
-            if let Some(mut others) = known {
-                let own = others.remove(node.as_str());
-                route_trouble.check(sync_routes(direct.pods, &others).await);
+            if let Some(mut families) = known {
+                let own = families.iter_mut().map(|(_, shares)| shares.remove(node.as_str())).collect();
+                let mut synced = Ok(());
+                for (pods, others) in &families {
+                    synced = synced.and(sync_routes(*pods, others).await);
+                }
+                route_trouble.check(synced);
                 cni_trouble.check(write_conflist(host, direct, own).await);
             }
             timeout(REPAIR_ROUTES_EVERY, shares.changed()).await.ok();
         }
     };
     let rules = async {
-        let (mut firewall, mut trouble) = (Firewall::new(direct.pods), Trouble::about("pod firewall rules"));
+        let mut firewalls: Vec<Firewall> = direct.ranges().into_iter().map(Firewall::new).collect();
+        let mut trouble = Trouble::about("pod firewall rules");
         loop {
-            trouble.check(firewall.ensure().await);
+            let mut ensured = Ok(());
+            for firewall in &mut firewalls {
+                ensured = ensured.and(firewall.ensure().await);
+            }
+            trouble.check(ensured);
             sleep(REPAIR_RULES_EVERY).await;
         }
     };
@@ -149,7 +169,8 @@ async fn sync_routes(pods: IpNet, others: &Objects<Share>) -> Result<()> {
     }
     let kernel = Kernel::open()?;
     for route in kernel.own_routes().await? {
-        if route.target().and_then(|target| missing.remove(&target)).is_none() {
+        let is_wanted = route.target().is_some_and(|it| !is_same_family(it.0, pods) || missing.remove(&it).is_some());
+        if !is_wanted {
             faults.extend(kernel.delete_route(route).await.err().map(|error| format!("{error:#}")));
         }
     }
@@ -164,19 +185,21 @@ async fn sync_routes(pods: IpNet, others: &Objects<Share>) -> Result<()> {
 }
 
 /// The kubelet reports the node Ready once this file is there.
-async fn write_conflist(host: &HostState, direct: Direct, own: Option<Share>) -> Result<()> {
-    let range = own.context("waiting for this host's Node to get a pod range")?.range;
-    let text = conflist(range, Kernel::open()?.mtu_of(direct.node_ip).await?);
+async fn write_conflist(host: &HostState, direct: Direct, own: Option<Vec<Share>>) -> Result<()> {
+    let own = own.context("waiting for this host's Node to get a pod range")?;
+    let ranges: Vec<IpNet> = own.iter().map(|share| share.range).collect();
+    let text = conflist(&ranges, Kernel::open()?.mtu_of(direct.node_ip).await?);
     let path = host.path(CONFLIST);
     if fs::read_to_string(&path).ok().as_ref() != Some(&text) {
         fs::create_dir_all(host.path(CNI_CONFIG_DIR))?;
         atomic::write(&path, text.as_bytes(), 0o644)?;
-        say(format_args!("{CONFLIST}: written for {range}"));
+        say(format_args!("{CONFLIST}: written for {}", list(&ranges)));
     }
     Ok(())
 }
 
-fn conflist(range: IpNet, mtu: u32) -> String {
+fn conflist(ranges: &[IpNet], mtu: u32) -> String {
+    let ranges: Vec<_> = ranges.iter().map(|range| json!([{"subnet": range}])).collect();
     let bridge = json!({
         "type": "bridge",
         "bridge": BRIDGE,
@@ -188,7 +211,7 @@ fn conflist(range: IpNet, mtu: u32) -> String {
         "hairpinMode": true,
         // The plugin's own masquerading would hide pods' addresses from other nodes' pods.
         "ipMasq": false,
-        "ipam": {"type": "host-local", "dataDir": LEASES, "ranges": [[{"subnet": range}]]},
+        "ipam": {"type": "host-local", "dataDir": LEASES, "ranges": ranges},
     });
     let portmap = json!({"type": "portmap", "capabilities": {"portMappings": true}});
     format!("{:#}\n", json!({"cniVersion": "1.0.0", "name": "quorate", "plugins": [bridge, portmap]}))

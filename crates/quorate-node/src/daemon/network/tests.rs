@@ -22,9 +22,12 @@ fn the_next_hop_is_the_internal_address_of_the_range_s_family() {
     let addresses = [("Hostname", "n2"), ("ExternalIP", "192.0.2.9"), ("InternalIP", "fd00::2")];
     let addresses = addresses.into_iter().chain([("InternalIP", "192.0.2.2")]);
     let addresses: Vec<_> = addresses.map(|(kind, address)| json!({"type": kind, "address": address})).collect();
-    let node = json!({"spec": {"podCIDR": "10.244.2.0/24"}, "status": {"addresses": addresses}});
-    assert_eq!(serde_json::from_value::<Node>(node).unwrap().share(), Some(share("10.244.2.0/24", "192.0.2.2")));
-    assert_eq!(serde_json::from_value::<Node>(json!({"spec": {}})).unwrap().share(), None);
+    let spec = json!({"podCIDR": "10.244.2.0/24", "podCIDRs": ["10.244.2.0/24", "fd01:0:0:2::/64"]});
+    let node: Node = serde_json::from_value(json!({"spec": spec, "status": {"addresses": addresses}})).unwrap();
+    let pods = "10.244.0.0/16".parse().unwrap();
+    assert_eq!(node.share(pods), Some(share("10.244.2.0/24", "192.0.2.2")));
+    assert_eq!(node.share("fd01::/56".parse().unwrap()), Some(share("fd01:0:0:2::/64", "fd00::2")));
+    assert_eq!(serde_json::from_value::<Node>(json!({"spec": {}})).unwrap().share(pods), None);
 }
 
 #[test]
@@ -63,9 +66,13 @@ fn rules_come_back_and_everything_is_removed() {
         let before = sh("nft list ruleset").await;
         let root = tempfile::tempdir().unwrap();
         let host = HostState::at(root.path());
-        let direct = Direct { pods: "10.244.0.0/16".parse().unwrap(), node_ip: "198.18.1.1".parse().unwrap() };
+        let direct = Direct {
+            pods: "10.244.0.0/16".parse().unwrap(),
+            secondary_pods: None,
+            node_ip: "198.18.1.1".parse().unwrap(),
+        };
 
-        write_conflist(&host, direct, Some(share("10.244.1.0/24", ""))).await.unwrap();
+        write_conflist(&host, direct, Some(vec![share("10.244.1.0/24", "")])).await.unwrap();
         let written: serde_json::Value = serde_json::from_slice(&fs::read(host.path(CONFLIST)).unwrap()).unwrap();
         assert_eq!(written["plugins"][0]["mtu"], 1400);
         assert_eq!(written["plugins"][0]["ipam"]["ranges"][0][0]["subnet"], "10.244.1.0/24");

@@ -1,5 +1,6 @@
 //! One look at the host, which changes nothing.
 
+mod ipv6;
 mod network;
 mod platform;
 

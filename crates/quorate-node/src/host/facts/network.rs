@@ -30,9 +30,10 @@ pub fn addresses(state: &HostState) -> Result<Vec<InterfaceAddress>> {
         IpAddr::V4(v4) => v4.is_loopback() || v4.is_link_local(),
         IpAddr::V6(v6) => v6.is_loopback() || v6.is_unicast_link_local(),
     };
+    let unusable = super::ipv6::unusable(state);
     let all = getifaddrs().context("cannot list the addresses")?;
     let usable = all.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP)).filter_map(|entry| {
-        let address = ip(entry.address?).filter(|address| !is_local_only(address))?;
+        let address = ip(entry.address?).filter(|address| !is_local_only(address) && !unusable.contains(address))?;
         let network = IpNet::with_netmask(address, ip(entry.netmask?)?).ok()?;
         // An address may carry a label such as `eth0:1`.
         let interface = entry.interface_name.split(':').next()?.to_owned();

@@ -43,6 +43,7 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
         owns_kernel: !exists("/run/systemd/container")
             && access(&state.path("/proc/sys/fs/file-max"), AccessFlags::W_OK).is_ok(),
         resolv_conf: if has_stub && exists(RESOLVED_UPSTREAMS) { RESOLVED_UPSTREAMS } else { RESOLV_CONF }.to_owned(),
+        advertised_interfaces: super::ipv6::advertised_interfaces(state),
         ca_dirs: CA_DIRS.into_iter().filter(|folder| state.path(folder).is_dir()).map(str::to_owned).collect(),
     }
 }

@@ -24,6 +24,7 @@ pub async fn reset(state: Arc<HostState>, _: Reset) -> Result<()> {
     if let Some(record) = state.record()? {
         let owned = record.owned;
         stop_everything(&state, &owned).await?;
+        super::policy::undo(&state, &owned).await?;
         blocking(&state, move |state| remove_owned(state, &owned)).await?;
         systemd::reload().await?;
     }

@@ -1,0 +1,142 @@
+//! The HTTP proxy, and what is reached without it.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use serde::{Deserialize, Serialize};
+
+use super::Unrecorded;
+use crate::cluster::{Host, Settings};
+use crate::secret::Secret;
+use crate::spec::ProxySpec;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Proxy {
+    /// With the user's name, if there is one, and never with the password.
+    pub url: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub no_proxy: Vec<String>,
+    #[serde(skip)]
+    pub password: Unrecorded,
+}
+
+impl Proxy {
+    pub(crate) fn resolve(written: &ProxySpec, running: Option<Self>) -> Option<Self> {
+        let running = running.unwrap_or_default();
+        let (url, password) = written.url.as_ref().map_or((running.url, None), |url| split_password(url.expose()));
+        let tidy = |entries: &Vec<String>| entries.iter().map(|entry| entry.trim().to_ascii_lowercase()).collect();
+        let no_proxy = written.no_proxy.as_ref().map_or(running.no_proxy, tidy);
+        (!url.is_empty()).then_some(Self { url, no_proxy, password: Unrecorded(password) })
+    }
+
+    pub fn needs_password(&self) -> bool {
+        self.url.contains('@')
+    }
+
+    fn full_url(&self) -> Secret {
+        Secret::new(match (self.url.rsplit_once('@'), &self.password.0) {
+            (Some((user, host)), Some(password)) => {
+                format!("{user}:{}@{host}", utf8_percent_encode(password.expose(), NON_ALPHANUMERIC))
+            }
+            _ => self.url.clone(),
+        })
+    }
+}
+
+/// A URL without its password, and that password. It works on the text, so that a malformed URL gives none away.
+pub fn split_password(url: &str) -> (String, Option<Secret>) {
+    let url = url.trim().trim_end_matches('/');
+    let start = ["http://", "https://"].iter().find(|scheme| url.starts_with(**scheme)).map_or(0, |it| it.len());
+    let (scheme, rest) = url.split_at(start);
+    let Some((login, host)) = rest.rsplit_once('@') else { return (url.to_owned(), None) };
+    let Some((user, password)) = login.split_once(':') else { return (url.to_owned(), None) };
+    (format!("{scheme}{user}@{host}"), Some(Secret::new(percent_decode_str(password).decode_utf8_lossy())))
+}
+
+/// What `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY` say.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProxyVariables {
+    pub http: Option<Secret>,
+    pub https: Option<Secret>,
+    pub no_proxy: String,
+}
+
+impl ProxyVariables {
+    /// From `NAME=VALUE` assignments, of which later ones win. As in Go, a name in capitals goes before its twin.
+    pub fn parse<'a>(assignments: impl IntoIterator<Item = &'a str>) -> Self {
+        let unquoted = |text: &'a str| text.trim().trim_start_matches('$').trim_matches(['"', '\'']);
+        let all: Vec<(&str, &str)> = assignments.into_iter().filter_map(|text| text.split_once('=')).collect();
+        let value = |name: &str| {
+            let last = |name: &str| all.iter().rfind(|(known, _)| unquoted(known) == name).map(|(_, it)| unquoted(it));
+            let set = |name: &str| last(name).filter(|value| !value.is_empty());
+            set(name).or_else(|| set(&name.to_ascii_lowercase()))
+        };
+        Self {
+            http: value("HTTP_PROXY").map(Secret::new),
+            https: value("HTTPS_PROXY").map(Secret::new),
+            no_proxy: value("NO_PROXY").unwrap_or_default().to_owned(),
+        }
+    }
+
+    /// Both spellings of each, so that none is left to be inherited.
+    pub fn pairs(&self) -> Vec<(String, Secret)> {
+        let set = |url: &Option<Secret>| url.clone().unwrap_or(Secret::new(""));
+        let values = [
+            ("HTTP_PROXY", set(&self.http)),
+            ("HTTPS_PROXY", set(&self.https)),
+            ("NO_PROXY", Secret::new(&self.no_proxy)),
+        ];
+        let both = |(name, value): (&str, Secret)| [(name.to_owned(), value.clone()), (name.to_lowercase(), value)];
+        values.into_iter().flat_map(both).collect()
+    }
+
+    /// The proxy that a Go program would use for this server.
+    pub fn proxy_for(&self, is_https: bool, host: &str, port: u16) -> Option<&Secret> {
+        let host = host.trim_matches(['[', ']']).to_ascii_lowercase();
+        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let is_direct = is_local || self.no_proxy.split(',').any(|entry| covers(entry.trim(), &host, port));
+        let proxy = if is_https { &self.https } else { &self.http };
+        proxy.as_ref().filter(|_| !is_direct)
+    }
+}
+
+fn covers(entry: &str, host: &str, port: u16) -> bool {
+    let address = host.parse::<IpAddr>().ok();
+    if let Ok(range) = entry.parse::<IpNet>() {
+        return address.is_some_and(|address| range.contains(&address));
+    }
+    let name = match entry.rsplit_once(':').filter(|_| entry.parse::<IpAddr>().is_err()) {
+        Some((name, only)) if only.parse() == Ok(port) => name.trim_matches(['[', ']']),
+        Some(_) => return false,
+        None => entry,
+    };
+    if let Ok(listed) = name.parse::<IpAddr>() {
+        return address == Some(listed);
+    }
+    let name = name.to_ascii_lowercase();
+    match name.strip_prefix("*.").or(name.strip_prefix('.')) {
+        _ if entry == "*" => true,
+        _ if name.is_empty() || address.is_some() => false,
+        Some(parent) => host.ends_with(&format!(".{parent}")),
+        None => host == name || host.ends_with(&format!(".{name}")),
+    }
+}
+
+impl Settings {
+    /// The variables for a program on `host` that fetches from outside.
+    ///
+    /// They name no other host, so a new one restarts nothing here. None is needed: containerd and the CNI plugins
+    /// that it starts reach the API on loopback, at a Service's address or at the endpoint.
+    pub fn proxy_variables(&self, host: &Host) -> Option<ProxyVariables> {
+        let proxy = self.proxy.as_ref()?;
+        let mut direct = vec!["localhost".to_owned(), ".svc".to_owned(), format!(".{}", self.dns_domain)];
+        direct.extend(host.addresses.certified().iter().chain(&host.addresses.secondary).map(ToString::to_string));
+        direct.extend(self.pod_ranges().iter().chain(&self.service_ranges()).map(ToString::to_string));
+        direct.extend(self.endpoint.iter().map(|endpoint| endpoint.host.clone()));
+        direct.extend(proxy.no_proxy.iter().cloned());
+        let url = Some(proxy.full_url());
+        Some(ProxyVariables { http: url.clone(), https: url, no_proxy: direct.join(",") })
+    }
+}

@@ -1,0 +1,42 @@
+//! Steps for a host's own system.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail};
+use quorate_core::finding::Finding;
+use quorate_core::names::{NodeName, list};
+use quorate_core::plan::PolicyAction;
+use quorate_core::rpc::host::RemoveFiles;
+
+use super::Task;
+
+pub async fn run(task: &Task<'_>, action: &PolicyAction) -> Result<()> {
+    match action {
+        PolicyAction::Set { change, .. } => Ok(task.session()?.call(change.clone()).await?),
+        PolicyAction::RemoveFiles { paths } => Ok(task.session()?.call(RemoveFiles { paths: paths.clone() }).await?),
+        PolicyAction::ProvePaths { hosts } => prove(task, hosts).await,
+    }
+}
+
+async fn prove(task: &Task<'_>, hosts: &BTreeSet<NodeName>) -> Result<()> {
+    let cluster = task.context.cluster;
+    let probed = crate::host_policy::probe(task.context.fleet, cluster, hosts, &BTreeSet::new()).await;
+    let describe =
+        |it: &Finding| [&[it.message.clone()], &it.details[..], &[format!("fix: {}", it.fix)]].concat().join("\n  ");
+    let errors: Vec<String> = probed.findings.iter().filter(|finding| finding.is_error()).map(describe).collect();
+    if !errors.is_empty() {
+        bail!("{}", errors.join("\n"));
+    }
+    // The plan's certificates were chosen while these paths were closed.
+    for (host, sources) in probed.sources.iter().filter_map(|(name, seen)| Some((cluster.hosts.get(name)?, seen))) {
+        let unknown = &(sources - &host.addresses.certified()) - &host.sources;
+        if !unknown.is_empty() {
+            bail!(
+                "etcd's peers see {} at {}, which the next run will put in its certificate",
+                host.name,
+                list(unknown)
+            );
+        }
+    }
+    Ok(())
+}
