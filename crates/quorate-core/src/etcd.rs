@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::Addresses;
 use crate::layout::ETCD_PEER_PORT;
-use crate::names::NodeName;
+use crate::names::{NodeName, counted};
 use crate::version::Version;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -170,7 +170,6 @@ impl Quorum {
 
 impl fmt::Display for Quorum {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         write!(f, "{}", counted(self.voters, "voter"))?;
         if self.healthy < self.voters {
             write!(f, " ({} healthy)", self.healthy)?;

@@ -3,6 +3,7 @@
 //! This crate is internal to the `quorate` program and offers no library interface.
 
 pub mod catalogue;
+pub mod certificate;
 pub mod check;
 pub mod cluster;
 pub mod credential;
@@ -14,6 +15,7 @@ pub mod file;
 pub mod finding;
 pub mod installation;
 pub mod layout;
+pub mod log;
 pub mod membership;
 pub mod names;
 pub mod needs;

@@ -120,6 +120,11 @@ impl fmt::Display for Arch {
     }
 }
 
+/// "1 host", "2 hosts".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// "a", "a and b", "a, b and c".
 pub fn list<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();

@@ -1,5 +1,9 @@
-//! Keeps secrets that users put in `args` and `env` out of diffs.
+//! Keeps secrets that users put in `args` and `env` out of diffs, and every secret out of logs and bundles.
 
+mod redactor;
+mod scan;
+
+pub use self::redactor::Redactor;
 use crate::file::File;
 use crate::layout::ETCD_ENV;
 

@@ -176,8 +176,6 @@ pub struct Health {
     pub instance: Option<String>,
     /// How often it has been started again after exiting.
     pub restarts: u32,
-    /// Grows while it writes its log: a sign of progress. Containers only.
-    pub log_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,7 +1,6 @@
-//! The health and logs of `kube-system`'s containers, from files alone: neither the API nor containerd need answer.
+//! The health of `kube-system`'s containers, from files alone: neither the API nor containerd need answer.
 
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -15,12 +14,11 @@ use super::entries;
 use crate::state::HostState;
 
 /// Holds `NAMESPACE_POD_UID/CONTAINER/ATTEMPT.log`.
-const POD_LOGS: &str = "/var/log/pods";
+pub const POD_LOGS: &str = "/var/log/pods";
 /// Holds links to those, named `POD_NAMESPACE_CONTAINER-ID.log`.
-const CONTAINER_LOGS: &str = "/var/log/containers";
+pub const CONTAINER_LOGS: &str = "/var/log/containers";
 /// Holds a folder for each container that has a task.
 pub const BUNDLES: &str = "/run/containerd/io.containerd.runtime.v2.task/k8s.io";
-const BYTES_PER_LINE: u64 = 2048;
 
 /// One start of a container. The order of the fields makes the newest the greatest.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -29,7 +27,6 @@ struct Attempt {
     number: u32,
     pod_uid: String,
     log: PathBuf,
-    log_bytes: u64,
 }
 
 /// Newest first.
@@ -43,7 +40,7 @@ fn attempts(state: &HostState, container: &str) -> Vec<Attempt> {
             let number = log.file_name().to_str()?.strip_suffix(".log")?.parse().ok()?;
             let file = log.metadata().ok()?;
             let made = file.created().or_else(|_| file.modified()).ok();
-            Some(Attempt { made, number, pod_uid: uid.to_owned(), log: log.path(), log_bytes: file.len() })
+            Some(Attempt { made, number, pod_uid: uid.to_owned(), log: log.path() })
         }));
     }
     attempts.sort_by(|one, other| other.cmp(one));
@@ -55,7 +52,6 @@ pub fn health(state: &HostState, container: &str) -> Health {
         running: process(state, &attempt.log).is_some(),
         instance: Some(format!("{}/{}", attempt.pod_uid, attempt.number)),
         restarts: attempt.number,
-        log_bytes: attempt.log_bytes,
     })
 }
 
@@ -82,48 +78,6 @@ fn process(state: &HostState, log: &Path) -> Option<Pid> {
     links.filter_map(|link| runs(&link.file_name().to_string_lossy())).next()
 }
 
-/// Reaches back into earlier attempts, since the newest may not have come to its error yet.
-pub fn log(state: &HostState, container: &str, wanted: usize) -> Result<Vec<String>> {
-    let mut lines = Vec::new();
-    for attempt in attempts(state, container) {
-        if lines.len() >= wanted {
-            break;
-        }
-        let text = match tail(&attempt.log, (wanted as u64 + 32) * BYTES_PER_LINE) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            other => other.with_context(|| format!("cannot read {}", attempt.log.display()))?,
-        };
-        lines.splice(..0, messages(&text));
-    }
-    Ok(lines.split_off(lines.len().saturating_sub(wanted)))
-}
-
-/// The whole lines within the last `bytes`.
-fn tail(path: &Path, bytes: u64) -> io::Result<String> {
-    let mut file = File::open(path)?;
-    let start = file.metadata()?.len().saturating_sub(bytes);
-    file.seek(SeekFrom::Start(start))?;
-    let mut end = Vec::new();
-    file.take(bytes).read_to_end(&mut end)?;
-    let text = String::from_utf8_lossy(&end);
-    Ok(if start == 0 { &text } else { text.split_once('\n').map_or("", |(_, rest)| rest) }.to_owned())
-}
-
-/// Each line is `TIME STREAM TAG TEXT`, where the tag `P` means that the next line goes on with it.
-fn messages(text: &str) -> Vec<String> {
-    let (mut messages, mut message) = (Vec::new(), String::new());
-    for line in text.lines() {
-        let mut fields = line.splitn(4, ' ').skip(2);
-        let (tag, text) = (fields.next(), fields.next());
-        message += text.unwrap_or_default();
-        if tag != Some("P") {
-            messages.push(std::mem::take(&mut message));
-        }
-    }
-    messages.extend(Some(message).filter(|unfinished| !unfinished.is_empty()));
-    messages
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,19 +96,11 @@ mod tests {
     }
 
     #[test]
-    fn the_log_reaches_back_to_the_attempt_that_failed() {
-        let (_root, state) = restarted_scheduler();
-        assert_eq!(log(&state, "kube-scheduler", 2).unwrap(), ["unknown flag: --x", "starting again"]);
-        assert!(log(&state, "kube-apiserver", 2).unwrap().is_empty());
-        assert_eq!(tail(&state.path(&format!("{POD}/9.log")), 25).unwrap(), "t stderr F flag: --x\n");
-    }
-
-    #[test]
     fn a_container_runs_while_its_own_process_does() {
         let (_root, state) = restarted_scheduler();
         let link = state.path(CONTAINER_LOGS).join("kube-scheduler-n1_kube-system_kube-scheduler-c0ffee.log");
         std::os::unix::fs::symlink(state.path(POD).join("10.log"), link).unwrap();
-        let wanted = Health { running: true, instance: Some("5eed/10".into()), restarts: 10, log_bytes: 26 };
+        let wanted = Health { running: true, instance: Some("5eed/10".into()), restarts: 10 };
         assert_eq!(health(&state, "kube-scheduler"), wanted);
         fs::write(state.path("/proc/42/cgroup"), "0::/user.slice\n").unwrap();
         assert_eq!(health(&state, "kube-scheduler"), Health { running: false, ..wanted });

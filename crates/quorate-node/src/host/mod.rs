@@ -8,6 +8,7 @@ mod images;
 mod kernel;
 mod kube;
 pub(crate) mod lock;
+mod logs;
 mod policy;
 mod reset;
 mod services;
@@ -17,12 +18,10 @@ pub(crate) mod upload;
 use std::sync::Arc;
 
 use anyhow::Result;
-use quorate_core::rpc::host::{CheckHealth, Component, ReadLogs};
+use quorate_core::rpc::host::{CheckHealth, Component};
 
 use crate::router::Router;
 use crate::state::HostState;
-
-const MAX_LOG_LINES: usize = 100_000;
 
 pub fn routes(router: &mut Router) {
     router.add(facts::gather);
@@ -47,15 +46,7 @@ pub fn routes(router: &mut Router) {
             Component::Container(name) => blocking(&state, move |state| Ok(containers::health(state, &name))).await,
         }
     });
-    router.add(|state, ReadLogs { component, lines }| async move {
-        let lines = lines.min(MAX_LOG_LINES);
-        let log = match component {
-            Component::Service(service) => systemd::journal(service, lines).await?,
-            Component::Container(name) => blocking(&state, move |state| containers::log(state, &name, lines)).await?,
-        };
-        // A log may hold anyone's text, which must not steer the operator's terminal.
-        Ok(log.iter().map(|line| line.replace(|letter: char| letter.is_control() && letter != '\t', "")).collect())
-    });
+    logs::routes(router);
     kube::routes(router);
 }
 

@@ -22,7 +22,7 @@ const SHOWN_LINES: usize = 10;
 pub async fn run(state: Arc<HostState>, RunService { service }: RunService) -> Result<()> {
     let stale = blocking(&state, move |state| own(state, service)).await?;
     if let Err(error) = start(&state, service, stale).await {
-        let log = systemd::journal(service, SHOWN_LINES).await.unwrap_or_default();
+        let log = super::logs::last(state, service.into(), SHOWN_LINES).await.unwrap_or_default();
         return Err(anyhow!("{service} did not start: {error:#}\n{}", log.join("\n")));
     }
     blocking(&state, move |state| state.update_record(|record| record.stale.retain(|other| *other != service))).await
@@ -104,5 +104,5 @@ pub async fn stop(state: Arc<HostState>, StopService { service }: StopService) -
 
 pub async fn health(service: Service) -> Result<Health> {
     let Unit { running, invocation, restarts, .. } = main_unit(service).await?;
-    Ok(Health { running, instance: Some(invocation).filter(|id| !id.is_empty()), restarts, log_bytes: 0 })
+    Ok(Health { running, instance: Some(invocation).filter(|id| !id.is_empty()), restarts })
 }

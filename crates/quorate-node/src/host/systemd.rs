@@ -1,4 +1,4 @@
-//! Units, through `systemctl` and `journalctl`.
+//! Units, through `systemctl`.
 
 use anyhow::{Result, ensure};
 use quorate_core::file::Service;
@@ -69,14 +69,6 @@ pub async fn stop_and_disable(service: Service) -> Result<()> {
         systemctl(&[verb], names).await?;
     }
     Ok(())
-}
-
-/// The last lines, with systemd's own about starts and exits.
-pub async fn journal(service: Service, lines: usize) -> Result<Vec<String>> {
-    let count = format!("--lines={lines}");
-    let mut arguments = vec!["--quiet", "--no-pager", "--output=cat", &count];
-    arguments.extend(service.units().iter().flat_map(|unit| ["--unit", unit]));
-    Ok(command::run("journalctl", &arguments).await?.lines().map(str::to_owned).collect())
 }
 
 #[cfg(test)]

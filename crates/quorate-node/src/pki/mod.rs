@@ -3,6 +3,7 @@
 mod credential;
 mod issue;
 mod kubeconfig;
+mod listing;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,7 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(shared::read_keys);
     router.add_blocking(shared::write_keys);
     router.add_blocking(inspect);
+    router.add_blocking(listing::list);
     router.add_blocking(credential::make_key);
     router.add_blocking(sign);
     router.add_blocking(credential::install);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use quorate_core::cluster::Cluster;
 use quorate_core::finding::Finding;
 use quorate_core::names::NodeName;
+pub use quorate_core::names::counted;
 use quorate_core::plan::{Plan, Step};
 
 pub fn findings(findings: &[Finding]) -> String {
@@ -77,8 +78,4 @@ pub fn summary(plan: &Plan) -> String {
         text += "The rest is planned once etcd runs.\n";
     }
     plan.disruptions().into_iter().fold(text, |text, disruption| format!("{text}Disruption: {disruption}\n"))
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,9 +1,9 @@
 //! Says why a learner makes no progress, with the log lines that show it.
 
 use quorate_core::etcd::MemberId;
+use quorate_core::log;
 use quorate_core::membership::Join;
 use quorate_core::names::NodeName;
-use serde_json::Value;
 
 const CERTIFICATE: &[&str] =
     &["x509: ", "tls: bad certificate", "tls: unknown certificate", "does not match any of DNS"];
@@ -17,7 +17,6 @@ const NETWORK: &[&str] = &[
 ];
 const FATAL: &[&str] = &["\"fatal\"", "\"panic\"", "panic: ", "Failed at step", "flag provided but not defined"];
 const QUOTES_PER_HOST: usize = 3;
-const LONGEST_QUOTE: usize = 300;
 
 pub struct Evidence<'a> {
     pub join: &'a Join,
@@ -138,19 +137,11 @@ fn mentions(line: &str, word: &str) -> bool {
 fn quote<'a>(host: &str, lines: impl Iterator<Item = &'a String>) -> Vec<String> {
     let mut quotes: Vec<String> = Vec::new();
     for line in lines {
-        let quoted = format!("{host}: {}", shorten(line));
+        let quoted = format!("{host}: {}", log::quote(line));
         quotes.retain(|earlier| *earlier != quoted);
         quotes.push(quoted);
     }
     quotes.split_off(quotes.len().saturating_sub(QUOTES_PER_HOST))
-}
-
-/// etcd logs JSON, of which the message and the error are the parts to read.
-fn shorten(line: &str) -> String {
-    let entry = line.find('{').and_then(|start| serde_json::from_str::<Value>(&line[start..]).ok());
-    let parts: Vec<&str> = ["msg", "error"].iter().filter_map(|key| entry.as_ref()?.get(key)?.as_str()).collect();
-    let text = if parts.is_empty() { line.to_owned() } else { parts.join(": ") };
-    text.chars().map(|letter| if letter.is_control() { ' ' } else { letter }).take(LONGEST_QUOTE).collect()
 }
 
 #[cfg(test)]

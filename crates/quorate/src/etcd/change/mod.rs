@@ -15,7 +15,7 @@ use quorate_core::names::NodeName;
 use quorate_core::rpc::etcd::{ChangeMembers, ClearEtcd, Defragment, EtcdError, Start, StartEtcd};
 use tokio_util::sync::CancellationToken;
 
-use self::watch::{Patience, Watch};
+use self::watch::{Allowance, Watch};
 use crate::fleet::Fleet;
 use crate::progress::Progress;
 use crate::ssh::CallError;
@@ -52,7 +52,7 @@ pub async fn run(
 
 async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: &CancellationToken) -> Result<()> {
     let limit = if matches!(change, Change::ConfirmVoter(_)) { PATIENCE_WITH_NEW_VOTER } else { PATIENCE };
-    let mut patience = Patience::new(limit);
+    let mut patience = Allowance::new(limit);
     let mut refusals = 0;
     loop {
         ensure!(!cancel.is_cancelled(), INTERRUPTED);

@@ -9,7 +9,7 @@ use quorate_core::membership::{Change, Join, Removal, Undo, undo};
 use quorate_core::names::NodeName;
 use tokio_util::sync::CancellationToken;
 
-use super::watch::{Patience, Watch};
+use super::watch::{Allowance, Watch};
 use super::{INTERRUPTED, drive};
 use crate::etcd::recover::drop_dead_second_voter;
 use crate::progress::{Progress, Verb};
@@ -52,7 +52,7 @@ pub async fn after(
 }
 
 async fn settled_look(watch: &mut Watch, progress: &Progress) -> EtcdView {
-    let mut patience = Patience::new(ELECTION);
+    let mut patience = Allowance::new(ELECTION);
     loop {
         let view = watch.look().await;
         if view.has_quorum() || patience.spent().is_some() {

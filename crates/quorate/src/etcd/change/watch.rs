@@ -23,13 +23,13 @@ const RECONNECT_PAUSE: Duration = Duration::from_secs(2);
 const FEWEST_LOOKS: u32 = 4;
 
 /// Runs out once both enough time and enough looks have passed.
-pub struct Patience {
+pub struct Allowance {
     limit: Duration,
     since: Instant,
     looks: u32,
 }
 
-impl Patience {
+impl Allowance {
     pub fn new(limit: Duration) -> Self {
         Self { limit, since: Instant::now(), looks: 0 }
     }

@@ -1,0 +1,114 @@
+//! The components' logs, wherever they are, with no secret and nothing that could steer a terminal.
+
+mod journal;
+mod pods;
+mod secrets;
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use futures::future::join_all;
+use quorate_core::file::Service;
+use quorate_core::log::Line;
+use quorate_core::redact::Redactor;
+use quorate_core::rpc::diagnosis::{ComponentState, FollowLog, ListComponents, LogPart, LogStart, ReadConfiguration};
+use quorate_core::rpc::host::{Component, ReadLogs};
+
+use super::{blocking, systemd};
+use crate::router::Router;
+use crate::state::HostState;
+
+const MAX_LINES: usize = 100_000;
+/// These report faults that do not stop them.
+const ALWAYS_READ: [&str; 3] = ["etcd", "kubelet", "kube-vip"];
+/// systemd makes a link here as it starts a unit.
+const INVOCATIONS: &str = "/run/systemd/units/invocation:";
+
+pub fn routes(router: &mut Router) {
+    router.add(follow);
+    router.add(components);
+    router.add(|state, ReadLogs { component, lines }| last(state, component, lines));
+    router.add_blocking(|state, _: ReadConfiguration| Ok(secrets::read(state).1));
+}
+
+pub async fn last(state: Arc<HostState>, component: Component, lines: usize) -> Result<Vec<String>> {
+    let part = follow(state, FollowLog { component, from: LogStart::Last(lines) }).await?;
+    Ok(part.lines.into_iter().map(|line| line.text).collect())
+}
+
+async fn follow(state: Arc<HostState>, FollowLog { component, mut from }: FollowLog) -> Result<LogPart> {
+    if let LogStart::Last(lines) = &mut from {
+        *lines = MAX_LINES.min(*lines);
+    }
+    let mut part = match locate(&state, component).await {
+        Component::Service(service) => journal::read(service, from).await?,
+        Component::Container(name) => blocking(&state, move |state| pods::read(state, &name, &from)).await?,
+    };
+    if part.lines.is_empty() {
+        return Ok(part);
+    }
+    blocking(&state, move |state| {
+        clean(&secrets::read(state).0, &mut part.lines);
+        Ok(part)
+    })
+    .await
+}
+
+/// etcd is a service on some hosts, and a static pod on others.
+async fn locate(state: &HostState, component: Component) -> Component {
+    let name = Service::Etcd.name();
+    if component != Component::Service(Service::Etcd) || !pods::has_log(state, name) {
+        return component;
+    }
+    let is_service = systemd::show(Service::Etcd.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.active));
+    if is_service { component } else { Component::Container(name.to_owned()) }
+}
+
+fn clean(redactor: &Redactor, lines: &mut [Line]) {
+    lines.iter_mut().for_each(|line| line.text.retain(|letter| !letter.is_control() || letter == '\t'));
+    redactor.hide_in_log(lines.iter_mut().map(|line| &mut line.text));
+}
+
+fn seconds_since(moment: SystemTime) -> u64 {
+    moment.elapsed().unwrap_or_default().as_secs()
+}
+
+fn is_worth_reading(component: &ComponentState) -> bool {
+    !component.running || component.restarts > 0 || ALWAYS_READ.contains(&component.name.as_str())
+}
+
+async fn components(state: Arc<HostState>, ListComponents { lines }: ListComponents) -> Result<Vec<ComponentState>> {
+    let lines = lines.min(MAX_LINES);
+    let containers = blocking(&state, move |state| Ok(pods::components(state, lines)));
+    let (mut all, containers) = tokio::try_join!(services(&state, lines), containers)?;
+    all.extend(containers);
+    blocking(&state, move |state| {
+        let (redactor, _) = secrets::read(state);
+        all.iter_mut().for_each(|component| clean(&redactor, &mut component.log));
+        Ok(all)
+    })
+    .await
+}
+
+async fn services(state: &HostState, lines: usize) -> Result<Vec<ComponentState>> {
+    let names: Vec<&str> = Service::ALL.iter().filter_map(|service| service.units().last().copied()).collect();
+    let units = Service::ALL.into_iter().zip(systemd::show(&names).await?);
+    let looks = units.filter(|(_, unit)| !unit.path.is_empty()).map(|(service, unit)| async move {
+        let started = state.path(&format!("{INVOCATIONS}{}", unit.name)).symlink_metadata();
+        let mut component = ComponentState {
+            name: service.name().to_owned(),
+            active: unit.active,
+            running: unit.running,
+            restarts: unit.restarts,
+            age: started.and_then(|link| link.modified()).ok().map(seconds_since),
+            ..ComponentState::default()
+        };
+        if lines > 0 && is_worth_reading(&component) {
+            let part = journal::read(service, LogStart::Last(lines)).await;
+            component.log = part.map(|part| part.lines).unwrap_or_default();
+        }
+        component
+    });
+    Ok(join_all(looks).await)
+}
