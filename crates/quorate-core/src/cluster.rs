@@ -14,7 +14,9 @@ use crate::names::{Arch, NodeName, Role};
 use crate::node::Declared;
 use crate::registry::Images;
 use crate::registry::proxy::Proxy;
+use crate::security::{Audit, Oidc, Security};
 use crate::spec::{HostPolicy, KubeProxy, Plugin, Taint};
+use crate::tuning::Supplied;
 use crate::version::Version;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,6 +53,13 @@ pub struct Settings {
     pub endpoint: Option<Endpoint>,
     /// Further names and addresses in the API servers' certificates.
     pub extra_names: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Security::is_default")]
+    pub security: Security,
+    /// Read it through [`Self::etcd_data_dir()`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub etcd_data_dir: Option<String>,
+    #[serde(skip)]
+    pub supplied: Supplied,
     pub tuning: Tuning,
 }
 
@@ -89,6 +98,18 @@ pub struct Tuning {
     pub scheduler: Overrides,
     pub etcd: Overrides,
     pub kubelet: serde_json::Map<String, serde_json::Value>,
+    /// The flags that etcd's quota and timeouts stand for.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub etcd_limits: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "serde_json::Map::is_empty")]
+    pub kube_proxy: serde_json::Map<String, serde_json::Value>,
+    /// `None` leaves them to whoever edits the Corefile.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_upstreams: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub audit: Option<Audit>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub oidc: Option<Oidc>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,6 +117,9 @@ pub struct Overrides {
     /// Flags without their dashes.
     pub args: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
+    /// The paths of its files. Their text is in [`Supplied`].
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub files: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -108,6 +132,8 @@ pub struct Host {
     pub platform: Platform,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
+    /// Laid over the cluster's kubelet settings.
+    pub kubelet: serde_json::Map<String, serde_json::Value>,
 }
 
 impl Host {
@@ -116,7 +142,7 @@ impl Host {
     }
 
     pub fn declared(&self) -> Declared {
-        Declared { labels: self.labels.clone(), taints: self.taints.clone() }
+        Declared { labels: self.labels.clone(), taints: self.taints.clone(), kubelet: self.kubelet.clone() }
     }
 
     /// Whether it runs a kubelet. A host with only the etcd role does not.

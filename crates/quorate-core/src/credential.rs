@@ -56,6 +56,14 @@ pub struct Credential {
     pub storage: Storage,
 }
 
+impl Credential {
+    /// Whether the kubelet must restart to see a new one.
+    pub fn is_kubelets(&self) -> bool {
+        self.storage == Storage::Kubelet
+            || matches!(&self.storage, Storage::Pair { stem } if stem == crate::layout::KUBELET_SERVER)
+    }
+}
+
 /// A credential found on a host whose key matches and whose signature is the host's CA's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Issued {

@@ -4,12 +4,34 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A rendered file. It never holds a secret, so it can be shown in a diff.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+use crate::secret::Secret;
+
+/// A rendered file. Unless it is private, it can be shown in a diff.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct File {
     pub path: String,
     pub mode: u32,
     pub text: String,
+}
+
+impl File {
+    /// The mode that marks a file whose text may be secret.
+    const PRIVATE: u32 = 0o400;
+
+    pub fn private(path: &str, text: &Secret) -> Self {
+        Self { path: path.to_owned(), mode: Self::PRIVATE, text: text.expose().to_owned() }
+    }
+
+    pub fn is_private(&self) -> bool {
+        self.mode == Self::PRIVATE
+    }
+}
+
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = if self.is_private() { "<secret>" } else { &self.text };
+        f.debug_struct("File").field("path", &self.path).field("mode", &self.mode).field("text", &text).finish()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -17,6 +17,11 @@ pub const ADMIN_CONFIG: &str = "/etc/kubernetes/admin.conf";
 pub const KUBELET_DIR: &str = "/var/lib/kubelet";
 /// A link to the kubelet's present client certificate and key.
 pub const KUBELET_CLIENT: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+/// With `.crt` and `.key`.
+pub const KUBELET_SERVER: &str = "/var/lib/kubelet/pki/kubelet-server";
+pub const AUDIT_POLICY: &str = "/etc/quorate/audit-policy.yaml";
+pub const AUDIT_DIR: &str = "/var/log/kubernetes/audit";
+pub const OIDC_CA: &str = "/etc/quorate/oidc-ca.crt";
 pub const ETCD_DATA_DIR: &str = "/var/lib/etcd";
 /// Copies of etcd's data, and data that was moved aside, each in a folder named after the time.
 pub const ETCD_KEPT_DIR: &str = "/var/lib/quorate/etcd-kept";
@@ -25,6 +30,8 @@ pub const ETCD_ENV: &str = "/etc/quorate/etcd.env";
 /// `ETCD_INITIAL_CLUSTER*`, written when a member starts. It is not rendered, so a new member restarts no other.
 pub const ETCD_MEMBERSHIP_ENV: &str = "/etc/quorate/etcd-membership.env";
 pub const DAEMON_CONFIG: &str = "/etc/quorate/daemon.json";
+/// The API servers that the daemon's balancer takes to be ready, as a JSON list.
+pub const BALANCED_SERVERS: &str = "/var/lib/quorate/balanced-servers.json";
 /// With `.crt` and `.key`.
 pub const DAEMON_CLIENT: &str = "/etc/quorate/daemon-client";
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -39,3 +46,12 @@ pub const KUBELET_PORT: u16 = 10250;
 /// The keys that all control planes share, relative to [`PKI_DIR`].
 pub const SHARED_KEYS: [&str; 8] =
     ["ca.crt", "ca.key", "front-proxy-ca.crt", "front-proxy-ca.key", "etcd/ca.crt", "etcd/ca.key", "sa.key", "sa.pub"];
+/// One more shared key, in a cluster that encrypts Secrets or has done so: the API servers' whole configuration.
+pub const ENCRYPTION_KEY: &str = "quorate-encryption.yaml";
+/// That key in a configuration that only reads with it. It is there while encryption is being turned on or off.
+pub const ENCRYPTION_CHANGE: &str = "/etc/kubernetes/pki/quorate-encryption-change.yaml";
+
+/// Every shared key that a cluster may have.
+pub fn shared_key_names() -> impl Iterator<Item = &'static str> {
+    SHARED_KEYS.into_iter().chain([ENCRYPTION_KEY])
+}

@@ -34,9 +34,11 @@ pub mod render;
 pub mod resolve;
 pub mod rpc;
 pub mod secret;
+pub mod security;
 pub mod settings;
 pub mod spec;
 #[doc(hidden)]
 pub mod testing;
+pub mod tuning;
 pub mod version;
 pub mod waiver;

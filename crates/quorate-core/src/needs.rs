@@ -6,7 +6,7 @@ use crate::check::foreign::CLUSTER_FOLDERS;
 use crate::cluster::{Cluster, Host};
 use crate::credential::Credential;
 use crate::file::{File, Service, StaticPod};
-use crate::layout::{CNI_CONFIG_DIR, KUBERNETES_DIR};
+use crate::layout::{CNI_CONFIG_DIR, ENCRYPTION_CHANGE, KUBERNETES_DIR};
 use crate::names::Role;
 use crate::program::Program;
 use crate::rpc::host::{Inspect, PrepareKernel};
@@ -23,6 +23,8 @@ pub struct Needs {
     /// Apart from the daemon's units, since the daemon takes it up without a restart.
     pub daemon_config: Option<File>,
     pub manifests: BTreeMap<StaticPod, File>,
+    /// What those pods read beside their certificates.
+    pub pod_files: BTreeMap<StaticPod, Vec<File>>,
     pub credentials: Vec<Credential>,
     pub trees: BTreeSet<String>,
 }
@@ -52,14 +54,15 @@ impl Needs {
             registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
             daemon_config: host.is_node().then(|| daemon::config_file(cluster, host)),
+            pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(&cluster.settings, pod))).collect(),
             manifests,
             credentials: render::credentials(cluster, host),
-            trees: render::trees(host),
+            trees: render::trees(&cluster.settings, host),
         }
     }
 
     pub fn files(&self) -> impl Iterator<Item = &File> {
-        let services = self.services.values().flatten().chain(&self.registry_files);
+        let services = self.services.values().chain(self.pod_files.values()).flatten().chain(&self.registry_files);
         self.kernel_files.iter().chain(services).chain(&self.daemon_config).chain(self.manifests.values())
     }
 
@@ -68,7 +71,7 @@ impl Needs {
         let folders = self.trees.iter().cloned().chain(CLUSTER_FOLDERS.map(str::to_owned));
         Inspect {
             read: self.files().map(|file| file.path.clone()).collect(),
-            look_for: programs.chain(folders).collect(),
+            look_for: programs.chain(folders).chain([ENCRYPTION_CHANGE.to_owned()]).collect(),
             list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),
         }

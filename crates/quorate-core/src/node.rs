@@ -23,6 +23,9 @@ pub const NOT_BALANCED_LABEL: &str = "node.kubernetes.io/exclude-from-external-l
 pub struct Declared {
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
+    /// The host's own kubelet settings. The Node gets them only once its kubelet runs with them.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub kubelet: Map<String, Value>,
 }
 
 /// What a Node should carry.
@@ -151,7 +154,7 @@ mod tests {
     fn a_node_with_its_marks_needs_no_patch() {
         let labels = BTreeMap::from([("zone".to_owned(), "a".to_owned())]);
         let taints = vec![Taint { key: "gpu".into(), value: None, effect: TaintEffect::NoSchedule }];
-        let declared = Declared { labels: labels.clone(), taints: taints.clone() };
+        let declared = Declared { labels: labels.clone(), taints: taints.clone(), ..Declared::default() };
         assert_eq!(marked_node().patch_for(&Marks { labels, taints, declared, ..Marks::default() }), None);
     }
 

@@ -15,9 +15,19 @@ const HARMLESS_ENDS: [&str; 8] =
 
 /// Hides the value of every variable, and of each flag whose name suggests a secret, and the password in any URL.
 pub fn hide_secrets(file: &File) -> String {
+    if file.is_private() {
+        return format!("{HIDDEN}\n");
+    }
     let holds_variables = file.path == ETCD_ENV;
+    let mut in_quotes = false;
     let mut follows_name = false;
     let hide_line = |line: &str| {
+        // A variable's value may go on over several lines.
+        let continues = in_quotes;
+        in_quotes ^= holds_variables && line.replace("\\\\", "").replace("\\\"", "").matches('"').count() % 2 == 1;
+        if continues {
+            return String::new();
+        }
         let entry = line.trim_start_matches([' ', '-']);
         // A pod's variable has its name on one line and its value on the next.
         if std::mem::replace(&mut follows_name, entry.starts_with("name:")) && entry.starts_with("value:") {
@@ -62,6 +72,7 @@ mod tests {
             ("pod.yaml", "    - name: HTTPS_PROXY\n      value: me:hunter2@proxy:3128"),
             ("etcd.service", "  --discovery-proxy=http://me:hunter2@proxy:3128/ \\"),
             (ETCD_ENV, "ANYTHING=\"hunter2\""),
+            (ETCD_ENV, "A=\"say \\\"\nhunter2=\\\\\"\nB=\"\nhunter2\""),
         ] {
             let shown = shown(path, text);
             assert!(!shown.contains("hunter2") && shown.contains(HIDDEN), "{shown}");

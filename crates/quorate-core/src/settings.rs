@@ -1,16 +1,18 @@
 //! From what was written to the cluster's settings: a written field wins, an omitted one keeps what runs, and
 //! defaults apply only at creation.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::cluster::{Endpoint, Overrides, Settings, Tuning, Versions};
+use crate::cluster::{Endpoint, Settings, Tuning, Versions};
 use crate::layout::API_PORT;
 use crate::registry::Images;
 use crate::registry::proxy::Proxy;
-use crate::spec::{Component, EndpointSpec, KubeProxy, Plugin, Spec};
+use crate::security::Security;
+use crate::spec::{EndpointSpec, KubeProxy, Plugin, Spec};
+use crate::tuning::Supplied;
 use crate::version::Version;
 use crate::{families, releases};
 
@@ -23,6 +25,7 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
     let base = running.cloned().unwrap_or_else(|| defaults(spec.kubernetes.version));
     let network = &spec.network;
     let first_prefix = network.pods.filter(|_| running.is_none()).map(families::default_node_prefix);
+    let tuning = crate::tuning::resolve(spec, base.tuning);
     let extra_names = spec.endpoint.as_ref().and_then(|endpoint| endpoint.extra_names.as_ref());
     Settings {
         versions: Versions {
@@ -46,13 +49,10 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
         dns_domain: spec.dns.domain.as_deref().map_or(base.dns_domain, canonical_name),
         endpoint: endpoint(spec.endpoint.as_ref(), base.endpoint),
         extra_names: extra_names.map_or(base.extra_names, |names| names.iter().map(|n| canonical_name(n)).collect()),
-        tuning: Tuning {
-            api_server: component(&spec.api_server, base.tuning.api_server),
-            controller_manager: component(&spec.controller_manager, base.tuning.controller_manager),
-            scheduler: component(&spec.scheduler, base.tuning.scheduler),
-            etcd: overrides(&spec.etcd.args, &spec.etcd.env, base.tuning.etcd),
-            kubelet: spec.kubelet.config.clone().unwrap_or(base.tuning.kubelet),
-        },
+        security: Security::resolve(&spec.security, base.security, &tuning.api_server),
+        etcd_data_dir: crate::tuning::etcd_data_dir(&spec.etcd, base.etcd_data_dir),
+        supplied: Supplied::written(spec),
+        tuning,
     }
 }
 
@@ -79,6 +79,9 @@ fn defaults(kubernetes: Option<Version>) -> Settings {
         dns_domain: "cluster.local".to_owned(),
         endpoint: None,
         extra_names: BTreeSet::new(),
+        security: Security::AT_CREATION,
+        etcd_data_dir: None,
+        supplied: Supplied::default(),
         tuning: Tuning::default(),
     }
 }
@@ -90,16 +93,6 @@ fn endpoint(written: Option<&EndpointSpec>, running: Option<Endpoint>) -> Option
         .or(running.map(|endpoint| endpoint.host))
         .or(written.virtual_ip.as_ref().map(|virtual_ip| virtual_ip.address.to_string()))?;
     Some(Endpoint { host, port })
-}
-
-fn component(written: &Component, running: Overrides) -> Overrides {
-    overrides(&written.args, &written.env, running)
-}
-
-type Written = Option<BTreeMap<String, String>>;
-
-fn overrides(args: &Written, env: &Written, running: Overrides) -> Overrides {
-    Overrides { args: args.clone().unwrap_or(running.args), env: env.clone().unwrap_or(running.env) }
 }
 
 #[cfg(test)]

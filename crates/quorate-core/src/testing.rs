@@ -37,6 +37,7 @@ pub fn host(number: u8, roles: &[Role]) -> Host {
         platform: machine(),
         labels: BTreeMap::new(),
         taints: Vec::new(),
+        kubelet: Default::default(),
     }
 }
 
@@ -63,6 +64,9 @@ pub fn settings() -> Settings {
         dns_domain: "cluster.local".into(),
         endpoint: Some(Endpoint { host: "api.example.org".into(), port: 6443 }),
         extra_names: BTreeSet::new(),
+        security: Default::default(),
+        etcd_data_dir: None,
+        supplied: Default::default(),
         tuning: Tuning::default(),
     }
 }

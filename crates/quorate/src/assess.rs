@@ -16,7 +16,7 @@ use quorate_core::{check, program::ImageArchives};
 use crate::artifacts::{self, Store};
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
-use crate::{host_policy, observe, registries};
+use crate::{host_policy, observe, registries, supplied};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -34,6 +34,12 @@ pub struct Assessment {
     pub survey: Survey,
     pub store: Store,
     pub plan: Plan,
+    /// With the files that it names read into it.
+    pub spec: Spec,
+    pub contents: Contents,
+    pub limit: Option<BTreeSet<NodeName>>,
+    /// The operator has seen this very plan, in a file.
+    pub reviewed: bool,
 }
 
 /// Connects, locks if things are to change, and takes the first look. Ends the command unless the hosts are the
@@ -55,8 +61,21 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
 }
 
 pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Assessment, Stop> {
+    assess_within(loaded, fleet, purpose, None, report).await
+}
+
+/// With a `limit`, every host is still locked, looked at and judged, and only the steps are narrowed.
+pub async fn assess_within(
+    loaded: &Loaded,
+    fleet: &Fleet,
+    purpose: Purpose,
+    limit: Option<BTreeSet<NodeName>>,
+    report: &mut Report,
+) -> Result<Assessment, Stop> {
     let Loaded { spec, origins } = loaded;
     report.add(check::offline::spec_findings(loaded));
+    let (spec, unreadable) = &supplied::read_into(spec, origins);
+    report.add(unreadable.iter().cloned());
     report.gate()?;
     let survey = look(loaded, fleet, purpose, report).await?;
     let spec = &with_versions_at_hand(spec, &survey);
@@ -64,13 +83,15 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
     report.add(findings);
     report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
     report.add(registries::complete(&mut cluster.settings, loaded, fleet, &survey).await);
+    report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(check::changes::findings(&cluster, origins, &survey));
     let can_render = report.gate();
     report.add(check::identity::unlisted(spec, &survey));
     report.add(check::hosts::findings(&cluster, origins, &survey));
     can_render?;
 
-    let in_scope = |host: &&Host| purpose == Purpose::Check || is_joining(host, &survey);
+    let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
+    let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &survey);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
     let closed = host_policy::closed(fleet, &cluster, &survey).await;
     let ((contents, unread), probed) = tokio::join!(
@@ -99,6 +120,10 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
     let inputs =
         Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &archives, fresh_id: &fresh_id };
     let plan = plan::converge(&inputs);
+    let plan = match &limit {
+        Some(hosts) => plan::limit::narrow(plan, &cluster, &survey, hosts),
+        None => plan,
+    };
     report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
     for finding in plan.findings.iter().cloned() {
         // The planner gives no steps after an error, so waiving one would pass for "nothing to do".
@@ -111,7 +136,7 @@ pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &m
     report.add(check::offline::even_voters(spec, plan.final_quorum(&survey).voters));
     report.add(store.check(&plan.programs()));
     report.gate()?;
-    Ok(Assessment { cluster, reasons, survey, store, plan })
+    Ok(Assessment { cluster, reasons, survey, store, plan, spec: spec.clone(), contents, limit, reviewed: false })
 }
 
 /// For a new cluster, an omitted version is the one that the artifacts directory holds.

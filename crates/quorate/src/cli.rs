@@ -1,10 +1,15 @@
 //! The command line. Scripts depend on these names.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use quorate_core::names::NodeName;
+use quorate_core::plan::limit;
+use quorate_core::spec::Spec;
 use quorate_core::waiver::Waiver;
+
+use crate::outcome::Stop;
 
 const EXIT_STATUSES: &str = "\
 Exit status:
@@ -75,6 +80,8 @@ pub enum Command {
         /// Read files alone, and contact no host
         #[arg(long)]
         offline: bool,
+        #[command(flatten)]
+        limit: Limit,
     },
     /// Say what a finding's code means, or list the codes
     Explain { code: Option<String> },
@@ -83,9 +90,20 @@ pub enum Command {
         /// Exit with 4 if there are steps
         #[arg(long)]
         exit_code: bool,
+        /// Save the plan for `apply --plan`
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+        #[command(flatten)]
+        limit: Limit,
     },
     /// Make the hosts what the file says
-    Apply,
+    Apply {
+        /// Make the changes of a saved plan without asking, unless something has moved since
+        #[arg(long, value_name = "FILE", conflicts_with = "limit")]
+        plan: Option<PathBuf>,
+        #[command(flatten)]
+        limit: Limit,
+    },
     /// Show the hosts, etcd's members and how many failures the cluster survives
     Status,
     /// Print a kubeconfig for the cluster's administrator
@@ -111,6 +129,20 @@ pub enum Command {
     Helper,
     #[command(hide = true)]
     Daemon,
+}
+
+#[derive(Args)]
+pub struct Limit {
+    /// Change only these hosts, groups or roles. All hosts are still checked
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    pub limit: Vec<String>,
+}
+
+impl Limit {
+    pub fn hosts(&self, spec: &Spec) -> Result<Option<BTreeSet<NodeName>>, Stop> {
+        let hosts = (!self.limit.is_empty()).then(|| limit::select(spec, &self.limit)).transpose();
+        hosts.map_err(|fault| Stop::Input(format!("in --limit, {fault}")))
+    }
 }
 
 #[derive(Args)]

@@ -21,3 +21,4 @@ mod registries;
 pub mod source;
 pub mod spec_file;
 pub mod ssh;
+pub mod supplied;

@@ -59,6 +59,11 @@ fn anchor_paths(mut loaded: Loaded, name: &str, path: &Path) -> Result<Loaded, S
             *value = absolute(value, folder, std::env::home_dir().as_deref());
         }
     }
+    spec.visit_settings_paths(|field, value| {
+        if origins.0.get(field).is_some_and(|origin| origin.file == name) {
+            *value = absolute(value, folder, std::env::home_dir().as_deref());
+        }
+    });
     Ok(loaded)
 }
 

@@ -46,6 +46,7 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
     keep("network.secondary", &secondary(running), &secondary(wanted), "a Node's ranges never change");
     keep("network.plugin", &lower(&running.plugin), &lower(&wanted.plugin), "running pods are attached by it");
     keep("network.kubeProxy", &lower(&running.kube_proxy), &lower(&wanted.kube_proxy), "its rules would stay behind");
+    keep("etcd.dataDir", &running.etcd_data_dir(), &wanted.etcd_data_dir(), "the members have their data there");
     keep("dns.domain", &running.dns_domain, &wanted.dns_domain, "pods and service account tokens name it");
     findings
 }

@@ -11,7 +11,7 @@ use crate::rpc::host::Inspection;
 use crate::spec::Plugin;
 
 /// Left-over data in these would override the new cluster's.
-const DATA_FOLDERS: [&str; 3] = [ETCD_DATA_DIR, KUBELET_DIR, "/var/lib/containerd"];
+const DATA_FOLDERS: [&str; 2] = [KUBELET_DIR, "/var/lib/containerd"];
 /// Where kubeadm and kubespray keep what makes a host part of a cluster.
 pub const CLUSTER_FOLDERS: [&str; 3] = [PKI_DIR, MANIFEST_DIR, "/etc/kubernetes/ssl"];
 
@@ -40,8 +40,11 @@ fn may_be_theirs(program: Program) -> bool {
 fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<String> {
     let owned = facts.record.as_ref().map(|record| &record.owned);
     let owns_tree = |path: &str| owned.is_some_and(|owned| owned.trees.contains(path));
-    let mut folders: Vec<&str> =
-        DATA_FOLDERS.into_iter().filter(|path| needs.trees.contains(*path) && !owns_tree(path)).collect();
+    let mut folders: Vec<&str> = [cluster.settings.etcd_data_dir()]
+        .into_iter()
+        .chain(DATA_FOLDERS)
+        .filter(|path| needs.trees.contains(*path) && !owns_tree(path))
+        .collect();
     if owned.is_none() {
         folders.extend(CLUSTER_FOLDERS);
     }

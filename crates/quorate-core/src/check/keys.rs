@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::finding::Finding;
-use crate::layout::{PKI_DIR, SHARED_KEYS};
+use crate::layout::{PKI_DIR, shared_key_names};
 use crate::names::{NodeName, list};
 use crate::observed::Contents;
 
@@ -23,5 +23,5 @@ pub fn findings(contents: &Contents) -> Vec<Finding> {
         let lines = groups.iter().map(|hosts| format!("one version on {}", list(hosts)));
         (groups.len() > 1).then(|| finding.on_all(groups.iter().flatten().copied()).details(lines))
     };
-    SHARED_KEYS.into_iter().filter_map(disagreement).collect()
+    shared_key_names().filter_map(disagreement).collect()
 }

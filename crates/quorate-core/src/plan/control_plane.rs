@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::etcd::Serving;
 use super::host::{self, Prepared, Rollout};
+use super::stages::Stages;
 use super::{Action, FileChange, Inputs, Plan, Site, StepId};
-use crate::credential::Storage;
 use crate::file::{File, Service, StaticPod};
 use crate::names::{NodeName, Role};
 
@@ -28,14 +28,29 @@ pub fn converge(
     let mut started = Started::default();
     let (control_planes, workers): (Vec<&Site>, Vec<&Site>) =
         sites.iter().filter(|site| site.host.is_node()).partition(|site| site.host.has(Role::ControlPlane));
-    let mut awaited = Vec::new();
-    let mut restarts = Vec::new();
+    let stages = Stages::set(plan, inputs, &control_planes);
+    let keys = stages.encryption.provide(plan, inputs, &control_planes, prepared);
+    let (mut awaited, mut restarts, mut first_round) = (Vec::new(), Vec::new(), Vec::new());
     for site in &control_planes {
         let (name, prepared) = (site.name(), &prepared[site.name()]);
         let mut needs: Vec<StepId> =
             prepared.for_kubelet.iter().copied().chain(etcd.own.get(name).copied().or(etcd.all)).collect();
-        let new: Vec<FileChange> =
-            site.changes(site.needs.manifests.values()).into_iter().filter(|file| !changes_the_pod(file)).collect();
+        needs.extend(keys.get(name));
+        let (mut new, mut owed) = (Vec::new(), BTreeMap::new());
+        for (&pod, manifest) in &site.needs.manifests {
+            let manifest = if pod == StaticPod::ApiServer { stages.first(site) } else { manifest.clone() };
+            // What the pod reads is in place before the manifest that names it.
+            let mut files = site.changes(site.needs.pod_files.get(&pod).into_iter().flatten());
+            let (changed, reworded): (Vec<_>, Vec<_>) =
+                site.changes([&manifest]).into_iter().partition(changes_the_pod);
+            files.extend(changed);
+            if !site.contents.inspection.files.contains_key(&manifest.path) {
+                new.extend(files);
+            } else if !files.is_empty() || owes_restart(site, pod, prepared) {
+                owed.insert(pod, files);
+            }
+            new.extend(reworded);
+        }
         // Manifests go in first: a kubelet that finds no folder looks again only after 20 s.
         if !new.is_empty() {
             needs.push(plan.add(
@@ -47,19 +62,14 @@ pub fn converge(
         let kubelet = run_kubelet(plan, site, prepared, needs.clone(), rollout);
         started.kubelets.extend(kubelet.map(|id| (name.clone(), id)));
         needs.extend(kubelet);
-        for (&pod, manifest) in &site.needs.manifests {
-            let files: Vec<FileChange> = site.changes([manifest]).into_iter().filter(changes_the_pod).collect();
-            let planned = restarts.len();
-            if !files.is_empty() {
+        for &pod in site.needs.manifests.keys() {
+            if let Some(files) = owed.remove(&pod) {
                 restarts.push((*site, pod, files, needs.clone()));
-            }
-            if site.contents.inspection.files.contains_key(&manifest.path) && has_old_kubeconfig(site, pod, prepared) {
-                restarts.push((*site, pod, Vec::new(), needs.clone()));
-            }
-            if restarts.len() == planned && !inputs.survey.is_ready(name, pod) {
+            } else if !inputs.survey.is_ready(name, pod) {
                 awaited.push((pod, plan.add(Some(name), Action::AwaitPod(pod), needs.clone())));
             }
         }
+        first_round.extend(needs);
     }
 
     // A broken pod goes first: mending it costs nothing, and the healthy ones wait for it.
@@ -70,9 +80,11 @@ pub fn converge(
         plan.steps[id].after.extend(awaited.iter().map(|(_, id)| *id));
         previous = Some(id);
     }
-    if inputs.survey.nodes.is_none()
-        || plan.steps.iter().any(|step| step.disruption.is_some() && step.action.restarts().is_some())
-    {
+    let is_interrupted = |plan: &Plan| {
+        inputs.survey.nodes.is_none()
+            || plan.steps.iter().any(|step| step.disruption.is_some() && step.action.restarts().is_some())
+    };
+    if is_interrupted(plan) {
         let first = awaited.iter().find(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id);
         started.api = previous.or(first).or(etcd.all);
     }
@@ -82,6 +94,13 @@ pub fn converge(
         let prepared = &prepared[site.name()];
         let needs = prepared.for_kubelet.iter().copied().chain(started.api).collect();
         started.kubelets.extend(run_kubelet(plan, site, prepared, needs, rollout).map(|id| (site.name().clone(), id)));
+    }
+
+    first_round
+        .extend(awaited.iter().filter(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id).chain(previous));
+    let last = stages.finish(plan, inputs, sites, first_round, &started.kubelets);
+    if last.is_some() && is_interrupted(plan) {
+        started.api = last;
     }
     started
 }
@@ -113,12 +132,12 @@ fn run_kubelet(
     needs: Vec<StepId>,
     rollout: &mut Rollout,
 ) -> Option<StepId> {
-    let own = site.needs.credentials.iter().find(|credential| credential.storage == Storage::Kubelet);
-    let reissued = own.is_some_and(|credential| prepared.issued.contains(&credential.name));
+    let mut own = site.needs.credentials.iter().filter(|credential| credential.is_kubelets());
+    let reissued = own.any(|credential| prepared.issued.contains(&credential.name));
     host::run(plan, site, Service::Kubelet, reissued, needs, rollout)
 }
 
-fn has_old_kubeconfig(site: &Site, pod: StaticPod, prepared: &Prepared) -> bool {
+fn owes_restart(site: &Site, pod: StaticPod, prepared: &Prepared) -> bool {
     let is_marked = site.facts.record.as_ref().is_some_and(|record| record.stale_pods.contains(&pod));
     is_marked || pod.kubeconfig().is_some_and(|name| prepared.issued.contains(name))
 }

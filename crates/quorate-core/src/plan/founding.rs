@@ -28,7 +28,8 @@ pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> 
         Some(running) => {
             let unstarted = unstarted_founders(plan, inputs);
             let pending = inputs.survey.records().find(|(_, record)| record.pending_keys.is_some());
-            let holder = control_planes().find(|site| site.contents.keys.shared.len() == SHARED_KEYS.len());
+            let holder = control_planes()
+                .find(|site| SHARED_KEYS.iter().all(|key| site.contents.keys.shared.contains_key(*key)));
             let Some(signer) = pending.map(|(name, _)| name).or(holder.map(Site::name)) else {
                 let fix = "bring a control plane back, or restore /etc/kubernetes/pki on one; Quorate never makes a second CA";
                 plan.findings.push(Finding::error(

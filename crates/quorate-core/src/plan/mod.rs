@@ -1,18 +1,25 @@
 //! The planner: from the cluster that is wanted and what was observed, to a graph of steps.
 
 mod control_plane;
+mod encryption;
 mod etcd;
 mod founding;
 mod host;
+pub mod limit;
 mod objects;
 mod policy;
 mod remove;
+pub mod saved;
+mod setting_step;
+mod stages;
 mod step;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use encryption::Phase;
 pub use policy::PolicyAction;
 pub use remove::{remove, reset};
+pub use setting_step::SettingStep;
 pub use step::{Action, FileChange, Step, StepId};
 
 use crate::cluster::{Cluster, Host};
@@ -96,6 +103,7 @@ pub fn converge(inputs: &Inputs) -> Plan {
     }
     let started = control_plane::converge(&mut plan, inputs, &sites, &prepared, &etcd, &mut rollout);
     objects::converge(&mut plan, inputs, &sites, &started);
+    stages::conclude(&mut plan, inputs, &sites);
     founding::record_settings(&mut plan, inputs, &start, &sites);
     plan.checked()
 }

@@ -66,7 +66,7 @@ fn forget(plan: &mut Plan, inputs: &Inputs, removed: Option<StepId>) {
             plan.add(Some(site.name()), Action::Configure { what: "the daemon", files }, removed);
         }
         let manifest = site.needs.manifests.get(&StaticPod::ApiServer).filter(|_| !site.host.has(Role::Etcd));
-        if let Some(files) = existing(site.changes(manifest)) {
+        if let Some(files) = existing(site.changes(&manifest.map(|manifest| site.without_stages(manifest)))) {
             last = Some(control_plane::restart_pod(plan, inputs, site.name(), StaticPod::ApiServer, files, last));
         }
     }

@@ -7,6 +7,7 @@ use serde_json::json;
 use similar::TextDiff;
 
 use super::PolicyAction;
+use super::SettingStep;
 use crate::credential::Credential;
 use crate::etcd::Quorum;
 use crate::file::{File, Service, StaticPod};
@@ -45,6 +46,9 @@ pub struct FileChange {
 
 impl FileChange {
     pub fn diff(&self) -> String {
+        if self.after.is_private() {
+            return "(its text is not shown)\n".to_owned();
+        }
         let (before, after) = (self.before.as_ref().map(hide_secrets).unwrap_or_default(), hide_secrets(&self.after));
         TextDiff::from_lines(&before, &after).unified_diff().context_radius(2).missing_newline_hint(false).to_string()
     }
@@ -107,12 +111,13 @@ pub enum Action {
         members: BTreeSet<NodeName>,
     },
     Membership(Change),
-    /// With no file, the pod only has to read a renewed kubeconfig.
+    /// `files` has its manifest, if that changes, and files that it reads. With none, it has only to read them again.
     RestartPod {
         pod: StaticPod,
         files: Vec<FileChange>,
     },
     AwaitPod(StaticPod),
+    Setting(SettingStep),
     ApplyObjects {
         group: Group,
         paths: BTreeSet<String>,
@@ -151,6 +156,7 @@ impl Action {
             Self::Membership(change) => change.kind(),
             Self::RestartPod { .. } => "restart-pod",
             Self::AwaitPod(_) => "await-pod",
+            Self::Setting(step) => step.kind(),
             Self::ApplyObjects { .. } => "apply-objects",
             Self::AwaitNode { .. } => "await-node",
             Self::MarkNode(_) => "mark-node",
@@ -193,6 +199,7 @@ impl Action {
             }
             Self::RestartPod { pod, .. } => format!("Restart {pod}"),
             Self::AwaitPod(pod) => format!("Wait for {pod}"),
+            Self::Setting(step) => step.summary(),
             Self::ApplyObjects { group: Group::Access, .. } => "Apply access rules and ConfigMaps".to_owned(),
             Self::ApplyObjects { group: Group::KubeProxy, .. } => "Apply kube-proxy".to_owned(),
             Self::ApplyObjects { group: Group::Dns, .. } => "Apply CoreDNS".to_owned(),

@@ -6,7 +6,7 @@ use std::net::Ipv6Addr;
 use super::{api_service_address, loopback_url, pki_path};
 use crate::cluster::{Cluster, Host, Settings};
 use crate::credential::{Authority, Credential, Profile, Storage};
-use crate::layout::{API_PORT, DAEMON_CLIENT, KUBERNETES_DIR, SHARED_KEYS};
+use crate::layout::{API_PORT, DAEMON_CLIENT, KUBELET_SERVER, KUBERNETES_DIR, SHARED_KEYS};
 use crate::names::Role;
 use crate::version::Version;
 
@@ -37,8 +37,24 @@ pub fn credentials(cluster: &Cluster, host: &Host) -> Vec<Credential> {
             profile: client(&format!("quorate:daemon:{}", host.name), Some(DAEMON_GROUP)),
             storage: Storage::Pair { stem: DAEMON_CLIENT.into() },
         });
+        all.extend(cluster.settings.security.kubelet_certificates.then(|| kubelet_server(host)));
     }
     all
+}
+
+/// It names no loopback address, under which the cluster's own programs reach their API servers.
+fn kubelet_server(host: &Host) -> Credential {
+    let own = &host.addresses;
+    let profile = Profile {
+        common_name: format!("system:node:{}", host.name),
+        organization: Some(NODE_GROUP.into()),
+        server: true,
+        client: false,
+        dns_names: [host.name.to_string()].into(),
+        addresses: [own.address, own.advertise].into_iter().chain(own.secondary).collect(),
+    };
+    let storage = Storage::Pair { stem: KUBELET_SERVER.into() };
+    Credential { name: "kubelet-server".into(), authority: Authority::Cluster, profile, storage }
 }
 
 /// Which of [`SHARED_KEYS`] a host needs. Only control planes get private keys.

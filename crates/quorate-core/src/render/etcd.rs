@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
+use super::pod_files::users_files;
 use super::unit::{argument, assignment, lasting_service, limits};
 use super::{file, pki_path};
 use crate::cluster::{Host, Settings};
 use crate::file::File;
-use crate::layout::{
-    ETCD_CA, ETCD_CLIENT_PORT, ETCD_DATA_DIR, ETCD_ENV, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT,
-};
+use crate::installation::variable_for;
+use crate::layout::{ETCD_CA, ETCD_CLIENT_PORT, ETCD_ENV, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT};
 use crate::program::Program;
 use crate::version::Version;
 
@@ -18,7 +18,8 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     // variable, and that over Quorate's flag. The membership file alone sets the initial cluster.
     let user = &settings.tuning.etcd;
     let is_membership = |variable: &str| variable.starts_with("ETCD_INITIAL_CLUSTER");
-    let mut flags = own_flags(settings.versions.etcd, host);
+    let mut flags = own_flags(settings, host);
+    flags.extend(settings.tuning.etcd_limits.clone());
     flags.retain(|flag, _| !user.env.contains_key(&variable_for(flag)));
     flags.extend(user.args.clone());
     flags.retain(|flag, _| !is_membership(&variable_for(flag)));
@@ -35,14 +36,12 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     service += &format!("\n{}", limits(&host.platform));
     // Units stop in reverse order, and an API server needs its etcd to withdraw its own address.
     let order = "Wants=network-online.target\nAfter=network-online.target\nBefore=containerd.service kubelet.service\n";
-    vec![lasting_service("etcd.service", "etcd", order, &service), file(ETCD_ENV, 0o600, &variables)]
+    let own = [lasting_service("etcd.service", "etcd", order, &service), file(ETCD_ENV, 0o600, &variables)];
+    own.into_iter().chain(users_files(settings, user)).collect()
 }
 
-fn variable_for(flag: &str) -> String {
-    format!("ETCD_{}", flag.to_ascii_uppercase().replace('-', "_"))
-}
-
-fn own_flags(version: Version, host: &Host) -> BTreeMap<String, String> {
+fn own_flags(settings: &Settings, host: &Host) -> BTreeMap<String, String> {
+    let version = settings.versions.etcd;
     let mut addresses = host.addresses.local();
     addresses.insert(Ipv4Addr::LOCALHOST.into());
     let listen = |port| {
@@ -51,7 +50,7 @@ fn own_flags(version: Version, host: &Host) -> BTreeMap<String, String> {
     };
     let mut flags = vec![
         ("name", host.name.to_string()),
-        ("data-dir", ETCD_DATA_DIR.into()),
+        ("data-dir", settings.etcd_data_dir().into()),
         ("advertise-client-urls", host.addresses.etcd_client_url()),
         ("initial-advertise-peer-urls", host.addresses.peer_url().to_string()),
         ("listen-client-urls", listen(ETCD_CLIENT_PORT)),

@@ -8,7 +8,8 @@ use crate::cluster::{Host, Settings};
 use crate::families::joined;
 use crate::file::File;
 use crate::layout::{
-    BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, KUBELET_CLIENT, KUBELET_DIR, KUBERNETES_DIR, MANIFEST_DIR,
+    BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, KUBELET_CLIENT, KUBELET_DIR, KUBELET_SERVER, KUBERNETES_DIR,
+    MANIFEST_DIR,
 };
 use crate::program::Program;
 
@@ -96,12 +97,17 @@ fn host_config(settings: &Settings, host: &Host) -> Value {
         // In an unprivileged container, this lets it go on without the kernel's log and global sysctls.
         config["featureGates"] = json!({"KubeletInUserNamespace": true});
     }
+    if settings.security.kubelet_certificates {
+        config["tlsCertFile"] = json!(format!("{KUBELET_SERVER}.crt"));
+        config["tlsPrivateKeyFile"] = json!(format!("{KUBELET_SERVER}.key"));
+    }
     merge(&mut config, &settings.tuning.kubelet);
+    merge(&mut config, &host.kubelet);
     config
 }
 
 /// As a JSON merge patch: maps are merged, `null` removes, and anything else replaces.
-fn merge(target: &mut Value, patch: &Map<String, Value>) {
+pub(super) fn merge(target: &mut Value, patch: &Map<String, Value>) {
     if !target.is_object() {
         *target = json!({});
     }

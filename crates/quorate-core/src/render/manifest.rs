@@ -3,14 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
-use super::{file, loopback_url, pki_path, yaml};
+use super::{file, loopback_url, pki_path, pod_paths, yaml};
 use crate::cluster::{Cluster, Host, Overrides, Settings};
 use crate::families::{joined, mask_flags};
 use crate::file::{File, StaticPod};
-use crate::layout::{API_PORT, CLUSTER_CA, ETCD_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
+use crate::layout::{
+    API_PORT, AUDIT_DIR, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR,
+};
 use crate::names::Role;
 use crate::releases::kube_image;
+use crate::security::{Audit, ENCRYPTION_FLAG, KUBELET_CA_FLAG, Oidc};
+
+/// How long the kubelet waits for a pod to end, unless its manifest says otherwise.
+const GRACE_SECONDS: u64 = 30;
 
 /// What sets one static pod apart from the others.
 struct Parts<'a> {
@@ -30,11 +37,12 @@ struct Mount {
 }
 
 pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
-    let parts = match pod {
+    let mut parts = match pod {
         StaticPod::ApiServer => api_server(cluster, host),
         StaticPod::ControllerManager => controller_manager(&cluster.settings, host),
         StaticPod::Scheduler => scheduler(&cluster.settings),
     };
+    parts.mounts.extend(file_mounts(&cluster.settings, pod, &parts.mounts));
     let volume = |mount: &Mount| json!({"name": mount.name, "hostPath": {"path": mount.path, "type": mount.kind}});
     let mut body = json!({
         "apiVersion": "v1",
@@ -56,8 +64,31 @@ pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
     if pod == StaticPod::ApiServer {
         body["metadata"]["annotations"] =
             json!({"kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint": host.addresses.api_server()});
+        // A longer delay, for a slow balancer outside, must not end in a kill.
+        let delay = parts.user.args.get("shutdown-delay-duration").and_then(|delay| seconds(delay));
+        if let Some(delay) = delay.filter(|delay| *delay > GRACE_SECONDS / 2) {
+            body["spec"]["terminationGracePeriodSeconds"] = json!(delay.saturating_add(GRACE_SECONDS));
+        }
     }
     file(pod.manifest_path(), 0o600, &yaml::to_string(&body))
+}
+
+/// A duration in whole minutes and seconds, as in `1m10s`.
+fn seconds(duration: &str) -> Option<u64> {
+    let (minutes, rest) = duration.split_once('m').unwrap_or(("0", duration));
+    let seconds = if rest.is_empty() { 0 } else { rest.strip_suffix('s')?.parse().ok()? };
+    minutes.parse::<u64>().ok()?.checked_mul(60)?.checked_add(seconds)
+}
+
+/// One for each of the pod's files that none of `folders` holds.
+fn file_mounts(settings: &Settings, pod: StaticPod, folders: &[Mount]) -> Vec<Mount> {
+    let is_seen = |path: &String| folders.iter().any(|folder| path.starts_with(&format!("{}/", folder.path)));
+    // Named after the path, so that one file's coming or going renames no other.
+    let mount = |path: String| {
+        let name: String = Sha256::digest(&path).iter().take(6).map(|byte| format!("{byte:02x}")).collect();
+        Mount { name: format!("file-{name}"), path, kind: "File" }
+    };
+    pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount).collect()
 }
 
 fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
@@ -78,7 +109,8 @@ fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
         }
         probe
     };
-    let mount = |mount: &Mount| json!({"name": mount.name, "mountPath": mount.path, "readOnly": true});
+    let mount =
+        |mount: &Mount| json!({"name": mount.name, "mountPath": mount.path, "readOnly": mount.path != AUDIT_DIR});
     let mut container = json!({
         "name": pod.name(),
         "image": settings.image(&kube_image(pod.name(), &settings.versions)),
@@ -112,7 +144,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
     } else {
         cluster.with_role(Role::Etcd).map(|member| member.addresses.etcd_client_url()).collect()
     };
-    let flags = vec![
+    let mut flags = vec![
         ("advertise-address", host.addresses.advertise.to_string()),
         ("allow-privileged", "true".into()),
         ("authorization-mode", "Node,RBAC".into()),
@@ -145,6 +177,12 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("tls-cert-file", pki_path("apiserver.crt")),
         ("tls-private-key-file", pki_path("apiserver.key")),
     ];
+    flags.extend(settings.security.encrypt_secrets.then(|| (ENCRYPTION_FLAG, pki_path(ENCRYPTION_KEY))));
+    flags.extend(settings.security.kubelet_certificates.then(|| (KUBELET_CA_FLAG, CLUSTER_CA.into())));
+    flags.extend(settings.tuning.audit.iter().flat_map(Audit::flags));
+    flags.extend(settings.tuning.oidc.iter().flat_map(Oidc::flags));
+    let audit_log = Mount { name: "quorate-audit".into(), path: AUDIT_DIR.into(), kind: "DirectoryOrCreate" };
+    let audit_log = settings.tuning.audit.is_some().then_some(audit_log);
     Parts {
         flags,
         user: &settings.tuning.api_server,
@@ -152,7 +190,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         port: API_PORT,
         live_path: "/livez",
         ready_path: Some("/readyz"),
-        mounts: certificate_mounts(host),
+        mounts: certificate_mounts(host).into_iter().chain(audit_log).collect(),
     }
 }
 

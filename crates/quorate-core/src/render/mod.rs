@@ -5,12 +5,14 @@
 mod containerd;
 mod credentials;
 mod daemon;
+pub mod edit;
 mod etcd;
 mod kernel;
 mod kubelet;
 mod manifest;
 mod node;
 mod objects;
+mod pod_files;
 mod registries;
 #[cfg(test)]
 mod tests;
@@ -27,10 +29,11 @@ pub use self::kernel::kernel;
 pub use self::manifest::manifest;
 pub use self::node::{node_annotations, node_labels, node_taints};
 pub use self::objects::{Group, HASH_ANNOTATION, Object, objects};
+pub use self::pod_files::{encryption_config, encryption_key, pod_files, pod_paths};
 pub use self::registries::registry_files;
 use crate::cluster::{Cluster, Host, Settings};
 use crate::file::{File, Service, StaticPod};
-use crate::layout::{ETCD_DATA_DIR, KUBELET_DIR};
+use crate::layout::KUBELET_DIR;
 use crate::names::Role;
 use crate::releases::{dns_image, kube_image, pause_image};
 use crate::spec::KubeProxy;
@@ -67,10 +70,10 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
 }
 
 /// The folders that a host's services fill with their own data.
-pub fn trees(host: &Host) -> BTreeSet<String> {
+pub fn trees(settings: &Settings, host: &Host) -> BTreeSet<String> {
     let mut trees = Vec::new();
     if host.has(Role::Etcd) {
-        trees.push(ETCD_DATA_DIR);
+        trees.push(settings.etcd_data_dir());
     }
     if host.is_node() {
         trees.extend([KUBELET_DIR, "/var/log/pods", "/var/log/containers"]);

@@ -179,8 +179,8 @@ fn other_roles_get_only_what_they_use() {
     assert_eq!(shared_keys(&etcd), ["etcd/ca.crt".to_owned()].into());
     assert_eq!(shared_keys(&worker), ["ca.crt".to_owned()].into());
     assert_eq!(shared_keys(&testing::host(7, CONTROL_PLANE)).len(), 8);
-    assert_eq!(trees(&etcd), [ETCD_DATA_DIR.to_owned()].into());
-    assert!(!trees(&worker).contains(ETCD_DATA_DIR));
+    assert_eq!(trees(&testing::settings(), &etcd), [ETCD_DATA_DIR.to_owned()].into());
+    assert!(!trees(&testing::settings(), &worker).contains(ETCD_DATA_DIR));
     assert_eq!((images(&cluster, &etcd).len(), images(&cluster, &worker).len()), (0, 3));
     assert_eq!(kernel(&cluster, &etcd), Default::default());
 }

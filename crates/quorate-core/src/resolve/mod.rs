@@ -34,15 +34,21 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         let facts = survey.facts.get(name).or_else(|| survey.facts.values().next());
         let (Some((addresses, reason)), Some(facts)) = (choice, facts) else { continue };
         let recorded = survey.record(name).map(|record| record.claim.declared.clone());
-        let declared = recorded.or_else(|| survey.node(name).map(|node| node.declared())).unwrap_or_default();
+        let mut declared = recorded.or_else(|| survey.node(name).map(|node| node.declared())).unwrap_or_default();
+        // The record has what was tried, and the Node what the kubelet came up with.
+        if let Some(node) = survey.node(name) {
+            declared.kubelet = node.declared().kubelet;
+        }
+        let declared = crate::tuning::declared(spec, listed, declared);
         let host = Host {
             name: name.clone(),
             roles: listed.roles.clone(),
             addresses,
             sources: BTreeSet::new(),
             platform: facts.platform.clone(),
-            labels: listed.labels.clone().unwrap_or(declared.labels),
-            taints: listed.taints.clone().unwrap_or(declared.taints),
+            labels: declared.labels,
+            taints: declared.taints,
+            kubelet: declared.kubelet,
         };
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);

@@ -21,6 +21,10 @@ pub struct KubeRequest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Verb {
     Get,
+    /// A list with only the objects' metadata.
+    ListNames,
+    /// Stores an object again as it is, and gives only its metadata.
+    Rewrite,
     Create(Value),
     /// Server-side apply, forced, as the field manager `quorate`.
     Apply(Value),

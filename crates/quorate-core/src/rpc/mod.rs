@@ -9,6 +9,7 @@ pub mod policy;
 pub mod probe;
 pub mod recovery;
 pub mod registry;
+pub mod settings;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -2,7 +2,7 @@
 
 /// Maps whose keys are the user's own, not Quorate's fields.
 pub(super) fn is_free_map(field: &str) -> bool {
-    ["args", "env", "files", "labels", "config", "options", "addons"].contains(&field)
+    ["args", "env", "files", "filesFrom", "labels", "config", "options", "addons"].contains(&field)
 }
 
 /// The sections that take `args`.

@@ -10,6 +10,7 @@ mod origin;
 mod overlay;
 mod parse;
 mod schema;
+mod settings_model;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -24,4 +25,5 @@ pub use model::*;
 pub use origin::{Origin, Origins};
 pub use parse::{Loaded, MAX_BYTES, parse, parse_over};
 pub use schema::schema;
+pub use settings_model::*;
 pub use write::{to_json, to_yaml};

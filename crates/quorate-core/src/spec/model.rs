@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 
 use super::host_model::{HostPolicy, ImagesSpec, ProxySpec, SecondarySpec};
 use super::schema::Scalar;
+use super::settings_model::{GroupSpec, KubeProxySpec, SecuritySpec};
 use crate::names::{NodeName, Role};
 use crate::version::Version;
 use crate::waiver::Waiver;
@@ -60,6 +61,12 @@ pub struct Spec {
     pub scheduler: Component,
     /// Laid over the settings of every kubelet.
     pub kubelet: Kubelet,
+    /// Laid over the settings of kube-proxy, whose mode is `network.kubeProxy`.
+    pub kube_proxy: KubeProxySpec,
+    /// Encryption at rest, the audit log, OIDC and certificates.
+    pub security: SecuritySpec,
+    /// Labels, taints and kubelet settings that hosts share, by a name that their `groups` list.
+    pub groups: BTreeMap<String, GroupSpec>,
     /// Add-ons by name. Not supported yet.
     pub addons: Map<String, Value>,
     /// The codes of findings to accept on every host. They are still shown, and stop nothing.
@@ -82,14 +89,29 @@ pub struct Pinned {
 pub struct Etcd {
     /// All three numbers, from 3.5 to 3.7.
     pub version: Option<Version>,
+    /// The folder for its data, chosen when the cluster is built. Default: /var/lib/etcd.
+    #[serde(rename = "dataDir")]
+    pub data_dir: Option<String>,
+    /// The largest that the database may grow, as in 8Gi. Default: 2Gi.
+    #[schemars(with = "Option<Scalar>")]
+    pub quota: Option<String>,
+    /// Milliseconds between the leader's heartbeats. Default: 100.
+    #[serde(rename = "heartbeatInterval")]
+    pub heartbeat_interval: Option<u32>,
+    /// Milliseconds without a heartbeat before an election. Default: 1000.
+    #[serde(rename = "electionTimeout")]
+    pub election_timeout: Option<u32>,
     /// Flags by name, with or without their dashes. `{}` removes them all.
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub args: Option<BTreeMap<String, String>>,
     /// Environment variables. `{}` removes them all.
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub env: Option<BTreeMap<String, String>>,
-    /// Files that the flags name. Not supported yet.
+    /// Files that the flags name: their text, by their path on the hosts. `{}` removes them all.
     pub files: Option<BTreeMap<String, String>>,
+    /// The same, each read from a file that is named relative to this one.
+    #[serde(rename = "filesFrom")]
+    pub files_from: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -101,8 +123,11 @@ pub struct Component {
     /// Environment variables. `{}` removes them all.
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub env: Option<BTreeMap<String, String>>,
-    /// Files that the flags name. Not supported yet.
+    /// Files that the flags name: their text, by their path on the hosts. `{}` removes them all.
     pub files: Option<BTreeMap<String, String>>,
+    /// The same, each read from a file that is named relative to this one.
+    #[serde(rename = "filesFrom")]
+    pub files_from: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -112,6 +137,8 @@ pub struct Dns {
     pub version: Option<Version>,
     /// The domain under which Services are named. Default: `cluster.local`.
     pub domain: Option<String>,
+    /// The servers that CoreDNS asks for all other names. Default, or with `[]`: those of its host.
+    pub upstreams: Option<Vec<String>>,
     /// A DNS cache on each node. Not supported yet: pods ask CoreDNS directly.
     pub local_cache: Option<bool>,
 }
@@ -244,6 +271,12 @@ pub struct HostSpec {
     /// Its address in the family of `network.secondary`. Default: the one on the same interface as `address`.
     #[serde(default, rename = "secondaryAddress", deserialize_with = "optional")]
     pub secondary_address: Option<IpAddr>,
+    /// The groups whose labels, taints and kubelet settings it gets. Later ones win, and its own over all.
+    #[serde(default)]
+    pub groups: Option<Vec<String>>,
+    /// Laid over the cluster's `kubelet`.
+    #[serde(default)]
+    pub kubelet: Kubelet,
     /// Labels for its Node.
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]

@@ -154,6 +154,11 @@ impl<'de> Deserializer<'de> for Field<'_> {
         visitor.visit_u16(value.map_err(|_| self.invalid("a port", "write a number from 1 to 65535"))?)
     }
 
+    fn deserialize_u32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        let value = self.text()?.trim().parse();
+        visitor.visit_u32(value.map_err(|_| self.invalid("a whole number", "write it without a unit"))?)
+    }
+
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
         visitor.visit_str(self.text()?)
     }
@@ -217,7 +222,7 @@ impl<'de> Deserializer<'de> for Field<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
+        i8 i16 i32 i64 u64 f32 f64 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
         identifier ignored_any
     }
 }

@@ -8,8 +8,8 @@ use super::typed::boolean;
 
 /// Quorate's fields, in the order in which they are written within any section.
 const ORDER: &str = "apiVersion name roles kubernetes etcd dns containerd runc cni artifacts images proxy hostPolicy host key value effect \
-    address advertise secondaryAddress provider ssh endpoint network apiServer controllerManager scheduler kubelet addons hosts \
-    version domain user port identityFile jump nodes pods nodePrefix services plugin kubeProxy";
+    address advertise secondaryAddress provider ssh endpoint network apiServer controllerManager scheduler kubelet security addons groups \
+    version domain user port identityFile jump nodes pods nodePrefix services plugin kubeProxy hosts";
 
 const HEADER: &str = "# A Quorate cluster. `quorate plan` shows what would change, and `quorate apply` does it.\n\
     # A field that is left out takes its default when the cluster is built, and afterwards keeps what runs.\n";
@@ -81,7 +81,7 @@ fn prune(value: &mut Value) {
             }
             // `args: {}` clears the flags that run, which leaving it out does not.
             let says_something = name == "registries"
-                || ["args", "env", "files", "labels", "config", "endpoint"].contains(&name.as_str());
+                || ["args", "env", "files", "filesFrom", "labels", "config", "endpoint"].contains(&name.as_str());
             !value.is_null() && (says_something || *value != json!({}))
         }),
         _ => {}

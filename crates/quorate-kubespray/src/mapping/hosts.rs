@@ -57,6 +57,8 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
             address,
             advertise,
             secondary_address: None,
+            groups: None,
+            kubelet: Default::default(),
             labels,
             taints,
             waive: None,

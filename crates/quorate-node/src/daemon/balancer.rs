@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::Context;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use quorate_core::layout::BALANCED_SERVERS;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -22,9 +22,13 @@ use tokio_util::sync::CancellationToken;
 use super::api::Clients;
 use super::health::{self, Health};
 use super::log::{Trouble, say};
+use super::relay::{Hold, relay};
+use crate::atomic;
+use crate::state::HostState;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const CHECK_WHILE_NONE_READY: Duration = Duration::from_millis(500);
+const PUBLISH_EVERY: Duration = Duration::from_millis(250);
 /// How long a connect may take before the next server is dialled as well.
 const HEAD_START: Duration = Duration::from_millis(300);
 /// The same, when the next one is not ready: a distant server is better than that.
@@ -51,6 +55,7 @@ struct Server {
     health: Health,
     /// Cancelled to close the connections that are open now.
     connections: CancellationToken,
+    hold: Hold,
     monitor: AbortHandle,
 }
 
@@ -80,9 +85,33 @@ impl Balancer {
             pool.servers.entry(address).or_insert_with(|| Server {
                 health: Health::Unknown,
                 connections: CancellationToken::new(),
+                hold: Hold::default(),
                 monitor: tokio::spawn(monitor(Arc::downgrade(&self.pool), address, self.clients.clone()))
                     .abort_handle(),
             });
+        }
+    }
+
+    /// Keeps the ready servers in a file, so that a rolling change can wait until one is back.
+    pub async fn publish(&self, host: &HostState) -> Infallible {
+        let (path, mut published) = (host.path(BALANCED_SERVERS), None);
+        let staged = atomic::staging_path(&path);
+        loop {
+            let ready: Vec<SocketAddr> = lock(&self.pool)
+                .servers
+                .iter()
+                .filter(|(_, it)| it.health == Health::Ready)
+                .map(|(at, _)| *at)
+                .collect();
+            // Not synced: a slow disk must not hold up connections, and it is written anew at each start.
+            let write = || {
+                std::fs::write(&staged, serde_json::json!(ready).to_string())
+                    .and_then(|()| std::fs::rename(&staged, &path))
+            };
+            if published.as_ref() != Some(&ready) && write().is_ok() {
+                published = Some(ready);
+            }
+            sleep(PUBLISH_EVERY).await;
         }
     }
 
@@ -112,7 +141,11 @@ impl Pool {
 
     fn record(&mut self, address: SocketAddr, health: Health, silent_for: Duration) {
         let give_up = health == Health::Dead || (silent_for >= FROZEN_AFTER && self.any_ready());
+        let has_other = self.servers.iter().any(|(&other, server)| other != address && server.health == Health::Ready);
         if let Some(server) = self.servers.get_mut(&address) {
+            if health == Health::Leaving && server.health != Health::Leaving && has_other {
+                std::mem::take(&mut server.hold).begin();
+            }
             server.health = health;
             if give_up {
                 std::mem::take(&mut server.connections).cancel();
@@ -150,11 +183,12 @@ async fn monitor(pool: Weak<Mutex<Pool>>, address: SocketAddr, clients: watch::R
 async fn forward(pool: Arc<Mutex<Pool>>, mut client: TcpStream) -> io::Result<()> {
     let candidates = lock(&pool).candidates();
     let Some((address, mut server)) = connect_any(&candidates).await else { return Ok(()) };
-    let given_up = lock(&pool).servers.get(&address).map(|server| server.connections.clone()).unwrap_or_default();
+    let signals = |server: &Server| (server.connections.clone(), server.hold.clone());
+    let (given_up, hold) = lock(&pool).servers.get(&address).map(signals).unwrap_or_default();
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     SockRef::from(&server).set_tcp_keepalive(&KEEPALIVE)?;
-    if given_up.run_until_cancelled(copy_bidirectional(&mut client, &mut server)).await.is_none() {
+    if given_up.run_until_cancelled(relay(&mut client, &mut server, &hold)).await.is_none() {
         // A reset, so that nothing still queued reaches the server if it comes back.
         SockRef::from(&server).set_linger(Some(Duration::ZERO))?;
     }

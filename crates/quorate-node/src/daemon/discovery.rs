@@ -120,6 +120,7 @@ pub async fn run(
     tokio::select! {
         never = publish => never,
         never = learn => never,
+        never = balancer.publish(host) => never,
     }
 }
 

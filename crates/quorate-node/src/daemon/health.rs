@@ -19,6 +19,8 @@ const ACCEPT_WITHIN: Duration = Duration::from_millis(2500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
     Ready,
+    /// It has begun to shut down, and serves for a few seconds more.
+    Leaving,
     Unready,
     /// Not checked yet, or its certificate cannot be verified.
     Unknown,
@@ -34,6 +36,7 @@ impl fmt::Display for Health {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Ready => "ready",
+            Self::Leaving => "shutting down",
             Self::Unready => "not ready",
             Self::Unknown => "not verified",
             Self::Silent => "not answering",
@@ -47,12 +50,13 @@ impl fmt::Display for Health {
 pub async fn check(server: SocketAddr, clients: &Clients) -> (Health, Option<String>) {
     let Some(anonymous) = &clients.anonymous else { return (Health::Unknown, None) };
     let mut answer = get(anonymous, server, "readyz").await;
-    if let (Ok(StatusCode::UNAUTHORIZED), Some(identified)) = (&answer, &clients.identified) {
+    if let (Ok((StatusCode::UNAUTHORIZED, _)), Some(identified)) = (&answer, &clients.identified) {
         answer = get(identified, server, "readyz").await;
     }
     let error = match answer {
-        Ok(StatusCode::OK) => return (Health::Ready, None),
-        Ok(status) => return (Health::Unready, Some(status.to_string())),
+        Ok((StatusCode::OK, _)) => return (Health::Ready, None),
+        Ok((_, checks)) if checks.contains("[-]shutdown ") => return (Health::Leaving, None),
+        Ok((status, _)) => return (Health::Unready, Some(status.to_string())),
         Err(error) => error,
     };
     match timeout(ACCEPT_WITHIN, TcpStream::connect(server)).await.map(|connected| connected.map(drop)) {
@@ -72,9 +76,8 @@ pub async fn check(server: SocketAddr, clients: &Clients) -> (Health, Option<Str
     }
 }
 
-async fn get(client: &Client, server: SocketAddr, path: &str) -> reqwest::Result<StatusCode> {
-    let mut response = client.get(format!("https://{server}/{path}")).timeout(ANSWER_WITHIN).send().await?;
+async fn get(client: &Client, server: SocketAddr, path: &str) -> reqwest::Result<(StatusCode, String)> {
+    let response = client.get(format!("https://{server}/{path}")).timeout(ANSWER_WITHIN).send().await?;
     // Only a connection whose answer was read is used again.
-    while response.chunk().await?.is_some() {}
-    Ok(response.status())
+    Ok((response.status(), response.text().await?))
 }

@@ -9,6 +9,7 @@ mod discovery;
 mod health;
 mod log;
 pub mod network;
+mod relay;
 #[cfg(test)]
 mod tests;
 

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use quorate_core::rpc::host::{Health, StopContainer};
+use quorate_core::rpc::settings::MarkPod;
 
 use super::entries;
 use crate::state::HostState;
@@ -64,6 +65,13 @@ pub fn stop(state: &HostState, StopContainer { pod }: StopContainer) -> Result<(
         }
         Some(Err(error)) => Err(error).with_context(|| format!("cannot stop {pod}")),
     }
+}
+
+pub fn mark(state: &HostState, MarkPod { pod, stale }: MarkPod) -> Result<()> {
+    state.update_record(|record| {
+        record.stale_pods.remove(&pod);
+        record.stale_pods.extend(stale.then_some(pod));
+    })
 }
 
 /// The first process of the container that writes this log, while it runs.

@@ -95,8 +95,14 @@ async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Resu
     if matches!(verb, Verb::Apply(_)) {
         url.query_pairs_mut().append_pair("force", "true");
     }
+    let accept = match verb {
+        Verb::ListNames => "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+        Verb::Rewrite => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
+        _ => "application/json, */*",
+    };
     let (method, body) = match verb {
-        Verb::Get => (Method::GET, None),
+        Verb::Get | Verb::ListNames => (Method::GET, None),
+        Verb::Rewrite => (Method::PATCH, Some(("application/merge-patch+json", serde_json::json!({})))),
         Verb::Delete => (Method::DELETE, None),
         Verb::Create(object) => (Method::POST, Some(("application/json", object))),
         Verb::Apply(object) => (Method::PATCH, Some(("application/apply-patch+yaml", object))),
@@ -113,7 +119,7 @@ async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Resu
         let cause = anyhow::Error::from(error).root_cause().to_string();
         anyhow::anyhow!("no answer from the API server at {server}: {cause}")
     };
-    let request = request.header(ACCEPT, "application/json, */*").timeout(REQUEST_TIMEOUT);
+    let request = request.header(ACCEPT, accept).timeout(REQUEST_TIMEOUT);
     let answer = request.send().await.map_err(unanswered)?;
     Ok(KubeResponse { status: answer.status().as_u16(), body: body_of(&answer.bytes().await.map_err(unanswered)?) })
 }

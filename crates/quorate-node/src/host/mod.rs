@@ -33,6 +33,7 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(files::forget_founders);
     router.add_blocking(files::install_daemon);
     router.add_blocking(containers::stop);
+    router.add_blocking(containers::mark);
     router.add(kernel::prepare);
     router.add(policy::inspect);
     router.add_to_finish(policy::set);

@@ -1,6 +1,8 @@
 //! Makes, signs, stores and inspects keys and certificates.
 
+pub mod authority;
 mod credential;
+mod encryption;
 mod issue;
 mod kubeconfig;
 mod listing;
@@ -25,6 +27,9 @@ const PUBLIC: u32 = 0o644;
 
 pub fn routes(router: &mut Router) {
     router.add_blocking(shared::found);
+    router.add_blocking(shared::found_with);
+    router.add_blocking(encryption::make_key);
+    router.add_blocking(encryption::begin_change);
     router.add_blocking(shared::read_keys);
     router.add_blocking(shared::write_keys);
     router.add_blocking(inspect);

@@ -5,9 +5,10 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::credential::Authority;
-use quorate_core::layout::{PKI_DIR, SHARED_KEYS};
+use quorate_core::layout::{PKI_DIR, shared_key_names};
 use quorate_core::record::Record;
 use quorate_core::rpc::pki::{Found, ReadSharedKeys, WriteSharedKeys};
+use quorate_core::rpc::settings::FoundWithAuthorities;
 use quorate_core::secret::Secret;
 use rcgen::KeyPair;
 
@@ -17,7 +18,12 @@ use crate::{atomic, digest};
 
 type Keys = BTreeMap<String, Secret>;
 
-pub(super) fn found(state: &HostState, call: Found) -> Result<()> {
+pub(super) fn found(state: &HostState, found: Found) -> Result<()> {
+    found_with(state, FoundWithAuthorities { found, keys: Keys::new() })
+}
+
+pub(super) fn found_with(state: &HostState, request: FoundWithAuthorities) -> Result<()> {
+    let FoundWithAuthorities { found: call, keys: supplied } = request;
     state.replace_record(|record| match record {
         Some(record) => {
             let (own, wanted) = (&record.claim.cluster, &call.claim.cluster);
@@ -28,7 +34,8 @@ pub(super) fn found(state: &HostState, call: Found) -> Result<()> {
             if let Some(name) = hashes(state)?.keys().next() {
                 anyhow::bail!("{PKI_DIR}/{name} is left from another cluster: move it away, or adopt that cluster");
             }
-            Ok(Record { pending_keys: Some(generate()?), ..Record::new(call.claim, Some(call.founders)) })
+            let keys = generate()?.into_iter().chain(supplied).collect();
+            Ok(Record { pending_keys: Some(keys), ..Record::new(call.claim, Some(call.founders)) })
         }
     })?;
     if let Some(keys) = state.record()?.and_then(|record| record.pending_keys) {
@@ -80,7 +87,7 @@ pub(super) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()>
 
 pub(super) fn hashes(state: &HostState) -> Result<BTreeMap<String, String>> {
     let mut hashes = BTreeMap::new();
-    for name in SHARED_KEYS {
+    for name in shared_key_names() {
         let path = path_of(name)?;
         if state.path(&path).exists() {
             let hash = digest::sha256_of(&state.path(&path)).with_context(|| format!("cannot read {path}"))?;
@@ -91,6 +98,6 @@ pub(super) fn hashes(state: &HostState) -> Result<BTreeMap<String, String>> {
 }
 
 fn path_of(name: &str) -> Result<String> {
-    ensure!(SHARED_KEYS.contains(&name), "{name:?} is not one of the shared keys");
+    ensure!(shared_key_names().any(|known| known == name), "{name:?} is not one of the shared keys");
     Ok(format!("{PKI_DIR}/{name}"))
 }

@@ -1,6 +1,7 @@
 //! `apply`: plan, ask, and run, until nothing is left to plan.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::Instant;
 
 use quorate_core::names::Role;
@@ -8,8 +9,9 @@ use quorate_core::plan::Plan;
 use quorate_core::spec::Plugin;
 
 use super::carry_out::{self, Work};
-use super::{Job, ask, plan};
-use crate::assess::{Assessment, Purpose, assess};
+use super::{Job, ask, plan, saved_plan};
+use crate::assess::{Assessment, Purpose, assess_within};
+use crate::cli::Limit;
 use crate::display::{self, text};
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::progress::Progress;
@@ -17,8 +19,14 @@ use crate::progress::Progress;
 /// A resumed founding, then stopped members, then the rest.
 const ROUNDS: usize = 3;
 
-pub async fn run(job: &Job<'_>, report: &mut Report) -> Outcome {
-    let first = assess(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+pub async fn run(job: &Job<'_>, saved: Option<&Path>, limit: &Limit, report: &mut Report) -> Outcome {
+    let saved = saved.map(saved_plan::read).transpose()?;
+    let limit = saved.as_ref().map_or_else(|| limit.hosts(&job.loaded.spec), |saved| Ok(saved.limit.clone()))?;
+    let mut first = assess_within(&job.loaded, &job.fleet, Purpose::Change, limit, report).await?;
+    if let Some(moved) = saved.as_ref().and_then(|saved| saved.moved(&saved_plan::of(job, &first))) {
+        return Err(report.refuse(moved));
+    }
+    first.reviewed = saved.is_some();
     converge(job, first, job.options.yes, report).await
 }
 
@@ -31,6 +39,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
             break;
         }
         let is_first = accepted.is_none();
+        let yes = yes || assessment.reviewed;
         let disruptions: BTreeSet<String> = plan.disruptions().into_iter().map(str::to_owned).collect();
         if accepted.as_ref().is_none_or(|accepted| !disruptions.is_subset(accepted)) {
             // With --yes nobody weighs the steps, and the progress names each one anyway.
@@ -62,7 +71,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
         if round == ROUNDS {
             return Err(halfway("its members keep stopping; see `quorate status` and `quorate logs HOST etcd`"));
         }
-        let next = assess(&job.loaded, &job.fleet, Purpose::Change, report).await;
+        let next = assess_within(&job.loaded, &job.fleet, Purpose::Change, assessment.limit.clone(), report).await;
         assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
     }
     conclude(&assessment, accepted.map(|_| began), report);
@@ -78,6 +87,10 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     let quorum = assessment.plan.final_quorum(survey);
     report.set("etcd", quorum);
     let Some(began) = began else { return report.say(format!("Nothing to do. etcd has {quorum}.")) };
+    if let Some(hosts) = &assessment.limit {
+        let (hosts, seconds) = (text::counted(hosts.len(), "host"), began.elapsed().as_secs_f64());
+        return report.say(format!("The steps on {hosts} are done after {seconds:.0} s. etcd has {quorum}."));
+    }
     let nodes = cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));
     let (count, planes) =
         nodes.fold((0, 0), |(all, planes), host| (all + 1, planes + usize::from(host.has(Role::ControlPlane))));

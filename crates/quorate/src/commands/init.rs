@@ -78,6 +78,8 @@ fn first_spec(init: &Init) -> Result<Spec, Stop> {
             address: None,
             advertise: None,
             secondary_address: None,
+            groups: None,
+            kubelet: Default::default(),
             labels: None,
             taints: None,
             waive: None,

@@ -11,6 +11,7 @@ mod read;
 mod recover;
 mod remove;
 mod reset;
+mod saved_plan;
 mod status;
 
 use std::io::Write;
@@ -58,7 +59,7 @@ pub async fn run(cli: Cli) -> ExitCode {
 async fn dispatch(command: Command, options: &Options, report: &mut Report) -> Outcome {
     if matches!(
         command,
-        Command::Plan { .. } | Command::Apply | Command::Remove { .. } | Command::Reset(_) | Command::Recover(_)
+        Command::Plan { .. } | Command::Apply { .. } | Command::Remove { .. } | Command::Reset(_) | Command::Recover(_)
     ) {
         report.set("steps", json!([]));
     }
@@ -71,16 +72,16 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         _ => source::load(options)?,
     };
     report.waivers.add_from(&source.loaded.spec);
-    if matches!(command, Command::Check { .. } | Command::Plan { .. } | Command::Apply) {
+    if matches!(command, Command::Check { .. } | Command::Plan { .. } | Command::Apply { .. }) {
         import::account_for(&source, report);
     }
     let Source { loaded, findings: lacking, .. } = source;
     let job = Job { options, fleet: source::fleet(options, &loaded.spec)?, loaded, lacking };
     let outcome = match command {
-        Command::Check { offline: true } => plan::check_offline(&job, report),
-        Command::Check { offline: false } => plan::check(&job, report).await,
-        Command::Plan { exit_code } => plan::plan(&job, exit_code, report).await,
-        Command::Apply => apply::run(&job, report).await,
+        Command::Check { offline: true, limit } => plan::check_offline(&job, &limit, report),
+        Command::Check { offline: false, limit } => plan::check(&job, &limit, report).await,
+        Command::Plan { exit_code, out, limit } => plan::plan(&job, exit_code, out.as_deref(), &limit, report).await,
+        Command::Apply { plan, limit } => apply::run(&job, plan.as_deref(), &limit, report).await,
         Command::Status => status::run(&job, report).await,
         Command::Kubeconfig => read::kubeconfig(&job, report).await,
         Command::Logs { host, component, lines } => read::logs(&job, &host, &component, lines, report).await,

@@ -1,14 +1,19 @@
 //! `check` and `plan`, which change nothing.
 
+use std::path::Path;
+
 use quorate_core::check;
 use serde_json::json;
 
-use super::Job;
-use crate::assess::{Assessment, Purpose, assess};
+use super::{Job, saved_plan};
+use crate::assess::{Assessment, Purpose, assess_within};
+use crate::cli::Limit;
 use crate::display::text;
 use crate::outcome::{Outcome, Report, Status};
 
-pub fn check_offline(job: &Job<'_>, report: &mut Report) -> Outcome {
+pub fn check_offline(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome {
+    limit.hosts(&job.loaded.spec)?;
+    report.add(crate::supplied::offline(&job.loaded));
     report.add(check::offline::findings(&job.loaded));
     report.add(crate::registries::file_findings(&job.loaded));
     report.gate()?;
@@ -16,21 +21,27 @@ pub fn check_offline(job: &Job<'_>, report: &mut Report) -> Outcome {
     Ok(Status::Done)
 }
 
-pub async fn check(job: &Job<'_>, report: &mut Report) -> Outcome {
-    let assessment = assess(&job.loaded, &job.fleet, Purpose::Check, report).await?;
+pub async fn check(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome {
+    let assessment =
+        assess_within(&job.loaded, &job.fleet, Purpose::Check, limit.hosts(&job.loaded.spec)?, report).await?;
     set_hosts(&assessment, report);
     report.text += &text::addresses(&assessment.cluster, &assessment.reasons);
     report.say("No errors.");
     Ok(Status::Done)
 }
 
-pub async fn plan(job: &Job<'_>, exit_code: bool, report: &mut Report) -> Outcome {
-    let assessment = assess(&job.loaded, &job.fleet, Purpose::Plan, report).await?;
+pub async fn plan(job: &Job<'_>, exit_code: bool, out: Option<&Path>, limit: &Limit, report: &mut Report) -> Outcome {
+    let assessment =
+        assess_within(&job.loaded, &job.fleet, Purpose::Plan, limit.hosts(&job.loaded.spec)?, report).await?;
     set_hosts(&assessment, report);
     report.set("steps", &assessment.plan.steps);
     report.set("partial", assessment.plan.partial);
     report.set("etcd", assessment.plan.final_quorum(&assessment.survey));
     report.text += &describe(&assessment, true);
+    if let Some(path) = out {
+        saved_plan::write(path, &saved_plan::of(job, &assessment))?;
+        report.say(format!("To make these changes: quorate apply --plan {}", path.display()));
+    }
     Ok(if exit_code && !assessment.plan.steps.is_empty() { Status::HasSteps } else { Status::Done })
 }
 

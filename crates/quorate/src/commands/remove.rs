@@ -28,6 +28,8 @@ pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome
         address: None,
         advertise: None,
         secondary_address: None,
+        groups: None,
+        kubelet: Default::default(),
         labels: None,
         taints: None,
         waive: None,

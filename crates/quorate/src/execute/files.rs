@@ -8,7 +8,7 @@ use quorate_core::file::{File, Service};
 use quorate_core::names::Arch;
 use quorate_core::plan::FileChange;
 use quorate_core::program::{ImageArchive, Program};
-use quorate_core::rpc::host::{Destination, PrepareKernel, PullImage, WriteFiles};
+use quorate_core::rpc::host::{Destination, PrepareKernel, PullImage, RemoveFiles, WriteFiles};
 
 use super::Task;
 
@@ -16,9 +16,15 @@ pub async fn write(task: &Task<'_>, changes: &[FileChange], stale: Option<Servic
     put(task, changes.iter().map(|change| change.after.clone()).collect(), stale).await
 }
 
-/// Puts back what `changes` replaced.
+/// Puts back what `changes` replaced, and takes away the user's files that they added.
 pub async fn revert(task: &Task<'_>, changes: &[FileChange], stale: Option<Service>) -> Result<()> {
-    put(task, changes.iter().filter_map(|change| change.before.clone()).collect(), stale).await
+    put(task, changes.iter().filter_map(|change| change.before.clone()).collect(), stale).await?;
+    let added = changes.iter().filter(|change| change.before.is_none() && change.after.is_private());
+    let paths: Vec<String> = added.map(|change| change.after.path.clone()).collect();
+    if !paths.is_empty() {
+        task.session()?.call(RemoveFiles { paths }).await?;
+    }
+    Ok(())
 }
 
 async fn put(task: &Task<'_>, files: Vec<File>, stale: Option<Service>) -> Result<()> {

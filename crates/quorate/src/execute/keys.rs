@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use quorate_core::credential::{Credential, Storage};
+use quorate_core::credential::Credential;
 use quorate_core::file::Service;
 use quorate_core::names::NodeName;
 use quorate_core::rpc::pki::{InstallCredential, MakeKey, ReadSharedKeys, Sign, WriteSharedKeys};
@@ -25,7 +25,7 @@ pub async fn issue(task: &Task<'_>, signer: &NodeName, credentials: &[Credential
             let public_key = host.call(MakeKey { credential: credential.clone() }).await?;
             let request = Sign { authority: credential.authority, profile: credential.profile.clone(), public_key };
             let certificate = signer.call(request).await?;
-            let stale = (credential.storage == Storage::Kubelet).then_some(Service::Kubelet);
+            let stale = credential.is_kubelets().then_some(Service::Kubelet);
             host.call(InstallCredential { credential, certificate, stale }).await
         }
     };

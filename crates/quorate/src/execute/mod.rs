@@ -1,5 +1,6 @@
 //! Runs a plan: each step as soon as those before it allow. It decides nothing that the planner could.
 
+mod balancers;
 mod drain;
 mod etcd;
 mod files;
@@ -9,6 +10,7 @@ mod patience;
 mod pods;
 mod policy;
 mod services;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,7 +24,6 @@ use quorate_core::names::{Arch, NodeName};
 use quorate_core::plan::{Action, Plan, Step};
 use quorate_core::program::Program;
 use quorate_core::rpc::host::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
-use quorate_core::rpc::pki::Found;
 use serde::Serialize;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
@@ -145,9 +146,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
     let claim_with =
         |claim: &quorate_core::record::Claim, founders, trees| WriteClaim { claim: claim.clone(), founders, trees };
     match action {
-        Action::Found { claim, founders } => {
-            Ok(task.session()?.call(Found { claim: *claim.clone(), founders: founders.clone() }).await?)
-        }
+        Action::Found { claim, founders } => settings::found_cluster(task, claim, founders).await,
         Action::Claim { claim, founders, trees } => {
             Ok(task.session()?.call(claim_with(claim, founders.clone(), trees.clone())).await?)
         }
@@ -168,6 +167,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::Membership(change) => crate::etcd::change::run(change, fleet, cluster, &task.progress, cancel).await,
         Action::RestartPod { pod, files } => pods::restart(task, *pod, files).await,
         Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
+        Action::Setting(step) => settings::perform(task, step).await,
         Action::StopControlPlane => pods::stop(task).await,
         Action::ApplyObjects { group, paths } => nodes::apply_objects(task, *group, paths).await,
         Action::AwaitNode { stale_heartbeat } => nodes::await_ready(task, stale_heartbeat.as_deref()).await,

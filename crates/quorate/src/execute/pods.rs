@@ -3,18 +3,24 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use quorate_core::file::{Service, StaticPod};
+use quorate_core::file::{File, Service, StaticPod};
+use quorate_core::layout::KUBELET_DIR;
 use quorate_core::names::Role;
 use quorate_core::plan::FileChange;
-use quorate_core::rpc::host::{CheckHealth, RemoveFiles, StopContainer};
+use quorate_core::render::edit;
+use quorate_core::rpc::host::{CheckHealth, Health, Inspect, RemoveFiles, StopContainer, WriteFiles};
 use quorate_core::rpc::kube::ProbeControlPlane;
+use quorate_core::rpc::settings::MarkPod;
+use tokio::time::Instant;
 
 use super::patience::{Patience, Watch};
-use super::{Task, files};
+use super::{Task, balancers, files};
 use crate::progress::Verb;
 
 /// The kubelet waits up to five minutes before it tries a crashed container again.
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(330);
+/// Several rounds of the kubelet's housekeeping.
+const CLEARED_WITHIN: Duration = Duration::from_secs(8);
 
 /// Until the pod is ready, as another instance than `replaced`.
 pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>) -> Result<()> {
@@ -49,40 +55,101 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
 
 pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) -> Result<()> {
     let session = task.session()?;
-    let instance = async || Ok::<_, anyhow::Error>(session.call(CheckHealth { component: pod.into() }).await?.instance);
     let was_ready = session.call(ProbeControlPlane { pod }).await?;
     if was_ready && pod == StaticPod::ApiServer && !task.may_disrupt {
-        await_other_servers(task).await?;
+        take_out_of_service(task).await?;
     }
-    let old = instance().await?;
-    if changes.is_empty() {
-        session.call(StopContainer { pod }).await?;
-    }
-    files::write(task, changes, None).await?;
-    let Err(error) = await_ready(task, pod, old.as_deref()).await else { return Ok(()) };
-    if changes.is_empty() || !was_ready || session.is_lost() {
+    let (manifest, others): (Vec<FileChange>, Vec<FileChange>) =
+        changes.iter().cloned().partition(|change| change.after.path == pod.manifest_path());
+    // Until it is ready again, so that the next run restarts it if this one is killed.
+    session.call(MarkPod { pod, stale: true }).await?;
+    files::write(task, &others, None).await?;
+    let Err(error) = replace(task, pod, manifest.first().map(|change| &change.after)).await else { return Ok(()) };
+    // The other two are down for a moment after each restart of their API server.
+    if changes.is_empty() || (!was_ready && pod == StaticPod::ApiServer) || session.is_lost() {
         return Err(error);
     }
-    task.progress.report(Verb::Undo, format!("Put back the manifest that {pod} ran with"));
-    files::revert(task, changes, None).await?;
-    Err(match await_ready(task, pod, None).await {
-        Ok(()) => anyhow!("{error:#}\n  {pod} runs with its old manifest again"),
-        Err(_) => anyhow!("{error:#}\n  {pod} does not run with its old manifest either"),
+    task.progress.report(Verb::Undo, format!("Put back the files that {pod} ran with"));
+    session.call(MarkPod { pod, stale: true }).await?;
+    files::revert(task, &others, None).await?;
+    let reverted = replace(task, pod, manifest.first().and_then(|change| change.before.as_ref())).await;
+    let what = if others.is_empty() { "manifest" } else { "files" };
+    Err(match reverted {
+        Ok(()) => anyhow!("{error:#}\n  {pod} runs with its old {what} again"),
+        Err(_) => anyhow!("{error:#}\n  {pod} does not run with its old {what} either"),
     })
 }
 
-/// Until another API server is ready, if any other control plane answers at all.
-async fn await_other_servers(task: &Task<'_>) -> Result<()> {
-    let (host, mut patience) = (task.host()?, Patience::new(&task.progress));
-    loop {
-        let others = task.context.cluster.with_role(Role::ControlPlane).filter(|other| other.name != *host);
-        let others: Vec<_> = others.filter_map(|other| task.context.fleet.get(&other.name).ok()).collect();
-        let probes = others.iter().map(|other| other.call(ProbeControlPlane { pod: StaticPod::ApiServer }));
-        if others.is_empty() || futures::future::join_all(probes).await.iter().any(|ready| matches!(ready, Ok(true))) {
-            return Ok(());
+/// The server then leaves the balancers by itself: it fails `/readyz` for its shutdown delay, and still serves.
+async fn take_out_of_service(task: &Task<'_>) -> Result<()> {
+    balancers::make_way(task).await
+}
+
+async fn health(task: &Task<'_>, pod: StaticPod) -> Result<Health> {
+    Ok(task.session()?.call(CheckHealth { component: pod.into() }).await?)
+}
+
+/// Ends the pod, and waits for its successor: one of `manifest`, or else of the same.
+async fn replace(task: &Task<'_>, pod: StaticPod, manifest: Option<&File>) -> Result<()> {
+    let (session, mut old) = (task.session()?, health(task, pod).await?.instance);
+    let write = |file: File| session.call(WriteFiles { files: vec![file], stale: None });
+    if let Some(manifest) = manifest {
+        // A pod that finds its predecessor still there is put off for 10 to 15 s. So its twin takes that wait.
+        if let Some(instance) = old.clone() {
+            write(edit::twin(manifest)).await?;
+            old = await_gone(task, pod, instance).await?;
         }
-        patience.wait(format!("no other API server is ready, so the one on {host} stays up")).await?;
+        write(manifest.clone()).await?;
+    } else {
+        session.call(StopContainer { pod }).await?;
     }
+    await_ready(task, pod, old.as_deref()).await?;
+    Ok(session.call(MarkPod { pod, stale: false }).await?)
+}
+
+/// Until the kubelet has cleared the pod away, or will evidently not say so. Gives the newest instance by then.
+async fn await_gone(task: &Task<'_>, pod: StaticPod, instance: String) -> Result<Option<String>> {
+    let uid = instance.split('/').next().unwrap_or_default();
+    let (folder, mut patience) = (format!("{KUBELET_DIR}/pods/{uid}"), Patience::new(&task.progress));
+    let mut last_ran = Instant::now();
+    loop {
+        let seen = task.session()?.call(Inspect { look_for: vec![folder.clone()], ..Inspect::default() }).await?;
+        let now = health(task, pod).await?;
+        if now.running {
+            last_ran = Instant::now();
+        }
+        let is_other = now.instance.as_ref().is_some_and(|newest| !newest.starts_with(uid));
+        if seen.present.is_empty()
+            || is_other
+            || last_ran.elapsed() > CLEARED_WITHIN
+            || patience.wait(format!("the old {pod} is stopping")).await.is_err()
+        {
+            return Ok(now.instance);
+        }
+    }
+}
+
+/// Does `work` on the host's etcd while its API server, which has no other member, is out of service.
+pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Result<()>>) -> Result<()> {
+    const POD: StaticPod = StaticPod::ApiServer;
+    let session = task.session()?;
+    let is_server = task.context.cluster.hosts.get(task.host()?).is_some_and(|host| host.has(Role::ControlPlane));
+    if !is_server
+        || task.may_disrupt
+        || !session.call(ProbeControlPlane { pod: POD }).await?
+        || !balancers::other_servers(task).await.iter().any(|(_, is_ready)| *is_ready)
+    {
+        return work.await;
+    }
+    take_out_of_service(task).await?;
+    let (old, mut patience) = (health(task, POD).await?.instance, Patience::new(&task.progress));
+    session.call(StopContainer { pod: POD }).await?;
+    while health(task, POD).await.map(|now| now.running && now.instance == old)? {
+        patience.wait("the API server is finishing its requests").await?;
+    }
+    // The kubelet starts it again at once, and it waits for etcd.
+    work.await?;
+    await_ready(task, POD, old.as_deref()).await
 }
 
 /// Takes the manifests away, so that the kubelet ends the pods gracefully, and waits for the API server to go.

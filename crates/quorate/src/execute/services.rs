@@ -9,7 +9,7 @@ use quorate_core::rpc::host::{CheckHealth, Component, RunService};
 use tokio::time::sleep;
 
 use super::patience::Watch;
-use super::{Task, etcd, files};
+use super::{Task, etcd, files, pods};
 use crate::progress::Verb;
 
 /// A service that rejects its configuration exits within this.
@@ -29,9 +29,14 @@ async fn run(task: &Task<'_>, service: Service) -> Result<()> {
 }
 
 pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
-    if service == Service::Etcd {
-        etcd::make_way(task).await?;
+    if service != Service::Etcd {
+        return restart_now(task, service, changes).await;
     }
+    etcd::make_way(task).await?;
+    pods::without_api_server(task, restart_now(task, service, changes)).await
+}
+
+async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
     files::write(task, changes, Some(service)).await?;
     let Err(error) = run_and_prove(task, service).await else { return Ok(()) };
     if changes.is_empty() || task.session().is_err() {

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::settings_fields::is_within;
+use crate::cluster::{Overrides, Settings};
 use crate::finding::Finding;
+use crate::installation::{flag_for, variable_for};
+use crate::layout::{AUDIT_DIR, AUDIT_POLICY, PKI_DIR};
 use crate::spec::{Component, Origins, Spec};
 
 type Texts = BTreeMap<String, String>;
@@ -12,18 +16,35 @@ pub struct Section<'a> {
     pub args: Option<&'a Texts>,
     pub env: Option<&'a Texts>,
     pub files: Option<&'a Texts>,
+    pub files_from: Option<&'a Texts>,
+}
+
+impl Section<'_> {
+    /// The same, with what is kept from an earlier run.
+    pub fn resolved<'s>(&self, settings: &'s Settings) -> &'s Overrides {
+        match self.name {
+            "apiServer" => &settings.tuning.api_server,
+            "controllerManager" => &settings.tuning.controller_manager,
+            "scheduler" => &settings.tuning.scheduler,
+            _ => &settings.tuning.etcd,
+        }
+    }
 }
 
 pub fn sections(spec: &Spec) -> [Section<'_>; 4] {
-    fn section<'a>(name: &'static str, Component { args, env, files }: &'a Component) -> Section<'a> {
-        Section { name, args: args.as_ref(), env: env.as_ref(), files: files.as_ref() }
+    fn section<'a>(name: &'static str, fields: [&'a Option<Texts>; 4]) -> Section<'a> {
+        let [args, env, files, files_from] = fields.map(Option::as_ref);
+        Section { name, args, env, files, files_from }
+    }
+    fn of_pod<'a>(name: &'static str, Component { args, env, files, files_from }: &'a Component) -> Section<'a> {
+        section(name, [args, env, files, files_from])
     }
     let etcd = &spec.etcd;
     [
-        section("apiServer", &spec.api_server),
-        section("controllerManager", &spec.controller_manager),
-        section("scheduler", &spec.scheduler),
-        Section { name: "etcd", args: etcd.args.as_ref(), env: etcd.env.as_ref(), files: etcd.files.as_ref() },
+        of_pod("apiServer", &spec.api_server),
+        of_pod("controllerManager", &spec.controller_manager),
+        of_pod("scheduler", &spec.scheduler),
+        section("etcd", [&etcd.args, &etcd.env, &etcd.files, &etcd.files_from]),
     ]
 }
 
@@ -33,7 +54,6 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         for (flag, value) in section.args.into_iter().flatten() {
             let place = origins.describe(&format!("{}.args.{flag}", section.name));
             findings.extend(invalid_flag(flag, &place).or_else(|| reserved(section.name, flag, value, &place)));
-            findings.extend(unmounted(section.name, flag, value, &place));
         }
         for (variable, value) in section.env.into_iter().flatten() {
             let place = origins.describe(&format!("{}.env.{variable}", section.name));
@@ -42,27 +62,48 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
             );
         }
     }
-    findings.extend(etcd_timeouts(spec, origins));
-    for field in spec.kubelet.config.iter().flat_map(|config| config.keys()) {
-        findings.extend(reserved("kubelet", field, "", &origins.describe(&format!("kubelet.config.{field}"))));
+    for layer in super::kubelet::layers(spec, origins) {
+        findings.extend(layer.config.keys().filter_map(|field| reserved("kubelet", field, "", &layer.place(field))));
     }
     findings
 }
 
-fn etcd_timeouts(spec: &Spec, origins: &Origins) -> Option<Finding> {
+/// What depends on fields that are kept from an earlier run too.
+pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(etcd_timeouts(origins, settings));
+    for section in sections(spec) {
+        let is_written = section.args.is_some() || section.files.is_some() || section.files_from.is_some();
+        for (flag, value) in section.resolved(settings).args.iter().filter(|_| is_written) {
+            let place = origins.describe(&format!("{}.args.{flag}", section.name));
+            findings.extend(unmounted(&section, settings, flag, value, &place));
+        }
+    }
+    findings
+}
+
+fn etcd_timeouts(origins: &Origins, settings: &Settings) -> Option<Finding> {
+    let (user, limits) = (&settings.tuning.etcd, &settings.tuning.etcd_limits);
     let milliseconds = |flag: &str, default: u64| {
-        let variable = format!("ETCD_{}", flag.to_ascii_uppercase().replace('-', "_"));
-        let written =
-            spec.etcd.args.as_ref().and_then(|args| args.get(flag)).or_else(|| spec.etcd.env.as_ref()?.get(&variable));
+        let written = user.args.get(flag).or_else(|| user.env.get(&variable_for(flag))).or(limits.get(flag));
         written.map_or(Some(default), |text| text.parse().ok())
     };
-    let (least, election) =
-        (milliseconds("heartbeat-interval", 100)?.saturating_mul(5), milliseconds("election-timeout", 1000)?);
-    let [timeout, heartbeat] =
-        ["election-timeout", "heartbeat-interval"].map(|flag| origins.describe(&format!("etcd.args.{flag}")));
-    let message = format!("etcd does not start unless {timeout} is five times {heartbeat}");
-    (election < least)
-        .then(|| Finding::error("invalid-flag", message, format!("set the election timeout to at least {least}")))
+    let (heartbeat, election) = (milliseconds("heartbeat-interval", 100)?, milliseconds("election-timeout", 1000)?);
+    let least = heartbeat.saturating_mul(5);
+    let [timeout, interval] = [("election-timeout", "electionTimeout"), ("heartbeat-interval", "heartbeatInterval")]
+        .map(|(flag, field)| match user.args.contains_key(flag) {
+            true => origins.describe(&format!("etcd.args.{flag}")),
+            false => origins.describe(&format!("etcd.{field}")),
+        });
+    let (message, fix) = if heartbeat == 0 || election > 50_000 {
+        let message = format!("etcd does not start unless {interval} is above 0 and {timeout} at most 50000");
+        (message, "both are in milliseconds".to_owned())
+    } else if election < least {
+        let message = format!("etcd does not start unless {timeout} is five times {interval}");
+        (message, format!("set the election timeout to at least {least}"))
+    } else {
+        return None;
+    };
+    Some(Finding::error("invalid-flag", message, fix))
 }
 
 fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
@@ -72,14 +113,19 @@ fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
     (!is_valid).then(|| Finding::error("invalid-flag", format!("{place} is not the name of a flag"), fix))
 }
 
-/// A pod sees only the host's certificate folders. Anything else is missing, or is written into the container and lost.
-fn unmounted(section: &str, flag: &str, value: &str, place: &str) -> Option<Finding> {
-    const MOUNTED: [&str; 3] = ["/etc/kubernetes/pki/", "/etc/ssl/certs/", "/dev/"];
+/// A pod sees only its own files and the host's certificate folders. Anything else is missing, or is written into the
+/// container and lost.
+fn unmounted(section: &Section, settings: &Settings, flag: &str, value: &str, place: &str) -> Option<Finding> {
     let names_file = ["file", "path", "config", "dir", "key", "certificate"].iter().any(|end| flag.ends_with(end));
-    let is_seen =
-        section == "etcd" || (section != "scheduler" && MOUNTED.iter().any(|folder| value.starts_with(folder)));
-    let fix = "the API server and controller manager can read files that you put in /etc/kubernetes/pki on every control plane; \
-               for the audit log, use `-`";
+    let mut mounted = if section.name == "scheduler" { vec![] } else { vec![PKI_DIR, "/etc/ssl/certs", "/dev"] };
+    if section.name == "apiServer" && settings.tuning.audit.is_some() {
+        mounted.extend([AUDIT_DIR, AUDIT_POLICY]);
+    }
+    let is_seen = section.name == "etcd"
+        || mounted.iter().any(|folder| is_within(value, folder))
+        || section.resolved(settings).files.iter().any(|file| is_within(file, value.trim_end_matches('/')));
+    let fix =
+        format!("put the file in `{}.files` or `filesFrom`; for an audit log, use `security.audit`", section.name);
     (names_file && value.starts_with('/') && !is_seen)
         .then(|| Finding::error("path-not-mounted", format!("{place} names a path that the pod cannot see"), fix))
 }
@@ -93,8 +139,7 @@ fn invalid_variable(variable: &str, place: &str) -> Option<Finding> {
 
 /// etcd reads each of its flags from a variable too.
 fn etcd_variable(section: &Section, variable: &str, value: &str, place: &str) -> Option<Finding> {
-    let flag =
-        variable.strip_prefix("ETCD_").filter(|_| section.name == "etcd")?.to_ascii_lowercase().replace('_', "-");
+    let flag = flag_for(variable).filter(|_| section.name == "etcd")?;
     reserved(section.name, &flag, value, place).or_else(|| {
         section.args?.contains_key(&flag).then(|| {
             Finding::error("invalid-env", format!("{place} sets the same as `etcd.args.{flag}`"), "keep only one")
@@ -110,7 +155,8 @@ fn reserved(section: &str, flag: &str, value: &str, place: &str) -> Option<Findi
     const DERIVED: &str = "would override what Quorate derives from the rest of the file";
     let flag = flag.replace('_', "-");
     let (harm, instead) = match (section, flag.as_str()) {
-        ("etcd", "force-new-cluster" | "name" | "data-dir" | "wal-dir" | "config-file") => MEMBERSHIP,
+        ("etcd", "data-dir") => (MEMBERSHIP.0, "set `etcd.dataDir` before the cluster is built"),
+        ("etcd", "force-new-cluster" | "name" | "wal-dir" | "config-file") => MEMBERSHIP,
         ("etcd", flag) if flag.starts_with("initial-cluster") || flag.starts_with("discovery") => MEMBERSHIP,
         ("etcd", "listen-peer-urls" | "listen-client-urls" | "listen-client-http-urls")
         | ("etcd", "initial-advertise-peer-urls" | "advertise-client-urls")

@@ -7,10 +7,12 @@ mod kubelet;
 mod names;
 mod ranges;
 mod registries;
+mod settings_fields;
 #[cfg(test)]
 mod tests;
 
 pub use self::hosts::even_voters;
+pub use self::settings_fields::MAX_FILE_BYTES;
 use crate::cluster::Settings;
 use crate::finding::Finding;
 use crate::releases;
@@ -28,8 +30,15 @@ pub fn findings(loaded: &Loaded) -> Vec<Finding> {
 
 /// What is wrong with the written fields, whatever runs.
 pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
-    let checks =
-        [hosts::findings, names::findings, registries::findings, flags::findings, kubelet::findings, not_supported];
+    let checks = [
+        hosts::findings,
+        names::findings,
+        registries::findings,
+        flags::findings,
+        kubelet::findings,
+        settings_fields::findings,
+        not_supported,
+    ];
     safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
 }
 
@@ -38,6 +47,8 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     let mut findings = releases::findings(&settings.versions, origins);
     let mixed = families::findings(spec, origins, settings);
     findings.extend(if mixed.is_empty() { ranges::findings(spec, origins, settings) } else { mixed });
+    findings.extend(flags::resolved_findings(spec, origins, settings));
+    findings.extend(settings_fields::resolved_findings(spec, origins, settings));
     findings.extend(kube_proxy(origins, settings));
     let endpoint = spec.endpoint.as_ref();
     if endpoint.is_some_and(|endpoint| endpoint.port.is_some()) && settings.endpoint.is_none() {
@@ -94,15 +105,6 @@ fn not_supported(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     for name in spec.addons.keys() {
         let fix = "remove it, and install it with Helm once the cluster runs";
         refuse(&format!("the add-on {name}"), &format!("addons.{name}"), fix);
-    }
-    for section in flags::sections(spec) {
-        if section.files.is_some_and(|files| !files.is_empty()) {
-            refuse(
-                "copying files to hosts",
-                &format!("{}.files", section.name),
-                "remove it, and any flags that need it",
-            );
-        }
     }
     if spec.dns.local_cache == Some(true) {
         findings.push(Finding::warning(

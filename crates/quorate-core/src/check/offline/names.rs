@@ -1,6 +1,6 @@
 //! Text that ends up in certificates, labels, URLs and command lines.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde_json::{Value, json};
@@ -9,7 +9,7 @@ use super::hosts::unusable_address;
 use crate::finding::Finding;
 use crate::names::{NodeName, Role, is_dns_name};
 use crate::settings::canonical_name;
-use crate::spec::{EndpointSpec, HostSpec, Origins, Spec, Ssh};
+use crate::spec::{EndpointSpec, HostSpec, Origins, Spec, Ssh, Taint};
 
 const WORD: &str = "at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
 
@@ -28,6 +28,9 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         scope.endpoint(endpoint);
     }
     scope.control_characters("", &json!(Spec { hosts: Vec::new(), ..spec.clone() }));
+    for (name, group) in &spec.groups {
+        scope.marks(&format!("groups.{name}."), &group.labels, &group.taints);
+    }
     for host in &spec.hosts {
         scope.host = Some(&host.name);
         scope.ssh(&host.ssh);
@@ -120,24 +123,37 @@ impl Scope<'_> {
         }
     }
 
-    fn node(&mut self, host: &HostSpec) {
+    /// Origins reach a host's single labels, but only a group's `labels` as a whole.
+    fn marks(&mut self, group: &str, labels: &Option<BTreeMap<String, String>>, taints: &Option<Vec<Taint>>) {
         let fix = format!("use {WORD}; a key may start with a lower-case DNS name and '/'");
-        for (key, value) in host.labels.iter().flatten() {
+        for (key, value) in labels.iter().flatten() {
             if let Some(fault) = pair_fault(key, value) {
-                self.refuse("invalid-label", &format!("labels.{key}"), fault, &fix);
+                let path = if group.is_empty() { format!("labels.{key}") } else { format!("{group}labels") };
+                self.refuse("invalid-label", &path, fault, &fix);
             }
         }
         let mut seen = BTreeSet::new();
-        for taint in host.taints.iter().flatten() {
+        for taint in taints.iter().flatten() {
             if let Some(fault) = pair_fault(&taint.key, taint.value.as_deref().unwrap_or_default()) {
-                self.refuse("invalid-taint", "taints", fault, &fix);
+                self.refuse("invalid-taint", &format!("{group}taints"), fault, &fix);
             } else if !seen.insert((&taint.key, taint.effect)) {
                 let fault = format!("has {}:{:?} twice", taint.key, taint.effect);
-                self.refuse("invalid-taint", "taints", fault, "keep one taint for each key and effect");
+                self.refuse(
+                    "invalid-taint",
+                    &format!("{group}taints"),
+                    fault,
+                    "keep one taint for each key and effect",
+                );
             }
         }
+    }
+
+    fn node(&mut self, host: &HostSpec) {
+        self.marks("", &host.labels, &host.taints);
         let labelled = host.labels.as_ref().is_some_and(|labels| !labels.is_empty());
-        if host.roles == [Role::Etcd].into() && (labelled || !seen.is_empty()) {
+        if host.roles == [Role::Etcd].into()
+            && (labelled || host.taints.as_ref().is_some_and(|taints| !taints.is_empty()))
+        {
             let place = self.place(if labelled { "labels" } else { "taints" });
             let message = format!("{place} has no effect: {} runs only etcd, and is not a Node", host.name);
             self.findings.push(Finding::warning("not-a-node", message, "remove it, or add a role").on(&host.name));
@@ -146,10 +162,13 @@ impl Scope<'_> {
 
     /// A line break in a value could start a new line in a unit, an environment file or ssh's configuration.
     fn control_characters(&mut self, path: &str, value: &Value) {
-        let has_control = |value: &Value| value.as_str().is_some_and(|text| text.contains(char::is_control));
+        // Flags and variables are quoted wherever they are written.
+        let is_quoted = matches!(path.split('.').nth(1), Some("args" | "env"));
+        let is_refused = |letter: char| letter.is_control() && !(is_quoted && matches!(letter, '\n' | '\t'));
+        let has_control = |value: &Value| value.as_str().is_some_and(|text| text.contains(is_refused));
         match value {
             // These are only ever written as whole files or as JSON.
-            _ if path == "kubelet"
+            _ if ["kubelet", "kubeProxy", "groups", "security.audit.policy", "security.oidc.ca"].contains(&path)
                 || path == "addons"
                 || path.matches('.').count() == 1 && path.ends_with(".files") => {}
             Value::Object(fields) => {

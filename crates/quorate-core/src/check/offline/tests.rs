@@ -84,7 +84,7 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("invalid-flag", "scheduler: {args: {--v=2: }}"),
         ("invalid-env", "scheduler: {env: {\"A\\e[2J\": x}}"),
         ("invalid-env", "etcd: {args: {log-level: info}, env: {ETCD_LOG_LEVEL: warn}}"),
-        ("control-character", "etcd: {env: {A: \"hunter2\\nB=c\"}}"),
+        ("control-character", "etcd: {env: {A: \"hunter2\\rB=c\"}}"),
         ("control-character", "hosts: [{name: n4, ssh: {options: {User: \"a\\nb\"}}}]"),
         ("reserved-flag", "etcd: {args: {--force-new-cluster: true}}"),
         ("reserved-flag", "etcd: {env: {ETCD_INITIAL_CLUSTER_TOKEN: hunter2}}"),
@@ -116,7 +116,7 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("not-supported", "network: {plugin: cilium}"),
         ("not-supported", "endpoint: {virtualIp: {address: 198.18.1.100}}"),
         ("not-supported", "addons: {metallb: {}}"),
-        ("not-supported", "apiServer: {files: {/a: \"b\\n\"}}"),
+        ("invalid-file", "apiServer: {files: {/a: \"b\\n\"}}"),
     ];
     for (code, change) in cases {
         let findings = findings(&changed(change));

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::rbac::{account, cluster_grant, rule};
-use super::{Object, SYSTEM, config_map, object, service_account};
+use super::{Object, SYSTEM, object, service_account, upstreams};
 use crate::cluster::Settings;
 use crate::node::CONTROL_PLANE;
 use crate::releases::dns_image;
@@ -23,14 +23,15 @@ pub(super) fn objects(settings: &Settings) -> Vec<Object> {
     ];
     let mut all = vec![service_account(NAME)];
     all.extend(cluster_grant("system:coredns", &rules, account(NAME)));
-    all.push(config_map(SYSTEM, NAME, "Corefile", &corefile(settings)));
+    let config = upstreams::marked(settings, json!({"data": {"Corefile": corefile(settings)}}));
+    all.push(object("v1", "ConfigMap", Some(SYSTEM), NAME, config));
     all.push(object("v1", "Service", Some(SYSTEM), APP, service(settings)));
     all.push(object("apps/v1", "Deployment", Some(SYSTEM), NAME, deployment(settings)));
     all
 }
 
 fn corefile(settings: &Settings) -> String {
-    let domain = &settings.dns_domain;
+    let (domain, upstreams) = (&settings.dns_domain, upstreams::targets(settings));
     // The cluster's own names are answered from memory anyway, and a cache would only hide changes.
     let uncached = if settings.versions.dns >= Version::new(1, 10, 0) {
         format!(" {{\n        disable success {domain}\n        disable denial {domain}\n    }}")
@@ -50,7 +51,7 @@ fn corefile(settings: &Settings) -> String {
         ttl 30
     }}
     prometheus :9153
-    forward . /etc/resolv.conf {{
+    forward . {upstreams} {{
         max_concurrent 1000
     }}
     cache 30{uncached}
@@ -135,7 +136,7 @@ fn deployment(settings: &Settings) -> Value {
             "replicas": 2,
             "selector": {"matchLabels": labels},
             "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}},
-            "template": {"metadata": {"labels": labels}, "spec": pod},
+            "template": upstreams::marked(settings, json!({"metadata": {"labels": labels}, "spec": pod})),
         },
     })
 }

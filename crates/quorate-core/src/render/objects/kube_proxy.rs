@@ -52,6 +52,7 @@ fn config(cluster: &Cluster) -> Value {
     if cluster.nodes().any(|node| !node.platform.can_raise_limits) {
         config["oomScoreAdj"] = json!(0);
     }
+    crate::render::kubelet::merge(&mut config, &settings.tuning.kube_proxy);
     config
 }
 
@@ -87,7 +88,7 @@ fn daemon_set(cluster: &Cluster, config_hash: &str) -> Value {
             {"name": "lib-modules", "mountPath": "/lib/modules", "readOnly": true},
         ],
     });
-    json!({
+    let mut daemon_set = json!({
         "metadata": {"labels": labels},
         "spec": {
             "selector": {"matchLabels": labels},
@@ -110,5 +111,10 @@ fn daemon_set(cluster: &Cluster, config_hash: &str) -> Value {
                 },
             },
         },
-    })
+    });
+    // It has no readiness probe, so a pod that refuses the user's settings would pass, and the next be replaced.
+    if !cluster.settings.tuning.kube_proxy.is_empty() {
+        daemon_set["spec"]["minReadySeconds"] = json!(5);
+    }
+    daemon_set
 }

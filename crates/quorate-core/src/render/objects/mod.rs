@@ -7,6 +7,7 @@ mod access;
 mod dns;
 mod kube_proxy;
 mod rbac;
+mod upstreams;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -56,6 +57,7 @@ impl Object {
             && let (Some(own), Some(theirs)) = (body.pointer_mut(field), live.and_then(|live| live.pointer(field)))
         {
             *own = theirs.clone();
+            upstreams::enforce(&mut body);
         }
         body
     }

@@ -1,0 +1,92 @@
+//! The files that the control plane and etcd read beside their certificates.
+
+use serde_json::{Value, json};
+
+use super::{file, yaml};
+use crate::cluster::{Overrides, Settings};
+use crate::file::{File, StaticPod};
+use crate::layout::{AUDIT_POLICY, OIDC_CA};
+use crate::secret::Secret;
+
+impl Settings {
+    pub fn overrides(&self, pod: StaticPod) -> &Overrides {
+        match pod {
+            StaticPod::ApiServer => &self.tuning.api_server,
+            StaticPod::ControllerManager => &self.tuning.controller_manager,
+            StaticPod::Scheduler => &self.tuning.scheduler,
+        }
+    }
+}
+
+/// Those of a pod's files whose text is known.
+pub fn pod_files(settings: &Settings, pod: StaticPod) -> Vec<File> {
+    own_files(settings, pod).into_iter().chain(users_files(settings, settings.overrides(pod))).collect()
+}
+
+/// The paths of all of a pod's files.
+pub fn pod_paths(settings: &Settings, pod: StaticPod) -> Vec<String> {
+    let own = own_files(settings, pod).into_iter().map(|file| file.path);
+    own.chain(settings.overrides(pod).files.iter().cloned()).collect()
+}
+
+pub(super) fn users_files(settings: &Settings, user: &Overrides) -> Vec<File> {
+    user.files.iter().filter_map(|path| Some(File::private(path, settings.supplied.files.get(path)?))).collect()
+}
+
+fn own_files(settings: &Settings, pod: StaticPod) -> Vec<File> {
+    if pod != StaticPod::ApiServer {
+        return Vec::new();
+    }
+    let as_it_is = |path: &str, text: &str| File { path: path.to_owned(), mode: 0o600, text: text.to_owned() };
+    let policy = settings.tuning.audit.as_ref().map(|audit| match audit.policy.as_str() {
+        "" => file(AUDIT_POLICY, 0o600, &yaml::to_string(&default_audit_policy())),
+        text => as_it_is(AUDIT_POLICY, text),
+    });
+    let ca = settings.tuning.oidc.as_ref().filter(|oidc| !oidc.ca.is_empty()).map(|oidc| as_it_is(OIDC_CA, &oidc.ca));
+    policy.into_iter().chain(ca).collect()
+}
+
+/// Who did what, without the cluster's own heartbeats. Only changes of access rules are logged with their bodies.
+fn default_audit_policy() -> Value {
+    let (reads, writes) = (["get", "list", "watch"], ["create", "update", "patch", "delete", "deletecollection"]);
+    let machinery = ["system:apiserver", "system:kube-controller-manager", "system:kube-scheduler"];
+    json!({
+        "apiVersion": "audit.k8s.io/v1",
+        "kind": "Policy",
+        "omitStages": ["RequestReceived"],
+        "rules": [
+            {"level": "Metadata", "resources": [{"group": "", "resources": ["secrets", "serviceaccounts/token"]}]},
+            {"level": "None", "nonResourceURLs": ["/healthz*", "/livez*", "/readyz*", "/version"]},
+            {"level": "None", "resources": [
+                {"group": "", "resources": ["events"]},
+                {"group": "events.k8s.io"},
+                {"group": "coordination.k8s.io", "resources": ["leases"]},
+            ]},
+            {"level": "None", "verbs": reads, "users": machinery},
+            {"level": "None", "verbs": reads, "userGroups": ["system:nodes", super::DAEMON_GROUP]},
+            {"level": "Request", "verbs": writes, "resources": [{"group": "rbac.authorization.k8s.io"}]},
+            {"level": "Metadata"},
+        ],
+    })
+}
+
+/// An API server's configuration with one key. Either form reads both plain and encrypted Secrets.
+pub fn encryption_config(key: &Secret, encrypts: bool) -> Secret {
+    let mut providers =
+        [json!({"identity": {}}), json!({"secretbox": {"keys": [{"name": "quorate-1", "secret": key.expose()}]}})];
+    // The first provider writes.
+    if encrypts {
+        providers.reverse();
+    }
+    Secret::new(yaml::to_string(&json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{"resources": ["secrets"], "providers": providers}],
+    })))
+}
+
+/// The key in what [`encryption_config`] gave.
+pub fn encryption_key(config: &Secret) -> Option<Secret> {
+    let config: Value = serde_saphyr::from_str(config.expose()).ok()?;
+    config.pointer("/resources/0/providers/0/secretbox/keys/0/secret")?.as_str().map(Secret::new)
+}

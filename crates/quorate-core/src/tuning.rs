@@ -1,0 +1,154 @@
+//! What the user lays over Quorate's own flags and configuration, for the cluster and for each host.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Value};
+
+use crate::cluster::{Overrides, Settings, Tuning};
+use crate::installation::variable_for;
+use crate::layout::ETCD_DATA_DIR;
+use crate::node::Declared;
+use crate::secret::Secret;
+use crate::security::{Audit, Oidc};
+use crate::spec::{Component, Etcd, HostSpec, Spec};
+
+type Texts = BTreeMap<String, String>;
+
+/// Secrets that go with the settings. They are never stored with them, and make no two settings differ.
+#[derive(Clone, Debug, Default)]
+pub struct Supplied {
+    /// The text of components' `files`, by their path on the hosts. One that is not here is left as it is.
+    pub files: BTreeMap<String, Secret>,
+    /// The operator's CAs for a founding, by their names among the shared keys.
+    pub authorities: BTreeMap<String, Secret>,
+}
+
+impl PartialEq for Supplied {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Supplied {
+    pub(crate) fn written(spec: &Spec) -> Self {
+        let files = [&spec.api_server.files, &spec.controller_manager.files, &spec.scheduler.files, &spec.etcd.files];
+        let files = files.into_iter().flatten().flatten().map(|(path, text)| (path.clone(), Secret::new(text)));
+        Self { files: files.collect(), ..Self::default() }
+    }
+}
+
+impl Settings {
+    pub fn etcd_data_dir(&self) -> &str {
+        self.etcd_data_dir.as_deref().unwrap_or(ETCD_DATA_DIR)
+    }
+}
+
+/// `None` for the usual folder, so that naming it changes no record.
+pub(crate) fn etcd_data_dir(written: &Etcd, running: Option<String>) -> Option<String> {
+    let written = written.data_dir.as_deref().map(|folder| folder.trim_end_matches('/').to_owned());
+    written.or(running).filter(|folder| folder != ETCD_DATA_DIR)
+}
+
+pub(crate) fn resolve(spec: &Spec, running: Tuning) -> Tuning {
+    let Etcd { args, env, files, files_from, .. } = spec.etcd.clone();
+    let mut tuning = Tuning {
+        api_server: overrides(&spec.api_server, running.api_server),
+        controller_manager: overrides(&spec.controller_manager, running.controller_manager),
+        scheduler: overrides(&spec.scheduler, running.scheduler),
+        etcd: overrides(&Component { args, env, files, files_from }, running.etcd),
+        etcd_limits: running.etcd_limits,
+        kubelet: spec.kubelet.config.clone().unwrap_or(running.kubelet),
+        kube_proxy: spec.kube_proxy.config.clone().unwrap_or(running.kube_proxy),
+        dns_upstreams: spec.dns.upstreams.clone().or(running.dns_upstreams),
+        audit: Audit::resolve(spec.security.audit.as_ref(), running.audit),
+        oidc: Oidc::resolve(spec.security.oidc.as_ref(), running.oidc),
+    };
+    // A flag wins over a field; but one that is only kept from an earlier run gives way to a field that is written.
+    for (flag, value) in etcd_limits(&spec.etcd) {
+        if spec.etcd.args.is_none() {
+            tuning.etcd.args.remove(flag);
+        }
+        if spec.etcd.env.is_none() {
+            tuning.etcd.env.remove(&variable_for(flag));
+        }
+        tuning.etcd_limits.insert(flag.to_owned(), value);
+    }
+    if spec.api_server.args.is_none() {
+        let audit = tuning.audit.iter().filter(|_| spec.security.audit.is_some()).flat_map(Audit::flags);
+        let oidc = tuning.oidc.iter().filter(|_| spec.security.oidc.is_some()).flat_map(Oidc::flags);
+        for (flag, _) in audit.chain(oidc) {
+            tuning.api_server.args.remove(flag);
+        }
+    }
+    tuning
+}
+
+fn overrides(written: &Component, running: Overrides) -> Overrides {
+    let files = match [&written.files, &written.files_from] {
+        [None, None] => running.files,
+        maps => maps.into_iter().flatten().flat_map(Texts::keys).cloned().collect(),
+    };
+    Overrides {
+        args: written.args.clone().unwrap_or(running.args),
+        env: written.env.clone().unwrap_or(running.env),
+        files,
+    }
+}
+
+/// The flags that etcd's written fields stand for.
+fn etcd_limits(written: &Etcd) -> impl Iterator<Item = (&'static str, String)> {
+    let limits = [
+        ("quota-backend-bytes", written.quota.as_deref().and_then(bytes)),
+        ("heartbeat-interval", written.heartbeat_interval.map(u64::from)),
+        ("election-timeout", written.election_timeout.map(u64::from)),
+    ];
+    limits.into_iter().filter_map(|(flag, value)| Some((flag, value?.to_string())))
+}
+
+/// A size as Kubernetes writes it, such as `8Gi`, or a number of bytes.
+pub(crate) fn bytes(text: &str) -> Option<u64> {
+    let text = text.trim();
+    let (number, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
+    let unit: u64 = match unit.trim_start().trim_end_matches('B') {
+        "" => 1,
+        "M" => 1_000_000,
+        "Mi" => 1 << 20,
+        "G" => 1_000_000_000,
+        "Gi" => 1 << 30,
+        _ => return None,
+    };
+    number.parse::<u64>().ok()?.checked_mul(unit)
+}
+
+/// A host's labels, taints and kubelet settings: its groups' in their order, then its own.
+pub fn declared(spec: &Spec, host: &HostSpec, kept: Declared) -> Declared {
+    let own = (&host.labels, &host.taints, &host.kubelet.config);
+    let Some(groups) = &host.groups else {
+        return Declared {
+            labels: own.0.clone().unwrap_or(kept.labels),
+            taints: own.1.clone().unwrap_or(kept.taints),
+            kubelet: own.2.clone().unwrap_or(kept.kubelet),
+        };
+    };
+    let groups = groups.iter().filter_map(|name| spec.groups.get(name));
+    let mut all = Declared::default();
+    for (labels, taints, kubelet) in groups.map(|it| (&it.labels, &it.taints, &it.kubelet.config)).chain([own]) {
+        all.labels.extend(labels.clone().unwrap_or_default());
+        for taint in taints.iter().flatten() {
+            all.taints.retain(|earlier| (&earlier.key, earlier.effect) != (&taint.key, taint.effect));
+            all.taints.push(taint.clone());
+        }
+        kubelet.iter().for_each(|patch| combine(&mut all.kubelet, patch));
+    }
+    all
+}
+
+/// Makes one patch of two. A `null` stays, to remove what lies below both.
+pub(crate) fn combine(patch: &mut Map<String, Value>, later: &Map<String, Value>) {
+    for (key, value) in later {
+        match (patch.get_mut(key), value) {
+            (Some(Value::Object(earlier)), Value::Object(inner)) => combine(earlier, inner),
+            _ => drop(patch.insert(key.clone(), value.clone())),
+        }
+    }
+}
