@@ -16,6 +16,7 @@ const FILES: &[&str] = &[
     include_str!("../findings/systems.md"),
     include_str!("../findings/hosts.md"),
     include_str!("../findings/addresses.md"),
+    include_str!("../findings/endpoint.md"),
     include_str!("../findings/membership.md"),
 ];
 

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::endpoint::VirtualIp;
 use crate::etcd::PeerUrl;
 use crate::families::Family;
 use crate::installation::EtcdLayout;
@@ -51,6 +52,8 @@ pub struct Settings {
     pub etcd_layout: EtcdLayout,
     pub dns_domain: String,
     pub endpoint: Option<Endpoint>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub virtual_ip: Option<VirtualIp>,
     /// Further names and addresses in the API servers' certificates.
     pub extra_names: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Security::is_default")]

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Cluster, Host};
+use crate::endpoint::Candidacy;
 use crate::file::File;
 use crate::layout::{API_PORT, DAEMON_CONFIG};
 use crate::names::{NodeName, Role};
@@ -26,6 +27,9 @@ pub struct Config {
     pub api_servers: BTreeSet<SocketAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_server: Option<OwnServer>,
+    /// Present when the daemon stands for the virtual IP. The planner fills it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub virtual_ip: Option<Candidacy>,
     /// Present when the daemon keeps the pod network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct: Option<Direct>,
@@ -74,8 +78,13 @@ impl Config {
             node: host.name.clone(),
             api_servers: cluster.with_role(Role::ControlPlane).map(|host| host.addresses.api_server()).collect(),
             own_server: host.has(Role::ControlPlane).then_some(own),
+            virtual_ip: None,
             direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),
         }
+    }
+
+    pub fn to_file(&self) -> File {
+        File { path: DAEMON_CONFIG.to_owned(), mode: 0o644, text: format!("{:#}\n", serde_json::json!(self)) }
     }
 
     pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
@@ -92,8 +101,7 @@ impl Config {
 
 /// The daemon rereads this file, so a change needs no restart.
 pub fn config_file(cluster: &Cluster, host: &Host) -> File {
-    let text = format!("{:#}\n", serde_json::json!(Config::of(cluster, host)));
-    File { path: DAEMON_CONFIG.to_owned(), mode: 0o644, text }
+    Config::of(cluster, host).to_file()
 }
 
 #[cfg(test)]

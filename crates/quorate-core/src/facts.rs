@@ -28,6 +28,8 @@ pub struct Facts {
     pub has_memory_cgroup: bool,
     /// The addresses of interfaces that are up, without loopback and link-local ones.
     pub addresses: Vec<InterfaceAddress>,
+    /// The virtual IPs that the host holds now, for the API or for Services. They are not among `addresses`.
+    pub virtual_ips: BTreeSet<IpAddr>,
     /// The main table's routes.
     pub routes: Vec<Route>,
     /// The host's end of the SSH connection.

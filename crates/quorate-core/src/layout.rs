@@ -34,6 +34,10 @@ pub const DAEMON_CONFIG: &str = "/etc/quorate/daemon.json";
 pub const BALANCED_SERVERS: &str = "/var/lib/quorate/balanced-servers.json";
 /// With `.crt` and `.key`.
 pub const DAEMON_CLIENT: &str = "/etc/quorate/daemon-client";
+/// Not `kube-vip.yaml`, which is what people call their own.
+pub const KUBE_VIP_MANIFEST: &str = "/etc/kubernetes/manifests/quorate-kube-vip.yaml";
+pub const KUBE_VIP_DIR: &str = "/etc/quorate/kube-vip";
+pub const KUBE_VIP_CONFIG: &str = "/etc/quorate/kube-vip/kubeconfig";
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub const API_PORT: u16 = 6443;

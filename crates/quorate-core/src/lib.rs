@@ -8,6 +8,7 @@ pub mod check;
 pub mod cluster;
 pub mod credential;
 pub mod daemon;
+pub mod endpoint;
 pub mod etcd;
 pub mod facts;
 pub mod families;

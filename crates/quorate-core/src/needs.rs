@@ -6,7 +6,7 @@ use crate::check::foreign::CLUSTER_FOLDERS;
 use crate::cluster::{Cluster, Host};
 use crate::credential::Credential;
 use crate::file::{File, Service, StaticPod};
-use crate::layout::{CNI_CONFIG_DIR, ENCRYPTION_CHANGE, KUBERNETES_DIR};
+use crate::layout::{CNI_CONFIG_DIR, ENCRYPTION_CHANGE, KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST, KUBERNETES_DIR};
 use crate::names::Role;
 use crate::program::Program;
 use crate::rpc::host::{Inspect, PrepareKernel};
@@ -69,8 +69,9 @@ impl Needs {
     pub fn inspect(&self) -> Inspect {
         let programs = self.programs.iter().map(|program| program.host_path());
         let folders = self.trees.iter().cloned().chain(CLUSTER_FOLDERS.map(str::to_owned));
+        let kube_vip = [KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST].map(str::to_owned);
         Inspect {
-            read: self.files().map(|file| file.path.clone()).collect(),
+            read: self.files().map(|file| file.path.clone()).chain(kube_vip).collect(),
             look_for: programs.chain(folders).chain([ENCRYPTION_CHANGE.to_owned()]).collect(),
             list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),

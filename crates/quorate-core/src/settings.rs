@@ -6,12 +6,11 @@ use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::cluster::{Endpoint, Settings, Tuning, Versions};
-use crate::layout::API_PORT;
+use crate::cluster::{Settings, Tuning, Versions};
 use crate::registry::Images;
 use crate::registry::proxy::Proxy;
 use crate::security::Security;
-use crate::spec::{EndpointSpec, KubeProxy, Plugin, Spec};
+use crate::spec::{KubeProxy, Plugin, Spec};
 use crate::tuning::Supplied;
 use crate::version::Version;
 use crate::{families, releases};
@@ -25,6 +24,7 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
     let base = running.cloned().unwrap_or_else(|| defaults(spec.kubernetes.version));
     let network = &spec.network;
     let first_prefix = network.pods.filter(|_| running.is_none()).map(families::default_node_prefix);
+    let endpoint = crate::endpoint::endpoint(spec.endpoint.as_ref(), &base);
     let tuning = crate::tuning::resolve(spec, base.tuning);
     let extra_names = spec.endpoint.as_ref().and_then(|endpoint| endpoint.extra_names.as_ref());
     Settings {
@@ -47,7 +47,8 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
         kube_proxy: network.kube_proxy.unwrap_or(base.kube_proxy),
         etcd_layout: base.etcd_layout,
         dns_domain: spec.dns.domain.as_deref().map_or(base.dns_domain, canonical_name),
-        endpoint: endpoint(spec.endpoint.as_ref(), base.endpoint),
+        endpoint,
+        virtual_ip: crate::endpoint::virtual_ip(spec.endpoint.as_ref(), base.virtual_ip.as_ref()),
         extra_names: extra_names.map_or(base.extra_names, |names| names.iter().map(|n| canonical_name(n)).collect()),
         security: Security::resolve(&spec.security, base.security, &tuning.api_server),
         etcd_data_dir: crate::tuning::etcd_data_dir(&spec.etcd, base.etcd_data_dir),
@@ -78,21 +79,13 @@ fn defaults(kubernetes: Option<Version>) -> Settings {
         etcd_layout: Default::default(),
         dns_domain: "cluster.local".to_owned(),
         endpoint: None,
+        virtual_ip: None,
         extra_names: BTreeSet::new(),
         security: Security::AT_CREATION,
         etcd_data_dir: None,
         supplied: Supplied::default(),
         tuning: Tuning::default(),
     }
-}
-
-fn endpoint(written: Option<&EndpointSpec>, running: Option<Endpoint>) -> Option<Endpoint> {
-    let Some(written) = written else { return running };
-    let port = written.port.or(running.as_ref().map(|endpoint| endpoint.port)).unwrap_or(API_PORT);
-    let host = (written.host.as_deref().map(canonical_name))
-        .or(running.map(|endpoint| endpoint.host))
-        .or(written.virtual_ip.as_ref().map(|virtual_ip| virtual_ip.address.to_string()))?;
-    Some(Endpoint { host, port })
 }
 
 #[cfg(test)]

@@ -17,4 +17,5 @@ pub mod probe;
 pub mod registry;
 pub mod router;
 pub mod state;
+pub mod virtual_ip;
 pub mod wire;

@@ -88,6 +88,7 @@ pub async fn assess_within(
     let can_render = report.gate();
     report.add(check::identity::unlisted(spec, &survey));
     report.add(check::hosts::findings(&cluster, origins, &survey));
+    report.add(quorate_core::endpoint::check::on_hosts(&cluster, origins, &survey));
     can_render?;
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
@@ -98,6 +99,8 @@ pub async fn assess_within(
         observe::contents(fleet, spec, &cluster, &survey),
         host_policy::probe(fleet, &cluster, &scope, &closed)
     );
+    // After those, since a balancer would pass it on to their temporary listeners.
+    report.add(crate::endpoint::findings(fleet, &cluster, origins, &survey, &scope).await);
     report.add(unread);
     report.add(contents_findings(&cluster, &survey, &contents));
     report.add(quorate_core::policy::findings(&cluster, &survey, &contents, &host_policy::blocked(&probed.findings)));
@@ -120,11 +123,12 @@ pub async fn assess_within(
     let inputs =
         Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &archives, fresh_id: &fresh_id };
     let plan = plan::converge(&inputs);
-    let plan = match &limit {
+    let mut plan = match &limit {
         Some(hosts) => plan::limit::narrow(plan, &cluster, &survey, hosts),
         None => plan,
     };
     report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
+    plan.heed_endpoint_waivers(&cluster, &report.findings);
     for finding in plan.findings.iter().cloned() {
         // The planner gives no steps after an error, so waiving one would pass for "nothing to do".
         if finding.is_error() {

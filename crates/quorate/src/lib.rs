@@ -8,6 +8,7 @@ pub mod assess;
 pub mod cli;
 pub mod commands;
 pub mod display;
+pub mod endpoint;
 pub mod etcd;
 pub mod execute;
 pub mod fleet;

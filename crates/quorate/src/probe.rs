@@ -44,10 +44,8 @@ pub async fn run_except(
     let mut paths = probe::paths(cluster, scope);
     paths.retain(|path| !closed.contains(&path.to));
     paths.retain(|path| fleet.get(&path.from).is_ok() && fleet.get(&path.to).is_ok());
-    let mut endpoint_from: Vec<_> =
-        cluster.nodes().map(|node| &node.name).filter(|name| scope.contains(name)).collect();
     for _ in 0..MOST_ROUNDS {
-        paths = run.round(&paths, &std::mem::take(&mut endpoint_from)).await;
+        paths = run.round(&paths).await;
     }
     // A host that went down meanwhile is no network fault, and whoever needs it next reports it.
     run.evidence.results.retain(|path, _| fleet.get(&path.to).is_ok());
@@ -69,19 +67,14 @@ struct Run<'a> {
 impl Run<'_> {
     /// Listens, dials and closes. Gives the paths to try again: a port that was in use and then refused may have
     /// belonged to another run's listener, or to a server that was restarting.
-    async fn round(&mut self, paths: &[Path], endpoint_from: &[&NodeName]) -> Vec<Path> {
+    async fn round(&mut self, paths: &[Path]) -> Vec<Path> {
         let wanted = probe::listeners(self.cluster, paths);
         let listening = self.call_each(wanted.into_iter().map(|request| (request.name.clone(), request))).await;
 
-        // `None` stands for the endpoint.
-        let mut dials: BTreeMap<&NodeName, (Vec<Option<&Path>>, Vec<_>)> = BTreeMap::new();
+        let mut dials: BTreeMap<&NodeName, (Vec<&Path>, Vec<_>)> = BTreeMap::new();
         for path in paths {
-            let dial = listening.get(&path.to).map(|listeners| (Some(path), path.target(listeners)));
+            let dial = listening.get(&path.to).map(|listeners| (path, path.target(listeners)));
             dials.entry(&path.from).or_default().extend(dial);
-        }
-        let endpoint = probe::endpoint(self.cluster, &listening);
-        for host in endpoint_from {
-            dials.entry(host).or_default().extend(endpoint.clone().map(|target| (None, target)));
         }
         let calls: Vec<_> =
             dials.iter().map(|(&host, (_, targets))| (host.clone(), Dial { targets: targets.clone() })).collect();
@@ -93,11 +86,7 @@ impl Run<'_> {
 
         let mut again = Vec::new();
         for (host, results) in replies {
-            for (path, dialled) in dials[&host].0.iter().zip(results) {
-                let Some(path) = *path else {
-                    self.evidence.endpoint.insert(host.clone(), dialled.verdict);
-                    continue;
-                };
+            for (&path, dialled) in dials[&host].0.iter().zip(results) {
                 let was_in_use = listening[&path.to].temporary.get(&path.port()) == Some(&false);
                 if was_in_use && matches!(dialled.verdict, Verdict::NotConnected { how: Failure::Refused, .. }) {
                     again.push(path.clone());

@@ -33,7 +33,8 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
         let needs = claimed.iter().chain(needs.iter().flatten()).copied();
         action.map(|action| plan.add(Some(site.name()), action, needs))
     };
-    let credentials = outdated_credentials(site, inputs.contents.now);
+    let mut credentials = outdated_credentials(site, inputs.contents.now);
+    credentials.retain(|credential| !super::endpoint::credential_waits(inputs, site, credential));
     let issued: BTreeSet<String> = credentials.iter().map(|credential| credential.name.clone()).collect();
     let keys = add(share_keys(start, site), &[]);
     let issue = (!issued.is_empty()).then(|| Action::IssueCredentials { signer: start.signer.clone(), credentials });

@@ -2,6 +2,9 @@
 
 mod control_plane;
 mod encryption;
+mod endpoint;
+#[cfg(test)]
+mod endpoint_tests;
 mod etcd;
 mod founding;
 mod host;
@@ -17,6 +20,7 @@ mod step;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use encryption::Phase;
+pub use endpoint::EndpointStep;
 pub use policy::PolicyAction;
 pub use remove::{remove, reset};
 pub use setting_step::SettingStep;
@@ -61,7 +65,7 @@ impl<'a> Inputs<'a> {
     fn sites(&self) -> Vec<Site<'a>> {
         let site = |host: &'a Host| {
             let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
-            Some(Site { host, needs: Needs::of(self.cluster, host), facts, contents })
+            Some(Site { host, needs: Needs::of(self.cluster, host), facts, contents }.keeping_virtual_ip(self.cluster))
         };
         let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
         // The first host tries each restart for the rest, and no worker's failure may hold them up.
@@ -104,6 +108,7 @@ pub fn converge(inputs: &Inputs) -> Plan {
     let started = control_plane::converge(&mut plan, inputs, &sites, &prepared, &etcd, &mut rollout);
     objects::converge(&mut plan, inputs, &sites, &started);
     stages::conclude(&mut plan, inputs, &sites);
+    endpoint::converge(&mut plan, inputs, &start, &sites);
     founding::record_settings(&mut plan, inputs, &start, &sites);
     plan.checked()
 }

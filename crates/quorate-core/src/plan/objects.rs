@@ -54,8 +54,9 @@ pub fn apply(
         let live = api.and_then(|api| api.objects.get(&object.path));
         live.is_some_and(|live| contains(live, &object.body_over(Some(live))))
     };
-    let paths: BTreeSet<String> =
+    let mut paths: BTreeSet<String> =
         objects.into_iter().filter(|object| !is_live(object)).map(|object| object.path).collect();
+    paths.retain(|path| !super::endpoint::object_waits(inputs, path));
     (!paths.is_empty()).then(|| plan.add(None, Action::ApplyObjects { group, paths }, needs))
 }
 

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 use similar::TextDiff;
 
+use super::EndpointStep;
 use super::PolicyAction;
 use super::SettingStep;
 use crate::credential::Credential;
@@ -118,6 +119,7 @@ pub enum Action {
     },
     AwaitPod(StaticPod),
     Setting(SettingStep),
+    Endpoint(EndpointStep),
     ApplyObjects {
         group: Group,
         paths: BTreeSet<String>,
@@ -157,6 +159,7 @@ impl Action {
             Self::RestartPod { .. } => "restart-pod",
             Self::AwaitPod(_) => "await-pod",
             Self::Setting(step) => step.kind(),
+            Self::Endpoint(step) => step.kind(),
             Self::ApplyObjects { .. } => "apply-objects",
             Self::AwaitNode { .. } => "await-node",
             Self::MarkNode(_) => "mark-node",
@@ -200,6 +203,7 @@ impl Action {
             Self::RestartPod { pod, .. } => format!("Restart {pod}"),
             Self::AwaitPod(pod) => format!("Wait for {pod}"),
             Self::Setting(step) => step.summary(),
+            Self::Endpoint(step) => step.summary(),
             Self::ApplyObjects { group: Group::Access, .. } => "Apply access rules and ConfigMaps".to_owned(),
             Self::ApplyObjects { group: Group::KubeProxy, .. } => "Apply kube-proxy".to_owned(),
             Self::ApplyObjects { group: Group::Dns, .. } => "Apply CoreDNS".to_owned(),
@@ -221,6 +225,7 @@ impl Action {
             | Self::Restart { files, .. }
             | Self::RestartPod { files, .. } => files,
             Self::Policy(action) => action.files(),
+            Self::Endpoint(step) => step.files(),
             _ => &[],
         }
     }

@@ -14,13 +14,13 @@ const PLANE: &[Role] = &[ControlPlane, Etcd];
 const YEAR: i64 = 365 * 24 * 3600;
 
 /// What observing would show.
-struct World {
-    survey: Survey,
-    contents: Contents,
+pub(super) struct World {
+    pub(super) survey: Survey,
+    pub(super) contents: Contents,
 }
 
 impl World {
-    fn blank(cluster: &Cluster) -> Self {
+    pub(super) fn blank(cluster: &Cluster) -> Self {
         let mut world = Self { survey: Survey::default(), contents: Contents::default() };
         cluster.hosts.values().for_each(|host| world.wipe(host));
         world
@@ -35,7 +35,7 @@ impl World {
         self.contents.hosts.insert(host.name.clone(), HostContents::default());
     }
 
-    fn running(cluster: &Cluster) -> Self {
+    pub(super) fn running(cluster: &Cluster) -> Self {
         let mut world = Self::blank(cluster);
         let member = |(id, host): (u64, &Host)| Member {
             id: MemberId(id),
@@ -84,12 +84,12 @@ impl World {
         self.survey.nodes.get_or_insert_default().extend(host.is_node().then(|| (host.name.clone(), Node(node))));
     }
 
-    fn inputs<'a>(&'a self, cluster: &'a Cluster) -> Inputs<'a> {
+    pub(super) fn inputs<'a>(&'a self, cluster: &'a Cluster) -> Inputs<'a> {
         static NO_ARCHIVES: ImageArchives = ImageArchives::new();
         Inputs { cluster, survey: &self.survey, contents: &self.contents, archives: &NO_ARCHIVES, fresh_id: "fresh" }
     }
 
-    fn plan(&self, cluster: &Cluster) -> Plan {
+    pub(super) fn plan(&self, cluster: &Cluster) -> Plan {
         converge(&self.inputs(cluster))
     }
 }
@@ -112,15 +112,15 @@ fn healthy(id: MemberId, members: &[Member]) -> LocalEtcd {
     LocalEtcd { unit_active: true, data, status: Some(status), members: Some(members.to_vec()), has_quorum: true }
 }
 
-fn of_kind<'a>(plan: &'a Plan, kind: &str) -> Vec<&'a Step> {
+pub(super) fn of_kind<'a>(plan: &'a Plan, kind: &str) -> Vec<&'a Step> {
     plan.steps.iter().filter(|step| step.action.kind() == kind).collect()
 }
 
-fn hosts_of(plan: &Plan, kind: &str) -> Vec<String> {
+pub(super) fn hosts_of(plan: &Plan, kind: &str) -> Vec<String> {
     of_kind(plan, kind).iter().filter_map(|step| Some(step.host.as_ref()?.to_string())).collect()
 }
 
-fn depends(plan: &Plan, later: &Step, earlier: &Step) -> bool {
+pub(super) fn depends(plan: &Plan, later: &Step, earlier: &Step) -> bool {
     let mut needed = BTreeSet::from([later.id]);
     for step in plan.steps.iter().rev() {
         if needed.contains(&step.id) {

@@ -112,13 +112,6 @@ pub fn listeners(cluster: &Cluster, paths: &[Path]) -> Vec<OpenListeners> {
     ports.into_iter().filter_map(request).collect()
 }
 
-/// The endpoint, once there is an API server for it to lead to.
-pub fn endpoint(cluster: &Cluster, listening: &BTreeMap<NodeName, Listeners>) -> Option<Target> {
-    let runs = listening.values().any(|listeners| listeners.temporary.get(&API_PORT) == Some(&false));
-    let endpoint = cluster.settings.endpoint.as_ref().filter(|_| runs)?;
-    Some(Target { host: endpoint.host.clone(), port: endpoint.port, listeners: None })
-}
-
 /// The source addresses of each etcd host's connections to its peers, which its peer certificate must name.
 pub fn sources(results: &Results) -> BTreeMap<NodeName, BTreeSet<IpAddr>> {
     let mut sources: BTreeMap<NodeName, BTreeSet<IpAddr>> = BTreeMap::new();

@@ -18,8 +18,6 @@ const MOST_SHOWN: usize = 8;
 #[derive(Debug, Default)]
 pub struct Evidence {
     pub results: Results,
-    /// By the host that dialled it.
-    pub endpoint: BTreeMap<NodeName, Verdict>,
     pub filters: BTreeMap<NodeName, Vec<Filter>>,
 }
 
@@ -51,7 +49,6 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
     for ((purpose, host), its) in group(failed, |path| (path.purpose, &path.to)) {
         findings.push(report.behind_nat(host, purpose, &its));
     }
-    findings.extend(report.endpoint_unreachable());
     findings
 }
 
@@ -174,18 +171,6 @@ impl Report<'_> {
             )
         };
         finding.on(host).on_all(others(host, failed)).details(self.lines(failed))
-    }
-
-    /// A warning, because nothing inside the cluster uses the endpoint.
-    fn endpoint_unreachable(&self) -> Option<Finding> {
-        let endpoint = self.cluster.settings.endpoint.as_ref()?.authority();
-        let failed = || self.evidence.endpoint.iter().filter(|(_, verdict)| **verdict != Verdict::Passed);
-        let hosts: BTreeSet<_> = failed().map(|(host, _)| host).collect();
-        let message = format!("the endpoint {endpoint} cannot be reached from {}", some(hosts.clone()));
-        let fix = "check its DNS name and the balancer behind it; nodes do not need it, but kubeconfigs name it";
-        let lines = failed().map(|(host, verdict)| format!("{host} -> {endpoint}  {}", outcome(verdict)));
-        let finding = Finding::warning("endpoint-unreachable", message, fix).details(lines.take(MOST_SHOWN));
-        (!hosts.is_empty()).then(|| finding.on_all(hosts))
     }
 
     fn advertised(&self, host: &NodeName) -> String {

@@ -166,19 +166,6 @@ fn what_only_nat_breaks_is_a_warning() {
 }
 
 #[test]
-fn the_endpoint_is_dialled_only_when_an_api_server_runs() {
-    let listening = |temporary| {
-        let listeners = Listeners { token: String::new(), temporary: [(API_PORT, temporary)].into(), spare_port: 1 };
-        BTreeMap::from([(name("n1"), listeners)])
-    };
-    assert_eq!(endpoint(&cluster(), &listening(true)), None);
-    assert_eq!(endpoint(&cluster(), &listening(false)).unwrap().host, "api.example.org");
-    let mut scene = Scene::new(cluster(), &[]);
-    scene.evidence.endpoint = [(name("n1"), Verdict::Passed), (name("n4"), ALL_DROPPED)].into();
-    assert_eq!(scene.blamed(), ["endpoint-unreachable n4"]);
-}
-
-#[test]
 fn sources_come_from_peer_paths_also_for_members_out_of_scope() {
     let mut results = Scene::new(cluster(), &["n3"]).evidence.results;
     let (peer, other): (IpAddr, IpAddr) = ("192.0.2.1".parse().unwrap(), "192.0.2.2".parse().unwrap());

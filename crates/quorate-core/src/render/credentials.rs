@@ -23,6 +23,7 @@ pub fn credentials(cluster: &Cluster, host: &Host) -> Vec<Credential> {
     }
     if host.has(Role::ControlPlane) {
         all.extend(control_plane(cluster, host));
+        all.extend(super::kube_vip::credential(&cluster.settings, host));
     }
     if host.is_node() {
         all.push(Credential {
@@ -100,6 +101,7 @@ fn api_server(settings: &Settings, host: &Host) -> Profile {
     let mut profile = serving("kube-apiserver", host);
     profile.addresses.insert(api_service_address(settings));
     profile.addresses.extend(host.addresses.secondary);
+    profile.addresses.extend(settings.virtual_ip.as_ref().map(|own| own.address));
     let full_name = format!("kubernetes.default.svc.{}", settings.dns_domain);
     let service_names = ["kubernetes", "kubernetes.default", "kubernetes.default.svc", &full_name];
     let outside_names = settings.endpoint.iter().map(|endpoint| &endpoint.host).chain(&settings.extra_names);

@@ -8,6 +8,7 @@ mod daemon;
 pub mod edit;
 mod etcd;
 mod kernel;
+pub mod kube_vip;
 mod kubelet;
 mod manifest;
 mod node;
@@ -28,6 +29,7 @@ pub use self::credentials::{DAEMON_GROUP, credentials, shared_keys};
 pub use self::kernel::kernel;
 pub use self::manifest::manifest;
 pub use self::node::{node_annotations, node_labels, node_taints};
+pub use self::objects::kube_vip::objects as kube_vip_rights;
 pub use self::objects::{Group, HASH_ANNOTATION, Object, objects};
 pub use self::pod_files::{encryption_config, encryption_key, pod_files, pod_paths};
 pub use self::registries::registry_files;
@@ -61,6 +63,7 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
     let mut images = vec![pause_image(versions)];
     if host.has(Role::ControlPlane) {
         images.extend(StaticPod::ALL.map(|pod| kube_image(pod.name(), versions)));
+        images.extend(kube_vip::image(&cluster.settings));
     }
     if cluster.settings.kube_proxy != KubeProxy::None {
         images.push(kube_image("kube-proxy", versions));

@@ -1,6 +1,7 @@
 //! The calls that the operator's side makes to the helper on a host.
 
 pub mod diagnosis;
+pub mod endpoint;
 pub mod etcd;
 pub mod host;
 pub mod kube;

@@ -16,6 +16,7 @@ mod tests;
 mod text;
 mod tree;
 mod typed;
+mod virtual_ip;
 mod write;
 
 pub use error::SpecError;
@@ -26,4 +27,5 @@ pub use origin::{Origin, Origins};
 pub use parse::{Loaded, MAX_BYTES, parse, parse_over};
 pub use schema::schema;
 pub use settings_model::*;
+pub use virtual_ip::{Bgp, BgpPeer, KubeVipSpec, VirtualIpProvider, VirtualIpSpec};
 pub use write::{to_json, to_yaml};

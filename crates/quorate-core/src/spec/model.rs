@@ -13,6 +13,7 @@ use serde_json::{Map, Value};
 use super::host_model::{HostPolicy, ImagesSpec, ProxySpec, SecondarySpec};
 use super::schema::Scalar;
 use super::settings_model::{GroupSpec, KubeProxySpec, SecuritySpec};
+use super::virtual_ip::VirtualIpSpec;
 use crate::names::{NodeName, Role};
 use crate::version::Version;
 use crate::waiver::Waiver;
@@ -173,32 +174,14 @@ pub struct Ssh {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct EndpointSpec {
-    /// A DNS name or an address, such as a load balancer's.
+    /// A DNS name or an address, such as a load balancer's. Default: the virtual IP.
     pub host: Option<String>,
     /// Default: 6443.
     pub port: Option<u16>,
     /// Further names and addresses for the API servers' certificates. `[]` removes them.
     pub extra_names: Option<Vec<String>>,
-    /// An address that moves between the control planes. Not supported yet.
-    pub virtual_ip: Option<VirtualIp>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct VirtualIp {
-    /// A free address on the control planes' network.
-    #[serde(deserialize_with = "parsed")]
-    pub address: IpAddr,
-    /// What holds the address. Default: `builtin`.
-    #[serde(default)]
-    pub provider: Option<VirtualIpProvider>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum VirtualIpProvider {
-    Builtin,
-    KubeVip,
+    /// An address that moves between the control planes.
+    pub virtual_ip: Option<VirtualIpSpec>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -348,7 +331,7 @@ impl<'de, T: Wanted> Deserialize<'de> for Parsed<T> {
     }
 }
 
-fn parsed<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<T, D::Error> {
+pub(super) fn parsed<'de, D: Deserializer<'de>, T: Wanted>(deserializer: D) -> Result<T, D::Error> {
     Ok(Parsed::deserialize(deserializer)?.0)
 }
 

@@ -133,8 +133,11 @@ fn virtual_ip(reader: &mut Reader) {
     reader.carry(&enabled, PATH, json!({"provider": provider}));
     reader.carry(&address, "endpoint.virtualIp.address", address.value.clone());
     reader.settle(&for_api, Outcome::Carried, PATH);
-    for setting in [arp, bgp, services].iter().flatten() {
+    for setting in [&arp, &bgp, &services].into_iter().flatten() {
         reader.carry(setting, "endpoint.virtualIp.provider", provider.into());
+    }
+    if provider == "kube-vip" {
+        super::kube_vip::map(reader, bgp.as_ref(), services.as_ref());
     }
 }
 

@@ -4,6 +4,7 @@ mod cluster;
 mod groups;
 mod hosts;
 mod kind;
+mod kube_vip;
 mod manual;
 mod reader;
 mod report;

@@ -55,6 +55,7 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
     (&["kubeadm_certificate_key", "kubeadm_config_*", "kubeadm_init_timeout", "kubeadm_join_timeout", "kubeadm_ignore_preflight_errors", "kubeadm_patches_dir", "discovery_timeout"], "Quorate does not run kubeadm"),
     (&["kubeconfig_localhost*", "kubectl_localhost"], "`quorate kubeconfig` prints a kubeconfig"),
     (&["etcd_member_name"], "a new member is named after its host"),
+    (&["kube_vip_interface", "kube_vip_bgp_routerid", "kube_vip_leader_election_enabled"], "Quorate works it out for each control plane"),
     (&["ping_access_ip"], "Quorate probes every address before it changes anything"),
     (&["loadbalancer_apiserver_*", "nginx_*", "haproxy_*"], "Quorate has its own balancer on each host"),
     (&["kube_owner", "kube_cert_group", "etcd_owner", "kube_script_dir", "kube_token_dir"], "Quorate's files belong to root, in kubeadm's layout"),

@@ -184,6 +184,9 @@ pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
     (&["supplementary_addresses_in_ssl_keys"], "endpoint.extraNames", ""),
     (&["kube_vip_enabled", "kube_vip_controlplane_enabled", "kube_vip_address"], "endpoint.virtualIp", ""),
     (&["kube_vip_arp_enabled", "kube_vip_bgp_enabled", "kube_vip_services_enabled"], "endpoint.virtualIp.provider", "`builtin`, or `kube-vip` for BGP or Services"),
+    (&["kube_vip_version"], "endpoint.virtualIp.kubeVip.version", ""),
+    (&["kube_vip_local_as", "kube_vip_bgp_peeraddress", "kube_vip_bgp_peeras", "kube_vip_bgppeers"], "endpoint.virtualIp.kubeVip.bgp", "Passwords are not carried"),
+    (&["kube_vip_leaseduration", "kube_vip_renewdeadline", "kube_vip_retryperiod", "kube_vip_services_interface", "kube_vip_bgp_sourceif"], "endpoint.virtualIp.kubeVip.env", ""),
     (&["metallb_enabled", "metallb_config", "metallb_ip_range"], "addons.metallb.pools", "Pools that are announced on layer 2"),
 ];
 

@@ -115,6 +115,10 @@ impl Balancer {
         }
     }
 
+    pub fn backends(&self) -> Vec<(SocketAddr, Health)> {
+        lock(&self.pool).servers.iter().map(|(&address, server)| (address, server.health)).collect()
+    }
+
     pub async fn serve(&self, listener: &TcpListener) -> Infallible {
         let mut trouble = Trouble::about("balancer");
         loop {

@@ -1,4 +1,4 @@
-//! The daemon that runs on each host: the local balancer, and the `direct` pod network.
+//! The daemon that runs on each host: the local balancer, the virtual IP, and the `direct` pod network.
 //!
 //! It starts before the API server, its own permissions and its Node exist, so every part waits for what it needs
 //! and none of them gives up.
@@ -10,8 +10,10 @@ mod health;
 mod log;
 pub mod network;
 mod relay;
+mod state;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
+mod virtual_ip;
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -27,23 +29,28 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
 use self::api::{Api, Clients, KeyFiles};
 use self::balancer::Balancer;
+pub use self::health::Health;
 use self::log::Trouble;
+pub use self::state::State;
 use crate::state::HostState;
 
-const REREAD_EVERY: Duration = Duration::from_millis(500);
+pub const REREAD_EVERY: Duration = Duration::from_millis(500);
 
 /// Runs until it is told to stop. Routes and rules stay, so that pods do not notice a restart.
 pub async fn run() -> Result<()> {
     let listener = listener().await?;
     let mut terminate = signal(SignalKind::terminate())?;
-    let host = HostState::at("/");
-    tokio::select! {
-        result = serve(&host, listener) => result,
-        _ = terminate.recv() => Ok(()),
-    }
+    let stop = CancellationToken::new();
+    let stopping = stop.clone();
+    tokio::spawn(async move {
+        terminate.recv().await;
+        stopping.cancel();
+    });
+    serve(&HostState::at("/"), listener, &stop).await
 }
 
 async fn listener() -> Result<TcpListener> {
@@ -64,16 +71,18 @@ async fn listener() -> Result<TcpListener> {
     adopt().context("cannot use the socket from systemd")
 }
 
-async fn serve(host: &HostState, listener: TcpListener) -> Result<()> {
+async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken) -> Result<()> {
     let (config_sender, config) = watch::channel(None);
     let (clients_sender, clients) = watch::channel(Clients::default());
     let api = Api::new(listener.local_addr()?, clients.clone());
-    let balancer = Balancer::new(clients);
+    let state = State::new(Balancer::new(clients.clone()));
+    let balancer = &state.balancer;
     // In order, so that the servers are known before the first waiting client is accepted.
     let never = tokio::select! {
         biased;
         never = reread(host, &config_sender, &clients_sender) => never,
-        never = discovery::run(host, &api, config.clone(), &balancer) => never,
+        never = discovery::run(host, &api, config.clone(), balancer) => never,
+        () = virtual_ip::run(host, config.clone(), clients, &state, stop) => return Ok(()),
         never = balancer.serve(&listener) => never,
         never = network::run(host, &api, config) => never,
     };

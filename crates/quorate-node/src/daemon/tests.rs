@@ -19,7 +19,7 @@ use crate::netns::{isolated, sh};
 
 type Authority = CertifiedIssuer<'static, KeyPair>;
 
-fn authority() -> Authority {
+pub(crate) fn authority() -> Authority {
     let mut params = CertificateParams::default();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
@@ -40,14 +40,14 @@ struct Answers {
 }
 
 /// Answers HTTPS, and tells a client that sends a line of plain text its port.
-struct Server {
-    address: SocketAddr,
+pub(crate) struct Server {
+    pub address: SocketAddr,
     answers: Arc<Mutex<Answers>>,
     task: JoinHandle<()>,
 }
 
 impl Server {
-    async fn start(ca: &Authority) -> Self {
+    pub async fn start(ca: &Authority) -> Self {
         let (certificate, key) = leaf(ca);
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
         let tls = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
@@ -133,8 +133,9 @@ impl Machine {
     async fn run<Test: Future<Output = ()>>(&self, test: impl FnOnce(SocketAddr) -> Test) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (host, test) = (self.host(), test(listener.local_addr().unwrap()));
+        let stop = CancellationToken::new();
         tokio::select! {
-            result = serve(&host, listener) => panic!("the daemon ended: {result:?}"),
+            result = serve(&host, listener, &stop) => panic!("the daemon ended: {result:?}"),
             () = test => {}
             () = sleep(Duration::from_secs(120)) => panic!("what the test waits for never happened"),
         }

@@ -9,5 +9,6 @@ pub fn all() -> Router {
     crate::etcd::routes(&mut router);
     crate::probe::routes(&mut router);
     router.add(crate::registry::probe);
+    crate::virtual_ip::routes(&mut router);
     router
 }

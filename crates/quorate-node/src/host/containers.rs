@@ -58,12 +58,16 @@ pub fn health(state: &HostState, container: &str) -> Health {
 
 pub fn stop(state: &HostState, StopContainer { pod }: StopContainer) -> Result<()> {
     state.require_lock()?;
-    let running = attempts(state, pod.name()).first().and_then(|attempt| process(state, &attempt.log));
+    terminate(state, pod.name())?;
+    state.update_record(|record| record.stale_pods.retain(|stale| *stale != pod))
+}
+
+/// Asks the container to end, if it runs.
+pub fn terminate(state: &HostState, container: &str) -> Result<()> {
+    let running = attempts(state, container).first().and_then(|attempt| process(state, &attempt.log));
     match running.map(|pid| kill(pid, Signal::SIGTERM)) {
-        None | Some(Ok(()) | Err(Errno::ESRCH)) => {
-            state.update_record(|record| record.stale_pods.retain(|stale| *stale != pod))
-        }
-        Some(Err(error)) => Err(error).with_context(|| format!("cannot stop {pod}")),
+        None | Some(Ok(()) | Err(Errno::ESRCH)) => Ok(()),
+        Some(Err(error)) => Err(error).with_context(|| format!("cannot stop {container}")),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The helper's calls about the host itself: facts, files, services, logs, its API server, and the reset.
 
-mod containers;
+pub(crate) mod containers;
 mod cri_images;
 mod facts;
 mod files;
@@ -10,7 +10,7 @@ mod kube;
 pub(crate) mod lock;
 mod logs;
 mod policy;
-mod reset;
+pub(crate) mod reset;
 mod services;
 pub(crate) mod systemd;
 pub(crate) mod upload;

@@ -2,6 +2,7 @@
 
 mod balancers;
 mod drain;
+mod endpoint;
 mod etcd;
 mod files;
 mod keys;
@@ -168,6 +169,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::RestartPod { pod, files } => pods::restart(task, *pod, files).await,
         Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
         Action::Setting(step) => settings::perform(task, step).await,
+        Action::Endpoint(step) => endpoint::run(task, step).await,
         Action::StopControlPlane => pods::stop(task).await,
         Action::ApplyObjects { group, paths } => nodes::apply_objects(task, *group, paths).await,
         Action::AwaitNode { stale_heartbeat } => nodes::await_ready(task, stale_heartbeat.as_deref()).await,

@@ -82,7 +82,8 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
 
 /// The server then leaves the balancers by itself: it fails `/readyz` for its shutdown delay, and still serves.
 async fn take_out_of_service(task: &Task<'_>) -> Result<()> {
-    balancers::make_way(task).await
+    balancers::make_way(task).await?;
+    super::endpoint::hand_over(task).await
 }
 
 async fn health(task: &Task<'_>, pod: StaticPod) -> Result<Health> {
@@ -155,6 +156,7 @@ pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Resu
 /// Takes the manifests away, so that the kubelet ends the pods gracefully, and waits for the API server to go.
 pub async fn stop(task: &Task<'_>) -> Result<()> {
     let session = task.session()?;
+    super::endpoint::hand_over(task).await?;
     session.call(RemoveFiles { paths: StaticPod::ALL.map(StaticPod::manifest_path).into() }).await?;
     // Also where the kubelet is down.
     session.call(StopContainer { pod: StaticPod::ApiServer }).await?;

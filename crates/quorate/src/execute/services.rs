@@ -29,6 +29,9 @@ async fn run(task: &Task<'_>, service: Service) -> Result<()> {
 }
 
 pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
+    if service == Service::Quorate {
+        super::endpoint::hand_over(task).await?;
+    }
     if service != Service::Etcd {
         return restart_now(task, service, changes).await;
     }

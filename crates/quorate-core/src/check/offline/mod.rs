@@ -50,6 +50,7 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     findings.extend(flags::resolved_findings(spec, origins, settings));
     findings.extend(settings_fields::resolved_findings(spec, origins, settings));
     findings.extend(kube_proxy(origins, settings));
+    findings.extend(crate::endpoint::check::offline(spec, origins, settings));
     let endpoint = spec.endpoint.as_ref();
     if endpoint.is_some_and(|endpoint| endpoint.port.is_some()) && settings.endpoint.is_none() {
         let message = format!("{} has no host to go with it", origins.describe("endpoint.port"));
@@ -94,10 +95,6 @@ fn not_supported(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         let message = format!("{what} ({}) is not supported yet", origins.describe(path));
         findings.push(Finding::error("not-supported", message, fix));
     };
-    if spec.endpoint.as_ref().is_some_and(|endpoint| endpoint.virtual_ip.is_some()) {
-        let fix = "remove it: the hosts need no shared address, and `endpoint.host` can name your own load balancer";
-        refuse("a virtual IP", "endpoint.virtualIp", fix);
-    }
     if let Some(plugin @ (Plugin::Cilium | Plugin::Calico | Plugin::Flannel)) = spec.network.plugin {
         let fix = format!("set `network.plugin` to direct, or to none and install {plugin:?} yourself");
         refuse(&format!("installing {plugin:?}"), "network.plugin", &fix);

@@ -72,6 +72,7 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("invalid-endpoint", "endpoint: {host: 'api.example.org:6443'}"),
         ("invalid-endpoint", "endpoint: {host: 198.18.1.300}"),
         ("invalid-endpoint", "endpoint: {port: 443}"),
+        ("invalid-endpoint", "endpoint: {virtualIp: {provider: builtin}}"),
         ("invalid-endpoint", "endpoint: {extraNames: [a b]}"),
         ("invalid-artifacts", "artifacts: {mirror: example.org}"),
         ("invalid-label", "hosts: [{name: n4, labels: {a/b/c: d}}]"),
@@ -114,7 +115,6 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("invalid-proxy", "proxy: {url: 'http://me:hunter2@proxy.test', passwordEnv: A}"),
         ("invalid-proxy", "proxy: {url: 'http://proxy.test', noProxy: ['a.test,b.test']}"),
         ("not-supported", "network: {plugin: cilium}"),
-        ("not-supported", "endpoint: {virtualIp: {address: 198.18.1.100}}"),
         ("not-supported", "addons: {metallb: {}}"),
         ("invalid-file", "apiServer: {files: {/a: \"b\\n\"}}"),
     ];

@@ -35,6 +35,7 @@ pub(super) fn objects(cluster: &Cluster, ca_pem: &str) -> Vec<Object> {
         ),
     ]);
     all.extend(cluster_grant("kubeadm:get-nodes", &[rule("", &["nodes"], &["get"])], bootstrappers()));
+    all.extend(cluster.settings.kube_vip().into_iter().flat_map(|own| super::kube_vip::objects(own.services)));
 
     let nodes = [bootstrappers(), group(NODE_GROUP)];
     all.push(config_map(SYSTEM, "kubeadm-config", "ClusterConfiguration", &yaml::to_string(&kubeadm_config(cluster))));
@@ -106,7 +107,8 @@ fn kubeadm_config(cluster: &Cluster) -> Value {
         config["dns"]["imageRepository"] = json!(format!("{repository}/coredns"));
     }
     let names = ["127.0.0.1", "localhost"].into_iter().chain(settings.extra_names.iter().map(String::as_str));
-    config["apiServer"]["certSANs"] = names.collect();
+    let virtual_ip = settings.virtual_ip.as_ref().map(|own| own.address.to_string());
+    config["apiServer"]["certSANs"] = names.chain(virtual_ip.as_deref()).collect();
     if let Some(endpoint) = shared_endpoint(cluster) {
         config["controlPlaneEndpoint"] = json!(endpoint);
     }

@@ -6,6 +6,7 @@
 mod access;
 mod dns;
 mod kube_proxy;
+pub(super) mod kube_vip;
 mod rbac;
 mod upstreams;
 

@@ -42,9 +42,14 @@ pub(super) fn cluster_grant(name: &str, rules: &[Value], subject: Value) -> [Obj
 pub(super) fn config_map_grant(namespace: &str, name: &str, config_map: &str, subjects: &[Value]) -> [Object; 2] {
     let mut rule = rule("", &["configmaps"], &["get"]);
     rule["resourceNames"] = json!([config_map]);
+    role_grant(namespace, name, &[rule], subjects)
+}
+
+/// A Role, and a binding of the same name.
+pub(super) fn role_grant(namespace: &str, name: &str, rules: &[Value], subjects: &[Value]) -> [Object; 2] {
     let binding = json!({"roleRef": {"apiGroup": GROUP, "kind": "Role", "name": name}, "subjects": subjects});
     [
-        object(VERSION, "Role", Some(namespace), name, json!({"rules": [rule]})),
+        object(VERSION, "Role", Some(namespace), name, json!({"rules": rules})),
         object(VERSION, "RoleBinding", Some(namespace), name, binding),
     ]
 }

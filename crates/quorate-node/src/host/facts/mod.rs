@@ -20,11 +20,14 @@ use quorate_core::rpc::host::GatherFacts;
 use super::{blocking, systemd};
 use crate::command;
 use crate::state::HostState;
+use crate::virtual_ip;
 
 const TOOLS: [&str; 6] = ["nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
 
 pub async fn gather(state: Arc<HostState>, _: GatherFacts) -> Result<Facts> {
-    let (facts, routes, services) = tokio::try_join!(blocking(&state, from_files), network::routes(), services())?;
+    let held_before = virtual_ip::held().await?;
+    let (mut facts, routes, services) = tokio::try_join!(blocking(&state, from_files), network::routes(), services())?;
+    virtual_ip::set_apart(&mut facts, held_before).await?;
     // Read last, to be as close as possible to the moment at which the operator's side compares it.
     let clock_ms =
         SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis().try_into()?;
@@ -53,6 +56,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
         has_memory_cgroup: platform::has_memory_cgroup(state),
         clock_ms: 0,
         addresses: network::addresses(state)?,
+        virtual_ips: Default::default(),
         routes: Vec::new(),
         ssh_address: std::env::var("SSH_CONNECTION").ok().and_then(|connection| network::own_end(&connection)),
         listening: network::listening(state),

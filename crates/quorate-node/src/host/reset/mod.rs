@@ -44,6 +44,7 @@ async fn stop_everything(state: &Arc<HostState>, owned: &Owned) -> Result<()> {
         anyhow::Ok(())
     };
     stop(Service::Kubelet).await?;
+    crate::virtual_ip::kube_vip::remove(state).await?;
     stop(Service::Containerd).await?;
     if owns(Service::Kubelet) {
         pods::remove(state, owns(Service::Containerd)).await?;
@@ -92,7 +93,7 @@ fn forget(state: &HostState) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn remove_file(path: &Path) -> Result<()> {
+pub(crate) fn remove_file(path: &Path) -> Result<()> {
     removed(path, fs::remove_file(path))
 }
 

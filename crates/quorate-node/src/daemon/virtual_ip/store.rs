@@ -1,0 +1,208 @@
+//! The election's key and lease in etcd, reached the way that the host's API server does.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use prost::Message;
+use quorate_core::endpoint::election::{LEASE_SECONDS, Lease, Outcome, Revision};
+use quorate_core::endpoint::{Candidacy, EtcdAccess};
+use quorate_core::installation::host_of;
+use quorate_core::names::NodeName;
+use tonic::Request;
+use tonic::codegen::http::uri::PathAndQuery;
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic_prost::ProstCodec;
+
+use crate::state::HostState;
+
+/// A request that is on its way as etcd's leader dies gets no answer for many seconds.
+const ANSWER_WITHIN: Duration = Duration::from_secs(1);
+
+pub struct Store<'a> {
+    host: &'a HostState,
+    access: &'a EtcdAccess,
+    key: Vec<u8>,
+    node: &'a NodeName,
+    /// Each failure drops the connection and moves on to the next server.
+    failures: usize,
+    channel: Option<Channel>,
+}
+
+impl<'a> Store<'a> {
+    pub fn new(host: &'a HostState, candidacy: &'a Candidacy, node: &'a NodeName) -> Self {
+        let key = format!("/quorate/virtual-ip/{}", candidacy.address).into_bytes();
+        Self { host, access: &candidacy.etcd, key, node, failures: 0, channel: None }
+    }
+
+    /// Answered by the member alone. An old answer is harmless, since a claim names the revision.
+    pub async fn look(&mut self) -> Result<Outcome> {
+        let found: Found =
+            self.call("/etcdserverpb.KV/Range", Range { key: self.key.clone(), serializable: true }).await?;
+        let entry = found.entries.into_iter().next().unwrap_or_default();
+        Ok(Outcome::Seen { revision: entry.mod_revision, own: entry.value == self.node.as_str().as_bytes() })
+    }
+
+    pub async fn grant(&mut self) -> Result<Outcome> {
+        let lease: LeaseState = self.call("/etcdserverpb.Lease/LeaseGrant", Grant { seconds: LEASE_SECONDS }).await?;
+        Ok(Outcome::Granted(lease.id))
+    }
+
+    pub async fn claim(&mut self, lease: Lease, revision: Revision) -> Result<Outcome> {
+        self.put_if(Compare { target: MOD_REVISION, mod_revision: Some(revision), ..Compare::default() }, lease).await
+    }
+
+    pub async fn renew(&mut self, lease: Lease) -> Result<Outcome> {
+        // On the wire, a stream of one message each way is a plain call.
+        let kept: LeaseState = self.call("/etcdserverpb.Lease/LeaseKeepAlive", LeaseId { id: lease }).await?;
+        if kept.seconds <= 0 {
+            return Ok(Outcome::Refused);
+        }
+        self.put_if(Compare { target: LEASE, lease: Some(lease), ..Compare::default() }, lease).await
+    }
+
+    pub async fn revoke(&mut self, lease: Lease) -> Result<Outcome> {
+        self.call("/etcdserverpb.Lease/LeaseRevoke", LeaseId { id: lease }).await.map(|Nothing {}| Outcome::Done)
+    }
+
+    async fn put_if(&mut self, condition: Compare, lease: Lease) -> Result<Outcome> {
+        let put = Put { key: self.key.clone(), value: self.node.as_str().into(), lease };
+        let compare = vec![Compare { key: self.key.clone(), ..condition }];
+        let request = Transaction { compare, success: vec![Operation { put: Some(put) }] };
+        let verdict: Verdict = self.call("/etcdserverpb.KV/Txn", request).await?;
+        Ok(if verdict.succeeded { Outcome::Done } else { Outcome::Refused })
+    }
+
+    async fn call<Q, A>(&mut self, path: &'static str, request: Q) -> Result<A>
+    where
+        Q: Message + 'static,
+        A: Message + Default + 'static,
+    {
+        let exchange = async {
+            let channel = self.channel.take().map_or_else(|| self.connect(), Ok)?;
+            let mut grpc = tonic::client::Grpc::new(channel.clone());
+            grpc.ready().await?;
+            let answer =
+                grpc.unary(Request::new(request), PathAndQuery::from_static(path), ProstCodec::default()).await;
+            let answer = answer.map_err(|status| match std::error::Error::source(&status) {
+                None => anyhow!("{}", status.message()),
+                Some(_) => anyhow!("{}", anyhow::Error::new(status).root_cause()),
+            })?;
+            self.channel = Some(channel);
+            anyhow::Ok(answer.into_inner())
+        };
+        let answer = tokio::time::timeout(ANSWER_WITHIN, exchange).await.unwrap_or_else(|_| Err(anyhow!("timed out")));
+        self.failures += usize::from(answer.is_err());
+        answer.context("etcd")
+    }
+
+    /// Reads the files each time, and so takes up a renewed certificate.
+    fn connect(&self) -> Result<Channel> {
+        let EtcdAccess { servers, ca, certificate, key } = self.access;
+        let url = servers.get(self.failures % servers.len().max(1)).context("no server is configured")?;
+        let mut endpoint = Endpoint::from_shared(url.clone())?;
+        if url.starts_with("https://") {
+            let read = |path: &String| fs::read(self.host.path(path)).with_context(|| format!("cannot read {path}"));
+            let authority = Certificate::from_pem(read(ca.as_ref().context("no CA is configured")?)?);
+            let mut tls = ClientTlsConfig::new().domain_name(host_of(url)).ca_certificate(authority);
+            if let (Some(certificate), Some(key)) = (certificate, key) {
+                tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
+            }
+            endpoint = endpoint.tls_config(tls)?;
+        }
+        Ok(endpoint.connect_lazy())
+    }
+}
+
+// The messages of etcd's API, with only the fields that are used.
+
+#[derive(Clone, Message)]
+struct Nothing {}
+
+#[derive(Clone, Message)]
+struct Range {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(bool, tag = "7")]
+    serializable: bool,
+}
+
+#[derive(Clone, Message)]
+struct Found {
+    #[prost(message, repeated, tag = "2")]
+    entries: Vec<Entry>,
+}
+
+#[derive(Clone, Message)]
+struct Entry {
+    #[prost(int64, tag = "3")]
+    mod_revision: i64,
+    #[prost(bytes = "vec", tag = "5")]
+    value: Vec<u8>,
+}
+
+#[derive(Clone, Message)]
+struct Grant {
+    #[prost(int64, tag = "1")]
+    seconds: i64,
+}
+
+#[derive(Clone, Message)]
+struct LeaseId {
+    #[prost(int64, tag = "1")]
+    id: i64,
+}
+
+#[derive(Clone, Message)]
+struct LeaseState {
+    #[prost(int64, tag = "2")]
+    id: i64,
+    #[prost(int64, tag = "3")]
+    seconds: i64,
+}
+
+const MOD_REVISION: i32 = 2;
+const LEASE: i32 = 4;
+
+/// Tests for equality, which is the default.
+#[derive(Clone, Message)]
+struct Compare {
+    #[prost(int32, tag = "2")]
+    target: i32,
+    #[prost(bytes = "vec", tag = "3")]
+    key: Vec<u8>,
+    #[prost(int64, optional, tag = "6")]
+    mod_revision: Option<i64>,
+    #[prost(int64, optional, tag = "8")]
+    lease: Option<i64>,
+}
+
+#[derive(Clone, Message)]
+struct Put {
+    #[prost(bytes = "vec", tag = "1")]
+    key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    value: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    lease: i64,
+}
+
+#[derive(Clone, Message)]
+struct Operation {
+    #[prost(message, optional, tag = "2")]
+    put: Option<Put>,
+}
+
+#[derive(Clone, Message)]
+struct Transaction {
+    #[prost(message, repeated, tag = "1")]
+    compare: Vec<Compare>,
+    #[prost(message, repeated, tag = "2")]
+    success: Vec<Operation>,
+}
+
+#[derive(Clone, Message)]
+struct Verdict {
+    #[prost(bool, tag = "2")]
+    succeeded: bool,
+}
