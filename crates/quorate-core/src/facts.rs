@@ -10,6 +10,7 @@ use crate::cluster::Platform;
 use crate::file::Service;
 use crate::installation::Installation;
 use crate::record::Record;
+use crate::system::System;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Facts {
@@ -25,7 +26,7 @@ pub struct Facts {
     /// Milliseconds since 1970. The operator's side replaces it with the difference from its own clock.
     pub clock_ms: i64,
     pub platform: Platform,
-    pub has_memory_cgroup: bool,
+    pub system: System,
     /// The addresses of interfaces that are up, without loopback and link-local ones.
     pub addresses: Vec<InterfaceAddress>,
     /// The virtual IPs that the host holds now, for the API or for Services. They are not among `addresses`.

@@ -38,6 +38,7 @@ pub mod secret;
 pub mod security;
 pub mod settings;
 pub mod spec;
+pub mod system;
 #[doc(hidden)]
 pub mod testing;
 pub mod tuning;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use quorate_core::cluster::{Cluster, Host};
-use quorate_core::finding::Finding;
+use quorate_core::finding::{Finding, any_error};
 use quorate_core::names::{NodeName, Role};
 use quorate_core::needs::Needs;
 use quorate_core::observed::{Contents, Survey};
@@ -16,7 +16,7 @@ use quorate_core::{check, program::ImageArchives};
 use crate::artifacts::{self, Store};
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
-use crate::{host_policy, observe, registries, supplied};
+use crate::{examine, host_policy, observe, registries, supplied};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -27,6 +27,11 @@ pub enum Purpose {
     /// As `Plan`, under the lock.
     Change,
 }
+
+/// With one of these, logging in could reach the wrong machine.
+const NO_LOGIN: [&str; 4] = ["invalid-ssh", "control-character", "duplicate-name", "duplicate-ssh-target"];
+/// With one of these, the planner would only report what follows from it.
+const NO_PLAN: [&str; 4] = ["no-control-plane", "no-etcd", "no-roles", "role-removed"];
 
 pub struct Assessment {
     pub cluster: Cluster,
@@ -76,31 +81,36 @@ pub async fn assess_within(
     report.add(check::offline::spec_findings(loaded));
     let (spec, unreadable) = &supplied::read_into(spec, origins);
     report.add(unreadable.iter().cloned());
-    report.gate()?;
+    // `check` goes on past errors wherever it can, so that one run shows them all.
+    if purpose != Purpose::Check || has_error(report, &NO_LOGIN) {
+        report.gate()?;
+    }
     let survey = look(loaded, fleet, purpose, report).await?;
     let spec = &with_versions_at_hand(spec, &survey);
     let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &survey);
+    let is_resolved = !any_error(&findings);
     report.add(findings);
     report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
     report.add(registries::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(check::changes::findings(&cluster, origins, &survey));
-    let can_render = report.gate();
     report.add(check::identity::unlisted(spec, &survey));
     report.add(check::hosts::findings(&cluster, origins, &survey));
     report.add(quorate_core::endpoint::check::on_hosts(&cluster, origins, &survey));
-    can_render?;
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
     let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &survey);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
     let closed = host_policy::closed(fleet, &cluster, &survey).await;
-    let ((contents, unread), probed) = tokio::join!(
+    let to_probe = without_shared_addresses(&cluster, report);
+    let ((contents, unread), probed, examined) = tokio::join!(
         observe::contents(fleet, spec, &cluster, &survey),
-        host_policy::probe(fleet, &cluster, &scope, &closed)
+        host_policy::probe(fleet, &to_probe, &scope, &closed),
+        examine::run(fleet, &cluster, origins, &survey, purpose == Purpose::Check)
     );
     // After those, since a balancer would pass it on to their temporary listeners.
     report.add(crate::endpoint::findings(fleet, &cluster, origins, &survey, &scope).await);
+    report.add(examined);
     report.add(unread);
     report.add(contents_findings(&cluster, &survey, &contents));
     report.add(quorate_core::policy::findings(&cluster, &survey, &contents, &host_policy::blocked(&probed.findings)));
@@ -109,6 +119,9 @@ pub async fn assess_within(
         cluster.hosts.entry(name).and_modify(|host| host.sources = sources);
     }
 
+    if !is_resolved || has_error(report, &NO_PLAN) {
+        return Err(Stop::Refused);
+    }
     let store = Store::new(&spec.artifacts, cluster.settings.versions);
     let arches = cluster.hosts.values().map(|host| host.platform.arch).collect();
     let archives = match store.image_archives(&arches) {
@@ -141,6 +154,19 @@ pub async fn assess_within(
     report.add(store.check(&plan.programs()));
     report.gate()?;
     Ok(Assessment { cluster, reasons, survey, store, plan, spec: spec.clone(), contents, limit, reviewed: false })
+}
+
+fn has_error(report: &Report, codes: &[&str]) -> bool {
+    report.findings.iter().any(|finding| finding.is_error() && codes.contains(&finding.code))
+}
+
+/// Probes of an address that two hosts have would only blame their ports.
+fn without_shared_addresses(cluster: &Cluster, report: &Report) -> Cluster {
+    let mut cluster = cluster.clone();
+    for finding in report.findings.iter().filter(|finding| finding.is_error() && finding.code == "address-duplicate") {
+        cluster.hosts.retain(|name, _| !finding.hosts.contains(name));
+    }
+    cluster
 }
 
 /// For a new cluster, an omitted version is the one that the artifacts directory holds.

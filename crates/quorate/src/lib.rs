@@ -10,6 +10,7 @@ pub mod commands;
 pub mod display;
 pub mod endpoint;
 pub mod etcd;
+mod examine;
 pub mod execute;
 pub mod fleet;
 mod host_policy;

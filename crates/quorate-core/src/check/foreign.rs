@@ -18,18 +18,24 @@ pub const CLUSTER_FOLDERS: [&str; 3] = [PKI_DIR, MANIFEST_DIR, "/etc/kubernetes/
 pub fn findings(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<Finding> {
     let name = &host.name;
     let things = things(cluster, host, needs, facts, seen);
-    if !things.is_empty() {
+    let mut findings = Vec::new();
+    let is_foreign = !things.is_empty();
+    if is_foreign {
         let message = format!("{name} holds parts of another installation");
         let fix =
             "remove them with the tool that made them, or move them away; Quorate neither reuses nor deletes them";
-        return vec![Finding::error("foreign-state", message, fix).on(name).details(things)];
+        findings.push(Finding::error("foreign-state", message, fix).on(name).details(things));
     }
     let taken = |(port, user): (u16, &str)| {
         let holder = facts.listening.get(&port)?.as_deref().unwrap_or("another program");
         let message = format!("{holder} listens on {port}/tcp of {name}, which {user} needs");
-        Some(Finding::error("port-in-use", message, "stop that program, or move it to another port").on(name))
+        let fix = format!("stop that program, or move it off port {port}");
+        // The other installation's own servers are not a second fault.
+        let is_part_of_it = is_foreign && (holder.starts_with("kube") || holder == "etcd");
+        (!is_part_of_it).then(|| Finding::error("port-in-use", message, fix).on(name))
     };
-    ports_to_open(needs, facts).into_iter().filter_map(taken).collect()
+    findings.extend(ports_to_open(needs, facts).into_iter().filter_map(taken));
+    findings
 }
 
 /// Programs of which any version serves, so that the host's own copy is left in place.

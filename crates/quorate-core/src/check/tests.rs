@@ -41,6 +41,7 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
     let after = |change: &dyn Fn(&mut Facts)| {
         let cluster = testing::cluster();
         let mut survey = blank(&cluster);
+        survey.facts.values_mut().for_each(|facts| facts.routes.push(route("0.0.0.0/0")));
         change(n2(&mut survey));
         said(&hosts::findings(&cluster, &Origins::default(), &survey))
     };
@@ -48,8 +49,8 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
     assert_eq!(after(&|facts| facts.routes.push(route("10.244.8.0/24"))), ["range-overlap on n2"]);
     assert_eq!(after(&|facts| facts.nameservers = None), ["resolver-missing on n2"]);
     assert_eq!(after(&|facts| facts.nameservers = Some(vec![[127, 0, 0, 1].into()])), ["resolver-loop on n2"]);
-    assert_eq!(after(&|facts| facts.has_memory_cgroup = false), ["cgroup-missing on n2"]);
-    assert_eq!(after(&|facts| facts.tools.clear()), ["tool-missing on n2"]);
+    assert_eq!(after(&|facts| facts.system.missing_cgroups = ["memory".into()].into()), ["cgroup-missing on n2"]);
+    assert_eq!(after(&|facts| facts.tools.retain(|tool| tool == "mount")), ["tool-missing on n2"]);
     assert_eq!(after(&|facts| facts.kernel = "5.4.0-generic".into()), ["kernel-old on n2"]);
     assert_eq!(after(&|facts| facts.free_disk_bytes = 1 << 20), ["disk-full on n2"]);
     assert_eq!(after(&|facts| facts.memory_bytes = 1 << 30), ["memory-low on n2?"]);

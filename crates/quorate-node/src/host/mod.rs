@@ -2,6 +2,7 @@
 
 pub(crate) mod containers;
 mod cri_images;
+mod examine;
 mod facts;
 mod files;
 mod images;
@@ -25,6 +26,7 @@ use crate::state::HostState;
 
 pub fn routes(router: &mut Router) {
     router.add(facts::gather);
+    router.add(examine::examine);
     router.add(lock::take);
     router.add_blocking(files::inspect);
     router.add_blocking(files::write_claim);

@@ -1,8 +1,10 @@
 //! One look at the host, which changes nothing.
 
 mod ipv6;
+mod modules;
 mod network;
 mod platform;
+mod system;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -16,7 +18,10 @@ use quorate_core::facts::{Facts, ServiceState};
 use quorate_core::file::Service;
 use quorate_core::names::Arch;
 use quorate_core::rpc::host::GatherFacts;
+use quorate_core::system::System;
 
+pub(super) use self::platform::nameservers;
+pub(super) use self::system::nearest_existing;
 use super::{blocking, systemd};
 use crate::command;
 use crate::state::HostState;
@@ -28,10 +33,11 @@ pub async fn gather(state: Arc<HostState>, _: GatherFacts) -> Result<Facts> {
     let held_before = virtual_ip::held().await?;
     let (mut facts, routes, services) = tokio::try_join!(blocking(&state, from_files), network::routes(), services())?;
     virtual_ip::set_apart(&mut facts, held_before).await?;
+    let system = System { leased: network::leased().await?, ..facts.system };
     // Read last, to be as close as possible to the moment at which the operator's side compares it.
     let clock_ms =
         SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis().try_into()?;
-    Ok(Facts { routes, services, clock_ms, ..facts })
+    Ok(Facts { routes, services, clock_ms, system, ..facts })
 }
 
 fn from_files(state: &HostState) -> Result<Facts> {
@@ -45,17 +51,19 @@ fn from_files(state: &HostState) -> Result<Facts> {
     let (mut record, record_fault) =
         state.record().map_or_else(|error| (None, Some(error.to_string())), |found| (found, None));
     record.iter_mut().filter_map(|record| record.pending_keys.as_mut()).for_each(BTreeMap::clear);
+    let (addresses, kernel) = (network::addresses(state)?, system.release().to_string_lossy().into_owned());
+    let missing_modules = modules::missing(state, &kernel, platform.owns_kernel);
     Ok(Facts {
         hostname: system.nodename().to_string_lossy().into_owned(),
         machine_id: text(state, "/etc/machine-id").trim().to_owned(),
         os: after(&release, "PRETTY_NAME=").unwrap_or("Linux").trim().trim_matches(['"', '\'']).to_owned(),
-        kernel: system.release().to_string_lossy().into_owned(),
+        kernel,
         cpus: std::thread::available_parallelism()?.get().try_into()?,
         memory_bytes: memory_kib.context("/proc/meminfo gives no MemTotal")? * 1024,
         free_disk_bytes: disk.blocks_available() * disk.fragment_size(),
-        has_memory_cgroup: platform::has_memory_cgroup(state),
+        system: System { missing_modules, ..system::of(state, &release, &addresses) },
         clock_ms: 0,
-        addresses: network::addresses(state)?,
+        addresses,
         virtual_ips: Default::default(),
         routes: Vec::new(),
         ssh_address: std::env::var("SSH_CONNECTION").ok().and_then(|connection| network::own_end(&connection)),

@@ -1,6 +1,6 @@
 //! Addresses, routes and listening ports.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -12,6 +12,7 @@ use nix::net::if_::{InterfaceFlags, if_nameindex};
 use nix::sys::socket::SockaddrStorage;
 use quorate_core::facts::{InterfaceAddress, Route};
 use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 
 use super::text;
@@ -41,6 +42,26 @@ pub fn addresses(state: &HostState) -> Result<Vec<InterfaceAddress>> {
         Some(InterfaceAddress { interface, network, mtu })
     });
     Ok(usable.collect())
+}
+
+/// The IPv4 addresses that have a lifetime, as DHCP clients give them. IPv6 hosts derive theirs, and keep them.
+pub async fn leased() -> Result<BTreeSet<IpAddr>> {
+    let lease = |message: AddressMessage| {
+        message.attributes.iter().find_map(|attribute| match attribute {
+            AddressAttribute::Local(own @ IpAddr::V4(_)) => {
+                (!message.header.flags.contains(AddressHeaderFlags::Permanent)).then_some(*own)
+            }
+            _ => None,
+        })
+    };
+    let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
+    let all = handle.address().get().execute();
+    tokio::select! {
+        leased = all.try_filter_map(|message| future::ok(lease(message))).try_collect() => {
+            leased.context("cannot list the addresses")
+        }
+        () = connection => anyhow::bail!("cannot list the addresses: netlink closed"),
+    }
 }
 
 fn interface_names() -> Result<HashMap<u32, String>> {

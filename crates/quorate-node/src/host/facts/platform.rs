@@ -48,11 +48,6 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
     }
 }
 
-pub fn has_memory_cgroup(state: &HostState) -> bool {
-    let controllers = text(state, "/sys/fs/cgroup/cgroup.controllers");
-    controllers.split_whitespace().any(|name| name == "memory") || state.path("/sys/fs/cgroup/memory").exists()
-}
-
 pub fn nameservers(state: &HostState, resolv_conf: &str) -> Option<Vec<IpAddr>> {
     let bytes = fs::read(state.path(resolv_conf)).ok()?;
     let server = |line: &str| field(line.trim_start(), "nameserver", 0)?.split(['%', '#', ';']).next()?.parse().ok();
@@ -86,15 +81,6 @@ mod tests {
         let servers = nameservers(&host_with(&MACHINE).1, RESOLVED_UPSTREAMS).unwrap();
         assert_eq!(servers.iter().map(IpAddr::to_string).collect::<Vec<_>>(), ["192.0.2.1", "fe80::1"]);
         assert_eq!(platform_with(&[(RESOLV_CONF, "nameserver 192.0.2.1\n")]).resolv_conf, RESOLV_CONF);
-    }
-
-    #[test]
-    fn the_memory_controller_is_found_under_either_hierarchy() {
-        let has = |file: (&str, &str)| has_memory_cgroup(&host_with(&[file]).1);
-        assert!(
-            has(("/sys/fs/cgroup/cgroup.controllers", "cpu memory pids\n")) && has(("/sys/fs/cgroup/memory/tasks", ""))
-        );
-        assert!(!has(("/sys/fs/cgroup/cgroup.controllers", "cpuset cpu io pids\n")));
     }
 
     #[test]

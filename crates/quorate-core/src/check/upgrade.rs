@@ -1,0 +1,134 @@
+//! Whether a running cluster can go from its versions to the wanted ones.
+
+use serde_json::Value;
+
+use crate::cluster::{Cluster, Versions};
+use crate::finding::Finding;
+use crate::names::NodeName;
+use crate::node::Node;
+use crate::observed::Survey;
+use crate::spec::Origins;
+use crate::version::Version;
+
+pub const BUDGETS: &str = "/apis/policy/v1/poddisruptionbudgets";
+/// The patch that every member must run before any moves to the next minor release.
+const ETCD_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
+/// By how many minor releases a kubelet may be older than the API servers.
+const KUBELET_SKEW: u32 = 3;
+
+/// `budgets` are the cluster's PodDisruptionBudgets, which matter only if it [`drains`].
+pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey, budgets: &[Value]) -> Vec<Finding> {
+    let Some(running) = survey.running() else { return Vec::new() };
+    let (mut old, new) = (running.settings.versions, &cluster.settings.versions);
+    let members = survey.etcd.hosts.iter().filter_map(|(name, local)| Some((name, local.status.as_ref()?.version?)));
+    if old.etcd != new.etcd {
+        old.etcd = members.clone().map(|(_, version)| version).min().unwrap_or(old.etcd);
+    }
+    let blame = |finding: Finding| match finding.code {
+        "etcd-upgrade-floor" => {
+            finding.on_all(members.clone().filter(|(_, its)| *its == old.etcd).map(|(name, _)| name))
+        }
+        _ => finding,
+    };
+    let mut findings: Vec<Finding> = between(&old, new, origins).into_iter().map(blame).collect();
+    if old.kubernetes != new.kubernetes {
+        findings.extend(survey.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, new.kubernetes)));
+    }
+    findings.extend(budgets.iter().filter(|_| drains(cluster, survey)).filter_map(blocking_budget));
+    findings
+}
+
+/// Whether the wanted versions replace a program under running pods.
+pub fn drains(cluster: &Cluster, survey: &Survey) -> bool {
+    let on_nodes = |versions: &Versions| (versions.kubernetes, versions.containerd);
+    survey.running().is_some_and(|running| on_nodes(&running.settings.versions) != on_nodes(&cluster.settings.versions))
+}
+
+/// What forbids the step from `old` to `new`. Within a minor release, any patch may follow any other.
+pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding> {
+    let programs = [
+        ("Kubernetes", "kubernetes.version", old.kubernetes, new.kubernetes),
+        ("etcd", "etcd.version", old.etcd, new.etcd),
+    ];
+    let line = |version: Version| (version.major, version.minor);
+    let mut findings = Vec::new();
+    for (program, field, from, to) in programs {
+        let step = format!("{} takes {program} from {from} to {to}", origins.describe(field));
+        if line(to) < line(from) {
+            let message = format!("{step}, which may not read the data that {from} has written");
+            findings.push(Finding::error("version-downgrade", message, format!("write {from} or a later version")));
+        } else if line(to) > (from.major, from.minor + 1) {
+            let fix = format!("go one minor release at a time: to {}.{} first", from.major, from.minor + 1);
+            findings.push(Finding::error("upgrade-skips-minor", format!("{step}, past a minor release"), fix));
+        }
+    }
+    let (from, to) = (old.etcd, new.etcd);
+    if let Some(floor) =
+        ETCD_FLOORS.into_iter().find(|floor| line(*floor) == line(from) && from < *floor && line(to) > line(from))
+    {
+        let message = format!(
+            "etcd {from} cannot go straight to {to} ({}): its member list may be damaged",
+            origins.describe("etcd.version")
+        );
+        findings.push(Finding::error(
+            "etcd-upgrade-floor",
+            message,
+            format!("go to etcd {floor} or a later patch first"),
+        ));
+    }
+    findings
+}
+
+fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
+    let kubelet: Version = node.kubelet_version()?.split(['-', '+']).next()?.parse().ok()?;
+    let oldest = wanted.minor.saturating_sub(KUBELET_SKEW);
+    let (relation, fix) = match kubelet.minor {
+        minor if minor > wanted.minor => ("newer than", format!("go to Kubernetes 1.{minor} or later")),
+        minor if minor < oldest => ("too old for", format!("bring that kubelet to 1.{oldest} or later first")),
+        _ => return None,
+    };
+    let message = format!("the kubelet of {name} is {kubelet}, which would be {relation} API servers of {wanted}");
+    Some(Finding::error("upgrade-skew", message, fix).on(name))
+}
+
+/// A warning, since a budget that is used up now may have room by the time of the drain.
+fn blocking_budget(budget: &Value) -> Option<Finding> {
+    let (metadata, status) = (&budget["metadata"], &budget["status"]);
+    let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
+    let (healthy, wanted) = (status["currentHealthy"].as_u64()?, status["desiredHealthy"].as_u64()?);
+    let message = format!("the disruption budget {namespace}/{name} lets no pod go, so a drain would wait for it");
+    let finding =
+        Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget for the upgrade");
+    (status["disruptionsAllowed"] == 0 && healthy > 0)
+        .then(|| finding.detail(format!("it wants {wanted} healthy, and has {healthy}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+
+    #[test]
+    fn only_the_next_minor_from_a_safe_patch_is_allowed() {
+        let codes = |[kubernetes, etcd]: [[&str; 2]; 2]| {
+            let at = |index: usize| Versions {
+                kubernetes: kubernetes[index].parse().unwrap(),
+                etcd: etcd[index].parse().unwrap(),
+                ..testing::settings().versions
+            };
+            between(&at(0), &at(1), &Origins::default()).iter().map(|finding| finding.code).collect::<Vec<_>>()
+        };
+        let (kubernetes, etcd) = (["1.33.4"; 2], ["3.5.16"; 2]);
+        for allowed in [
+            [["1.33.4", "1.34.0"], etcd],
+            [["1.33.4", "1.33.1"], ["3.5.16", "3.5.32"]],
+            [kubernetes, ["3.5.32", "3.6.5"]],
+        ] {
+            assert_eq!(codes(allowed), [""; 0], "{allowed:?}");
+        }
+        assert_eq!(codes([["1.32.3", "1.34.3"], ["3.6.5", "3.5.32"]]), ["upgrade-skips-minor", "version-downgrade"]);
+        assert_eq!(codes([kubernetes, ["3.5.31", "3.6.5"]]), ["etcd-upgrade-floor"]);
+        assert_eq!(codes([kubernetes, ["3.6.10", "3.7.1"]]), ["etcd-upgrade-floor"]);
+        assert_eq!(codes([kubernetes, ["3.5.33", "3.7.1"]]), ["upgrade-skips-minor"]);
+    }
+}

@@ -1,0 +1,67 @@
+//! What a host's operating system offers, beyond what is rendered from. Only checks read it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::{BIN_DIR, CNI_BIN_DIR, ETCD_DATA_DIR, KUBELET_DIR};
+
+pub const UNIT_DIR: &str = "/etc/systemd/system";
+pub const CONTAINERD_DIR: &str = "/var/lib/containerd";
+/// The folders whose file systems are looked at.
+pub const FOLDERS: [&str; 6] = [BIN_DIR, CNI_BIN_DIR, UNIT_DIR, ETCD_DATA_DIR, CONTAINERD_DIR, KUBELET_DIR];
+
+/// The default is a system with nothing to report.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct System {
+    /// `ID` of os-release.
+    pub distribution: String,
+    /// `VERSION_ID` of os-release.
+    pub release: String,
+    /// The name in `/etc/hostname`, which the next boot gives the host.
+    pub boot_hostname: Option<String>,
+    pub product_uuid: Option<String>,
+    /// By interface, for those that have one.
+    pub hardware_addresses: BTreeMap<String, String>,
+    /// The IPv4 addresses that expire unless they are renewed.
+    pub leased: BTreeSet<IpAddr>,
+    /// Those of the controllers that the kubelet needs which are off.
+    pub missing_cgroups: BTreeSet<String>,
+    /// Only modules that are known to be neither loaded, built in nor loadable.
+    pub missing_modules: BTreeMap<String, Absence>,
+    /// The devices and files that are in use as swap.
+    pub swap: Vec<String>,
+    /// The files that turn swap on at boot.
+    pub swap_at_boot: Vec<String>,
+    /// As the kubelet's configuration on the host says.
+    pub kubelet_cgroup_driver: Option<String>,
+    /// As containerd's configuration on the host says.
+    pub runtime_cgroup_driver: Option<String>,
+    /// For each of [`FOLDERS`], the file system that holds it or would hold it.
+    pub disks: BTreeMap<String, Disk>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Absence {
+    /// The kernel was built without it, or its package is not installed.
+    NotInstalled,
+    /// The running kernel's modules are gone, as after an update of the kernel.
+    KernelReplaced,
+    /// The file or setting that forbids loading it.
+    Forbidden(String),
+    /// In a container, which cannot load it.
+    NotLoaded,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Disk {
+    pub mount: String,
+    /// Such as `ext4` or `tmpfs`.
+    pub kind: String,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub read_only: bool,
+    pub no_exec: bool,
+}
