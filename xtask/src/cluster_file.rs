@@ -70,6 +70,10 @@ impl ClusterFile {
         self
     }
 
+    pub fn fields(&self) -> &Value {
+        &self.0
+    }
+
     fn hosts(&mut self) -> &mut Vec<Value> {
         if self.0["hosts"].is_null() {
             self.0["hosts"] = json!([]);

@@ -1,5 +1,6 @@
 //! Benchmarks of the built program, each beside its baseline.
 
+mod check;
 mod import;
 
 use std::path::PathBuf;
@@ -22,12 +23,18 @@ pub struct Options {
 enum Bench {
     /// The import of a kubespray inventory of 5,000 hosts, beside ansible-inventory if it is on the PATH
     Import,
+    /// `check` on bare hosts, all well and behind a silent firewall, with its peak memory
+    Check {
+        #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(3..=100))]
+        hosts: u8,
+    },
 }
 
-pub fn run(_lab: &Lab, options: Options) -> Result<()> {
+pub fn run(lab: &Lab, options: Options) -> Result<()> {
     let quorate = options.quorate.map_or_else(|| cargo::build_quorate(&["--release"]), Ok)?;
     match options.bench {
         Bench::Import => import::run(&quorate),
+        Bench::Check { hosts } => check::run(lab, &quorate, hosts),
     }
 }
 

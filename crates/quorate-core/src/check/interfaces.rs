@@ -1,5 +1,7 @@
 //! Whether each host's address is its own to keep, and its interface like the others'.
 
+use std::collections::BTreeMap;
+
 use super::subject::Subject;
 use crate::finding::Finding;
 use crate::names::list;
@@ -60,10 +62,9 @@ fn mtu(subject: &Subject, all: &[Subject]) -> Option<Finding> {
     let (name, own) = (subject.name, subject.interface()?);
     let on_network =
         |other: &Subject| other.interface().filter(|its| its.network.trunc() == own.network.trunc()).map(|its| its.mtu);
-    let sizes: Vec<u32> = all.iter().filter_map(on_network).collect();
-    let usual = *sizes
-        .iter()
-        .max_by_key(|&&size| (sizes.iter().filter(|other| **other == size).count(), size == ETHERNET, size))?;
+    let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
+    all.iter().filter_map(on_network).for_each(|size| *counts.entry(size).or_default() += 1);
+    let (usual, _) = counts.into_iter().max_by_key(|&(size, count)| (count, size == ETHERNET, size))?;
     let message = format!(
         "{} of {name} has an MTU of {}, and the other hosts on {} have {usual}",
         own.interface,

@@ -3,6 +3,7 @@
 mod access;
 mod build;
 mod families;
+mod faults;
 mod grow;
 mod interrupted;
 mod join_faults;
@@ -60,6 +61,8 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("ha", 6, build::highly_available, "3 + 3 hosts work, need no second change, and survive power cuts"),
     extra("killed", 3, interrupted::killed, "Two runs at once, then runs killed at random, end in one cluster"),
     core("probes", 2, probes::refusals, "Blocked ports, wrong addresses and black holes are refused within 10 s"),
+    extra("faults", 4, faults::bare_hosts, "`check` names each injected fault, beside what kubeadm's preflight says"),
+    extra("check-running", 3, faults::running_clusters, "`check` is silent on healthy clusters, and judges changes"),
     extra("grow", 5, grow::one_three_five_three, "1 to 3 to 5 to 3 control planes loses no write"),
     core("dead-second-voter", 2, join_faults::after_promotion, "The second voter loses power right after promotion"),
     extra("recover-partition", 2, recover::partition, "The leader of two is cut off and dies; no write is lost"),
