@@ -4,6 +4,7 @@ use super::subject::Subject;
 use crate::finding::Finding;
 use crate::layout::{BIN_DIR, CNI_BIN_DIR, ETCD_DATA_DIR, KUBELET_DIR};
 use crate::names::{Role, list};
+use crate::rpc::check::{SLOW_SYNC_MS, median_ms};
 use crate::system::{CONTAINERD_DIR, Disk, UNIT_DIR};
 
 const MIB: u64 = 1 << 20;
@@ -12,8 +13,6 @@ const INSTALL_SPACE: u64 = 2048 * MIB;
 const SPACE: [(&str, u64); 3] = [(BIN_DIR, 400 * MIB), (CONTAINERD_DIR, 1024 * MIB), (ETCD_DATA_DIR, 512 * MIB)];
 /// The kubelet's default thresholds, in percent.
 const EVICTION: [(&str, u64); 2] = [(KUBELET_DIR, 10), (CONTAINERD_DIR, 15)];
-/// etcd's guide asks for this of 99 syncs in 100.
-const SLOW_SYNC_MS: u64 = 10;
 /// etcd's election timeout.
 const HOPELESS_SYNC_MS: u64 = 1000;
 
@@ -112,15 +111,12 @@ fn kinds(subject: &Subject) -> Vec<Finding> {
     findings
 }
 
-/// Judged by the median, which a neighbour's burst of writes does not move.
 pub fn sync_latency(subject: &Subject, microseconds: &[u64]) -> Option<Finding> {
-    let mut times: Vec<u64> = microseconds.iter().map(|time| time / 1000).collect();
-    times.sort_unstable();
-    let (slowest, median) = (*times.last()?, times[(times.len() - 1) / 2]);
+    let (slowest, median) = (microseconds.iter().max()? / 1000, median_ms(microseconds));
     let message =
         format!("a sync of etcd's disk on {} takes {median} ms, and etcd needs under {SLOW_SYNC_MS}", subject.name);
     let fix = format!("put {ETCD_DATA_DIR} on an SSD that nothing else keeps busy");
-    let finding =
-        Finding::error("disk-slow", message, fix).detail(format!("the slowest of {} took {slowest} ms", times.len()));
+    let finding = Finding::error("disk-slow", message, fix)
+        .detail(format!("the slowest of {} took {slowest} ms", microseconds.len()));
     (median > SLOW_SYNC_MS).then(|| subject.blame(finding, median >= HOPELESS_SYNC_MS && subject.becomes_member()))
 }

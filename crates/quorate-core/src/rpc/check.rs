@@ -28,3 +28,13 @@ pub struct Examination {
     /// How long each sync took. Empty if the disk cannot be written.
     pub sync_microseconds: Vec<u64>,
 }
+
+/// etcd's guide asks that 99 syncs in 100 take less.
+pub const SLOW_SYNC_MS: u64 = 10;
+
+/// Of some times in microseconds; 0 of none. One hiccup does not move it.
+pub fn median_ms(microseconds: &[u64]) -> u64 {
+    let mut times = microseconds.to_vec();
+    times.sort_unstable();
+    times.get(times.len().saturating_sub(1) / 2).map_or(0, |time| time / 1000)
+}

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::fcntl::OFlag;
 use quorate_core::layout::ETCD_DATA_DIR;
-use quorate_core::rpc::check::{Examination, Examine};
+use quorate_core::rpc::check::{Examination, Examine, SLOW_SYNC_MS, median_ms};
 use tokio::sync::mpsc;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{blocking, facts};
 use crate::state::HostState;
@@ -23,10 +23,14 @@ const SYNCS: usize = 21;
 /// A slow disk gets fewer syncs, but enough that one hiccup is not the median.
 const FEWEST_SYNCS: usize = 3;
 const ENOUGH_TIME: Duration = Duration::from_millis(400);
+/// A disk that seems slow is timed again, since it may only be writing out the helper or someone's download.
+const ROUNDS: usize = 3;
+const SETTLE: Duration = Duration::from_millis(250);
+const NO_NEW_ROUND_AFTER: Duration = Duration::from_secs(2);
 const STUCK: Duration = Duration::from_secs(3);
 
 pub async fn examine(state: Arc<HostState>, Examine { files, resolver, time_syncs }: Examine) -> Result<Examination> {
-    let sync_microseconds = if time_syncs { sync_times(state.clone()).await } else { Vec::new() };
+    let sync_microseconds = if time_syncs { best_round(&state).await } else { Vec::new() };
     blocking(&state, move |state| {
         Ok(Examination {
             missing: files.into_iter().filter(|path| !state.path(path).exists()).collect(),
@@ -35,6 +39,19 @@ pub async fn examine(state: Arc<HostState>, Examine { files, resolver, time_sync
         })
     })
     .await
+}
+
+async fn best_round(state: &Arc<HostState>) -> Vec<u64> {
+    let began = Instant::now();
+    let mut best = sync_times(state.clone()).await;
+    for _ in 1..ROUNDS {
+        if median_ms(&best) <= SLOW_SYNC_MS || began.elapsed() > NO_NEW_ROUND_AFTER {
+            break;
+        }
+        sleep(SETTLE).await;
+        best = std::cmp::min_by_key(best, sync_times(state.clone()).await, |times| median_ms(times));
+    }
+    best
 }
 
 async fn sync_times(state: Arc<HostState>) -> Vec<u64> {

@@ -106,10 +106,13 @@ pub fn running_clusters(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-/// Without the warning that the lab's etcd, which is Debian's, is older than upstream advises.
+/// Without what is true of the lab: its etcd is older than upstream advises, and its one disk may be busy.
 fn findings(outcome: &Outcome) -> Result<Vec<Value>> {
     let all = outcome.json()?["findings"].as_array().cloned().with_context(|| format!("no findings in {outcome}"))?;
-    Ok(all.into_iter().filter(|finding| finding["code"] != "etcd-version-unsafe").collect())
+    Ok(all
+        .into_iter()
+        .filter(|finding| finding["code"] != "etcd-version-unsafe" && finding["code"] != "disk-slow")
+        .collect())
 }
 
 fn is_silent(world: &World, file: &ClusterFile) -> Result<()> {
