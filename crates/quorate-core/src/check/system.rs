@@ -3,7 +3,7 @@
 use super::subject::Subject;
 use crate::finding::Finding;
 use crate::names::{Role, list};
-use crate::spec::{KubeProxy, Plugin};
+use crate::spec::{KubeProxy, Plugin, SwapPolicy};
 use crate::system::Absence;
 use crate::version::Version;
 
@@ -123,11 +123,14 @@ fn cgroup_driver(subject: &Subject) -> Option<Finding> {
     (kubelet != runtime).then(|| subject.blame(Finding::error("cgroup-driver-differs", message, fix), is_ahead))
 }
 
-/// Quorate's kubelets run with swap, unless the file says otherwise. Setting either field accepts it.
+/// Quorate's kubelets run with swap, unless the file says otherwise. A file that says what to do with swap gets no warning.
 fn swap(subject: &Subject) -> Option<Finding> {
     let (name, system) = (subject.name, &subject.facts.system);
     let refuses = subject.kubelet_setting("failSwapOn").and_then(|value| value.as_bool());
-    if refuses == Some(false) || (refuses.is_none() && subject.kubelet_setting("memorySwap").is_some()) {
+    let policy = subject.cluster.settings.host_policy.swap;
+    let is_accepted =
+        refuses.map_or(policy.is_some() || subject.kubelet_setting("memorySwap").is_some(), |refuses| !refuses);
+    if is_accepted || policy == Some(SwapPolicy::Disable) {
         return None;
     }
     let harm = match refuses {
@@ -145,6 +148,7 @@ fn swap(subject: &Subject) -> Option<Finding> {
             Finding::error("swap-on", format!("{name} has swap on ({}), and {harm}", list(&system.swap)), fix)
         }
     };
+    let finding = Finding { fix: finding.fix + "; or set `hostPolicy.swap: disable`", ..finding };
     Some(subject.blame(finding, refuses.is_some() && subject.kubelet_gets("failSwapOn")))
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::{FsFlags, statvfs};
 use quorate_core::facts::InterfaceAddress;
+use quorate_core::policy::SWAP_SERVICES;
 use quorate_core::system::{Disk, FOLDERS, System};
 
 use super::{after, text};
@@ -65,8 +66,8 @@ fn missing_cgroups(state: &HostState) -> BTreeSet<String> {
 
 fn swap_at_boot(state: &HostState) -> Vec<String> {
     const UNITS: &str = "/etc/systemd/system";
-    let is_masked =
-        |unit: &str| state.path(&format!("{UNITS}/{unit}")).read_link().is_ok_and(|to| to == Path::new("/dev/null"));
+    // A link to /dev/null, or an empty file.
+    let is_masked = |unit: &str| state.path(&format!("{UNITS}/{unit}")).metadata().is_ok_and(|file| file.len() == 0);
     if is_masked("swap.target") {
         return Vec::new();
     }
@@ -82,9 +83,7 @@ fn swap_at_boot(state: &HostState) -> Vec<String> {
     for folder in ["swap.target.wants", "multi-user.target.wants"] {
         let units =
             entries(state.path(&format!("{UNITS}/{folder}"))).filter_map(|unit| unit.file_name().into_string().ok());
-        let makes_swap = |unit: &String| {
-            unit.ends_with(".swap") || ["dphys-swapfile.service", "zramswap.service"].contains(&unit.as_str())
-        };
+        let makes_swap = |unit: &String| unit.ends_with(".swap") || SWAP_SERVICES.contains(&unit.as_str());
         files.extend(
             units.filter(makes_swap).filter(|unit| !is_masked(unit)).map(|unit| format!("{UNITS}/{folder}/{unit}")),
         );
