@@ -18,6 +18,7 @@ const FILES: &[&str] = &[
     include_str!("../findings/addresses.md"),
     include_str!("../findings/endpoint.md"),
     include_str!("../findings/membership.md"),
+    include_str!("../findings/other-tools.md"),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

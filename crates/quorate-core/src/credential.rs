@@ -39,7 +39,7 @@ pub struct Profile {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Storage {
-    /// `STEM.crt` and `STEM.key`.
+    /// The files of [`KeyPair::at`](crate::installation::KeyPair::at): as a rule `STEM.crt` and `STEM.key`.
     Pair { stem: String },
     /// Inside a kubeconfig.
     Kubeconfig { path: String, server: String },

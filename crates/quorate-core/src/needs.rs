@@ -39,7 +39,9 @@ impl Needs {
             (kernel_files, kernel) = render::kernel(cluster, host);
         }
         if host.has(Role::Etcd) {
-            programs.extend(Program::ETCD);
+            // A static pod brings the server in its image.
+            let is_pod = cluster.settings.etcd_layout == crate::installation::EtcdLayout::Kubeadm;
+            programs.extend(Program::ETCD.into_iter().filter(|program| !is_pod || *program != Program::Etcd));
             services.push(Service::Etcd);
         }
         let mut manifests = BTreeMap::new();

@@ -18,7 +18,7 @@ pub fn hide_secrets(file: &File) -> String {
     if file.is_private() {
         return format!("{HIDDEN}\n");
     }
-    let holds_variables = file.path == ETCD_ENV;
+    let holds_variables = [ETCD_ENV, crate::installation::KUBESPRAY_ETCD_ENV].contains(&file.path.as_str());
     let mut in_quotes = false;
     let mut follows_name = false;
     let hide_line = |line: &str| {

@@ -26,6 +26,11 @@ pub fn installation(state: &HostState) -> Installation {
     Installation::read(&HostDisk { state, unasked: Some(owned) })
 }
 
+/// Runs no program, so only images have a version.
+pub fn files(state: &HostState) -> Installation {
+    Installation::read(&HostDisk { state, unasked: None })
+}
+
 /// Runs no program, so a unit's version is unknown.
 pub fn etcd(state: &HostState) -> Option<EtcdMember> {
     EtcdMember::read(&HostDisk { state, unasked: None })

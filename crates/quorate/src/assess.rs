@@ -95,6 +95,7 @@ pub async fn assess_within(
     report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(check::changes::findings(&cluster, origins, &survey));
     report.add(check::identity::unlisted(spec, &survey));
+    report.add(check::half_installed::findings(&survey));
     report.add(check::hosts::findings(&cluster, origins, &survey));
     report.add(quorate_core::endpoint::check::on_hosts(&cluster, origins, &survey));
 

@@ -120,7 +120,12 @@ pub enum Command {
     /// Take a host out of the cluster, alive or dead
     Remove { host: NodeName },
     /// Regain etcd's quorum by the least harmful way
-    Recover(Confirm),
+    Recover {
+        /// Any host of the cluster, as [USER@]HOST[:PORT]. With it, no cluster file is read
+        host: Option<String>,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
     /// Remove the cluster, with its data, from every host
     Reset(Confirm),
     /// Print the cluster file's JSON schema

@@ -16,7 +16,7 @@ use crate::ssh::{CallError, Connector, Session};
 pub struct Fleet(Arc<Inner>);
 
 struct Inner {
-    connector: Connector,
+    connector: Arc<Connector>,
     hosts: BTreeMap<NodeName, Host>,
     /// This run, as others are told when they find a host locked.
     holder: String,
@@ -42,8 +42,20 @@ impl Host {
 
 impl Fleet {
     pub fn new(connector: Connector, hosts: BTreeMap<NodeName, Ssh>) -> Self {
-        let link = || Mutex::new(Link { session: Err("not connected".to_owned()), wants_lock: false });
-        let host = |(name, ssh)| (name, Host { ssh, connecting: tokio::sync::Mutex::default(), link: link() });
+        Self::connected(Arc::new(connector), hosts, &BTreeMap::new())
+    }
+
+    /// With sessions that are open already.
+    pub fn connected(
+        connector: Arc<Connector>,
+        hosts: BTreeMap<NodeName, Ssh>,
+        open: &BTreeMap<NodeName, Session>,
+    ) -> Self {
+        let host = |(name, ssh)| {
+            let session = open.get(&name).cloned().ok_or_else(|| "not connected".to_owned());
+            let link = Mutex::new(Link { session, wants_lock: false });
+            (name, Host { ssh, connecting: tokio::sync::Mutex::default(), link })
+        };
         Self(Arc::new(Inner { connector, hosts: hosts.into_iter().map(host).collect(), holder: describe_this_run() }))
     }
 

@@ -7,6 +7,7 @@ pub mod artifacts;
 pub mod assess;
 pub mod cli;
 pub mod commands;
+pub mod discover;
 pub mod display;
 pub mod endpoint;
 pub mod etcd;

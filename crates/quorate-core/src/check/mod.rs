@@ -4,6 +4,7 @@ pub mod changes;
 mod disks;
 pub mod examined;
 pub mod foreign;
+pub mod half_installed;
 pub mod hosts;
 pub mod identity;
 mod interfaces;

@@ -13,6 +13,8 @@ use crate::version::Version;
 
 /// Where the manifest of a static pod waits while its member must not run.
 pub const STOPPED_ETCD_MANIFEST: &str = "/etc/kubernetes/etcd.yaml.stopped";
+pub const KUBESPRAY_ETCD_ENV: &str = "/etc/etcd.env";
+pub const KUBESPRAY_ETCD_SSL: &str = "/etc/ssl/etcd/ssl";
 
 /// How a cluster runs etcd. New members match it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -59,6 +61,8 @@ pub struct EtcdMember {
     /// Its settings under their flags' names, whether a flag, a variable or a configuration file gives them.
     pub flags: Flags,
     pub env: BTreeMap<String, Secret>,
+    /// The whole of [`KUBESPRAY_ETCD_ENV`], in that layout.
+    pub env_text: Option<Secret>,
     pub ca: Option<String>,
     /// The key that lies beside `ca`, if there is one.
     pub ca_key: Option<String>,
@@ -133,7 +137,7 @@ impl EtcdMember {
 
     pub(super) fn of_unit(disk: &dyn Disk, unit: Unit) -> Self {
         let env_files: Vec<String> = unit.env_files.iter().map(|(path, _)| path.clone()).collect();
-        let layout = if env_files.iter().any(|path| path == "/etc/etcd.env") {
+        let layout = if env_files.iter().any(|path| path == KUBESPRAY_ETCD_ENV) {
             EtcdLayout::Kubespray
         } else if unit.by_quorate {
             EtcdLayout::Quorate
@@ -189,6 +193,7 @@ impl EtcdMember {
             has_data: disk.exists(&format!("{data_dir}/member/wal")),
             ca_key: ca.as_deref().map(|ca| KeyPair::at(ca.trim_end_matches(".crt")).key).filter(|key| disk.exists(key)),
             client: clients.into_iter().flatten().find(|pair| disk.exists(&pair.certificate) && disk.exists(&pair.key)),
+            env_text: disk.read(KUBESPRAY_ETCD_ENV).filter(|_| layout == EtcdLayout::Kubespray).map(Secret::new),
             peer_ca: path("peer-trusted-ca-file"),
             layout,
             runner,

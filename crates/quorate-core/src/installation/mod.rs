@@ -1,5 +1,6 @@
 //! What is on a host's disk, whoever put it there. It is read with no API and no record, and holds no private key.
 
+pub mod edit;
 mod etcd;
 mod kubelet;
 mod manifest;
@@ -14,7 +15,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::etcd::{EtcdLayout, EtcdMember, KeyPair, Runner, STOPPED_ETCD_MANIFEST, flag_for, variable_for};
+pub use self::etcd::{
+    EtcdLayout, EtcdMember, KUBESPRAY_ETCD_ENV, KUBESPRAY_ETCD_SSL, KeyPair, Runner, STOPPED_ETCD_MANIFEST, flag_for,
+    variable_for,
+};
 pub use self::kubelet::{Kubelet, NamedFile};
 pub use self::manifest::{Manifest, Volume};
 pub use self::runtime::Runtime;
@@ -42,6 +46,8 @@ pub type Flags = BTreeMap<String, String>;
 pub struct Installation {
     /// `None` where nothing of a cluster is configured, though a runtime and a kubelet may be installed.
     pub maker: Option<Maker>,
+    /// Quorate has entered the host in a cluster.
+    pub has_record: bool,
     /// The name under which the kubelet registers, where a flag or a certificate's user gives one.
     pub node_name: Option<NodeName>,
     /// The folder with the cluster's `ca.crt`, with links followed.

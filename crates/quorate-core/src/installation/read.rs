@@ -8,12 +8,13 @@ use super::{
     TRACES, parse_yaml,
 };
 use crate::file::StaticPod;
-use crate::layout::{CLUSTER_CA, MANIFEST_DIR};
+use crate::layout::{CLUSTER_CA, MANIFEST_DIR, RECORD};
 
 impl Installation {
     pub fn read(disk: &dyn Disk) -> Self {
         let traces = TRACES.into_iter().filter(|path| disk.exists(path)).map(str::to_owned).collect();
         let mut found = Self { traces, kubeadm: find_program(disk, "kubeadm"), ..Self::default() };
+        found.has_record = disk.exists(RECORD);
         let unit = Unit::read(disk, "kubelet.service");
         if let Some(unit) = &unit {
             let (kubelet, name) = Kubelet::read(disk, unit);
@@ -85,6 +86,10 @@ impl Installation {
 impl EtcdMember {
     /// The same as [`Installation::etcd`].
     pub fn read(disk: &dyn Disk) -> Option<Self> {
+        // This is asked several times a second, and Quorate's own unit leaves no manifest to look for.
+        if let Some(own) = Unit::read(disk, "etcd.service").filter(|unit| unit.by_quorate) {
+            return Some(Self::of_unit(disk, own));
+        }
         let kubelet = Unit::read(disk, "kubelet.service").map(|unit| Kubelet::read(disk, &unit).0);
         member(disk, Installation { kubelet, ..Installation::default() }.read_manifests(disk))
     }

@@ -59,7 +59,8 @@ pub fn converge(
                 needs.clone(),
             ));
         }
-        let kubelet = run_kubelet(plan, site, prepared, needs.clone(), rollout);
+        let early = etcd.kubelets.get(name).copied();
+        let kubelet = early.or_else(|| run_kubelet(plan, site, prepared, needs.clone(), rollout));
         started.kubelets.extend(kubelet.map(|id| (name.clone(), id)));
         needs.extend(kubelet);
         for &pod in site.needs.manifests.keys() {
@@ -93,7 +94,9 @@ pub fn converge(
     for site in workers {
         let prepared = &prepared[site.name()];
         let needs = prepared.for_kubelet.iter().copied().chain(started.api).collect();
-        started.kubelets.extend(run_kubelet(plan, site, prepared, needs, rollout).map(|id| (site.name().clone(), id)));
+        let early = etcd.kubelets.get(site.name()).copied();
+        let kubelet = early.or_else(|| run_kubelet(plan, site, prepared, needs, rollout));
+        started.kubelets.extend(kubelet.map(|id| (site.name().clone(), id)));
     }
 
     first_round
@@ -125,7 +128,7 @@ pub fn restart_pod(
     id
 }
 
-fn run_kubelet(
+pub fn run_kubelet(
     plan: &mut Plan,
     site: &Site,
     prepared: &Prepared,

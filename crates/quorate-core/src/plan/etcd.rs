@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::control_plane::run_kubelet;
 use super::founding::Start;
-use super::host::Prepared;
-use super::{Action, Inputs, Plan, Site, StepId};
+use super::host::{Prepared, Rollout};
+use super::inherited_etcd::{self, Joining};
+use super::{Action, FileChange, Inputs, Plan, Site, StepId};
 use crate::etcd::{Member, Quorum};
 use crate::file::Service;
+use crate::installation::EtcdLayout;
 use crate::membership::{self, Wanted};
 use crate::names::{NodeName, Role};
 
@@ -17,6 +20,8 @@ pub struct Serving {
     pub own: BTreeMap<NodeName, StepId>,
     /// For everything else.
     pub all: Option<StepId>,
+    /// The kubelets that start early, since they run a joining member.
+    pub kubelets: BTreeMap<NodeName, StepId>,
 }
 
 pub fn converge(
@@ -27,6 +32,13 @@ pub fn converge(
     prepared: &BTreeMap<NodeName, Prepared>,
 ) -> Serving {
     let members: Vec<&Site> = sites.iter().filter(|site| site.host.has(Role::Etcd)).collect();
+    if inputs.cluster.settings.etcd_layout == EtcdLayout::Other {
+        for name in members.iter().map(|site| site.name()).filter(|name| !inputs.survey.has_etcd_data(name)) {
+            let message = format!("this cluster's etcd is a service of its own, to which Quorate cannot add {name}");
+            plan.findings.push(inherited_etcd::cannot_grow(name, message, "take the role etcd from that host"));
+        }
+        return Serving::default();
+    }
     let (founders, others): (Vec<&Site>, Vec<&Site>) =
         members.iter().partition(|site| is_founding(inputs, start, site));
     let stopped: Vec<&Site> = others
@@ -45,12 +57,13 @@ pub fn converge(
     if signer_holds_list && start.unstarted.as_ref().is_some_and(|founders| !founders.contains_key(&start.signer)) {
         gate = vec![plan.add(Some(&start.signer), Action::ForgetFounders, gate.iter().copied().chain(start.found))];
     }
-    gate.extend(founders.iter().flat_map(|site| configure(plan, site, prepared)));
+    gate.extend(
+        founders.iter().flat_map(|site| configure(plan, site, inherited_etcd::staying(inputs, site), prepared)),
+    );
     let mut started: Vec<StepId> =
         founders.iter().map(|site| plan.add(Some(site.name()), Action::FoundEtcd, gate.clone())).collect();
     for site in &stopped {
-        let action =
-            Action::Start { service: Service::Etcd, files: site.changes(&site.needs.services[&Service::Etcd]) };
+        let action = Action::Start { service: Service::Etcd, files: inherited_etcd::staying(inputs, site) };
         started.push(plan.add(Some(site.name()), action, prepared[site.name()].for_etcd.clone()));
     }
     let names: BTreeSet<NodeName> = founders.iter().chain(&stopped).map(|site| site.name().clone()).collect();
@@ -59,7 +72,7 @@ pub fn converge(
     if !plan.partial {
         plan.steps[quorum].quorum = Some(Quorum::new(founders.len(), founders.len(), 0));
     }
-    Serving { own: BTreeMap::new(), all: Some(quorum) }
+    Serving { all: Some(quorum), ..Serving::default() }
 }
 
 fn is_founding(inputs: &Inputs, start: &Start, site: &Site) -> bool {
@@ -81,7 +94,10 @@ fn voter<'a>(inputs: &Inputs<'a>, site: &Site) -> Option<&'a Member> {
 
 /// Without a quorum, which members to start is for `recover` to judge.
 fn is_stopped_voter(inputs: &Inputs, site: &Site) -> bool {
-    let is_active = site.facts.services.get(&Service::Etcd).is_some_and(|state| state.active);
+    let is_active = match inputs.cluster.settings.etcd_layout {
+        EtcdLayout::Kubeadm => inputs.survey.etcd.hosts.get(site.name()).is_some_and(|local| local.unit_active),
+        _ => site.facts.services.get(&Service::Etcd).is_some_and(|state| state.active),
+    };
     inputs.survey.etcd.has_quorum() && !is_active && voter(inputs, site).is_some()
 }
 
@@ -92,14 +108,18 @@ fn is_misconfigured(inputs: &Inputs, site: &Site) -> bool {
         .hosts
         .get(site.name())
         .is_some_and(|local| local.unit_active && local.data.is_some() && local.status.is_none());
-    let is_outdated = site.is_stale(Service::Etcd) || !site.changes(&site.needs.services[&Service::Etcd]).is_empty();
+    let is_outdated = site.is_stale(Service::Etcd) || !inherited_etcd::staying(inputs, site).is_empty();
     is_failing && is_outdated && (!view.has_quorum() || voter(inputs, site).is_some())
 }
 
 /// Gives the steps after which the host's member can start.
-fn configure(plan: &mut Plan, site: &Site, prepared: &BTreeMap<NodeName, Prepared>) -> Vec<StepId> {
+fn configure(
+    plan: &mut Plan,
+    site: &Site,
+    files: Vec<FileChange>,
+    prepared: &BTreeMap<NodeName, Prepared>,
+) -> Vec<StepId> {
     let mut steps = prepared[site.name()].for_etcd.clone();
-    let files = site.changes(&site.needs.services[&Service::Etcd]);
     if !files.is_empty() {
         steps.push(plan.add(Some(site.name()), Action::Configure { what: "etcd", files }, steps.clone()));
     }
@@ -120,13 +140,33 @@ fn change_members(
     let (joining, staying): (Vec<&Site>, Vec<&Site>) = sites.iter().partition(|site| joiners.contains(site.name()));
 
     // The members' own certificates come first: a joiner may see them at a source address that they lack.
-    let certified: Vec<StepId> = staying.iter().flat_map(|site| prepared[site.name()].for_etcd.clone()).collect();
-    let mut ready: BTreeMap<&NodeName, Vec<StepId>> = BTreeMap::new();
-    for site in joining {
-        let installed = prepared[site.name()].for_kubelet.iter().chain(&certified).copied();
-        ready.insert(site.name(), configure(plan, site, prepared).into_iter().chain(installed).collect());
+    let mut certified: Vec<StepId> = staying.iter().flat_map(|site| prepared[site.name()].for_etcd.clone()).collect();
+    let mut voters: Vec<&Site> = staying.into_iter().filter(|site| voter(inputs, site).is_some()).collect();
+    let layout = inputs.cluster.settings.etcd_layout;
+    for site in voters.iter().filter(|_| !joining.is_empty() && layout != EtcdLayout::Quorate) {
+        let own = &prepared[site.name()];
+        if let Some(wider) = inherited_etcd::widened_certificate(site).filter(|one| !own.issued.contains(&one.name)) {
+            let action = Action::IssueCredentials { signer: start.signer.clone(), credentials: vec![wider] };
+            certified.push(plan.add(Some(site.name()), action, own.for_etcd.clone()));
+        }
     }
-    let mut serving = Serving::default();
+    let (mut ready, mut serving) = (BTreeMap::<&NodeName, Vec<StepId>>::new(), Serving::default());
+    for site in joining {
+        let Joining { files, image } = inherited_etcd::joining(inputs, site, &voters).unwrap_or_else(|finding| {
+            plan.findings.push(finding);
+            Joining::default()
+        });
+        let own = &prepared[site.name()];
+        let mut steps = configure(plan, site, files, prepared);
+        steps.extend(own.for_kubelet.iter().chain(&certified));
+        steps.extend(image.map(|load| plan.add(Some(site.name()), load, own.for_kubelet.clone())));
+        if layout == EtcdLayout::Kubeadm {
+            let kubelet = run_kubelet(plan, site, own, steps.clone(), &mut Rollout::default());
+            serving.kubelets.extend(kubelet.map(|id| (site.name().clone(), id)));
+            steps.extend(kubelet);
+        }
+        ready.insert(site.name(), steps);
+    }
     for planned in &changes.changes {
         let joiner = planned.change.joiner();
         let needs = joiner.and_then(|name| ready.get(name)).into_iter().flatten().copied().chain(serving.all);
@@ -138,10 +178,9 @@ fn change_members(
     plan.findings.extend(changes.findings.iter().cloned());
 
     let quorum = changes.changes.last().map_or_else(|| inputs.survey.etcd.quorum(), |planned| planned.quorum_after);
-    let mut voters: Vec<&Site> = staying.into_iter().filter(|site| voter(inputs, site).is_some()).collect();
     voters.sort_by_key(|site| voter(inputs, site).map(|member| Some(member.id) == inputs.survey.etcd.leader()));
     for site in voters {
-        let files = site.changes(&site.needs.services[&Service::Etcd]);
+        let files = inherited_etcd::staying(inputs, site);
         if !files.is_empty() || site.is_stale(Service::Etcd) {
             let needs = prepared[site.name()].for_etcd.iter().copied().chain(serving.all);
             let id = plan.add(Some(site.name()), Action::Restart { service: Service::Etcd, files }, needs);

@@ -8,6 +8,7 @@ mod endpoint_tests;
 mod etcd;
 mod founding;
 mod host;
+mod inherited_etcd;
 pub mod limit;
 mod objects;
 mod policy;

@@ -68,7 +68,8 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
         .iter()
         .filter_map(|holder| Some((holder, holder.report.journal.unfinished.as_ref()?)))
         .max_by_key(|(holder, _)| (holder.local.has_quorum, holder.report.log_end));
-    let stopped = hosts(&current, |holder| !holder.local.unit_active && !holder.report.failed_start);
+    let is_stopped = |holder: &Holder| !holder.local.unit_active || holder.report.backing_off;
+    let stopped = hosts(&current, |holder| is_stopped(holder) && !holder.report.failed_start);
     let way = if let Some((survivor, unfinished)) = interrupted {
         resume(survivor, unfinished, &current, reports, &mut set_aside, &mut losses)?
     } else if current.iter().any(|holder| holder.local.has_quorum) {
@@ -247,7 +248,7 @@ fn refuse_two_clusters(all: &[Holder]) -> Result<(), Finding> {
 }
 
 const CHOOSE_A_SIDE: &str =
-    "choose the side to keep; on the other, run `systemctl disable --now etcd` and move /var/lib/etcd/member away";
+    "choose the side to keep; on the other, stop etcd for good (its unit, or its manifest) and move its data away";
 
 fn refuse_mixed_data(current: &[Holder]) -> Result<(), Finding> {
     if current.iter().map(|holder| holder.data.cluster_id).collect::<BTreeSet<_>>().len() < 2 {

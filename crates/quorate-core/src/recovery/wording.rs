@@ -110,8 +110,8 @@ impl std::fmt::Display for Loss {
                 match obstacle {
                     Obstacle::NoSigner => write!(
                         f,
-                        "no reachable host has the key of etcd's CA: bring a control plane back, or put ca.key \
-                         beside {ETCD_CA} on the survivor."
+                        "no reachable host has the key of etcd's CA: bring a control plane back, or put the key \
+                         beside its certificate on the survivor, which as a rule is {ETCD_CA}."
                     ),
                     Obstacle::NoFirewall => f.write_str("the survivor needs nftables or iptables: install one."),
                     Obstacle::NamedPeers => f.write_str("they need peer URLs of the form https://ADDRESS:PORT."),

@@ -40,7 +40,8 @@ pub fn credentials(cluster: &Cluster, host: &Host) -> Vec<Credential> {
         });
         all.extend(cluster.settings.security.kubelet_certificates.then(|| kubelet_server(host)));
     }
-    all
+    let in_layout = |credential| super::inherited_etcd::in_layout(credential, cluster.settings.etcd_layout, host);
+    all.into_iter().filter_map(in_layout).collect()
 }
 
 /// It names no loopback address, under which the cluster's own programs reach their API servers.

@@ -9,9 +9,7 @@ use super::{file, loopback_url, pki_path, pod_paths, yaml};
 use crate::cluster::{Cluster, Host, Overrides, Settings};
 use crate::families::{joined, mask_flags};
 use crate::file::{File, StaticPod};
-use crate::layout::{
-    API_PORT, AUDIT_DIR, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR,
-};
+use crate::layout::{API_PORT, AUDIT_DIR, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
 use crate::names::Role;
 use crate::releases::kube_image;
 use crate::security::{Audit, ENCRYPTION_FLAG, KUBELET_CA_FLAG, Oidc};
@@ -151,9 +149,6 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("client-ca-file", CLUSTER_CA.into()),
         ("enable-admission-plugins", "NodeRestriction".into()),
         ("enable-bootstrap-token-auth", "true".into()),
-        ("etcd-cafile", ETCD_CA.into()),
-        ("etcd-certfile", pki_path("apiserver-etcd-client.crt")),
-        ("etcd-keyfile", pki_path("apiserver-etcd-client.key")),
         ("etcd-servers", etcd_servers.join(",")),
         ("kubelet-client-certificate", pki_path("apiserver-kubelet-client.crt")),
         ("kubelet-client-key", pki_path("apiserver-kubelet-client.key")),
@@ -177,6 +172,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("tls-cert-file", pki_path("apiserver.crt")),
         ("tls-private-key-file", pki_path("apiserver.key")),
     ];
+    flags.extend(super::etcd_client_flags(settings, host));
     flags.extend(settings.security.encrypt_secrets.then(|| (ENCRYPTION_FLAG, pki_path(ENCRYPTION_KEY))));
     flags.extend(settings.security.kubelet_certificates.then(|| (KUBELET_CA_FLAG, CLUSTER_CA.into())));
     flags.extend(settings.tuning.audit.iter().flat_map(Audit::flags));

@@ -7,6 +7,7 @@ mod credentials;
 mod daemon;
 pub mod edit;
 mod etcd;
+mod inherited_etcd;
 mod kernel;
 pub mod kube_vip;
 mod kubelet;
@@ -17,7 +18,7 @@ mod pod_files;
 mod registries;
 #[cfg(test)]
 mod tests;
-mod unit;
+pub(crate) mod unit;
 pub mod yaml;
 
 use std::collections::BTreeSet;
@@ -26,6 +27,7 @@ use std::net::IpAddr;
 use ipnet::{IpAdd, IpNet};
 
 pub use self::credentials::{DAEMON_GROUP, credentials, shared_keys};
+pub use self::inherited_etcd::{etcd_authority, etcd_client_flags, etcd_obstacles, inherited_etcd};
 pub use self::kernel::kernel;
 pub use self::manifest::manifest;
 pub use self::node::{node_annotations, node_labels, node_taints};
@@ -49,6 +51,8 @@ pub fn service_files(cluster: &Cluster, host: &Host, service: Service) -> Vec<Fi
     match service {
         Service::Containerd => containerd::files(&cluster.settings, host),
         Service::Quorate => daemon::files(host),
+        // Those of another tool's layout come from a peer: see `inherited_etcd`.
+        Service::Etcd if !cluster.settings.etcd_layout.is_default() => Vec::new(),
         Service::Etcd => etcd::files(&cluster.settings, host),
         Service::Kubelet => kubelet::files(&cluster.settings, host),
     }

@@ -36,7 +36,7 @@ pub(super) fn argument(text: &str) -> String {
 }
 
 /// One entry of an `EnvironmentFile=`.
-pub(super) fn assignment(name: &str, value: &str) -> String {
+pub(crate) fn assignment(name: &str, value: &str) -> String {
     let escape = |c: char| if "\"\\`$".contains(c) { format!("\\{c}") } else { c.to_string() };
     format!("{name}=\"{}\"\n", value.chars().map(escape).collect::<String>())
 }

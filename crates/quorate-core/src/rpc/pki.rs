@@ -52,6 +52,10 @@ pub struct KeyInspection {
     pub shared: BTreeMap<String, String>,
     /// By the credential's name. A missing or unusable one is absent.
     pub issued: BTreeMap<String, Issued>,
+    /// Why the host cannot sign as an authority whose certificate it has: the key is missing, or of no use.
+    pub cannot_sign: BTreeMap<Authority, String>,
+    /// The certificate that the installed member of etcd shows its peers, wherever it is kept.
+    pub etcd_peer: Option<Issued>,
 }
 
 /// Gives the public key, as PEM, for a credential. A pair that has a key keeps it, so that one rename renews it.

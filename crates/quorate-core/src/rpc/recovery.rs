@@ -22,6 +22,7 @@ calls! {
     NoteStall => (),
     ForceNewCluster => (),
     FinishRecovery => (),
+    ReviveApi => ApiState,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,6 +45,8 @@ pub struct DataReport {
     pub can_redirect: bool,
     /// It is one of etcd's first members, and has yet to start.
     pub founding: bool,
+    /// Its member is a static pod that does not run, and that the kubelet may hold back for minutes.
+    pub backing_off: bool,
     /// Starting its member was tried in the last minutes, and failed.
     pub failed_start: bool,
     pub journal: Journal,
@@ -140,3 +143,27 @@ pub struct ForceNewCluster;
 /// Takes stand-ins, rules and files away, lets etcd start at boot again, and retires the members that left.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FinishRecovery;
+
+/// Looks at the host's API server, after hurrying it along if asked to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReviveApi {
+    Look,
+    /// Restarts the kubelet if a pod of the control plane does not run.
+    StartPods,
+    /// Ends the API server first.
+    RestartServer,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ApiState {
+    /// The host is no control plane.
+    Absent,
+    /// `faults` are the files that its kubelet lacks.
+    Stopped {
+        faults: Vec<String>,
+    },
+    Unready {
+        process: i32,
+    },
+    Ready,
+}

@@ -1,13 +1,12 @@
 //! Talks to an etcd process on this host.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use prost::Message;
 use quorate_core::etcd::{Member, MemberId, MemberStatus, PeerUrl};
-use quorate_core::layout::{ETCD_CA, ETCD_CLIENT_PORT, PKI_DIR};
+use quorate_core::installation::{EtcdLayout, EtcdMember, KeyPair};
 use quorate_core::rpc::etcd::{ChangeMembers, EtcdError};
 use serde::Deserialize;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -15,6 +14,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity
 use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
+use super::local::{self, Listener};
 use super::proto;
 use crate::state::HostState;
 
@@ -23,7 +23,7 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(20);
 const MARK_TIMEOUT: Duration = Duration::from_secs(4);
 const DEFRAGMENT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-/// The host's client certificate for etcd, as PEM.
+/// A certificate with which to call etcd, and the CA to trust, as PEM.
 pub struct Credentials {
     authority: Vec<u8>,
     certificate: Vec<u8>,
@@ -31,26 +31,43 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn read(state: &HostState) -> Result<Self> {
-        let read = |path: &str| fs::read(state.path(path)).with_context(|| format!("cannot read {path}"));
-        Ok(Self {
-            authority: read(ETCD_CA)?,
-            certificate: read(&format!("{PKI_DIR}/etcd/healthcheck-client.crt"))?,
-            key: read(&format!("{PKI_DIR}/etcd/healthcheck-client.key"))?,
-        })
+    pub fn for_clients(state: &HostState, member: &EtcdMember) -> Result<Self> {
+        Self::read(state, member.ca.as_deref(), member.client.as_ref())
     }
 
-    /// The member list from a peer port, which also answers for a learner and for a member that began without a quorum.
-    pub async fn members_at_peer_port(&self, peer: SocketAddr, limit: Duration) -> Result<Vec<Member>> {
-        let client = reqwest::Client::builder()
-            .tls_certs_only(reqwest::Certificate::from_pem_bundle(&self.authority)?)
-            .identity(reqwest::Identity::from_pem(&[&self.certificate[..], b"\n", &self.key].concat())?)
-            .no_proxy()
-            .timeout(limit)
-            .build()?;
-        let response = client.get(format!("https://{peer}/members")).send().await?.error_for_status()?;
-        Ok(members(response.json::<Vec<PeerMember>>().await?.into_iter().map(Into::into).collect()))
+    /// A client's certificate passes at the peer port from any address, where one CA signs both.
+    pub fn for_peers(state: &HostState, member: &EtcdMember) -> Result<Self> {
+        let pair = if member.layout == EtcdLayout::Other || member.peer_ca != member.ca {
+            &member.peer
+        } else {
+            &member.client
+        };
+        Self::read(state, member.peer_ca.as_deref(), pair.as_ref())
     }
+
+    pub fn read(state: &HostState, authority: Option<&str>, pair: Option<&KeyPair>) -> Result<Self> {
+        let (authority, pair) = authority.zip(pair).context("this host has no certificate with which to call etcd")?;
+        let read = |path: &str| fs::read(state.path(path)).with_context(|| format!("cannot read {path}"));
+        Ok(Self { authority: read(authority)?, certificate: read(&pair.certificate)?, key: read(&pair.key)? })
+    }
+}
+
+/// The member list from the peer port, which also answers for a learner and for a member that began without a quorum.
+pub async fn members_at_peer_port(state: &HostState, member: &EtcdMember, limit: Duration) -> Result<Vec<Member>> {
+    let listener = Listener::for_peers(member).context("etcd's settings give no address for its peers")?;
+    let (mut client, mut url) = (reqwest::Client::builder().tls_certs_only([]), format!("http://{}", listener.socket));
+    if listener.has_tls {
+        let Credentials { authority, certificate, key } = Credentials::for_peers(state, member)?;
+        client = reqwest::Client::builder()
+            .tls_certs_only(reqwest::Certificate::from_pem_bundle(&authority)?)
+            // Behind NAT, or under a DNS name, its certificate need not have the address that it listens on.
+            .tls_danger_accept_invalid_hostnames(true)
+            .identity(reqwest::Identity::from_pem(&[&certificate[..], b"\n", &key].concat())?);
+        url = format!("https://{}", listener.socket);
+    }
+    let request = client.no_proxy().timeout(limit).build()?.get(format!("{url}/members"));
+    let list: Vec<PeerMember> = request.send().await?.error_for_status()?.json().await?;
+    Ok(members(list.into_iter().map(Into::into).collect()))
 }
 
 #[derive(Deserialize)]
@@ -77,16 +94,26 @@ pub struct Client {
 impl Client {
     /// For the host's own member.
     pub fn local(state: &HostState) -> Result<Self> {
-        Self::on_port(&Credentials::read(state)?, ETCD_CLIENT_PORT)
+        Self::of(state, &local::require(state)?)
+    }
+
+    pub fn of(state: &HostState, member: &EtcdMember) -> Result<Self> {
+        let listener = Listener::for_clients(member).context("etcd's settings give no address for its clients")?;
+        Self::at(&listener, || Credentials::for_clients(state, member))
     }
 
     /// Connects at the first call.
-    pub fn on_port(credentials: &Credentials, port: u16) -> Result<Self> {
+    pub fn at(listener: &Listener, credentials: impl FnOnce() -> Result<Credentials>) -> Result<Self> {
+        if !listener.has_tls {
+            return Ok(Self { channel: Endpoint::from_shared(format!("http://{}", listener.socket))?.connect_lazy() });
+        }
+        let credentials = credentials()?;
         let tls = ClientTlsConfig::new()
+            .domain_name(&listener.name)
             .ca_certificate(Certificate::from_pem(&credentials.authority))
             .identity(Identity::from_pem(&credentials.certificate, &credentials.key));
-        let endpoint = Endpoint::from_shared(format!("https://{}:{port}", Ipv4Addr::LOCALHOST))?;
-        let endpoint = endpoint.tls_config(tls).context("cannot use etcd's healthcheck-client certificate")?;
+        let endpoint = Endpoint::from_shared(format!("https://{}", listener.socket))?;
+        let endpoint = endpoint.tls_config(tls).context("cannot use this host's client certificate for etcd")?;
         Ok(Self { channel: endpoint.connect_lazy() })
     }
 

@@ -2,18 +2,19 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::layout::{ETCD_DATA_DIR, ETCD_KEPT_DIR};
+use quorate_core::layout::ETCD_KEPT_DIR;
 use quorate_core::rpc::etcd::Transfer;
 
+use super::local;
 use crate::state::HostState;
 
 /// Makes a folder that only root can enter, and that `reset` removes whole.
 pub fn own_private_tree(state: &HostState, folder: &str) -> Result<()> {
-    state.update_record(|record| {
+    local::note(state, |record| {
         record.owned.trees.insert(folder.to_owned());
     })?;
     let path = state.path(folder);
@@ -26,23 +27,25 @@ pub fn own_private_tree(state: &HostState, folder: &str) -> Result<()> {
 
 /// Renames first, so that a kill never leaves half a member for etcd to start from.
 pub fn remove(state: &HostState) -> Result<()> {
-    let folder = state.path(ETCD_DATA_DIR);
+    let data_dir = local::data_dir(state);
+    let folder = state.path(&data_dir);
     let doomed = folder.join("member.removed");
     let remove = || {
         unless_absent(fs::remove_dir_all(&doomed))?;
         unless_absent(fs::rename(folder.join("member"), &doomed))?;
         unless_absent(fs::remove_dir_all(&doomed))
     };
-    remove().with_context(|| format!("cannot empty {ETCD_DATA_DIR}"))
+    remove().with_context(|| format!("cannot empty {data_dir}"))
 }
 
 pub fn move_aside(state: &HostState) -> Result<()> {
-    let member = state.path(ETCD_DATA_DIR).join("member");
+    let data_dir = local::data_dir(state);
+    let member = state.path(&data_dir).join("member");
     if member.exists() {
         let kept = new_kept_folder(state)?;
         match fs::rename(&member, state.path(&kept).join("member")) {
             Err(error) if error.kind() == ErrorKind::CrossesDevices => copy_into(state, &kept)?,
-            other => other.with_context(|| format!("cannot move {ETCD_DATA_DIR}/member to {kept}"))?,
+            other => other.with_context(|| format!("cannot move {data_dir}/member to {kept}"))?,
         }
     }
     remove(state)
@@ -66,16 +69,16 @@ fn new_kept_folder(state: &HostState) -> Result<String> {
 
 /// The copy gets the name `member` only when it is whole.
 fn copy_into(state: &HostState, kept: &str) -> Result<()> {
-    let folder = state.path(kept);
+    let (data_dir, folder) = (local::data_dir(state), state.path(kept));
     let partial = folder.join("partial");
-    let copied = copy_tree(&state.path(ETCD_DATA_DIR).join("member"), &partial)
+    let copied = copy_tree(&state.path(&data_dir).join("member"), &partial)
         .and_then(|()| fs::rename(&partial, folder.join("member")))
         .and_then(|()| File::open(&folder)?.sync_all());
     if copied.is_err() {
         // A full disk must not stay full.
         fs::remove_dir_all(&folder).ok();
     }
-    copied.with_context(|| format!("cannot copy {ETCD_DATA_DIR}/member to {kept}"))
+    copied.with_context(|| format!("cannot copy {data_dir}/member to {kept}"))
 }
 
 fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
@@ -91,6 +94,18 @@ fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
         }
     }
     File::open(to)?.sync_all()
+}
+
+/// Gives what a process of root's has written back to the user that the member runs as.
+pub fn restore_owner(folder: &Path) -> io::Result<()> {
+    let owner = fs::metadata(folder)?;
+    for entry in entries(folder) {
+        lchown(entry.path(), Some(owner.uid()), Some(owner.gid()))?;
+        if entry.file_type()?.is_dir() {
+            restore_owner(&entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 pub fn unless_absent(result: io::Result<()>) -> io::Result<()> {
@@ -134,7 +149,10 @@ mod tests {
     fn a_transfer_is_measured_and_removal_spares_the_mount_point() {
         let root = tempfile::tempdir().unwrap();
         let state = HostState::at(root.path());
-        let folder = state.path(ETCD_DATA_DIR);
+        fs::create_dir_all(state.path("/etc/systemd/system")).unwrap();
+        fs::write(state.path("/etc/systemd/system/etcd.service"), "[Service]\nExecStart=/etcd --data-dir=/srv/e")
+            .unwrap();
+        let folder = state.path("/srv/e");
         fs::create_dir_all(folder.join("member/snap")).unwrap();
         fs::create_dir(folder.join("lost+found")).unwrap();
         fs::write(folder.join("member/snap/db"), [0; 5]).unwrap();

@@ -3,64 +3,85 @@
 use std::fs;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use quorate_core::file::Service;
-use quorate_core::layout::{ETCD_DATA_DIR, ETCD_MEMBERSHIP_ENV};
+use quorate_core::installation::edit::Changes;
+use quorate_core::installation::{EtcdLayout, EtcdMember};
+use quorate_core::layout::ETCD_MEMBERSHIP_ENV;
 use quorate_core::record::Record;
 use quorate_core::rpc::etcd::{ClearEtcd, SealEtcd, Start, StartEtcd};
 
-use super::{data, membership, recovery, unit, wal};
+use super::{control, data, local, membership, recovery, wal};
+use crate::atomic;
 use crate::state::HostState;
 
-pub fn record(state: &HostState) -> Result<Record> {
+fn record(state: &HostState) -> Result<Record> {
     state.record()?.context("the host has no record: it belongs to no cluster")
 }
 
 pub async fn start(state: Arc<HostState>, request: StartEtcd) -> Result<()> {
     state.require_lock()?;
     let record = record(&state)?;
-    let data = wal::identity(&state.path(ETCD_DATA_DIR))?;
-    let settings = match &request.start {
-        Start::Found => {
-            let refusal = "this host is not a first member of etcd, or has started before: it can only join";
-            membership::founding(&record.claim, record.founders.as_ref().context(refusal)?)?
-        }
-        Start::Join { own, members } => {
-            let holder = data.map_or(*own, |data| data.id);
-            ensure!(holder == *own, "{ETCD_DATA_DIR} holds the data of member {holder}, not of the joining {own}");
-            membership::joining(&record.claim, *own, members)?
-        }
-    };
-    // A member with data needs none of this, and may be sealed already.
-    let settings = if data.is_some() { membership::sealed(&record.claim)? } else { settings };
+    let member = local::require(&state)?;
+    let data = wal::identity(&state.path(&member.data_dir))?;
+    if let (Start::Join { own, .. }, Some(holder)) = (&request.start, data.map(|data| data.id)) {
+        ensure!(holder == *own, "{} holds the data of member {holder}, not of the joining {own}", member.data_dir);
+    }
     match data {
         Some(_) => recovery::refuse_while_unfinished(&state)?,
         None => recovery::forget(&state).await?,
     }
-    data::own_private_tree(&state, ETCD_DATA_DIR)?;
-    state.write_owned(ETCD_MEMBERSHIP_ENV, settings.as_bytes(), 0o644, None)?;
+    if member.layout == EtcdLayout::Quorate {
+        let settings = match &request.start {
+            Start::Found => {
+                let refusal = "this host is not a first member of etcd, or has started before: it can only join";
+                membership::founding(&record.claim, record.founders.as_ref().context(refusal)?)?
+            }
+            Start::Join { own, members } => membership::joining(&record.claim, *own, members)?,
+        };
+        // A member with data needs none of this, and may be sealed already.
+        let settings = if data.is_some() { membership::sealed(&record.claim)? } else { settings };
+        state.write_owned(ETCD_MEMBERSHIP_ENV, settings.as_bytes(), 0o644, None)?;
+    } else if data.is_none() {
+        enter_members(&state, &member, &request.start).await?;
+    }
+    if local::is_own(&state, &member) {
+        data::own_private_tree(&state, &member.data_dir)?;
+    }
     enable_and_start(&state, data.is_none()).await
+}
+
+/// In another tool's layout the member list is in the member's own file, as that tool writes it.
+async fn enter_members(state: &HostState, member: &EtcdMember, start: &Start) -> Result<()> {
+    let Start::Join { own, members } = start else { bail!("a member of this layout can only join") };
+    // An earlier attempt's pod may be there still, with an earlier list.
+    control::stop(state).await?;
+    let member = local::member(state).unwrap_or_else(|| member.clone());
+    let list = membership::initial_cluster(*own, &member.name, members)?;
+    let flags = [("initial-cluster", list), ("initial-cluster-state", "existing".to_owned())];
+    let flags = flags.into_iter().map(|(flag, value)| (flag.to_owned(), Some(value))).collect();
+    let file = member.edited(&flags, &Changes::new()).context("this etcd has no file that Quorate can change")?;
+    atomic::write(&state.path(&file.path), file.text.as_bytes(), file.mode)
 }
 
 /// Restarts only a `blank` member: one that runs with data may be voting, or receiving a snapshot.
 pub async fn enable_and_start(state: &HostState, blank: bool) -> Result<()> {
-    state.update_record(|record| {
-        record.owned.services.insert(Service::Etcd);
-    })?;
-    unit::enable().await?;
-    if blank || !unit::is_active().await {
-        unit::restart().await?;
-        state.update_record(|record| {
-            record.stale.remove(&Service::Etcd);
-        })?;
-    }
-    Ok(())
+    let member = local::require(state)?;
+    let is_own = local::is_own(state, &member);
+    local::note(state, |record| record.owned.services.extend(is_own.then_some(Service::Etcd)))?;
+    control::set_enabled(state, true).await?;
+    let starts_afresh = blank || !control::is_active(state, Some(&member)).await;
+    control::start(state, blank).await?;
+    local::note(state, |record| record.stale.retain(|service| !starts_afresh || *service != Service::Etcd))
 }
 
 pub fn seal(state: &HostState, _: SealEtcd) -> Result<bool> {
     state.require_lock()?;
-    if wal::identity(&state.path(ETCD_DATA_DIR))?.is_none() {
-        return Ok(false);
+    let member = local::require(state)?;
+    let has_data = wal::identity(&state.path(&member.data_dir))?.is_some();
+    // The other layouts never start as `new` here, and a changed manifest would restart the pod.
+    if !has_data || member.layout != EtcdLayout::Quorate {
+        return Ok(has_data);
     }
     // The file comes first: the founders are what tells the next run that sealing is unfinished.
     state.write_owned(ETCD_MEMBERSHIP_ENV, membership::sealed(&record(state)?.claim)?.as_bytes(), 0o644, None)?;
@@ -70,15 +91,17 @@ pub fn seal(state: &HostState, _: SealEtcd) -> Result<bool> {
 
 pub async fn clear(state: Arc<HostState>, request: ClearEtcd) -> Result<()> {
     state.require_lock()?;
-    if state.record()?.is_none() {
-        let untouched = !state.path(ETCD_DATA_DIR).join("member").exists();
-        ensure!(untouched, "the host has no record, so the data in {ETCD_DATA_DIR} is not Quorate's to remove");
+    // A recovery needs no record, and deletes nothing.
+    if local::record(&state).is_none() && !(request.keep_data && local::member(&state).is_some()) {
+        let data_dir = local::data_dir(&state);
+        let untouched = !state.path(&data_dir).join("member").exists();
+        ensure!(untouched, "the host has no record, so the data in {data_dir} is not Quorate's to remove");
         return Ok(());
     }
-    unit::stop_and_disable().await?;
+    control::stop(&state).await?;
     let host = Arc::clone(&state);
     tokio::task::spawn_blocking(move || {
-        state.update_record(|record| record.founders = None)?;
+        local::note(&state, |record| record.founders = None)?;
         data::unless_absent(fs::remove_file(state.path(ETCD_MEMBERSHIP_ENV)))
             .with_context(|| format!("cannot remove {ETCD_MEMBERSHIP_ENV}"))?;
         if request.keep_data { data::move_aside(&state) } else { data::remove(&state) }

@@ -1,16 +1,18 @@
 //! The etcd member on this host.
 
 mod client;
+pub mod control;
 mod data;
 mod lifecycle;
+pub mod local;
 mod membership;
 mod observe;
+mod pod;
 mod proto;
 pub mod recovery;
 mod unit;
 pub mod wal;
 
-use quorate_core::layout::ETCD_DATA_DIR;
 use quorate_core::rpc::etcd::{ChangeMembers, CommitMark, Defragment, JoinProgress, ObserveEtcd};
 
 use self::client::Client;
@@ -33,6 +35,6 @@ pub fn routes(router: &mut Router) {
         Ok(Client::local(&state)?.defragment().await)
     });
     router.add(|state, _: CommitMark| async move { Ok(Client::local(&state)?.commit_mark().await) });
-    router.add_blocking(|state, _: JoinProgress| Ok(data::transfer(&state.path(ETCD_DATA_DIR))));
+    router.add_blocking(|state, _: JoinProgress| Ok(data::transfer(&state.path(&local::data_dir(state)))));
     recovery::routes(router);
 }

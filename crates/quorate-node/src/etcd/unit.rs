@@ -16,14 +16,6 @@ pub async fn is_active() -> bool {
     systemd::show(Service::Etcd.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.active))
 }
 
-pub async fn enable() -> Result<()> {
-    systemctl(&["enable"], Service::Etcd.units()).await.map(drop)
-}
-
-pub async fn disable() -> Result<()> {
-    systemctl(&["disable"], Service::Etcd.units()).await.map(drop)
-}
-
 /// Waits until systemd has acted, but not until etcd is ready, which needs a quorum.
 pub async fn restart() -> Result<()> {
     // This lifts the limit on starts, and fails for a unit that is not loaded.

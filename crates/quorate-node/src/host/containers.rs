@@ -48,6 +48,11 @@ fn attempts(state: &HostState, container: &str) -> Vec<Attempt> {
     attempts
 }
 
+/// When the kubelet last started a container of this name, under any runtime.
+pub fn last_start(state: &HostState, container: &str) -> Option<SystemTime> {
+    attempts(state, container).first()?.made
+}
+
 pub fn health(state: &HostState, container: &str) -> Health {
     attempts(state, container).first().map_or_else(Health::default, |attempt| Health {
         running: process(state, &attempt.log).is_some(),

@@ -12,6 +12,7 @@ pub(crate) mod lock;
 mod logs;
 mod policy;
 pub(crate) mod reset;
+pub(crate) mod revive;
 mod services;
 pub(crate) mod systemd;
 pub(crate) mod upload;
@@ -41,10 +42,11 @@ pub fn routes(router: &mut Router) {
     router.add_to_finish(policy::set);
     router.add_to_finish(services::run);
     router.add_to_finish(services::stop);
+    router.add_to_finish(revive::api);
     router.add(images::pull);
     router.add_to_finish(reset::reset);
     router.add(|state, CheckHealth { component }| async move {
-        match component {
+        match crate::etcd::control::locate(&state, component) {
             Component::Service(service) => services::health(service).await,
             Component::Container(name) => blocking(&state, move |state| Ok(containers::health(state, &name))).await,
         }
@@ -67,7 +69,7 @@ fn entries(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = std::fs:
 }
 
 /// The folders of all processes.
-fn processes(state: &HostState) -> impl Iterator<Item = (i32, std::path::PathBuf)> {
+pub(crate) fn processes(state: &HostState) -> impl Iterator<Item = (i32, std::path::PathBuf)> {
     entries(state.path("/proc")).filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
 }
 

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::blocking;
 use super::systemd::{self, Unit, systemctl};
+use crate::etcd::control;
 use crate::state::HostState;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -50,6 +51,9 @@ fn own(state: &HostState, service: Service) -> Result<bool> {
 }
 
 async fn start(state: &HostState, service: Service, stale: bool) -> Result<()> {
+    if service == Service::Etcd && control::is_pod(state) {
+        return control::start(state, stale).await;
+    }
     let units = systemd::show(service.units()).await?;
     let (main, sockets) = units.split_last().context("it has no unit")?;
     if !units.iter().all(|unit| unit.enabled) {
@@ -99,7 +103,7 @@ async fn main_unit(service: Service) -> Result<Unit> {
 
 pub async fn stop(state: Arc<HostState>, StopService { service }: StopService) -> Result<()> {
     state.require_lock()?;
-    systemd::stop_and_disable(service).await
+    if service == Service::Etcd { control::stop(&state).await } else { systemd::stop_and_disable(service).await }
 }
 
 pub async fn health(service: Service) -> Result<Health> {

@@ -8,20 +8,21 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use quorate_core::credential::{Credential, Issued, Storage};
 use quorate_core::file::{Service, StaticPod};
+use quorate_core::installation::KeyPair;
 use quorate_core::layout::KUBELET_CLIENT;
 use quorate_core::rpc::pki::{InstallCredential, MakeKey};
 use quorate_core::secret::Secret;
 use time::OffsetDateTime;
 
 use super::kubeconfig::Kubeconfig;
-use super::{PRIVATE, PUBLIC, authority_path, issue, read, read_if_present, x509};
+use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present, x509};
 use crate::atomic;
 use crate::state::HostState;
 
 /// Where the key waits for its certificate. A pair's key stays there; any other moves in with its certificate.
 fn key_path(storage: &Storage) -> String {
     match storage {
-        Storage::Pair { stem } => format!("{stem}.key"),
+        Storage::Pair { stem } => KeyPair::at(stem).key,
         Storage::Kubeconfig { path, .. } => format!("{path}.next-key"),
         Storage::Kubelet => format!("{KUBELET_CLIENT}.next-key"),
     }
@@ -45,13 +46,13 @@ pub(super) fn install(state: &HostState, call: InstallCredential) -> Result<()> 
         Some(key) => Secret::new(key),
         None => load(state, &credential.storage)?.with_context(|| format!("{waiting} is missing"))?.key,
     };
-    let authority = read(state, &authority_path(credential.authority, "crt"))?;
+    let authority = read(state, &paths::authority(state, credential.authority).certificate)?;
     x509::verify(&certificate, key.expose(), &authority)
         .with_context(|| format!("cannot install the certificate for {}", credential.name))?;
 
     match credential.storage {
         Storage::Pair { stem } => {
-            return state.write_owned(&format!("{stem}.crt"), certificate.as_bytes(), PUBLIC, stale);
+            return state.write_owned(&KeyPair::at(&stem).certificate, certificate.as_bytes(), PUBLIC, stale);
         }
         Storage::Kubeconfig { path, server } => {
             let reads_it = |pod: &StaticPod| {
@@ -98,9 +99,9 @@ fn remove_if_present(path: &Path) -> Result<()> {
 
 /// Gives nothing for a credential that is missing or unusable.
 pub(super) fn inspect(state: &HostState, wanted: &Credential) -> Result<Option<Issued>> {
-    let authority = read_if_present(state, &authority_path(wanted.authority, "crt"))?;
+    let authority = read_if_present(state, &paths::authority(state, wanted.authority).certificate)?;
     let (Some(stored), Some(authority)) = (load(state, &wanted.storage)?, authority) else { return Ok(None) };
-    if stored.trusted.is_some_and(|trusted| x509::certificates(&trusted) != x509::certificates(&authority)) {
+    if stored.trusted.is_some_and(|trusted| !x509::trusts_the_same(&trusted, &authority)) {
         return Ok(None);
     }
     let issued = x509::verify(&stored.certificate, stored.key.expose(), &authority).ok();
@@ -119,7 +120,7 @@ fn load(state: &HostState, storage: &Storage) -> Result<Option<Stored>> {
     let bare = |(certificate, key)| Stored { certificate, key: Secret::new(key), server: None, trusted: None };
     Ok(match storage {
         Storage::Pair { stem } => {
-            let certificate = read_if_present(state, &format!("{stem}.crt"))?;
+            let certificate = read_if_present(state, &KeyPair::at(stem).certificate)?;
             certificate.zip(read_if_present(state, &key_path(storage))?).map(bare)
         }
         Storage::Kubeconfig { path, .. } => {

@@ -30,14 +30,24 @@ pub(super) fn authority(name: &str, key: &KeyPair) -> Result<String> {
     Ok(params.self_signed(key)?.pem())
 }
 
-/// Signs a leaf as that one of the PEM `authorities` to which `key` belongs. Gives PEM.
-pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_key: &str) -> Result<String> {
+/// That one of the PEM `authorities` to which `key` belongs, and then those above it, as DER.
+pub(super) fn signing_chain(authorities: &str, key: &KeyPair) -> Result<Vec<Vec<u8>>> {
     let bundle = x509::certificates(authorities);
-    let authority = bundle.iter().filter_map(|der| x509::parse(der).ok()).find(|one| x509::is_for_key(one, key));
-    let authority = authority.context("the CA's key does not belong to its certificate")?;
+    // A renewed CA may have kept its key.
+    let own =
+        bundle.iter().filter_map(|der| Some((der, x509::parse(der).ok().filter(|one| x509::is_for_key(one, key))?)));
+    let newest = own.max_by_key(|(_, one)| one.validity().not_after);
+    let (der, authority) = newest.context("the CA's key does not belong to its certificate")?;
     let expiry = authority.validity().not_after.to_datetime();
     ensure!(expiry > OffsetDateTime::now_utc(), "the CA expired on {}", expiry.date());
+    Ok(x509::chain_from(der, &bundle))
+}
 
+/// Signs a leaf as the first of [`signing_chain`]. Gives PEM: the leaf, and then the intermediates, so that a peer
+/// which trusts only the root accepts it too.
+pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_key: &str) -> Result<String> {
+    let mut chain = signing_chain(authorities, key)?;
+    let authority = x509::parse(chain.first().context("there is no CA")?)?;
     let mut params = params(profile, LEAF_LIFETIME)?;
     let mut issuer = CertificateParams::default();
     for extension in authority.extensions() {
@@ -48,8 +58,11 @@ pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_k
     }
     let public_key = SubjectPublicKeyInfo::from_pem(public_key).ok().context("the public key is unreadable")?;
     let draft = params.signed_by(&public_key, &Issuer::new(issuer, key))?;
-    let block = pem::Pem::new("CERTIFICATE", with_issuer(draft.der(), authority.subject().as_raw(), key)?);
-    Ok(pem::encode_config(&block, pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF)))
+    let leaf = with_issuer(draft.der(), authority.subject().as_raw(), key)?;
+    chain.retain(|der| x509::parse(der).is_ok_and(|one| one.subject().as_raw() != one.issuer().as_raw()));
+    let blocks: Vec<_> = [leaf].into_iter().chain(chain).map(|der| pem::Pem::new("CERTIFICATE", der)).collect();
+    let config = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    Ok(blocks.iter().map(|block| pem::encode_config(block, config)).collect())
 }
 
 fn params(profile: &Profile, lifetime: Duration) -> Result<CertificateParams> {

@@ -6,6 +6,7 @@ mod encryption;
 mod issue;
 mod kubeconfig;
 mod listing;
+mod paths;
 mod shared;
 #[cfg(test)]
 mod tests;
@@ -15,8 +16,8 @@ use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
-use quorate_core::credential::Authority;
-use quorate_core::layout::PKI_DIR;
+use quorate_core::credential::{Authority, Issued};
+use quorate_core::installation::{EtcdLayout, KeyPair};
 use quorate_core::rpc::pki::{InspectKeys, KeyInspection, Sign};
 
 use crate::router::Router;
@@ -47,18 +48,39 @@ fn inspect(state: &HostState, call: InspectKeys) -> Result<KeyInspection> {
             inspection.issued.insert(wanted.name, issued);
         }
     }
-    Ok(inspection)
+    for authority in [Authority::Cluster, Authority::FrontProxy, Authority::Etcd] {
+        let files = paths::authority(state, authority);
+        if let Some(fault) = state.path(&files.certificate).exists().then(|| signing_key(state, &files).err()).flatten()
+        {
+            inspection.cannot_sign.insert(authority, format!("{fault:#}"));
+        }
+    }
+    Ok(KeyInspection { etcd_peer: etcd_peer(state), ..inspection })
+}
+
+fn etcd_peer(state: &HostState) -> Option<Issued> {
+    let member = crate::etcd::local::member(state).filter(|member| member.layout != EtcdLayout::Quorate)?;
+    let (pair, text) = (member.peer?, |path: &str| read(state, path).ok());
+    x509::verify(&text(&pair.certificate)?, &text(&pair.key)?, &text(&member.peer_ca?)?).ok()
+}
+
+/// The authority's certificates, and its key if that belongs to one of them.
+fn signing_key(state: &HostState, files: &KeyPair) -> Result<(String, rcgen::KeyPair)> {
+    let key = x509::private_key(&read(state, &files.key)?).with_context(|| format!("cannot use {}", files.key))?;
+    let certificates = read(state, &files.certificate)?;
+    issue::signing_chain(&certificates, &key).with_context(|| format!("cannot sign with {}", files.certificate))?;
+    Ok((certificates, key))
+}
+
+pub fn can_sign_for_etcd(state: &HostState) -> bool {
+    signing_key(state, &paths::authority(state, Authority::Etcd)).is_ok()
 }
 
 fn sign(state: &HostState, call: Sign) -> Result<String> {
-    let (certificate_path, key_path) = (authority_path(call.authority, "crt"), authority_path(call.authority, "key"));
-    let key = x509::private_key(&read(state, &key_path)?).with_context(|| format!("cannot use {key_path}"))?;
-    issue::leaf(&read(state, &certificate_path)?, &key, &call.profile, &call.public_key)
-        .with_context(|| format!("cannot sign for {} with {certificate_path}", call.profile.common_name))
-}
-
-fn authority_path(authority: Authority, extension: &str) -> String {
-    format!("{PKI_DIR}/{}.{extension}", authority.stem())
+    let files = paths::authority(state, call.authority);
+    let (certificates, key) = signing_key(state, &files)?;
+    issue::leaf(&certificates, &key, &call.profile, &call.public_key)
+        .with_context(|| format!("cannot sign for {} with {}", call.profile.common_name, files.certificate))
 }
 
 fn read(state: &HostState, path: &str) -> Result<String> {

@@ -12,7 +12,7 @@ use quorate_core::rpc::settings::FoundWithAuthorities;
 use quorate_core::secret::Secret;
 use rcgen::KeyPair;
 
-use super::{PRIVATE, PUBLIC, issue, read, read_if_present};
+use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present};
 use crate::state::HostState;
 use crate::{atomic, digest};
 
@@ -61,25 +61,24 @@ pub(super) fn generate() -> Result<Keys> {
 }
 
 pub(super) fn read_keys(state: &HostState, call: ReadSharedKeys) -> Result<Keys> {
-    call.names.into_iter().map(|name| Ok((name.clone(), Secret::new(read(state, &path_of(&name)?)?)))).collect()
+    call.names.into_iter().map(|name| Ok((name.clone(), Secret::new(read(state, &path_of(state, &name)?)?)))).collect()
 }
 
 pub(super) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()> {
     // Everything is compared first, so that a refusal leaves no mixture of two clusters' keys.
     let mut missing = Vec::new();
     for (name, key) in &call.keys {
-        let path = path_of(name)?;
+        let path = path_of(state, name)?;
         match read_if_present(state, &path)? {
-            None => missing.push((path, key)),
+            None => missing.push((path, key, if name.ends_with(".crt") { PUBLIC } else { PRIVATE })),
             Some(present) => ensure!(
                 present == key.expose(),
                 "{path} differs from the cluster's and is not replaced: if another cluster left it, move it away"
             ),
         }
     }
-    state.own(&missing.iter().map(|(path, _)| path.as_str()).collect::<Vec<_>>(), None)?;
-    for (path, key) in missing {
-        let mode = if path.ends_with(".crt") { PUBLIC } else { PRIVATE };
+    state.own(&missing.iter().map(|(path, ..)| path.as_str()).collect::<Vec<_>>(), None)?;
+    for (path, key, mode) in missing {
         atomic::write(&state.path(&path), key.expose().as_bytes(), mode)?;
     }
     Ok(())
@@ -88,7 +87,7 @@ pub(super) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()>
 pub(super) fn hashes(state: &HostState) -> Result<BTreeMap<String, String>> {
     let mut hashes = BTreeMap::new();
     for name in shared_key_names() {
-        let path = path_of(name)?;
+        let path = path_of(state, name)?;
         if state.path(&path).exists() {
             let hash = digest::sha256_of(&state.path(&path)).with_context(|| format!("cannot read {path}"))?;
             hashes.insert(name.to_owned(), hash);
@@ -97,7 +96,7 @@ pub(super) fn hashes(state: &HostState) -> Result<BTreeMap<String, String>> {
     Ok(hashes)
 }
 
-fn path_of(name: &str) -> Result<String> {
+fn path_of(state: &HostState, name: &str) -> Result<String> {
     ensure!(shared_key_names().any(|known| known == name), "{name:?} is not one of the shared keys");
-    Ok(format!("{PKI_DIR}/{name}"))
+    Ok(paths::shared(state, name))
 }

@@ -3,6 +3,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
+use aws_lc_rs::signature::{
+    ECDSA_P521_SHA256_ASN1, ECDSA_P521_SHA384_ASN1, ECDSA_P521_SHA512_ASN1, UnparsedPublicKey, VerificationAlgorithm,
+};
 use quorate_core::credential::{Issued, Profile};
 use rcgen::KeyPair;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
@@ -30,16 +33,45 @@ pub(super) fn is_for_key(certificate: &X509Certificate, key: &KeyPair) -> bool {
     *certificate.public_key().subject_public_key.data == *key.public_key_raw()
 }
 
+fn has_signed(authority: &[u8], certificate: &[u8]) -> bool {
+    let (Ok(authority), Ok(certificate)) = (parse(authority), parse(certificate)) else { return false };
+    let key = authority.public_key();
+    // x509-parser does not know the curve P-521.
+    let by_library = |algorithm: &'static dyn VerificationAlgorithm| {
+        let key = UnparsedPublicKey::new(algorithm, &key.subject_public_key.data);
+        key.verify(certificate.tbs_certificate.as_ref(), &certificate.signature_value.data).is_ok()
+    };
+    let rarer = [&ECDSA_P521_SHA512_ASN1, &ECDSA_P521_SHA384_ASN1, &ECDSA_P521_SHA256_ASN1];
+    authority.subject().as_raw() == certificate.issuer().as_raw()
+        && (certificate.verify_signature(Some(key)).is_ok() || rarer.into_iter().any(|one| by_library(one)))
+}
+
+/// `first`, and then each one's signer, as far as `pool` has them.
+pub(super) fn chain_from(first: &[u8], pool: &[Vec<u8>]) -> Vec<Vec<u8>> {
+    let mut chain = vec![first.to_vec()];
+    while let Some(next) =
+        pool.iter().find(|one| !chain.contains(one) && chain.last().is_some_and(|last| has_signed(one, last)))
+    {
+        chain.push(next.clone());
+    }
+    chain
+}
+
+/// Whether a kubeconfig's CAs are those of the CA's file. Of an intermediate's file, kubeadm takes only the first.
+pub(super) fn trusts_the_same(trusted: &str, authorities: &str) -> bool {
+    let (trusted, all) = (certificates(trusted), certificates(authorities));
+    trusted == all || matches!(&trusted[..], [only] if all.contains(only) && chain_from(only, &all).len() == all.len())
+}
+
 /// What a leaf says, if it belongs to the key and one of the authorities signed it. All three are PEM.
 pub(super) fn verify(certificate: &str, key: &str, authorities: &str) -> Result<Issued> {
     let chain = certificates(certificate);
-    let leaf = parse(chain.first().context("it holds no certificate")?)?;
+    let first = chain.first().context("it holds no certificate")?;
+    let leaf = parse(first)?;
     ensure!(is_for_key(&leaf, &private_key(key)?), "it was made for another key");
-    let signed = |authority: X509Certificate| {
-        authority.subject().as_raw() == leaf.issuer().as_raw()
-            && leaf.verify_signature(Some(authority.public_key())).is_ok()
-    };
-    ensure!(certificates(authorities).iter().any(|der| parse(der).is_ok_and(signed)), "another CA signed it");
+    let trusted = certificates(authorities);
+    let is_trusted = |der: &Vec<u8>| trusted.iter().any(|authority| has_signed(authority, der));
+    ensure!(chain_from(first, &chain).iter().any(is_trusted), "another CA signed it");
     Ok(Issued { profile: profile(&leaf)?, not_after: leaf.validity().not_after.timestamp(), server: None })
 }
 

@@ -7,9 +7,10 @@ use quorate_core::check::{self, hosts::kernel_release};
 use quorate_core::names::{NodeName, Role};
 use quorate_core::observed::Survey;
 use quorate_core::resolve::resolve;
-use quorate_core::spec::{self, API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec, Ssh};
+use quorate_core::spec::{self, API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec};
 
 use crate::cli::{Init, Options};
+use crate::discover::parse_target;
 use crate::display::text;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::{assess, observe, source};
@@ -88,22 +89,6 @@ fn first_spec(init: &Init) -> Result<Spec, Stop> {
     Ok(spec)
 }
 
-fn parse_target(target: &str) -> Result<Ssh, Stop> {
-    let bad = || Stop::Input(format!("{target:?} is not a host: write [USER@]HOST[:PORT]"));
-    let (user, rest) = target.rsplit_once('@').map_or((None, target), |(user, rest)| (Some(user), rest));
-    let (host, port) = match rest.split_once(':') {
-        Some((host, port)) if !port.contains(':') => (host, Some(port.parse().map_err(|_| bad())?)),
-        _ => (rest, None),
-    };
-    let is_word = |text: &str| {
-        !text.is_empty() && !text.starts_with('-') && !text.contains(|c: char| c.is_whitespace() || c.is_control())
-    };
-    if !is_word(host) || !user.is_none_or(is_word) {
-        return Err(bad());
-    }
-    Ok(Ssh { host: Some(host.to_owned()), user: user.map(str::to_owned), port, ..Ssh::default() })
-}
-
 /// Three control planes where there are hosts for them, never two; they run workloads while workers are few.
 fn roles(index: usize, hosts: usize) -> BTreeSet<Role> {
     let control_planes = if hosts >= 3 { 3 } else { 1 };
@@ -159,15 +144,6 @@ fn pin(spec: &mut Spec, cluster: &quorate_core::cluster::Cluster) {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn targets_are_read_as_ssh_users_write_them() {
-        let ssh = parse_target("ops@node1:2222").unwrap();
-        assert_eq!((ssh.user.as_deref(), ssh.host.as_deref(), ssh.port), (Some("ops"), Some("node1"), Some(2222)));
-        for bad in ["", "@a", "a:port", "a:70000", "-oProxyCommand=x", "a b"] {
-            assert!(parse_target(bad).is_err(), "{bad}");
-        }
-    }
 
     #[test]
     fn no_number_of_hosts_gets_an_even_number_of_voters_or_no_worker() {

@@ -10,6 +10,7 @@ mod plan;
 mod read;
 mod recover;
 mod remove;
+mod rescue;
 mod reset;
 mod saved_plan;
 mod status;
@@ -59,7 +60,11 @@ pub async fn run(cli: Cli) -> ExitCode {
 async fn dispatch(command: Command, options: &Options, report: &mut Report) -> Outcome {
     if matches!(
         command,
-        Command::Plan { .. } | Command::Apply { .. } | Command::Remove { .. } | Command::Reset(_) | Command::Recover(_)
+        Command::Plan { .. }
+            | Command::Apply { .. }
+            | Command::Remove { .. }
+            | Command::Reset(_)
+            | Command::Recover { .. }
     ) {
         report.set("steps", json!([]));
     }
@@ -67,6 +72,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     let source = match &command {
         Command::Import(Import::Kubespray { path }) => return import::run(path, options, report),
         Command::Explain { code } => return explain::run(code.as_deref(), report),
+        Command::Recover { host: Some(host), confirm } => return rescue::run(host, confirm, options, report).await,
         Command::Schema => return read::schema(report),
         Command::Init(init) => return init::run(init, options, report).await,
         _ => source::load(options)?,
@@ -86,7 +92,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Kubeconfig => read::kubeconfig(&job, report).await,
         Command::Logs { host, component, lines } => read::logs(&job, &host, &component, lines, report).await,
         Command::Remove { host } => remove::run(&job, &host, report).await,
-        Command::Recover(confirm) => recover::run(&job, &confirm, report).await,
+        Command::Recover { confirm, .. } => recover::run(&job, &confirm, report).await,
         Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
         Command::Schema
         | Command::Explain { .. }
@@ -96,6 +102,9 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         | Command::Daemon => Err(Stop::input("this command takes no cluster")),
     };
     job.fleet.close().await;
+    if let Some(inventory) = options.inventory.as_ref().and_then(|path| std::path::absolute(path).ok()) {
+        quorate_core::check::half_installed::name_inventory(&mut report.findings, &inventory.to_string_lossy());
+    }
     outcome
 }
 

@@ -1,7 +1,14 @@
 //! `recover`: regain etcd's quorum, then bring the other hosts back.
 
+use std::collections::BTreeMap;
+
+use quorate_core::cluster::Cluster;
+use quorate_core::facts::Facts;
 use quorate_core::finding::Severity;
+use quorate_core::installation::{host_of, is_loopback};
+use quorate_core::names::NodeName;
 use quorate_core::plan::Plan;
+use quorate_core::recovery::Recovery;
 use quorate_core::resolve::resolve;
 
 use super::{Job, apply, ask, carry_out};
@@ -9,6 +16,7 @@ use crate::assess::{Purpose, assess, look};
 use crate::cli::Confirm;
 use crate::display;
 use crate::etcd::recover;
+use crate::fleet::Fleet;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::progress::{Progress, Verb};
 
@@ -28,30 +36,12 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
         ));
         return Ok(Status::Done);
     };
-    report.set("recovery", &recovery);
-    let steps: String =
-        recovery.summary().iter().enumerate().map(|(index, step)| format!("{:>4}  {step}\n", index + 1)).collect();
-    ask::announce(report, &format!("{steps}\n{}\n", recovery.risk()));
-    if recovery.lossy {
-        ask::to_lose_data(confirm, &spec.name).await?;
-    } else {
-        ask::to_go_on(yes).await?;
-    }
-    let regain = async |events| {
-        let progress = Progress { events, step: 0, host: None, kind: "recover" };
-        progress.report(Verb::Start, "Regain the quorum");
-        let regained = carry_out::interruption()
-            .run_until_cancelled_owned(recover::run(&recovery, &job.fleet, &cluster, &progress))
-            .await;
-        regained
-            .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
-            .inspect(|()| progress.report(Verb::Done, "Regain the quorum"))
-    };
-    let regained = display::showing(&Plan::default(), regain).await;
-    regained.map_err(|error| {
-        Stop::Failed(format!("{error:#}\nRun `quorate recover` again: it looks afresh, and tidies up first."))
-    })?;
+    regain(&recovery, &job.fleet, &cluster, confirm, yes, report).await?;
     report.say("etcd has its quorum again.");
+    // The steps that follow may be what an API server lacks.
+    if let Err(Stop::Failed(why)) = revive_api(&job.fleet, &survey.facts, report).await {
+        display::note(&display::printable(&format!("{why}\n")));
+    }
 
     report.add(job.lacking.iter().cloned());
     match assess(&job.loaded, &job.fleet, Purpose::Change, report).await {
@@ -66,4 +56,69 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     report.findings.iter_mut().for_each(|finding| finding.severity = Severity::Warning);
     report.say("The other hosts are not back yet: `quorate apply` joins them as learners.");
     Ok(Status::Done)
+}
+
+/// Shows the recovery, asks, and carries it out.
+pub async fn regain(
+    recovery: &Recovery,
+    fleet: &Fleet,
+    cluster: &Cluster,
+    confirm: &Confirm,
+    yes: bool,
+    report: &mut Report,
+) -> Result<(), Stop> {
+    report.set("recovery", recovery);
+    let steps: String =
+        recovery.summary().iter().enumerate().map(|(index, step)| format!("{:>4}  {step}\n", index + 1)).collect();
+    ask::announce(report, &format!("{steps}\n{}\n", recovery.risk()));
+    if recovery.lossy {
+        ask::to_lose_data(confirm, &cluster.name).await?;
+    } else {
+        ask::to_go_on(yes).await?;
+    }
+    let regain = async |events| {
+        let progress = Progress { events, step: 0, host: None, kind: "recover" };
+        progress.report(Verb::Start, "Regain the quorum");
+        let regained = carry_out::interruption()
+            .run_until_cancelled_owned(recover::run(recovery, fleet, cluster, &progress))
+            .await;
+        regained
+            .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
+            .inspect(|()| progress.report(Verb::Done, "Regain the quorum"))
+    };
+    let regained = display::showing(&Plan::default(), regain).await;
+    regained.map_err(|error| {
+        Stop::Failed(format!("{error:#}\nRun `quorate recover` again: it looks afresh, and tidies up first."))
+    })
+}
+
+/// Until an API server answers. One whose own member was set aside has no etcd to call.
+pub async fn revive_api(fleet: &Fleet, facts: &BTreeMap<NodeName, Facts>, report: &mut Report) -> Result<(), Stop> {
+    let view = crate::etcd::observe(fleet, facts.keys().cloned()).await;
+    let has_etcd = |name: &&NodeName| {
+        let calls_others = facts[*name].installation.etcd_servers().iter().any(|url| !is_loopback(host_of(url)));
+        view.hosts.get(*name).is_some_and(|local| local.has_quorum || calls_others)
+    };
+    let hosts: Vec<NodeName> = facts.keys().filter(has_etcd).cloned().collect();
+    let revive = async |events| {
+        let progress = Progress { events, step: 0, host: None, kind: "await-api" };
+        progress.report(Verb::Start, "Bring the API back");
+        let revived =
+            carry_out::interruption().run_until_cancelled_owned(recover::api::revive(fleet, &hosts, &progress)).await;
+        revived
+            .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
+            .inspect(|_| progress.report(Verb::Done, "Bring the API back"))
+    };
+    match display::showing(&Plan::default(), revive).await {
+        Ok(Some(host)) => report.say(format!("The API answers on {host}.")),
+        Ok(None) => {
+            report.say("No API server was found on these hosts. Those that call this etcd come back by themselves.")
+        }
+        Err(error) => {
+            return Err(Stop::Failed(format!(
+                "etcd has its quorum, but {error:#}\n`quorate doctor` looks for the cause."
+            )));
+        }
+    }
+    Ok(())
 }

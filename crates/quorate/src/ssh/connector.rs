@@ -93,6 +93,23 @@ impl Connector {
         }
     }
 
+    /// Gives `peer` the user and key with which `known` is reached, where the SSH configuration has none for it.
+    pub async fn borrow_account(&self, name: &NodeName, known: &Ssh, peer: Ssh) -> Ssh {
+        let (config, bare) = (self.ssh_config.as_deref(), Ssh { host: peer.host.clone(), ..Ssh::default() });
+        let (Ok(known), Ok(own), Ok(stock)) = tokio::join!(
+            Login::resolve(name, known, config),
+            Login::resolve(name, &peer, config),
+            Login::resolve(name, &bare, Some("/dev/null".as_ref())),
+        ) else {
+            return peer;
+        };
+        let borrow = |key: &str| {
+            let is_unset = own.setting(key) == stock.setting(key) && known.setting(key) != stock.setting(key);
+            is_unset.then(|| known.setting(key).to_owned())
+        };
+        Ssh { user: peer.user.or_else(|| borrow("user")), identity_file: borrow("identityfile"), ..peer }
+    }
+
     /// Fails with what ssh and the host said.
     async fn attempt(
         &self,

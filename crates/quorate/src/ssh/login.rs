@@ -93,7 +93,7 @@ impl Login {
         words.fold("ssh".to_owned(), |line, word| format!("{line} {}", shlex::try_quote(&word).unwrap_or_default()))
     }
 
-    fn setting(&self, key: &str) -> &str {
+    pub fn setting(&self, key: &str) -> &str {
         self.effective.get(key).map_or("", String::as_str)
     }
 }

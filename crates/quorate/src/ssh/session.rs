@@ -31,10 +31,9 @@ pub enum CallError {
 }
 
 #[derive(Clone)]
-pub struct Session(Arc<Inner>);
+pub struct Session(Arc<Inner>, NodeName);
 
 struct Inner {
-    name: NodeName,
     sender: Sender,
     next_id: AtomicU64,
     waiting: Arc<Waiting>,
@@ -97,16 +96,18 @@ impl Session {
         let (sender, writing) = Sender::new(input);
         let waiting = Arc::new(Waiting(Mutex::new(Ok(HashMap::new()))));
         let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
-        let session = Self(Arc::new(Inner {
+        let session = Self(
+            Arc::new(Inner {
+                sender,
+                next_id: AtomicU64::new(0),
+                waiting: waiting.clone(),
+                own_uploads: Semaphore::new(UPLOADS_PER_HOST),
+                all_uploads,
+                closing: closing.clone(),
+                ended: ended.clone(),
+            }),
             name,
-            sender,
-            next_id: AtomicU64::new(0),
-            waiting: waiting.clone(),
-            own_uploads: Semaphore::new(UPLOADS_PER_HOST),
-            all_uploads,
-            closing: closing.clone(),
-            ended: ended.clone(),
-        }));
+        );
         runtime.spawn(async move {
             let reason = tokio::select! {
                 biased;
@@ -122,8 +123,13 @@ impl Session {
         session
     }
 
+    /// The same connection, once the host has told what it is called.
+    pub fn renamed(self, name: NodeName) -> Self {
+        Self(self.0, name)
+    }
+
     pub fn name(&self) -> &NodeName {
-        &self.0.name
+        &self.1
     }
 
     pub fn is_lost(&self) -> bool {

@@ -18,8 +18,10 @@ const CHAINS: [(&str, &str, &str); 3] = [
     ("nat", "OUTPUT", "QUORATE-RECOVERY"),
 ];
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Rules {
+    /// Where the host's own member listens for its peers.
+    pub port: u16,
     /// Refused and not dropped, since a starting stand-in asks each peer in turn.
     pub refused: Vec<SocketAddr>,
     /// From a peer's address to one on this host. These come first.
@@ -36,7 +38,7 @@ impl Firewall {
     /// The first that can redirect connections in the family of `own`. Changes no rule.
     pub async fn find(own: IpAddr) -> Option<Self> {
         let peer = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), ETCD_PEER_PORT);
-        let sample = Rules { refused: vec![peer], redirects: vec![(peer, peer)] };
+        let sample = Rules { port: peer.port(), refused: vec![peer], redirects: vec![(peer, peer)] };
         if run_with_input("nft", &["--check", "--file", "-"], &sample.for_nftables()).await.is_ok() {
             return Some(Self::Nftables);
         }
@@ -91,7 +93,7 @@ impl Rules {
             lines.push(format!("add chain {TABLE} {name} {{ type {hook}; }}"));
             lines.extend(rules.iter().map(|rule| format!("add rule {TABLE} {name} {rule}")));
         };
-        let drops = ["dport", "sport"].map(|end| format!("iifname != \"lo\" tcp {end} {ETCD_PEER_PORT} drop"));
+        let drops = ["dport", "sport"].map(|end| format!("iifname != \"lo\" tcp {end} {} drop", self.port));
         chain("from_peers", "filter hook input priority -10", drops.into());
         let redirect = |(from, local): &(_, SocketAddr)| format!("{} dnat {} to {local}", to(from), family(from));
         chain("to_stand_ins", "nat hook output priority -110", self.redirects.iter().map(redirect).collect());
@@ -106,7 +108,7 @@ impl Rules {
         let to = |peer: &SocketAddr| format!("-d {} -p tcp --dport {}", peer.ip(), peer.port());
         let mut lines = vec![format!("*filter\n:{incoming} - [0:0]\n:{outgoing} - [0:0]")];
         lines.extend(
-            ["dport", "sport"].map(|end| format!("-A {incoming} ! -i lo -p tcp --{end} {ETCD_PEER_PORT} -j DROP")),
+            ["dport", "sport"].map(|end| format!("-A {incoming} ! -i lo -p tcp --{end} {} -j DROP", self.port)),
         );
         for peer in self.refused.iter().filter(|peer| peer.is_ipv6() == v6) {
             lines.push(format!("-A {outgoing} {} -j REJECT --reject-with tcp-reset", to(peer)));

@@ -4,14 +4,14 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use quorate_core::layout::{ETCD_DATA_DIR, PKI_DIR};
+use anyhow::{Context, Result, ensure};
+use quorate_core::installation::host_of;
 use quorate_core::rpc::recovery::ForceNewCluster;
 use tokio::time::{Instant, sleep};
 
-use super::process::{Ports, Process};
+use super::process::{Launcher, Ports, Process};
 use super::{WORK_DIR, journal, stand_in};
-use crate::etcd::{data, lifecycle, unit};
+use crate::etcd::{control, data, local};
 use crate::state::HostState;
 
 /// Enough to open the largest database and replay its log.
@@ -22,17 +22,20 @@ pub async fn force(state: Arc<HostState>, _: ForceNewCluster) -> Result<()> {
         return Ok(());
     }
     stand_in::stop(&state).await?;
-    unit::stop_and_disable().await?;
-    data::own_private_tree(&state, WORK_DIR)?;
-    let claim = lifecycle::record(&state)?.claim;
+    let member = local::require(&state)?;
+    let launcher = Launcher::of(&state, &member).await?;
+    control::stop(&state).await?;
+    let (data_dir, peer_urls) = (state.path(&member.data_dir), member.peer_urls());
     let flags = [
         "--force-new-cluster".to_owned(),
-        format!("--name={}", claim.name),
-        format!("--data-dir={}", state.path(ETCD_DATA_DIR).display()),
-        format!("--initial-advertise-peer-urls={}", claim.addresses.peer_url()),
+        format!("--name={}", member.name),
+        format!("--data-dir={}", data_dir.display()),
+        format!("--initial-advertise-peer-urls={}", peer_urls.join(",")),
     ];
     let (ports, log) = (Ports::reserve(Ipv4Addr::LOCALHOST.into())?, state.path(WORK_DIR).join("forced.log"));
-    let mut process = Process::spawn(&state, ports, &format!("{PKI_DIR}/etcd/server"), log, &flags)?;
+    // A peer's certificate serves both sides of a connection, and names the address that peers dial.
+    let identity = (member.peer.as_ref(), peer_urls.first().map_or("localhost", |url| host_of(url)));
+    let mut process = Process::spawn(&state, &launcher, ports, identity, log, &flags)?;
     let deadline = Instant::now() + START_TIMEOUT;
     while process.client.read_through_quorum(Duration::from_secs(2)).await.is_err() {
         let hopeful = process.is_running() && Instant::now() < deadline;
@@ -40,6 +43,7 @@ pub async fn force(state: Arc<HostState>, _: ForceNewCluster) -> Result<()> {
         sleep(Duration::from_millis(200)).await;
     }
     process.shut_down().await?;
+    data::restore_owner(&data_dir).with_context(|| format!("cannot set the owner of {}", member.data_dir))?;
     journal::update(&state, |unfinished| unfinished.forced = true)?;
-    unit::restart().await
+    control::start(&state, true).await
 }

@@ -4,11 +4,14 @@ use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result, ensure};
+use quorate_core::layout::STATE_DIR;
 use quorate_core::names::NodeName;
 use quorate_core::rpc::recovery::{Journal, Unfinished};
 use serde_json::Value;
 
+use crate::atomic;
 use crate::etcd::data::unless_absent;
+use crate::etcd::local;
 use crate::state::HostState;
 
 const JOURNAL: &str = "/var/lib/quorate/etcd-recovery.json";
@@ -29,7 +32,9 @@ pub fn read(state: &HostState) -> Result<Journal> {
 pub fn write(state: &HostState, journal: &Journal) -> Result<()> {
     let mut stored = serde_json::to_value(journal)?;
     stored["version"] = FORMAT.into();
-    state.write_owned(JOURNAL, &serde_json::to_vec_pretty(&stored)?, 0o600, None)
+    local::note(state, |record| record.owned.files.extend([JOURNAL.to_owned()]))?;
+    fs::create_dir_all(state.path(STATE_DIR))?;
+    atomic::write(&state.path(JOURNAL), &serde_json::to_vec_pretty(&stored)?, 0o600)
 }
 
 pub fn yield_to(state: &HostState, survivor: Option<NodeName>) -> Result<()> {

@@ -14,14 +14,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::statvfs;
 use quorate_core::etcd::{Member, MemberId, PeerUrl};
-use quorate_core::layout::{ETCD_DATA_DIR, PKI_DIR, STATE_DIR};
+use quorate_core::installation::EtcdMember;
+use quorate_core::layout::{ETCD_PEER_PORT, STATE_DIR};
+use quorate_core::record::Record;
 use quorate_core::rpc::recovery::{
     BeginRecovery, DataReport, FinishRecovery, InspectData, NoteFailedStart, NoteStall, WakeEtcd, YieldTo,
 };
 use tokio::task::spawn_blocking;
 
 use self::fence::{Firewall, Rules};
-use super::{data, lifecycle, unit, wal};
+use super::local::{self, Listener};
+use super::{control, data, lifecycle, wal};
 use crate::router::Router;
 use crate::state::HostState;
 
@@ -51,7 +54,16 @@ pub fn routes(router: &mut Router) {
 }
 
 fn own_id(state: &HostState) -> Result<MemberId> {
-    Ok(wal::identity(&state.path(ETCD_DATA_DIR))?.with_context(|| format!("{ETCD_DATA_DIR} holds no member"))?.id)
+    let data_dir = local::data_dir(state);
+    Ok(wal::identity(&state.path(&data_dir))?.with_context(|| format!("{data_dir} holds no member"))?.id)
+}
+
+fn peer_port(member: &EtcdMember) -> u16 {
+    Listener::for_peers(member).map_or(ETCD_PEER_PORT, |listener| listener.socket.port())
+}
+
+async fn firewall(state: &HostState, member: &EtcdMember) -> Option<Firewall> {
+    Firewall::find(local::addresses(state, member).ok()?.address).await
 }
 
 fn sockets<'a>(members: impl IntoIterator<Item = &'a Member>) -> impl Iterator<Item = SocketAddr> {
@@ -59,14 +71,24 @@ fn sockets<'a>(members: impl IntoIterator<Item = &'a Member>) -> impl Iterator<I
 }
 
 async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataReport> {
-    let can_sign = state.path(PKI_DIR).join("etcd/ca.key").is_file();
-    let Some(record) = state.record()? else { return Ok(DataReport { can_sign, ..DataReport::default() }) };
-    let folder = state.path(ETCD_DATA_DIR);
+    let member = local::member(&state);
+    // Stand-ins need a certificate that the peers trust.
+    let text = |path: &Option<String>| fs::read(state.path(path.as_ref()?)).ok();
+    let can_sign = crate::pki::can_sign_for_etcd(&state)
+        && member.as_ref().is_none_or(|member| text(&member.peer_ca) == text(&member.ca));
+    let folder = state.path(&local::data_dir_of(member.as_ref()));
     if wal::identity(&folder)?.is_none() {
-        let founding = record.founders.is_some_and(|founders| founders.contains_key(&record.claim.name));
-        return Ok(DataReport { can_sign, founding, ..DataReport::default() });
+        let is_founder =
+            |record: Record| record.founders.is_some_and(|founders| founders.contains_key(&record.claim.name));
+        return Ok(DataReport {
+            can_sign,
+            founding: local::record(&state).is_some_and(is_founder),
+            ..DataReport::default()
+        });
     }
-    let can_redirect = Firewall::find(record.claim.addresses.address).await.is_some();
+    // Data that no installed member uses cannot be started.
+    let Some(member) = member else { return Ok(DataReport { can_sign, failed_start: true, ..DataReport::default() }) };
+    let can_redirect = firewall(&state, &member).await.is_some();
     spawn_blocking(move || {
         let disk = statvfs(&state.path(STATE_DIR)).with_context(|| format!("cannot measure {STATE_DIR}"))?;
         let free: u128 = u128::from(disk.blocks_available()) * u128::from(disk.fragment_size());
@@ -79,6 +101,7 @@ async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataRepo
             can_sign,
             can_redirect,
             founding: false,
+            backing_off: control::is_backing_off(&state),
             failed_start: failed_at.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < FAILED_START_LIFETIME)),
             journal: journal::read(&state)?,
         })
@@ -109,11 +132,14 @@ async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
     let needs_copy = unfinished.copy.is_none();
     journal::write(&state, &journal)?;
     // The rules do not outlast a reboot, so etcd must not come back without them.
-    unit::disable().await?;
-    if let Some(firewall) = Firewall::find(lifecycle::record(&state)?.claim.addresses.address).await {
-        firewall.raise(&Rules { refused: sockets(&request.leaving).collect(), redirects: Vec::new() }).await?;
+    control::set_enabled(&state, false).await?;
+    let member = local::require(&state)?;
+    if let Some(firewall) = firewall(&state, &member).await {
+        let refused = sockets(&request.leaving).collect();
+        firewall.raise(&Rules { port: peer_port(&member), refused, redirects: Vec::new() }).await?;
     }
     if needs_copy {
+        let state = state.clone();
         // Without a quorum nothing is applied, so the files hold still.
         spawn_blocking(move || {
             let copy = data::copy_aside(&state)?;
@@ -121,7 +147,7 @@ async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
         })
         .await??;
     }
-    if unit::is_active().await { Ok(()) } else { unit::restart().await }
+    control::start(&state, false).await
 }
 
 async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
@@ -129,7 +155,7 @@ async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
     let mut journal = journal::read(&state)?;
     let Some(unfinished) = journal.unfinished.take() else { return Ok(()) };
     take_down(&state).await?;
-    unit::enable().await?;
+    control::set_enabled(&state, true).await?;
     journal.retired.extend(unfinished.leaving.iter().map(|member| member.id));
     journal::write(&state, &journal)
 }

@@ -1,6 +1,7 @@
 //! An etcd process that belongs to this session, and listens only on loopback ports of its own.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 
@@ -8,14 +9,16 @@ use anyhow::{Context, Result};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use quorate_core::layout::ETCD_CA;
-use quorate_core::program::Program;
+use quorate_core::installation::{EtcdMember, KeyPair, Runner, version_in};
 use quorate_core::version::Version;
 use tokio::process::Child;
 
-use crate::command;
+use super::WORK_DIR;
 use crate::etcd::client::{Client, Credentials};
+use crate::etcd::local::Listener;
+use crate::etcd::{data, pod};
 use crate::state::HostState;
+use crate::{atomic, command};
 
 /// Ports that stay taken until their process starts.
 pub struct Ports {
@@ -40,26 +43,74 @@ pub struct Process {
     log: PathBuf,
 }
 
+/// The survivor's own etcd program, and the CA that its peers trust.
+pub struct Launcher {
+    program: String,
+    authority: Option<String>,
+    pub version: Version,
+}
+
+impl Launcher {
+    /// The program of a member that runs in a container is copied from its process, so that must be running.
+    pub async fn of(state: &HostState, member: &EtcdMember) -> Result<Self> {
+        data::own_private_tree(state, WORK_DIR)?;
+        let is_native = |program: &str| {
+            let mut start = [0; 4];
+            File::open(state.path(program))
+                .is_ok_and(|mut file| file.read_exact(&mut start).is_ok() && start == *b"\x7fELF")
+        };
+        let program = match &member.runner {
+            Runner::Unit { program, .. } if program.ends_with("/etcd") && is_native(program) => state.path(program),
+            _ => {
+                let copy = state.path(WORK_DIR).join("etcd");
+                if !copy.exists() {
+                    let pid =
+                        pod::process(state, member).context("etcd does not run, so its program cannot be found")?;
+                    let program =
+                        fs::read(state.path(&format!("/proc/{pid}/exe"))).context("cannot read etcd's program")?;
+                    atomic::write(&copy, &program, 0o700)?;
+                }
+                copy
+            }
+        };
+        let program = program.display().to_string();
+        let version =
+            version_in(&command::run(&program, &["--version"]).await?).context("`etcd --version` names no version")?;
+        Ok(Self { program, authority: member.peer_ca.clone().or(member.ca.clone()), version })
+    }
+}
+
 impl Process {
-    /// `key_pair` is a path without `.crt` or `.key`.
-    pub fn spawn(state: &HostState, ports: Ports, key_pair: &str, log: PathBuf, flags: &[String]) -> Result<Self> {
+    /// Without a `key_pair`, it speaks plain HTTP. `name` is one that the certificate has.
+    pub fn spawn(
+        state: &HostState,
+        launcher: &Launcher,
+        ports: Ports,
+        (key_pair, name): (Option<&KeyPair>, &str),
+        log: PathBuf,
+        flags: &[String],
+    ) -> Result<Self> {
         let (peer, client) = (ports.peer()?, ports.client.local_addr()?);
-        let program = Program::Etcd.host_path();
-        let mut command = command::new(&program);
+        let (program, tls) = (&launcher.program, key_pair.zip(launcher.authority.as_deref()));
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let mut command = command::new(program);
         command.args(flags).args([
-            format!("--listen-peer-urls=https://{peer}"),
-            format!("--listen-client-urls=https://{client}"),
-            format!("--advertise-client-urls=https://{client}"),
+            format!("--listen-peer-urls={scheme}://{peer}"),
+            format!("--listen-client-urls={scheme}://{client}"),
+            format!("--advertise-client-urls={scheme}://{client}"),
             // The default quota would raise an alarm in the whole cluster if the database is larger.
             "--quota-backend-bytes=-1".to_owned(),
+            // 3.4 has another logger by default.
+            "--logger=zap".to_owned(),
             "--log-level=warn".to_owned(),
         ]);
-        let (stem, authority) = (state.path(key_pair), state.path(ETCD_CA));
-        for side in ["", "peer-"] {
+        // 3.4 refuses to run on arm64 without this, and later releases ignore it.
+        command.envs(cfg!(target_arch = "aarch64").then_some(("ETCD_UNSUPPORTED_ARCH", "arm64")));
+        for (side, (pair, authority)) in ["", "peer-"].into_iter().filter_map(|side| Some((side, tls?))) {
             command.args([
-                format!("--{side}cert-file={}.crt", stem.display()),
-                format!("--{side}key-file={}.key", stem.display()),
-                format!("--{side}trusted-ca-file={}", authority.display()),
+                format!("--{side}cert-file={}", state.path(&pair.certificate).display()),
+                format!("--{side}key-file={}", state.path(&pair.key).display()),
+                format!("--{side}trusted-ca-file={}", state.path(authority).display()),
                 format!("--{side}client-cert-auth"),
             ]);
         }
@@ -71,7 +122,8 @@ impl Process {
             // Even a helper that is killed leaves no etcd behind.
             command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
         }
-        let client = Client::on_port(&Credentials::read(state)?, client.port())?;
+        let listener = Listener { socket: client, has_tls: tls.is_some(), name: name.to_owned() };
+        let client = Client::at(&listener, || Credentials::read(state, launcher.authority.as_deref(), key_pair))?;
         drop(ports);
         Ok(Self { child: command.spawn().with_context(|| format!("cannot run {program}"))?, client, log })
     }
@@ -115,10 +167,4 @@ fn last_complaints(log: &Path) -> Vec<String> {
         }
     }
     lines
-}
-
-pub async fn installed_version() -> Result<Version> {
-    let text = command::run(&Program::Etcd.host_path(), &["--version"]).await?;
-    let number = text.lines().find_map(|line| line.strip_prefix("etcd Version:")?.split('-').next());
-    Ok(number.context("`etcd --version` names no version")?.parse()?)
 }

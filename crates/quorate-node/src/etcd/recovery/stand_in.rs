@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use quorate_core::etcd::{Member, MemberId};
-use quorate_core::layout::ETCD_PEER_PORT;
+use quorate_core::installation::KeyPair;
 use quorate_core::rpc::etcd::ChangeMembers;
 use quorate_core::rpc::recovery::{MakeStandInKey, RunStandIns, StandInKey, StandIns, WatchStandIns};
 use quorate_core::version::Version;
@@ -17,10 +17,10 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::fence::{Firewall, Rules};
-use super::process::{Ports, Process, installed_version};
-use super::{WORK_DIR, journal, own_id, sockets};
+use super::process::{Launcher, Ports, Process};
+use super::{WORK_DIR, journal, own_id, peer_port, sockets};
 use crate::atomic;
-use crate::etcd::{data, lifecycle, membership};
+use crate::etcd::{data, local, membership};
 use crate::state::HostState;
 
 /// A helper serves one session, so these are the session's.
@@ -33,16 +33,16 @@ const ELECTION_TIMEOUT_MS: u32 = 50_000;
 /// One question needs a quorum, so the survivor answers it only after its request timeout: 7 s by default.
 const QUESTIONING: Duration = Duration::from_secs(40);
 
-fn key_pair() -> String {
-    format!("{WORK_DIR}/peer")
+fn key_pair() -> KeyPair {
+    KeyPair::at(&format!("{WORK_DIR}/peer"))
 }
 
 pub fn make_key(state: &HostState, request: MakeStandInKey) -> Result<StandInKey> {
     journal::unfinished(state)?;
     data::own_private_tree(state, WORK_DIR)?;
     let key = rcgen::KeyPair::generate()?;
-    atomic::write(&state.path(&format!("{}.key", key_pair())), key.serialize_pem().as_bytes(), 0o600)?;
-    let mut addresses = lifecycle::record(state)?.claim.addresses.certified();
+    atomic::write(&state.path(&key_pair().key), key.serialize_pem().as_bytes(), 0o600)?;
+    let mut addresses = local::addresses(state, &local::require(state)?)?.certified();
     for peer in sockets(&request.members) {
         addresses.extend([peer.ip()].into_iter().chain(source_towards(peer)));
     }
@@ -60,29 +60,30 @@ fn source_towards(peer: SocketAddr) -> Option<IpAddr> {
 pub async fn run(state: Arc<HostState>, request: RunStandIns) -> Result<()> {
     journal::unfinished(&state)?;
     stop(&state).await?;
-    atomic::write(&state.path(&format!("{}.crt", key_pair())), request.certificate.as_bytes(), 0o600)?;
-    let (own, addresses) = (own_id(&state)?, lifecycle::record(&state)?.claim.addresses);
+    atomic::write(&state.path(&key_pair().certificate), request.certificate.as_bytes(), 0o600)?;
+    let survivor = local::require(&state)?;
+    let (own, addresses, port) = (own_id(&state)?, local::addresses(&state, &survivor)?, peer_port(&survivor));
     let others = || request.members.iter().filter(|member| member.id != own);
 
-    let mut rules = Rules { refused: sockets(others()).collect(), redirects: Vec::new() };
+    let mut rules = Rules { port, refused: sockets(others()).collect(), redirects: Vec::new() };
     if addresses.nat {
         // The way out and back in is shut like any other.
-        let peer_port = |address| SocketAddr::new(address, ETCD_PEER_PORT);
-        rules.redirects.push((peer_port(addresses.advertise), peer_port(addresses.address)));
+        rules.redirects.push((SocketAddr::new(addresses.advertise, port), SocketAddr::new(addresses.address, port)));
     }
     let firewall = Firewall::find(addresses.address).await.context("neither nft nor iptables works")?;
     firewall.raise(&rules).await?;
 
-    let (version, v6) = (installed_version().await?, addresses.address.is_ipv6());
+    let (launcher, v6) = (Launcher::of(&state, &survivor).await?, addresses.address.is_ipv6());
     for member in others().filter(|member| request.stand_for.contains(&member.id)) {
-        let ports = Ports::reserve(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() })?;
+        let ports = Ports::reserve(local::loopback(v6))?;
         let local = ports.peer()?;
         rules.redirects.extend(sockets([member]).filter(|peer| peer.is_ipv6() == v6).map(|peer| (peer, local)));
         let folder = folder(&state, member.id);
         fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        let mut flags = flags(member, &request.members, version)?;
+        let mut flags = flags(member, &request.members, launcher.version)?;
         flags.push(format!("--data-dir={}", folder.join("data").display()));
-        let process = Process::spawn(&state, ports, &key_pair(), folder.join("log"), &flags)?;
+        let process =
+            Process::spawn(&state, &launcher, ports, (Some(&key_pair()), "127.0.0.1"), folder.join("log"), &flags)?;
         RUNNING.lock().await.insert(member.id, process);
     }
     // A starting member questions all its peers before it answers any. So stand-ins that could reach each other

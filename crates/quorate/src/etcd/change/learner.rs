@@ -24,6 +24,9 @@ const ETCD: Component = Component::Service(Service::Etcd);
 const LOG_LINES: usize = 200;
 /// A healthy join is silent for a moment too, and its logs are full of harmless failures.
 const QUIET: Duration = Duration::from_secs(5);
+/// From etcd 3.6 on, a learner that was fed a snapshot serves only once it has applied an entry after that, and an idle
+/// cluster makes none.
+const MARK_EVERY: Duration = Duration::from_secs(2);
 
 pub async fn wait(
     change: &Change,
@@ -36,7 +39,7 @@ pub async fn wait(
     let began = Instant::now();
     let mut tracker = Tracker::default();
     let mut logs = Logs::default();
-    let mut sealed = false;
+    let (mut sealed, mut marked) = (false, began);
     loop {
         ensure!(!cancel.is_cancelled(), INTERRUPTED);
         let mut view = watch.look().await;
@@ -56,6 +59,12 @@ pub async fn wait(
                 None => format!("etcd on {} answers, but its data is not where it should be", join.host),
             },
         };
+        let is_silent = view.hosts.get(&join.host).is_some_and(|local| local.data.is_some() && local.status.is_none());
+        if let Some((voter, _)) = view.witness().filter(|_| is_silent && marked.elapsed() >= MARK_EVERY) {
+            // Without a quorum it fails, which the next look shows.
+            watch.commit_mark(voter).await.ok();
+            marked = Instant::now();
+        }
         let sample = sample(&fleet, join, &view).await;
         tracker.record(began.elapsed(), sample);
         let hopeless = tracker.is_hopeless();

@@ -124,6 +124,7 @@ async fn act(action: Action, fleet: &Fleet, progress: &Progress) -> Result<(), S
         Action::MoveLeader { via, to } => ask(via, ChangeMembers::MoveLeader(to)).await,
         Action::Clear { host, keep_data } => Ok(fleet.get(&host)?.call(ClearEtcd { keep_data }).await?),
         Action::Start { host, own, members } => {
+            progress.wait(format!("starting etcd on {host}"));
             Ok(fleet.get(&host)?.call(StartEtcd { start: Start::Join { own, members } }).await?)
         }
         Action::Defragment { host } => {

@@ -120,7 +120,7 @@ impl Watch {
         guard(change, view)
     }
 
-    async fn commit_mark(&self, via: &NodeName) -> Result<(), String> {
+    pub async fn commit_mark(&self, via: &NodeName) -> Result<(), String> {
         let session = self.fleet.get(via).map_err(|error| error.to_string())?;
         let outcome = session.call(CommitMark).await.map_err(|error| error.to_string())?;
         outcome.map_err(|error| format!("etcd commits nothing through {via}: {error}"))

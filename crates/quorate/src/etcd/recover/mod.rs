@@ -1,5 +1,6 @@
 //! Regains a lost quorum. The caller holds the lock of every reachable control plane and etcd host.
 
+pub mod api;
 mod rebuild;
 mod start;
 

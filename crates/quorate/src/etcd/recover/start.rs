@@ -1,5 +1,6 @@
 //! Starts stopped members, all at once.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
@@ -21,7 +22,12 @@ const ETCD: Component = Component::Service(Service::Etcd);
 pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Result<()> {
     progress.wait(format!("starting etcd on {}", list(hosts)));
     let woken = join_all(hosts.iter().map(|host| async move { fleet.get(host)?.call(WakeEtcd).await })).await;
+    let unwoken: Vec<&NodeName> =
+        hosts.iter().zip(&woken).filter(|(_, done)| done.is_err()).map(|(host, _)| host).collect();
     let mut faults: Vec<String> = woken.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
+    // A pod's count of restarts goes on from before.
+    let before = join_all(hosts.iter().map(|host| async move { (host, restarts(fleet, host).await) })).await;
+    let before: BTreeMap<&NodeName, u32> = before.into_iter().collect();
     let began = Instant::now();
     let mut last_opening = began;
     let view = loop {
@@ -31,8 +37,8 @@ pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Re
             return Ok(());
         }
         let mut opening = Vec::new();
-        for (host, local) in view.hosts.iter().filter(|(host, _)| hosts.contains(host)) {
-            if local.unit_active && local.members.is_none() && !is_crashing(fleet, host).await {
+        for (host, local) in view.hosts.iter().filter(|(host, _)| hosts.contains(host) && !unwoken.contains(host)) {
+            if local.unit_active && local.members.is_none() && restarts(fleet, host).await < before[host] + 2 {
                 opening.push(host);
             }
         }
@@ -55,9 +61,9 @@ pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Re
     bail!(faults.join("\n"))
 }
 
-async fn is_crashing(fleet: &Fleet, host: &NodeName) -> bool {
+async fn restarts(fleet: &Fleet, host: &NodeName) -> u32 {
     let health = async { fleet.get(host)?.call(CheckHealth { component: ETCD }).await };
-    health.await.is_ok_and(|health| health.restarts >= 2)
+    health.await.map_or(0, |health| health.restarts)
 }
 
 /// Evidence for a failure, so its own failure is not worth reporting.

@@ -1,0 +1,118 @@
+//! Hosts on which kubeadm or kubespray stopped halfway, and the command that cleans just those.
+
+use std::collections::BTreeMap;
+
+use crate::etcd::{EtcdView, Member};
+use crate::facts::Facts;
+use crate::finding::Finding;
+use crate::installation::{EtcdMember, Installation, Maker, STOPPED_ETCD_MANIFEST};
+use crate::layout::{API_PORT, ETCD_DATA_DIR};
+use crate::names::{NodeName, list};
+use crate::observed::Survey;
+
+/// One finding for each command.
+pub fn findings(survey: &Survey) -> Vec<Finding> {
+    let mut groups: BTreeMap<(Maker, String), Vec<(&NodeName, String)>> = BTreeMap::new();
+    for (name, facts) in &survey.facts {
+        if let Some((maker, why)) = facts.installation.maker.zip(unfinished(name, facts, survey)) {
+            let command = if maker == Maker::Kubeadm { kubeadm_cleaning(&facts.installation) } else { String::new() };
+            groups.entry((maker, command)).or_default().push((name, why));
+        }
+    }
+    let finding = |((maker, command), hosts): ((Maker, String), Vec<(&NodeName, String)>)| {
+        let names: Vec<&NodeName> = hosts.iter().map(|(name, _)| *name).collect();
+        let fix = match maker {
+            Maker::Kubespray => format!(
+                "in kubespray's folder, run `ansible-playbook -i INVENTORY --become --limit {} reset.yml`",
+                names.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(",")
+            ),
+            _ => format!("as root on {}, and nowhere else, run `{command}`", list(&names)),
+        };
+        let finding =
+            Finding::error("half-installed", format!("{maker} has left {} half installed", list(&names)), fix);
+        finding.on_all(names).details(hosts.into_iter().map(|(name, why)| format!("{name}: {why}")))
+    };
+    groups.into_iter().map(finding).collect()
+}
+
+/// Completes kubespray's command, where the inventory is known.
+pub fn name_inventory(findings: &mut [Finding], path: &str) {
+    for finding in findings.iter_mut().filter(|finding| finding.code == "half-installed") {
+        finding.fix = finding.fix.replace("-i INVENTORY", &format!("-i {}", quoted(path)));
+    }
+}
+
+/// Why the host is no working part of a cluster. `None` wherever cleaning it might do harm.
+pub fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String> {
+    let installation = &facts.installation;
+    let member = installation.etcd.as_ref();
+    // An operator's own CA is put there before anything is installed.
+    let has_begun = !installation.control_plane.is_empty()
+        || member.is_some()
+        || installation.traces.iter().any(|path| !path.ends_with("/ca.crt") && !path.ends_with("/ca.pem"));
+    let is_theirs = matches!(installation.maker, Some(Maker::Kubeadm | Maker::Kubespray)) && !installation.has_record;
+    let serves = installation.api_server().is_some() && facts.listening.contains_key(&API_PORT);
+    if !is_theirs || !has_begun || may_hold_votes(name, installation, &survey.etcd) {
+        return None;
+    }
+    let listed = member.and_then(|member| entry(member, &survey.etcd));
+    let node = survey.node(installation.node_name.as_ref().unwrap_or(name));
+    let is_ready = node.is_some_and(|node| node.is_ready());
+    let is_admitted = installation.kubelet.as_ref().is_some_and(|kubelet| kubelet.has_kubeconfig);
+    match listed {
+        // It was a voter and has lost its data, which is no failed installation.
+        Some(listed) if !listed.learner && !listed.name.is_empty() => None,
+        Some(listed) if listed.learner => Some("its member of etcd was added, and never promoted".to_owned()),
+        Some(_) => Some("its member of etcd was added, and never started".to_owned()),
+        None if is_ready || serves => None,
+        None if !is_admitted => {
+            Some(format!("its kubelet was never admitted, and it has {}", list(&installation.traces)))
+        }
+        None if member.is_some_and(|member| !member.has_data) && survey.nodes.is_some() && node.is_none() => {
+            Some("its etcd has never started, and it is no Node".to_owned())
+        }
+        None => None,
+    }
+}
+
+fn entry<'a>(member: &EtcdMember, view: &'a EtcdView) -> Option<&'a Member> {
+    let own = member.peer_urls();
+    view.members().iter().find(|listed| listed.peer_urls.iter().any(|url| own.contains(&url.as_str())))
+}
+
+/// Data counts as a voter's unless a quorum of the same cluster says that it is a learner's.
+fn may_hold_votes(name: &NodeName, installation: &Installation, view: &EtcdView) -> bool {
+    let data = view.hosts.get(name).and_then(|local| local.data);
+    let has_data = data.is_some()
+        || installation.etcd.as_ref().is_some_and(|member| member.has_data)
+        || installation.traces.iter().any(|path| path.starts_with(ETCD_DATA_DIR) && installation.etcd.is_none());
+    let quorum = view.witness().filter(|(_, witness)| witness.has_quorum).and_then(|(_, witness)| witness.data);
+    let is_learner = data.zip(quorum).is_some_and(|(own, theirs)| {
+        own.cluster_id == theirs.cluster_id && view.members().iter().any(|one| one.id == own.id && one.learner)
+    });
+    has_data && !is_learner
+}
+
+/// kubeadm's own removal of the member is skipped: it goes by address, and waits for a quorum.
+fn kubeadm_cleaning(installation: &Installation) -> String {
+    let mut paths = Vec::new();
+    if let Some(member) = &installation.etcd {
+        paths.push(quoted(&format!("{}/member", member.data_dir)));
+        paths.extend(member.manifest().map(|pod| pod.path.clone()).filter(|path| path == STOPPED_ETCD_MANIFEST));
+    }
+    let start = match &installation.kubeadm {
+        Some(_) => "kubeadm reset --force --skip-phases=remove-etcd-member",
+        None => {
+            paths.push("/etc/kubernetes /var/lib/kubelet/pki /var/lib/kubelet/kubeadm-flags.env".to_owned());
+            if installation.kubelet.is_some() { "systemctl stop kubelet" } else { "" }
+        }
+    };
+    let removal = (!paths.is_empty()).then(|| format!("rm -rf {}", paths.join(" ")));
+    Some(start.to_owned()).filter(|start| !start.is_empty()).into_iter().chain(removal).collect::<Vec<_>>().join(" && ")
+}
+
+/// One word for a shell.
+fn quoted(text: &str) -> String {
+    let is_plain = text.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', "'\\''")) }
+}

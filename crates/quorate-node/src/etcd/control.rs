@@ -1,0 +1,61 @@
+//! Starts and stops the host's member, be it a unit or a static pod.
+
+use anyhow::Result;
+use quorate_core::file::Service;
+use quorate_core::installation::EtcdMember;
+use quorate_core::rpc::host::Component;
+
+use super::{local, pod, unit};
+use crate::host::systemd::systemctl;
+use crate::state::HostState;
+
+fn as_pod(state: &HostState) -> Option<EtcdMember> {
+    local::member(state).filter(|member| member.manifest().is_some())
+}
+
+pub fn is_pod(state: &HostState) -> bool {
+    as_pod(state).is_some()
+}
+
+/// What stands for `component` on this host.
+pub fn locate(state: &HostState, component: Component) -> Component {
+    let container = || Some(Component::Container(as_pod(state)?.manifest()?.container.clone()));
+    if component == Component::Service(Service::Etcd) { container().unwrap_or(component) } else { component }
+}
+
+/// Started, which includes waiting for a quorum or to be restarted after a crash.
+pub async fn is_active(state: &HostState, member: Option<&EtcdMember>) -> bool {
+    match member {
+        Some(member) if member.manifest().is_some() => pod::is_active(state, member).await,
+        Some(_) => unit::is_active().await,
+        None => false,
+    }
+}
+
+/// Started, but not running, and not about to: the kubelet waits up to five minutes after a crash.
+pub fn is_backing_off(state: &HostState) -> bool {
+    as_pod(state).is_some_and(|member| pod::process(state, &member).is_none())
+}
+
+/// Whether the member starts at boot. A static pod does if its kubelet does.
+pub async fn set_enabled(state: &HostState, enabled: bool) -> Result<()> {
+    let service = if is_pod(state) { Service::Kubelet } else { Service::Etcd };
+    systemctl(&[if enabled { "enable" } else { "disable" }], service.units()).await.map(drop)
+}
+
+/// Leaves a member that runs alone, unless it is `stale`. It does not wait for a quorum.
+pub async fn start(state: &HostState, stale: bool) -> Result<()> {
+    match as_pod(state) {
+        Some(member) => pod::start(state, &member, stale).await,
+        None if stale || !unit::is_active().await => unit::restart().await,
+        None => Ok(()),
+    }
+}
+
+/// It stays stopped over a reboot.
+pub async fn stop(state: &HostState) -> Result<()> {
+    match as_pod(state) {
+        Some(member) => pod::stop(state, &member).await,
+        None => unit::stop_and_disable().await,
+    }
+}

@@ -1,0 +1,105 @@
+//! `recover HOST`: regain etcd's quorum with no cluster file, no API and no record.
+
+use std::collections::BTreeMap;
+
+use quorate_core::check::half_installed;
+use quorate_core::cluster::Cluster;
+use quorate_core::file::StaticPod;
+use quorate_core::finding::{Finding, Severity};
+use quorate_core::names::list;
+use quorate_core::observed::Survey;
+use quorate_core::recovery::{Recovery, Way};
+use quorate_core::settings;
+use quorate_core::spec::Spec;
+
+use super::ask;
+use super::recover::{regain, revive_api};
+use crate::cli::{Confirm, Options};
+use crate::discover::Discovery;
+use crate::display::{note, printable};
+use crate::etcd::{self, recover};
+use crate::outcome::{Outcome, Report, Status, Stop};
+
+/// Each round that only starts members may show further ones.
+const ROUNDS: usize = 4;
+
+pub async fn run(target: &str, confirm: &Confirm, options: &Options, report: &mut Report) -> Outcome {
+    let mut found = Discovery::start(target, options, report).await?;
+    let outcome = rescue(&mut found, target, confirm, options.yes || confirm.confirm.is_some(), report).await;
+    found.fleet().close().await;
+    // Messages that are shared with the form that reads a file name the command without its host.
+    let with_host = |text: &str| text.replace("`quorate recover`", &format!("`quorate recover {target}`"));
+    report.findings.iter_mut().for_each(|finding| finding.fix = with_host(&finding.fix));
+    outcome.map_err(|stop| if let Stop::Failed(text) = stop { Stop::Failed(with_host(&text)) } else { stop })
+}
+
+async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: bool, report: &mut Report) -> Outcome {
+    let (mut set_aside, mut has_changed) = (Vec::new(), false);
+    for round in 1..=ROUNDS {
+        found.follow_members().await;
+        let (fleet, cluster) = (found.fleet(), cluster_of(found));
+        ask::check_name(confirm, &cluster.name)?;
+        fleet.lock(found.facts.keys().cloned()).await.map_err(|busy| report.refuse(busy))?;
+        let view = etcd::observe(&fleet, found.facts.keys().cloned()).await;
+        let survey = Survey { facts: found.facts.clone(), etcd: view, ..Survey::default() };
+        let warn = |finding| Finding { severity: Severity::Warning, ..finding };
+        let unreached = found.unreachable.values().cloned();
+        report.add(unreached.chain(half_installed::findings(&survey)).map(warn));
+
+        let planned = recover::survey(&fleet, &cluster).await.and_then(|plan| without_live_strangers(plan, found));
+        let recovery = match planned {
+            Ok(Some(recovery)) => recovery,
+            Ok(None) => break,
+            Err(Finding { message, details, fix, .. }) if has_changed => {
+                return Err(Stop::Failed(format!("{message}\n{}\nfix: {fix}", details.join("\n"))));
+            }
+            Err(finding) => return Err(report.refuse(finding)),
+        };
+        let outcome = regain(&recovery, &fleet, &cluster, confirm, yes, report).await;
+        (has_changed, set_aside) = (true, [set_aside, recovery.set_aside].concat());
+        match outcome {
+            Ok(()) => break,
+            Err(Stop::Failed(why))
+                if matches!(recovery.way, Way::Start { .. }) && round < ROUNDS && !why.starts_with("interrupted") =>
+            {
+                let evidence: String = why
+                    .lines()
+                    .skip(1)
+                    .filter(|line| !line.contains("quorate recover"))
+                    .map(|line| format!("  {line}\n"))
+                    .collect();
+                note(&printable(&format!("Starting them was not enough.\n{evidence}")));
+            }
+            Err(stop) => return Err(stop),
+        }
+    }
+    report.say(if has_changed { "etcd has its quorum again." } else { "etcd has its quorum." });
+    revive_api(&found.fleet(), &found.facts, report).await?;
+    if !set_aside.is_empty() {
+        let file = match found.facts.values().any(|facts| facts.record.is_some()) {
+            true => String::new(),
+            false => format!("`quorate adopt {target}` writes a cluster file, and "),
+        };
+        report.say(format!("etcd is stopped on {}: {file}`quorate apply` joins them again.", list(set_aside)));
+    }
+    Ok(Status::Done)
+}
+
+/// A host that refuses the login is alive, and may hold the longest log. That matters only if writes are at stake.
+fn without_live_strangers(plan: Option<Recovery>, found: &Discovery) -> Result<Option<Recovery>, Finding> {
+    let refusing = found.unreachable.values().find(|finding| finding.code != "host-unreachable");
+    match refusing.filter(|_| plan.as_ref().is_some_and(|recovery| recovery.lossy)) {
+        Some(finding) => Err(finding.clone().detail("it may hold writes that the hosts which answer lack")),
+        None => Ok(plan),
+    }
+}
+
+/// A recovery takes only the name from it: the hosts tell the rest.
+fn cluster_of(found: &Discovery) -> Cluster {
+    let recorded = found.facts.values().find_map(|facts| Some(facts.record.as_ref()?.claim.cluster.name.clone()));
+    let managers =
+        found.facts.values().filter_map(|facts| facts.installation.control_plane.get(&StaticPod::ControllerManager));
+    let flagged = managers.filter_map(|manager| manager.flags.get("cluster-name").cloned()).next();
+    let name = recorded.or(flagged).unwrap_or_else(|| "kubernetes".to_owned());
+    Cluster { name, settings: settings::resolve(&Spec::default(), None), hosts: BTreeMap::new() }
+}

@@ -1,0 +1,68 @@
+//! Waits for the API servers once etcd has its quorum again, and hurries them along.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use futures::future::select_ok;
+use quorate_core::file::StaticPod;
+use quorate_core::names::NodeName;
+use quorate_core::rpc::host::ReadLogs;
+use quorate_core::rpc::recovery::{ApiState, ReviveApi};
+use tokio::time::{Instant, sleep};
+
+use crate::fleet::Fleet;
+use crate::progress::Progress;
+
+const POLL: Duration = Duration::from_millis(500);
+/// An API server that has been without etcd for long dials it only every two minutes.
+const RECONNECTING: Duration = Duration::from_secs(8);
+const PATIENCE: Duration = Duration::from_secs(150);
+
+/// Gives the host whose API server answers first; `None` if none of `hosts` has one.
+pub async fn revive(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Result<Option<NodeName>> {
+    let mut waits = Vec::new();
+    for host in hosts {
+        let state = fleet.get(host)?.call(ReviveApi::Look).await?;
+        if state != ApiState::Absent {
+            // Also where it is ready: the controller manager and the scheduler may be held back.
+            let prodded = fleet.get(host)?.call(ReviveApi::StartPods).await;
+            waits.push(Box::pin(async move {
+                prodded?;
+                until_ready(fleet, host, state, progress).await
+            }));
+        }
+    }
+    if waits.is_empty() { Ok(None) } else { Ok(Some(select_ok(waits).await?.0)) }
+}
+
+async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: &Progress) -> Result<NodeName> {
+    let (session, began) = (fleet.get(host)?, Instant::now());
+    let (mut last, mut prods) = (first.clone(), 0);
+    loop {
+        let state = session.call(ReviveApi::Look).await?;
+        let has_run = matches!(last, ApiState::Unready { .. });
+        let prod = match &state {
+            ApiState::Ready | ApiState::Absent => return Ok(host.clone()),
+            ApiState::Unready { .. } if state == first && began.elapsed() > RECONNECTING => {
+                Some(ReviveApi::RestartServer)
+            }
+            // One that had begun without etcd has given up, and would now be held back.
+            ApiState::Stopped { .. } if has_run => Some(ReviveApi::StartPods),
+            _ => None,
+        };
+        last = state;
+        if let Some(prod) = prod.filter(|_| prods < 2) {
+            (prods, last) = (prods + 1, ApiState::Stopped { faults: Vec::new() });
+            session.call(prod).await?;
+        }
+        let faults = if let ApiState::Stopped { faults } = &last { faults.clone() } else { Vec::new() };
+        if began.elapsed() > if faults.is_empty() { PATIENCE } else { 3 * RECONNECTING } {
+            let log = session.call(ReadLogs { component: StaticPod::ApiServer.into(), lines: 3 }).await;
+            let lines = if faults.is_empty() { log.unwrap_or_default() } else { faults };
+            bail!("the API server on {host} does not come back\n{}", lines.join("\n"));
+        }
+        let doing = if matches!(last, ApiState::Unready { .. }) { "to be ready" } else { "to be started" };
+        progress.wait(format!("waiting for the API server on {host} {doing}"));
+        sleep(POLL).await;
+    }
+}
