@@ -116,3 +116,63 @@ fn quoted(text: &str) -> String {
     let is_plain = text.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-".contains(letter));
     if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', "'\\''")) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::etcd::{DataIdentity, LocalEtcd, MemberId, PeerUrl};
+    use crate::installation::tests::read;
+    use crate::testing::{facts, name};
+
+    const POD: (&str, &str) = (
+        "/etc/kubernetes/manifests/etcd.yaml",
+        "{metadata: {name: etcd}, spec: {containers: [{command: [etcd, '--data-dir=/a b', --initial-advertise-peer-urls=u2]}]}}",
+    );
+
+    fn survey(hosts: &[(&str, &[(&str, &str)])]) -> Survey {
+        let host =
+            |&(host, files): &(&str, &[(&str, &str)])| (name(host), Facts { installation: read(files), ..facts(&[]) });
+        Survey { facts: hosts.iter().map(host).collect(), ..Survey::default() }
+    }
+
+    #[test]
+    fn kubesprays_hosts_share_one_command_that_leaves_out_any_with_data() {
+        let begun = [("/etc/etcd.env", "")];
+        let with_data = [begun[0], ("/var/lib/etcd/member", "")];
+        let only_a_ca = [("/etc/kubernetes/pki/ca.crt", "")];
+        let mut found =
+            findings(&survey(&[("a", &begun), ("b", &with_data), ("c", &begun), ("d", &[]), ("e", &only_a_ca)]));
+        name_inventory(&mut found, "/my hosts");
+        assert_eq!(found.len(), 1);
+        assert!(
+            found[0].fix.ends_with("`ansible-playbook -i '/my hosts' --become --limit a,c reset.yml`"),
+            "{}",
+            found[0].fix
+        );
+    }
+
+    #[test]
+    fn a_member_is_cleaned_only_if_it_never_voted() {
+        let fix = |own_name: &str, learner: bool, has_data: bool, has_quorum: bool| {
+            let mut survey = survey(&[("n2", &[POD, ("/usr/bin/kubeadm", "")])]);
+            let data = |id| Some(DataIdentity { cluster_id: 7, id: MemberId(id) });
+            let peer_urls = vec![PeerUrl::reported_by_etcd("u2".into())];
+            let members = Some(vec![Member { id: MemberId(2), name: own_name.into(), peer_urls, learner }]);
+            survey
+                .etcd
+                .hosts
+                .insert(name("n1"), LocalEtcd { data: data(1), members, has_quorum, ..LocalEtcd::default() });
+            survey
+                .etcd
+                .hosts
+                .insert(name("n2"), LocalEtcd { data: data(2).filter(|_| has_data), ..LocalEtcd::default() });
+            findings(&survey).pop().map(|finding| finding.fix)
+        };
+        let command = "`kubeadm reset --force --skip-phases=remove-etcd-member && rm -rf '/a b/member'`";
+        assert!(fix("", false, false, false).unwrap().ends_with(command));
+        assert!(fix("n2", true, true, true).is_some());
+        // Without a quorum, the list may not show its promotion yet.
+        assert_eq!(fix("n2", true, true, false), None);
+        assert_eq!((fix("n2", false, true, true), fix("n2", false, false, true)), (None, None));
+    }
+}

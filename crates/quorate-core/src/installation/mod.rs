@@ -7,7 +7,7 @@ mod manifest;
 mod read;
 mod runtime;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod unit;
 
 use std::collections::{BTreeMap, BTreeSet};

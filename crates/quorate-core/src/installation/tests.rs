@@ -26,7 +26,7 @@ impl Disk for Files {
     }
 }
 
-fn read(files: &[(&str, &str)]) -> Installation {
+pub(crate) fn read(files: &[(&str, &str)]) -> Installation {
     Installation::read(&Files(files.iter().map(|&(path, text)| (path.to_owned(), text.to_owned())).collect()))
 }
 

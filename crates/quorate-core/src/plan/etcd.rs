@@ -32,6 +32,7 @@ pub fn converge(
     prepared: &BTreeMap<NodeName, Prepared>,
 ) -> Serving {
     let members: Vec<&Site> = sites.iter().filter(|site| site.host.has(Role::Etcd)).collect();
+    plan.findings.extend(inherited_etcd::unusable_settings(inputs));
     if inputs.cluster.settings.etcd_layout == EtcdLayout::Other {
         for name in members.iter().map(|site| site.name()).filter(|name| !inputs.survey.has_etcd_data(name)) {
             let message = format!("this cluster's etcd is a service of its own, to which Quorate cannot add {name}");

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Action, FileChange, Inputs, Site};
-use crate::cluster::Tuning;
+use crate::cluster::{Settings, Tuning};
 use crate::credential::{Authority, Credential, Profile, Storage};
 use crate::file::{File, Service};
 use crate::finding::Finding;
@@ -30,6 +30,15 @@ pub fn staying(inputs: &Inputs, site: &Site) -> Vec<FileChange> {
         Some(FileChange { before: member.settings_file(), after })
     };
     member(site).and_then(change).into_iter().collect()
+}
+
+/// What the cluster file asks of etcd, and Quorate can do only in its own layout.
+pub fn unusable_settings(inputs: &Inputs) -> Option<Finding> {
+    let Settings { etcd_layout: layout, tuning, .. } = &inputs.cluster.settings;
+    let message = format!("etcd runs as {layout} in this cluster, so Quorate cannot give it etcd.files");
+    let fix = "take etcd.files out of the cluster file, and put the files on the members yourself";
+    (*layout != EtcdLayout::Quorate && !tuning.etcd.files.is_empty())
+        .then(|| Finding::error("etcd-files-theirs", message, fix))
 }
 
 /// Where the cluster file differs from a member: what it sets, and what it no longer sets.

@@ -9,6 +9,8 @@ mod etcd;
 mod founding;
 mod host;
 mod inherited_etcd;
+#[cfg(test)]
+mod inherited_etcd_tests;
 pub mod limit;
 mod objects;
 mod policy;

@@ -26,7 +26,7 @@ impl World {
         world
     }
 
-    fn wipe(&mut self, host: &Host) {
+    pub(super) fn wipe(&mut self, host: &Host) {
         self.survey
             .facts
             .insert(host.name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));

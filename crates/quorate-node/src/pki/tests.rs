@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use quorate_core::credential::{Credential, Issued, Storage};
 use quorate_core::file::Service;
-use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA, KUBELET_CLIENT, RECORD, SHARED_KEYS};
+use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA, KUBELET_CLIENT, PKI_DIR, RECORD, SHARED_KEYS};
 use quorate_core::record::{Claim, Identity, Record};
 use quorate_core::rpc::pki::*;
 use quorate_core::secret::Secret;
@@ -296,4 +296,66 @@ fn the_admin_config_is_renamed_and_its_errors_quote_nothing() {
     assert_eq!(host.inspect(&wanted), None);
     host.put(ADMIN_CONFIG, "client-key-data: [hunter2");
     assert!(!message(kubeconfig::read_admin(&host.state, call())).contains("hunter2"));
+}
+
+#[test]
+fn leaves_of_any_kind_of_ca_pass_openssl_with_only_the_root_trusted() {
+    if std::process::Command::new("openssl").arg("version").output().is_err() {
+        return eprintln!("skipped: there is no openssl");
+    }
+    let (host, wanted) = (Host::founded(), wanted("apiserver"));
+    let sh = |script: &str| {
+        let output = std::process::Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(host.state.path(PKI_DIR))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    };
+    let curve = |name: &str| format!("ecparam -genkey -name {name}");
+    for (key, subject) in [
+        ("genrsa -traditional 2048".to_owned(), "/DC=org/DC=example/OU=a/OU=b/CN=Société Générale"),
+        ("genpkey -algorithm RSA".to_owned(), "/O=Zürich+OU=北京/emailAddress=a@example.org"),
+        (curve("prime256v1"), "/CN=p256"),
+        (curve("secp384r1"), "/CN=p384"),
+        (curve("secp521r1"), "/CN=p521"),
+    ] {
+        let make = format!("openssl req -x509 -utf8 -multivalue-rdn -key ca.key -subj '{subject}'");
+        let root = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=root -keyout r.key -out r.crt";
+        for (script, length) in [
+            (format!("openssl {key} >ca.key; {make} | tee r.crt >ca.crt"), 1),
+            (format!("{root}; {make} -CA r.crt -CAkey r.key | cat - r.crt >ca.crt"), 2),
+        ] {
+            sh(&script);
+            assert_eq!(x509::certificates(&host.issue(&wanted)).len(), length, "{script}");
+            sh("openssl verify -purpose sslserver -CAfile r.crt -untrusted apiserver.crt apiserver.crt");
+            assert!(host.inspect(&wanted).is_some(), "{script}");
+        }
+    }
+    let bundle = read(&host.state, CLUSTER_CA).unwrap();
+    let first = &bundle[..bundle.rfind("-----BEGIN").unwrap()];
+    assert!(x509::trusts_the_same(first, &bundle));
+    assert!(!x509::trusts_the_same(first, &format!("{first}{}", KEYS["ca.crt"].expose())));
+    // A supplied certificate may bring an intermediate that the host does not have.
+    sh("cp r.crt ca.crt");
+    assert!(host.inspect(&wanted).is_some());
+}
+
+#[test]
+fn kubesprays_layout_has_its_own_paths_and_a_missing_key_shows() {
+    let host = Host::committed();
+    host.state.update_record(|record| record.claim.settings.etcd_layout = EtcdLayout::Kubespray).unwrap();
+    shared::found(&host.state, founding()).unwrap();
+    let storage = Storage::Pair { stem: "/etc/ssl/etcd/ssl/member-n1.pem".into() };
+    host.issue(&Credential { storage, ..wanted("etcd-peer") });
+    let files = fs::read_dir(host.state.path("/etc/ssl/etcd/ssl")).unwrap().map(|file| file.unwrap().file_name());
+    let names = ["ca-key.pem", "ca.pem", "member-n1-key.pem", "member-n1.pem"];
+    assert_eq!(files.collect::<std::collections::BTreeSet<_>>(), names.map(Into::into).into());
+
+    let faults = || inspect(&host.state, InspectKeys { credentials: Vec::new() }).unwrap().cannot_sign;
+    assert_eq!(faults(), [].into());
+    fs::remove_file(host.state.path("/etc/ssl/etcd/ssl/ca-key.pem")).unwrap();
+    host.put(CA_KEY, KEYS["sa.key"].expose());
+    assert_eq!(faults()[&Authority::Etcd], "/etc/ssl/etcd/ssl/ca-key.pem is missing");
+    assert!(faults()[&Authority::Cluster].contains("does not belong"));
 }

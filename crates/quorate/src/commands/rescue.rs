@@ -70,6 +70,9 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
                     .collect();
                 note(&printable(&format!("Starting them was not enough.\n{evidence}")));
             }
+            Err(Stop::Input(why)) if round > 1 => {
+                return Err(Stop::Input(why.replace("Nothing was changed", "Only the stopped members were started")));
+            }
             Err(stop) => return Err(stop),
         }
     }
