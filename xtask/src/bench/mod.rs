@@ -2,6 +2,7 @@
 
 mod check;
 mod import;
+mod virtual_ip;
 
 use std::path::PathBuf;
 
@@ -23,6 +24,11 @@ pub struct Options {
 enum Bench {
     /// The import of a kubespray inventory of 5,000 hosts, beside ansible-inventory if it is on the PATH
     Import,
+    /// A client's outage when the virtual IP moves, beside keepalived
+    VirtualIp {
+        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
+        rounds: u8,
+    },
     /// `check` on bare hosts, all well and behind a silent firewall, with its peak memory
     Check {
         #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(3..=100))]
@@ -34,6 +40,9 @@ pub fn run(lab: &Lab, options: Options) -> Result<()> {
     let quorate = options.quorate.map_or_else(|| cargo::build_quorate(&["--release"]), Ok)?;
     match options.bench {
         Bench::Import => import::run(&quorate),
+        Bench::VirtualIp { rounds } => {
+            crate::e2e::measure(lab, &quorate, virtual_ip::HOSTS, |world| virtual_ip::run(world, rounds))
+        }
         Bench::Check { hosts } => check::run(lab, &quorate, hosts),
     }
 }

@@ -1,6 +1,7 @@
 //! End-to-end scenarios: the built program, real Kubernetes, and the lab's faults.
 
 mod etcd;
+pub mod failover;
 mod kubeadm;
 mod kubectl;
 mod kubespray_layout;

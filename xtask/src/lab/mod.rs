@@ -9,6 +9,7 @@ mod faults;
 mod host;
 mod network;
 mod topology;
+mod vantage;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

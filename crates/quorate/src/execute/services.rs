@@ -29,7 +29,7 @@ async fn run(task: &Task<'_>, service: Service) -> Result<()> {
 }
 
 pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
-    if service == Service::Quorate {
+    if service == Service::Quorate && task.context.cluster.settings.kube_vip().is_none() {
         super::endpoint::hand_over(task).await?;
     }
     if service != Service::Etcd {

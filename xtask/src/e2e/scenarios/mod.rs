@@ -2,11 +2,13 @@
 
 mod access;
 mod build;
+mod endpoint;
 mod families;
 mod faults;
 mod grow;
 mod interrupted;
 mod join_faults;
+mod kube_vip;
 mod kubespray;
 mod large_database;
 mod other_tools;
@@ -17,6 +19,7 @@ mod recover;
 mod registry;
 mod reset;
 mod shrink;
+mod virtual_ip;
 
 use anyhow::Result;
 
@@ -81,6 +84,9 @@ pub const SCENARIOS: &[Scenario] = &[
         join_faults::diagnosed,
         "A learner that cannot start, is refused or is cut off is named so",
     ),
+    extra("virtual-ip", 3, virtual_ip::faults, "The virtual IP moves under each fault, and never has two holders"),
+    extra("endpoint", 2, endpoint::moves, "The endpoint moves to HAProxy, to a virtual IP, and back"),
+    extra("kube-vip", 3, kube_vip::first_install, "kube-vip holds the address at once, for Services and by BGP too"),
     extra("gain-role", 3, grow::gain_roles, "Workers become etcd members, and one a control plane"),
     extra("dead-worker", 3, shrink::dead_worker, "A dead worker stops no run, and can be removed"),
     extra("replace", 3, shrink::replace, "A wiped host is replaced; a dead one is removed, but not a needed one"),
