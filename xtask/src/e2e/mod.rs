@@ -2,6 +2,7 @@
 
 mod etcd;
 pub mod failover;
+mod issuer;
 mod kubeadm;
 mod kubectl;
 mod kubespray_layout;

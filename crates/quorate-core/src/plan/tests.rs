@@ -1,3 +1,6 @@
+mod encryption;
+mod settings;
+
 use super::*;
 use crate::credential::{Issued, Storage};
 use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus};

@@ -2,6 +2,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::cluster::{Addresses, Endpoint};
+use crate::layout::ETCD_DATA_DIR;
 use crate::releases::default_versions;
 use crate::spec::{Taint, TaintEffect};
 use crate::testing::{self, name};

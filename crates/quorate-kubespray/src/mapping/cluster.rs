@@ -22,7 +22,10 @@ pub fn map(reader: &mut Reader) {
 fn carry_row(reader: &mut Reader, row: &Row) {
     if let Some(switch) = row.only_if {
         let Some(switch) = reader.on(row.scope(), switch, row.path) else { return };
-        reader.settle(&switch, Outcome::Carried, "apiServer.args");
+        reader.settle(&switch, Outcome::Carried, row.path.rsplit_once('.').map_or(row.path, |(section, _)| section));
+    }
+    if super::settings::is_per_host(reader, row) {
+        return;
     }
     let Some(setting) = reader.shared(row.scope(), ask(row.variable, row.kind, row.path)) else { return };
     if row.neutral == Some(setting.text()) {

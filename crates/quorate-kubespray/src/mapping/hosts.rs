@@ -33,6 +33,7 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
         hosts.iter().for_each(|&host| roles[host].extend([role]));
     }
     let logins = Logins::new(reader);
+    let kubelet_rows = super::settings::per_host_rows(reader);
     let (mut hosts, mut uses, mut two_addresses) = (Vec::new(), HashMap::new(), Vec::new());
     for &id in &members.all {
         let (name, named_at) = name(reader, id)?;
@@ -48,6 +49,10 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
         if address.is_some() && advertise.is_some() && roles.contains(&Role::Etcd) {
             two_addresses.push(name.clone());
         }
+        let kubelet = match roles == [Role::Etcd].into() {
+            true => Default::default(),
+            false => super::settings::kubelet_of(reader, id, &kubelet_rows, roles.contains(&Role::Worker)),
+        };
         let mut ssh = logins.of(reader, id);
         ssh.host.take_if(|target| *target == address.map_or_else(|| name.to_string(), |address| address.to_string()));
         hosts.push(HostSpec {
@@ -58,7 +63,7 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
             advertise,
             secondary_address: None,
             groups: None,
-            kubelet: Default::default(),
+            kubelet,
             labels,
             taints,
             waive: None,

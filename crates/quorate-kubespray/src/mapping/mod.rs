@@ -9,6 +9,7 @@ mod manual;
 mod reader;
 mod report;
 mod rules;
+mod settings;
 mod ssh;
 mod table;
 mod traps;
@@ -95,6 +96,7 @@ pub fn import(path: &Path, vault: Vault) -> Result<Imported> {
     let mut reader = Reader::new(Evaluator::new(variables, per_host), members)?;
     reader.write("apiVersion", API_VERSION.into());
     cluster::map(&mut reader);
+    settings::map(&mut reader);
     let hosts = hosts::map(&mut reader)?;
     traps::warn(&mut reader);
     let report = report::account(&mut reader)?;

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use quorate_core::finding::{Finding, Severity};
+use quorate_core::finding::Finding;
 use quorate_core::names::NodeName;
 use quorate_core::spec::{Origin, Origins};
 use serde_json::{Value as Json, json};
@@ -234,10 +234,7 @@ impl Reader {
             format!("{}: {source}", quoted(&self.evaluator.variables.inventory.hosts[*host].name))
         };
         let message = format!("{} differs between hosts, and Quorate has one value for all", merged.source);
-        let mut finding = Finding::error("setting-differs", message, fix("give them the same value", ask.path));
-        if ask.path.starts_with("kubelet.") {
-            finding.severity = Severity::Warning;
-        }
+        let finding = Finding::error("setting-differs", message, fix("give them the same value", ask.path));
         let finding = finding.details([&found[0], other].map(detail));
         self.refuse(&merged, finding, ask.path);
         None

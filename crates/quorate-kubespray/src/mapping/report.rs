@@ -133,13 +133,16 @@ fn reaches<'a>(variables: &'a crate::inventory::Variables, hosts: &[HostId]) -> 
 
 fn refuse_vital(reader: &mut Reader, vital: &Vital) {
     for name in vital.variables {
-        if family_note(reader, name).is_some() || name.starts_with("kube_oidc") && !is_on(reader, "kube_oidc_auth") {
+        if family_note(reader, name).is_some() {
             continue;
         }
         for setting in
             reader.each(Scope::All, ask(name, Kind::Any, vital.path)).into_iter().filter_map(|(_, found)| found)
         {
-            let text = crate::value::scalar_text(&setting.value).unwrap_or_default();
+            let text = Kind::Flag
+                .convert(&setting.value)
+                .and_then(|text| text.as_str().map(str::to_owned))
+                .unwrap_or_default();
             let is_off = truth(&setting.value) == Some(false) || truth(&setting.value["enabled"]) == Some(false);
             if is_off || vital.harmless.contains(&text.trim()) {
                 reader.settle(&setting, Outcome::NotNeeded, "Quorate does the same");

@@ -23,11 +23,10 @@ const fn vital(
 pub const VITAL: &[Vital] = &[
     vital(&["container_manager"], &["containerd"], "a container runtime other than containerd", "containerd.version"),
     vital(&["kata_containers_enabled", "gvisor_enabled"], &[], "a sandboxed container runtime", ""),
-    vital(&["kube_encrypt_secret_data"], &[], "encryption of Secrets at rest", "apiServer.args.encryption-provider-config"),
+    vital(&["kube_encryption_resources"], &["secrets"], "encryption of more than Secrets", "apiServer.args.encryption-provider-config"),
     vital(&["calico_wireguard_enabled", "cilium_encryption_enabled", "cilium_ipsec_enabled"], &[], "encryption of pod traffic", ""),
-    vital(&["kubernetes_audit", "kubernetes_audit_webhook"], &[], "an audit policy", "apiServer.args.audit-policy-file"),
+    vital(&["kubernetes_audit_webhook"], &[], "an audit webhook", "apiServer.args.audit-webhook-config-file"),
     vital(&["kube_token_auth"], &[], "static tokens", "apiServer.args.token-auth-file"),
-    vital(&["kube_oidc_ca_file", "kube_oidc_ca_cert"], &[], "a CA file for OIDC", "apiServer.args.oidc-ca-file"),
     vital(&["kube_webhook_token_auth"], &[], "an authentication webhook", "apiServer.args.authentication-token-webhook-config-file"),
     vital(&["kube_webhook_authorization"], &[], "an authorization webhook", "apiServer.args.authorization-webhook-config-file"),
     vital(&["kube_apiserver_use_authentication_config_file"], &[], "an authentication file", "apiServer.args.authentication-config"),
@@ -41,7 +40,6 @@ pub const VITAL: &[Vital] = &[
     vital(&["enable_dual_stack_networks", "ipv6_stack"], &[], "IPv6", ""),
     vital(&["kube_network_plugin_multus"], &[], "Multus", ""),
     vital(&["kube_apiserver_port"], &["6443"], "an API server port other than 6443", ""),
-    vital(&["etcd_data_dir"], &["/var/lib/etcd"], "another folder for etcd's data", ""),
     vital(&["etcd_events_cluster_enabled"], &[], "a second etcd for events", ""),
     vital(&["dns_mode"], &["coredns", "coredns_dual"], "a cluster without CoreDNS", "kubelet.config.clusterDNS"),
     vital(&["ansible_become_method"], &["sudo", "ansible.builtin.sudo"], "a way to become root other than sudo", "ssh.user"),
@@ -54,6 +52,7 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
     (&["download_*", "local_release_dir", "credentials_dir", "artifacts_dir", "*_checksum", "*_checksums", "skip_downloads"], "Quorate fetches and verifies programs itself"),
     (&["kubeadm_certificate_key", "kubeadm_config_*", "kubeadm_init_timeout", "kubeadm_join_timeout", "kubeadm_ignore_preflight_errors", "kubeadm_patches_dir", "discovery_timeout"], "Quorate does not run kubeadm"),
     (&["kubeconfig_localhost*", "kubectl_localhost"], "`quorate kubeconfig` prints a kubeconfig"),
+    (&["kubelet_csr_approver_*"], "`apply` signs the kubelets' certificates itself"),
     (&["etcd_member_name"], "a new member is named after its host"),
     (&["kube_vip_interface", "kube_vip_bgp_routerid", "kube_vip_leader_election_enabled"], "Quorate works it out for each control plane"),
     (&["ping_access_ip"], "Quorate probes every address before it changes anything"),
@@ -67,7 +66,7 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
 pub const ADVICE: &[(&[&str], &str)] = &[
     (&["files_repo",  "*_image_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
     (&["auto_renew_certificates*"], "nothing renews certificates on a timer"),
-    (&["upstream_dns_servers", "nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
+    (&["nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
     (&["http_proxy", "https_proxy", "no_proxy", "additional_no_proxy", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
     (&["helm_enabled", "metrics_server_enabled", "ingress_*_enabled", "cert_manager_enabled", "dashboard_enabled", "argocd_enabled", "registry_enabled", "*_provisioner_enabled", "*_csi_enabled", "gateway_api_enabled"], "install it once the cluster runs"),
     (&["kubelet_*"], "set the same through `kubelet.config`"),
@@ -86,6 +85,7 @@ pub const FAMILIES: &[(&str, &str, &[&str])] = &[
     ("docker_*", "containerd", &[]),
     ("crio_*", "containerd", &[]),
     ("kube_proxy_strict_arp", "network.kubeProxy", &["ipvs"]),
+    ("kube_proxy_scheduler", "network.kubeProxy", &["ipvs"]),
     ("kube_proxy_*", "network.kubeProxy", &["ipvs", "iptables", "nftables"]),
 ];
 

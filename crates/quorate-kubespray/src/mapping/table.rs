@@ -1,7 +1,9 @@
 //! Every variable that Quorate has a setting for. A new setting gets a row here, and the manual's table follows.
 
 use super::groups::Scope;
-use super::kind::Kind::{self, Flag, Flags, Gates, Mapping, Number, Prefix, Range, Switch, Text, Texts, Version};
+use super::kind::Kind::{
+    self, Count, Flag, Flags, Gates, Mapping, Number, Prefix, Range, Switch, Text, Texts, Version,
+};
 
 /// A variable whose value goes into one field as it is.
 pub struct Row {
@@ -48,6 +50,7 @@ const AUDIT: &str = "kubernetes_audit";
 pub const ROWS: &[Row] = &[
     row("cluster_name", Text, "name"),
     row("dns_domain", Text, "dns.domain"),
+    row("upstream_dns_servers", Texts, "dns.upstreams"),
     row("enable_nodelocaldns", Switch, "dns.localCache"),
     row("kube_version", Version, "kubernetes.version"),
     row("etcd_version", Version, "etcd.version"),
@@ -73,15 +76,15 @@ pub const ROWS: &[Row] = &[
     flag("kube_apiserver_request_timeout", "apiServer.args.request-timeout"),
     flag("kube_apiserver_service_account_lookup", "apiServer.args.service-account-lookup"),
     flag("kubelet_preferred_address_types", "apiServer.args.kubelet-preferred-address-types"),
-    flag("kube_oidc_url", "apiServer.args.oidc-issuer-url").only_if(OIDC),
-    flag("kube_oidc_client_id", "apiServer.args.oidc-client-id").only_if(OIDC),
-    flag("kube_oidc_username_claim", "apiServer.args.oidc-username-claim").only_if(OIDC),
-    flag("kube_oidc_username_prefix", "apiServer.args.oidc-username-prefix").only_if(OIDC),
-    flag("kube_oidc_groups_claim", "apiServer.args.oidc-groups-claim").only_if(OIDC),
-    flag("kube_oidc_groups_prefix", "apiServer.args.oidc-groups-prefix").only_if(OIDC),
-    flag("audit_log_maxage", "apiServer.args.audit-log-maxage").only_if(AUDIT),
-    flag("audit_log_maxbackups", "apiServer.args.audit-log-maxbackup").only_if(AUDIT),
-    flag("audit_log_maxsize", "apiServer.args.audit-log-maxsize").only_if(AUDIT),
+    row("kube_oidc_url", Text, "security.oidc.issuerUrl").only_if(OIDC),
+    row("kube_oidc_client_id", Text, "security.oidc.clientId").only_if(OIDC),
+    row("kube_oidc_username_claim", Text, "security.oidc.usernameClaim").only_if(OIDC),
+    row("kube_oidc_username_prefix", Text, "security.oidc.usernamePrefix").only_if(OIDC),
+    row("kube_oidc_groups_claim", Text, "security.oidc.groupsClaim").only_if(OIDC),
+    row("kube_oidc_groups_prefix", Text, "security.oidc.groupsPrefix").only_if(OIDC),
+    row("audit_log_maxage", Count, "security.audit.maxAge").only_if(AUDIT),
+    row("audit_log_maxbackups", Count, "security.audit.maxBackups").only_if(AUDIT),
+    row("audit_log_maxsize", Count, "security.audit.maxSize").only_if(AUDIT),
 
     flag("kube_controller_manager_leader_elect_lease_duration", "controllerManager.args.leader-elect-lease-duration"),
     flag("kube_controller_manager_leader_elect_renew_deadline", "controllerManager.args.leader-elect-renew-deadline"),
@@ -115,14 +118,15 @@ pub const ROWS: &[Row] = &[
     row("kube_kubeadm_scheduler_extra_args", Flags, "scheduler.args"),
 
     flag("etcd_compaction_retention", "etcd.args.auto-compaction-retention"),
-    flag("etcd_election_timeout", "etcd.args.election-timeout"),
-    flag("etcd_heartbeat_interval", "etcd.args.heartbeat-interval"),
+    row("etcd_election_timeout", Count, "etcd.electionTimeout"),
+    row("etcd_heartbeat_interval", Count, "etcd.heartbeatInterval"),
     flag("etcd_log_level", "etcd.args.log-level"),
     flag("etcd_max_request_bytes", "etcd.args.max-request-bytes"),
     flag("etcd_max_snapshots", "etcd.args.max-snapshots"),
     flag("etcd_max_wals", "etcd.args.max-wals"),
     flag("etcd_metrics", "etcd.args.metrics"),
-    flag("etcd_quota_backend_bytes", "etcd.args.quota-backend-bytes"),
+    row("etcd_quota_backend_bytes", Text, "etcd.quota"),
+    row("etcd_data_dir", Text, "etcd.dataDir").neutral("/var/lib/etcd"),
     flag("etcd_snapshot_count", "etcd.args.snapshot-count"),
     flag("etcd_tls_cipher_suites", "etcd.args.cipher-suites"),
     row("etcd_extra_vars", Flags, "etcd.env"),
@@ -169,6 +173,12 @@ pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
     (&["kube_override_hostname"], "hosts[].name", "Default: the name in the inventory"),
     (&["node_labels"], "hosts[].labels", ""),
     (&["node_taints"], "hosts[].taints", ""),
+    (&["kubelet_node_config_extra_args"], "hosts[].kubelet.config", "On workers. A variable for `kubelet.config` goes here too, where hosts differ in it"),
+    (&["kube_encrypt_secret_data"], "security.encryptSecrets", "With a new key. If it is off, a new cluster encrypts all the same"),
+    (&["kubelet_rotate_server_certificates"], "security.kubeletCertificates", "`apply` signs and renews them"),
+    (&["kubernetes_audit", "audit_policy_custom_rules"], "security.audit", "Without custom rules, the policy is Quorate's"),
+    (&["kube_oidc_ca_cert"], "security.oidc.ca", "With `kube_oidc_auth`. `kube_oidc_ca_file` alone is refused"),
+    (&super::settings::KUBE_PROXY_VARIABLES, "kubeProxy.config", "Those that apply to its mode"),
     (&["etcd_deployment_type", "etcd_kubeadm_enabled"], "hosts[].roles", "With `kubeadm` and no `etcd` group, the control planes run etcd"),
     (&["ansible_host", "ansible_ssh_host"], "hosts[].ssh.host", "Default: the name in the inventory"),
     (&["ansible_port", "ansible_ssh_port"], "ssh.port", ""),

@@ -56,8 +56,20 @@ fn settings() {
         ("kube_proxy_remove: true".into(), "/network/kubeProxy", json!("none")),
         ("cilium_kube_proxy_replacement: true".into(), "/network/kubeProxy", json!("ipvs")),
         ("kube_pods_subnet:".into(), "/network/pods", json!("10.233.64.0/18")),
-        ("kube_oidc_url: https://id.example".into(), "/apiServer/args", json!(null)),
-        ("kube_oidc_auth: true\nkube_oidc_client_id: k".into(), "/apiServer/args", json!({"oidc-client-id": "k"})),
+        ("kube_oidc_url: https://id.example".into(), "/security/oidc", json!(null)),
+        ("kube_oidc_auth: true\nkube_oidc_client_id: k".into(), "/security/oidc/clientId", json!("k")),
+        ("kube_oidc_auth: true\nkube_oidc_ca_cert: UEVN".into(), "/security/oidc/ca", json!("PEM")),
+        ("kube_encrypt_secret_data: yes".into(), "/security/encryptSecrets", json!(true)),
+        ("kube_encrypt_secret_data: false".into(), "/security/encryptSecrets", json!(null)),
+        ("kubernetes_audit: true\naudit_log_maxage: '7'".into(), "/security/audit/maxAge", json!(7)),
+        (
+            "kubernetes_audit: true\naudit_policy_custom_rules: |\n  - level: None\n    verbs: [get]".into(),
+            "/security/audit/policy",
+            json!("apiVersion: audit.k8s.io/v1\nkind: Policy\nrules:\n  - level: None\n    verbs: [get]\n"),
+        ),
+        ("kube_proxy_sync_period: 9s".into(), "/kubeProxy/config", json!({"ipvs": {"syncPeriod": "9s"}})),
+        ("kubelet_node_config_extra_args: {maxPods: 9}".into(), "/hosts/0/kubelet/config/maxPods", json!(9)),
+        ("etcd_data_dir: /data/etcd".into(), "/etcd/dataDir", json!("/data/etcd")),
         (
             "kube_feature_gates: [A=true]\nkubelet_feature_gates: [B=False]".into(),
             "/kubelet/config/featureGates",
@@ -75,6 +87,15 @@ fn settings() {
 }
 
 #[test]
+fn a_kubelet_setting_that_differs_goes_on_each_host() {
+    let hosts = "[kube_control_plane]\na\n[etcd]\na\n[kube_node]\nb kubelet_max_pods=30\nc kubelet_max_pods=40\n";
+    let imported = import_files(&[("hosts", hosts)]).unwrap();
+    let limits = [0, 1, 2].map(|host| field(&imported, &format!("/hosts/{host}/kubelet/config/maxPods")));
+    assert_eq!((limits, imported.spec.kubelet.config), ([json!(null), json!(30), json!(40)], None));
+    assert_eq!(imported.findings, []);
+}
+
+#[test]
 fn each_changed_variable_is_accounted_for() {
     let cases: [(&str, Outcome, &[&str]); 12] = [
         ("kubelet_max_pods: 50", Carried, &[]),
@@ -86,7 +107,7 @@ fn each_changed_variable_is_accounted_for() {
         ("calico_ip_auto_method: interface=eth1", Unsupported, &["setting-unsupported"]),
         ("kubelet_of_a_later_release: 1", Unsupported, &["setting-unsupported"]),
         ("container_manager: crio", Unsupported, &["setting-unsupported"]),
-        ("kube_encrypt_secret_data: yes", Unsupported, &["setting-unsupported"]),
+        ("kube_token_auth: yes", Unsupported, &["setting-unsupported"]),
         ("kube_encrypt_secret_data: '{{ missing }}'", Unsupported, &["cannot-evaluate"]),
         ("kube_network_plugin: weave", Unsupported, &["setting-unsupported"]),
     ];
@@ -156,7 +177,17 @@ fn the_manuals_tables_are_the_mappings() {
 /// A new field of `cluster.yaml` fails this until it is mapped, or listed here as having no variable.
 #[test]
 fn every_field_of_the_spec_has_a_variable_or_is_known_to_have_none() {
-    let without = ["apiVersion", "artifacts.", "network.nodes", ".files", "Server.env", "Manager.env", "scheduler.env"];
+    let without = [
+        "apiVersion",
+        "artifacts.",
+        "network.nodes",
+        ".groups",
+        ".authorities",
+        ".files",
+        "Server.env",
+        "Manager.env",
+        "scheduler.env",
+    ];
     let (tables, endpoint) = (quorate_kubespray::variables_table(), Some(spec::EndpointSpec::default()));
     let mut fields = json!(spec::Spec { endpoint, ..with_variables("").unwrap().spec });
     fields["hosts[]"] = fields.as_object_mut().unwrap().remove("hosts").unwrap()[0].take();

@@ -97,12 +97,9 @@ impl Balancer {
         let (path, mut published) = (host.path(BALANCED_SERVERS), None);
         let staged = atomic::staging_path(&path);
         loop {
-            let ready: Vec<SocketAddr> = lock(&self.pool)
-                .servers
-                .iter()
-                .filter(|(_, it)| it.health == Health::Ready)
-                .map(|(at, _)| *at)
-                .collect();
+            let backends = self.backends().into_iter();
+            let ready: Vec<SocketAddr> =
+                backends.filter(|(_, health)| *health == Health::Ready).map(|(at, _)| at).collect();
             // Not synced: a slow disk must not hold up connections, and it is written anew at each start.
             let write = || {
                 std::fs::write(&staged, serde_json::json!(ready).to_string())

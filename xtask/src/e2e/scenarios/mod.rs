@@ -14,10 +14,12 @@ mod large_database;
 mod other_tools;
 mod power;
 mod probes;
+mod production;
 mod reconfigure;
 mod recover;
 mod registry;
 mod reset;
+mod rolling;
 mod shrink;
 mod virtual_ip;
 
@@ -77,6 +79,8 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("dual-stack", 2, families::dual_stack, "Services answer in both families, with ufw and firewalld on"),
     extra("ipv6-only", 2, families::ipv6_only, "Hosts without IPv4 run a cluster"),
     extra("reconfigure", 1, reconfigure::settings, "Changed settings are rolled out, and bad flags taken back"),
+    extra("production", 1, production::production, "Own CAs, encryption, audit, OIDC, files and saved plans work"),
+    extra("rolling", 3, rolling::rolling, "Flags and encryption roll through three servers, and no request fails"),
     extra("certificates", 1, reconfigure::certificates, "The kubelet rotates its certificate, and apply renews others"),
     extra(
         "join-diagnosed",
