@@ -19,6 +19,7 @@ const FILES: &[&str] = &[
     include_str!("../findings/endpoint.md"),
     include_str!("../findings/membership.md"),
     include_str!("../findings/other-tools.md"),
+    include_str!("../findings/diagnosis.md"),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -23,6 +23,9 @@ pub struct Finding {
     /// The evidence, a line each.
     pub details: Vec<String>,
     pub fix: String,
+    /// The code of the finding that this is a symptom of.
+    #[serde(rename = "followsFrom", skip_serializing_if = "Option::is_none")]
+    pub follows_from: Option<&'static str>,
     /// The operator has accepted it, so it stops nothing, whatever its severity.
     pub waived: bool,
     /// How many of the last `hosts` only noticed the fault.
@@ -34,7 +37,17 @@ impl Finding {
     pub fn error(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
         let (message, fix) = (message.into(), fix.into());
         let (hosts, details) = (Vec::new(), Vec::new());
-        Self { code, severity: Severity::Error, hosts, message, details, fix, waived: false, witnesses: 0 }
+        Self {
+            code,
+            severity: Severity::Error,
+            hosts,
+            message,
+            details,
+            fix,
+            follows_from: None,
+            waived: false,
+            witnesses: 0,
+        }
     }
 
     pub fn warning(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
@@ -111,6 +124,8 @@ fn is_same_elsewhere(one: &Finding, other: &Finding) -> bool {
     let ([here], [there]) = (&one.hosts[..], &other.hosts[..]) else { return false };
     (one.code, one.severity, one.waived) == (other.code, other.severity, other.waived)
         && here != there
+        && one.follows_from == other.follows_from
+        && (one.follows_from.is_none() || for_any_host(&one.message, here) == for_any_host(&other.message, there))
         && (one.fix == other.fix || for_any_host(&one.fix, here) == for_any_host(&other.fix, there))
 }
 

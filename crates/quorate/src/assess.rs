@@ -14,6 +14,8 @@ use quorate_core::spec::{Loaded, Spec};
 use quorate_core::{check, program::ImageArchives};
 
 use crate::artifacts::{self, Store};
+use crate::display::matrix;
+use crate::display::style::Style;
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
 use crate::{examine, host_policy, observe, registries, supplied};
@@ -116,6 +118,10 @@ pub async fn assess_within(
     report.add(contents_findings(&cluster, &survey, &contents));
     report.add(quorate_core::policy::findings(&cluster, &survey, &contents, &host_policy::blocked(&probed.findings)));
     report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));
+    if purpose == Purpose::Check {
+        report.screen = matrix::text(&probed.results, Style::stdout());
+        report.set("paths", matrix::json(&probed.results));
+    }
     for (name, sources) in probed.sources {
         cluster.hosts.entry(name).and_modify(|host| host.sources = sources);
     }

@@ -16,7 +16,7 @@ Exit status:
   0  done, perhaps with warnings
   1  failed while changing things
   2  bad usage or input
-  3  a check found an error; nothing was changed
+  3  a check or `doctor` found an error; nothing was changed
   4  `plan --exit-code` has steps";
 
 /// Builds and runs highly available Kubernetes clusters on your own machines, over SSH.
@@ -105,18 +105,17 @@ pub enum Command {
         limit: Limit,
     },
     /// Show the hosts, etcd's members and how many failures the cluster survives
-    Status,
+    Status {
+        /// Keep it up to date, until Ctrl-C
+        #[arg(short, long)]
+        watch: bool,
+    },
+    /// Say what is wrong with a running cluster, root causes first. It may be kubeadm's or kubespray's
+    Doctor(Doctor),
     /// Print a kubeconfig for the cluster's administrator
     Kubeconfig,
     /// Print a component's log, with the API down too
-    Logs {
-        host: NodeName,
-        /// etcd, kubelet, containerd, quorate, or a container of kube-system such as kube-apiserver
-        component: String,
-        /// How many of the last lines to print
-        #[arg(short = 'n', long, default_value_t = 200)]
-        lines: usize,
-    },
+    Logs(Logs),
     /// Take a host out of the cluster, alive or dead
     Remove { host: NodeName },
     /// Regain etcd's quorum by the least harmful way
@@ -148,6 +147,32 @@ impl Limit {
         let hosts = (!self.limit.is_empty()).then(|| limit::select(spec, &self.limit)).transpose();
         hosts.map_err(|fault| Stop::Input(format!("in --limit, {fault}")))
     }
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Any host of the cluster, as [USER@]HOST[:PORT]. With it, no cluster file is needed
+    pub host: Option<String>,
+    /// Also start a small pod on each node, to test the pod network, Services, DNS and large packets
+    #[arg(long)]
+    pub active: bool,
+    /// Write findings, logs and settings to this tar.gz, with secrets hidden
+    #[arg(long, value_name = "FILE")]
+    pub bundle: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Logs {
+    /// A host of the cluster file, or without one, [USER@]HOST[:PORT]
+    pub host: String,
+    /// etcd, kubelet, containerd, quorate, or a container of kube-system such as kube-apiserver
+    pub component: String,
+    /// How many of the last lines to print
+    #[arg(short = 'n', long, default_value_t = 200)]
+    pub lines: usize,
+    /// Go on printing new lines, across restarts, until Ctrl-C
+    #[arg(long)]
+    pub follow: bool,
 }
 
 #[derive(Args)]

@@ -9,6 +9,7 @@ pub mod cli;
 pub mod commands;
 pub mod discover;
 pub mod display;
+pub mod doctor;
 pub mod endpoint;
 pub mod etcd;
 mod examine;

@@ -45,6 +45,8 @@ pub struct Report {
     pub document: Option<Value>,
     /// The result for people.
     pub text: String,
+    /// Comes before `text`, and is printed as it is: it has been made printable, and may have colour.
+    pub screen: String,
     /// How many of `findings` have been shown already, before a question.
     pub shown: usize,
     /// They apply to findings as those are added.
@@ -76,6 +78,7 @@ impl Report {
             open.min_by_key(|finding| finding.severity).map(|first| format!("More: quorate explain {}\n", first.code));
         match (status, more) {
             (Status::Refused, Some(more)) => format!("Nothing was changed. {more}"),
+            (Status::Refused, None) if !self.screen.is_empty() => String::new(),
             (Status::Refused, None) => "Nothing was changed.\n".to_owned(),
             (_, more) => more.unwrap_or_default(),
         }

@@ -23,6 +23,7 @@ const MOST_ROUNDS: usize = 3;
 #[derive(Debug, Default)]
 pub struct Outcome {
     pub findings: Vec<Finding>,
+    pub results: probe::Results,
     /// For each etcd host, the source addresses that the peers it dialled saw. A host outside the scope has dialled
     /// only those inside it, so add these to what its certificate names already.
     pub sources: BTreeMap<NodeName, BTreeSet<IpAddr>>,
@@ -54,7 +55,7 @@ pub async fn run_except(
 
     let mut findings = probe::findings(cluster, scope, &run.evidence);
     findings.extend(run.failed_calls.into_iter().map(|(host, why)| probe::not_probed(&host).detail(why)));
-    Outcome { findings, sources: probe::sources(&run.evidence.results) }
+    Outcome { findings, sources: probe::sources(&run.evidence.results), results: run.evidence.results }
 }
 
 struct Run<'a> {

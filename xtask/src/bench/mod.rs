@@ -1,6 +1,7 @@
 //! Benchmarks of the built program, each beside its baseline.
 
 mod check;
+mod doctor;
 mod import;
 mod virtual_ip;
 
@@ -34,6 +35,8 @@ enum Bench {
         #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(3..=100))]
         hosts: u8,
     },
+    /// `doctor` on three control planes, one of which is down
+    Doctor,
 }
 
 pub fn run(lab: &Lab, options: Options) -> Result<()> {
@@ -44,6 +47,7 @@ pub fn run(lab: &Lab, options: Options) -> Result<()> {
             crate::e2e::measure(lab, &quorate, virtual_ip::HOSTS, |world| virtual_ip::run(world, rounds))
         }
         Bench::Check { hosts } => check::run(lab, &quorate, hosts),
+        Bench::Doctor => crate::e2e::measure(lab, &quorate, doctor::HOSTS, doctor::run),
     }
 }
 

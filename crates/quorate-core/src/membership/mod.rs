@@ -6,7 +6,7 @@
 mod change;
 mod guard;
 mod plan;
-mod roster;
+pub(crate) mod roster;
 #[cfg(test)]
 mod tests;
 mod undo;

@@ -9,13 +9,15 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::report::{Evidence, findings, not_probed};
 use crate::cluster::{Cluster, Host};
 use crate::layout::{API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT};
 use crate::names::{NodeName, Role};
 use crate::rpc::probe::{Dialled, Listeners, OpenListeners, Target, Verdict};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Purpose {
     EtcdPeer,
     EtcdClient,
@@ -44,7 +46,7 @@ impl Purpose {
 }
 
 /// One connection that the cluster will make.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Path {
     pub purpose: Purpose,
     pub from: NodeName,

@@ -16,11 +16,20 @@ use crate::render::yaml;
 const SHORTEST_KNOWN: usize = 6;
 /// A key whose end never comes must not hide the rest of the log.
 const MOST_KEY_LINES: usize = 100;
-/// Fields whose whole contents are the user's own: variables, files, charts' values and SSH options.
-const PRIVATE_FIELDS: [&str; 5] = ["env", "files", "values", "options", "headers"];
+/// Fields whose whole contents are the user's own: files, charts' values, SSH options and HTTP headers.
+const PRIVATE_FIELDS: [&str; 4] = ["files", "values", "options", "headers"];
 /// Variables through which kubeadm and kubespray configure etcd and the kubelet.
 const SETTING_ENDS: [&str; 9] =
     ["_URLS", "_FILE", "_DIR", "_ARGS", "ETCD_NAME", "_CLUSTER", "_CLUSTER_STATE", "_ADDRESS", "_HOSTNAME"];
+
+/// What becomes of the values in a part of a document.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Care {
+    Scan,
+    /// Most are ordinary words, which must stay in the logs.
+    Hide,
+    HideEverywhere,
+}
 
 #[derive(Clone, Default)]
 pub struct Redactor {
@@ -71,9 +80,9 @@ impl Redactor {
     /// Learns the secrets that a document holds, and gives it without them.
     pub fn document(&mut self, document: &Value) -> Value {
         let mut document = document.clone();
-        // The second pass hides what the first has learnt further on.
-        self.walk(&mut document, false);
-        self.walk(&mut document, false);
+        // A value may stand bare before the place that shows it to be a secret.
+        self.walk(&mut document, Care::Scan);
+        self.hide_known_in(&mut document);
         document
     }
 
@@ -114,6 +123,16 @@ impl Redactor {
         known.into_iter().fold(text.to_owned(), |text, secret| text.replace(secret.as_str(), HIDDEN))
     }
 
+    /// Likewise, in each string of a document.
+    pub fn hide_known_in(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => *text = self.hide_known(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.hide_known_in(item)),
+            Value::Object(fields) => fields.values_mut().for_each(|field| self.hide_known_in(field)),
+            _ => {}
+        }
+    }
+
     pub fn learn_line(&mut self, line: &str) {
         secrets(line).into_iter().for_each(|range| self.learn(&line[range]));
     }
@@ -148,19 +167,27 @@ impl Redactor {
         format!("{name}={HIDDEN}")
     }
 
-    fn walk(&mut self, value: &mut Value, is_private: bool) {
+    fn walk(&mut self, value: &mut Value, care: Care) {
         match value {
             Value::Object(fields) => {
-                // In a list of variables or keys, `name` only says which one this is.
-                let is_entry = fields.contains_key("value") || fields.contains_key("secret");
-                for (name, field) in fields {
-                    if let Some(secret) = field.as_str().filter(|_| is_secret_name(name)) {
-                        self.learn(secret);
+                // In a list of variables, `name` only says which one this is.
+                let variable = fields
+                    .get("name")
+                    .and_then(Value::as_str)
+                    .filter(|_| ["value", "valueFrom"].iter().any(|key| fields.contains_key(*key)));
+                let (is_variable, is_setting) = (variable.is_some(), variable.is_some_and(is_harmless_name));
+                for (name, field) in fields.iter_mut().filter(|(name, _)| !(is_variable && *name == "name")) {
+                    let is_secret = is_secret_name(name) && !field.as_str().is_some_and(is_plain);
+                    field.as_str().filter(|_| is_secret).into_iter().for_each(|secret| self.learn(secret));
+                    let own = match name.as_str() {
+                        "env" => Care::HideEverywhere,
+                        name if is_secret || PRIVATE_FIELDS.contains(&name) => Care::Hide,
+                        _ => Care::Scan,
+                    };
+                    // That only names the Secret or the field from which a variable comes.
+                    if name != "valueFrom" {
+                        self.walk(field, if is_setting { care.min(Care::Hide) } else { care.max(own) });
                     }
-                    let is_switch = field.is_boolean() || field.as_str().is_some_and(is_plain);
-                    let is_private = is_private && !(is_entry && name == "name");
-                    let is_secret = PRIVATE_FIELDS.contains(&name.as_str()) || (is_secret_name(name) && !is_switch);
-                    self.walk(field, is_private || is_secret);
                 }
             }
             Value::Array(items) => {
@@ -169,15 +196,17 @@ impl Redactor {
                     let flag = item.as_str().filter(|text| text.starts_with("--"));
                     let is_value = follows_flag && flag.is_none();
                     follows_flag = flag.is_some_and(|flag| !flag.contains('=') && is_secret_name(flag));
-                    self.walk(item, is_private || is_value);
+                    self.walk(item, if is_value { Care::HideEverywhere } else { care });
                 }
             }
-            Value::String(text) if is_private => {
-                self.learn_private(text);
-                *text = HIDDEN.to_owned();
+            Value::String(text) => {
+                let scanned = self.text(text);
+                if care == Care::HideEverywhere {
+                    self.learn_private(text);
+                }
+                *text = if care == Care::Scan { scanned } else { HIDDEN.to_owned() };
             }
-            Value::String(text) => *text = self.text(text),
-            Value::Number(_) if is_private => *value = HIDDEN.into(),
+            Value::Number(_) if care != Care::Scan => *value = HIDDEN.into(),
             _ => {}
         }
     }

@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::calls;
 use super::host::Component;
+use super::probe::{Dialled, Listeners, OpenListeners, Target};
 use crate::certificate::Certificates;
+use crate::diagnosis::EtcdMetrics;
+use crate::installation::{EtcdMember, KeyPair, host_of, is_loopback};
 use crate::log::Line;
 
 calls! {
@@ -14,6 +17,10 @@ calls! {
     FollowLog => LogPart,
     ListComponents => Vec<ComponentState>,
     ReadConfiguration => BTreeMap<String, String>,
+    ReadEtcdMetrics => EtcdMetrics,
+    ListenInPod => Listeners,
+    DialFromPod => Vec<Dialled>,
+    ResolveInPod => Option<String>,
 }
 
 /// Those in the folders and kubeconfigs of Quorate, kubeadm and kubespray.
@@ -70,3 +77,39 @@ pub struct ComponentState {
 /// The manifests, units and settings of the components, by path, with their secrets hidden. Never keys or kubeconfigs.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadConfiguration;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadEtcdMetrics {
+    pub url: String,
+    pub ca: Option<String>,
+    pub client: Option<KeyPair>,
+}
+
+impl ReadEtcdMetrics {
+    /// The port for metrics if there is one, since that answers without a quorum too.
+    pub fn of(member: &EtcdMember) -> Option<Self> {
+        let mut urls = [member.urls("listen-metrics-urls"), member.urls("listen-client-urls")];
+        urls.iter_mut().for_each(|urls| urls.sort_by_key(|url| !is_loopback(host_of(url))));
+        let url = urls.concat().first()?.replace("0.0.0.0", "127.0.0.1");
+        Some(Self { url, ca: member.ca.clone(), client: member.client.clone() })
+    }
+}
+
+/// Opens listeners in the network of the pod with this identifier. They end with the session.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListenInPod {
+    pub uid: String,
+    pub listeners: OpenListeners,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DialFromPod {
+    pub uid: String,
+    pub targets: Vec<Target>,
+}
+
+/// Gives the reason if the pod cannot resolve the name of the `kubernetes` Service.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ResolveInPod {
+    pub uid: String,
+}

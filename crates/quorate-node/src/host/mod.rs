@@ -10,6 +10,7 @@ mod kernel;
 mod kube;
 pub(crate) mod lock;
 mod logs;
+mod metrics;
 mod policy;
 pub(crate) mod reset;
 pub(crate) mod revive;
@@ -52,6 +53,7 @@ pub fn routes(router: &mut Router) {
         }
     });
     logs::routes(router);
+    router.add(metrics::read);
     kube::routes(router);
 }
 

@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::wire::{self, Answer, GREETING, NONCE_BYTES, Wire};
 
 /// For listeners whose run was interrupted before it closed them.
-const LIFETIME: Duration = Duration::from_secs(90);
+pub(super) const LIFETIME: Duration = Duration::from_secs(90);
 /// Longer than any dialler's, which is the one to give the verdict.
 const PATIENCE: Duration = Duration::from_secs(15);
 const BACKLOG: u32 = 4096;

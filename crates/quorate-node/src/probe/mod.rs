@@ -2,6 +2,7 @@
 
 mod dial;
 mod listen;
+mod pod;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -21,6 +22,7 @@ use crate::router::Router;
 const LIST_WITHIN: Duration = Duration::from_secs(2);
 
 pub fn routes(router: &mut Router) {
+    pod::routes(router);
     let opening = Arc::new(Registry::default());
     let closing = Arc::clone(&opening);
     router.add(move |_, request: OpenListeners| {

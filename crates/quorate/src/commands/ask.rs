@@ -3,12 +3,13 @@
 use std::io::IsTerminal;
 
 use crate::cli::Confirm;
-use crate::display::{note, printable, text};
+use crate::display::style::Style;
+use crate::display::{findings, note, printable};
 use crate::outcome::{Report, Stop};
 
 /// Shows the findings so far and `what`, ahead of the result.
 pub fn announce(report: &mut Report, what: &str) {
-    note(&printable(&(text::findings(&report.unshown()) + what)));
+    note(&(findings::by_severity(&report.unshown(), Style::stderr()) + &printable(what)));
     report.shown = report.findings.len();
 }
 

@@ -3,9 +3,12 @@
 mod apply;
 mod ask;
 mod carry_out;
+mod doctor;
 mod explain;
 mod import;
 mod init;
+mod logs;
+mod one_host;
 mod plan;
 mod read;
 mod recover;
@@ -15,15 +18,16 @@ mod reset;
 mod saved_plan;
 mod status;
 
-use std::io::Write;
+use std::mem::take;
 use std::process::ExitCode;
 
 use quorate_core::finding::{Finding, merged};
 use quorate_core::spec::Loaded;
 use serde_json::json;
 
-use crate::cli::{Cli, Command, Format, Import, Options};
-use crate::display::{self, printable, text};
+use crate::cli::{Cli, Command, Doctor, Format, Import, Logs, Options};
+use crate::display::style::Style;
+use crate::display::{self, findings, printable};
 use crate::fleet::Fleet;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::source::{self, Source};
@@ -69,12 +73,23 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         report.set("steps", json!([]));
     }
     report.waivers.add(&options.waivers().map_err(Stop::Input)?);
+    if matches!(command, Command::Status { watch: true } | Command::Logs(Logs { follow: true, .. }))
+        && options.output == Format::Json
+    {
+        return Err(Stop::input("--output json prints one document, so it does not go with --watch or --follow"));
+    }
     let source = match &command {
         Command::Import(Import::Kubespray { path }) => return import::run(path, options, report),
         Command::Explain { code } => return explain::run(code.as_deref(), report),
         Command::Recover { host: Some(host), confirm } => return rescue::run(host, confirm, options, report).await,
         Command::Schema => return read::schema(report),
         Command::Init(init) => return init::run(init, options, report).await,
+        Command::Doctor(doctor @ Doctor { host: Some(host), .. }) if !one_host::is_in_a_file(host, options) => {
+            return doctor::of_host(host, options, doctor, report).await;
+        }
+        Command::Logs(logs) if !one_host::is_in_a_file(&logs.host, options) => {
+            return logs::of_host(logs, options, report).await;
+        }
         _ => source::load(options)?,
     };
     report.waivers.add_from(&source.loaded.spec);
@@ -88,9 +103,11 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Check { offline: false, limit } => plan::check(&job, &limit, report).await,
         Command::Plan { exit_code, out, limit } => plan::plan(&job, exit_code, out.as_deref(), &limit, report).await,
         Command::Apply { plan, limit } => apply::run(&job, plan.as_deref(), &limit, report).await,
-        Command::Status => status::run(&job, report).await,
+        Command::Status { watch: false } => status::run(&job, report).await,
+        Command::Status { watch: true } => status::watch(&job, report).await,
+        Command::Doctor(doctor) => doctor::of_file(&job, &doctor, report).await,
         Command::Kubeconfig => read::kubeconfig(&job, report).await,
-        Command::Logs { host, component, lines } => read::logs(&job, &host, &component, lines, report).await,
+        Command::Logs(logs) => logs::of_file(&job, &logs, report).await,
         Command::Remove { host } => remove::run(&job, &host, report).await,
         Command::Recover { confirm, .. } => recover::run(&job, &confirm, report).await,
         Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
@@ -115,18 +132,21 @@ fn conclude(outcome: Outcome, mut report: Report, format: Format, findings_are_r
         Err(Stop::Failed(message)) => (Status::Failed, Some(message)),
         Err(Stop::Refused) => (Status::Refused, None),
     };
-    let mut findings = text::findings(&report.unshown()) + &report.closing_line(status);
+    let style = if findings_are_result && format == Format::Text { Style::stdout() } else { Style::stderr() };
+    let (mut found, mut closing) = (findings::by_severity(&report.unshown(), style), report.closing_line(status));
     let result = match format {
-        Format::Text if findings_are_result => std::mem::take(&mut findings) + &report.text,
-        Format::Text => report.text,
+        Format::Text if findings_are_result => {
+            take(&mut found) + &report.screen + &take(&mut closing) + &printable(&report.text)
+        }
+        Format::Text => report.screen + &printable(&report.text),
         Format::Json => {
             report.fields.insert("findings".to_owned(), json!(merged(&report.findings)));
             report.fields.extend(error.iter().map(|error| ("error".to_owned(), json!(error))));
-            format!("{:#}\n", report.document.unwrap_or(report.fields.into()))
+            printable(&format!("{:#}\n", report.document.unwrap_or(report.fields.into())))
         }
     };
-    display::note(&printable(&findings));
-    let written = std::io::stdout().write_all(printable(&result).as_bytes()).and_then(|()| std::io::stdout().flush());
+    display::note(&(found + &closing));
+    let written = display::result(&result);
     if let Some(error) = error {
         display::note(&format!("error: {}\n", printable(error.trim_end())));
     }

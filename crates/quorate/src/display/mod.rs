@@ -1,10 +1,14 @@
 //! All that people read: progress while steps run, and findings, plans and tables around it.
 
+pub mod findings;
 mod lines;
 mod live;
+pub mod matrix;
+pub mod overview;
+pub mod style;
 pub mod text;
 
-use std::io::IsTerminal;
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use quorate_core::plan::Plan;
@@ -42,8 +46,21 @@ pub async fn showing<T>(plan: &Plan, work: impl AsyncFnOnce(UnboundedSender<Even
 
 /// Writes to standard error. A closed pipe must not end a run halfway, as `eprint!` would.
 pub fn note(text: &str) {
-    use std::io::Write;
     std::io::stderr().write_all(text.as_bytes()).ok();
+}
+
+/// Writes to standard output, at once.
+pub fn result(text: &str) -> io::Result<()> {
+    io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush())
+}
+
+/// Replaces what a terminal shows. Each line is cleared as it is written, so that nothing flickers.
+pub fn redraw(text: &str) -> io::Result<()> {
+    let height = usize::from(console::Term::stdout().size().0);
+    let mut lines: Vec<&str> = text.lines().collect();
+    // The last line tells the time, so it stays.
+    lines.drain(height.saturating_sub(1).min(lines.len().saturating_sub(1))..lines.len().saturating_sub(1));
+    result(&format!("\x1b[H\x1b[2K{}\x1b[J", lines.join("\n\x1b[2K")))
 }
 
 /// Hosts and pods write some of what is shown, and must not steer the terminal.

@@ -1,24 +1,11 @@
-//! Findings, plans and tables as text that reads well without colour.
+//! Plans and tables as text that reads well without colour.
 
 use std::collections::BTreeMap;
 
 use quorate_core::cluster::Cluster;
-use quorate_core::finding::Finding;
 use quorate_core::names::NodeName;
 pub use quorate_core::names::counted;
 use quorate_core::plan::{Plan, Step};
-
-pub fn findings(findings: &[Finding]) -> String {
-    let mut sorted: Vec<&Finding> = findings.iter().collect();
-    // Errors come last, where the eye lands.
-    sorted.sort_by_key(|finding| finding.is_error());
-    let one = |finding: &Finding| {
-        let severity = finding.label();
-        let details: String = finding.details.iter().map(|line| format!("  {line}\n")).collect();
-        format!("{severity}[{}]: {}\n{details}  fix: {}\n", finding.code, finding.message, finding.fix)
-    };
-    sorted.into_iter().map(one).collect()
-}
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<[String; N]> = [header.map(str::to_owned)].into_iter().chain(rows).collect();

@@ -4,7 +4,11 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
-use quorate_core::rpc::host::{CheckHealth, Component, Health, ReadLogs};
+use quorate_core::diagnosis::signature::{self, Effect, Recognised};
+use quorate_core::log::{self, Line};
+use quorate_core::names::NodeName;
+use quorate_core::rpc::diagnosis::{FollowLog, LogStart};
+use quorate_core::rpc::host::{CheckHealth, Component, Health};
 use tokio::time::{Instant, sleep};
 
 use crate::progress::Progress;
@@ -16,7 +20,9 @@ const STALL: Duration = Duration::from_secs(120);
 const HEALTH_EVERY: Duration = Duration::from_secs(2);
 /// One exit can be a race at start-up that the next try wins.
 const CRASHES: u32 = 2;
-const LOG_LINES: usize = 8;
+/// Outlasts the pages of usage that follow a bad flag.
+const READ_LINES: usize = 1000;
+const QUOTED_LINES: usize = 8;
 
 pub struct Patience<'a> {
     progress: &'a Progress,
@@ -54,12 +60,14 @@ pub struct Watch {
     session: Session,
     component: Component,
     restarts_at_first: Option<u32>,
+    /// What ran, or had run, when the wait began.
+    first_instance: Option<String>,
     last: Option<(Instant, Health)>,
 }
 
 impl Watch {
     pub fn new(session: Session, component: impl Into<Component>) -> Self {
-        Self { session, component: component.into(), restarts_at_first: None, last: None }
+        Self { session, component: component.into(), restarts_at_first: None, first_instance: None, last: None }
     }
 
     /// Its health, at most a moment old; an error with its log if it is in a crash loop.
@@ -68,11 +76,14 @@ impl Watch {
             return Ok(health.clone());
         }
         let health = self.session.call(CheckHealth { component: self.component.clone() }).await?;
+        if self.last.is_none() {
+            self.first_instance.clone_from(&health.instance);
+        }
         // The count starts again with a new pod.
         let first = self.restarts_at_first.map_or(health.restarts, |first| first.min(health.restarts));
         self.restarts_at_first = Some(first);
         self.last = Some((Instant::now(), health.clone()));
-        if health.restarts >= first + CRASHES {
+        if health.restarts >= first + CRASHES || self.cannot_start(&health).await {
             return Err(self.with_log(anyhow!("{} keeps exiting on {}", self.name(), self.session.name())).await);
         }
         Ok(health)
@@ -85,51 +96,46 @@ impl Watch {
         }
     }
 
-    /// Adds the lines of the component's log that are likeliest to show the cause.
+    /// Whether it has exited for a reason that no further try will change. The log of a pod that was there before the
+    /// wait may be of settings that have been replaced since.
+    async fn cannot_start(&self, health: &Health) -> bool {
+        let pod = |instance: &Option<String>| Some(instance.as_ref()?.split('/').next()?.to_owned());
+        let has_exited =
+            !health.running && health.instance.is_some() && pod(&health.instance) != pod(&self.first_instance);
+        let is_certain = |log: Vec<Line>| {
+            let known = signature::recognise(self.name(), signature::last_words(&log, false));
+            known.is_some_and(|known| known.signature.effect == Effect::AlwaysExits)
+        };
+        has_exited && is_certain(self.log().await)
+    }
+
+    async fn log(&self) -> Vec<Line> {
+        let request = FollowLog { component: self.component.clone(), from: LogStart::Last(READ_LINES) };
+        self.session.call(request).await.map(|part| part.lines).unwrap_or_default()
+    }
+
+    /// Adds the cause if the component's log shows a known one, else the lines that are likeliest to show it.
     pub async fn with_log(&self, error: Error) -> Error {
-        let log =
-            self.session.call(ReadLogs { component: self.component.clone(), lines: 200 }).await.unwrap_or_default();
-        let quoted: String = telling_lines(&log).iter().map(|line| format!("\n  | {line}")).collect();
-        anyhow!("{error:#}{quoted}\n  more: quorate logs {} {}", self.session.name(), self.name())
+        let (host, name, log) = (self.session.name(), self.name(), self.log().await);
+        let health = self.last.as_ref().map(|(_, health)| health);
+        let has_restarted = health.is_some_and(|health| Some(health.restarts) > self.restarts_at_first);
+        let words = signature::last_words(&log, has_restarted && health.is_some_and(|health| health.running));
+        let cause = match signature::recognise(name, words) {
+            Some(known) => explained(&known, host),
+            None => log::telling(&log, QUOTED_LINES).iter().map(|line| format!("\n  | {line}")).collect(),
+        };
+        anyhow!("{error:#}{cause}\n  more: quorate logs {host} {name}")
     }
 }
 
-/// The last lines that report an error, else just the last lines. A bad flag's message precedes pages of usage.
-fn telling_lines(log: &[String]) -> Vec<String> {
-    let is_error = |line: &&String| {
-        let is_klog_error =
-            |word: &str| word.len() == 5 && word.starts_with(['E', 'F']) && word[1..].parse::<u16>().is_ok();
-        [
-            "Error:",
-            "error:",
-            "\"fatal\"",
-            "\"error\"",
-            "\"panic\"",
-            "panic:",
-            "flag provided",
-            "level=fatal",
-            "level=error",
-        ]
-        .iter()
-        .any(|mark| line.contains(mark))
-            || line.split_whitespace().take(8).any(is_klog_error)
-    };
-    let errors: Vec<&String> = log.iter().filter(is_error).collect();
-    let lines = if errors.is_empty() { log.iter().collect() } else { errors };
-    lines[lines.len().saturating_sub(LOG_LINES)..].iter().map(|line| line.chars().take(400).collect()).collect()
+fn explained(known: &Recognised, host: &NodeName) -> String {
+    let (code, cause, fix) = (known.signature.code, known.cause(host), known.fix(host));
+    format!(": {cause} [{code}]\n  | {}\n  fix: {fix}", known.quote)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_error_is_picked_out_of_a_long_log() {
-        let mut log = vec!["Error: unknown flag: --nope".to_owned(), "E0101 10:00:00.0 1 run.go:72] failed".to_owned()];
-        log.extend((0..50).map(|flag| format!("  --flag-{flag} does something")));
-        assert_eq!(telling_lines(&log), log[..2]);
-        assert_eq!(telling_lines(&log[2..]), log[log.len() - LOG_LINES..]);
-    }
 
     #[tokio::test]
     async fn only_a_new_state_is_progress() {

@@ -3,6 +3,8 @@
 mod access;
 mod build;
 mod endpoint;
+pub mod doctor;
+mod doctor_kubeadm;
 mod families;
 mod faults;
 mod grow;
@@ -91,6 +93,18 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("virtual-ip", 3, virtual_ip::faults, "The virtual IP moves under each fault, and never has two holders"),
     extra("endpoint", 2, endpoint::moves, "The endpoint moves to HAProxy, to a virtual IP, and back"),
     extra("kube-vip", 3, kube_vip::first_install, "kube-vip holds the address at once, for Services and by BGP too"),
+    extra(
+        "doctor",
+        3,
+        doctor::own_cluster,
+        "doctor, status and logs on a healthy cluster, and on one fault after another",
+    ),
+    extra(
+        "doctor-kubeadm",
+        3,
+        doctor_kubeadm::kubeadm,
+        "doctor HOST on kubeadm's and kubespray's clusters, well and broken",
+    ),
     extra("gain-role", 3, grow::gain_roles, "Workers become etcd members, and one a control plane"),
     extra("dead-worker", 3, shrink::dead_worker, "A dead worker stops no run, and can be removed"),
     extra("replace", 3, shrink::replace, "A wiped host is replaced; a dead one is removed, but not a needed one"),

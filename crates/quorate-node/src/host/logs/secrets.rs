@@ -4,17 +4,15 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 
-use quorate_core::layout::{DAEMON_CONFIG, ETCD_ENV, ETCD_MEMBERSHIP_ENV, KUBERNETES_DIR, MANIFEST_DIR};
+use quorate_core::layout::{DAEMON_CONFIG, KUBERNETES_DIR, MANIFEST_DIR};
 use quorate_core::redact::Redactor;
 
 use super::super::entries;
 use crate::state::HostState;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const FILES: [&str; 14] = [
+const FILES: [&str; 12] = [
     DAEMON_CONFIG,
-    ETCD_ENV,
-    ETCD_MEMBERSHIP_ENV,
     "/etc/containerd/config.toml",
     "/etc/default/kubelet",
     "/etc/etcd.env",
@@ -48,7 +46,9 @@ const SECRET_FILES: [&str; 7] = [
 /// What hides the host's secrets, and its configuration files without them.
 pub fn read(state: &HostState) -> (Redactor, BTreeMap<String, String>) {
     let in_folders = FOLDERS.iter().flat_map(|folder| paths_in(state, folder));
-    let shown = FILES.map(str::to_owned).into_iter().chain(in_folders);
+    let (variables, own): (Vec<_>, Vec<_>) =
+        paths_in(state, "/etc/quorate").into_iter().partition(|path| path.ends_with(".env"));
+    let shown = FILES.map(str::to_owned).into_iter().chain(in_folders).chain(variables);
     let shown =
         shown.filter(|path| !path.starts_with(MANIFEST_DIR) || path.ends_with(".yaml") || path.ends_with(".yml"));
     let shown: BTreeMap<String, String> = shown.filter_map(|path| Some((path.clone(), text(state, &path)?))).collect();
@@ -58,7 +58,9 @@ pub fn read(state: &HostState) -> (Redactor, BTreeMap<String, String>) {
     let named = words.filter_map(|word| SECRET_FILES.iter().find_map(|flag| word.strip_prefix(flag)));
     let kubeconfigs = paths_in(state, KUBERNETES_DIR).into_iter().filter(|path| path.ends_with(".conf"));
     let registries = paths_in(state, "/etc/containerd/certs.d").into_iter().map(|folder| folder + "/hosts.toml");
-    for path in named.map(str::to_owned).chain(kubeconfigs).chain(registries) {
+    let logins = own.into_iter().filter(|path| !path.ends_with(".crt") && !path.ends_with(".key"));
+    let logins = logins.chain(["/var/lib/kubelet/config.json".to_owned()]);
+    for path in named.map(str::to_owned).chain(kubeconfigs).chain(registries).chain(logins) {
         for line in text(state, &path).unwrap_or_default().lines() {
             match line.split_once(',') {
                 // A file of tokens or passwords has one at the start of each line.
@@ -111,7 +113,7 @@ mod tests {
             ("/etc/a.yaml", "keys:\n- name: first\n  secret: planted-aes\n"),
             ("/etc/b.csv", "planted-static,admin,1\n"),
             ("/etc/kubernetes/admin.conf", "users:\n- user:\n    token: planted-user\n"),
-            (ETCD_ENV, "ANY=\"planted-etcd\"\n"),
+            (quorate_core::layout::ETCD_ENV, "ANY=\"planted-etcd\"\n"),
             ("/etc/systemd/system/containerd.service.d/a.conf", "Environment=HTTP_PROXY=http://me:planted-proxy@p\n"),
             ("/etc/containerd/config.toml", "  password = \"planted-registry\"\n"),
             ("/var/log/pods/kube-system_kube-apiserver-n1_1/kube-apiserver/0.log", &log),

@@ -1,0 +1,159 @@
+//! What `status` shows. Its JSON is this, so scripts depend on the names.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use crate::diagnosis::Examination;
+use crate::etcd::{EtcdView, Member, Quorum};
+use crate::file::StaticPod;
+use crate::names::{NodeName, Role};
+use crate::observed::Survey;
+use crate::resolve::remembered;
+use crate::spec::{HostSpec, Spec};
+use crate::version::Version;
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Overview {
+    pub name: String,
+    /// Of the oldest API server; `None` when no host that answers belongs to a cluster.
+    pub kubernetes: Option<Version>,
+    pub endpoint: Option<String>,
+    pub virtual_ip: Option<VirtualIpStatus>,
+    pub hosts: Vec<HostStatus>,
+    pub etcd: EtcdStatus,
+    pub next_expiry: Option<Expiry>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct VirtualIpStatus {
+    pub address: IpAddr,
+    /// One, when all is well.
+    pub holders: Vec<NodeName>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct HostStatus {
+    pub name: NodeName,
+    pub roles: Vec<Role>,
+    pub address: Option<IpAddr>,
+    pub reachable: bool,
+    /// A node is Ready; a host with only etcd has a healthy member.
+    pub ready: bool,
+    pub state: &'static str,
+    pub api_server_ready: Option<bool>,
+    pub version: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct EtcdStatus {
+    #[serde(flatten)]
+    pub quorum: Quorum,
+    pub writable: bool,
+    pub members: Vec<MemberStatus>,
+    /// `NOSPACE` or `CORRUPT`.
+    pub alarms: Vec<&'static str>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberStatus {
+    pub name: String,
+    pub id: String,
+    pub learner: bool,
+    pub leader: bool,
+    pub healthy: bool,
+    pub database_bytes: Option<u64>,
+    /// How many of the leader's committed entries it has yet to apply.
+    pub lag: Option<u64>,
+    pub version: Option<Version>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Expiry {
+    pub host: NodeName,
+    pub path: String,
+    /// Seconds since 1970.
+    pub not_after: i64,
+}
+
+impl Overview {
+    pub fn of(spec: &Spec, survey: &Survey, examination: &Examination) -> Self {
+        let (view, settings) = (&survey.etcd, survey.running().map(|claim| &claim.settings));
+        let mut members: Vec<MemberStatus> = view.members().iter().map(|member| member_status(member, view)).collect();
+        members.sort_by(|one, other| one.name.cmp(&other.name));
+        let errors = || view.hosts.values().filter_map(|local| local.status.as_ref()).flat_map(|status| &status.errors);
+        let alarms: Vec<_> =
+            ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| errors().any(|error| error.contains(alarm))).collect();
+        let servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+        // On a cluster that Quorate has not adopted, only the file knows of one.
+        let written = spec.endpoint.as_ref().and_then(|endpoint| endpoint.virtual_ip.as_ref()?.address);
+        let virtual_ip = settings
+            .map_or(written.filter(|_| survey.nodes.is_some()), |settings| Some(settings.virtual_ip.as_ref()?.address));
+        Self {
+            name: spec.name.clone(),
+            kubernetes: servers.min().or(settings.map(|settings| settings.versions.kubernetes)),
+            endpoint: examination.endpoint(),
+            virtual_ip: virtual_ip.map(|address| VirtualIpStatus {
+                address,
+                holders: survey.holders_of(address).into_iter().cloned().collect(),
+            }),
+            hosts: spec.hosts.iter().map(|host| host_status(host, survey)).collect(),
+            etcd: EtcdStatus {
+                quorum: view.quorum(),
+                writable: view.has_quorum() && alarms.is_empty(),
+                members,
+                alarms,
+            },
+            next_expiry: examination.next_to_expire().map(|(host, certificate)| Expiry {
+                host: host.clone(),
+                path: certificate.path.clone(),
+                not_after: certificate.not_after,
+            }),
+        }
+    }
+}
+
+fn host_status(host: &HostSpec, survey: &Survey) -> HostStatus {
+    let (name, node, facts) = (&host.name, survey.node(&host.name), survey.facts.get(&host.name));
+    let recorded = survey.record(name).map(|record| record.claim.addresses);
+    let is_node = host.roles.iter().any(|role| *role != Role::Etcd);
+    let in_quorum = survey.etcd.hosts.get(name).is_some_and(|local| local.has_quorum);
+    let ready = if is_node { node.is_some_and(|node| node.is_ready()) } else { in_quorum };
+    let state = match (facts, ready) {
+        (None, _) => "unreachable",
+        (Some(facts), _) if recorded.is_none() && facts.installation.maker.is_none() => "not joined",
+        (_, true) if node.is_some_and(|node| node.is_cordoned()) => "Ready, cordoned",
+        (_, true) => "Ready",
+        (_, false) if is_node && survey.nodes.is_none() => "unknown",
+        (_, false) => "NotReady",
+    };
+    HostStatus {
+        name: name.clone(),
+        roles: host.roles.iter().copied().collect(),
+        address: recorded.or_else(|| Some(remembered(name, survey)?.0)).map(|own| own.advertise),
+        reachable: facts.is_some(),
+        ready,
+        state,
+        api_server_ready: host.roles.contains(&Role::ControlPlane).then(|| survey.is_ready(name, StaticPod::ApiServer)),
+        version: node.and_then(|node| node.kubelet_version()).map(str::to_owned),
+    }
+}
+
+fn member_status(member: &Member, view: &EtcdView) -> MemberStatus {
+    let status = view.live(member.id).map(|(_, status)| status);
+    let leaders = view.leader().and_then(|leader| view.live(leader)).map(|(_, status)| status.committed_index);
+    MemberStatus {
+        name: member.name.clone(),
+        id: member.id.to_string(),
+        learner: member.learner,
+        leader: view.leader() == Some(member.id),
+        healthy: view.is_healthy(member),
+        database_bytes: status.map(|status| status.db_size),
+        lag: status.zip(leaders).map(|(status, committed)| committed.saturating_sub(status.applied_index)),
+        version: status.and_then(|status| status.version),
+    }
+}

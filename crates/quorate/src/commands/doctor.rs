@@ -1,0 +1,180 @@
+//! `doctor`: what is wrong with a running cluster, root causes first.
+
+use std::collections::BTreeMap;
+
+use quorate_core::check;
+use quorate_core::diagnosis::active::Trial;
+use quorate_core::diagnosis::{Examination, diagnose};
+use quorate_core::finding::{Finding, any_error, merged};
+use quorate_core::names::{NodeName, counted};
+use quorate_core::observed::Survey;
+use quorate_core::plan::Plan;
+use quorate_core::spec::{self, Loaded};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{Job, one_host};
+use crate::cli::{Doctor, Options};
+use crate::display::style::{Style, Tone};
+use crate::display::{self, findings, matrix};
+use crate::doctor::bundle::Bundle;
+use crate::doctor::{self, active};
+use crate::fleet::Fleet;
+use crate::observe;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::progress::{Progress, Verb};
+
+pub async fn of_file(job: &Job<'_>, doctor: &Doctor, report: &mut Report) -> Outcome {
+    doctor.host.as_deref().map(|host| one_host::listed(host, &job.loaded.spec)).transpose()?;
+    let bundle = begin_bundle(doctor)?;
+    let survey = observe::survey(&job.fleet, job.fleet.connect_all().await).await;
+    run(&job.fleet, &survey, Some(&job.loaded), doctor, bundle, report).await
+}
+
+pub async fn of_host(host: &str, options: &Options, doctor: &Doctor, report: &mut Report) -> Outcome {
+    let bundle = begin_bundle(doctor)?;
+    let (fleet, survey) = one_host::whole_cluster(host, options, report).await?;
+    let outcome = run(&fleet, &survey, None, doctor, bundle, report).await;
+    fleet.close().await;
+    outcome
+}
+
+fn cannot_write(doctor: &Doctor, error: &std::io::Error) -> Stop {
+    Stop::Input(format!("cannot write {}: {error}", doctor.bundle.clone().unwrap_or_default().display()))
+}
+
+fn begin_bundle(doctor: &Doctor) -> Result<Option<Bundle>, Stop> {
+    doctor.bundle.as_deref().map(Bundle::begin).transpose().map_err(|error| cannot_write(doctor, &error))
+}
+
+async fn run(
+    fleet: &Fleet,
+    survey: &Survey,
+    loaded: Option<&Loaded>,
+    doctor: &Doctor,
+    bundle: Option<Bundle>,
+    report: &mut Report,
+) -> Outcome {
+    let (examination, gaps) = doctor::examine(fleet, survey).await;
+    report.add(loaded.into_iter().flat_map(|loaded| check::identity::findings(&loaded.spec, &loaded.origins, survey)));
+    report.add(diagnose(&examination, &survey.unreachable));
+    report.add(loaded.into_iter().flat_map(|loaded| check::identity::unlisted(&loaded.spec, survey)).chain(gaps));
+    let trial = if doctor.active { try_pods(fleet, survey, &examination, report).await? } else { None };
+
+    let (found, results) = (merged(&report.findings), examination.path_results());
+    report.set("hosts", hosts(&examination));
+    report.set("etcd", survey.etcd.quorum());
+    report.set("paths", matrix::json(&results));
+    trial.iter().for_each(|trial| report.set("active", tested(trial)));
+    (report.screen, report.shown) =
+        (describe(&found, &examination, trial.as_ref(), Style::stdout()), report.findings.len());
+    if let Some(mut bundle) = bundle {
+        loaded.iter().for_each(|loaded| bundle.add_spec(&spec::to_json(&loaded.spec)));
+        bundle.add_json("findings.json", json!(found));
+        bundle.add_text("findings.txt", &describe(&found, &examination, trial.as_ref(), Style::default()));
+        bundle.add_json("examination.json", json!(examination));
+        trial.iter().for_each(|trial| bundle.add_json("active.json", json!(trial)));
+        bundle.add_hosts(fleet, &examination).await;
+        let files = bundle.finish().map_err(|error| cannot_write(doctor, &error))?;
+        let path = doctor.bundle.clone().unwrap_or_default();
+        let wrote =
+            format!("Wrote {}: {files} files, with secrets hidden. It still has names and addresses.", path.display());
+        report.screen += &Style::stdout().line(&wrote);
+        report.set("bundle", path.display().to_string());
+    }
+    Ok(if any_error(&found) { Status::Refused } else { Status::Done })
+}
+
+async fn interrupted() {
+    let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
+    let mut signals: Vec<_> = kinds.into_iter().filter_map(|kind| signal(kind).ok()).collect();
+    if signals.is_empty() {
+        return std::future::pending().await;
+    }
+    futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
+}
+
+async fn try_pods(
+    fleet: &Fleet,
+    survey: &Survey,
+    examination: &Examination,
+    report: &mut Report,
+) -> Result<Option<Trial>, Stop> {
+    let skipped = |why: String| {
+        Finding::warning(
+            "active-test-skipped",
+            "the pod network, Services and DNS were not tested",
+            "mend that, and run this again",
+        )
+        .detail(why)
+    };
+    let nodes = active::nodes(examination, survey);
+    if nodes.is_empty() {
+        report.add([skipped("no API server knows of a Ready node on a host that answers".to_owned())]);
+        return Ok(None);
+    }
+    let work = async |events| {
+        let progress = Progress { events, step: 0, host: None, kind: "test-pods" };
+        let id = format!("{:x}-{:x}", doctor::now() & 0xff_ffff, std::process::id());
+        let run = active::Run { fleet, api: observe::api(fleet, survey), id, progress };
+        run.progress.report(Verb::Start, format!("Test the pod network on {}", counted(nodes.len(), "node")));
+        let tested = tokio::select! {
+            biased;
+            () = interrupted() => None,
+            tested = run.test(&nodes) => Some(tested),
+        };
+        let left = run.remove().await;
+        run.progress.report(Verb::Done, "Remove the test's pods");
+        (tested, left)
+    };
+    let (tested, left) = display::showing(&Plan::default(), work).await;
+    report.add(left);
+    match tested.ok_or_else(|| Stop::Failed("interrupted".to_owned()))? {
+        Ok(trial) => {
+            report.add(trial.findings());
+            Ok(Some(trial))
+        }
+        Err(error) => {
+            report.add([skipped(format!("{error:#}"))]);
+            Ok(None)
+        }
+    }
+}
+
+fn hosts(examination: &Examination) -> Vec<serde_json::Value> {
+    let examined = examination.hosts.iter().map(|(name, host)| (name, (true, host.setup.maker)));
+    let all: BTreeMap<&NodeName, _> =
+        examined.chain(examination.silent.keys().map(|name| (name, (false, None)))).collect();
+    all.into_iter()
+        .map(|(name, (reachable, maker))| json!({"name": name, "reachable": reachable, "madeBy": maker}))
+        .collect()
+}
+
+fn tested(trial: &Trial) -> serde_json::Value {
+    json!({"nodes": trial.dns.keys().collect::<Vec<_>>(), "podPaths": trial.pods.len()})
+}
+
+pub(super) fn describe(found: &[Finding], examination: &Examination, trial: Option<&Trial>, style: Style) -> String {
+    let parts = [findings::by_cause(found, style), matrix::text(&examination.path_results(), style)];
+    let mut text: String = parts.iter().filter(|part| !part.is_empty()).map(|part| format!("{part}\n")).collect();
+    let certificates = examination.hosts.values().map(|host| host.certificates.found.len()).sum();
+    let hosts = match examination.silent.len() {
+        0 => counted(examination.hosts.len(), "host"),
+        silent => format!("{} of {} hosts", examination.hosts.len(), examination.hosts.len() + silent),
+    };
+    let (members, paths) =
+        (counted(examination.etcd().members().len(), "etcd member"), counted(examination.paths.len(), "path"));
+    text += &style.line(&format!("Examined {hosts}, {members}, {} and {paths}.", counted(certificates, "certificate")));
+    if let Some(trial) = trial {
+        let (paths, nodes) = (counted(trial.pods.len(), "path"), counted(trial.dns.len(), "node"));
+        text += &style.line(&format!("Tested {paths} between pods, and Services and DNS from {nodes}."));
+    }
+    let causes = || found.iter().filter(|finding| finding.follows_from.is_none() && !finding.waived);
+    let errors = causes().filter(|finding| finding.is_error()).count();
+    let symptoms = found.iter().filter(|finding| finding.follows_from.is_some()).count();
+    let Some(first) = causes().next() else { return text + &style.paint("Nothing is wrong.", Tone::Good) + "\n" };
+    let counts = [(errors, "error"), (symptoms, "symptom"), (causes().count() - errors, "warning")];
+    let counts: Vec<String> =
+        counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun)).collect();
+    text + &style.line(&format!("{}. More: quorate explain {}", counts.join(", "), first.code))
+}

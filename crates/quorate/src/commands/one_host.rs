@@ -1,0 +1,76 @@
+//! `doctor HOST` and `logs HOST`, which need no cluster file.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use quorate_core::daemon::Config;
+use quorate_core::finding::Finding;
+use quorate_core::layout::DAEMON_CONFIG;
+use quorate_core::names::{NodeName, list};
+use quorate_core::observed::Survey;
+use quorate_core::rpc::host::Inspect;
+use quorate_core::spec::Spec;
+
+use crate::api::Api;
+use crate::cli::Options;
+use crate::discover::{Discovery, Peer};
+use crate::fleet::Fleet;
+use crate::outcome::{Report, Stop};
+use crate::{observe, source};
+
+/// The survey asks again, and for longer.
+const NODES_WITHIN: Duration = Duration::from_secs(3);
+
+/// Whether a file is to say how `target` is reached: one was named, or `cluster.yaml` lists it.
+pub fn is_in_a_file(target: &str, options: &Options) -> bool {
+    let is_named = options.file.is_some() || options.inventory.is_some();
+    is_named || source::load(options).is_ok_and(|source| listed(target, &source.loaded.spec).is_ok())
+}
+
+pub fn listed(target: &str, spec: &Spec) -> Result<NodeName, Stop> {
+    let name = target.parse::<NodeName>().ok().filter(|name| spec.hosts.iter().any(|host| host.name == *name));
+    let names = || list(spec.hosts.iter().take(20).map(|host| &host.name));
+    name.ok_or_else(|| Stop::Input(format!("the file has no host {target}; it has {}", names())))
+}
+
+/// Every host that etcd or the API knows of, beginning with `target`.
+pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report) -> Result<(Fleet, Survey), Stop> {
+    let mut found = Discovery::start(target, options, report).await?;
+    let servers = balanced_servers(&found).await;
+    found.visit(servers).await;
+    // Nodes first, so that a dead worker and a dead member are waited for together.
+    let mut nodes = nodes_of(&found).await;
+    found.visit(nodes.clone()).await;
+    let reached = found.facts.len();
+    found.follow_members().await;
+    if nodes.is_empty() && found.facts.len() > reached {
+        nodes = nodes_of(&found).await;
+        found.visit(nodes).await;
+    }
+    let silent = found.unreachable.iter().filter(|(address, _)| found.host_at(address).is_none());
+    let silent = silent.filter_map(|(_, finding)| Some((finding.hosts.first()?.clone(), finding.clone())));
+    let silent: BTreeMap<NodeName, Finding> = silent.filter(|(name, _)| !found.facts.contains_key(name)).collect();
+    let fleet = found.fleet();
+    let survey = observe::survey(&fleet, silent).await;
+    Ok((fleet, survey))
+}
+
+/// A worker of Quorate's calls the API on loopback, so only its daemon knows the control planes.
+async fn balanced_servers(found: &Discovery) -> Vec<Peer> {
+    let is_worker = found.facts.values().all(|facts| facts.installation.api_server().is_none());
+    let Some(session) = found.fleet().get(&found.first).ok().filter(|_| is_worker) else { return Vec::new() };
+    let files = session.call(Inspect { read: vec![DAEMON_CONFIG.to_owned()], ..Inspect::default() }).await;
+    let config = files.ok().and_then(|seen| Config::parse(seen.files.get(DAEMON_CONFIG)?.text.as_bytes()).ok());
+    let servers = config.into_iter().flat_map(|config| config.api_servers);
+    servers.map(|server| Peer { name: None, address: server.ip().to_string() }).collect()
+}
+
+async fn nodes_of(found: &Discovery) -> Vec<Peer> {
+    let planes = found.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
+    let api = Api::new(&found.fleet(), planes.map(|(name, _)| name.clone()));
+    let nodes = tokio::time::timeout(NODES_WITHIN, api.try_nodes()).await.ok().and_then(Result::ok).unwrap_or_default();
+    nodes
+        .into_iter()
+        .filter_map(|(name, node)| Some(Peer { name: Some(name), address: node.address()?.to_string() }))
+        .collect()
+}

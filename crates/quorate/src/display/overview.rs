@@ -1,0 +1,123 @@
+//! `status` on one screen of 80 columns and 24 lines, however many hosts there are.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use quorate_core::diagnosis::{megabytes, span};
+use quorate_core::names::{Role, counted, list};
+use quorate_core::overview::{HostStatus, MemberStatus, Overview};
+
+use super::style::{Style, Tone};
+use super::text::joined;
+
+/// What the hosts and etcd's members share, beside the headings and the closing lines.
+const ROWS: usize = 13;
+const NOTICE: i64 = 30 * 86_400;
+
+pub fn text(overview: &Overview, now: i64, style: Style) -> String {
+    let Overview { name, hosts, etcd, .. } = overview;
+    let ready = format!("{} of {} ready", hosts.iter().filter(|host| host.ready).count(), counted(hosts.len(), "host"));
+    let title = match overview.kubernetes {
+        Some(version) => format!("Kubernetes {version}, {ready}"),
+        None => "no host that answers belongs to a cluster".to_owned(),
+    };
+    let mut text = style.wrapped(&style.paint(&format!("{name}: "), Tone::Strong), &title, "  ") + "\n";
+    text += &host_table(hosts, ROWS.saturating_sub(etcd.members.len()).max(4), style);
+    if !etcd.members.is_empty() {
+        let header = ["MEMBER", "ID", "ROLE", "STATE", "LAG", "DATABASE", "VERSION"];
+        let rows: Vec<_> = etcd.members.iter().map(member_row).collect();
+        text += &format!("\n{}\n", style.table(&header, &rows, &[1, 6]));
+        text += &style.line(&format!("etcd has {}.", etcd.quorum));
+    }
+    for alarm in &etcd.alarms {
+        text += &(style.paint(&format!("etcd has raised its {alarm} alarm. See `quorate doctor`."), Tone::Bad) + "\n");
+    }
+    text += &match (&overview.virtual_ip, &overview.endpoint) {
+        (Some(held), _) if held.holders.len() == 1 => {
+            style.line(&format!("{} holds the virtual IP {}.", list(&held.holders), held.address))
+        }
+        (Some(held), _) => {
+            let holders = if held.holders.is_empty() { "no host that answers".to_owned() } else { list(&held.holders) };
+            style.paint(&format!("The virtual IP {} is on {holders}.", held.address), Tone::Bad) + "\n"
+        }
+        (None, Some(endpoint)) => style.line(&format!("The endpoint is {endpoint}.")),
+        (None, None) => String::new(),
+    };
+    if let Some(expiry) = &overview.next_expiry {
+        let file = expiry.path.trim_start_matches("/etc/kubernetes/").trim_start_matches("/var/lib/kubelet/pki/");
+        let (when, tone) = match expiry.not_after - now {
+            left @ ..0 => (format!("A certificate expired {} ago", span(left)), Tone::Bad),
+            left => (
+                format!("Next certificate to expire, in {}", span(left)),
+                if left < NOTICE { Tone::Doubtful } else { Tone::Plain },
+            ),
+        };
+        text += &style.wrapped(&style.paint(&format!("{when}: "), tone), &format!("{file} on {}.", expiry.host), "  ");
+    }
+    text
+}
+
+fn plain(value: Option<impl ToString>) -> (String, Tone) {
+    (value.map_or_else(|| "-".to_owned(), |value| value.to_string()), Tone::Plain)
+}
+
+fn judged(text: &str, is_well: bool) -> (String, Tone) {
+    (text.to_owned(), if is_well { Tone::Good } else { Tone::Bad })
+}
+
+/// Where there are too many, the control planes and the hosts in trouble get a row, and the rest are counted.
+fn host_table(hosts: &[HostStatus], most: usize, style: Style) -> String {
+    let mut shown: Vec<(usize, &HostStatus)> = hosts.iter().enumerate().collect();
+    let mut rest = Vec::new();
+    if shown.len() > most {
+        let weight = |host: &HostStatus| (host.roles != [Role::Worker], host.state != "Ready");
+        shown.sort_by_key(|(_, host)| Reverse(weight(host)));
+        let notable = shown.iter().filter(|(_, host)| weight(host) != (false, false)).count();
+        rest = shown.split_off(notable.min(most - 1));
+        shown.sort_by_key(|(index, _)| *index);
+    }
+    let row = |(_, host): &(usize, &HostStatus)| {
+        let tone = match host.state {
+            "Ready" => Tone::Good,
+            "unreachable" | "NotReady" => Tone::Bad,
+            _ => Tone::Doubtful,
+        };
+        vec![
+            plain(Some(&host.name)),
+            plain(Some(joined(&host.roles))),
+            plain(host.address),
+            (host.state.to_owned(), tone),
+            host.api_server_ready
+                .map_or(plain(None::<&str>), |ready| judged(if ready { "ready" } else { "down" }, ready)),
+            plain(host.version.as_ref()),
+        ]
+    };
+    let rows: Vec<_> = shown.iter().map(row).collect();
+    let table = style.table(&["HOST", "ROLES", "ADDRESS", "STATE", "API", "VERSION"], &rows, &[2]);
+    let mut groups: BTreeMap<(&str, Option<&String>), usize> = BTreeMap::new();
+    rest.iter().for_each(|(_, host)| *groups.entry((host.state, host.version.as_ref())).or_default() += 1);
+    let group = |((state, version), count): ((&str, Option<&String>), usize)| {
+        format!("{count} {state}{}", version.map(|version| format!(" at {version}")).unwrap_or_default())
+    };
+    match rest.len() {
+        0 => table,
+        more => table + &style.line(&format!("and {more} more: {}", list(groups.into_iter().map(group)))),
+    }
+}
+
+fn member_row(member: &MemberStatus) -> Vec<(String, Tone)> {
+    let role = match (member.leader, member.learner) {
+        (true, _) => "leader",
+        (false, true) => "learner",
+        (false, false) => "voter",
+    };
+    vec![
+        plain(Some(if member.name.is_empty() { "(never started)" } else { &member.name })),
+        plain(Some(&member.id)),
+        plain(Some(role)),
+        judged(if member.healthy { "healthy" } else { "down" }, member.healthy),
+        plain(member.lag),
+        plain(member.database_bytes.map(megabytes)),
+        plain(member.version),
+    ]
+}

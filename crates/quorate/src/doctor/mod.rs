@@ -1,0 +1,172 @@
+//! Gathers what a diagnosis needs, from all hosts at once. It takes no lock, and only [`active`] changes anything.
+
+pub mod active;
+pub mod bundle;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::join_all;
+use quorate_core::diagnosis::{Examination, ExaminedHost, PodState};
+use quorate_core::finding::Finding;
+use quorate_core::installation::{host_of, port_of};
+use quorate_core::names::NodeName;
+use quorate_core::observed::Survey;
+use quorate_core::probe::{self, Path};
+use quorate_core::redact::Redactor;
+use quorate_core::rpc::Call;
+use quorate_core::rpc::diagnosis::{ListCertificates, ListComponents, ReadEtcdMetrics};
+use quorate_core::rpc::host::Inspect;
+use quorate_core::rpc::probe::{CloseListeners, Dial, Dialled, Failure, OpenListeners, ReadFilters, Target, Verdict};
+use serde_json::Value;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+use tokio::time::timeout;
+
+use crate::api::Api;
+use crate::fleet::Fleet;
+use crate::observe;
+
+/// Outlasts the pages of usage that follow a bad flag.
+const LOG_LINES: usize = 500;
+/// For a helper that is stuck on a dead disk.
+const ANSWER_WITHIN: Duration = Duration::from_secs(20);
+
+pub fn now() -> i64 {
+    OffsetDateTime::now_utc().unix_timestamp()
+}
+
+/// Seconds since an object of the API was made.
+fn age(object: &Value) -> i64 {
+    let made =
+        object["metadata"]["creationTimestamp"].as_str().and_then(|time| OffsetDateTime::parse(time, &Rfc3339).ok());
+    made.map_or(0, |made| now() - made.unix_timestamp())
+}
+
+async fn call<C: Call>(fleet: &Fleet, host: &NodeName, request: C) -> Result<C::Reply, String> {
+    let answer = timeout(ANSWER_WITHIN, async { fleet.get(host)?.call(request).await }).await;
+    let late = |_| format!("{host} gave no answer for {} s", ANSWER_WITHIN.as_secs());
+    answer.map_err(late)?.map_err(|error| error.to_string())
+}
+
+/// Also gives a warning for each host that could be examined only in part.
+pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Finding>) {
+    let mut examination = Examination::of(survey, now());
+    let (mut network, api) = (examination.clone(), observe::api(fleet, survey));
+    let mut reach = examination.clone();
+    let hosts = join_all(examination.hosts.iter_mut().map(|(name, host)| look_into(fleet, survey, name, host)));
+    let through_api = async {
+        ask_api(&api, &mut reach).await;
+        dial_endpoints(fleet, &reach).await
+    };
+    let (gaps, (), endpoints) = tokio::join!(hosts, probe_paths(fleet, &mut network), through_api);
+    for (name, verdicts) in endpoints {
+        examination.hosts.entry(name).and_modify(|host| host.endpoints = verdicts);
+    }
+    let examination = Examination { hosts: examination.hosts, paths: network.paths, filters: network.filters, ..reach };
+    (examination, gaps.into_iter().flatten().collect())
+}
+
+async fn look_into(fleet: &Fleet, survey: &Survey, name: &NodeName, host: &mut ExaminedHost) -> Option<Finding> {
+    let metrics = async {
+        let request = ReadEtcdMetrics::of(survey.facts.get(name)?.installation.etcd.as_ref()?)?;
+        call(fleet, name, request).await.ok()
+    };
+    let look_for = host.setup.named_paths().into_iter().collect();
+    let (components, certificates, files, metrics) = tokio::join!(
+        call(fleet, name, ListComponents { lines: LOG_LINES }),
+        call(fleet, name, certificates_of(host)),
+        call(fleet, name, Inspect { look_for, ..Inspect::default() }),
+        metrics,
+    );
+    host.metrics = metrics;
+    let outcomes = [
+        components.map(|components| host.components = Some(components)),
+        certificates.map(|certificates| host.certificates = certificates),
+        files.map(|files| host.setup.mark_missing(&files.present)),
+    ];
+    let gaps: Vec<String> = outcomes.into_iter().filter_map(Result::err).collect();
+    let message = format!("{name} could be examined only in part");
+    let finding = Finding::warning("examination-incomplete", message, "mend that on the host, and run this again");
+    (!gaps.is_empty()).then(|| finding.on(name).details(gaps))
+}
+
+fn certificates_of(host: &ExaminedHost) -> ListCertificates {
+    let is_certificate = |setting: &str| {
+        ["cert-file", "certfile", "certificate", "ca-file", "cafile"].iter().any(|end| setting.ends_with(end))
+    };
+    let named = host.setup.files.values().flatten().filter(|file| is_certificate(&file.setting));
+    ListCertificates { also: named.map(|file| file.path.clone()).collect() }
+}
+
+pub async fn list_certificates(fleet: &Fleet, examination: &mut Examination) {
+    let lists = examination.hosts.iter_mut().map(|(name, host)| async move {
+        host.certificates = call(fleet, name, certificates_of(host)).await.unwrap_or_default();
+    });
+    join_all(lists).await;
+}
+
+async fn ask_api(api: &Api, examination: &mut Examination) {
+    if examination.nodes.is_none() {
+        return;
+    }
+    let get = async |path| api.try_get(path).await.ok().flatten().unwrap_or_default();
+    let (pods, info, config) = tokio::join!(
+        get("/api/v1/namespaces/kube-system/pods"),
+        get("/api/v1/namespaces/kube-public/configmaps/cluster-info"),
+        get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config"),
+    );
+    let field = |text: &Value, pointer: &str| {
+        let document: Value = serde_saphyr::from_str(text.as_str()?).ok()?;
+        Some(document.pointer(pointer)?.as_str()?.to_owned())
+    };
+    examination.published_server = field(&info["data"]["kubeconfig"], "/clusters/0/cluster/server");
+    examination.configured_endpoint = field(&config["data"]["ClusterConfiguration"], "/controlPlaneEndpoint");
+    let pods = pods["items"].as_array().into_iter().flatten().filter_map(|pod| PodState::of(pod, age(pod)));
+    // A container's last message is its own text.
+    let clean = |pod: PodState| PodState { trouble: pod.trouble.map(|why| Redactor::default().line(&why)), ..pod };
+    examination.pods = pods.map(clean).collect();
+}
+
+async fn dial_endpoints(fleet: &Fleet, examination: &Examination) -> Vec<(NodeName, BTreeMap<String, Verdict>)> {
+    let from = async |name: &NodeName| {
+        let (dead, open): (Vec<String>, Vec<String>) = examination
+            .endpoints_of(name)
+            .into_iter()
+            .partition(|endpoint| examination.dead_host_at(endpoint).is_some());
+        let target = |endpoint: &String| Target {
+            host: host_of(endpoint).to_owned(),
+            port: port_of(endpoint).unwrap_or_default(),
+            listeners: None,
+        };
+        let dialled = call(fleet, name, Dial { targets: open.iter().map(target).collect() }).await.unwrap_or_default();
+        let lost = Verdict::NotConnected { how: Failure::HostUnreachable, spare_connected: false };
+        let verdicts = open.into_iter().zip(dialled.into_iter().map(|dialled| dialled.verdict));
+        (name.clone(), verdicts.chain(dead.into_iter().map(|endpoint| (endpoint, lost.clone()))).collect())
+    };
+    join_all(examination.hosts.keys().map(from)).await
+}
+
+/// Listens only on a spare port. On a free port of the cluster's, a listener could keep a server from starting again.
+pub async fn probe_paths(fleet: &Fleet, examination: &mut Examination) {
+    let cluster = examination.probed_cluster();
+    let paths = examination.paths_to_probe(&cluster);
+    let opened = probe::listeners(&cluster, &paths).into_iter().map(|request| async move {
+        let name = request.name.clone();
+        Some((name.clone(), call(fleet, &name, OpenListeners { ports: [].into(), ..request }).await.ok()?))
+    });
+    let listening: BTreeMap<_, _> = join_all(opened).await.into_iter().flatten().collect();
+    let from = async |name: &NodeName| {
+        let own = paths.iter().filter(|path| path.from == *name);
+        let (own, targets): (Vec<Path>, Vec<Target>) =
+            own.filter_map(|path| Some((path.clone(), path.target(listening.get(&path.to)?)))).unzip();
+        own.into_iter().zip(call(fleet, name, Dial { targets }).await.unwrap_or_default())
+    };
+    let results: Vec<(Path, Dialled)> = join_all(cluster.hosts.keys().map(from)).await.into_iter().flatten().collect();
+    examination.paths = results.into_iter().filter(|(path, _)| fleet.get(&path.to).is_ok()).collect();
+
+    let closed = listening.iter().map(|(name, open)| call(fleet, name, CloseListeners { token: open.token.clone() }));
+    let suspects = probe::suspects(&examination.path_results()).into_iter();
+    let filters = suspects.map(|name| async move { Some((name.clone(), call(fleet, &name, ReadFilters).await.ok()?)) });
+    examination.filters = tokio::join!(join_all(closed), join_all(filters)).1.into_iter().flatten().collect();
+}

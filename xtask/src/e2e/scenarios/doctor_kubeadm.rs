@@ -1,0 +1,91 @@
+//! `doctor` on a cluster that the real kubeadm made, from one host's name alone.
+
+use anyhow::{Result, ensure};
+
+use super::doctor::{BY_HOST, bundle, examine, has_no_key, has_one_cause, is_well};
+use super::{N1, N2, N3};
+use crate::e2e::kubeadm::Kubeadm;
+use crate::e2e::kubespray_layout;
+use crate::e2e::world::World;
+use crate::process::{Run, eventually};
+
+pub fn kubeadm(world: &mut World) -> Result<()> {
+    let (kubeadm, all) = (Kubeadm::new(world), [N1, N2, N3]);
+    kubeadm.install(&all, &[])?;
+    let kubectl = kubeadm.init()?;
+    let settle = |hosts: &[_]| {
+        eventually("the nodes to be Ready", 90, || kubectl.are_ready(hosts))?;
+        let wait = "wait pods --all --namespace=kube-system --for=condition=Ready --timeout=15s";
+        eventually("the pods to be ready", 90, || kubectl.command(wait).run())
+    };
+    settle(&[N1])?;
+    world.check("one control plane gives no finding", || is_well(world, "doctor n1", 1, &[]));
+
+    world.say("two more control planes join");
+    [N2, N3].into_iter().try_for_each(|host| kubeadm.join_control_plane(host))?;
+    settle(&all)?;
+    // This cluster's endpoint is n1's own address, as in many that began with one host.
+    let warnings: &[&str] = match world.lab.sh(N2, &format!("grep -q {} /etc/kubernetes/kubelet.conf", N1.lan())) {
+        Ok(_) => &["endpoint-is-a-host"],
+        Err(_) => &[],
+    };
+    for command in ["doctor n1", "doctor n3", "doctor n2 --active"] {
+        world.check(&format!("`{command}` finds all three, and no fault"), || is_well(world, command, 3, warnings));
+    }
+    world.check("the bundle holds no key", || has_no_key(world, N1, &bundle(world, BY_HOST, "healthy")?));
+
+    world.say("a file that a kubelet's flag names goes, and its pod is ended");
+    let flags = "/var/lib/kubelet/kubeadm-flags.env";
+    world.lab.sh(
+        N3,
+        &format!("cp /etc/resolv.conf /etc/gone.conf; sed -i 's|=\"|=\"--resolv-conf=/etc/gone.conf |' {flags}"),
+    )?;
+    world.lab.sh(N3, "systemctl restart kubelet; sleep 3; rm /etc/gone.conf; kill $(pgrep -x etcd)")?;
+    world.check("that file is the cause of the member's death", || {
+        eventually("etcd to be found dead", 30, || {
+            let outcome = examine(world, "doctor n1")?;
+            has_one_cause(&outcome, "kubelet-file-missing", N3)?;
+            outcome.finding("error", "voter-down").map(drop)
+        })?;
+        bundle(world, "doctor n1", "file-missing").map(drop)
+    });
+
+    world.say("n1 is left alone, and gets a voter that never starts");
+    let etcd = world.etcd(N1);
+    for host in [N3, N2] {
+        let id = etcd.id_of(host)?;
+        eventually("etcd to remove a member", 30, || etcd.etcdctl(&format!("member remove {id:x}")))?;
+    }
+    world.check("a removed member is named by its log", || {
+        eventually("n2's etcd to be found removed", 30, || {
+            examine(world, "doctor n1")?.finding("error", "member-removed")?.names(&[N2])
+        })
+    });
+    for host in [N2, N3] {
+        world.lab.wipe(host)?;
+        kubectl.command(&format!("delete node {host}")).run()?;
+    }
+    etcd.add_ghost(N2, false)?;
+    world.check("that voter is the cause of the dead API", || {
+        let outcome = eventually("the quorum to be missed", 30, || examine(world, "doctor n1")?.exited(3))?;
+        let finding = has_one_cause(&outcome, "voter-never-started", N1)?;
+        ensure!(finding["fix"] == "run `quorate recover n1`", "it says {finding}");
+        outcome.finding("error", "api-down")?;
+        world.figure(format!("a dead API is explained in {:.1} s", outcome.seconds));
+        bundle(world, "doctor n1", "ghost").map(drop)
+    });
+    world.check("etcd's log is found with the API dead", || {
+        world.quorate("logs n1 etcd").succeed()?.mentions(&format!("{}:2380", N2.lan()))
+    });
+
+    world.say("n2 and n3 become a cluster in kubespray's layout");
+    let (_, kubectl) = kubespray_layout::build(world, &[N2], &[N3])?;
+    eventually("the nodes to be Ready", 60, || kubectl.are_ready(&[N2, N3]))?;
+    world.check("it is found from its worker, and has no fault", || {
+        let outcome = examine(world, "doctor n3")?.exited(0)?;
+        ensure!(super::doctor::codes(&outcome)?.is_empty(), "wanted no finding from {outcome}");
+        ensure!(outcome.json()?["hosts"][0]["madeBy"] == "kubespray", "wanted n2 in {outcome}");
+        has_no_key(world, N2, &bundle(world, "doctor n3", "kubespray")?)
+    });
+    Ok(())
+}
