@@ -17,7 +17,7 @@ static KNOWN: LazyLock<HashMap<&str, &str>> = LazyLock::new(|| {
 });
 
 /// The defaults that shape a cluster, and those that people's templates refer to.
-const VALUES: [(&str, &str); 23] = [
+const VALUES: [(&str, &str); 26] = [
     ("bin_dir", "/usr/local/bin"),
     ("cluster_name", "cluster.local"),
     ("container_manager", "containerd"),
@@ -32,12 +32,15 @@ const VALUES: [(&str, &str); 23] = [
     ("kube_config_dir", "/etc/kubernetes"),
     ("kube_manifest_dir", "{{ kube_config_dir }}/manifests"),
     ("kube_network_node_prefix", "24"),
+    ("kube_network_node_prefix_ipv6", "120"),
     ("kube_network_plugin", "calico"),
     ("kube_owner", "kube"),
     ("kube_pods_subnet", "10.233.64.0/18"),
+    ("kube_pods_subnet_ipv6", "fd85:ee78:d8a6:8607::1:0000/112"),
     ("kube_pods_subnets", "{{ kube_pods_subnet }}"),
     ("kube_proxy_mode", "ipvs"),
     ("kube_service_addresses", "10.233.0.0/18"),
+    ("kube_service_addresses_ipv6", "fd85:ee78:d8a6:8607::1000/116"),
     ("kube_service_subnets", "{{ kube_service_addresses }}"),
     ("local_release_dir", "/tmp/releases"),
     ("nodelocaldns_ip", "169.254.25.10"),

@@ -60,14 +60,20 @@ pub fn prepare(lab: &Lab, version: &str) -> Result<()> {
 
 /// One folder with the programs that unit tests run.
 pub fn test_programs(lab: &Lab) -> Result<PathBuf> {
-    once(lab, "test-programs", |dir| {
+    let dir = once(lab, "test-programs", |dir| {
         for name in ["etcd", "etcdctl", "etcdutl"] {
             link_into(dir, &lab.artifacts(DEFAULT_VERSION).join(ARCH).join("bin").join(name))?;
         }
         ["kubeadm", "kubectl", "kube-apiserver"]
             .iter()
             .try_for_each(|name| link_into(dir, &lab.kubernetes_program(DEFAULT_VERSION, name)))
-    })
+    })?;
+    for (package, program) in [("docker-registry", "docker-registry"), ("tinyproxy-bin", "tinyproxy")] {
+        if !dir.join(program).exists() {
+            link_into(&dir, &packages::unpack(lab, package)?.join("usr/bin").join(program))?;
+        }
+    }
+    Ok(dir)
 }
 
 /// The real kubeadm of every version that has been prepared.

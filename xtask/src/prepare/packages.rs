@@ -9,7 +9,7 @@ use super::debian::apt_in;
 use super::once;
 use super::rootfs::SUITE;
 use crate::lab::Lab;
-use crate::process::Run;
+use crate::process::{Run, cmd};
 
 /// A folder with the packages, and with whatever they need that the hosts lack.
 pub fn fetch(lab: &Lab, names: &[&str]) -> Result<PathBuf> {
@@ -23,5 +23,14 @@ pub fn fetch(lab: &Lab, names: &[&str]) -> Result<PathBuf> {
             .args(["install", "--yes", "--download-only", "--no-install-recommends"])
             .args(names)
             .run()
+    })
+}
+
+/// The files of a package, for a program that runs on the machine without being installed there.
+pub fn unpack(lab: &Lab, name: &str) -> Result<PathBuf> {
+    let packages = fetch(lab, &[name])?;
+    once(lab, &format!("unpacked-{name}"), |dir| {
+        let script = r#"for package in "$0"/*.deb; do dpkg-deb --extract "$package" "$1"; done"#;
+        cmd!("sh", "-ec", script, &packages, dir).run()
     })
 }

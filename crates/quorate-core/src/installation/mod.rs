@@ -4,6 +4,7 @@ pub mod edit;
 mod etcd;
 mod kubelet;
 mod manifest;
+mod pulling;
 mod read;
 mod runtime;
 #[cfg(test)]
@@ -21,6 +22,7 @@ pub use self::etcd::{
 };
 pub use self::kubelet::{Kubelet, NamedFile};
 pub use self::manifest::{Manifest, Volume};
+pub use self::pulling::Pulling;
 pub use self::runtime::Runtime;
 use crate::file::StaticPod;
 use crate::names::NodeName;

@@ -30,6 +30,7 @@ pub struct Runtime {
     pub sandbox_image: Option<String>,
     /// containerd's configuration turns off the plugin that a kubelet talks to, as Docker's package does.
     pub cri_disabled: bool,
+    pub pulling: super::Pulling,
 }
 
 impl Runtime {
@@ -79,6 +80,7 @@ impl Runtime {
             let driver = if systemd.iter().any(|value| value == "true") { "systemd" } else { "cgroupfs" };
             self.cgroup_driver = Some(driver.to_owned());
         }
+        self.pulling = super::Pulling::read(disk, &text, &unit.env);
         self.sandbox_image = values(&text, "sandbox_image").chain(values(&text, "sandbox")).next();
         self.cri_disabled =
             values(&text, "disabled_plugins").any(|list| list.contains("cri\"") || list.contains("cri'"));

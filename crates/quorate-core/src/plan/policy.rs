@@ -127,7 +127,8 @@ fn system(inputs: &Inputs, site: &Site) -> Vec<PolicyAction> {
         change: change(files.iter().map(|file| file.after.clone()).collect()),
         files,
     };
-    let is_joining = !site.facts.services.contains_key(&Service::Kubelet);
+    let is_joining =
+        !site.facts.record.as_ref().is_some_and(|record| record.owned.services.contains(&Service::Kubelet));
     let excludes = match wanted.network_manager {
         Some(policy) => policy == NetworkManagerPolicy::Exclude,
         None => is_joining,

@@ -24,6 +24,16 @@ impl Table<'_> {
         }
     }
 
+    /// The strings of a list in which none has a comma.
+    pub fn texts(&self, key: &str) -> Vec<String> {
+        let items = self.values.get(key).into_iter().flat_map(|list| list.split(','));
+        items.filter_map(|item| Some(item.split(['"', '\'']).nth(1)?.to_owned())).collect()
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key)
+    }
+
     pub fn is_on(&self, key: &str) -> bool {
         self.values.get(key).is_some_and(|value| value.starts_with("true"))
     }

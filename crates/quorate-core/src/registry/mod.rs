@@ -7,12 +7,14 @@ pub mod proxy;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::ops::Not;
 
 use serde::{Deserialize, Serialize};
 use url::{Position, Url};
 
 use crate::cluster::Settings;
+use crate::names::is_dns_name;
 use crate::secret::Secret;
 use crate::spec::{ImagesSpec, RegistrySpec};
 
@@ -100,6 +102,21 @@ impl Source {
     pub fn api(&self) -> String {
         if self.has_own_path() || self.url.ends_with("/v2") { self.url.clone() } else { format!("{}/v2", self.url) }
     }
+}
+
+/// A name or an address, with or without a port.
+fn is_host(text: &str) -> bool {
+    let host = match text.rsplit_once(':') {
+        Some((host, port)) if port.parse::<u16>().is_ok_and(|port| port > 0) => host,
+        _ => text,
+    };
+    let in_brackets = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    is_dns_name(host) || in_brackets.is_some_and(|address| address.parse::<IpAddr>().is_ok())
+}
+
+/// Without a dot or a port, a name is taken for a user of Docker Hub.
+pub(crate) fn is_name(name: &str) -> bool {
+    is_host(name) && name == name.to_ascii_lowercase() && (name.contains(['.', ':']) || name == "localhost")
 }
 
 /// The host that serves a registry. Only Docker Hub's differs from its name.

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use super::Unrecorded;
+use super::{Unrecorded, is_host};
 use crate::cluster::{Host, Settings};
 use crate::secret::Secret;
 use crate::spec::ProxySpec;
@@ -100,6 +100,12 @@ impl ProxyVariables {
         let proxy = if is_https { &self.https } else { &self.http };
         proxy.as_ref().filter(|_| !is_direct)
     }
+}
+
+/// Whether it can be an entry of `NO_PROXY`.
+pub(crate) fn is_exclusion(entry: &str) -> bool {
+    let name = entry.strip_prefix("*.").or(entry.strip_prefix('.')).unwrap_or(entry);
+    entry == "*" || entry.parse::<IpNet>().is_ok() || entry.parse::<IpAddr>().is_ok() || is_host(name)
 }
 
 fn covers(entry: &str, host: &str, port: u16) -> bool {

@@ -43,6 +43,7 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
         reader.origins.0.insert(format!("hosts.{name}{suffix}.name"), named_at);
         reader.current = Some(name.clone());
         let (address, advertise) = addresses(reader, id);
+        let secondary_address = super::families::secondary_address(reader, id);
         let roles = std::mem::take(&mut roles[id]);
         let (labels, taints) =
             if roles == [Role::Etcd].into() { (None, None) } else { (labels(reader, id), taints(reader, id)) };
@@ -61,7 +62,7 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
             ssh,
             address,
             advertise,
-            secondary_address: None,
+            secondary_address,
             groups: None,
             kubelet,
             labels,
@@ -108,9 +109,10 @@ fn read(reader: &mut Reader, id: HostId, name: &str, kind: Kind, field: &str) ->
 }
 
 fn addresses(reader: &mut Reader, id: HostId) -> (Option<IpAddr>, Option<IpAddr>) {
-    let ip = read(reader, id, "ip", Kind::Address, "address").inspect(|ip| reader.carry_on_host(ip, "address"));
+    let [own, dialled] = super::families::address_variables(reader);
+    let ip = read(reader, id, own, Kind::Address, "address").inspect(|ip| reader.carry_on_host(ip, "address"));
     let address = ip.and_then(|ip| ip.text().parse().ok());
-    let access = read(reader, id, "access_ip", Kind::Address, "advertise");
+    let access = read(reader, id, dialled, Kind::Address, "advertise");
     let advertise =
         access.as_ref().and_then(|access| access.text().parse().ok()).filter(|&found| Some(found) != address);
     match access {

@@ -1,11 +1,13 @@
 //! From kubespray's groups and variables to a spec.
 
 mod cluster;
+mod families;
 mod groups;
 mod hosts;
 mod kind;
 mod kube_vip;
 mod manual;
+mod pulling;
 mod reader;
 mod report;
 mod rules;
@@ -97,6 +99,8 @@ pub fn import(path: &Path, vault: Vault) -> Result<Imported> {
     reader.write("apiVersion", API_VERSION.into());
     cluster::map(&mut reader);
     settings::map(&mut reader);
+    families::map(&mut reader);
+    pulling::map(&mut reader);
     let hosts = hosts::map(&mut reader)?;
     traps::warn(&mut reader);
     let report = report::account(&mut reader)?;

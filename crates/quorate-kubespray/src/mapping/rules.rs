@@ -37,7 +37,6 @@ pub const VITAL: &[Vital] = &[
     vital(&["kubeadm_patches"], &[], "kubeadm's patches", ""),
     vital(&["apiserver_extra_volumes", "controller_manager_extra_volumes", "scheduler_extra_volumes"], &[], "extra volumes on the control plane", ""),
     vital(&["cloud_provider", "external_cloud_provider"], &[], "a cloud provider", ""),
-    vital(&["enable_dual_stack_networks", "ipv6_stack"], &[], "IPv6", ""),
     vital(&["kube_network_plugin_multus"], &[], "Multus", ""),
     vital(&["kube_apiserver_port"], &["6443"], "an API server port other than 6443", ""),
     vital(&["etcd_events_cluster_enabled"], &[], "a second etcd for events", ""),
@@ -58,16 +57,19 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
     (&["ping_access_ip"], "Quorate probes every address before it changes anything"),
     (&["loadbalancer_apiserver_*", "nginx_*", "haproxy_*"], "Quorate has its own balancer on each host"),
     (&["kube_owner", "kube_cert_group", "etcd_owner", "kube_script_dir", "kube_token_dir"], "Quorate's files belong to root, in kubeadm's layout"),
-    (&["ip6", "access_ip6", "*_ipv6"], "the cluster has only IPv4"),
+    (&["ip6", "access_ip6", "*_ipv6"], "the cluster has no use for it without `ipv6_stack`, or takes it from the ranges"),
+    (&["no_proxy_exclude_workers"], "the proxy's exclusions name no other host"),
 ];
 
 /// Unsupported variables for which there is something better to say than that.
 #[rustfmt::skip]
 pub const ADVICE: &[(&[&str], &str)] = &[
-    (&["files_repo",  "*_image_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
+    (&["files_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
+    (&["*_image_repo"], "set `images.repository`, or a mirror in `images.registries`"),
+    (&["http_proxy"], "`proxy.url` has one proxy for HTTP and HTTPS"),
     (&["auto_renew_certificates*"], "nothing renews certificates on a timer"),
     (&["nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
-    (&["http_proxy", "https_proxy", "no_proxy", "additional_no_proxy", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
+    (&["https_proxy_cert_file", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
     (&["helm_enabled", "metrics_server_enabled", "ingress_*_enabled", "cert_manager_enabled", "dashboard_enabled", "argocd_enabled", "registry_enabled", "*_provisioner_enabled", "*_csi_enabled", "gateway_api_enabled"], "install it once the cluster runs"),
     (&["kubelet_*"], "set the same through `kubelet.config`"),
 ];

@@ -9,6 +9,7 @@ mod generate;
 mod limits;
 mod mapping;
 mod mistakes;
+mod pulling;
 mod secrets;
 mod templates;
 mod untidy;

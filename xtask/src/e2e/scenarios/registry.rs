@@ -93,7 +93,9 @@ pub fn private(world: &mut World) -> Result<()> {
     refused(world, "the lack of a proxy", &file.clone().set("proxy.url", ""), "registry-unreachable");
 
     world.write(&file)?;
-    world.check("the plan shows containerd's login", || world.quorate("plan").succeed()?.mentions(".auth]"));
+    world.check("the plan shows containerd's login", || {
+        world.quorate("plan --output json").succeed()?.mentions(".auth]")
+    });
     let kubectl = world.build(&file)?;
     world.check("the kubelet pulls through the mirror", || pulls(&kubectl, "first"));
     world.check("the layers went through the proxy", || {

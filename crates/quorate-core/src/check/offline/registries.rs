@@ -1,13 +1,10 @@
 //! The fields for registries and the proxy. No message quotes a URL, which may hold a password.
 
-use std::net::IpAddr;
-
-use ipnet::IpNet;
 use url::Url;
 
 use crate::finding::Finding;
-use crate::names::is_dns_name;
-use crate::registry::proxy::split_password;
+use crate::registry::is_name;
+use crate::registry::proxy::{is_exclusion, split_password};
 use crate::spec::{Origins, ProxySpec, RegistrySpec, Spec};
 
 /// What is wrong, and what to do.
@@ -37,27 +34,13 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     findings
 }
 
-fn is_host(text: &str) -> bool {
-    let host = match text.rsplit_once(':') {
-        Some((host, port)) if port.parse::<u16>().is_ok_and(|port| port > 0) => host,
-        _ => text,
-    };
-    let in_brackets = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
-    is_dns_name(host) || in_brackets.is_some_and(|address| address.parse::<IpAddr>().is_ok())
-}
-
-/// Without a dot or a port, a name is taken for a user of Docker Hub.
-fn is_registry(name: &str) -> bool {
-    is_host(name) && name == name.to_ascii_lowercase() && (name.contains(['.', ':']) || name == "localhost")
-}
-
 fn is_repository(text: &str) -> bool {
     let is_end = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
     let is_folder = |part: &str| {
         part.starts_with(is_end) && part.ends_with(is_end) && part.chars().all(|it| is_end(it) || "._-".contains(it))
     };
     let mut parts = text.split('/');
-    parts.next().is_some_and(is_registry) && parts.all(is_folder)
+    parts.next().is_some_and(is_name) && parts.all(is_folder)
 }
 
 fn web_url(text: &str) -> Option<Url> {
@@ -69,7 +52,7 @@ fn web_url(text: &str) -> Option<Url> {
 fn registry_fault(name: &str, registry: &RegistrySpec) -> Option<Fault> {
     let mirrors: Vec<&str> = registry.mirrors.iter().flatten().map(|url| url.trim().trim_end_matches('/')).collect();
     let has_user = registry.username.as_ref().is_some_and(|user| !user.is_empty());
-    Some(if !is_registry(name) {
+    Some(if !is_name(name) {
         (
             "is not a registry's name",
             "write it as images name it, in lower case: docker.io, or registry.example.org:5000",
@@ -99,7 +82,7 @@ fn password_fault(file: &Option<String>, variable: &Option<String>, has_user: bo
         (Some(_), Some(_)) => ("has both `passwordFile` and `passwordEnv`", "keep one"),
         _ if !has_user => ("has a password and no user", "name the user, or remove the password"),
         (Some(file), _) if file.trim().is_empty() => ("has an empty `passwordFile`", "name a file"),
-        (_, Some(name)) if !is_name(name) => (
+        (_, Some(name)) if !is_variable(name) => (
             "has a `passwordEnv` that is not a variable's name",
             "write the name alone, without `$`, and never the password",
         ),
@@ -119,10 +102,6 @@ fn proxy_fault(proxy: &ProxySpec) -> Option<(&'static str, Fault)> {
     if password.is_some() && (proxy.password_file.is_some() || proxy.password_env.is_some()) {
         return Some(("proxy.url", ("holds a password, and the proxy has another", "take it out of the URL")));
     }
-    let is_exclusion = |entry: &str| {
-        let name = entry.strip_prefix("*.").or(entry.strip_prefix('.')).unwrap_or(entry);
-        entry == "*" || entry.parse::<IpNet>().is_ok() || entry.parse::<IpAddr>().is_ok() || is_host(name)
-    };
     if !proxy.no_proxy.iter().flatten().all(|entry| is_exclusion(entry.trim())) {
         let fix = "list each one by itself, as in [example.org, 192.0.2.7, 198.51.100.0/24]";
         return Some(("proxy.noProxy", ("has an entry that is no domain, address or range", fix)));
