@@ -93,7 +93,8 @@ pub fn converge(
     }
     if !opened.is_empty() {
         let action = Action::Policy(PolicyAction::ProvePaths { hosts: opened.keys().cloned().collect() });
-        let proof = plan.add(None, action, opened.into_values().flatten());
+        // It is one of theirs, so that `--limit` keeps it with them.
+        let proof = plan.add(opened.keys().next(), action, opened.values().flatten().copied());
         // Every host waits: its paths to those were not probed either, and the probes listen on its servers' ports.
         for prepared in prepared.values_mut() {
             prepared.for_etcd.push(proof);
