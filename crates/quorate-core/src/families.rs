@@ -1,12 +1,14 @@
 //! IPv4 and IPv6: the cluster's ranges in each family that it has.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv6Net};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Addresses, Cluster, Host, Settings};
+use crate::facts::Facts;
 use crate::names::Role;
+use crate::observed::Survey;
 use crate::spec::SecondarySpec;
 
 /// The ranges of one address family.
@@ -59,6 +61,18 @@ impl Cluster {
         let settings = Settings { endpoint: None, ..self.settings.clone() };
         Some(Self { hosts: self.nodes().filter_map(moved).collect(), settings, ..self.clone() })
     }
+}
+
+/// Ranges for a new cluster of which some host has only IPv6.
+pub fn without_ipv4(survey: &Survey) -> Option<Family> {
+    const PODS: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfd00, 0x10, 0x244, 0, 0, 0, 0, 0), 56);
+    const SERVICES: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfd00, 0x10, 0x96, 0, 0, 0, 0, 0), 112);
+    let lacks_ipv4 = |facts: &Facts| facts.addresses.iter().all(|own| own.network.addr().is_ipv6());
+    (survey.running().is_none() && survey.facts.values().any(lacks_ipv4)).then(|| Family {
+        pods: PODS.into(),
+        node_prefix: default_node_prefix(PODS.into()),
+        services: SERVICES.into(),
+    })
 }
 
 pub fn family_name(address: IpAddr) -> &'static str {

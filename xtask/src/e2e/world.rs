@@ -142,7 +142,8 @@ impl World {
                       export DEBIAN_FRONTEND=noninteractive
                       install() { dpkg --force-unsafe-io --skip-same-version --install /var/lib/lab-packages/*.deb; }
                       # A package that needs another before it is unpacked takes a further round.
-                      install || install || install";
+                      install || install || install
+                      dpkg --force-unsafe-io --configure --pending";
         self.lab.sh(host, script).map(drop)
     }
 

@@ -25,6 +25,12 @@ pub fn findings(cluster: &Cluster, survey: &Survey, contents: &Contents, blocked
         } else if is_new || blocked.contains(&host.name) {
             findings.extend(firewall_active(cluster, host, survey, seen));
         }
+        if is_new && host.is_node() && seen.selinux_enforces && cluster.settings.host_policy.selinux.is_none() {
+            let message =
+                format!("SELinux is enforcing on {}, and Quorate installs no policy for containers", host.name);
+            let fix = "set `hostPolicy.selinux: permissive`, or `keep` to go on as it is";
+            findings.push(Finding::warning("selinux-enforcing", message, fix).on(&host.name));
+        }
         findings.extend(inherited_proxy(cluster, host, survey, seen));
     }
     findings

@@ -126,6 +126,7 @@ fn swap_and_selinux_change_only_when_asked_and_never_from_a_container() {
     };
     let mut cluster = testing::cluster();
     assert_eq!(kinds(&cluster), ["configure-network-manager"]);
+    assert_eq!(reported(&cluster, seen.clone())[0].code, "selinux-enforcing");
     cluster.settings.host_policy.swap = Some(SwapPolicy::Disable);
     cluster.settings.host_policy.selinux = Some(SelinuxPolicy::Permissive);
     assert_eq!(kinds(&cluster), ["configure-network-manager", "disable-swap", "set-selinux"]);

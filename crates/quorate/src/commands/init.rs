@@ -36,6 +36,9 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     {
         spec.network.kube_proxy = Some(KubeProxy::Iptables);
     }
+    if let Some(family) = quorate_core::families::without_ipv4(&survey) {
+        (spec.network.pods, spec.network.services) = (Some(family.pods), Some(family.services));
+    }
 
     let mut spec = assess::with_versions_at_hand(&spec, &survey);
     let origins = Origins::default();

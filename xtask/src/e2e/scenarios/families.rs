@@ -104,6 +104,13 @@ pub fn ipv6_only(world: &mut World) -> Result<()> {
         world.write(&by_default)?;
         world.quorate("check --output json").finish()?.refused("address-not-local").map(drop)
     });
+    world.check("init writes IPv6 ranges and addresses for them", || {
+        let artifacts = world.lab.artifacts(world.version);
+        world.quorate(&format!("init n1 n2 -f init.yaml --artifacts {}", artifacts.display())).succeed()?;
+        let written = fs::read_to_string(world.path("init.yaml"))?;
+        ensure!(written.contains(PODS) && written.contains(&N2.lan6()), "it wrote:\n{written}");
+        Ok(())
+    });
     let file = by_default.set("network.pods", PODS).set("network.services", SERVICES);
     let kubectl = world.build(&file)?;
     world.check("etcd's members talk over IPv6", || {

@@ -75,7 +75,7 @@ fn registry_fault(name: &str, registry: &RegistrySpec) -> Option<Fault> {
 }
 
 fn password_fault(file: &Option<String>, variable: &Option<String>, has_user: bool) -> Option<Fault> {
-    let is_name =
+    let is_variable =
         |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     Some(match (file, variable) {
         (None, None) => return None,
