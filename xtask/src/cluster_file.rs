@@ -18,6 +18,12 @@ pub const WORKER: Roles = &["worker"];
 #[derive(Clone)]
 pub struct ClusterFile(Value);
 
+impl From<Value> for ClusterFile {
+    fn from(document: Value) -> Self {
+        Self(document)
+    }
+}
+
 impl ClusterFile {
     /// The lab's versions and artifacts, with no hosts yet.
     pub fn new(lab: &Lab, version: &str) -> Self {

@@ -17,6 +17,7 @@ const FILES: &[&str] = &[
     include_str!("../findings/hosts.md"),
     include_str!("../findings/addresses.md"),
     include_str!("../findings/endpoint.md"),
+    include_str!("../findings/adopting.md"),
     include_str!("../findings/membership.md"),
     include_str!("../findings/other-tools.md"),
     include_str!("../findings/diagnosis.md"),

@@ -23,6 +23,8 @@ use crate::version::Version;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cluster {
     pub name: String,
+    /// Set if another tool made it.
+    pub adoption: Option<std::sync::Arc<crate::adopt::Adoption>>,
     pub settings: Settings,
     /// Every listed host whose addresses are known, reachable or not.
     pub hosts: BTreeMap<NodeName, Host>,
@@ -32,6 +34,9 @@ pub struct Cluster {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Settings {
+    /// The tool that made the cluster, unless Quorate did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adopted_from: Option<crate::installation::Maker>,
     pub versions: Versions,
     pub pods: IpNet,
     /// The prefix length of each node's share of `pods`.

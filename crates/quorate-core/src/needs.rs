@@ -14,6 +14,7 @@ use crate::{daemon, render};
 
 #[derive(Clone, Debug)]
 pub struct Needs {
+    pub fit: crate::adopt::Fit,
     pub programs: BTreeSet<Program>,
     pub kernel_files: Vec<File>,
     pub kernel: PrepareKernel,
@@ -31,6 +32,12 @@ pub struct Needs {
 
 impl Needs {
     pub fn of(cluster: &Cluster, host: &Host) -> Self {
+        let mut needs = Self::rendered(cluster, host);
+        crate::adopt::fit(&mut needs, cluster, host);
+        needs
+    }
+
+    fn rendered(cluster: &Cluster, host: &Host) -> Self {
         let (mut programs, mut services) = (BTreeSet::new(), Vec::new());
         let (mut kernel_files, mut kernel) = Default::default();
         if host.is_node() {
@@ -50,6 +57,7 @@ impl Needs {
             manifests.extend(StaticPod::ALL.map(|pod| (pod, render::manifest(cluster, host, pod))));
         }
         Self {
+            fit: Default::default(),
             programs,
             kernel_files,
             kernel,

@@ -19,6 +19,8 @@ use crate::rpc::policy::PolicyState;
 #[derive(Clone, Debug, Default)]
 pub struct Survey {
     pub facts: BTreeMap<NodeName, Facts>,
+    /// Set for a cluster that another tool made. Its members' records in `facts` are then those that they would have.
+    pub adoption: Option<std::sync::Arc<crate::adopt::Adoption>>,
     /// The listed hosts that have no facts, and why.
     pub unreachable: BTreeMap<NodeName, Finding>,
     pub etcd: EtcdView,
@@ -35,6 +37,11 @@ impl Survey {
 
     pub fn records(&self) -> impl Iterator<Item = (&NodeName, &Record)> {
         self.facts.iter().filter_map(|(name, facts)| Some((name, facts.record.as_ref()?)))
+    }
+
+    /// Whether the host's record is on its disk, so that Quorate may own something there.
+    pub fn is_recorded(&self, host: &NodeName) -> bool {
+        self.adoption.as_ref().map_or(self.record(host).is_some(), |adoption| adoption.is_recorded(host))
     }
 
     /// The claim with the newest settings; `None` when there is no cluster yet.

@@ -36,12 +36,27 @@ pub struct Record {
     /// Likewise, the static pods that have not yet read their renewed kubeconfig.
     #[serde(default)]
     pub stale_pods: BTreeSet<StaticPod>,
+    /// What a reset gives back to a kubelet that is not Quorate's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_server: Option<FormerServer>,
+}
+
+/// The server that a kubeconfig named before it was pointed at the local balancer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FormerServer {
+    pub kubeconfig: String,
+    pub server: String,
 }
 
 impl Record {
     pub fn new(claim: Claim, founders: Option<Founders>) -> Self {
-        let (owned, stale, stale_pods) = Default::default();
-        Self { version: FORMAT, claim, pending_keys: None, founders, owned, stale, stale_pods }
+        let (owned, stale, stale_pods, former_server) = Default::default();
+        Self { version: FORMAT, claim, pending_keys: None, founders, owned, stale, stale_pods, former_server }
+    }
+
+    /// Then a file or service that is there already stays someone else's, also when Quorate changes or restarts it.
+    pub fn is_adopted(&self) -> bool {
+        self.claim.settings.adopted_from.is_some()
     }
 }
 

@@ -28,6 +28,7 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
     let tuning = crate::tuning::resolve(spec, base.tuning);
     let extra_names = spec.endpoint.as_ref().and_then(|endpoint| endpoint.extra_names.as_ref());
     Settings {
+        adopted_from: base.adopted_from,
         versions: Versions {
             kubernetes: spec.kubernetes.version.unwrap_or(base.versions.kubernetes),
             etcd: spec.etcd.version.unwrap_or(base.versions.etcd),
@@ -66,6 +67,7 @@ pub fn canonical_name(name: &str) -> String {
 fn defaults(kubernetes: Option<Version>) -> Settings {
     let versions = releases::default_versions(kubernetes);
     Settings {
+        adopted_from: None,
         versions,
         pods: IpNet::V4(PODS),
         node_prefix: 24,

@@ -20,7 +20,12 @@ pub fn cluster() -> Cluster {
 /// One host for each list of roles, numbered from 1.
 pub fn cluster_of(roles: &[&[Role]]) -> Cluster {
     let hosts = (1..).zip(roles).map(|(number, roles)| host(number, roles));
-    Cluster { name: "prod".into(), settings: settings(), hosts: hosts.map(|host| (host.name.clone(), host)).collect() }
+    Cluster {
+        name: "prod".into(),
+        adoption: None,
+        settings: settings(),
+        hosts: hosts.map(|host| (host.name.clone(), host)).collect(),
+    }
 }
 
 pub fn name(text: &str) -> NodeName {
@@ -43,6 +48,7 @@ pub fn host(number: u8, roles: &[Role]) -> Host {
 
 pub fn settings() -> Settings {
     Settings {
+        adopted_from: None,
         versions: Versions {
             kubernetes: Version::new(1, 34, 3),
             etcd: Version::new(3, 5, 16),

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod adopted;
 pub mod atomic;
 pub mod command;
 pub mod daemon;

@@ -87,7 +87,9 @@ impl HostState {
         let folders = || paths.iter().filter_map(|path| Path::new(path).parent()?.to_str());
         self.update_record(|record| {
             record.owned.folders.extend(folders().flat_map(|folder| self.missing_folders(folder)));
-            record.owned.files.extend(paths.iter().map(|&path| path.to_owned()));
+            let is_adopted = record.is_adopted();
+            let ours = paths.iter().filter(|path| !is_adopted || self.path(path).symlink_metadata().is_err());
+            record.owned.files.extend(ours.map(|&path| path.to_owned()));
             record.stale.extend(stale);
         })?;
         for folder in folders() {

@@ -11,7 +11,7 @@ use quorate_core::observed::{Contents, Survey};
 use quorate_core::plan::{self, Inputs, Plan};
 use quorate_core::resolve::{Resolved, resolve};
 use quorate_core::spec::{Loaded, Spec};
-use quorate_core::{check, program::ImageArchives};
+use quorate_core::{adopt, check, program::ImageArchives};
 
 use crate::artifacts::{self, Store};
 use crate::display::matrix;
@@ -88,6 +88,9 @@ pub async fn assess_within(
         report.gate()?;
     }
     let survey = look(loaded, fleet, purpose, report).await?;
+    if let Some(blocker) = adopt::blockers(&survey).pop() {
+        return Err(report.refuse(blocker));
+    }
     let spec = &with_versions_at_hand(spec, &survey);
     let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &survey);
     let is_resolved = !any_error(&findings);
@@ -100,6 +103,7 @@ pub async fn assess_within(
     report.add(check::half_installed::findings(&survey));
     report.add(check::hosts::findings(&cluster, origins, &survey));
     report.add(quorate_core::endpoint::check::on_hosts(&cluster, origins, &survey));
+    report.add(adopt::findings(&cluster));
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
     let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &survey);
@@ -182,6 +186,13 @@ pub fn with_versions_at_hand(spec: &Spec, survey: &Survey) -> Spec {
     if let Some(directory) = spec.artifacts.directory.clone().filter(|_| survey.running().is_none()) {
         artifacts::versions_in(Path::new(&directory)).fill(&mut spec);
     }
+    // Likewise for what Quorate installs on the first joiners of an adopted cluster.
+    let is_untouched = survey.adoption.as_ref().is_some_and(|adoption| adoption.recorded.is_none());
+    if let Some(directory) = spec.artifacts.directory.clone().filter(|_| is_untouched) {
+        let mut filled = spec.clone();
+        artifacts::versions_in(Path::new(&directory)).fill(&mut filled);
+        (spec.containerd, spec.runc) = (filled.containerd, filled.runc);
+    }
     spec
 }
 
@@ -207,7 +218,9 @@ fn is_joining(host: &Host, survey: &Survey) -> bool {
 fn contents_findings(cluster: &Cluster, survey: &Survey, contents: &Contents) -> Vec<Finding> {
     let of_host = |host: &Host| {
         let (facts, seen) = (survey.facts.get(&host.name)?, contents.hosts.get(&host.name)?);
-        Some(check::foreign::findings(cluster, host, &Needs::of(cluster, host), facts, &seen.inspection))
+        let rest = survey.adoption.as_ref().map(|adoption| adoption.without_theirs(host, facts, &seen.inspection));
+        let (facts, inspection) = rest.as_ref().map_or((facts, &seen.inspection), |(facts, seen)| (facts, seen));
+        Some(check::foreign::findings(cluster, host, &Needs::of(cluster, host), facts, inspection))
     };
     cluster.hosts.values().filter_map(of_host).flatten().chain(check::keys::findings(contents)).collect()
 }

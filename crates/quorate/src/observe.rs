@@ -62,6 +62,9 @@ pub async fn survey(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) -> 
         sleep(Duration::from_millis(300)).await;
         survey = survey_at(ObserveEtcd::Patiently, fleet, unreachable.clone()).await;
     }
+    for (name, error) in crate::adopted::recognise(fleet, &mut survey).await {
+        survey.unreachable.insert(name.clone(), unobserved(&name, &error));
+    }
     survey
 }
 
@@ -92,7 +95,10 @@ fn unobserved(name: &NodeName, error: &CallError) -> Finding {
 }
 
 /// A helper that is stuck on a dead disk or mount still sends its heartbeats.
-async fn in_time<T>(host: &NodeName, look: impl Future<Output = Result<T, CallError>>) -> Result<T, CallError> {
+pub(crate) async fn in_time<T>(
+    host: &NodeName,
+    look: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, CallError> {
     let why = format!("it gave no answer for {} s, though its connection is up", HUNG.as_secs());
     tokio::time::timeout(HUNG, look).await.unwrap_or(Err(CallError::Lost { host: host.clone(), why }))
 }
@@ -106,7 +112,9 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
     let mut facts = session.call(GatherFacts).await?;
     // The host read its clock at some time during the call, so only what lies outside it is skew.
     facts.clock_ms -= facts.clock_ms.clamp(asked, now_ms().max(asked));
-    let pods = StaticPod::ALL.into_iter().filter(|pod| facts.owns_file(&pod.manifest_path()));
+    let pods = StaticPod::ALL
+        .into_iter()
+        .filter(|pod| facts.installation.control_plane.contains_key(pod) || facts.owns_file(&pod.manifest_path()));
     let probes = pods.map(|pod| async move { session.call(ProbeControlPlane { pod }).await.ok()?.then_some(pod) });
     let ready = join_all(probes).await.into_iter().flatten().collect();
     Ok((facts, ready))

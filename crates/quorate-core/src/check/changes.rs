@@ -11,7 +11,8 @@ use crate::spec::Origins;
 
 pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
     let Some(running) = survey.running() else { return Vec::new() };
-    let mut findings = fixed_settings(&running.settings, &cluster.settings, origins);
+    let adopted = survey.adoption.as_ref().map(|adoption| adoption.fixed(&cluster.settings));
+    let mut findings = fixed_settings(adopted.as_ref().unwrap_or(&running.settings), &cluster.settings, origins);
     for host in cluster.hosts.values() {
         findings.extend(lost_role(host, origins, survey));
         findings.extend(taken_name(host, survey));

@@ -69,7 +69,9 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
     let ranges = pods.chain(services);
     let overlap = |(path, range): (&str, ipnet::IpNet)| {
         // A wider route through a gateway loses to the cluster's own, and harms nothing.
-        let route = facts.routes.iter().find(|route| {
+        let is_a_node =
+            |gateway| cluster.adoption.is_some() && cluster.nodes().any(|node| node.addresses.node_ip() == gateway);
+        let route = facts.routes.iter().filter(|route| !route.gateway.is_some_and(is_a_node)).find(|route| {
             range.contains(&route.destination)
                 || (route.gateway.is_none() && route.destination.prefix_len() > 0 && route.destination.contains(&range))
         })?;

@@ -50,7 +50,10 @@ pub fn findings(spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding>
         let fix = "take the other cluster's hosts out of the file; to reuse them, `quorate reset` them with a file that lists only them";
         let finding = Finding::error("two-clusters", "the hosts belong to different clusters", fix);
         findings.push(finding.on_all(clusters.values().flatten().copied()).details(lines));
-    } else if let Some((cluster, hosts)) = clusters.first_key_value().filter(|(cluster, _)| cluster.name != spec.name) {
+    } else if let Some((cluster, hosts)) = clusters
+        .first_key_value()
+        .filter(|(cluster, hosts)| cluster.name != spec.name && hosts.iter().any(|name| survey.is_recorded(name)))
+    {
         let message = format!(
             "the hosts belong to the cluster {}, but {} says {}",
             cluster.name,

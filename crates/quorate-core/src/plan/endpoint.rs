@@ -127,8 +127,13 @@ impl Site<'_> {
         (before != after).then_some(FileChange { before: Some(before), after })
     }
 
+    /// An adopted cluster may have one of its own, which stays.
     fn has_kube_vip(&self) -> bool {
-        [KUBE_VIP_MANIFEST, KUBE_VIP_CONFIG].iter().any(|path| self.contents.inspection.files.contains_key(*path))
+        let is_adopted = self.facts.record.as_ref().is_some_and(|record| record.is_adopted());
+        let is_ours = |path: &str| !is_adopted || self.facts.owns_file(path);
+        [KUBE_VIP_MANIFEST, KUBE_VIP_CONFIG]
+            .iter()
+            .any(|path| self.contents.inspection.files.contains_key(*path) && is_ours(path))
     }
 }
 
@@ -261,7 +266,10 @@ fn move_names(plan: &mut Plan, inputs: &Inputs, start: &Start, sites: &[Site], p
             steps.push(plan.add(Some(site.name()), issue, [proof]));
         }
     }
-    let paths = BTreeSet::from(NAMING_OBJECTS.map(str::to_owned));
-    steps.push(plan.add(None, Action::ApplyObjects { group: Group::Access, paths }, [proof]));
+    // An adopted cluster's are patched, once its nodes have moved.
+    if inputs.cluster.adoption.is_none() {
+        let paths = BTreeSet::from(NAMING_OBJECTS.map(str::to_owned));
+        steps.push(plan.add(None, Action::ApplyObjects { group: Group::Access, paths }, [proof]));
+    }
     steps
 }

@@ -30,6 +30,7 @@ pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> 
             let pending = inputs.survey.records().find(|(_, record)| record.pending_keys.is_some());
             let holder = control_planes()
                 .find(|site| SHARED_KEYS.iter().all(|key| site.contents.keys.shared.contains_key(*key)));
+            let holder = holder.or_else(|| super::adopted::best_signer(inputs, sites));
             let Some(signer) = pending.map(|(name, _)| name).or(holder.map(Site::name)) else {
                 let fix = "bring a control plane back, or restore /etc/kubernetes/pki on one; Quorate never makes a second CA";
                 plan.findings.push(Finding::error(
@@ -43,11 +44,15 @@ pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> 
                 let (claim, founders) = (Box::new(record.claim.clone()), record.founders.clone().unwrap_or_default());
                 plan.add(Some(name), Action::Found { claim, founders }, [])
             });
-            Start { base: running.clone(), signer: signer.clone(), found, claims: BTreeMap::new(), unstarted }
+            let mut base = running.clone();
+            if !inputs.survey.records().any(|(name, _)| inputs.survey.is_recorded(name)) {
+                base.cluster.name.clone_from(&inputs.cluster.name);
+            }
+            Start { base, signer: signer.clone(), found, claims: BTreeMap::new(), unstarted }
         }
     };
     for site in sites {
-        if let Some(action) = claim(&start, site) {
+        if let Some(action) = claim(&start, site, inputs.survey.is_recorded(site.name())) {
             start.claims.insert(site.name().clone(), plan.add(Some(site.name()), action, start.found));
         }
     }
@@ -108,7 +113,7 @@ fn claim_of(host: &Host, base: &Claim) -> Claim {
     }
 }
 
-fn claim(start: &Start, site: &Site) -> Option<Action> {
+fn claim(start: &Start, site: &Site, is_recorded: bool) -> Option<Action> {
     let (claim, record) = (claim_of(site.host, &start.base), site.facts.record.as_ref());
     // A folder that someone else has filled stays theirs.
     let is_free = |tree: &&String| {
@@ -117,13 +122,15 @@ fn claim(start: &Start, site: &Site) -> Option<Action> {
     };
     let trees: std::collections::BTreeSet<String> = site.needs.trees.iter().filter(is_free).cloned().collect();
     let founders = start.unstarted.clone().filter(|founders| founders.contains_key(site.name()));
-    let is_current = record.is_some_and(|record| record.claim == claim) && trees.is_empty();
+    let is_current = is_recorded && record.is_some_and(|record| record.claim == claim) && trees.is_empty();
     (!is_current).then(|| Action::Claim { claim: Box::new(claim), founders, trees })
 }
 
 /// Once the cluster runs with new settings, they become the ones that an omitted field keeps.
 pub fn record_settings(plan: &mut Plan, inputs: &Inputs, start: &Start, sites: &[Site]) {
-    if inputs.cluster.settings == start.base.settings {
+    // An adopted cluster's objects follow the recorded settings, and cannot while the API is down.
+    let is_blind = inputs.cluster.adoption.as_ref().is_some_and(|adoption| adoption.objects.is_none());
+    if inputs.cluster.settings == start.base.settings || is_blind {
         return;
     }
     let base =

@@ -29,6 +29,9 @@ pub struct Rollout(BTreeMap<Service, StepId>);
 
 pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rollout: &mut Rollout) -> Prepared {
     let claimed: Vec<StepId> = start.found.into_iter().chain(start.claims.get(site.name()).copied()).collect();
+    let mut inherited = claimed.clone();
+    inherited.extend(super::adopted::inherit(plan, site, claimed));
+    let claimed = inherited;
     let mut add = |action: Option<Action>, needs: &[Option<StepId>]| {
         let needs = claimed.iter().chain(needs.iter().flatten()).copied();
         action.map(|action| plan.add(Some(site.name()), action, needs))
@@ -36,7 +39,8 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let mut credentials = outdated_credentials(site, inputs.contents.now);
     credentials.retain(|credential| !super::endpoint::credential_waits(inputs, site, credential));
     let issued: BTreeSet<String> = credentials.iter().map(|credential| credential.name.clone()).collect();
-    let keys = add(share_keys(start, site), &[]);
+    let unsignable = super::adopted::unsignable(inputs, &start.signer, site, &credentials);
+    let keys = add(share_keys(inputs, start, site), &[]);
     let issue = (!issued.is_empty()).then(|| Action::IssueCredentials { signer: start.signer.clone(), credentials });
     let issue = add(issue, &[keys]);
 
@@ -47,15 +51,18 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
         add(install(site, |program| !Program::RUNTIME.contains(program) && !Program::ETCD.contains(program)), &[]);
     let for_etcd = claimed.iter().copied().chain([keys, issue, etcd].into_iter().flatten()).collect();
     if !site.host.is_node() {
+        plan.findings.extend(unsignable);
         return Prepared { for_etcd, issued, ..Prepared::default() };
     }
 
     let kernel = add(prepare_kernel(site), &[]);
-    let daemon = add((!site.contents.inspection.daemon_current).then_some(Action::InstallDaemon), &[]);
+    let lacks_daemon = site.needs.daemon_config.is_some() && !site.contents.inspection.daemon_current;
+    let daemon = add(lacks_daemon.then_some(Action::InstallDaemon), &[]);
     let files = site.changes(&site.needs.daemon_config);
     let config = add((!files.is_empty()).then_some(Action::Configure { what: "the daemon", files }), &[]);
     let files = site.changes(&site.needs.registry_files);
     let registries = add((!files.is_empty()).then_some(Action::Configure { what: "registries", files }), &[]);
+    plan.findings.extend(unsignable);
     let with_claim =
         |steps: &[Option<StepId>]| claimed.iter().chain(steps.iter().flatten()).copied().collect::<Vec<_>>();
     let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel, registries]), rollout);
@@ -103,9 +110,15 @@ impl Site<'_> {
     }
 }
 
-fn share_keys(start: &Start, site: &Site) -> Option<Action> {
+fn share_keys(inputs: &Inputs, start: &Start, site: &Site) -> Option<Action> {
     let mut names = render::shared_keys(site.host);
     names.retain(|name| !site.contents.keys.shared.contains_key(name));
+    if let Some(adoption) = &inputs.cluster.adoption {
+        // The operator may keep a CA's key away from some hosts, or from all.
+        let is_joining = adoption.hosts.get(site.name()).is_some_and(|found| found.is_joining(site.host));
+        let signer = inputs.contents.hosts.get(&start.signer);
+        names.retain(|name| is_joining && signer.is_some_and(|signer| signer.keys.shared.contains_key(name)));
+    }
     (!names.is_empty() && *site.name() != start.signer).then(|| Action::ShareKeys { from: start.signer.clone(), names })
 }
 
@@ -120,7 +133,7 @@ fn outdated_credentials(site: &Site, now: i64) -> Vec<Credential> {
         }
         None => Some(wanted.clone()),
     };
-    site.needs.credentials.iter().filter_map(outdated).collect()
+    site.needs.credentials.iter().filter(|own| !site.needs.fit.kept.contains(&own.name)).filter_map(outdated).collect()
 }
 
 fn serves(issued: &Issued, wanted: &Credential, now: i64) -> bool {
@@ -158,7 +171,10 @@ fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
     // The kubelet collects images that no pod uses. It can pull one again, but not import it.
     let held = site.contents.policy.images.as_ref();
     let is_loaded = |reference: &String| held.map_or_else(|| is_recorded(reference), |held| held.contains(reference));
-    let own = render::images(inputs.cluster, site.host);
+    let own = site.needs.fit.images.clone().unwrap_or_else(|| render::images(inputs.cluster, site.host));
+    if own.is_empty() {
+        return None;
+    }
     // An image that Quorate does not know is the user's, and any node may run it.
     let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(reference);
     let is_missing =

@@ -1,5 +1,6 @@
 //! The planner: from the cluster that is wanted and what was observed, to a graph of steps.
 
+mod adopted;
 mod control_plane;
 mod encryption;
 mod endpoint;
@@ -22,6 +23,7 @@ mod step;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use adopted::Adopted;
 pub use encryption::Phase;
 pub use endpoint::EndpointStep;
 pub use policy::PolicyAction;
@@ -112,7 +114,9 @@ pub fn converge(inputs: &Inputs) -> Plan {
     objects::converge(&mut plan, inputs, &sites, &started);
     stages::conclude(&mut plan, inputs, &sites);
     endpoint::converge(&mut plan, inputs, &start, &sites);
+    adopted::converge(&mut plan, inputs, &sites, &started);
     founding::record_settings(&mut plan, inputs, &start, &sites);
+    adopted::claim_sparingly(&mut plan, inputs);
     plan.checked()
 }
 

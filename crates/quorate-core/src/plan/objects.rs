@@ -22,7 +22,13 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
         let (name, node) = (site.name(), inputs.survey.node(site.name()));
         let kubelet = started.kubelets.get(name).copied();
         let needs = || kubelet.into_iter().chain(started.api);
-        let marks = marks(inputs.cluster, site.host);
+        let mut marks = marks(inputs.cluster, site.host);
+        if let Some(adoption) = &inputs.cluster.adoption {
+            if adoption.objects.is_none() && kubelet.is_none() {
+                continue;
+            }
+            marks = super::adopted::marks(adoption, site, node, marks);
+        }
         if node.is_none_or(|node| node.patch_for(&marks).is_some()) {
             nodes.push(plan.add(Some(name), Action::MarkNode(marks), needs()));
         }
@@ -49,7 +55,8 @@ pub fn apply(
     needs: impl IntoIterator<Item = StepId>,
 ) -> Option<StepId> {
     let api = inputs.contents.api.as_ref();
-    let objects = render::objects(inputs.cluster, group, api.map_or("", |api| &api.ca_pem));
+    let mut objects = render::objects(inputs.cluster, group, api.map_or("", |api| &api.ca_pem));
+    objects.retain(super::adopted::is_ours(inputs, group));
     let is_live = |object: &Object| {
         let live = api.and_then(|api| api.objects.get(&object.path));
         live.is_some_and(|live| contains(live, &object.body_over(Some(live))))

@@ -1,6 +1,6 @@
 //! Taking one host out, or everything down.
 
-use super::{Action, Inputs, Plan, StepId, control_plane, etcd, objects};
+use super::{Action, Inputs, Plan, StepId, adopted, control_plane, etcd, objects};
 use crate::etcd::PeerUrl;
 use crate::file::StaticPod;
 use crate::finding::Finding;
@@ -16,6 +16,7 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
     let members = staying.chain(peer_url.map(|url| (name.clone(), url))).collect();
     let changes = membership::plan(&Wanted { members, remove: Some(name.clone()) }, &survey.etcd);
     plan.findings = changes.findings;
+    plan.findings.extend(crate::adopt::is_needed(survey, name));
     if survey.etcd.has_quorum() && !survey.ready_api_servers().any(|other| other != name) {
         let message = format!("without {name}, the cluster would have no ready API server");
         let fix = "add or mend another control plane first; to take the whole cluster down, run `quorate reset`";
@@ -37,16 +38,21 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
         plan.steps[0].disruption = Some(format!("the pods on {name} are evicted, and their local data is deleted"));
     }
     // Its API server leaves the balancers before the member under it goes.
-    if survey.facts.get(name).is_some_and(|facts| facts.owns_file(&StaticPod::ApiServer.manifest_path())) {
+    if let Some(retired) = adopted::retire(&mut plan, inputs, name, last) {
+        last = Some(retired);
+    } else if survey.facts.get(name).is_some_and(|facts| facts.owns_file(&StaticPod::ApiServer.manifest_path())) {
         last = Some(plan.add(Some(name), Action::StopControlPlane, last));
     }
     // The reset clears its etcd with the rest.
     for planned in changes.changes.iter().filter(|planned| !matches!(planned.change, Change::ClearMember { .. })) {
         last = Some(etcd::add_change(&mut plan, planned, Vec::from_iter(last)));
     }
-    if survey.record(name).is_some() {
+    last = adopted::stop_etcd(&mut plan, inputs, name, last).or(last);
+    if survey.record(name).is_some() && (survey.is_recorded(name) || node.is_some()) {
         let reset = plan.add(Some(name), Action::Reset, last);
-        plan.steps[reset].disruption = Some(format!("{name} loses its keys, and any etcd data, kept copies included"));
+        plan.steps[reset].disruption = adopted::is_theirs(inputs, name)
+            .is_none()
+            .then(|| format!("{name} loses its keys, and any etcd data, kept copies included"));
         last = Some(reset);
     }
     if node.is_some() {
@@ -67,15 +73,19 @@ fn forget(plan: &mut Plan, inputs: &Inputs, removed: Option<StepId>) {
         }
         let manifest = site.needs.manifests.get(&StaticPod::ApiServer).filter(|_| !site.host.has(Role::Etcd));
         if let Some(files) = existing(site.changes(&manifest.map(|manifest| site.without_stages(manifest)))) {
-            last = Some(control_plane::restart_pod(plan, inputs, site.name(), StaticPod::ApiServer, files, last));
+            let needs = last.into_iter().chain(adopted::claim(plan, inputs, site.name()));
+            last = Some(control_plane::restart_pod(plan, inputs, site.name(), StaticPod::ApiServer, files, needs));
         }
     }
     objects::apply(plan, inputs, Group::Access, last);
+    if let Some(adoption) = &inputs.cluster.adoption {
+        adopted::patch(plan, crate::adopt::patches(adoption, inputs.cluster).others, Vec::from_iter(last));
+    }
 }
 
 pub fn reset(survey: &Survey) -> Plan {
     let mut plan = Plan::default();
-    for (name, _) in survey.records() {
+    for (name, _) in survey.records().filter(|(name, _)| survey.is_recorded(name)) {
         plan.add(Some(name), Action::Reset, []);
     }
     plan

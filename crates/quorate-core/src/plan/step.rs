@@ -88,6 +88,7 @@ pub enum Action {
         programs: BTreeSet<Program>,
     },
     InstallDaemon,
+    Adopted(super::Adopted),
     LoadImages {
         arch: Arch,
         archives: Vec<ImageArchive>,
@@ -149,6 +150,7 @@ impl Action {
             Self::Policy(action) => action.kind(),
             Self::InstallPrograms { .. } => "install-programs",
             Self::InstallDaemon => "install-daemon",
+            Self::Adopted(step) => step.kind(),
             Self::LoadImages { .. } => "load-images",
             Self::Configure { .. } => "configure",
             Self::Start { .. } => "start-service",
@@ -185,6 +187,7 @@ impl Action {
             Self::Policy(action) => action.summary(),
             Self::InstallPrograms { programs, .. } => format!("Install {}", list(programs)),
             Self::InstallDaemon => "Install Quorate's daemon".to_owned(),
+            Self::Adopted(step) => step.summary(),
             Self::LoadImages { archives, pulls, .. } => {
                 format!("Load {}", list(archives.iter().map(|archive| &archive.file_name).chain(pulls)))
             }
@@ -219,6 +222,7 @@ impl Action {
 
     pub fn files(&self) -> &[FileChange] {
         match self {
+            Self::Adopted(step) => step.files(),
             Self::PrepareKernel { files, .. }
             | Self::Configure { files, .. }
             | Self::Start { files, .. }
@@ -233,6 +237,7 @@ impl Action {
     /// The running program that the step restarts.
     pub fn restarts(&self) -> Option<&'static str> {
         match self {
+            Self::Adopted(super::Adopted::PointKubelet { .. }) => Some(Service::Kubelet.name()),
             Self::Restart { service, .. } => Some(service.name()),
             Self::RestartPod { pod, .. } => Some(pod.name()),
             _ => None,

@@ -53,7 +53,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);
     }
-    let mut cluster = Cluster { name: spec.name.clone(), settings, hosts };
+    let mut cluster = Cluster { name: spec.name.clone(), adoption: survey.adoption.clone(), settings, hosts };
     findings.extend(secondary::assign(&mut cluster, spec, origins, survey));
     Resolved { cluster, reasons, findings }
 }

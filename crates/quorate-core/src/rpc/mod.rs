@@ -1,5 +1,6 @@
 //! The calls that the operator's side makes to the helper on a host.
 
+pub mod adopt;
 pub mod check;
 pub mod diagnosis;
 pub mod endpoint;

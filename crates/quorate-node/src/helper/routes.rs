@@ -5,6 +5,7 @@ use crate::router::Router;
 pub fn all() -> Router {
     let mut router = Router::default();
     crate::host::routes(&mut router);
+    crate::adopted::routes(&mut router);
     crate::pki::routes(&mut router);
     crate::etcd::routes(&mut router);
     crate::probe::routes(&mut router);

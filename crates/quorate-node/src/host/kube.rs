@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use quorate_core::file::StaticPod;
-use quorate_core::layout::SUPER_ADMIN_CONFIG;
+use quorate_core::installation::Manifest;
+use quorate_core::layout::{ADMIN_CONFIG, API_PORT, SUPER_ADMIN_CONFIG};
 use quorate_core::rpc::kube::{KubeRequest, KubeResponse, ProbeControlPlane, Verb};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{Certificate, Client, ClientBuilder, Identity, Method, Url};
@@ -19,6 +20,7 @@ use crate::router::Router;
 use crate::state::HostState;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+const SERVICE_NAME: &str = "kubernetes";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn routes(router: &mut Router) {
@@ -50,14 +52,15 @@ struct Cache(Mutex<Option<(String, Api)>>);
 
 impl Cache {
     fn api(&self, state: &HostState) -> Result<Api> {
-        let text = fs::read_to_string(state.path(SUPER_ADMIN_CONFIG));
-        let text = text.with_context(|| format!("cannot read {SUPER_ADMIN_CONFIG}"))?;
+        // kubeadm gives only its first control plane the former.
+        let path = if state.path(SUPER_ADMIN_CONFIG).exists() { SUPER_ADMIN_CONFIG } else { ADMIN_CONFIG };
+        let text = fs::read_to_string(state.path(path)).with_context(|| format!("cannot read {path}"))?;
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, api)) = cached.as_ref().filter(|(known, _)| *known == text) {
             return Ok(api.clone());
         }
         // No cause is given, since a parser would quote the key.
-        let api = api_from(&text).with_context(|| format!("{SUPER_ADMIN_CONFIG} is not a usable kubeconfig"))?;
+        let api = api_from(&text, own_server(state)).with_context(|| format!("{path} is not a usable kubeconfig"))?;
         Ok(cached.insert((text, api)).1.clone())
     }
 }
@@ -67,14 +70,27 @@ fn client() -> ClientBuilder {
     builder.redirect(reqwest::redirect::Policy::none())
 }
 
-fn api_from(kubeconfig: &str) -> Option<Api> {
+/// Where the manifest lets this host's API server listen.
+fn own_server(state: &HostState) -> SocketAddr {
+    let path = StaticPod::ApiServer.manifest_path();
+    let manifest = fs::read_to_string(state.path(&path)).ok().and_then(|text| Manifest::parse(&path, &text));
+    let flags = manifest.map(|manifest| manifest.flags).unwrap_or_default();
+    let bound = flags.get("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
+    let port = flags.get("secure-port").and_then(|port| port.parse().ok()).unwrap_or(API_PORT);
+    SocketAddr::new(bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), port)
+}
+
+/// Another tool's kubeconfig names the endpoint, which may be any server or none. So the host's own is dialled, under a
+/// name that every API server's certificate has.
+fn api_from(kubeconfig: &str, own: SocketAddr) -> Option<Api> {
     let config: Value = serde_saphyr::from_str(kubeconfig).ok()?;
     let (cluster, user) = (&config["clusters"][0]["cluster"], &config["users"][0]["user"]);
     let pem = |field: &Value| STANDARD.decode(field.as_str()?).ok();
     let roots = Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"])?).ok()?;
     let pair = [pem(&user["client-certificate-data"])?, pem(&user["client-key-data"])?].join(&b'\n');
-    let client = client().tls_certs_only(roots).identity(Identity::from_pem(&pair).ok()?).build().ok()?;
-    Some(Api { client, server: cluster["server"].as_str()?.trim_end_matches('/').to_owned() })
+    let builder = client().tls_certs_only(roots).identity(Identity::from_pem(&pair).ok()?);
+    let client = builder.resolve(SERVICE_NAME, own).build().ok()?;
+    Some(Api { client, server: format!("https://{SERVICE_NAME}:{}", own.port()) })
 }
 
 /// Where the kubelet probes it too. Its certificate is self-signed, and it is sent no credentials.
@@ -117,7 +133,7 @@ async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Resu
     };
     let unanswered = |error: reqwest::Error| {
         let cause = anyhow::Error::from(error).root_cause().to_string();
-        anyhow::anyhow!("no answer from the API server at {server}: {cause}")
+        anyhow::anyhow!("no answer from the host's API server: {cause}")
     };
     let request = request.header(ACCEPT, accept).timeout(REQUEST_TIMEOUT);
     let answer = request.send().await.map_err(unanswered)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::file::Service;
-use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, MANIFEST_DIR};
+use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR};
 use quorate_core::rpc::host::{Health, RunService, StopService};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
@@ -43,7 +43,14 @@ fn own(state: &HostState, service: Service) -> Result<bool> {
     };
     let mut stale = false;
     state.update_record(|record| {
-        record.owned.services.insert(service);
+        // Whoever joined the host owns its kubelet, wherever the unit came from.
+        let proof = match service {
+            Service::Kubelet => format!("{KUBERNETES_DIR}/kubelet.conf"),
+            _ => format!("{}/{service}.service", systemd::UNIT_DIR),
+        };
+        if !record.is_adopted() || record.owned.files.contains(&proof) {
+            record.owned.services.insert(service);
+        }
         record.owned.folders.extend(folder.into_iter().flat_map(|folder| state.missing_folders(folder)));
         stale = record.stale.contains(&service);
     })?;

@@ -63,6 +63,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
     {
         finding.severity = quorate_core::finding::Severity::Warning;
     }
+    report.add(quorate_core::adopt::blockers(&survey));
     report.gate()?;
     let Some(cluster) = running_without(&job.loaded, &survey, name) else {
         return Err(report.refuse(Finding::error(
@@ -104,6 +105,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
             "It was not reached, so it keeps its keys and data. If it comes back, run `{again}` again to clean it."
         ));
     }
+    quorate_core::adopt::leftovers(&survey, [name]).into_iter().for_each(|text| report.say(text));
     if is_listed {
         report.say("Take it out of the file too, or the next `quorate apply` joins it again.");
     }

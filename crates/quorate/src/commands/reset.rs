@@ -17,15 +17,25 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     report.gate()?;
     report.add(quorate_core::check::identity::unlisted(spec, &survey));
     let plan = plan::reset(&survey);
+    let left = quorate_core::adopt::leftovers(&survey, survey.facts.keys());
     if plan.steps.is_empty() {
-        report.say("Nothing to do: no host belongs to a cluster.");
+        report.say(match left {
+            Some(left) => format!("Nothing to do: Quorate has put nothing on the hosts.\n{left}"),
+            None => "Nothing to do: no host belongs to a cluster.".to_owned(),
+        });
         return Ok(Status::Done);
     }
-    let hosts = list(survey.records().map(|(name, _)| name));
-    ask::announce(
-        report,
-        &format!("This deletes the cluster {}, with its keys, etcd's data and all pods, from {hosts}.\n", spec.name),
-    );
+    let hosts = list(survey.records().map(|(name, _)| name).filter(|name| survey.is_recorded(name)));
+    let warning = match &left {
+        None => {
+            format!("This deletes the cluster {}, with its keys, etcd's data and all pods, from {hosts}.\n", spec.name)
+        }
+        Some(left) => format!(
+            "This deletes all that Quorate put on {hosts}, with the etcd members and pods of the hosts that it joined.\n\
+             The rest may lose its quorum and its endpoint; to keep it working, use `quorate remove HOST` instead.\n{left}\n"
+        ),
+    };
+    ask::announce(report, &warning);
     ask::to_lose_data(confirm, &spec.name).await?;
 
     let (cluster, again) = (resolve(spec, origins, &survey).cluster, format!("quorate reset --confirm {}", spec.name));
@@ -35,7 +45,10 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
         report,
     )
     .await?;
-    report.say(format!("{} is gone from {hosts}.", spec.name));
+    report.say(match left {
+        None => format!("{} is gone from {hosts}.", spec.name),
+        Some(left) => format!("All that Quorate put on {hosts} is gone.\n{left}"),
+    });
     if !survey.unreachable.is_empty() {
         report.say(format!("Not reached: {}. Run `{again}` again once they answer.", list(survey.unreachable.keys())));
     }

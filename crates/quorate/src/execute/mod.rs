@@ -1,5 +1,6 @@
 //! Runs a plan: each step as soon as those before it allow. It decides nothing that the planner could.
 
+mod adopted;
 mod balancers;
 mod drain;
 mod endpoint;
@@ -158,6 +159,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::PrepareKernel { files, kernel } => files::prepare_kernel(task, files, kernel).await,
         Action::Policy(action) => policy::run(task, action).await,
         Action::InstallPrograms { arch, programs } => files::install(task, *arch, programs).await,
+        Action::Adopted(step) => adopted::run(task, step).await,
         Action::InstallDaemon => Ok(task.session()?.call(InstallDaemon).await?),
         Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,
         Action::Configure { files, .. } => files::write(task, files, None).await,

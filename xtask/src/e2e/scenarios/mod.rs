@@ -1,6 +1,7 @@
 //! The list of scenarios. Each starts on bare hosts.
 
 mod access;
+mod adopt;
 mod build;
 mod endpoint;
 pub mod doctor;
@@ -105,6 +106,17 @@ pub const SCENARIOS: &[Scenario] = &[
         doctor_kubeadm::kubeadm,
         "doctor HOST on kubeadm's and kubespray's clusters, well and broken",
     ),
+    extra("incident-first", 2, adopt::first_incident, "kubeadm on a second network grows; a missing file is named"),
+    Scenario {
+        version: VERSIONS[0],
+        ..extra("incident-second", 2, adopt::second_incident, "kubeadm 1.29 grows over a slow link to another subnet")
+    },
+    extra("adopt-highly-available", 3, adopt::highly_available, "One kubeadm control plane becomes three"),
+    Scenario {
+        version: VERSIONS[4],
+        ..extra("adopt-kubeadm-again", 3, adopt::kubeadm_again, "kubeadm upgrades and joins what Quorate has grown")
+    },
+    extra("adopt-kubespray", 4, adopt::kubespray, "A cluster in kubespray's layout is adopted and grown"),
     extra("gain-role", 3, grow::gain_roles, "Workers become etcd members, and one a control plane"),
     extra("dead-worker", 3, shrink::dead_worker, "A dead worker stops no run, and can be removed"),
     extra("replace", 3, shrink::replace, "A wiped host is replaced; a dead one is removed, but not a needed one"),

@@ -22,6 +22,7 @@ use crate::state::{HostState, check_ownable};
 pub async fn reset(state: Arc<HostState>, _: Reset) -> Result<()> {
     state.require_lock()?;
     if let Some(record) = state.record()? {
+        crate::adopted::restore_kubelet(&state, record.former_server.as_ref()).await?;
         let owned = record.owned;
         stop_everything(&state, &owned).await?;
         super::policy::undo(&state, &owned).await?;

@@ -1,0 +1,114 @@
+//! The cluster file for an adopted cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+
+use super::{Adoption, Verdict};
+use crate::cluster::Overrides;
+use crate::etcd::Member;
+use crate::names::{NodeName, Role};
+use crate::node::{CONTROL_PLANE, Node};
+use crate::observed::Survey;
+use crate::spec::{API_VERSION, Spec, Ssh};
+
+/// It says only what was seen, so the rest keeps what runs. `None` unless the survey is of an adopted cluster.
+pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spec> {
+    let adoption = survey.adoption.as_ref()?;
+    let settings = &adoption.running;
+    let accounts: Vec<Ssh> = logins.values().map(|login| Ssh { host: None, ..login.clone() }).collect();
+    let login =
+        accounts.first().filter(|first| accounts.iter().all(|other| other == *first)).cloned().unwrap_or_default();
+    let hosts = names(adoption, survey).into_iter().filter_map(|name| {
+        let own = logins.get(&name).cloned().unwrap_or_default();
+        entry(
+            adoption,
+            survey,
+            &name,
+            if login == Ssh::default() { own } else { Ssh { host: own.host, ..Ssh::default() } },
+        )
+    });
+    let if_seen = |name: &str, value: Value| {
+        let is_seen = adoption.report.iter().any(|entry| entry.verdict == Verdict::Carried && entry.name == name);
+        if is_seen { value } else { Value::Null }
+    };
+    let unless_empty = |value: Value| if value == json!({}) || value == json!([]) { Value::Null } else { value };
+    let section = |own: &Overrides| json!({"args": unless_empty(json!(own.args))});
+    let mut fields = json!({
+        "apiVersion": API_VERSION,
+        "name": survey.running()?.cluster.name,
+        "kubernetes": {"version": settings.versions.kubernetes},
+        "etcd": {
+            "version": if_seen("etcd.version", json!(settings.versions.etcd)),
+            "args": unless_empty(json!(settings.tuning.etcd.args)),
+        },
+        "dns": {"version": if_seen("dns.version", json!(settings.versions.dns)), "domain": settings.dns_domain},
+        "images": {"repository": settings.images.repository},
+        "ssh": login,
+        "network": {
+            "pods": if_seen("network.pods", json!(settings.pods)),
+            "nodePrefix": if_seen("network.pods", json!(settings.node_prefix)),
+            "services": settings.services,
+            "secondary": settings.secondary,
+            "plugin": settings.plugin,
+            "kubeProxy": if_seen("network.kubeProxy", json!(settings.kube_proxy)),
+        },
+        "apiServer": section(&settings.tuning.api_server),
+        "controllerManager": section(&settings.tuning.controller_manager),
+        "scheduler": section(&settings.tuning.scheduler),
+        "kubelet": {"config": unless_empty(json!(settings.tuning.kubelet))},
+        "hosts": Vec::from_iter(hosts),
+    });
+    if settings.endpoint.is_some() || !settings.extra_names.is_empty() {
+        let (host, port) = settings.endpoint.as_ref().map(|endpoint| (&endpoint.host, endpoint.port)).unzip();
+        fields["endpoint"] =
+            json!({"host": host, "port": port, "extraNames": unless_empty(json!(settings.extra_names))});
+    }
+    serde_json::from_value(fields).ok()
+}
+
+/// The hosts that were reached, and the Nodes and members that were not.
+fn names(adoption: &Adoption, survey: &Survey) -> BTreeSet<NodeName> {
+    let nodes = || survey.nodes.iter().flatten();
+    let is_elsewhere = |member: &&Member| {
+        let address = member.peer_urls.iter().find_map(|url| Some(url.socket()?.ip()));
+        survey.etcd.hosts.values().all(|local| local.data.is_none_or(|data| data.id != member.id))
+            && nodes().all(|(_, node)| node.address() != address)
+    };
+    let members = survey.etcd.members().iter().filter(is_elsewhere).filter_map(|member| member.name.parse().ok());
+    adoption.hosts.keys().chain(nodes().map(|(name, _)| name)).cloned().chain(members).collect()
+}
+
+fn entry(adoption: &Adoption, survey: &Survey, name: &NodeName, mut ssh: Ssh) -> Option<Value> {
+    let (roles, address, advertise): (BTreeSet<Role>, Option<IpAddr>, _) = match adoption.hosts.get(name) {
+        Some(found) => {
+            let (own, mut roles) = (found.addresses?, found.roles.clone());
+            // Only the API knows the taints, and a cluster's one node must take its pods.
+            if survey.nodes.is_none() && found.is_node() && adoption.hosts.len() == 1 {
+                roles.insert(Role::Worker);
+            }
+            (roles, Some(own.address), Some(own.advertise).filter(|advertise| *advertise != own.address))
+        }
+        None => (roles_from_afar(survey, name), None, None),
+    };
+    let default = address.map_or_else(|| name.to_string(), |address| address.to_string());
+    let remembered = || Some(crate::resolve::remembered(name, survey)?.0.advertise.to_string());
+    ssh.host = ssh.host.or_else(remembered).filter(|target| *target != default);
+    Some(json!({"name": name, "roles": roles, "address": address, "advertise": advertise, "ssh": ssh}))
+}
+
+fn roles_from_afar(survey: &Survey, name: &NodeName) -> BTreeSet<Role> {
+    let node = survey.node(name);
+    let address = node.and_then(Node::address);
+    let is_member = survey.etcd.members().iter().any(|member| {
+        let mut peers = member.peer_urls.iter().filter_map(|url| url.socket());
+        member.name == name.as_str() || peers.any(|peer| Some(peer.ip()) == address)
+    });
+    let held = [
+        (Role::ControlPlane, node.is_some_and(|node| node.0["metadata"]["labels"].get(CONTROL_PLANE).is_some())),
+        (Role::Etcd, is_member || node.is_none()),
+        (Role::Worker, node.is_some_and(|node| !super::recognise::is_dedicated(node))),
+    ];
+    held.into_iter().filter(|(_, held)| *held).map(|(role, _)| role).collect()
+}

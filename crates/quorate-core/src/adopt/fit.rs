@@ -1,0 +1,349 @@
+//! Narrows what a host would get on a cluster of Quorate's own to what it needs on an adopted one.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::inherit::{self, Inheritance};
+use super::merge::{container, flags, lay_over, merge, merge_pod, moved_image, split_image};
+use super::objects::{self, KUBE_PROXY};
+use super::{Adoption, Found, parse_yaml};
+use crate::cluster::{Cluster, Host, Overrides, Tuning};
+use crate::credential::{Authority, Credential, Storage};
+use crate::facts::Facts;
+use crate::file::{File, Service, StaticPod};
+use crate::finding::Finding;
+use crate::installation::{EtcdLayout, Manifest};
+use crate::layout::{API_PORT, KUBELET_CLIENT, KUBELET_DIR, KUBERNETES_DIR, MANIFEST_DIR, PKI_DIR};
+use crate::names::{Role, list};
+use crate::needs::Needs;
+use crate::observed::DNS_DEPLOYMENT;
+use crate::program::Program;
+use crate::render::{self, yaml};
+use crate::rpc::host::Inspection;
+
+pub(super) const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
+pub(super) const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+pub(super) const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
+const CONTAINERD_UNIT: &str = "/etc/systemd/system/containerd.service";
+const DAEMON_FOLDER: &str = "/etc/quorate/";
+
+/// What adoption adds to a host's needs. It is empty on a cluster of Quorate's own.
+#[derive(Clone, Debug, Default)]
+pub struct Fit {
+    /// The names of the credentials that the other tool issued, and that nothing asks to change.
+    pub kept: BTreeSet<String>,
+    /// The images to load, in place of all that the host runs.
+    pub images: Option<Vec<String>>,
+    pub inherited: Vec<Inheritance>,
+    pub findings: Vec<Finding>,
+}
+
+/// One host, with all that fitting compares.
+pub(super) struct Fitting<'a> {
+    pub adoption: &'a Adoption,
+    pub cluster: &'a Cluster,
+    pub host: &'a Host,
+    pub found: &'a Found,
+    /// Rendered with the settings that run.
+    pub old: Needs,
+    /// Rendered with none of Quorate's features.
+    bare: Needs,
+    before: Cluster,
+}
+
+pub(crate) fn fit(needs: &mut Needs, cluster: &Cluster, host: &Host) {
+    let Some(adoption) = &cluster.adoption else { return };
+    let Some(found) = adoption.hosts.get(&host.name) else { return };
+    let mut earlier = Host { sources: BTreeSet::new(), kubelet: found.kubelet.clone(), ..host.clone() };
+    earlier.roles.retain(|role| *role != Role::Etcd || found.has(Role::Etcd));
+    let before = adoption.before(cluster, &adoption.running);
+    let (old, bare) = (Needs::of(&before, &earlier), Needs::of(&adoption.before(cluster, &adoption.bare), &earlier));
+    let fitting = Fitting { adoption, cluster, host, found, old, bare, before };
+    let is_balanced = adoption.is_balanced(cluster);
+    if !is_balanced {
+        needs.services.remove(&Service::Quorate);
+        needs.daemon_config = None;
+    }
+    fitting.credentials(needs, is_balanced);
+    fitting.manifests(needs);
+    fitting.runtime(needs);
+    fitting.kubelet(needs, is_balanced);
+    fitting.system(needs);
+    fitting.images(needs);
+}
+
+pub(super) fn overrides(tuning: &Tuning, pod: StaticPod) -> &Overrides {
+    match pod {
+        StaticPod::ApiServer => &tuning.api_server,
+        StaticPod::ControllerManager => &tuning.controller_manager,
+        StaticPod::Scheduler => &tuning.scheduler,
+    }
+}
+
+pub(super) fn rendered_kubelet(cluster: &Cluster, host: &Host) -> Value {
+    document(&render::service_files(cluster, host, Service::Kubelet), KUBELET_CONFIG)
+}
+
+fn document<'a>(files: impl IntoIterator<Item = &'a File>, path: &str) -> Value {
+    files.into_iter().find(|file| file.path == path).map(|file| parse_yaml(&file.text)).unwrap_or_default()
+}
+
+pub(super) fn paths_of(credential: &Credential) -> Vec<String> {
+    match &credential.storage {
+        Storage::Kubeconfig { path, .. } => vec![path.clone()],
+        Storage::Kubelet => vec![KUBELET_CLIENT.to_owned()],
+        Storage::Pair { stem } => {
+            let pair = crate::installation::KeyPair::at(stem);
+            vec![pair.certificate, pair.key]
+        }
+    }
+}
+
+impl Found {
+    /// Whether its container runtime is one that Quorate did not install.
+    pub fn has_their_runtime(&self) -> bool {
+        (self.installation.runtime.is_some() || self.is_node()) && !self.owns(CONTAINERD_UNIT)
+    }
+
+    /// Whether the other tool joined it.
+    pub fn is_theirs(&self) -> bool {
+        match self.is_node() {
+            true => !self.owns(KUBELET_KUBECONFIG),
+            false => self.has(Role::Etcd) && !self.owns("/etc/systemd/system/etcd.service"),
+        }
+    }
+
+    pub fn has_their_kubelet(&self) -> bool {
+        self.installation.kubelet.as_ref().is_some_and(|kubelet| !self.owns(&kubelet.unit_path))
+    }
+}
+
+impl Adoption {
+    /// A host without what it may have from others: all of it on a member, and on a joiner an installed runtime and
+    /// kubelet, and the certificates that the operator has put there. What is left is foreign.
+    pub fn without_theirs(&self, host: &Host, facts: &Facts, seen: &Inspection) -> (Facts, Inspection) {
+        let (mut facts, mut seen) = (facts.clone(), seen.clone());
+        let Some(found) = self.hosts.get(&host.name) else { return (facts, seen) };
+        if facts.record.is_some() {
+            facts.services.clear();
+            return (facts, Inspection::default());
+        }
+        let installation = &found.installation;
+        let has_pods = !installation.control_plane.is_empty() || !installation.other_pods.is_empty();
+        let has_traces_in = |folder: &str| installation.traces.iter().any(|path| path.starts_with(folder));
+        facts.services.remove(&Service::Containerd);
+        if found.has_their_kubelet() && !has_pods && !has_traces_in(KUBELET_DIR) {
+            facts.services.remove(&Service::Kubelet);
+            seen.present.retain(|path| path != KUBELET_DIR && path != MANIFEST_DIR);
+        }
+        let is_supplied =
+            self.control_planes().any(|(_, peer)| peer.installation.cluster_ca == installation.cluster_ca);
+        if is_supplied && !has_pods && !installation.traces.contains(KUBELET_KUBECONFIG) {
+            seen.present.retain(|path| path != PKI_DIR && path != KUBELET_DIR);
+            seen.listed.retain(|path| !path.starts_with(KUBERNETES_DIR));
+            facts.installation.maker = None;
+        }
+        (facts, seen)
+    }
+}
+
+impl Fitting<'_> {
+    /// The host with only the roles that it has already.
+    fn held(&self) -> Host {
+        Host { roles: self.found.roles.clone(), sources: BTreeSet::new(), ..self.host.clone() }
+    }
+
+    /// No control plane runs a member, so etcd's CA is out of reach, and API servers share one client certificate.
+    pub(super) fn has_outside_etcd(&self) -> bool {
+        self.cluster.settings.etcd_layout == EtcdLayout::Other
+            || (!self.host.has(Role::Etcd) && self.adoption.control_planes().all(|(_, peer)| !peer.has(Role::Etcd)))
+    }
+
+    fn credentials(&self, needs: &mut Needs, is_balanced: bool) {
+        let is_daemons =
+            |credential: &Credential| paths_of(credential).iter().any(|path| path.starts_with(DAEMON_FOLDER));
+        needs.credentials.retain(|credential| match is_daemons(credential) {
+            true => is_balanced,
+            false => credential.authority != Authority::Etcd || !self.has_outside_etcd(),
+        });
+        let held = render::credentials(&self.before, &self.held());
+        let is_theirs = |credential: &&Credential| {
+            // The balancer is on loopback, which the other tool's certificate may not name.
+            let gains_names = is_balanced && credential.name == "apiserver";
+            let is_ours = is_daemons(credential) || paths_of(credential).iter().any(|path| self.found.owns(path));
+            held.contains(credential) && !gains_names && !is_ours
+        };
+        needs.fit.kept = needs.credentials.iter().filter(is_theirs).map(|credential| credential.name.clone()).collect();
+        // An inherited `--bind-address` may leave loopback out.
+        let own = format!("https://{}", std::net::SocketAddr::new(self.host.addresses.node_ip(), API_PORT));
+        for credential in &mut needs.credentials {
+            if let Storage::Kubeconfig { server, .. } = &mut credential.storage
+                && *server == format!("https://127.0.0.1:{API_PORT}")
+            {
+                server.clone_from(&own);
+            }
+        }
+    }
+
+    fn manifests(&self, needs: &mut Needs) {
+        let mut is_new = false;
+        for (pod, file) in &mut needs.manifests {
+            let (old, new) = (document(self.old.manifests.get(pod), &file.path), parse_yaml(&file.text));
+            let user = overrides(&self.cluster.settings.tuning, *pod);
+            match self.found.installation.control_plane.get(pod).filter(|_| self.found.has(Role::ControlPlane)) {
+                Some(theirs) => {
+                    needs.fit.findings.extend(self.conflict(theirs, &old, &new, user));
+                    file.text = merged_text(theirs, &old, &new, user);
+                }
+                None => {
+                    is_new = true;
+                    match inherit::manifest(self, *pod, &old, &new) {
+                        Ok(inherited) => file.text = yaml::to_string(&inherited),
+                        Err(finding) => needs.fit.findings.push(*finding),
+                    }
+                }
+            }
+        }
+        if is_new {
+            inherit::files(self, needs);
+        }
+    }
+
+    /// A feature of Quorate's must not take the place of the operator's own file: that may hold the only key to Secrets.
+    fn conflict(&self, theirs: &Manifest, old: &Value, new: &Value, user: &Overrides) -> Option<Finding> {
+        let (old, new) = (flags(&container(old)["command"]), flags(&container(new)["command"]));
+        let is_taken = |(flag, path): &(&String, &String)| {
+            let is_added = path.starts_with('/') && !old.contains_key(*flag) && !user.args.contains_key(*flag);
+            is_added && theirs.flags.get(*flag).is_some_and(|own| own != *path)
+        };
+        let taken: Vec<String> = new.iter().filter(is_taken).map(|(flag, _)| format!("--{flag}")).collect();
+        let (name, pod) = (&self.host.name, &theirs.name);
+        let message = format!("the file asks for a feature that would replace {} of {pod} on {name}", list(&taken));
+        let fix = "take that feature out of the file: the host's own setting stays, and joiners inherit it";
+        (!taken.is_empty()).then(|| Finding::error("setting-theirs", message, fix).on(name))
+    }
+
+    /// Of a service that is someone else's, keeps the files that Quorate owns or that one of its features adds.
+    fn leave(&self, files: &mut Vec<File>, usual: &[File], findings: &mut Vec<Finding>) {
+        files.retain(|file| {
+            let Some(usual) = usual.iter().find(|usual| usual.path == file.path && !self.found.owns(&file.path)) else {
+                return true;
+            };
+            if usual.text != file.text {
+                let (name, path) = (&self.host.name, &file.path);
+                let message = format!("the file asks for a change to {path}, which Quorate does not manage on {name}");
+                findings.push(Finding::warning("file-theirs", message, "make that change there yourself").on(name));
+            }
+            false
+        });
+    }
+
+    fn bare_files(&self, service: Service) -> &[File] {
+        self.bare.services.get(&service).map(Vec::as_slice).unwrap_or_default()
+    }
+
+    /// A member's service that has nothing to take up is not even started.
+    fn drop_if_idle(&self, needs: &mut Needs, service: Service) {
+        let is_stale = self.found.record.as_ref().is_some_and(|record| record.stale.contains(&service));
+        if self.found.is_theirs()
+            && self.found.is_node()
+            && !is_stale
+            && needs.services.get(&service).is_some_and(Vec::is_empty)
+        {
+            needs.services.remove(&service);
+        }
+    }
+
+    fn has_containerd(&self) -> bool {
+        self.found.installation.runtime.as_ref().is_none_or(|runtime| runtime.name == "containerd")
+    }
+
+    fn runtime(&self, needs: &mut Needs) {
+        if !self.found.has_their_runtime() {
+            return;
+        }
+        needs.programs.retain(|program| !Program::RUNTIME.contains(program));
+        needs.trees.retain(|tree| !tree.ends_with("/containerd"));
+        if let Some(files) = needs.services.get_mut(&Service::Containerd) {
+            self.leave(files, self.bare_files(Service::Containerd), &mut needs.fit.findings);
+        }
+        self.drop_if_idle(needs, Service::Containerd);
+        if !self.has_containerd() {
+            needs.services.remove(&Service::Containerd);
+        }
+    }
+
+    fn kubelet(&self, needs: &mut Needs, is_balanced: bool) {
+        if self.found.has_their_kubelet() {
+            needs.programs.retain(|program| ![Program::Kubelet, Program::Kubectl].contains(program));
+        }
+        let Some(mut files) = needs.services.remove(&Service::Kubelet) else { return };
+        let old = document(self.old.services.get(&Service::Kubelet).into_iter().flatten(), KUBELET_CONFIG);
+        let new = document(&files, KUBELET_CONFIG);
+        let merged = |mut config: Value| {
+            merge(&mut config, &old, &new);
+            lay_over(&mut config, &self.cluster.settings.tuning.kubelet);
+            lay_over(&mut config, &self.host.kubelet);
+            config
+        };
+        match self.found.installation.kubelet.as_ref().filter(|_| self.found.is_node()) {
+            None => {
+                let config = merged(inherit::kubelet_config(self, &new, &mut needs.fit));
+                inherit::kubelet_files(self, &mut files, &config, is_balanced, &mut needs.fit);
+            }
+            Some(kubelet) => {
+                // kubeadm rewrites these, also where Quorate wrote them first.
+                files.retain(|file| !file.path.starts_with(KUBELET_DIR) && file.path != KUBELET_KUBECONFIG);
+                self.leave(&mut files, self.bare_files(Service::Kubelet), &mut needs.fit.findings);
+                let theirs = Value::Object(kubelet.config.clone());
+                let config = merged(theirs.clone());
+                let path = kubelet.config_path.clone().filter(|_| config != theirs && !kubelet.config.is_empty());
+                files.extend(path.map(|path| File { path, mode: 0o644, text: yaml::to_string(&config) }));
+            }
+        }
+        needs.services.insert(Service::Kubelet, files);
+        self.drop_if_idle(needs, Service::Kubelet);
+    }
+
+    fn system(&self, needs: &mut Needs) {
+        let held = render::trees(&self.cluster.settings, &self.held());
+        needs.trees.retain(|tree| !held.contains(tree));
+        needs.programs.retain(|program| !self.found.has(Role::Etcd) || !Program::ETCD.contains(program));
+        if !self.found.is_node() {
+            return;
+        }
+        needs.programs.retain(|program| !program.is_cni());
+        let is_ours = needs.kernel_files.iter().any(|file| self.found.owns(&file.path));
+        if !is_ours && needs.kernel_files == self.bare.kernel_files {
+            (needs.kernel_files, needs.kernel) = Default::default();
+        }
+    }
+
+    /// Only those that are new to the host, under the names that the cluster has for them.
+    fn images(&self, needs: &mut Needs) {
+        let held = render::images(&self.before, &self.held());
+        let short = |image: &str| split_image(image).0.rsplit('/').next().unwrap_or_default().to_owned();
+        let live = |path: &str, wanted: &str| {
+            let own = objects::image(self.adoption.objects.as_ref()?.get(path)?)?;
+            let old = render::images(&self.before, self.host).into_iter().find(|old| short(old) == short(wanted));
+            Some(moved_image(own, old.as_deref().unwrap_or(wanted), wanted))
+        };
+        let pods = || needs.files().filter_map(|file| Manifest::parse(&file.path, &file.text));
+        let named = |image: String| match short(&image).as_str() {
+            "pause" => (!self.found.has_their_runtime()).then_some(image),
+            "kube-proxy" => live(KUBE_PROXY, &image),
+            "coredns" => live(DNS_DEPLOYMENT, &image),
+            name => Some(pods().find(|pod| pod.name == name).map_or(image, |pod| pod.image)),
+        };
+        let new = render::images(self.cluster, self.host).into_iter().filter(|image| !held.contains(image));
+        needs.fit.images = Some(new.filter(|_| self.has_containerd()).filter_map(named).collect());
+    }
+}
+
+/// The file as it is, unless the merge changes its meaning.
+fn merged_text(theirs: &Manifest, old: &Value, new: &Value, user: &Overrides) -> String {
+    let before = theirs.pod();
+    let after = merge_pod(&before, old, new, user);
+    if before == after { theirs.text.expose().to_owned() } else { yaml::to_string(&after) }
+}

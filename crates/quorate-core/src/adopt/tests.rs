@@ -1,0 +1,354 @@
+use serde_json::json;
+
+use super::merge::{container, flags, merge, merge_pod, moved_image};
+use super::*;
+use crate::cluster::Overrides;
+use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus, PeerUrl};
+use crate::facts::ServiceState;
+use crate::file::{File, Service, StaticPod};
+use crate::finding::Finding;
+use crate::installation::Disk;
+use crate::layout::SHARED_KEYS;
+use crate::needs::Needs;
+use crate::node::{CONTROL_PLANE, Node};
+use crate::observed::{ApiContents, Contents, HostContents, Survey};
+use crate::plan::{self, Action, Adopted, Inputs, Plan, Step};
+use crate::resolve::resolve;
+use crate::spec::{self, Origins, Spec};
+use crate::testing::{self, name};
+
+/// The files and objects of `kubeadm init --dry-run`, for a host on the second of two networks.
+const KUBEADM: &str = include_str!("../../fixtures/kubeadm-1.34.json");
+const API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+const ENCRYPTION: &str = "/srv/keys/encryption.yaml";
+
+#[derive(Clone, Default)]
+struct Files(BTreeMap<String, String>);
+
+impl Disk for Files {
+    fn read(&self, path: &str) -> Option<String> {
+        self.0.get(path).cloned()
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        self.0.contains_key(path) || !self.list(path).is_empty()
+    }
+
+    fn list(&self, folder: &str) -> Vec<String> {
+        self.0.keys().filter_map(|path| Some(path.strip_prefix(folder)?.strip_prefix('/')?.to_owned())).collect()
+    }
+
+    fn resolve(&self, path: &str) -> String {
+        path.to_owned()
+    }
+
+    fn version_text(&self, program: &str) -> Option<String> {
+        self.read(program)
+    }
+}
+
+impl Files {
+    fn with(mut self, files: &[(&str, &str)]) -> Self {
+        self.0.extend(files.iter().map(|&(path, text)| (path.to_owned(), text.to_owned())));
+        self
+    }
+
+    fn replacing(self, old: &str, new: &str) -> Self {
+        Self(self.0.into_iter().map(|(path, text)| (path, text.replace(old, new))).collect())
+    }
+}
+
+fn packages() -> Files {
+    let unit = "[Service]\nEnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env\nEnvironmentFile=-/etc/default/kubelet\n\
+                ExecStart=/usr/bin/kubelet --config=/var/lib/kubelet/config.yaml \
+                --kubeconfig=/etc/kubernetes/kubelet.conf $KUBELET_KUBEADM_ARGS $EXTRA\n";
+    Files::default().with(&[
+        ("/usr/bin/kubelet", "Kubernetes v1.34.3"),
+        ("/lib/systemd/system/kubelet.service", unit),
+        ("/usr/bin/containerd", "containerd 1.7.24"),
+        ("/lib/systemd/system/containerd.service", "[Service]\nExecStart=/usr/bin/containerd\n"),
+        ("/etc/containerd/config.toml", "SystemdCgroup = true\n"),
+    ])
+}
+
+fn control_plane(number: u8) -> Files {
+    let fixture: Value = serde_json::from_str(KUBEADM).unwrap();
+    let mut files = packages().with(&[
+        ("/etc/kubernetes/kubelet.conf", "clusters: [{cluster: {server: 'https://198.18.2.11:6443'}}]"),
+        ("/etc/kubernetes/admin.conf", ""),
+        ("/var/lib/etcd/member/wal/0.wal", ""),
+        (ENCRYPTION, "the key"),
+    ]);
+    files.0.extend(serde_json::from_value::<BTreeMap<String, String>>(fixture["files"].clone()).unwrap());
+    let keys = SHARED_KEYS.into_iter().chain(["apiserver.crt", "etcd/peer.crt", "etcd/peer.key"]);
+    files.0.extend(keys.map(|key| (format!("/etc/kubernetes/pki/{key}"), key.to_owned())));
+    files.replacing("198.18.2.11", &format!("198.18.2.1{number}")).replacing("=n1", &format!("=n{number}"))
+}
+
+/// Hosts `n1` and on, with these disks. Those with a control plane are the cluster.
+struct World {
+    disks: BTreeMap<NodeName, Files>,
+    survey: Survey,
+}
+
+impl World {
+    fn of(disks: impl IntoIterator<Item = Files>) -> Self {
+        let (mut survey, mut seen, mut members) = (Survey::default(), Seen::default(), Vec::new());
+        seen.objects =
+            serde_json::from_value(serde_json::from_str::<Value>(KUBEADM).unwrap()["objects"].take()).unwrap();
+        let disks: BTreeMap<NodeName, Files> =
+            (1..).zip(disks).map(|(n, disk)| (name(&format!("n{n}")), disk)).collect();
+        for (number, (host, disk)) in (1..).zip(&disks) {
+            let mut facts = testing::facts(&[
+                ("eth0", &format!("198.18.1.1{number}/24")),
+                ("wg0", &format!("198.18.2.1{number}/24")),
+            ]);
+            (facts.hostname, facts.installation) = (host.to_string(), Installation::read(disk));
+            let up = ServiceState { active: true, enabled: true, ..ServiceState::default() };
+            let units = [Service::Kubelet, Service::Containerd].map(|service| (service, up.clone()));
+            facts.services.extend(units.into_iter().filter(|_| facts.installation.kubelet.is_some()));
+            let paths = named_files(&facts.installation).0.into_iter().chain([ENCRYPTION.to_owned()]);
+            seen.named.insert(host.clone(), paths.filter_map(|path| Some((path.clone(), disk.read(&path)?))).collect());
+            survey.etcd.hosts.insert(host.clone(), LocalEtcd::default());
+            if facts.installation.api_server().is_some() {
+                let url = PeerUrl::reported_by_etcd(format!("https://198.18.2.1{number}:2380"));
+                members.push(Member {
+                    id: MemberId(number),
+                    name: host.to_string(),
+                    peer_urls: vec![url],
+                    learner: false,
+                });
+                survey.ready_pods.extend(StaticPod::ALL.map(|pod| (host.clone(), pod)));
+                let node = json!({
+                    "metadata": {"labels": {CONTROL_PLANE: ""}},
+                    "spec": {"taints": [{"key": CONTROL_PLANE, "effect": "NoSchedule"}]},
+                    "status": {"addresses": [{"type": "InternalIP", "address": format!("198.18.1.1{number}")}]},
+                });
+                survey.nodes.get_or_insert_default().insert(host.clone(), Node(node));
+            }
+            survey.facts.insert(host.clone(), facts);
+        }
+        for Member { id, name: host, .. } in &members {
+            let status = json!({
+                "cluster_id": 7, "id": id, "leader": 1, "learner": false, "term": 2, "committed_index": 9,
+                "applied_index": 9, "db_size": 1, "db_size_in_use": 1, "errors": [],
+            });
+            let local = survey.etcd.hosts.get_mut(&name(host)).unwrap();
+            local.status = Some(serde_json::from_value::<MemberStatus>(status).unwrap());
+            (local.unit_active, local.has_quorum) = (true, true);
+            (local.data, local.members) = (Some(DataIdentity { cluster_id: 7, id: *id }), Some(members.clone()));
+        }
+        recognise(&mut survey, seen);
+        Self { disks, survey }
+    }
+
+    /// What `adopt` prints, with `fields` laid over it and the other hosts as control planes.
+    fn spec(&self, fields: Value) -> Spec {
+        let printed = spec::to_yaml(&describe(&self.survey, &BTreeMap::new()).unwrap(), false);
+        let mut file = parse_yaml(&printed);
+        for host in self.disks.keys().filter(|host| self.survey.record(host).is_none()) {
+            file["hosts"].as_array_mut().unwrap().push(json!({"name": host, "roles": ["control-plane", "etcd"]}));
+        }
+        merge::lay_over(&mut file, fields.as_object().unwrap());
+        serde_json::from_value(file).unwrap()
+    }
+
+    fn plan(&self, fields: Value) -> Plan {
+        let cluster = resolve(&self.spec(fields), &Origins::default(), &self.survey).cluster;
+        let look = |host: &Host| {
+            let (disk, mut has) = (&self.disks[&host.name], HostContents::default());
+            let file =
+                |path: &String| Some((path.clone(), File { path: path.clone(), mode: 0o600, text: disk.read(path)? }));
+            has.inspection.files = Needs::of(&cluster, host).inspect().read.iter().filter_map(file).collect();
+            let shared = |key: &str| Some((key.to_owned(), disk.read(&format!("/etc/kubernetes/pki/{key}"))?));
+            has.keys.shared = SHARED_KEYS.into_iter().filter_map(shared).collect();
+            (host.name.clone(), has)
+        };
+        let contents =
+            Contents { hosts: cluster.hosts.values().map(look).collect(), api: Some(ApiContents::default()), now: 0 };
+        let inputs =
+            Inputs { cluster: &cluster, survey: &self.survey, contents: &contents, archives: &[].into(), fresh_id: "" };
+        let mut plan = plan::converge(&inputs);
+        plan.findings.extend(blockers(&self.survey).into_iter().chain(findings(&cluster)));
+        plan
+    }
+
+    fn error(&self, code: &str) -> Finding {
+        let findings = self.plan(json!({})).findings;
+        findings
+            .iter()
+            .find(|one| one.code == code && one.is_error())
+            .cloned()
+            .unwrap_or_else(|| panic!("{findings:?}"))
+    }
+}
+
+fn on<'a>(plan: &'a Plan, host: &'a str) -> impl Iterator<Item = &'a Step> {
+    plan.steps.iter().filter(move |step| step.host == Some(name(host)))
+}
+
+fn written(plan: &Plan, host: &str, path: &str) -> String {
+    let files = on(plan, host).flat_map(|step| step.action.files());
+    files
+        .filter(|change| change.after.path == path)
+        .last()
+        .map(|change| change.after.text.clone())
+        .unwrap_or_else(|| panic!("{path}: {plan:#?}"))
+}
+
+fn follows(plan: &Plan, later: &Step, is_earlier: &dyn Fn(&Step) -> bool) -> bool {
+    let mut needed = later.needs.clone();
+    for step in plan.steps.iter().rev() {
+        if needed.contains(&step.id) {
+            needed.extend(&step.needs);
+        }
+    }
+    let earlier: Vec<&Step> = plan.steps.iter().filter(|step| is_earlier(step)).collect();
+    !earlier.is_empty() && earlier.iter().all(|step| needed.contains(&step.id))
+}
+
+#[test]
+fn the_printed_file_asks_for_nothing_and_holds_no_secret() {
+    let odd_one = control_plane(2).replacing("event-ttl=2h", "event-ttl=3h");
+    for world in [World::of([control_plane(1)]), World::of([control_plane(1), odd_one])] {
+        let plan = world.plan(json!({}));
+        assert!(plan.steps.is_empty() && plan.findings.is_empty(), "{plan:#?}");
+    }
+    let world = World::of([control_plane(1)]);
+    let report: String =
+        world.survey.adoption.as_ref().unwrap().report.iter().map(|line| format!("{line}\n")).collect();
+    let text = spec::to_yaml(&world.spec(json!({})), false) + "\n" + &report;
+    assert!(!text.contains("hunter2"));
+    insta::assert_snapshot!(text);
+}
+
+#[test]
+fn a_changed_flag_is_all_that_changes() {
+    let plan = World::of([control_plane(1)])
+        .plan(json!({"apiServer": {"args": {"event-ttl": null, "shutdown-delay-duration": "3s"}}}));
+    let before = control_plane(1).0[API_SERVER].replace("    - --event-ttl=2h\n", "");
+    let mut expected = parse_yaml(&before);
+    expected["spec"]["containers"][0]["command"].as_array_mut().unwrap().push(json!("--shutdown-delay-duration=3s"));
+    assert_eq!(parse_yaml(&written(&plan, "n1", API_SERVER)), expected);
+    let kinds: Vec<&str> = plan.steps.iter().map(|step| step.action.kind()).collect();
+    assert_eq!(kinds, ["claim", "restart-pod", "patch-object", "record-settings"]);
+    let config = &plan.steps[2].action.files()[0].after.text;
+    assert!(
+        config.contains("shutdown-delay") && config.contains("encryption-provider") && !config.contains("event-ttl"),
+        "{config}"
+    );
+}
+
+#[test]
+fn a_joiner_inherits_on_the_members_network_and_keeps_its_packages() {
+    let plan = World::of([control_plane(1), packages()]).plan(json!({}));
+    let expected = control_plane(2).0[API_SERVER].replace("type: Directory\n", "type: DirectoryOrCreate\n");
+    assert_eq!(parse_yaml(&written(&plan, "n2", API_SERVER)), parse_yaml(&expected));
+    assert_eq!(parse_yaml(&written(&plan, "n2", "/var/lib/kubelet/config.yaml"))["maxPods"], 50);
+    let copied = |step: &Step| match &step.action {
+        Action::Adopted(Adopted::Inherit(copy)) => Vec::from_iter(copy.files.values().cloned()),
+        _ => Vec::new(),
+    };
+    assert_eq!(plan.steps.iter().flat_map(copied).collect::<Vec<_>>(), [ENCRYPTION]);
+    let programs: Vec<String> = plan.programs().into_iter().map(|(_, program)| program.to_string()).collect();
+    assert!(
+        programs.iter().all(|program| !["kubelet", "containerd", "runc"].contains(&program.as_str())),
+        "{programs:?}"
+    );
+    assert!(
+        on(&plan, "n1").all(|step| !matches!(step.action, Action::RestartPod { .. } | Action::InstallPrograms { .. }))
+    );
+}
+
+#[test]
+fn nothing_moves_before_the_certificates_and_daemons_are_there() {
+    let plan = World::of([control_plane(1), Files::default()]).plan(json!({"endpoint": {"host": "api.example.org"}}));
+    let is = |kind: &'static str| move |step: &Step| step.action.kind() == kind;
+    let is_daemon = |step: &Step| matches!(step.action, Action::Start { service: Service::Quorate, .. });
+    let pointed = plan.steps.iter().find(|step| is("point-kubelet")(step)).unwrap();
+    assert!(follows(&plan, pointed, &is("issue-certificates")) && follows(&plan, pointed, &is_daemon));
+    let patches: Vec<&Step> = plan.steps.iter().filter(|step| is("patch-object")(step)).collect();
+    assert!(
+        patches
+            .iter()
+            .all(|patch| follows(&plan, patch, &is("point-kubelet")) && follows(&plan, patch, &is("await-server")))
+    );
+    let shown: Vec<&File> = patches.iter().flat_map(|patch| patch.action.files()).map(|change| &change.after).collect();
+    assert!(shown.len() == 3 && shown.iter().all(|file| file.text.contains("api.example.org:6443")), "{shown:#?}");
+    assert!(shown[2].path.contains("kubeadm-config") && shown[2].text.contains("127.0.0.1"));
+    let applied = plan.steps.iter().flat_map(|step| match &step.action {
+        Action::ApplyObjects { paths, .. } => paths.clone(),
+        _ => BTreeSet::new(),
+    });
+    assert!(applied.map(|path| assert!(path.ends_with("quorate:daemons"), "{path}")).count() > 0);
+}
+
+#[test]
+fn what_would_fail_halfway_is_refused() {
+    let joining = |joiner: Files| World::of([control_plane(1), joiner]);
+    let missing = joining(packages().with(&[("/etc/default/kubelet", "EXTRA=--resolv-conf=/etc/gone.conf\n")]));
+    assert!(missing.error("kubelet-file-missing").message.contains("/etc/gone.conf"));
+    joining(packages().replacing("v1.34.3", "v1.35.0")).error("kubelet-skew");
+    joining(packages().replacing("$EXTRA", "--node-ip=198.18.1.12")).error("kubelet-unusable");
+    joining(packages().replacing("= true", "= false")).error("runtime-unusable");
+    joining(packages().with(&[(ENCRYPTION, "another key")])).error("inherited-file-differs");
+    for (old, new, named) in [("the key", "another key", ENCRYPTION), ("event-ttl=2h", "event-ttl=3h", "--event-ttl")] {
+        let finding =
+            World::of([control_plane(1), control_plane(2).replacing(old, new), packages()]).error("peers-disagree");
+        assert!(format!("{finding:?}").contains(named), "{finding:?}");
+    }
+    World::of([control_plane(1).replacing("v1.34.3", "v1.28.9")]).error("cluster-too-old");
+    World::of([control_plane(1).replacing("secure-port=6443", "secure-port=443")]).error("cannot-adopt");
+}
+
+#[test]
+fn without_a_key_the_certificates_to_supply_are_listed() {
+    let mut keyless = control_plane(1);
+    keyless.0.remove("/etc/kubernetes/pki/front-proxy-ca.key");
+    assert!(World::of([keyless.clone()]).plan(json!({})).findings.is_empty());
+    let details = World::of([keyless, packages()]).error("ca-key-missing").details;
+    assert!(
+        details.len() == 1
+            && details[0].contains("front-proxy-client.crt")
+            && details[0].contains("CN=front-proxy-client")
+    );
+}
+
+#[test]
+fn a_new_version_moves_only_the_tag() {
+    let mirrored = control_plane(1).replacing("registry.k8s.io/kube-scheduler", "mirror.example:5000/scheduler");
+    let plan = World::of([mirrored]).plan(json!({"kubernetes": {"version": "1.34.9"}}));
+    assert!(
+        written(&plan, "n1", "/etc/kubernetes/manifests/kube-scheduler.yaml")
+            .contains("mirror.example:5000/scheduler:v1.34.9")
+    );
+    assert_eq!(moved_image("m/a:v1@sha256:0", "r/a:v1", "r/a:v1"), "m/a:v1@sha256:0");
+}
+
+#[test]
+fn the_merge_keeps_what_others_wrote_and_can_be_repeated_and_undone() {
+    let pod = |command: Value, mounts: Value| json!({"spec": {"containers": [{"name": "a", "command": command, "volumeMounts": mounts}]}});
+    let theirs = pod(
+        json!(["a", "--theirs=1", "--both", "x", "--twice=1", "--twice=2"]),
+        json!([{"name": "t", "mountPath": "/t"}]),
+    );
+    let old = pod(json!(["a", "--both=x", "--ours=1"]), Value::Null);
+    let new = pod(
+        json!(["a", "--both=y", "--ours=1", "--new=1"]),
+        json!([{"name": "n", "mountPath": "/n"}, {"name": "u", "mountPath": "/t"}]),
+    );
+    let merged = merge_pod(&theirs, &old, &new, &Overrides::default());
+    assert_eq!(
+        container(&merged)["command"],
+        json!(["a", "--theirs=1", "--both=y", "--twice=1", "--twice=2", "--new=1"])
+    );
+    assert_eq!(
+        container(&merged)["volumeMounts"],
+        json!([{"name": "t", "mountPath": "/t"}, {"name": "n", "mountPath": "/n"}])
+    );
+    assert_eq!(merge_pod(&merged, &old, &new, &Overrides::default()), merged);
+    let mut undone = merged;
+    merge(&mut undone, &new, &old);
+    assert_eq!(flags(&container(&undone)["command"]).into_keys().collect::<Vec<_>>(), ["both", "theirs", "twice"]);
+    assert_eq!(container(&undone)["volumeMounts"], container(&theirs)["volumeMounts"]);
+}
