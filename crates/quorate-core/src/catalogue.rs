@@ -10,6 +10,7 @@ use serde::Serialize;
 const FILES: &[&str] = &[
     include_str!("../findings/cluster-file.md"),
     include_str!("../findings/settings.md"),
+    include_str!("../findings/addons.md"),
     include_str!("../findings/inventory.md"),
     include_str!("../findings/versions.md"),
     include_str!("../findings/login.md"),

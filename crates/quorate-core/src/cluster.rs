@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::addons::AddonSettings;
 use crate::endpoint::VirtualIp;
 use crate::etcd::PeerUrl;
 use crate::families::Family;
@@ -26,6 +27,8 @@ pub struct Cluster {
     /// Set if another tool made it.
     pub adoption: Option<std::sync::Arc<crate::adopt::Adoption>>,
     pub settings: Settings,
+    /// As written. They may hold secrets, so no record has them.
+    pub addons: crate::spec::Addons,
     /// Every listed host whose addresses are known, reachable or not.
     pub hosts: BTreeMap<NodeName, Host>,
 }
@@ -55,6 +58,8 @@ pub struct Settings {
     pub kube_proxy: KubeProxy,
     #[serde(default, skip_serializing_if = "EtcdLayout::is_default")]
     pub etcd_layout: EtcdLayout,
+    #[serde(default, skip_serializing_if = "AddonSettings::is_default")]
+    pub addons: AddonSettings,
     pub dns_domain: String,
     pub endpoint: Option<Endpoint>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -5,6 +5,8 @@ pub const RECORD: &str = "/var/lib/quorate/record.json";
 pub const BIN_DIR: &str = "/usr/local/bin";
 /// Not among the other programs: an operator may keep their own `quorate` there, and a reset must leave it.
 pub const DAEMON: &str = "/usr/local/libexec/quorate";
+/// Likewise, since the host may have a `helm` of any age.
+pub const HELM: &str = "/usr/local/libexec/quorate-helm";
 pub const CNI_BIN_DIR: &str = "/opt/cni/bin";
 pub const CNI_CONFIG_DIR: &str = "/etc/cni/net.d";
 pub const KUBERNETES_DIR: &str = "/etc/kubernetes";

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod addons;
 pub mod adopt;
 pub mod catalogue;
 pub mod certificate;

@@ -77,7 +77,7 @@ impl Needs {
     }
 
     pub fn inspect(&self) -> Inspect {
-        let programs = self.programs.iter().map(|program| program.host_path());
+        let programs = self.programs.iter().chain(&[Program::Helm]).map(|program| program.host_path());
         let folders = self.trees.iter().cloned().chain(CLUSTER_FOLDERS.map(str::to_owned));
         let kube_vip = [KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST].map(str::to_owned);
         Inspect {

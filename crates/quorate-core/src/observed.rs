@@ -72,6 +72,8 @@ pub struct Contents {
     pub hosts: BTreeMap<NodeName, HostContents>,
     /// `None` when no API server answers.
     pub api: Option<ApiContents>,
+    /// Empty when no API server answers.
+    pub addons: crate::addons::Observed,
     /// Seconds since 1970.
     pub now: i64,
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{BIN_DIR, CNI_BIN_DIR};
+use crate::layout::{BIN_DIR, CNI_BIN_DIR, HELM};
 use crate::names::Arch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -13,6 +13,7 @@ use crate::names::Arch;
 pub enum Program {
     Kubelet,
     Kubectl,
+    Helm,
     Containerd,
     ContainerdShim,
     Ctr,
@@ -35,6 +36,7 @@ impl Program {
         match self {
             Self::Kubelet => "kubelet",
             Self::Kubectl => "kubectl",
+            Self::Helm => "helm",
             Self::Containerd => "containerd",
             Self::ContainerdShim => "containerd-shim-runc-v2",
             Self::Ctr => "ctr",
@@ -54,6 +56,9 @@ impl Program {
     }
 
     pub fn host_path(self) -> String {
+        if self == Self::Helm {
+            return HELM.to_owned();
+        }
         format!("{}/{}", if self.is_cni() { CNI_BIN_DIR } else { BIN_DIR }, self.file_name())
     }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::RangeInclusive;
 
+use crate::addons::Builtin;
 use crate::cluster::Versions;
 use crate::finding::Finding;
+use crate::rpc::helm::Published;
 use crate::spec::Origins;
 use crate::version::Version;
 
@@ -51,6 +53,26 @@ static RELEASES: [Release; 8] = [
     not_run(release(v(1, 35, 0), "3.10.1", v(1, 13, 1)), v(1, 7, 28)),
     not_run(release(v(1, 36, 4), "3.10.2", v(1, 14, 2)), v(2, 2, 0)),
 ];
+
+/// Downloaded only for a control plane that has none yet.
+pub const HELM: Version = v(4, 2, 4);
+pub const LOCAL_DNS: Version = v(1, 25, 0);
+
+/// The chart that a built-in add-on starts with, and against which Quorate's values are checked.
+pub fn chart(builtin: Builtin) -> Published {
+    let (name, repository, version) = match builtin {
+        Builtin::Cilium => ("cilium", "https://helm.cilium.io", "1.19.6"),
+        Builtin::Calico => ("tigera-operator", "https://docs.tigera.io/calico/charts", "3.31.7"),
+        Builtin::Flannel => ("flannel", "https://flannel-io.github.io/flannel", "0.28.9"),
+        Builtin::MetalLb => ("metallb", "https://metallb.github.io/metallb", "0.16.1"),
+        Builtin::MetricsServer => ("metrics-server", "https://kubernetes-sigs.github.io/metrics-server", "3.13.0"),
+    };
+    Published { reference: name.to_owned(), repository: Some(repository.to_owned()), version: version.to_owned() }
+}
+
+pub fn local_dns_image(version: Version) -> String {
+    format!("{REGISTRY}/dns/k8s-dns-node-cache:{version}")
+}
 
 const RUN_ETCD: Line = (3, 5);
 const RUN_CONTAINERD: Line = (1, 7);

@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
+use crate::addons::AddonSettings;
 use crate::cluster::{Settings, Tuning, Versions};
 use crate::registry::Images;
 use crate::registry::proxy::Proxy;
@@ -23,6 +24,7 @@ pub const NFTABLES_SINCE: Version = Version::new(1, 31, 0);
 pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
     let base = running.cloned().unwrap_or_else(|| defaults(spec.kubernetes.version));
     let network = &spec.network;
+    let (plugin, kube_proxy) = (network.plugin.unwrap_or(base.plugin), network.kube_proxy.unwrap_or(base.kube_proxy));
     let first_prefix = network.pods.filter(|_| running.is_none()).map(families::default_node_prefix);
     let endpoint = crate::endpoint::endpoint(spec.endpoint.as_ref(), &base);
     let tuning = crate::tuning::resolve(spec, base.tuning);
@@ -44,8 +46,9 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
         images: Images::resolve(&spec.images, base.images),
         proxy: Proxy::resolve(&spec.proxy, base.proxy),
         host_policy: spec.host_policy.over(base.host_policy),
-        plugin: network.plugin.unwrap_or(base.plugin),
-        kube_proxy: network.kube_proxy.unwrap_or(base.kube_proxy),
+        plugin,
+        kube_proxy,
+        addons: AddonSettings::resolve(spec, plugin, kube_proxy, running),
         etcd_layout: base.etcd_layout,
         dns_domain: spec.dns.domain.as_deref().map_or(base.dns_domain, canonical_name),
         endpoint,
@@ -79,6 +82,7 @@ fn defaults(kubernetes: Option<Version>) -> Settings {
         plugin: Plugin::Direct,
         kube_proxy: if versions.kubernetes >= NFTABLES_SINCE { KubeProxy::Nftables } else { KubeProxy::Iptables },
         etcd_layout: Default::default(),
+        addons: AddonSettings::default(),
         dns_domain: "cluster.local".to_owned(),
         endpoint: None,
         virtual_ip: None,

@@ -24,6 +24,7 @@ pub fn cluster_of(roles: &[&[Role]]) -> Cluster {
         name: "prod".into(),
         adoption: None,
         settings: settings(),
+        addons: Default::default(),
         hosts: hosts.map(|host| (host.name.clone(), host)).collect(),
     }
 }
@@ -67,6 +68,7 @@ pub fn settings() -> Settings {
         plugin: Plugin::Direct,
         kube_proxy: KubeProxy::Nftables,
         etcd_layout: Default::default(),
+        addons: Default::default(),
         dns_domain: "cluster.local".into(),
         endpoint: Some(Endpoint { host: "api.example.org".into(), port: 6443 }),
         virtual_ip: None,

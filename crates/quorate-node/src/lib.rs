@@ -8,6 +8,7 @@ pub mod command;
 pub mod daemon;
 pub mod digest;
 pub mod etcd;
+pub mod helm;
 pub mod helper;
 pub mod host;
 pub mod installed;

@@ -74,6 +74,11 @@ impl Api {
         Ok(items(self.get(path).await?))
     }
 
+    /// Only each item's metadata.
+    pub async fn list_metadata(&self, path: &str) -> Result<Vec<Value>> {
+        Ok(items(found(self.send(Verb::ListNames, path).await?, path)?))
+    }
+
     pub async fn node(&self, name: &NodeName) -> Result<Option<Node>> {
         Ok(self.get(&Node::path(name)).await?.map(Node))
     }

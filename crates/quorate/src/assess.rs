@@ -163,6 +163,7 @@ pub async fn assess_within(
     }
     report.add(check::offline::even_voters(spec, plan.final_quorum(&survey).voters));
     report.add(store.check(&plan.programs()));
+    report.add(artifacts::charts::findings(spec, &plan));
     report.gate()?;
     Ok(Assessment { cluster, reasons, survey, store, plan, spec: spec.clone(), contents, limit, reviewed: false })
 }
@@ -185,6 +186,7 @@ pub fn with_versions_at_hand(spec: &Spec, survey: &Survey) -> Spec {
     let mut spec = spec.clone();
     if let Some(directory) = spec.artifacts.directory.clone().filter(|_| survey.running().is_none()) {
         artifacts::versions_in(Path::new(&directory)).fill(&mut spec);
+        artifacts::charts::pin_versions(Path::new(&directory), &mut spec);
     }
     // Likewise for what Quorate installs on the first joiners of an adopted cluster.
     let is_untouched = survey.adoption.as_ref().is_some_and(|adoption| adoption.recorded.is_none());

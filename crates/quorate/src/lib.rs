@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+pub mod addon_files;
 mod adopted;
 pub mod api;
 pub mod artifacts;

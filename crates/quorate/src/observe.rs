@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
+use quorate_core::addons::{self, Release};
 use quorate_core::check::identity;
 use quorate_core::cluster::{Cluster, Host};
 use quorate_core::etcd::majority;
@@ -14,6 +15,7 @@ use quorate_core::layout::CLUSTER_CA;
 use quorate_core::names::NodeName;
 use quorate_core::needs::Needs;
 use quorate_core::observed::{ApiContents, Contents, HostContents, Survey};
+use quorate_core::plan::DNS_CACHES;
 use quorate_core::render::{self, Group};
 use quorate_core::rpc::etcd::ObserveEtcd;
 use quorate_core::rpc::host::{GatherFacts, Inspect};
@@ -124,8 +126,12 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
     let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
     let looks = join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host))));
-    let (looks, api) = tokio::join!(looks, api_contents(fleet, cluster, survey));
-    let (mut contents, mut findings) = (Contents { api, now: now_ms() / 1000, ..Contents::default() }, Vec::new());
+    let (servers, wanted) = (api(fleet, survey), addons::releases(cluster));
+    let (looks, api, addons) =
+        tokio::join!(looks, api_contents(fleet, cluster, survey), releases(&servers, &wanted, &DNS_CACHES));
+    let addons = addons.unwrap_or_default();
+    let (mut contents, mut findings) =
+        (Contents { api, addons, now: now_ms() / 1000, ..Contents::default() }, Vec::new());
     for (host, look) in hosts.into_iter().zip(looks) {
         match look {
             Ok(look) => drop(contents.hosts.insert(host.name.clone(), look)),
@@ -148,13 +154,24 @@ async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host) -> Result<
 
 async fn api_contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<ApiContents> {
     let ca_pem = cluster_ca(fleet, survey.ready_api_servers()).await?;
-    let groups = [Group::Access, Group::KubeProxy, Group::Dns];
-    let objects = groups.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
+    let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
     let paths: BTreeSet<String> = objects.map(|object| object.path).collect();
     let api = api(fleet, survey);
     let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await.ok()?;
     let objects = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path, live?))).collect();
     Some(ApiContents { ca_pem, objects })
+}
+
+/// What shows where these releases stand, and those of the objects at `also` that exist.
+pub async fn releases(api: &Api, releases: &[Release], also: &[&'static str]) -> anyhow::Result<addons::Observed> {
+    let paths: Vec<&str> = addons::Observed::signs(releases).into_iter().chain(also.iter().copied()).collect();
+    let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await?;
+    let signs = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path.to_owned(), live?))).collect();
+    let revisions = match releases {
+        [] => Vec::new(),
+        _ => api.list_metadata(&addons::Observed::query(releases)).await?,
+    };
+    Ok(addons::Observed { revisions, signs })
 }
 
 /// The cluster's CA certificate, from the first of `hosts` that has it.

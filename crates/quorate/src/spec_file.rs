@@ -64,6 +64,12 @@ fn anchor_paths(mut loaded: Loaded, name: &str, path: &Path) -> Result<Loaded, S
             *value = absolute(value, folder, std::env::home_dir().as_deref());
         }
     });
+    for (_, addon) in &mut loaded.spec.addons.0 {
+        let anchor = |written: &str| absolute(written, folder, std::env::home_dir().as_deref());
+        addon.chart = addon.chart_path().map(anchor).or(addon.chart.take());
+        addon.manifest = addon.manifest.as_deref().map(anchor);
+        crate::addon_files::load(addon);
+    }
     Ok(loaded)
 }
 

@@ -90,7 +90,7 @@ fn the_schema_needs_no_file() {
 #[test]
 fn an_import_with_an_overlay_is_a_file_that_passes() {
     let files = [("hosts.ini", INVENTORY), ("overlay.yaml", "network: {plugin: direct}\n")];
-    assert_eq!(run(&files, "check --offline -i hosts.ini").status, 3, "kubespray's default network is Calico");
+    assert_eq!(run(&files, "check --offline -i hosts.ini").status, 0, "kubespray's defaults need no overlay");
     assert_eq!(run(&files, "check --offline -i hosts.ini -f overlay.yaml").status, 0);
     let imported = run(&files, "import kubespray hosts.ini -f overlay.yaml");
     assert!(imported.out.contains("198.18.1.11"), "{}", imported.err);

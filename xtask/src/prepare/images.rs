@@ -76,7 +76,7 @@ fn pause_tag(lab: &Lab, version: &str) -> Result<String> {
 }
 
 /// What kube-proxy runs, in its nftables and iptables modes.
-fn packet_filters(root: &Path) -> Result<Files> {
+pub fn packet_filters(root: &Path) -> Result<Files> {
     let programs = ["/usr/sbin/nft", "/usr/sbin/conntrack", "/usr/sbin/xtables-nft-multi"];
     let extensions = cmd!("chroot", root, "sh", "-c", "ls /usr/lib/*/xtables/*.so").text()?;
     let wanted: Vec<_> = programs.into_iter().chain(extensions.lines()).collect();

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-pub use images::{TEST_IMAGE, pack_image};
+pub use images::{TEST_IMAGE, pack_image, packet_filters};
 pub use other_tools::{NGINX_IMAGE, artifacts_with_etcd_image, nginx_image};
 pub use rootfs::{PASSWORD_USER, SUDO_PASSWORD};
 

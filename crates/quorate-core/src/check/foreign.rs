@@ -55,7 +55,8 @@ fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &I
         folders.extend(CLUSTER_FOLDERS);
     }
     let is_kubeconfig = |path: &str| owned.is_none() && path.starts_with(KUBERNETES_DIR) && path.ends_with(".conf");
-    let gets_network = host.is_node() && cluster.settings.plugin == Plugin::Direct && !owns_tree(KUBELET_DIR);
+    let has_own_network = cluster.settings.plugin == Plugin::Direct || cluster.settings.network_chart().is_some();
+    let gets_network = host.is_node() && has_own_network && !owns_tree(KUBELET_DIR);
     let is_other_network = |path: &str| {
         gets_network
             && path.starts_with(CNI_CONFIG_DIR)

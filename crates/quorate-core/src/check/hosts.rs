@@ -15,6 +15,7 @@ use crate::spec::{Origins, Plugin};
 pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
     let subjects = Subject::all(cluster, origins, survey);
     let mut findings = peers::findings(&subjects, survey);
+    findings.extend(crate::addons::hosts::findings(cluster, origins, survey));
     for subject in &subjects {
         findings.extend(system::findings(subject));
         findings.extend(disks::findings(subject));
@@ -101,6 +102,6 @@ fn one_network(nodes: &[(&Host, &Facts)]) -> Option<Finding> {
         first.name,
         list(names())
     );
-    let fix = "pods on different networks will not reach each other: put the nodes on one, or set `network.plugin: none` and install a CNI";
+    let fix = "pods on different networks will not reach each other: put the nodes on one, or set `network.plugin` to flannel, calico or cilium";
     (!outside.is_empty()).then(|| Finding::warning("not-one-network", message, fix).on_all(names()))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Action, Plan, Step, StepId};
+use super::{Action, AddonAction, Plan, Step, StepId};
 use crate::cluster::Cluster;
 use crate::finding::Finding;
 use crate::names::{NodeName, Role, list};
@@ -101,6 +101,10 @@ fn may_skip(step: &Step, earlier: &Step) -> bool {
         )
     };
     matches!(earlier.action, Action::AwaitNode { .. } | Action::MarkNode(_))
+        || matches!(
+            (&step.action, &earlier.action),
+            (Action::AwaitNode { .. }, Action::Addon(AddonAction::Await { .. }))
+        )
         || takes_turns(&step.action) && takes_turns(&earlier.action)
 }
 

@@ -1,5 +1,6 @@
 //! The planner: from the cluster that is wanted and what was observed, to a graph of steps.
 
+mod addons;
 mod adopted;
 mod control_plane;
 mod encryption;
@@ -23,6 +24,7 @@ mod step;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use addons::{AddonAction, DNS_CACHES, obstacle};
 pub use adopted::Adopted;
 pub use encryption::Phase;
 pub use endpoint::EndpointStep;

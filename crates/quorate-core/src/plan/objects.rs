@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::addons::{self, Addons};
 use super::control_plane::Started;
 use super::{Action, Inputs, Plan, Site, StepId};
-use crate::cluster::{Cluster, Host};
+use crate::addons::hosts;
+use crate::cluster::Host;
 use crate::node::Marks;
 use crate::observed::{DNS_DEPLOYMENT, is_available};
 use crate::render::{self, Group, Object};
@@ -17,24 +19,35 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
     let proxy = apply(plan, inputs, Group::KubeProxy, started.api);
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
+    let mut addons = Addons::new(plan, inputs, sites);
+    let adoption = inputs.cluster.adoption.as_ref();
+    // An adopted cluster's Nodes are unknown while its API is down, and then only new ones are looked after.
+    let is_known = |site: &Site| {
+        adoption.is_none_or(|adoption| adoption.objects.is_some()) || started.kubelets.contains_key(site.name())
+    };
+    let sites: Vec<&Site> = sites.iter().filter(|site| site.host.is_node() && is_known(site)).collect();
+    let needs = |site: &Site| started.kubelets.get(site.name()).copied().into_iter().chain(started.api);
+
     let mut nodes = Vec::new();
-    for site in sites.iter().filter(|site| site.host.is_node()) {
-        let (name, node) = (site.name(), inputs.survey.node(site.name()));
-        let kubelet = started.kubelets.get(name).copied();
-        let needs = || kubelet.into_iter().chain(started.api);
-        let mut marks = marks(inputs.cluster, site.host);
-        if let Some(adoption) = &inputs.cluster.adoption {
-            if adoption.objects.is_none() && kubelet.is_none() {
-                continue;
-            }
+    for site in &sites {
+        let node = inputs.survey.node(site.name());
+        let mut marks = marks(inputs, site.host);
+        if let Some(adoption) = adoption {
             marks = super::adopted::marks(adoption, site, node, marks);
         }
         if node.is_none_or(|node| node.patch_for(&marks).is_some()) {
-            nodes.push(plan.add(Some(name), Action::MarkNode(marks), needs()));
+            nodes.push(plan.add(Some(site.name()), Action::MarkNode(marks), needs(site)));
         }
+    }
+    let serving: Vec<StepId> = [started.api, access, proxy].into_iter().flatten().collect();
+    let network = addons.network(plan, serving.clone(), &nodes);
+    for site in &sites {
+        let (name, node) = (site.name(), inputs.survey.node(site.name()));
+        let kubelet = started.kubelets.get(name).copied();
         if kubelet.is_some() || node.is_none_or(|node| has_pod_network && !node.is_ready()) {
             let stale_heartbeat = kubelet.and(node).and_then(|node| node.heartbeat()).map(str::to_owned);
-            nodes.push(plan.add(Some(name), Action::AwaitNode { stale_heartbeat }, needs().chain(access).chain(proxy)));
+            let needs = needs(site).chain(access).chain(proxy).chain(network);
+            nodes.push(plan.add(Some(name), Action::AwaitNode { stale_heartbeat }, needs));
         }
     }
 
@@ -42,10 +55,12 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
     let dns = apply(plan, inputs, Group::Dns, started.api);
     let deployment = inputs.contents.api.as_ref().and_then(|api| api.objects.get(DNS_DEPLOYMENT));
     let wait = has_pod_network && (dns.is_some() || !deployment.is_some_and(is_available));
-    let wait = wait.then(|| plan.add(None, Action::AwaitDns, dns.into_iter().chain(started.api)));
+    let wait = wait.then(|| plan.add(None, Action::AwaitDns, dns.into_iter().chain(started.api).chain(network)));
     if let Some(first) = dns.or(wait) {
-        plan.steps[first].after.extend(nodes);
+        plan.steps[first].after.extend(&nodes);
     }
+    let cache = addons::dns_cache(plan, inputs, serving.clone(), &nodes);
+    addons.rest(plan, serving.into_iter().chain([network, dns, wait, cache].into_iter().flatten()).collect(), &nodes);
 }
 
 pub fn apply(
@@ -67,10 +82,14 @@ pub fn apply(
     (!paths.is_empty()).then(|| plan.add(None, Action::ApplyObjects { group, paths }, needs))
 }
 
-fn marks(cluster: &Cluster, host: &Host) -> Marks {
+fn marks(inputs: &Inputs, host: &Host) -> Marks {
+    let Inputs { cluster, survey, .. } = inputs;
     Marks {
-        labels: render::node_labels(host),
-        annotations: render::node_annotations(cluster),
+        labels: hosts::node_labels(cluster, survey, host).into_iter().chain(render::node_labels(host)).collect(),
+        annotations: hosts::node_annotations(&cluster.settings, host)
+            .into_iter()
+            .chain(render::node_annotations(cluster))
+            .collect(),
         taints: render::node_taints(host),
         declared: host.declared(),
     }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Action, Plan, Step};
+use super::{Action, AddonAction, Plan, Step};
 use crate::finding::Finding;
 use crate::membership::Change;
 use crate::names::NodeName;
@@ -168,7 +168,11 @@ fn planned(step: &Step) -> (String, Value) {
     };
     let files = step.action.files().iter();
     let files: Value = files.map(|it| json!([it.before.as_ref().map(|file| &file.text), it.after])).collect();
-    let objects = if let Action::ApplyObjects { paths, .. } = &step.action { json!(paths) } else { Value::Null };
+    let objects = match &step.action {
+        Action::ApplyObjects { paths, .. } => json!(paths),
+        Action::Addon(AddonAction::Install { release, .. }) => json!(release.digest()),
+        _ => Value::Null,
+    };
     let place = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
     (format!("\"{summary}\"{place}"), json!([files, objects, step.disruption]))
 }

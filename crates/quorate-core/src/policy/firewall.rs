@@ -5,14 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use crate::cluster::{Cluster, Host, Settings};
+use crate::cluster::{Cluster, Host};
 use crate::file::File;
 use crate::layout::{API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT};
 use crate::names::Role;
 use crate::node::CONTROL_PLANE;
 use crate::observed::Survey;
 use crate::rpc::policy::{PolicyState, Ufw};
-use crate::spec::{FirewallPolicy, Plugin};
+use crate::spec::FirewallPolicy;
 
 /// On each of Quorate's rules in ufw. It is how a later run and a reset know them.
 pub const UFW_COMMENT: &str = "quorate";
@@ -32,14 +32,10 @@ pub enum Opening {
 }
 
 /// The ports on which nodes talk to each other.
-fn node_ports(settings: &Settings) -> Vec<(u16, &'static str)> {
-    let network: &[_] = match settings.plugin {
-        Plugin::Direct | Plugin::None => &[],
-        Plugin::Flannel => &[(8472, "udp")],
-        Plugin::Cilium => &[(8472, "udp"), (4240, "tcp")],
-        Plugin::Calico => &[(4789, "udp"), (179, "tcp"), (5473, "tcp")],
-    };
-    [&[(KUBELET_PORT, "tcp")], network].concat()
+fn node_ports(cluster: &Cluster) -> Vec<(u16, &'static str)> {
+    let of_addons = crate::addons::hosts::ports(cluster).into_iter();
+    let of_addons = of_addons.map(|port| (port.number, if port.udp { "udp" } else { "tcp" }));
+    [(KUBELET_PORT, "tcp")].into_iter().chain(of_addons).collect()
 }
 
 /// Members and Nodes that the file leaves out count too: closing a port on them would cut them off.
@@ -72,7 +68,7 @@ pub fn openings(cluster: &Cluster, host: &Host, survey: &Survey) -> BTreeSet<Ope
             cluster.nodes().flat_map(|node| node.addresses.node_ips().into_iter().chain([node.addresses.advertise]));
         let others = others.chain(nodes().filter_map(|node| node.address()));
         let far = others.filter(|other| !own.contains(other) && !near.iter().any(|network| network.contains(other)));
-        let ports = node_ports(&cluster.settings);
+        let ports = node_ports(cluster);
         for from in far.map(IpNet::from).chain(near.iter().copied()) {
             all.extend(ports.iter().map(|&(port, protocol)| Opening::Port { port, protocol, from: Some(from) }));
         }

@@ -21,6 +21,7 @@ pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
     }
     if host.platform.owns_kernel {
         modules.extend(["overlay", "br_netfilter", "nf_conntrack"]);
+        modules.extend(crate::addons::hosts::kernel_modules(&cluster.settings));
         if cluster.settings.kube_proxy == KubeProxy::Ipvs {
             modules.extend(["ip_vs", "ip_vs_rr", "ip_vs_wrr", "ip_vs_sh"]);
         }

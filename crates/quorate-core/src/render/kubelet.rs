@@ -64,7 +64,8 @@ fn base_config(settings: &Settings) -> Value {
         },
         "authorization": {"mode": "Webhook"},
         "cgroupDriver": "systemd",
-        "clusterDNS": [dns_service_address(settings)],
+        // Behind a cache, CoreDNS itself answers while the cache starts or restarts.
+        "clusterDNS": Vec::from_iter(super::local_dns_address(settings).into_iter().chain([dns_service_address(settings)])),
         "clusterDomain": settings.dns_domain,
         "healthzBindAddress": "127.0.0.1",
         "healthzPort": 10248,

@@ -32,7 +32,7 @@ pub use self::kernel::kernel;
 pub use self::manifest::manifest;
 pub use self::node::{node_annotations, node_labels, node_taints};
 pub use self::objects::kube_vip::objects as kube_vip_rights;
-pub use self::objects::{Group, HASH_ANNOTATION, Object, objects};
+pub use self::objects::{Group, HASH_ANNOTATION, LOCAL_DNS_DAEMON_SET, Object, local_dns_address, objects};
 pub use self::pod_files::{encryption_config, encryption_key, pod_files, pod_paths};
 pub use self::registries::registry_files;
 use crate::cluster::{Cluster, Host, Settings};
@@ -73,6 +73,7 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
         images.push(kube_image("kube-proxy", versions));
     }
     images.push(dns_image(versions));
+    images.extend(cluster.settings.addons.local_dns.map(crate::releases::local_dns_image));
     images.iter().map(|image| cluster.settings.image(image)).collect()
 }
 

@@ -53,7 +53,9 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);
     }
-    let mut cluster = Cluster { name: spec.name.clone(), adoption: survey.adoption.clone(), settings, hosts };
+    let (adoption, addons) = (survey.adoption.clone(), spec.addons.clone());
+    let mut cluster = Cluster { name: spec.name.clone(), adoption, settings, addons, hosts };
+    crate::addons::measure_mtu(&mut cluster, survey);
     findings.extend(secondary::assign(&mut cluster, spec, origins, survey));
     Resolved { cluster, reasons, findings }
 }

@@ -5,6 +5,7 @@ pub mod check;
 pub mod diagnosis;
 pub mod endpoint;
 pub mod etcd;
+pub mod helm;
 pub mod host;
 pub mod kube;
 pub mod pki;

@@ -2,9 +2,11 @@
 //!
 //! Reading goes from bytes to `text`, to a `tree` that knows its lines, to the typed `model`.
 
+mod addons;
 mod error;
 mod fields;
 mod host_model;
+mod manifest;
 mod model;
 mod origin;
 mod overlay;
@@ -19,9 +21,11 @@ mod typed;
 mod virtual_ip;
 mod write;
 
+pub use addons::*;
 pub use error::SpecError;
 pub(crate) use error::printable;
 pub use host_model::*;
+pub use manifest::Manifest;
 pub use model::*;
 pub use origin::{Origin, Origins};
 pub use parse::{Loaded, MAX_BYTES, parse, parse_over};

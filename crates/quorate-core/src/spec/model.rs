@@ -68,8 +68,9 @@ pub struct Spec {
     pub security: SecuritySpec,
     /// Labels, taints and kubelet settings that hosts share, by a name that their `groups` list.
     pub groups: BTreeMap<String, GroupSpec>,
-    /// Add-ons by name. Not supported yet.
-    pub addons: Map<String, Value>,
+    /// Helm charts and manifests by name, installed in this order. Built in: metallb, metrics-server, and the pod network.
+    #[schemars(with = "BTreeMap<String, Option<super::AddonSpec>>")]
+    pub addons: super::Addons,
     /// The codes of findings to accept on every host. They are still shown, and stop nothing.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<Vec<String>>")]
@@ -140,14 +141,14 @@ pub struct Dns {
     pub domain: Option<String>,
     /// The servers that CoreDNS asks for all other names. Default, or with `[]`: those of its host.
     pub upstreams: Option<Vec<String>>,
-    /// A DNS cache on each node. Not supported yet: pods ask CoreDNS directly.
+    /// A DNS cache on each node (NodeLocal DNS). Default: false.
     pub local_cache: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Artifacts {
-    /// A folder with ARCH/bin, ARCH/cni and ARCH/images, relative to this file.
+    /// A folder with ARCH/bin, ARCH/cni, ARCH/images and charts, relative to this file.
     pub directory: Option<String>,
     /// The URL of a server that has the upstream downloads at MIRROR/UPSTREAM-HOST/PATH.
     pub mirror: Option<String>,
@@ -203,10 +204,13 @@ pub struct Network {
     pub services: Option<IpNet>,
     /// The ranges of the other address family, which make the cluster dual-stack.
     pub secondary: Option<SecondarySpec>,
-    /// The pod network: `direct` (the default) routes between hosts on one network, and `none` leaves it to you.
+    /// The pod network: `direct` (the default) routes between hosts on one network, `cilium`, `calico` and `flannel`
+    /// are their Helm charts, and `none` leaves it to you.
     pub plugin: Option<Plugin>,
     /// kube-proxy's mode. Default: `nftables` from Kubernetes 1.31, and `iptables` before.
     pub kube_proxy: Option<KubeProxy>,
+    /// In ipvs mode, keeps nodes from answering ARP for Services. Default: true with MetalLB or a virtual IP.
+    pub strict_arp: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

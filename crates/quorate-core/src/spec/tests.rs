@@ -254,7 +254,7 @@ fn any_spec_is_read_back_as_it_was_written() {
             "network": {"pods": "fd00::/48", "kubeProxy": "none"},
             "etcd": {"env": texts(rng), "args": maybe(rng, flag), "version": "3.5.16"},
             "kubelet": {"config": any_map(rng, |rng| any_value(rng, 3))},
-            "addons": any_map(rng, |rng| any_value(rng, 2)),
+            "addons": any_map(rng, |rng| json!({"values": any_map(rng, |rng| any_value(rng, 2))})),
             "hosts": [{
                 "name": rng.choice(["no", "null", "1e3", "007", "n1"]),
                 "roles": ["etcd"],

@@ -55,6 +55,12 @@ pub fn to_yaml(spec: &Spec, comments: bool) -> String {
         }
     }
     for (name, value) in ordered(&sections, false) {
+        if name == "addons" {
+            // Their order has a meaning, and a JSON map has lost it.
+            let entries: String = spec.addons.0.iter().map(|(name, addon)| block(name, &json!(addon), true)).collect();
+            out.push_str(&format!("addons:\n{}", indent(&entries)));
+            continue;
+        }
         match NOTES.iter().find(|(section, ..)| comments && section == name) {
             Some((_, _, "")) if value.is_null() => {}
             Some((_, note, example)) if value.is_null() => out.push_str(&format!("\n# {note}\n# {example}\n")),

@@ -1,7 +1,7 @@
 //! The settings of the whole cluster.
 
 use quorate_core::finding::Finding;
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Value as Json, json};
 
 use super::groups::Scope::{ControlPlanes, Nodes};
 use super::kind::{self, Kind};
@@ -16,7 +16,6 @@ pub fn map(reader: &mut Reader) {
     kube_proxy(reader);
     endpoint(reader);
     virtual_ip(reader);
-    metallb(reader);
 }
 
 fn carry_row(reader: &mut Reader, row: &Row) {
@@ -38,7 +37,7 @@ fn carry_row(reader: &mut Reader, row: &Row) {
     reader.carry(&setting, row.path, setting.value.clone());
 }
 
-fn unsupported(reader: &mut Reader, setting: &Setting, what: &str, instead: &str, path: &str) {
+pub(super) fn unsupported(reader: &mut Reader, setting: &Setting, what: &str, instead: &str, path: &str) {
     let message = format!("{} asks for {what}, which Quorate does not have", setting.source);
     reader.refuse(setting, Finding::error("setting-unsupported", message, fix(instead, path)), path);
 }
@@ -141,37 +140,5 @@ fn virtual_ip(reader: &mut Reader) {
     }
     if provider == "kube-vip" {
         super::kube_vip::map(reader, bgp.as_ref(), services.as_ref());
-    }
-}
-
-fn metallb(reader: &mut Reader) {
-    const PATH: &str = "addons.metallb.pools";
-    let Some(enabled) = reader.on(ControlPlanes, "metallb_enabled", PATH) else { return };
-    reader.carry(&enabled, "addons.metallb", json!({}));
-    // The form before kubespray 2.22.
-    if let Some(range) = reader.shared(ControlPlanes, ask("metallb_ip_range", Kind::Texts, PATH)) {
-        reader.carry(&range, PATH, json!({"loadbalanced": range.value}));
-    }
-    let Some(config) = reader.shared(ControlPlanes, ask("metallb_config", Kind::Mapping, PATH)) else { return };
-    let announced = config.value["layer2"].as_array().map(Vec::as_slice).unwrap_or_default();
-    let (mut pools, mut lost) = (Map::new(), Vec::new());
-    for (name, pool) in config.value["address_pools"].as_object().into_iter().flatten() {
-        let Some(ranges) = Kind::Texts.convert(&pool["ip_range"]) else {
-            return reader.invalid(&config, "a mapping whose pools each have a list `ip_range`", PATH);
-        };
-        pools.insert(name.clone(), ranges);
-        lost.extend((!announced.iter().any(|known| known == name)).then_some("a pool that `layer2` does not list"));
-        lost.extend((truth(&pool["auto_assign"]) == Some(false)).then_some("`auto_assign: false`"));
-        lost.extend((truth(&pool["avoid_buggy_ips"]) == Some(true)).then_some("`avoid_buggy_ips`"));
-    }
-    reader.carry(&config, PATH, pools.into());
-    let placed = ["speaker", "controller"].iter().any(|part| !kind::is_empty(&config.value[part]));
-    if !kind::is_empty(&config.value["layer3"]) {
-        unsupported(reader, &config, "MetalLB with BGP", "remove `layer3`", PATH);
-    } else if let Some(what) = lost.first() {
-        unsupported(reader, &config, what, "remove that", PATH);
-    } else if placed {
-        let message = format!("the `speaker` and `controller` parts of {} are not carried", config.source);
-        reader.report(Finding::warning("setting-unsupported", message, "check where MetalLB's pods run"), PATH);
     }
 }

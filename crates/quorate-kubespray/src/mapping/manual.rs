@@ -23,7 +23,8 @@ pub fn variables_table() -> String {
     for (variables, path, text) in INTERPRETED {
         let _ = writeln!(page, "| {} | `{path}` | {} |", code(*variables), remark(variables[0], text));
     }
-    for rows in ROWS.chunk_by(|a, b| a.variable == b.variable) {
+    for rows in [ROWS, super::addons::ROWS].into_iter().flat_map(|rows| rows.chunk_by(|a, b| a.variable == b.variable))
+    {
         let text = rows[0].only_if.map(|switch| format!("With `{switch}`")).unwrap_or_default();
         let (variable, paths) = (rows[0].variable, code(rows.iter().map(|row| row.path)));
         let _ = writeln!(page, "| `{variable}` | {paths} | {} |", remark(variable, &text));

@@ -1,5 +1,6 @@
 //! From kubespray's groups and variables to a spec.
 
+mod addons;
 mod cluster;
 mod families;
 mod groups;
@@ -7,6 +8,7 @@ mod hosts;
 mod kind;
 mod kube_vip;
 mod manual;
+mod metallb;
 mod pulling;
 mod reader;
 mod report;
@@ -101,6 +103,7 @@ pub fn import(path: &Path, vault: Vault) -> Result<Imported> {
     settings::map(&mut reader);
     families::map(&mut reader);
     pulling::map(&mut reader);
+    addons::map(&mut reader);
     let hosts = hosts::map(&mut reader)?;
     traps::warn(&mut reader);
     let report = report::account(&mut reader)?;

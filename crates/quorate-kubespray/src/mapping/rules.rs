@@ -70,7 +70,9 @@ pub const ADVICE: &[(&[&str], &str)] = &[
     (&["auto_renew_certificates*"], "nothing renews certificates on a timer"),
     (&["nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
     (&["https_proxy_cert_file", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
-    (&["helm_enabled", "metrics_server_enabled", "ingress_*_enabled", "cert_manager_enabled", "dashboard_enabled", "argocd_enabled", "registry_enabled", "*_provisioner_enabled", "*_csi_enabled", "gateway_api_enabled"], "install it once the cluster runs"),
+    (&["helm_enabled", "ingress_*_enabled", "cert_manager_enabled", "dashboard_enabled", "argocd_enabled", "registry_enabled", "*_provisioner_enabled", "*_csi_enabled", "gateway_api_enabled"], "add its chart under `addons`, or install it once the cluster runs"),
+    (&["calico_ip*_auto_method", "flannel_interface*"], "the pod network takes the interface that has each host's `ip`"),
+    (&["calico_*", "typha_*", "cilium_*", "flannel_*", "metallb_*", "metrics_server_*"], "set the same through the add-on's `values`"),
     (&["kubelet_*"], "set the same through `kubelet.config`"),
 ];
 

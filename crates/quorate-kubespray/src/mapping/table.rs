@@ -21,7 +21,7 @@ impl Row {
         Self { only_if: Some(switch), ..self }
     }
 
-    const fn neutral(self, value: &'static str) -> Self {
+    pub const fn neutral(self, value: &'static str) -> Self {
         Self { neutral: Some(value), ..self }
     }
 
@@ -34,7 +34,7 @@ impl Row {
     }
 }
 
-const fn row(variable: &'static str, kind: Kind, path: &'static str) -> Row {
+pub const fn row(variable: &'static str, kind: Kind, path: &'static str) -> Row {
     Row { variable, path, kind, only_if: None, neutral: None }
 }
 
@@ -198,6 +198,7 @@ pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
     (&["no_proxy", "additional_no_proxy"], "proxy.noProxy", ""),
     (&["preinstall_selinux_state"], "hostPolicy.selinux", "Only if it is written. `disabled` becomes `permissive`, and a written `kubelet_fail_swap_on: true` gives `hostPolicy.swap`"),
     (&["kube_proxy_mode"], "network.kubeProxy", ""),
+    (&["kube_proxy_strict_arp"], "network.strictArp", "On by itself with MetalLB or a virtual IP"),
     (&["kube_proxy_remove", "cilium_kube_proxy_replacement", "calico_bpf_enabled"], "network.kubeProxy", "Gives `none`"),
     (&["loadbalancer_apiserver"], "endpoint.host", "Its `port` becomes `endpoint.port`"),
     (&["apiserver_loadbalancer_domain_name"], "endpoint.extraNames", "`endpoint.host` if the balancer has no `address`"),
@@ -207,9 +208,19 @@ pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
     (&["kube_vip_version"], "endpoint.virtualIp.kubeVip.version", ""),
     (&["kube_vip_local_as", "kube_vip_bgp_peeraddress", "kube_vip_bgp_peeras", "kube_vip_bgppeers"], "endpoint.virtualIp.kubeVip.bgp", "Passwords are not carried"),
     (&["kube_vip_leaseduration", "kube_vip_renewdeadline", "kube_vip_retryperiod", "kube_vip_services_interface", "kube_vip_bgp_sourceif"], "endpoint.virtualIp.kubeVip.env", ""),
-    (&["metallb_enabled", "metallb_config", "metallb_ip_range"], "addons.metallb.pools", "Pools that are announced on layer 2"),
+    (&["metallb_enabled", "metallb_config", "metallb_ip_range"], "addons.metallb.pools", "With `layer3`, `addons.metallb.peers` too"),
+    (&["metallb_speaker_enabled"], "addons.metallb.values.speaker.enabled", ""),
+    (&["metrics_server_enabled"], "addons.metrics-server", ""),
+    (&["metrics_server_metric_resolution"], "addons.metrics-server.values.args", ""),
+    (&["cilium_tunnel_mode"], "addons.cilium.values.tunnelProtocol", "`disabled` gives `routingMode: native`"),
+    (&["cilium_ipam_mode"], "addons.cilium.values.ipam.mode", "`cluster-pool` becomes `kubernetes`, with the same range"),
+    (&["cilium_extra_values"], "addons.cilium.values", ""),
+    (&["calico_vxlan_mode", "calico_ipip_mode", "calico_network_backend", "calico_pool_cidr", "calico_pool_blocksize"], "addons.calico.values.installation.calicoNetwork", ""),
 ];
 
 pub fn mapped_names() -> impl Iterator<Item = &'static str> {
-    ROWS.iter().map(|row| row.variable).chain(INTERPRETED.iter().flat_map(|(names, ..)| names.iter().copied()))
+    ROWS.iter()
+        .chain(super::addons::ROWS)
+        .map(|row| row.variable)
+        .chain(INTERPRETED.iter().flat_map(|(names, ..)| names.iter().copied()))
 }

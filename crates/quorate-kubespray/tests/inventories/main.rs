@@ -3,6 +3,7 @@
 // The helpers below run only in tests.
 #![allow(clippy::unwrap_used)]
 
+mod addons;
 mod ansible;
 mod fuzz;
 mod generate;

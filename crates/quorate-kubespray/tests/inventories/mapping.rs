@@ -103,7 +103,7 @@ fn each_changed_variable_is_accounted_for() {
         ("cilium_debug: true", NotNeeded, &[]),
         ("ingress_nginx_namespace: edge", NotNeeded, &[]),
         ("our_own: 1", NotNeeded, &[]),
-        ("metrics_server_enabled: true", Unsupported, &["setting-unsupported"]),
+        ("cert_manager_enabled: true", Unsupported, &["setting-unsupported"]),
         ("calico_ip_auto_method: interface=eth1", Unsupported, &["setting-unsupported"]),
         ("kubelet_of_a_later_release: 1", Unsupported, &["setting-unsupported"]),
         ("container_manager: crio", Unsupported, &["setting-unsupported"]),

@@ -1,6 +1,7 @@
 //! The programs and images for the hosts: from the artifacts directory, else from upstream's releases or a mirror.
 
 mod cache;
+pub mod charts;
 mod directory;
 mod download;
 mod images;

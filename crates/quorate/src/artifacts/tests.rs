@@ -57,6 +57,8 @@ fn releases() -> BTreeMap<String, Vec<u8>> {
     };
     let github = |repository: &str, file: &str| format!("/m/github.com/{repository}/releases/download/{file}");
     publish(KUBELET, elf("kubelet"), "FILE.sha256", "SUM");
+    let helm = tgz("linux-arm64", &[Program::Helm]);
+    publish("/m/get.helm.sh/helm-v4.2.4-linux-arm64.tar.gz", helm, "FILE.sha256sum", "SUM  FILE\n");
     publish(&KUBELET.replace("kubelet", "kubectl"), elf("kubectl"), "FILE.sha256", "SUM\n");
     let path = github("etcd-io/etcd", "v3.5.16/etcd-v3.5.16-linux-arm64.tar.gz");
     publish(&path, tgz("etcd-v3.5.16-linux-arm64", &Program::ETCD), "SHA256SUMS", "OTHER  x-FILE\nSUM  FILE\n");
@@ -142,7 +144,9 @@ fn assert_programs(paths: &Paths, programs: &[Program]) {
 
 #[tokio::test]
 async fn every_program_is_downloaded_once_and_then_cached() {
-    let all = [&[Program::Kubelet, Program::Kubectl][..], &Program::RUNTIME, &Program::ETCD, &Program::CNI].concat();
+    let all =
+        [&[Program::Kubelet, Program::Kubectl, Program::Helm][..], &Program::RUNTIME, &Program::ETCD, &Program::CNI]
+            .concat();
     let bench = Bench::new(releases()).await;
     assert_programs(&fetch(bench.store(), &all).await.unwrap(), &all);
     let (absent, mut served): (Vec<_>, Vec<_>) = bench.requests().await.into_iter().partition(|p| p.contains("static"));

@@ -3,6 +3,7 @@
 use quorate_core::cluster::Versions;
 use quorate_core::names::Arch;
 use quorate_core::program::Program;
+use quorate_core::releases::HELM;
 use quorate_core::version::Version;
 
 /// One file of a release.
@@ -41,6 +42,14 @@ pub fn assets(arch: Arch, program: Program, versions: &Versions, mirror: Option<
             file: program.to_string(),
             checksums: format!("{program}.sha256"),
             members: &[],
+        },
+        Program::Helm => Asset {
+            title: format!("helm {HELM} ({arch})"),
+            field: "artifacts".to_owned(),
+            folder: format!("{base}get.helm.sh"),
+            file: format!("helm-v{HELM}-linux-{arch}.tar.gz"),
+            checksums: format!("helm-v{HELM}-linux-{arch}.tar.gz.sha256sum"),
+            members: &[Program::Helm],
         },
         Program::Etcd | Program::Etcdctl | Program::Etcdutl => {
             let file = format!("etcd-v{etcd}-linux-{arch}.tar.gz");

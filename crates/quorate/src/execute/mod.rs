@@ -1,5 +1,6 @@
 //! Runs a plan: each step as soon as those before it allow. It decides nothing that the planner could.
 
+mod addons;
 mod adopted;
 mod balancers;
 mod drain;
@@ -177,6 +178,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::AwaitNode { stale_heartbeat } => nodes::await_ready(task, stale_heartbeat.as_deref()).await,
         Action::MarkNode(marks) => nodes::mark(task, marks).await,
         Action::AwaitDns => nodes::await_dns(task).await,
+        Action::Addon(action) => addons::perform(task, action).await,
         Action::Drain => drain::run(task).await,
         Action::DeleteNode => drain::delete_node(task).await,
         Action::Reset => task.session()?.call(Reset).await.map_err(|error| anyhow!(error)),

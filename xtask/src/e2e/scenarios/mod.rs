@@ -1,11 +1,12 @@
 //! The list of scenarios. Each starts on bare hosts.
 
 mod access;
+mod addons;
 mod adopt;
 mod build;
-mod endpoint;
 pub mod doctor;
 mod doctor_kubeadm;
+mod endpoint;
 mod families;
 mod faults;
 mod grow;
@@ -129,6 +130,8 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("incident-first-rescue", 2, other_tools::first_incident, "kubeadm's cluster, killed by a join, is rescued"),
     extra("rescue-units", 3, other_tools::units, "etcd in kubespray's layout, and Debian's 3.4, are rescued"),
     extra("recover-ghost", 1, recover::ghost_voter, "A voter that never started is taken out"),
+    core("addons", 1, addons::in_order, "Charts install in order past a slow webhook and a kill; a stuck one is named"),
+    extra("upstream-addons", 2, addons::upstream, "Real flannel joins two subnets, and real MetalLB answers outside"),
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
     minor("kubernetes-1.29", VERSIONS[0]),

@@ -1,5 +1,6 @@
 //! Everything that the files alone show.
 
+mod addons;
 mod families;
 mod flags;
 mod hosts;
@@ -37,7 +38,7 @@ pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
         flags::findings,
         kubelet::findings,
         settings_fields::findings,
-        not_supported,
+        addons::findings,
     ];
     safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
 }
@@ -51,6 +52,7 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     findings.extend(settings_fields::resolved_findings(spec, origins, settings));
     findings.extend(kube_proxy(origins, settings));
     findings.extend(crate::endpoint::check::offline(spec, origins, settings));
+    findings.extend(addons::settings_findings(spec, origins, settings));
     let endpoint = spec.endpoint.as_ref();
     if endpoint.is_some_and(|endpoint| endpoint.port.is_some()) && settings.endpoint.is_none() {
         let message = format!("{} has no host to go with it", origins.describe("endpoint.port"));
@@ -77,7 +79,7 @@ fn kube_proxy(origins: &Origins, settings: &Settings) -> Option<Finding> {
         KubeProxy::None if settings.plugin == Plugin::Direct => Some(Finding::error(
             "no-service-proxy",
             format!("{place} is none, and the `direct` pod network does not route Services"),
-            "choose nftables or iptables, or set `network.plugin: none` and install a network that replaces kube-proxy",
+            "choose nftables or iptables, or a network that replaces kube-proxy, such as `network.plugin: cilium`",
         )),
         KubeProxy::Nftables if kubernetes < NFTABLES_SINCE => Some(Finding::error(
             "kube-proxy-mode",
@@ -86,29 +88,4 @@ fn kube_proxy(origins: &Origins, settings: &Settings) -> Option<Finding> {
         )),
         _ => None,
     }
-}
-
-/// Fields that are read but not built yet. Ignoring one would build another cluster than the file describes.
-fn not_supported(spec: &Spec, origins: &Origins) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    let mut refuse = |what: &str, path: &str, fix: &str| {
-        let message = format!("{what} ({}) is not supported yet", origins.describe(path));
-        findings.push(Finding::error("not-supported", message, fix));
-    };
-    if let Some(plugin @ (Plugin::Cilium | Plugin::Calico | Plugin::Flannel)) = spec.network.plugin {
-        let fix = format!("set `network.plugin` to direct, or to none and install {plugin:?} yourself");
-        refuse(&format!("installing {plugin:?}"), "network.plugin", &fix);
-    }
-    for name in spec.addons.keys() {
-        let fix = "remove it, and install it with Helm once the cluster runs";
-        refuse(&format!("the add-on {name}"), &format!("addons.{name}"), fix);
-    }
-    if spec.dns.local_cache == Some(true) {
-        findings.push(Finding::warning(
-            "not-supported",
-            format!("a DNS cache on each node ({}) is not supported yet", origins.describe("dns.localCache")),
-            "pods ask CoreDNS directly; set `dns.localCache: false` to accept that",
-        ));
-    }
-    findings
 }

@@ -130,8 +130,6 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("invalid-proxy", "proxy: {url: 'me:hunter2@proxy.test:3128'}"),
         ("invalid-proxy", "proxy: {url: 'http://me:hunter2@proxy.test', passwordEnv: A}"),
         ("invalid-proxy", "proxy: {url: 'http://proxy.test', noProxy: ['a.test,b.test']}"),
-        ("not-supported", "network: {plugin: cilium}"),
-        ("not-supported", "addons: {metallb: {}}"),
         ("invalid-file", "apiServer: {files: {/a: \"b\\n\"}}"),
     ];
     for (code, change) in cases {
@@ -151,7 +149,6 @@ fn doubtful_choices_are_warnings() {
         ("even-voters", "hosts: [{name: n4, roles: [worker, etcd]}]"),
         ("not-a-node", "hosts: [{name: n3, roles: [etcd], labels: {a: b}}]"),
         ("range-too-small", "kubelet: {config: {maxPods: 254}}"),
-        ("not-supported", "dns: {localCache: true}"),
     ] {
         let found: Vec<_> = findings(&changed(change)).iter().map(|finding| (finding.code, finding.severity)).collect();
         assert_eq!(found, [(code, Warning)], "{change}");

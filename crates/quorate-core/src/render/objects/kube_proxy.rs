@@ -45,6 +45,9 @@ fn config(cluster: &Cluster) -> Value {
     if settings.kube_proxy == KubeProxy::Nftables && settings.versions.kubernetes.minor < 31 {
         config["featureGates"] = json!({"NFTablesProxyMode": true});
     }
+    if settings.addons.strict_arp {
+        config["ipvs"] = json!({"strictARP": true});
+    }
     // One configuration serves every node, so it asks only for what the most confined one may do.
     if cluster.nodes().any(|node| !node.platform.owns_kernel) {
         config["conntrack"] = json!({"maxPerCore": 0});

@@ -7,6 +7,7 @@ mod access;
 mod dns;
 mod kube_proxy;
 pub(super) mod kube_vip;
+mod local_dns;
 mod rbac;
 mod upstreams;
 
@@ -14,6 +15,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
+pub use self::local_dns::{LOCAL_DNS_DAEMON_SET, local_dns_address};
 use super::yaml;
 use crate::cluster::Cluster;
 
@@ -28,10 +30,11 @@ pub enum Group {
     Access,
     KubeProxy,
     Dns,
+    LocalDns,
 }
 
 impl Group {
-    pub const ALL: [Self; 3] = [Self::Access, Self::KubeProxy, Self::Dns];
+    pub const ALL: [Self; 4] = [Self::Access, Self::KubeProxy, Self::Dns, Self::LocalDns];
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -69,6 +72,7 @@ pub fn objects(cluster: &Cluster, group: Group, cluster_ca_pem: &str) -> Vec<Obj
     match group {
         Group::Access => access::objects(cluster, cluster_ca_pem),
         Group::KubeProxy => kube_proxy::objects(cluster),
+        Group::LocalDns => local_dns::objects(&cluster.settings),
         Group::Dns => dns::objects(&cluster.settings),
     }
 }

@@ -1,5 +1,6 @@
 //! Takes a host back to what it was. Each part can be repeated, and the record goes last, so a killed reset resumes.
 
+mod addons;
 mod firewall;
 mod pods;
 mod trees;
@@ -25,6 +26,9 @@ pub async fn reset(state: Arc<HostState>, _: Reset) -> Result<()> {
         crate::adopted::restore_kubelet(&state, record.former_server.as_ref()).await?;
         let owned = record.owned;
         stop_everything(&state, &owned).await?;
+        if owned.services.contains(&Service::Kubelet) {
+            addons::remove(&state, &record.claim.settings).await?;
+        }
         super::policy::undo(&state, &owned).await?;
         blocking(&state, move |state| remove_owned(state, &owned)).await?;
         systemd::reload().await?;

@@ -1,0 +1,188 @@
+//! What add-ons need of hosts, and leave on them.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::Builtin;
+use super::metallb::{self, Span};
+use crate::cluster::{Cluster, Host, Settings};
+use crate::facts::Facts;
+use crate::finding::Finding;
+use crate::names::list;
+use crate::observed::Survey;
+use crate::spec::{Origins, PoolSpec};
+
+/// Set together with the Node's address, and so what flannel's pod waits for.
+pub(super) const FLANNEL_LABEL: &str = "quorate/flannel";
+
+/// A port on which every node must reach every other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Port {
+    pub number: u16,
+    pub udp: bool,
+    pub used_by: &'static str,
+}
+
+/// Of the built-in add-ons, as far as the user's values tell.
+pub fn ports(cluster: &Cluster) -> Vec<Port> {
+    let value = |builtin: Builtin, pointer| cluster.addons.get(builtin.name()).and_then(|addon| addon.value(pointer));
+    let text = |builtin, pointer| value(builtin, pointer).and_then(Value::as_str);
+    let port = |builtin, pointer, usual: u16| {
+        let written = value(builtin, pointer).and_then(Value::as_u64).and_then(|port| port.try_into().ok());
+        written.filter(|port| *port > 0).unwrap_or(usual)
+    };
+    let mut ports = Vec::new();
+    let mut add = |number, udp, used_by| ports.push(Port { number, udp, used_by });
+    match Builtin::of_plugin(cluster.settings.plugin) {
+        Some(cilium @ Builtin::Cilium) => {
+            if text(cilium, "/routingMode") != Some("native") {
+                let usual = if text(cilium, "/tunnelProtocol") == Some("geneve") { 6081 } else { 8472 };
+                add(port(cilium, "/tunnelPort", usual), true, "Cilium's tunnels");
+            }
+            add(4240, false, "Cilium's health checks");
+        }
+        Some(calico @ Builtin::Calico) => {
+            let encapsulation = text(calico, "/installation/calicoNetwork/ipPools/0/encapsulation");
+            if encapsulation.is_none_or(|kind| kind.starts_with("VXLAN")) {
+                add(port(calico, "/defaultFelixConfiguration/vxlanPort", 4789), true, "Calico's tunnels");
+            }
+            let is_foreign = cluster.settings.network_chart().is_none();
+            if is_foreign || text(calico, "/installation/calicoNetwork/bgp") == Some("Enabled") {
+                add(179, false, "Calico's BGP");
+            }
+            add(5473, false, "Calico's Typha");
+        }
+        Some(flannel @ Builtin::Flannel) => match text(flannel, "/flannel/backend").unwrap_or("vxlan") {
+            "vxlan" => add(port(flannel, "/flannel/backendPort", 8472), true, "flannel's tunnels"),
+            "wireguard" => add(port(flannel, "/flannel/backendPort", 51820), true, "flannel's tunnels"),
+            _ => {}
+        },
+        _ => {}
+    }
+    if cluster.settings.addons.charts.contains_key(Builtin::MetalLb.name()) {
+        let number = port(Builtin::MetalLb, "/speaker/memberlist/mlBindPort", 7946);
+        [false, true].into_iter().for_each(|udp| add(number, udp, "MetalLB's speakers"));
+    }
+    ports
+}
+
+/// Pods cannot load these themselves.
+pub fn kernel_modules(settings: &Settings) -> impl Iterator<Item = &'static str> {
+    settings.network_chart().map(|_| "vxlan").into_iter().chain(settings.addons.local_dns.map(|_| "dummy"))
+}
+
+pub fn node_labels(cluster: &Cluster, survey: &Survey, host: &Host) -> BTreeMap<String, String> {
+    let mut labels = BTreeMap::new();
+    if cluster.settings.network_chart() == Some(Builtin::Flannel) {
+        labels.insert(FLANNEL_LABEL.to_owned(), true.to_string());
+    }
+    // MetalLB would elect any node to answer for an address, even one that never hears the question.
+    for (name, pool) in pools(cluster).filter(|(_, pool)| pool.on_layer2()) {
+        let hears = |host: &Host| {
+            survey.facts.get(&host.name).is_some_and(|facts| metallb::spans(&pool).any(|span| is_on(facts, span)))
+        };
+        labels.insert(metallb::pool_label(name), (hears(host) || !cluster.nodes().any(hears)).to_string());
+    }
+    labels
+}
+
+fn pools(cluster: &Cluster) -> impl Iterator<Item = (&String, PoolSpec)> {
+    cluster.addons.get(Builtin::MetalLb.name()).filter(|addon| addon.is_enabled()).into_iter().flat_map(metallb::pools)
+}
+
+fn is_on(facts: &Facts, span: Span) -> bool {
+    let mut networks = facts.addresses.iter().map(|own| own.network);
+    networks.any(|network| network.prefix_len() < network.max_prefix_len() && span.overlaps(network.into()))
+}
+
+/// flannel takes the interface that has the address, whatever each host calls it.
+pub fn node_annotations(settings: &Settings, host: &Host) -> BTreeMap<String, String> {
+    if settings.network_chart() != Some(Builtin::Flannel) {
+        return BTreeMap::new();
+    }
+    let own = host.addresses;
+    let local = [own.node_ip()].into_iter().chain(own.secondary).map(|address| ("node-", address, ""));
+    let annotation = |(start, address, end): (&str, std::net::IpAddr, &str)| {
+        let family = if address.is_ipv6() { "v6" } else { "" };
+        (format!("flannel.alpha.coreos.com/{start}public-ip{family}{end}"), address.to_string())
+    };
+    local.chain(own.nat.then_some(("", own.advertise, "-overwrite"))).map(annotation).collect()
+}
+
+/// What the pods of add-ons put on a host, for a reset to remove.
+#[derive(Debug, Default)]
+pub struct Leftovers {
+    pub paths: &'static [&'static str],
+    pub interfaces: Vec<&'static str>,
+}
+
+pub fn leftovers(settings: &Settings) -> Leftovers {
+    let (paths, interfaces): (&[&str], &[&str]) = match settings.network_chart() {
+        Some(Builtin::Cilium) => (
+            &[
+                "/etc/cni/net.d/05-cilium.conflist",
+                "/opt/cni/bin/cilium-cni",
+                "/etc/sysctl.d/99-zzz-override_cilium.conf",
+            ],
+            &["cilium_host", "cilium_vxlan", "cilium_geneve", "cilium_wg0"],
+        ),
+        Some(Builtin::Calico) => (
+            &[
+                "/etc/cni/net.d/10-calico.conflist",
+                "/etc/cni/net.d/calico-kubeconfig",
+                "/opt/cni/bin/calico",
+                "/opt/cni/bin/calico-ipam",
+                "/var/lib/calico/nodename",
+                "/var/lib/calico/mtu",
+            ],
+            &["vxlan.calico", "vxlan-v6.calico", "wireguard.cali"],
+        ),
+        Some(Builtin::Flannel) => (
+            &["/etc/cni/net.d/10-flannel.conflist", "/opt/cni/bin/flannel", "/run/flannel/subnet.env"],
+            &["cni0", "flannel.1", "flannel-v6.1", "flannel-wg", "flannel-wg-v6"],
+        ),
+        _ => (&[], &[]),
+    };
+    let cache = settings.addons.local_dns.map(|_| "nodelocaldns");
+    Leftovers { paths, interfaces: interfaces.iter().copied().chain(cache).collect() }
+}
+
+pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+    let nodes: Vec<(&Host, &Facts)> =
+        cluster.nodes().filter_map(|host| Some((host, survey.facts.get(&host.name)?))).collect();
+    let mut findings = Vec::from_iter(old_kernels(&cluster.settings, &nodes));
+    for (name, pool) in pools(cluster) {
+        let place = format!("the pool {name} ({})", origins.describe("addons.metallb.pools"));
+        for span in metallb::spans(&pool) {
+            let has =
+                |(host, _): &&(&Host, &Facts)| host.addresses.local().into_iter().any(|own| span.overlaps(own.into()));
+            findings.extend(nodes.iter().find(has).map(|(host, _)| {
+                let message = format!("{span} of {place} holds the address of {}", host.name);
+                Finding::error("range-overlap", message, "give the pool addresses that nothing else uses")
+                    .on(&host.name)
+            }));
+            if pool.on_layer2() && !nodes.iter().any(|(_, facts)| is_on(facts, span)) {
+                findings.push(Finding::warning(
+                    "pool-off-network",
+                    format!("{span} of {place} is on no node's network, so no neighbour will ask for its addresses"),
+                    "take addresses from the nodes' network, route the range to it, or set `announce: bgp`",
+                ));
+            }
+        }
+    }
+    findings
+}
+
+/// Red Hat's 4.18 has what they need.
+fn old_kernels(settings: &Settings, nodes: &[(&Host, &Facts)]) -> Option<Finding> {
+    let network = settings.network_chart().filter(|network| *network != Builtin::Flannel)?;
+    let is_old = |facts: &Facts| {
+        let release = crate::check::hosts::kernel_release(&facts.kernel);
+        release.is_some_and(|release| release < (5, 10)) && !facts.kernel.contains(".el8")
+    };
+    let old = || nodes.iter().filter(|(_, facts)| is_old(facts)).map(|(host, _)| &host.name);
+    old().next()?;
+    let message = format!("{} needs Linux 5.10, and the kernel of {} is older", network.name(), list(old()));
+    Some(Finding::error("kernel-old", message, "update the kernel, or choose flannel or direct").on_all(old()))
+}

@@ -1,0 +1,75 @@
+//! Packaged charts in `charts/` of the artifacts directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use quorate_core::addons::{Builtin, Release};
+use quorate_core::finding::Finding;
+use quorate_core::plan::Plan;
+use quorate_core::releases;
+use quorate_core::rpc::helm::{Chart, Published};
+use quorate_core::spec::{AddonSpec, Spec};
+use quorate_core::version::Version;
+
+fn at_hand(directory: Option<&Path>, chart: &Published) -> Option<PathBuf> {
+    let folder = directory?.join("charts");
+    chart.file_names().into_iter().map(|name| folder.join(name)).find(|path| path.is_file())
+}
+
+/// The archive of a published chart if the directory has it, else the chart as it is.
+pub fn for_helm(directory: Option<&Path>, chart: &Chart) -> Result<Chart, String> {
+    match chart {
+        Chart::Published(published) if let Some(path) = at_hand(directory, published) => {
+            crate::addon_files::chart(&path)
+        }
+        _ => Ok(chart.clone()),
+    }
+}
+
+/// With a directory, nothing is downloaded unless the file names a source or a mirror.
+pub fn findings(spec: &Spec, plan: &Plan) -> Vec<Finding> {
+    let directory = spec.artifacts.directory.as_deref().map(Path::new);
+    let finding = |release: &Release| {
+        let Some(Chart::Published(chart)) = &release.chart else { return None };
+        if let Some(path) = at_hand(directory, chart) {
+            let why = crate::addon_files::chart(&path).err()?;
+            return Some(Finding::error("artifact-unusable", why, "fetch it again with `helm pull`"));
+        }
+        let is_named =
+            spec.addons.get(&release.addon).is_some_and(|addon| addon.repository.is_some() || addon.chart.is_some());
+        if chart.can_be_downloaded() && (is_named || directory.is_none() || spec.artifacts.mirror.is_some()) {
+            return None;
+        }
+        let message = format!("the chart {} {} is not in an artifacts directory", chart.name(), chart.version);
+        let fix = format!("put it there with `helm pull`, or set `addons.{}.repository` to download it", release.addon);
+        let folder = directory.unwrap_or(Path::new("ARTIFACTS")).join("charts");
+        let looked_at = format!("no file {}", folder.join(&chart.file_names()[0]).display());
+        let upstream = chart.repository.as_ref().map(|url| format!("its repository is {url}"));
+        Some(Finding::error("artifact-missing", message, fix).detail(looked_at).details(upstream))
+    };
+    plan.installs().filter_map(finding).collect()
+}
+
+/// For a new cluster: where the directory lacks a built-in chart's default version, pins the newest that it has.
+pub fn pin_versions(directory: &Path, spec: &mut Spec) {
+    let entries = fs::read_dir(directory.join("charts")).into_iter().flatten().flatten();
+    let names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    for builtin in Builtin::ALL {
+        let chart = releases::chart(builtin);
+        let version = |name: &String| {
+            name.strip_prefix(chart.name())?.strip_prefix('-')?.strip_suffix(".tgz")?.parse::<Version>().ok()
+        };
+        let newest = names.iter().filter_map(version).max().filter(|_| at_hand(Some(directory), &chart).is_none());
+        let Some(newest) = newest else { continue };
+        if spec.network.plugin.and_then(Builtin::of_plugin) == Some(builtin)
+            && spec.addons.get(builtin.name()).is_none()
+        {
+            spec.addons.0.push((builtin.name().to_owned(), AddonSpec::default()));
+        }
+        for (_, addon) in
+            spec.addons.0.iter_mut().filter(|(name, addon)| name == builtin.name() && addon.chart.is_none())
+        {
+            addon.version.get_or_insert(newest.to_string());
+        }
+    }
+}
