@@ -232,6 +232,11 @@ pub struct Platform {
 }
 
 impl Cluster {
+    /// Without add-ons, and not adopted.
+    pub fn plain(name: String, settings: Settings, hosts: BTreeMap<NodeName, Host>) -> Self {
+        Self { name, adoption: None, settings, addons: Default::default(), hosts }
+    }
+
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Host> {
         self.hosts.values().filter(move |host| host.has(role))
     }

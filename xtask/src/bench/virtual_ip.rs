@@ -86,8 +86,8 @@ fn measure(world: &World, planes: &[Host], both: &[Watched; 2], fault: Fault) ->
 
 /// Leaves keepalived's address on `holder`, with the others as its backups.
 fn gather_keepalived(world: &World, theirs: &Watched, holder: Host, others: &[Host]) -> Result<()> {
-    let on_others =
-        |verb: &str| in_parallel(others, |&host| world.lab.sh(host, &format!("systemctl {verb} keepalived")));
+    let lab = &world.lab;
+    let on_others = |verb: &str| in_parallel(others, |&host| lab.sh(host, &format!("systemctl {verb} keepalived")));
     world.lab.sh(holder, "systemctl start keepalived")?;
     on_others("stop")?;
     eventually("keepalived's address", 30, || {

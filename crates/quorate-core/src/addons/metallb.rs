@@ -7,7 +7,7 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use crate::spec::{AddonSpec, BgpPeer, PoolSpec};
+use crate::spec::{AddonSpec, MetallbPeer, PoolSpec};
 
 /// A release of its own, since MetalLB's webhook must answer before it accepts any of it.
 pub const POOLS_RELEASE: &str = "metallb-pools";
@@ -98,7 +98,7 @@ pub(super) fn objects(addon: &AddonSpec) -> Option<Vec<Value>> {
     Some(objects)
 }
 
-fn of_peer(name: &str, peer: &BgpPeer) -> Vec<Value> {
+fn of_peer(name: &str, peer: &MetallbPeer) -> Vec<Value> {
     let mut spec = json!({
         "peerAddress": peer.address,
         "peerASN": peer.asn,

@@ -188,7 +188,7 @@ impl Adoption {
         let members = self.hosts.iter().filter(|(_, found)| is_core(&found.roles)).filter_map(member);
         let hosts = silent.cloned().chain(members).map(|host| (host.name.clone(), host)).collect();
         let settings = with_own_programs(settings, &cluster.settings);
-        Cluster { name: cluster.name.clone(), settings, hosts, adoption: None }
+        Cluster::plain(cluster.name.clone(), settings, hosts)
     }
 }
 

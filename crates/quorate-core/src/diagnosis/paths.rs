@@ -40,7 +40,7 @@ impl Examination {
             Some((name.clone(), host))
         };
         let settings = crate::settings::resolve(&Spec::default(), None);
-        Cluster { name: String::new(), settings, hosts: self.hosts.iter().filter_map(host).collect() }
+        Cluster::plain(String::new(), settings, self.hosts.iter().filter_map(host).collect())
     }
 
     /// A server that is not on its usual port is left out.

@@ -56,7 +56,7 @@ pub struct AddonSpec {
     pub pools: Option<BTreeMap<String, Pool>>,
     /// Only for `metallb`: BGP routers by name.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub peers: Option<BTreeMap<String, BgpPeer>>,
+    pub peers: Option<BTreeMap<String, MetallbPeer>>,
     /// What the path in `chart` or `manifest` holds, or why it cannot be used. Whoever reads the file fills it in.
     #[serde(skip)]
     pub content: Option<Result<Content, String>>,
@@ -140,7 +140,7 @@ impl PoolSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct BgpPeer {
+pub struct MetallbPeer {
     /// The router's address.
     #[serde(deserialize_with = "parsed")]
     pub address: IpAddr,

@@ -1,6 +1,6 @@
 //! MetalLB's pools, peers and placement.
 
-use quorate_core::spec::BgpPeer;
+use quorate_core::spec::MetallbPeer;
 use serde_json::{Map, Value as Json, json};
 
 use super::addons::carry;
@@ -81,7 +81,7 @@ fn peers(reader: &mut Reader, config: &Setting) {
             "multiHop": field("multihop", Kind::Switch),
             "password": field("password", Kind::Text),
         });
-        if serde_json::from_value::<BgpPeer>(fields.clone()).is_err() {
+        if serde_json::from_value::<MetallbPeer>(fields.clone()).is_err() {
             return reader.invalid(
                 config,
                 "a mapping whose peers each have `peer_address`, `peer_asn` and `my_asn`",

@@ -104,5 +104,5 @@ fn cluster_of(found: &Discovery) -> Cluster {
         found.facts.values().filter_map(|facts| facts.installation.control_plane.get(&StaticPod::ControllerManager));
     let flagged = managers.filter_map(|manager| manager.flags.get("cluster-name").cloned()).next();
     let name = recorded.or(flagged).unwrap_or_else(|| "kubernetes".to_owned());
-    Cluster { name, settings: settings::resolve(&Spec::default(), None), hosts: BTreeMap::new() }
+    Cluster::plain(name, settings::resolve(&Spec::default(), None), BTreeMap::new())
 }

@@ -149,7 +149,7 @@ fn sample(evidence: &Evidence, settings: &Settings) -> Option<(Cluster, Host)> {
         kubelet: Map::new(),
     };
     let hosts = [(name.clone(), host.clone())].into();
-    Some((Cluster { name: String::new(), settings: settings.clone(), hosts, adoption: None }, host))
+    Some((Cluster::plain(String::new(), settings.clone(), hosts), host))
 }
 
 struct Judge<'a> {

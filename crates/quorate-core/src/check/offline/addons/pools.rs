@@ -59,7 +59,7 @@ fn taken(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<(Span, Stri
         addresses.map(|(field, address)| (address, origins.describe_host(&host.name, field)))
     });
     let endpoint = settings.endpoint.as_ref().and_then(|endpoint| endpoint.host.parse::<IpAddr>().ok());
-    let virtual_ip = spec.endpoint.as_ref().and_then(|endpoint| Some(endpoint.virtual_ip.as_ref()?.address));
+    let virtual_ip = spec.endpoint.as_ref().and_then(|endpoint| endpoint.virtual_ip.as_ref()?.address);
     let of_api = virtual_ip.into_iter().chain(endpoint).map(|address| (address, "the API's endpoint".to_owned()));
     let addresses = hosts.chain(of_api).map(|(address, what)| (address.into(), format!("{address} ({what})")));
     pods.chain(services).chain(addresses).collect()
