@@ -164,8 +164,11 @@ impl World {
             has.keys.shared = SHARED_KEYS.into_iter().filter_map(shared).collect();
             (host.name.clone(), has)
         };
-        let contents =
-            Contents { hosts: cluster.hosts.values().map(look).collect(), api: Some(ApiContents::default()), now: 0 };
+        let contents = Contents {
+            hosts: cluster.hosts.values().map(look).collect(),
+            api: Some(ApiContents::default()),
+            ..Contents::default()
+        };
         let inputs =
             Inputs { cluster: &cluster, survey: &self.survey, contents: &contents, archives: &[].into(), fresh_id: "" };
         let mut plan = plan::converge(&inputs);
