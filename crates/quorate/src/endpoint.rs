@@ -51,11 +51,15 @@ pub async fn hand_over(fleet: &Fleet, cluster: &Cluster, host: &NodeName, progre
         return;
     }
     progress.wait(format!("handing {address} over"));
-    call(fleet, host, HandOver).await;
-    let deadline = Instant::now() + MOVES_WITHIN;
+    let (deadline, mut held) = (Instant::now() + MOVES_WITHIN, false);
     while !join_all(others().map(|other| holds(fleet, other, address))).await.contains(&true) {
         if Instant::now() > deadline {
             return progress.wait(format!("no other host has taken {address}"));
+        }
+        // A kube-vip that is started again can win the lease back before the others look.
+        let held_before = std::mem::replace(&mut held, holds(fleet, host, address).await);
+        if held && !held_before {
+            call(fleet, host, HandOver).await;
         }
         sleep(Duration::from_millis(100)).await;
     }

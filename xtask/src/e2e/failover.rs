@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::world::World;
-use crate::lab::{Host, Lab};
+use crate::lab::{Host, Lab, OPERATOR};
 use crate::process::eventually;
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(5);
@@ -40,8 +40,12 @@ impl Watched {
         let seen = Arc::<Mutex<Seen>>::default();
         let (sampler, client) = (Arc::downgrade(&seen), Arc::downgrade(&seen));
         std::thread::spawn(move || {
-            // Only an address of the host's own can be bound.
-            let has = |host: &Host| Lab::move_thread_to(Some(*host)).is_ok() && UdpSocket::bind((address, 0)).is_ok();
+            // Only an address of the host's own can be bound, once it has any: while it is powered on, all can.
+            let has = |host: &Host| {
+                Lab::move_thread_to(Some(*host)).is_ok()
+                    && UdpSocket::bind((OPERATOR, 0)).is_err()
+                    && UdpSocket::bind((address, 0)).is_ok()
+            };
             while let Some(seen) = sampler.upgrade() {
                 let holders: Vec<Host> = hosts.iter().copied().filter(has).collect();
                 // Hosts are asked in turn, so the first must still have it after the last was asked.

@@ -10,7 +10,6 @@ mod health;
 mod log;
 pub mod network;
 mod relay;
-mod state;
 #[cfg(test)]
 pub(crate) mod tests;
 mod virtual_ip;
@@ -33,9 +32,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::api::{Api, Clients, KeyFiles};
 use self::balancer::Balancer;
-pub use self::health::Health;
 use self::log::Trouble;
-pub use self::state::State;
 use crate::state::HostState;
 
 pub const REREAD_EVERY: Duration = Duration::from_millis(500);
@@ -75,14 +72,13 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
     let (config_sender, config) = watch::channel(None);
     let (clients_sender, clients) = watch::channel(Clients::default());
     let api = Api::new(listener.local_addr()?, clients.clone());
-    let state = State::new(Balancer::new(clients.clone()));
-    let balancer = &state.balancer;
+    let balancer = Balancer::new(clients.clone());
     // In order, so that the servers are known before the first waiting client is accepted.
     let never = tokio::select! {
         biased;
         never = reread(host, &config_sender, &clients_sender) => never,
-        never = discovery::run(host, &api, config.clone(), balancer) => never,
-        () = virtual_ip::run(host, config.clone(), clients, &state, stop) => return Ok(()),
+        never = discovery::run(host, &api, config.clone(), &balancer) => never,
+        () = virtual_ip::run(host, config.clone(), clients, stop) => return Ok(()),
         never = balancer.serve(&listener) => never,
         never = network::run(host, &api, config) => never,
     };

@@ -93,7 +93,7 @@ pub const SCENARIOS: &[Scenario] = &[
         "A learner that cannot start, is refused or is cut off is named so",
     ),
     extra("virtual-ip", 3, virtual_ip::faults, "The virtual IP moves under each fault, and never has two holders"),
-    extra("endpoint", 2, endpoint::moves, "The endpoint moves to HAProxy, to a virtual IP, and back"),
+    extra("endpoint", 2, endpoint::moves, "The endpoint moves between HAProxy, a virtual IP and a DNS name"),
     extra("kube-vip", 3, kube_vip::first_install, "kube-vip holds the address at once, for Services and by BGP too"),
     extra(
         "doctor",

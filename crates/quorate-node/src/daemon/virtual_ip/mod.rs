@@ -17,7 +17,6 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use self::store::Store;
-use super::State;
 use super::api::Clients;
 use super::health::{self, Health};
 use super::log::{Trouble, say};
@@ -57,7 +56,6 @@ pub async fn run(
     host: &HostState,
     mut config: watch::Receiver<Option<Config>>,
     clients: watch::Receiver<Clients>,
-    state: &State,
     stop: &CancellationToken,
 ) {
     let mut trouble = Trouble::about("virtual IP");
@@ -73,7 +71,7 @@ pub async fn run(
         let (report, fit) = watch::channel(false);
         let is_over = || stop.is_cancelled() || Role::of(&config).as_ref() != Some(&role);
         tokio::select! {
-            () = stand(host, &role, &addresses, fit, state, is_over) => {}
+            () = stand(host, &role, &addresses, fit, is_over) => {}
             never = check_fitness(&role, &addresses, &clients, report) => match never {},
         }
     }
@@ -110,7 +108,6 @@ async fn stand(
     role: &Role,
     addresses: &Addresses,
     mut fit: watch::Receiver<bool>,
-    state: &State,
     is_over: impl Fn() -> bool,
 ) {
     let (address, start) = (role.candidacy.address, Instant::now());
@@ -118,13 +115,14 @@ async fn stand(
     let mut interface = Interface { name: &role.candidacy.interface, address, addresses, card: None, renewals: 0 };
     let mut etcd_trouble = Trouble::about(format!("electing the holder of {address}"));
     let mut kernel_trouble = Trouble::about(format!("holding {address}"));
+    let mut held = false;
     loop {
         if fs::remove_file(host.path(HAND_OVER)).is_ok() {
             say(format_args!("virtual IP {address}: handing over"));
             election.stand_aside(start.elapsed());
         }
         let holds = election.has_address(start.elapsed());
-        if state.set_holds(holds) {
+        if std::mem::replace(&mut held, holds) != holds {
             say(format_args!("virtual IP {address}: {}", if holds { "held here" } else { "no longer held here" }));
         }
         if !holds {
