@@ -50,10 +50,10 @@ pub fn run(world: &World, rounds: u8) -> Result<()> {
     println!("{:<26} {:>12} {:>12} {:>5}", "", "quorate", "keepalived", "goal");
     let mut missed = Vec::new();
     for ((name, _, goal), (ours, theirs)) in CASES.into_iter().zip(outages) {
-        let show =
-            |all: &[f64]| format!("{:.2} ({:.2})", median(all.to_vec()), all.iter().copied().fold(0.0, f64::max));
+        let longest = |all: &[f64]| all.iter().copied().fold(0.0, f64::max);
+        let show = |all: &[f64]| format!("{:.2} ({:.2})", median(all.to_vec()), longest(all));
         println!("{name:<26} {:>12} {:>12} {goal:>5}", show(&ours), show(&theirs));
-        missed.extend((median(ours) > goal).then_some(name));
+        missed.extend((longest(&ours) > goal).then_some(name));
     }
     println!("One holder at most in {} samples", both[0].never_had_two_holders()?);
     ensure!(missed.is_empty(), "over the goal: {missed:?}");

@@ -31,7 +31,9 @@ pub fn first_install(world: &mut World) -> Result<()> {
         world.file().with(&[N1], ALL_ROLES).with(&[N2], &["control-plane"]).set("artifacts.directory", "artifacts");
     let with = |virtual_ip| hosts.clone().set("endpoint.virtualIp", virtual_ip);
 
-    let file = with(json!({"address": ADDRESS, "provider": "kube-vip", "kubeVip": {"services": true}}));
+    // A lease this long tells a handover from an expiry on any machine.
+    let settings = json!({"services": true, "env": {"vip_leaseduration": 30, "vip_renewdeadline": 20}});
+    let file = with(json!({"address": ADDRESS, "provider": "kube-vip", "kubeVip": settings}));
     let watched = Watched::start(ADDRESS, &PLANES)?;
     let kubectl = world.build(&file)?;
     world.check("kube-vip holds the address after the first apply", || {
@@ -69,9 +71,11 @@ pub fn first_install(world: &mut World) -> Result<()> {
         lab.sh(holder, r#"sed -i 's/"stalePods": \[\]/"stalePods": ["api-server"]/' /var/lib/quorate/record.json"#)?;
         let start = Instant::now();
         world.apply(&file)?;
-        world.figure(format!("kube-vip's handover {:.2} s", watched.outage(start, holder)?));
+        let outage = watched.outage(start, holder)?;
+        world.figure(format!("kube-vip's handover {outage:.2} s"));
+        ensure!(outage < 20.0, "the lease ran out");
         let log = lab.sh(holder, "cat /var/log/pods/kube-system_kube-vip-*/kube-vip/*.log")?;
-        ensure!(log.contains("signaling shutdown") && !log.contains("forbidden"), "its log says {log}");
+        ensure!(!log.contains("forbidden"), "it lacks a right: {log}");
         Ok(())
     });
 
