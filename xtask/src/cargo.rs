@@ -9,6 +9,9 @@ use serde_json::Value;
 
 use crate::process::cmd;
 
+/// With a test among the targets, the dependencies get the same features as in `cargo test`, and are built once.
+const AS_FOR_TESTS: [&str; 2] = ["--test", "command_line"];
+
 /// Cargo, in the workspace's root.
 pub fn command() -> Command {
     let mut cargo = cmd!(std::env::var_os("CARGO").unwrap_or("cargo".into()));
@@ -26,14 +29,13 @@ pub fn command() -> Command {
 
 /// Copies `given`, or else a fresh build, to `to`, where no later build can change it under a running test.
 pub fn install_quorate(given: Option<&Path>, to: &Path) -> Result<()> {
-    let program = given.map_or_else(|| build_quorate(&[]), |path| Ok(path.to_owned()))?;
+    let program = given.map_or_else(|| build_quorate(&AS_FOR_TESTS), |path| Ok(path.to_owned()))?;
     fs::remove_file(to).ok();
     fs::copy(&program, to).with_context(|| format!("cannot copy {} to {}", program.display(), to.display()))?;
     Ok(())
 }
 
 pub fn build_quorate(flags: &[&str]) -> Result<PathBuf> {
-    // With --workspace the dependencies get the same features as in `cargo test`, and are built once.
     let output = command()
         .args(["build", "--workspace", "--bin", "quorate", "--message-format=json-render-diagnostics"])
         .args(flags)
@@ -41,6 +43,9 @@ pub fn build_quorate(flags: &[&str]) -> Result<PathBuf> {
         .output()
         .context("cannot run cargo; name a built program with --quorate")?;
     ensure!(output.status.success(), "cannot build quorate; outside its sources, name the program with --quorate");
-    let executable = |line: &str| Some(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?.into());
+    let executable = |line: &str| {
+        let built = serde_json::from_str::<Value>(line).ok().filter(|built| built["target"]["name"] == "quorate")?;
+        Some(built["executable"].as_str()?.into())
+    };
     String::from_utf8_lossy(&output.stdout).lines().find_map(executable).context("cargo built no program")
 }

@@ -13,7 +13,8 @@ use crate::names::{NodeName, Role};
 use crate::node::Declared;
 use crate::secret::Secret;
 
-pub const FORMAT: u32 = 1;
+/// 2 adds settings to 1, and changes nothing in it. A release that knows only 1 would drop them as it rewrote a record.
+pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -103,15 +104,18 @@ pub struct Owned {
 mod tests {
     use super::*;
 
-    /// As hosts store it. This file never changes: a new format gets a new one.
-    const FORMAT_1: &str = include_str!("../fixtures/record-1.json");
+    /// As hosts store them. These files never change: a new format gets a new one.
+    const FORMATS: [&str; FORMAT as usize] =
+        [include_str!("../fixtures/record-1.json"), include_str!("../fixtures/record-2.json")];
 
     #[test]
-    fn format_1_opens_whole() {
-        let record: Record = serde_json::from_str(FORMAT_1).unwrap();
-        assert_eq!(
-            serde_json::to_value(&record).unwrap(),
-            serde_json::from_str::<serde_json::Value>(FORMAT_1).unwrap()
-        );
+    fn every_format_opens_whole() {
+        for text in FORMATS {
+            let record: Record = serde_json::from_str(text).unwrap();
+            assert_eq!(
+                serde_json::to_value(&record).unwrap(),
+                serde_json::from_str::<serde_json::Value>(text).unwrap()
+            );
+        }
     }
 }

@@ -66,6 +66,7 @@ impl HostState {
         let before = self.record()?;
         let after = change(before.clone())?;
         if before.as_ref() != Some(&after) {
+            let after = Record { version: FORMAT, ..after };
             let path = self.path(RECORD);
             path.parent().map(fs::create_dir_all).transpose()?;
             atomic::write(&path, &serde_json::to_vec_pretty(&after)?, 0o600)?;

@@ -23,7 +23,7 @@ pub async fn closed(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> BTreeS
         let seen = fleet.get(&host.name).ok()?.call(InspectPolicy).await.ok()?;
         Pending::of(cluster, host, survey, &seen).opens().then(|| host.name.clone())
     };
-    join_all(cluster.hosts.values().map(|host| is_closed(host))).await.into_iter().flatten().collect()
+    join_all(cluster.hosts.values().map(is_closed)).await.into_iter().flatten().collect()
 }
 
 pub async fn probe(

@@ -95,8 +95,7 @@ impl Examination {
 
 pub fn diagnose(examination: &Examination, chart: &mut Chart) {
     let cluster = examination.probed_cluster();
-    let evidence =
-        Evidence { results: examination.path_results(), filters: examination.filters.clone(), ..Evidence::default() };
+    let evidence = Evidence { results: examination.path_results(), filters: examination.filters.clone() };
     for finding in probe::findings(&cluster, &cluster.hosts.keys().cloned().collect(), &evidence) {
         let Some(host) = finding.hosts.first().cloned().filter(|_| finding.is_error()) else {
             chart.add(finding);

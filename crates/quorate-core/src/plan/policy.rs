@@ -115,7 +115,7 @@ fn firewall(site: &Site, Pending { ufw_add, ufw_remove, firewalld }: Pending) ->
         .then(|| PolicyAction::Set { change: SetPolicy::Ufw { add: ufw_add, remove: ufw_remove }, files: Vec::new() });
     let files = differing(site, &firewalld);
     let firewalld =
-        (!firewalld.is_empty()).then(|| PolicyAction::Set { change: SetPolicy::Firewalld(firewalld), files });
+        (!firewalld.is_empty()).then_some(PolicyAction::Set { change: SetPolicy::Firewalld(firewalld), files });
     ufw.into_iter().chain(firewalld)
 }
 

@@ -21,8 +21,9 @@ pub async fn run(task: &Task<'_>, action: &PolicyAction) -> Result<()> {
 async fn prove(task: &Task<'_>, hosts: &BTreeSet<NodeName>) -> Result<()> {
     let cluster = task.context.cluster;
     let probed = crate::host_policy::probe(task.context.fleet, cluster, hosts, &BTreeSet::new()).await;
-    let describe =
-        |it: &Finding| [&[it.message.clone()], &it.details[..], &[format!("fix: {}", it.fix)]].concat().join("\n  ");
+    let describe = |it: &Finding| {
+        [std::slice::from_ref(&it.message), &it.details[..], &[format!("fix: {}", it.fix)]].concat().join("\n  ")
+    };
     let errors: Vec<String> = probed.findings.iter().filter(|finding| finding.is_error()).map(describe).collect();
     if !errors.is_empty() {
         bail!("{}", errors.join("\n"));

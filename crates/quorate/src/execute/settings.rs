@@ -43,11 +43,12 @@ pub async fn perform(task: &Task<'_>, step: &SettingStep) -> Result<()> {
 pub async fn found_cluster(task: &Task<'_>, claim: &Claim, founders: &Founders) -> Result<()> {
     let (session, found) = (task.session()?, Found { claim: claim.clone(), founders: founders.clone() });
     let keys = task.context.cluster.settings.supplied.authorities.clone();
-    Ok(if keys.is_empty() {
-        session.call(found).await?
+    if keys.is_empty() {
+        session.call(found).await?;
     } else {
-        session.call(FoundWithAuthorities { found, keys }).await?
-    })
+        session.call(FoundWithAuthorities { found, keys }).await?;
+    }
+    Ok(())
 }
 
 async fn confirm_phase(task: &Task<'_>, server: &NodeName, phases: &[Phase]) -> Result<()> {
