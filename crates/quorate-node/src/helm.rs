@@ -11,8 +11,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use quorate_core::layout::{STATE_DIR, SUPER_ADMIN_CONFIG};
 use quorate_core::program::Program;
+use quorate_core::registry::Source;
 use quorate_core::rpc::helm::{Chart, HelmOutcome, InstallRelease, UninstallRelease};
 use quorate_core::secret::Secret;
+use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
 use crate::command;
@@ -52,7 +54,7 @@ impl Helm {
     }
 
     pub async fn install(&self, request: InstallRelease) -> Result<HelmOutcome> {
-        let InstallRelease { name, namespace, chart, values, labels, env } = request;
+        let InstallRelease { name, namespace, chart, values, labels, mut env, server } = request;
         let folder = self.folder(&name)?;
         let labels: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let mut args = ["upgrade", "--install", "--reset-values", "--values=-"].map(str::to_owned).to_vec();
@@ -61,6 +63,9 @@ impl Helm {
         if !version.starts_with("v3.") {
             // Operators fill in fields of the objects that their charts make, over which a server-side apply stops.
             args.push("--server-side=false".to_owned());
+        }
+        if let Some(server) = server {
+            args.extend(reach(&server, &folder.0, &mut env)?.into_iter().map(str::to_owned));
         }
         let chart = match chart {
             Chart::Published(chart) => {
@@ -121,6 +126,26 @@ impl Helm {
         let error = error.map_or_else(|| format!("{} {said}", output.status), str::to_owned);
         Ok(HelmOutcome::Failed(Secret::new(error.trim())))
     }
+}
+
+/// Gives Helm a server's CA and its login for OCI charts, in the run's folder. Returns the flags for the rest.
+fn reach(server: &Source, folder: &Path, env: &mut BTreeMap<String, Secret>) -> Result<Vec<&'static str>> {
+    let mut give = |variable: &str, value: &str, file: &str, text: &str| {
+        env.insert(variable.to_owned(), Secret::new(folder.join(value).to_string_lossy()));
+        write(folder, file, &Secret::new(STANDARD.encode(text)))
+    };
+    if let Some(ca) = &server.ca {
+        // Unlike `--ca-file`, this adds to the host's bundle, which a redirect to the chart's storage may need.
+        give("SSL_CERT_DIR", "trusted", "trusted/ca.crt", ca)?;
+    }
+    if let Some((user, password)) = &server.login {
+        let name = if server.name == "docker.io" { "https://index.docker.io/v1/" } else { &server.name };
+        let logins = json!({"auths": {name: {"auth": STANDARD.encode(format!("{user}:{}", password.expose()))}}});
+        give("HELM_REGISTRY_CONFIG", "logins.json", "logins.json", &logins.to_string())?;
+    }
+    let flags =
+        [(server.skip_verify, "--insecure-skip-tls-verify"), (server.url.starts_with("http://"), "--plain-http")];
+    Ok(flags.into_iter().filter_map(|(is_on, flag)| is_on.then_some(flag)).collect())
 }
 
 fn below(folder: &Path, relative: &str) -> Result<PathBuf> {

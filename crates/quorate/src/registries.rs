@@ -5,13 +5,15 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 
 use futures::StreamExt;
+use futures::future::join_all;
 use quorate_core::cluster::Settings;
 use quorate_core::finding::{Finding, Severity};
+use quorate_core::names::NodeName;
 use quorate_core::observed::Survey;
 use quorate_core::plan::{Inputs, Plan};
 use quorate_core::registry::probe::{self, Attempt};
 use quorate_core::registry::proxy::ProxyVariables;
-use quorate_core::registry::{CONTAINERD_CONFIG, PROXY_ENV, installed, server_of};
+use quorate_core::registry::{CONTAINERD_CONFIG, PROXY_ENV, installed, requests, server_of};
 use quorate_core::rpc::host::Inspect;
 use quorate_core::rpc::policy::InspectPolicy;
 use quorate_core::secret::Secret;
@@ -50,19 +52,31 @@ async fn running(settings: &Settings, fleet: &Fleet, survey: &Survey) -> Running
     }
     let mut members: Vec<_> =
         survey.facts.keys().filter(|name| survey.record(name).is_some() || survey.node(name).is_some()).collect();
-    members.sort_by_key(|name| std::cmp::Reverse(survey.record(name).map(|record| record.claim.revision)));
-    for session in members.into_iter().filter_map(|name| fleet.get(name).ok()) {
-        let read = [CONTAINERD_CONFIG, PROXY_ENV].map(str::to_owned).into();
-        let Ok(seen) = session.call(Inspect { read, ..Inspect::default() }).await else { continue };
-        let Some(config) = seen.files.get(CONTAINERD_CONFIG) else { continue };
-        let variables = match seen.files.get(PROXY_ENV) {
-            Some(file) => ProxyVariables::parse(file.text.lines()),
-            None => session.call(InspectPolicy).await.unwrap_or_default().containerd_proxy,
+    // The last one counts. A changed password reaches only the containerd that Quorate looks after.
+    members.sort_by_key(|name| {
+        (survey.facts[*name].owns_file(CONTAINERD_CONFIG), survey.record(name).map(|record| record.claim.revision))
+    });
+    let of_member = async |name: &NodeName| {
+        let (session, read) = (fleet.get(name).ok()?, [CONTAINERD_CONFIG, PROXY_ENV].map(str::to_owned).into());
+        let seen = session.call(Inspect { read, ..Inspect::default() }).await.ok()?;
+        let variables = match (seen.files.get(PROXY_ENV), proxy) {
+            (Some(file), _) => ProxyVariables::parse(file.text.lines()),
+            (None, Some(_)) => session.call(InspectPolicy).await.unwrap_or_default().containerd_proxy,
+            (None, None) => ProxyVariables::default(),
         };
-        let proxy = proxy.and_then(|proxy| installed::proxy_password(&variables, &proxy.url));
-        return Running { logins: installed::logins(&config.text), proxy };
+        Some(Running {
+            logins: seen.files.get(CONTAINERD_CONFIG).map(|config| installed::logins(&config.text)).unwrap_or_default(),
+            proxy: proxy.and_then(|proxy| installed::proxy_password(&variables, &proxy.url)),
+        })
+    };
+    let mut all = Running::default();
+    for Running { logins, proxy } in
+        join_all(members.into_iter().map(|name| of_member(name))).await.into_iter().flatten()
+    {
+        all.logins.extend(logins);
+        all.proxy = proxy.or(all.proxy);
     }
-    Running::default()
+    all
 }
 
 fn fill(settings: &mut Settings, Loaded { spec, origins }: &Loaded, running: &Running) -> Vec<Finding> {
@@ -170,7 +184,7 @@ fn authorities(path: &str) -> Result<String, String> {
 
 /// Has each host ask for the images that `plan` would have it pull.
 pub async fn prove_pulls(fleet: &Fleet, inputs: &Inputs<'_>, plan: &Plan, origins: &Origins) -> Vec<Finding> {
-    let asked = futures::stream::iter(probe::requests(inputs, plan)).map(|(host, request)| async move {
+    let asked = futures::stream::iter(requests::of(inputs, plan)).map(|(host, request)| async move {
         let answers = async { fleet.get(&host)?.call(request.clone()).await }.await;
         match answers {
             Ok(answers) => Ok(Attempt { host, request, answers }),

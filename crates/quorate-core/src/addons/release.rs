@@ -230,6 +230,7 @@ impl Release {
             values: Secret::new(self.all_values().to_string()),
             labels: labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
             env: BTreeMap::new(),
+            server: None,
         }
     }
 

@@ -44,7 +44,11 @@ pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spe
             "args": unless_empty(json!(settings.tuning.etcd.args)),
         },
         "dns": {"version": if_seen("dns.version", json!(settings.versions.dns)), "domain": settings.dns_domain},
-        "images": {"repository": settings.images.repository},
+        "images": {
+            "repository": settings.images.repository,
+            "registries": super::pulling::registries_field(&settings.images),
+        },
+        "proxy": settings.proxy.as_ref().map_or(json!({}), |proxy| json!(proxy)),
         "ssh": login,
         "network": {
             "pods": if_seen("network.pods", json!(settings.pods)),

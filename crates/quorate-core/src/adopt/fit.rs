@@ -35,6 +35,10 @@ pub struct Fit {
     pub kept: BTreeSet<String>,
     /// The images to load, in place of all that the host runs.
     pub images: Option<Vec<String>>,
+    /// Those and the ones that it has already, under the cluster's names for them.
+    pub all_images: Option<Vec<String>>,
+    /// Its runtime does not pull as the settings say, so they cannot tell whether a pull would work.
+    pub pulls_otherwise: bool,
     pub inherited: Vec<Inheritance>,
     pub findings: Vec<Finding>,
 }
@@ -49,7 +53,7 @@ pub(super) struct Fitting<'a> {
     pub old: Needs,
     /// Rendered with none of Quorate's features.
     bare: Needs,
-    before: Cluster,
+    pub before: Cluster,
 }
 
 pub(crate) fn fit(needs: &mut Needs, cluster: &Cluster, host: &Host) {
@@ -265,6 +269,9 @@ impl Fitting<'_> {
         }
         needs.programs.retain(|program| !Program::RUNTIME.contains(program));
         needs.trees.retain(|tree| !tree.ends_with("/containerd"));
+        if self.host.is_node() {
+            super::pulling::fit(self, needs);
+        }
         if let Some(files) = needs.services.get_mut(&Service::Containerd) {
             self.leave(files, self.bare_files(Service::Containerd), &mut needs.fit.findings);
         }
@@ -336,8 +343,9 @@ impl Fitting<'_> {
             "coredns" => live(DNS_DEPLOYMENT, &image),
             name => Some(pods().find(|pod| pod.name == name).map_or(image, |pod| pod.image)),
         };
-        let new = render::images(self.cluster, self.host).into_iter().filter(|image| !held.contains(image));
-        needs.fit.images = Some(new.filter(|_| self.has_containerd()).filter_map(named).collect());
+        let all = || render::images(self.cluster, self.host).into_iter().filter(|_| self.has_containerd());
+        let new = all().filter(|image| !held.contains(image)).filter_map(named).collect();
+        (needs.fit.images, needs.fit.all_images) = (Some(new), Some(all().filter_map(named).collect()));
     }
 }
 

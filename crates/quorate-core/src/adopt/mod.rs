@@ -24,6 +24,7 @@ mod fit;
 mod inherit;
 mod merge;
 mod objects;
+mod pulling;
 mod recognise;
 mod running;
 #[cfg(test)]

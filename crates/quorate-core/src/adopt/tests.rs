@@ -317,6 +317,60 @@ fn without_a_key_the_certificates_to_supply_are_listed() {
     );
 }
 
+const CERTS: &str = "/etc/containerd/certs.d";
+
+/// With a mirror that has a CA and a login, behind a proxy.
+fn pulling(host: Files) -> Files {
+    let registry = r#"plugins."io.containerd.grpc.v1.cri".registry"#;
+    let config = format!(
+        "SystemdCgroup = true\n[{registry}]\nconfig_path = '{CERTS}'\n\
+         [{registry}.configs.\"m.test\".auth]\nusername = 'me'\npassword = 'hunter2'\n"
+    );
+    host.with(&[
+        ("/etc/containerd/config.toml", &config),
+        // This disk lists a folder only if it has an entry.
+        ("/etc/containerd/certs.d/docker.io", ""),
+        ("/etc/containerd/certs.d/docker.io/hosts.toml", "[host.\"https://m.test\"]\nca = '/etc/m.pem'\n"),
+        ("/etc/m.pem", "-----BEGIN CERTIFICATE-----\nAA==\n-----END CERTIFICATE-----\n"),
+        (
+            "/etc/systemd/system/containerd.service.d/proxy.conf",
+            "[Service]\nEnvironment=HTTPS_PROXY=http://me:hunter2@p.test:3128 NO_PROXY=a.test\n",
+        ),
+    ])
+}
+
+#[test]
+fn registries_and_the_proxy_are_carried_to_a_joiner() {
+    let world = World::of([pulling(control_plane(1)), control_plane(2)]);
+    let (file, plan) = (spec::to_json(&world.spec(json!({}))), world.plan(json!({})));
+    let registries = json!({"docker.io": {"mirrors": ["https://m.test"]}, "m.test": {"username": "me"}});
+    assert_eq!(file["images"]["registries"], registries);
+    assert_eq!(file["proxy"], json!({"url": "http://me@p.test:3128", "noProxy": ["a.test"]}));
+    assert!(plan.steps.is_empty() && plan.findings.is_empty(), "{plan:#?}");
+
+    let plan = World::of([pulling(control_plane(1)), Files::default()]).plan(json!({}));
+    assert!(written(&plan, "n2", &format!("{CERTS}/docker.io/hosts.toml")).contains("m.test/ca.crt"));
+    assert!(written(&plan, "n2", &format!("{CERTS}/m.test/ca.crt")).contains("AA=="));
+    assert!(written(&plan, "n2", "/etc/containerd/proxy.env").contains("me@p.test:3128"));
+    assert!(on(&plan, "n1").flat_map(|step| step.action.files()).all(|it| !it.after.path.contains("containerd")));
+}
+
+#[test]
+fn their_containerd_gets_a_new_registry_and_nothing_else() {
+    let registries = json!({"quay.io": {"mirrors": ["https://m.test"]}, "docker.io": {"mirrors": ["https://o.test"]}});
+    let fields = json!({"images": {"registries": registries}, "proxy": {"url": "http://o.test"}});
+    let plan = World::of([pulling(control_plane(1))]).plan(fields.clone());
+    let paths = |plan: &Plan| -> Vec<String> {
+        plan.steps.iter().flat_map(|step| step.action.files()).map(|change| change.after.path.clone()).collect()
+    };
+    assert_eq!(paths(&plan), [format!("{CERTS}/m.test/ca.crt"), format!("{CERTS}/quay.io/hosts.toml")]);
+    let [finding] = &plan.findings[..] else { panic!("{:?}", plan.findings) };
+    assert!(["docker.io", "the proxy"].iter().all(|it| finding.message.contains(it)), "{finding:?}");
+
+    let deaf = World::of([control_plane(1)]).plan(fields);
+    assert!(paths(&deaf).is_empty() && deaf.findings[0].message.contains("quay.io"), "{deaf:#?}");
+}
+
 #[test]
 fn a_new_version_moves_only_the_tag() {
     let mirrored = control_plane(1).replacing("registry.k8s.io/kube-scheduler", "mirror.example:5000/scheduler");

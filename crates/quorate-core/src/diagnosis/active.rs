@@ -54,7 +54,11 @@ pub fn service(run: &str) -> Value {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": {"name": format!("quorate-doctor-{run}"), "labels": {LABEL: run}},
-        "spec": {"selector": {LABEL: run, "quorate/backend": "true"}, "ports": [{"port": PORT}]},
+        "spec": {
+            "selector": {LABEL: run, "quorate/backend": "true"},
+            "ports": [{"port": PORT}],
+            "ipFamilyPolicy": "PreferDualStack",
+        },
     })
 }
 
@@ -75,6 +79,8 @@ pub struct Trial {
     pub api: BTreeMap<NodeName, Verdict>,
     /// Why a name was not resolved; `None` if it was.
     pub dns: BTreeMap<NodeName, Option<String>>,
+    /// The address family of these results, where pods have two.
+    pub family: Option<String>,
 }
 
 fn outcome(verdict: &Verdict) -> &'static str {
@@ -152,6 +158,9 @@ impl Trial {
         let rest = findings.split_off(under.map_or(findings.len(), |index| index + 1));
         findings.append(&mut later);
         findings.extend(rest);
+        if let Some(family) = &self.family {
+            findings.iter_mut().for_each(|finding| finding.message += &format!(" ({family})"));
+        }
         findings
     }
 

@@ -1,13 +1,13 @@
 //! How an installed containerd pulls: its mirrors, CAs, logins and proxy, without any password.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use super::Disk;
 use crate::registry::installed::{Table, logins, tables};
 use crate::registry::proxy::{Proxy, ProxyVariables, is_exclusion, split_password};
-use crate::registry::{REGISTRIES_DIR, Registry, authority, is_name, server_of};
+use crate::registry::{REGISTRIES_DIR, Registry, authority, is_name, mirror_url, server_of};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pulling {
@@ -15,6 +15,8 @@ pub struct Pulling {
     pub proxy: Option<Proxy>,
     /// It would see a file that Quorate adds for a registry.
     pub reads_registries_dir: bool,
+    /// The paths in the registries' folders.
+    pub files: BTreeSet<String>,
     /// Settings that the cluster file has no field for.
     pub lost: Vec<String>,
 }
@@ -54,6 +56,7 @@ impl Pulling {
     }
 
     fn read_folder(&mut self, disk: &dyn Disk, folder: &str, name: &str) {
+        self.files.extend(disk.list(folder).iter().map(|file| format!("{folder}/{file}")));
         let Some(hosts) = disk.read(&format!("{folder}/hosts.toml")) else {
             // As Docker has it: every `.crt` is a CA.
             let ca = disk.list(folder).into_iter().find(|file| file.ends_with(".crt"));
@@ -74,7 +77,7 @@ impl Pulling {
     }
 
     fn add_source(&mut self, registry: &str, url: &str) {
-        let (url, entry) = (url.trim_end_matches('/').to_owned(), self.entry(registry));
+        let (url, entry) = (mirror_url(url), self.entry(registry));
         match authority(&url) {
             Some(server) if server == server_of(registry) || server == registry => {
                 entry.plain_http |= url.starts_with("http://");
@@ -151,8 +154,8 @@ mod tests {
             self.read(path).is_some()
         }
 
-        fn list(&self, _: &str) -> Vec<String> {
-            vec!["docker.io".into(), "r.test".into()]
+        fn list(&self, folder: &str) -> Vec<String> {
+            if folder == REGISTRIES_DIR { vec!["docker.io".into(), "r.test".into()] } else { vec!["hosts.toml".into()] }
         }
 
         fn resolve(&self, path: &str) -> String {
@@ -176,6 +179,7 @@ mod tests {
             },
             "proxy": {"url": "http://me@p.test:3128", "noProxy": ["n1", "10.0.0.0/8"]},
             "reads_registries_dir": true,
+            "files": ["/etc/containerd/certs.d/docker.io/hosts.toml", "/etc/containerd/certs.d/r.test/hosts.toml"],
             "lost": ["the headers or client certificate for r.test"],
         });
         assert_eq!(json!(found), expected);

@@ -176,7 +176,7 @@ fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
         return None;
     }
     // An image that Quorate does not know is the user's, and any node may run it.
-    let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(reference);
+    let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(inputs, reference);
     let is_missing =
         |archive: &&ImageArchive| archive.references.iter().any(|image| is_wanted(image) && !is_loaded(image));
     let archives: Vec<ImageArchive> = at_hand.iter().filter(is_missing).cloned().collect();
@@ -186,7 +186,7 @@ fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
     (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
 }
 
-fn is_cluster_image(reference: &str) -> bool {
+fn is_cluster_image(inputs: &Inputs, reference: &str) -> bool {
     const NAMES: [&str; 7] = [
         "kube-apiserver",
         "kube-controller-manager",
@@ -196,6 +196,8 @@ fn is_cluster_image(reference: &str) -> bool {
         "pause",
         "coredns/coredns",
     ];
-    let name = reference.strip_prefix("registry.k8s.io/").and_then(|rest| rest.split([':', '@']).next());
+    let mut repositories = inputs.cluster.settings.images.repository.as_deref().into_iter().chain(["registry.k8s.io"]);
+    let name =
+        repositories.find_map(|start| reference.strip_prefix(start)?.strip_prefix('/')?.split([':', '@']).next());
     name.is_some_and(|name| NAMES.contains(&name))
 }

@@ -3,6 +3,7 @@
 pub mod installed;
 pub mod probe;
 pub mod proxy;
+pub mod requests;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +16,7 @@ use url::{Position, Url};
 
 use crate::cluster::Settings;
 use crate::names::is_dns_name;
+use crate::rpc::helm::Published;
 use crate::secret::Secret;
 use crate::spec::{ImagesSpec, RegistrySpec};
 
@@ -67,7 +69,7 @@ pub struct Registry {
 impl Registry {
     /// The files that `written` names are read later, and until then the running CA stands in.
     fn resolve(written: &RegistrySpec, running: Self) -> Self {
-        let mirror = |url: &String| url.trim().trim_end_matches('/').to_owned();
+        let mirror = |url: &String| mirror_url(url);
         Self {
             mirrors: written.mirrors.as_ref().map_or(running.mirrors, |urls| urls.iter().map(mirror).collect()),
             ca: running.ca.filter(|_| written.ca_file.as_deref() != Some("")),
@@ -77,6 +79,11 @@ impl Registry {
             password: Unrecorded::default(),
         }
     }
+}
+
+/// containerd finds a mirror's login by the host as the URL spells it, so that is in lower case and has no usual port.
+pub(crate) fn mirror_url(text: &str) -> String {
+    Url::parse(text).as_ref().map_or(text.trim(), Url::as_str).trim_end_matches('/').to_owned()
 }
 
 /// A server that is asked for a registry's images.
@@ -148,16 +155,37 @@ impl Images {
 
     /// The servers that containerd asks for an image of `registry`, in order: its mirrors, then itself.
     pub fn sources(&self, registry: &str) -> Vec<Source> {
-        let source = |url: String, name: String, is_mirror| {
-            let own = self.registries.get(&name).cloned().unwrap_or_default();
-            let login = own.username.zip(own.password.0);
-            Source { url, name, is_mirror, ca: own.ca, skip_verify: own.skip_verify, login }
+        let mirror = |url: &String| Source {
+            url: url.clone(),
+            is_mirror: true,
+            ..self.source(&authority(url).unwrap_or_default())
         };
-        let own = self.registries.get(registry);
-        let mirrors = own.iter().flat_map(|own| &own.mirrors);
-        let mirrors = mirrors.map(|url| source(url.clone(), authority(url).unwrap_or_default(), true));
-        let scheme = if own.is_some_and(|own| own.plain_http) { "http" } else { "https" };
-        mirrors.chain([source(format!("{scheme}://{}", server_of(registry)), registry.to_owned(), false)]).collect()
+        let mirrors = self.registries.get(registry).into_iter().flat_map(|own| &own.mirrors);
+        mirrors.map(mirror).chain([self.source(registry)]).collect()
+    }
+
+    fn source(&self, name: &str) -> Source {
+        let own = self.registries.get(name).cloned().unwrap_or_default();
+        let url = format!("{}://{}", if own.plain_http { "http" } else { "https" }, server_of(name));
+        let login = own.username.zip(own.password.0);
+        Source { url, name: name.to_owned(), is_mirror: false, ca: own.ca, skip_verify: own.skip_verify, login }
+    }
+
+    /// The listed server that a chart is fetched from.
+    pub fn server_for_chart(&self, chart: &Published) -> Option<Source> {
+        let host = authority(chart.repository.as_ref().unwrap_or(&chart.reference))?;
+        self.registries.keys().find(|name| server_of(name) == host).map(|name| self.server(name))
+    }
+
+    /// The server of this name. Only a mirror's URL may tell whether it has TLS.
+    pub fn server(&self, name: &str) -> Source {
+        let mirrors = self.registries.values().flat_map(|registry| &registry.mirrors);
+        let mut mirrors = mirrors.filter(|url| authority(url).as_deref() == Some(name));
+        let mut own = self.source(name);
+        if mirrors.any(|url| url.starts_with("http://")) {
+            own.url = format!("http://{name}");
+        }
+        own
     }
 }
 

@@ -1,67 +1,15 @@
-//! Which pulls each host must prove before anything changes, and what their failures mean.
+//! What the failures of the pull probe mean.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::proxy::split_password;
-use super::{CONTAINERD_CONFIG, PROXY_ENV, REGISTRIES_DIR, Source, split};
-use crate::cluster::Host;
+use super::{Source, split};
 use crate::finding::Finding;
 use crate::names::{NodeName, list};
-use crate::plan::{Action, Inputs, Plan};
-use crate::render;
 use crate::rpc::registry::{Answer, ProbePull, PullFailure};
 use crate::spec::Origins;
 
 const MOST_SHOWN: usize = 8;
-
-/// The images that the plan has a host pull. If it changes how the host pulls, then all that no archive holds.
-pub fn requests(inputs: &Inputs, plan: &Plan) -> Vec<(NodeName, ProbePull)> {
-    let mut actions: BTreeMap<&NodeName, Vec<&Action>> = BTreeMap::new();
-    for step in &plan.steps {
-        if let Some(host) = &step.host {
-            actions.entry(host).or_default().push(&step.action);
-        }
-    }
-    let of_host = |(name, actions): (&NodeName, Vec<&Action>)| {
-        let requests = host_requests(inputs, inputs.cluster.hosts.get(name)?, &actions)?;
-        Some(requests.into_iter().map(|request| (name.clone(), request)).collect::<Vec<_>>())
-    };
-    actions.into_iter().filter_map(of_host).flatten().collect()
-}
-
-fn host_requests(inputs: &Inputs, host: &Host, actions: &[&Action]) -> Option<Vec<ProbePull>> {
-    let (settings, seen) = (&inputs.cluster.settings, &inputs.contents.hosts.get(&host.name)?.policy);
-    let facts = inputs.survey.facts.get(&host.name)?;
-    let mut images = BTreeSet::new();
-    for action in actions {
-        if let Action::LoadImages { pulls, .. } = action {
-            images.extend(pulls.iter().cloned());
-        }
-    }
-    let mut paths = actions.iter().flat_map(|action| action.files()).map(|change| change.after.path.as_str());
-    let is_configured = !settings.images.is_default() || settings.proxy.is_some();
-    if is_configured
-        && paths.any(|path| path.starts_with(REGISTRIES_DIR) || [CONTAINERD_CONFIG, PROXY_ENV].contains(&path))
-    {
-        let archives = || inputs.archives.get(&host.platform.arch).into_iter().flatten();
-        let is_archived = |image: &String| archives().any(|archive| archive.references.contains(image));
-        images.extend(render::images(inputs.cluster, host).into_iter().filter(|image| !is_archived(image)));
-    }
-    // Someone else's settings for a registry may lead anywhere.
-    let is_theirs = |registry: &str| {
-        let folders = [registry, "_default"].map(|folder| format!("{REGISTRIES_DIR}/{folder}/"));
-        let applies = |path: &&String| folders.iter().any(|folder| path.starts_with(folder));
-        !settings.images.registries.contains_key(registry)
-            && seen.registry_files.iter().filter(applies).any(|path| !facts.owns_file(path))
-    };
-    let proxy = settings.proxy_variables(host).unwrap_or_else(|| seen.containerd_proxy.clone());
-    let request = |reference: String| {
-        let registry = split(&reference).0;
-        let sources = (!is_theirs(registry)).then(|| settings.images.sources(registry))?;
-        Some(ProbePull { reference, sources, proxy: proxy.clone() })
-    };
-    Some(images.into_iter().filter_map(request).collect())
-}
 
 /// An image's repository within its registry, and its digest or tag.
 pub fn repository_and_tag(reference: &str) -> (String, String) {
@@ -78,9 +26,17 @@ pub struct Attempt {
     pub answers: Vec<Answer>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Harm {
+    Stops,
+    MirrorPassedOver,
+    /// The cluster needs nothing from that registry, which may even be meant to run on it.
+    LoginUntested,
+}
+
 /// One finding for each cause, however many hosts and images it stops.
 pub fn findings(attempts: &[Attempt], origins: &Origins) -> Vec<Finding> {
-    let mut causes: BTreeMap<(bool, PullFailure, &str), (&Source, Vec<&Attempt>)> = BTreeMap::new();
+    let mut causes: BTreeMap<(Harm, PullFailure, &str), (&Source, Vec<&Attempt>)> = BTreeMap::new();
     for attempt in attempts {
         let is_found = attempt.answers.iter().any(|answer| answer.failure.is_none());
         let failures = attempt.request.sources.iter().zip(&attempt.answers);
@@ -88,26 +44,37 @@ pub fn findings(attempts: &[Attempt], origins: &Origins) -> Vec<Finding> {
         // That a mirror lacks an image is no fault, and explains less than any other failure.
         let telling = failures.clone().find(|(_, failure)| *failure != PullFailure::Missing);
         if let Some((source, failure)) = telling.or(failures.next().filter(|_| !is_found)) {
-            causes.entry((is_found, failure, &source.url)).or_insert((source, Vec::new())).1.push(attempt);
+            let harm = match &attempt.request.image {
+                _ if is_found => Harm::MirrorPassedOver,
+                None if failure != PullFailure::Login => Harm::LoginUntested,
+                _ => Harm::Stops,
+            };
+            causes.entry((harm, failure, &source.url)).or_insert((source, Vec::new())).1.push(attempt);
         }
     }
-    let finding =
-        |((is_found, failure, _), (source, attempts)): ((bool, PullFailure, &str), (&Source, Vec<&Attempt>))| {
-            let hosts: BTreeSet<&NodeName> = attempts.iter().map(|attempt| &attempt.host).collect();
-            let mut finding = explain(failure, source, &attempts, origins);
-            if is_found {
-                let message = format!("a mirror is passed over: {}", finding.message);
-                finding = Finding::warning("mirror-unusable", message, finding.fix);
+    let finding = |((harm, failure, _), (source, attempts)): ((Harm, PullFailure, &str), (&Source, Vec<&Attempt>))| {
+        let hosts: BTreeSet<&NodeName> = attempts.iter().map(|attempt| &attempt.host).collect();
+        let cause = explain(failure, source, &attempts, origins);
+        let finding = match harm {
+            Harm::Stops => cause,
+            Harm::MirrorPassedOver => {
+                Finding::warning("mirror-unusable", format!("a mirror is passed over: {}", cause.message), cause.fix)
             }
-            finding.on_all(hosts).details(attempts.iter().flat_map(|attempt| lines(attempt)).take(MOST_SHOWN))
+            Harm::LoginUntested => Finding::warning(
+                "registry-login-untested",
+                format!("the password for {} could not be tried", source.name),
+                "nothing, if that registry is yet to start; else mend what the lines below name",
+            ),
         };
+        finding.on_all(hosts).details(attempts.iter().flat_map(|attempt| lines(attempt)).take(MOST_SHOWN))
+    };
     causes.into_iter().map(finding).collect()
 }
 
 fn lines(attempt: &Attempt) -> Vec<String> {
     let Attempt { host, request, answers } = attempt;
     let line = |(source, answer): (&Source, &Answer)| {
-        format!("{host} -> {} for {}: {}", source.url, request.reference, answer.detail)
+        format!("{host} -> {} for {}: {}", source.url, request.image.as_deref().unwrap_or("a login"), answer.detail)
     };
     request.sources.iter().zip(answers).map(line).collect()
 }
@@ -139,7 +106,7 @@ fn explain(failure: PullFailure, source: &Source, attempts: &[&Attempt], origins
             format!("name its CA with `caFile` in {entry}; the certificate must be valid now, and for that name"),
         ),
         (PullFailure::Missing, _) => {
-            let images: BTreeSet<&String> = attempts.iter().map(|attempt| &attempt.request.reference).collect();
+            let images: BTreeSet<&String> = attempts.iter().flat_map(|attempt| &attempt.request.image).collect();
             Finding::error(
                 "image-not-found",
                 format!("{name} does not have {}", list(images)),

@@ -6,7 +6,8 @@ use super::proxy::{ProxyVariables, split_password};
 use super::*;
 use crate::cluster::Cluster;
 use crate::needs::Needs;
-use crate::plan::FileChange;
+use crate::observed::{Contents, HostContents, Survey};
+use crate::plan::{self, FileChange, Inputs};
 use crate::rpc::registry::{Answer, ProbePull, PullFailure};
 use crate::spec::{Origins, Spec};
 use crate::testing::{self, name};
@@ -17,7 +18,7 @@ const PASSWORD: &str = "hunter2 \"%$\\@:/'é";
 fn cluster() -> Cluster {
     let written = json!({
         "images": {"repository": "r.test:5000/k8s/", "registries": {
-            "docker.io": {"mirrors": ["https://r.test:5000/v2/hub/", "http://m.test"], "username": "hub"},
+            "docker.io": {"mirrors": ["https://r.test:5000/v2/hub/", "http://M.test:80"], "username": "hub"},
             "r.test:5000": {"username": "me"},
         }},
         "proxy": {"url": "http://squid@proxy.test:3128", "noProxy": ["Direct.test"]},
@@ -153,14 +154,75 @@ fn exclusions_match_as_in_go() {
     }
 }
 
+/// What n1 and n4 of a new cluster ask for: an image, or a server's name for a login.
+fn asked(fields: Value) -> [Vec<String>; 2] {
+    let spec: Spec = serde_json::from_value(fields).unwrap();
+    let mut cluster = Cluster { settings: crate::settings::resolve(&spec, None), addons: spec.addons, ..cluster() };
+    cluster.settings.images.registries.values_mut().for_each(|it| it.password.0 = Some(Secret::new(PASSWORD)));
+    let (mut survey, mut contents) = (Survey::default(), Contents::default());
+    for (name, host) in &cluster.hosts {
+        survey.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
+        contents.hosts.insert(name.clone(), HostContents::default());
+    }
+    let inputs =
+        Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &[].into(), fresh_id: "a" };
+    let all = requests::of(&inputs, &plan::converge(&inputs));
+    let subject = |request: &ProbePull| request.image.clone().unwrap_or_else(|| request.sources[0].url.clone());
+    ["n1", "n4"].map(|host| all.iter().filter(|(on, _)| *on == name(host)).map(|(_, it)| subject(it)).collect())
+}
+
+#[test]
+fn every_image_is_asked_of_the_one_repository() {
+    let mut fields = json!({
+        "images": {"repository": "r.test/k"},
+        "network": {"plugin": "cilium"},
+        "dns": {"localCache": true},
+        "endpoint": {"virtualIp": {"address": "198.18.1.100", "provider": "kube-vip"}},
+        "addons": {"metallb": {}},
+    });
+    let [plane, worker] = asked(fields.clone());
+    let has = |images: &[String], path: &str| images.iter().any(|it| it.starts_with(&format!("r.test/k/{path}:")));
+    assert!(plane.iter().all(|image| image.starts_with("r.test/k/")), "{plane:?}");
+    for path in ["pause", "coredns/coredns", "dns/k8s-dns-node-cache", "cilium/cilium", "metallb/speaker"] {
+        assert!(has(&plane, path) && has(&worker, path), "{path} in {worker:?}");
+    }
+    assert!(["kube-vip/kube-vip", "kube-apiserver"].iter().all(|path| has(&plane, path) && !has(&worker, path)));
+    fields["addons"]["cilium"] = json!({"values": {"image": {"tag": "mine"}}});
+    assert!(!has(&asked(fields)[1], "cilium/cilium"));
+}
+
+#[test]
+fn a_login_that_no_image_of_the_cluster_tries_is_tried_alone() {
+    let registries = json!({
+        "docker.io": {"mirrors": ["http://m.test/v2/hub"]},
+        "m.test": {"username": "me"},
+        "registry.k8s.io": {"username": "me"},
+    });
+    let [_, worker] = asked(json!({"images": {"registries": registries}}));
+    assert_eq!(Vec::from_iter(worker.iter().filter(|it| it.starts_with("http"))), ["http://m.test"]);
+}
+
+#[test]
+fn a_chart_gets_its_servers_login() {
+    let server = |reference: &str, repository: Option<&str>| {
+        let chart =
+            Published { reference: reference.into(), repository: repository.map(Into::into), version: "1".into() };
+        Some(cluster().settings.images.server_for_chart(&chart)?.login?.0)
+    };
+    assert_eq!(server("oci://r.test:5000/charts/a", None).unwrap(), "me");
+    assert_eq!(server("oci://registry-1.docker.io/charts/a", None).unwrap(), "hub");
+    assert_eq!(server("a", Some("https://r.test:5000/charts")).unwrap(), "me");
+    assert_eq!([server("oci://r.test/charts/a", None), server("a", None)], [None, None]);
+}
+
 #[test]
 fn each_cause_is_one_finding() {
     use PullFailure::*;
-    let codes = |failures: &[Option<PullFailure>]| {
+    let of = |image: Option<&str>, failures: &[Option<PullFailure>]| {
         let attempt = |host| Attempt {
             host: name(host),
             request: ProbePull {
-                reference: "busybox".into(),
+                image: image.map(Into::into),
                 sources: cluster().settings.images.sources("docker.io"),
                 proxy: ProxyVariables::default(),
             },
@@ -170,6 +232,9 @@ fn each_cause_is_one_finding() {
         assert!(findings.iter().all(|finding| finding.hosts.len() == 2));
         findings.iter().map(|finding| finding.code).collect::<Vec<_>>()
     };
+    assert_eq!(of(None, &[Some(Login)]), ["registry-login-refused"]);
+    assert_eq!(of(None, &[Some(Unreachable)]), ["registry-login-untested"]);
+    let codes = |failures: &[Option<PullFailure>]| of(Some("busybox"), failures);
     assert_eq!(codes(&[Some(Missing), None]), [""; 0]);
     assert_eq!(codes(&[Some(Login), None]), ["mirror-unusable"]);
     assert_eq!(codes(&[Some(Missing), Some(Missing), Some(Login)]), ["registry-login-refused"]);

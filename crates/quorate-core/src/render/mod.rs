@@ -34,7 +34,7 @@ pub use self::node::{node_annotations, node_labels, node_taints};
 pub use self::objects::kube_vip::objects as kube_vip_rights;
 pub use self::objects::{Group, HASH_ANNOTATION, LOCAL_DNS_DAEMON_SET, Object, local_dns_address, objects};
 pub use self::pod_files::{encryption_config, encryption_key, pod_files, pod_paths};
-pub use self::registries::registry_files;
+pub use self::registries::{files_for_registry, is_for_registry, registry_files};
 use crate::cluster::{Cluster, Host, Settings};
 use crate::file::{File, Service, StaticPod};
 use crate::layout::KUBELET_DIR;

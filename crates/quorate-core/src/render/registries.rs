@@ -1,5 +1,7 @@
 //! containerd's files for registries and the proxy.
 
+use std::collections::BTreeSet;
+
 use super::file;
 use super::unit::assignment;
 use crate::cluster::{Host, Settings};
@@ -8,13 +10,20 @@ use crate::registry::{Images, PROXY_ENV, REGISTRIES_DIR, Source, server_of};
 
 /// containerd reads these at each pull, so a change needs no restart.
 pub fn registry_files(images: &Images) -> Vec<File> {
-    // A CA goes first, so that no pull meets a `hosts.toml` that names a missing file.
-    let authorities = images
-        .registries
-        .iter()
-        .filter_map(|(name, registry)| Some(File { path: ca_path(name), mode: 0o644, text: registry.ca.clone()? }));
-    let hosts = |name: &String| file(format!("{REGISTRIES_DIR}/{name}/hosts.toml"), 0o644, &hosts(images, name));
-    authorities.chain(images.registries.keys().map(hosts)).collect()
+    let mut paths = BTreeSet::new();
+    let all = images.registries.keys().flat_map(|name| files_for_registry(images, name));
+    all.filter(|file| paths.insert(file.path.clone())).collect()
+}
+
+/// Its `hosts.toml` goes last, so that no pull meets one that names a missing CA.
+pub fn files_for_registry(images: &Images, registry: &str) -> Vec<File> {
+    let authority = |source: Source| Some(File { path: ca_path(&source.name), mode: 0o644, text: source.ca? });
+    let hosts = file(format!("{REGISTRIES_DIR}/{registry}/hosts.toml"), 0o644, &hosts(images, registry));
+    images.sources(registry).into_iter().filter_map(authority).chain([hosts]).collect()
+}
+
+pub fn is_for_registry(path: &str, registry: &str) -> bool {
+    path.starts_with(&format!("{REGISTRIES_DIR}/{registry}/"))
 }
 
 fn ca_path(registry: &str) -> String {

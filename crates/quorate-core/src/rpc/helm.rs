@@ -25,6 +25,8 @@ pub struct InstallRelease {
     pub labels: BTreeMap<String, String>,
     /// For reaching a repository through a proxy.
     pub env: BTreeMap<String, Secret>,
+    /// The chart's server, if the cluster's registries list it.
+    pub server: Option<crate::registry::Source>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -13,7 +13,8 @@ calls! {
 /// Asks each source in turn for the image's manifest, as containerd would, until one has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProbePull {
-    pub reference: String,
+    /// Without one, only the login is tried.
+    pub image: Option<String>,
     pub sources: Vec<Source>,
     pub proxy: ProxyVariables,
 }

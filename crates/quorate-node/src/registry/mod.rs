@@ -16,7 +16,7 @@ use quorate_core::registry::{Source, split};
 use quorate_core::rpc::registry::{Answer, ProbePull, PullFailure};
 use quorate_core::secret::Secret;
 use reqwest::header::{ACCEPT, WWW_AUTHENTICATE};
-use reqwest::{Client, Proxy, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Client, Method, Proxy, RequestBuilder, Response, StatusCode, Url};
 
 use crate::state::HostState;
 
@@ -37,7 +37,7 @@ pub async fn probe(state: Arc<HostState>, request: ProbePull) -> Result<Vec<Answ
         let proxy = Proxy::custom(move |url| proxy_for(&variables, url));
         let client = Client::builder().proxy(proxy).tls_backend_preconfigured(trust::config(&state, source)?);
         let client = client.connect_timeout(CONNECT_WITHIN).timeout(ANSWER_WITHIN).build()?;
-        match (Asking { client, source, request: &request }).manifest().await {
+        match (Asking { client, source, request: &request }).ask().await {
             Ok(()) => {
                 answers.push(Answer { failure: None, detail: "ok".to_owned() });
                 break;
@@ -64,22 +64,28 @@ struct Asking<'a> {
 }
 
 impl Asking<'_> {
-    async fn manifest(&self) -> Result<(), Failed> {
-        let (repository, tag) = repository_and_tag(&self.request.reference);
-        let mut url = format!("{}/{repository}/manifests/{tag}", self.source.api());
-        if self.source.is_mirror {
-            url += &format!("?ns={}", split(&self.request.reference).0);
+    async fn ask(&self) -> Result<(), Failed> {
+        // Not every registry takes HEAD at the API's root.
+        let (mut method, mut url, mut scope) = (Method::GET, format!("{}/", self.source.api()), None);
+        if let Some(image) = &self.request.image {
+            let (repository, tag) = repository_and_tag(image);
+            url += &format!("{repository}/manifests/{tag}");
+            if self.source.is_mirror {
+                url += &format!("?ns={}", split(image).0);
+            }
+            (method, scope) = (Method::HEAD, Some(format!("repository:{repository}:pull")));
         }
-        let mut response = self.send(self.client.head(&url).header(ACCEPT, MANIFESTS)).await?;
+        let ask = |url: &str| self.client.request(method.clone(), url).header(ACCEPT, MANIFESTS);
+        let mut response = self.send(ask(&url)).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             // After a redirect, the login is not for whoever now asks.
             let is_same_server = Url::parse(&url).is_ok_and(|asked| asked.origin() == response.url().origin());
             let login = self.source.login.as_ref().filter(|_| is_same_server);
-            let again = self.client.head(response.url().clone()).header(ACCEPT, MANIFESTS);
+            let again = ask(response.url().as_str());
             let header = response.headers().get(WWW_AUTHENTICATE).and_then(|header| header.to_str().ok());
             match (challenge(header.unwrap_or_default()), login) {
                 ((scheme, fields), _) if scheme == "bearer" => {
-                    let token = self.token(&fields, &repository, login).await?;
+                    let token = self.token(&fields, scope.as_ref(), login).await?;
                     response = self.send(again.bearer_auth(token)).await?;
                 }
                 (_, Some((user, password))) => {
@@ -94,12 +100,12 @@ impl Asking<'_> {
     async fn token(
         &self,
         challenge: &BTreeMap<String, String>,
-        repository: &str,
+        scope: Option<&String>,
         login: Option<&(String, Secret)>,
     ) -> Result<String, Failed> {
         let odd = |what: &str| (PullFailure::Unreachable, format!("its token service {what}"));
-        let scope = challenge.get("scope").cloned().unwrap_or_else(|| format!("repository:{repository}:pull"));
-        let query = challenge.get("service").map(|service| ("service", service)).into_iter().chain([("scope", &scope)]);
+        let query = [("service", challenge.get("service")), ("scope", challenge.get("scope").or(scope))];
+        let query = query.into_iter().filter_map(|(name, value)| Some((name, value?)));
         let realm = challenge.get("realm").and_then(|realm| Url::parse_with_params(realm, query).ok());
         let mut asking = self.client.get(realm.ok_or_else(|| odd("has no URL"))?);
         if let Some((user, password)) = login {

@@ -31,7 +31,7 @@ async fn serve(program: &Path, verb: &[&str], config: PathBuf, text: String, por
     panic!("{program:?} does not listen");
 }
 
-/// Gives a token to whoever has the password and asks for the right repository.
+/// Gives a token to whoever has the password and asks for the right repository, or for none.
 async fn give_tokens(listener: TcpListener) {
     use base64::prelude::*;
     let login = format!("Basic {}", BASE64_STANDARD.encode(format!("robot:{PASSWORD}")));
@@ -41,7 +41,8 @@ async fn give_tokens(listener: TcpListener) {
             head.push(stream.read_u8().await.unwrap());
         }
         let head = String::from_utf8(head).unwrap();
-        let is_right = head.contains(&login) && head.contains("service=lab&scope=repository%3Ak8s%2Fpause%3Apull");
+        let queries = ["service=lab ", "service=lab&scope=repository%3Ak8s%2Fpause%3Apull"];
+        let is_right = head.contains(&login) && queries.iter().any(|query| head.contains(query));
         let status = if is_right { "200 OK" } else { "401 Unauthorized" };
         let reply = format!("HTTP/1.1 {status}\r\nConnection: close\r\n\r\n{{\"token\": \"t\"}}");
         stream.write_all(reply.as_bytes()).await.unwrap();
@@ -119,6 +120,8 @@ fn each_way_that_a_pull_fails_is_told_apart() {
             (vec![source("http", 5001, "wrong")], "1", "", vec![Some(Login)]),
             (vec![source("http", 5001, "wrong")], "1", good, vec![Some(Login)]),
             (vec![source("https", 5001, "")], "1", "", vec![Some(NotTls)]),
+            (vec![source("https", 5000, "wrong"), secure.clone()], "", "", vec![Some(Login), None]),
+            (vec![source("http", 5001, "wrong"), plain.clone()], "", "", vec![Some(Login), None]),
             (vec![secure.clone(), plain.clone()], "2", "", vec![Some(Missing); 2]),
             (vec![secure.clone(), plain.clone()], "1", bad, vec![Some(ProxyRefused); 2]),
             (vec![secure.clone(), plain.clone()], "1", closed, vec![Some(ProxyUnreachable); 2]),
@@ -133,7 +136,8 @@ fn each_way_that_a_pull_fails_is_told_apart() {
         for (index, (sources, tag, proxy, expected)) in cases.into_iter().enumerate() {
             let url = (!proxy.is_empty()).then(|| Secret::new(proxy));
             let proxy = ProxyVariables { http: url.clone(), https: url, ..ProxyVariables::default() };
-            let request = ProbePull { reference: format!("r.test/k8s/pause:{tag}"), sources, proxy };
+            let image = (!tag.is_empty()).then(|| format!("r.test/k8s/pause:{tag}"));
+            let request = ProbePull { image, sources, proxy };
             let answers = probe(state.clone(), request).await.unwrap();
             if !answers.iter().map(|answer| answer.failure).eq(expected) {
                 wrong.push((index, answers));

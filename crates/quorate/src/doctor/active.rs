@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 use quorate_core::diagnosis::Examination;
 use quorate_core::diagnosis::active::{self, LABEL, LIFETIME, NAMESPACE, PORT, Trial};
+use quorate_core::families::family_name;
 use quorate_core::finding::Finding;
 use quorate_core::names::{NodeName, counted};
 use quorate_core::observed::Survey;
@@ -43,6 +44,10 @@ struct Pod {
     is_backend: bool,
 }
 
+fn address(pod: &Value, family: usize) -> Option<IpAddr> {
+    pod["status"]["podIPs"][family]["ip"].as_str()?.parse().ok()
+}
+
 fn path(kind: &str) -> String {
     format!("/api/v1/namespaces/{NAMESPACE}/{kind}")
 }
@@ -71,11 +76,18 @@ impl Run<'_> {
             self.create("pods", active::pod(&self.id, index, node, image, index == nodes.len()))
         });
         join_all(pods).await.into_iter().collect::<Result<Vec<_>>>()?;
+        let placed = self.await_pods().await?;
+        let first = self.in_family(&placed, &service, 0).await?;
+        let second = placed.iter().find_map(|pod| address(pod, 1)).filter(|_| first.findings().is_empty());
+        let Some(second) = second else { return Ok(first) };
+        Ok(Trial { family: Some(family_name(second).to_owned()), ..self.in_family(&placed, &service, 1).await? })
+    }
+
+    /// `family` is 0 for the primary one and 1 for the secondary.
+    async fn in_family(&self, placed: &[Value], service: &Value, family: usize) -> Result<Trial> {
         let mut trial = Trial::default();
         let mut pods = Vec::new();
-        for (node, started) in
-            join_all(self.await_pods().await?.iter().map(|pod| self.enter(pod))).await.into_iter().flatten()
-        {
+        for (node, started) in join_all(placed.iter().map(|pod| self.enter(pod, family))).await.into_iter().flatten() {
             match started {
                 Ok(pod) => pods.push(pod),
                 Err(why) => drop(trial.not_started.insert(node, why)),
@@ -87,7 +99,7 @@ impl Run<'_> {
         loop {
             self.progress.wait(format!("dialling from {}", counted(pods.len(), "pod")));
             let mut tried = Trial::default();
-            for part in join_all((0..pods.len()).map(|index| self.dial(&pods, index, service.as_ref(), &api))).await {
+            for part in join_all((0..pods.len()).map(|index| self.dial(&pods, index, service, &api))).await {
                 let part = part.map_err(anyhow::Error::msg)?;
                 tried.pods.extend(part.pods);
                 tried.service.extend(part.service);
@@ -124,11 +136,10 @@ impl Run<'_> {
     }
 
     /// Opens listeners in a pod, or says why it is of no use.
-    async fn enter(&self, pod: &Value) -> Option<(NodeName, Result<Pod, String>)> {
+    async fn enter(&self, pod: &Value, family: usize) -> Option<(NodeName, Result<Pod, String>)> {
         let node: NodeName = pod["spec"]["nodeName"].as_str()?.parse().ok()?;
         let uid = pod["metadata"]["uid"].as_str()?.to_owned();
-        let address = pod["status"]["podIP"].as_str().and_then(|address| address.parse().ok());
-        let Some(address) = address.filter(|_| pod["status"]["phase"] == "Running") else {
+        let Some(address) = address(pod, family).filter(|_| pod["status"]["phase"] == "Running") else {
             let events = self.list("events", &format!("fieldSelector=type%3DWarning,involvedObject.uid%3D{uid}")).await;
             let event = events.unwrap_or_default().pop().unwrap_or_default();
             let why = event["message"].as_str().or(pod["status"]["message"].as_str());
@@ -141,7 +152,7 @@ impl Run<'_> {
     }
 
     async fn dial(&self, pods: &[Pod], index: usize, service: Option<&Value>, api: &Value) -> Result<Trial, String> {
-        let Pod { node, uid, is_backend, .. } = &pods[index];
+        let Pod { node, uid, address, is_backend, .. } = &pods[index];
         let others: Vec<&Pod> = active::neighbours(index, pods.len()).map(|other| &pods[other]).collect();
         let to_pod =
             |pod: &&Pod| Target { host: pod.address.to_string(), port: PORT, listeners: Some(pod.listeners.clone()) };
@@ -152,7 +163,9 @@ impl Run<'_> {
         let to_service = async |service: Option<&Value>| {
             let target = service.filter(|_| !is_backend).and_then(|service| {
                 let port = service["spec"]["ports"][0]["port"].as_u64()?.try_into().ok()?;
-                Some(Target { host: service["spec"]["clusterIP"].as_str()?.to_owned(), port, listeners: None })
+                let mut all = service["spec"]["clusterIPs"].as_array()?.iter().filter_map(Value::as_str);
+                let host = all.find(|own| own.contains(':') == address.is_ipv6())?.to_owned();
+                Some(Target { host, port, listeners: None })
             });
             let verdicts = from_pod(Vec::from_iter(target)).await?;
             Ok(verdicts.into_iter().map(|verdict| (node.clone(), verdict)).collect::<BTreeMap<_, _>>())

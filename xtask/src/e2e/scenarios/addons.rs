@@ -175,7 +175,7 @@ pub fn upstream(world: &mut World) -> Result<()> {
 }
 
 /// The lab's artifacts, with upstream's charts, and its programs in images of the names that those charts use.
-fn artifacts_with(world: &World, upstream: &Path) -> Result<PathBuf> {
+pub(super) fn artifacts_with(world: &World, upstream: &Path) -> Result<PathBuf> {
     let (lab, folder) = (&world.lab, world.path("artifacts"));
     cmd!("cp", "--archive", "--link", lab.artifacts(world.version), &folder).run()?;
     cmd!("cp", "--recursive", upstream.join("charts"), &folder).run()?;

@@ -25,7 +25,7 @@ fn state(world: &World, host: Host) -> Result<String> {
 }
 
 /// Takes the printed file as it is, and sees that it asks for nothing. Gives it with the lab's artifacts.
-fn adopt(world: &World, kubeadm: &Kubeadm, from: Host, members: &[Host]) -> Result<(ClusterFile, String)> {
+pub(super) fn adopt(world: &World, kubeadm: &Kubeadm, from: Host, members: &[Host]) -> Result<(ClusterFile, String)> {
     world.say(format!("adopting from {from}"));
     let states = || members.iter().map(|&host| state(world, host)).collect::<Result<Vec<_>>>();
     let before = states()?;

@@ -6,26 +6,36 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+use super::addons::artifacts_with;
 use super::{N1, N2};
 use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME, ClusterFile};
 use crate::e2e::kubectl::Kubectl;
 use crate::e2e::workload;
 use crate::e2e::world::World;
-use crate::lab::write_file;
+use crate::lab::{OPERATOR, write_file};
 use crate::prepare::TEST_IMAGE;
 use crate::process::{Run, eventually};
 
 const PODS: &str = "fd00:10:244::/56";
 const SERVICES: &str = "fd00:10:96::/112";
 const NODE_PORT: u16 = 30080;
+const VIRTUAL_IP: &str = "fd00:1::100";
+/// The host's own list keeps NetworkManager away from the lab's cards.
+const DESKTOP: &str = r"printf '[keyfile]\nunmanaged-devices=interface-name:eth*\n[main]\ndns=none\n' >/etc/NetworkManager/conf.d/lab.conf
+rm -f /etc/resolv.conf; echo nameserver 198.18.1.1 >/etc/resolv.conf
+echo DNS=198.18.1.1 >>/etc/systemd/resolved.conf
+systemctl reload dbus
+systemctl start systemd-resolved NetworkManager
+ln -sf /run/systemd/resolve/stub-resolv.conf /etc/resolv.conf";
 
 pub fn dual_stack(world: &mut World) -> Result<()> {
     world.lab.add_ipv6()?;
     let one = world.file().with(&[N1], ALL_ROLES).set("network.secondary", json!({"pods": PODS, "services": SERVICES}));
     let kubectl = world.build(&one)?;
 
-    world.say("turning ufw on");
-    world.install(N2, &["ufw"])?;
+    world.say("turning ufw, NetworkManager and systemd-resolved on");
+    world.install(N2, &["ufw", "network-manager", "systemd-resolved"])?;
+    world.check("they start", || world.lab.sh(N2, DESKTOP).map(drop));
     let own_rules = world.lab.sh(N2, "ufw allow 22/tcp >/dev/null; ufw --force enable >/dev/null; ufw show added")?;
     let two = one.with(&[N2], &["etcd", "worker"]);
     world.check("unasked, ufw is reported with its commands and left alone", || {
@@ -55,6 +65,38 @@ pub fn dual_stack(world: &mut World) -> Result<()> {
     expose_in_both(&kubectl)?;
     world.check("a pod reaches a Service behind ufw in both families", || reaches_in_both(world, &kubectl));
     world.check("a second apply has no steps", || has_no_steps(world, &two));
+    world.check("NetworkManager leaves the pods' bridge alone, and no other", || {
+        world.lab.sh(N2, "ip link add other0 type bridge; ip link set other0 up")?;
+        eventually("NetworkManager to see both", 10, || {
+            let devices = world.lab.sh(N2, "nmcli --terse --fields=DEVICE,STATE device")?;
+            let is_left = |name: &str| devices.contains(&format!("{name}:unmanaged"));
+            ensure!(
+                is_left("quorate0") && is_left("eth0") && devices.contains("other0") && !is_left("other0"),
+                "{devices}"
+            );
+            Ok(())
+        })
+    });
+    world.check("pods on the host's resolver get systemd-resolved's servers, not its stub", || {
+        let pod = json!({"spec": {"nodeName": "n2", "dnsPolicy": "Default"}});
+        let run = format!("run resolver --image={TEST_IMAGE} --image-pull-policy=Never --overrides={pod} -- sleep inf");
+        kubectl.command(&run).run()?;
+        let read = || kubectl.command("exec resolver -- /bin/busybox cat /etc/resolv.conf").text();
+        let (own, given) = (world.lab.sh(N2, "cat /etc/resolv.conf")?, eventually("the pod to run", 40, read)?);
+        ensure!(own.contains("nameserver 127.0.0.53"), "the host has {own}");
+        ensure!(given.contains(OPERATOR) && !given.contains("127.0.0.53"), "the pod has {given}");
+        Ok(())
+    });
+    world.check("doctor's pods pass in both families, and name the one that is cut", || {
+        world.quorate("doctor --active").succeed()?;
+        let cut = "table ip6 cut { chain forward { type filter hook forward priority 0; policy accept; drop; }; }";
+        world.lab.sh(N2, &format!("nft '{cut}'"))?;
+        let outcome = world.quorate("doctor --active --output json").finish();
+        world.lab.sh(N2, "nft delete table ip6 cut")?;
+        let finding = outcome?.refused("pod-network-broken")?;
+        ensure!(finding.text.contains("IPv6"), "it is {finding:?}");
+        Ok(())
+    });
     world.check("an image that was collected is imported again", || {
         world.lab.sh(N1, &format!("ctr --namespace k8s.io images remove {TEST_IMAGE}"))?;
         let steps = world.apply(&two)?.steps()?;
@@ -81,6 +123,16 @@ pub fn dual_stack(world: &mut World) -> Result<()> {
             .sh(N1, "{ nft list ruleset; ls -R /etc/firewalld; ip -6 route; } | grep -E 'quorate|fd00:10' || true")?;
         ensure!(left.is_empty(), "n1 has {left}");
         Ok(())
+    });
+
+    let Some(upstream) = world.upstream() else { return Ok(()) };
+    world.check("flannel carries both families through both firewalls", || {
+        let file = two.set("artifacts.directory", json!(artifacts_with(world, &upstream)?));
+        let kubectl = world.build(&file.set("network.plugin", "flannel"))?;
+        world.lab.sh(N2, "ufw show added | grep -q 'port 8472 proto udp'")?;
+        workload::deploy(&kubectl, N2, N1)?;
+        expose_in_both(&kubectl)?;
+        reaches_in_both(world, &kubectl)
     });
     Ok(())
 }
@@ -137,6 +189,13 @@ pub fn ipv6_only(world: &mut World) -> Result<()> {
         has_no_steps(world, &file)?;
         world.quorate("status").succeed()?.mentions(&N2.lan6())
     });
+    world.check("doctor's pods pass", || world.quorate("doctor --active").succeed().map(drop));
+    world.check("a virtual IP becomes the endpoint", || {
+        world.apply(&file.set("endpoint.virtualIp.address", VIRTUAL_IP))?;
+        let kubectl = world.kubectl()?;
+        ensure!(kubectl.command("config view").text()?.contains(&format!("[{VIRTUAL_IP}]:6443")), "it is not used");
+        kubectl.command("get --raw=/readyz").run()
+    });
     Ok(())
 }
 
@@ -160,7 +219,7 @@ fn expose_in_both(kubectl: &Kubectl) -> Result<()> {
 
 /// From the client at each cluster address, and from the operator at each node's port.
 fn reaches_in_both(world: &World, kubectl: &Kubectl) -> Result<()> {
-    workload::verify(kubectl, 40)?;
+    workload::verify(kubectl, 90)?;
     let addresses: [IpAddr; 2] = serde_json::from_value(kubectl.get("service both")?["spec"]["clusterIPs"].take())?;
     ensure!(addresses[0].is_ipv4() && addresses[1].is_ipv6(), "the Service has {addresses:?}");
     for server in addresses.map(|address| std::net::SocketAddr::new(address, 80)) {

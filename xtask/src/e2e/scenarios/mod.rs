@@ -80,6 +80,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
     extra("mirror", 1, build::from_mirror, "Programs are downloaded, verified and cached"),
     extra("registry", 2, registry::private, "Images come from a private registry, through a proxy"),
+    extra("adopt-registry", 2, registry::adopted, "A joiner gets the mirror, CA, login and proxy of kubeadm's node"),
     extra("dual-stack", 2, families::dual_stack, "Services answer in both families, with ufw and firewalld on"),
     extra("ipv6-only", 2, families::ipv6_only, "Hosts without IPv4 run a cluster"),
     extra("reconfigure", 1, reconfigure::settings, "Changed settings are rolled out, and bad flags taken back"),

@@ -53,6 +53,7 @@ pub fn read(
     let mut report = Vec::new();
     let mut bare = evidence.settings(maker).or_else(|| recorded.cloned())?;
     bare.tuning = tuning::carried(&evidence, &bare, &mut report);
+    report.extend(super::pulling::carry(hosts, &mut bare));
     report.extend(report::of(&evidence, &bare));
     report.sort_by(|one, other| (one.verdict, &one.name).cmp(&(other.verdict, &other.name)));
     report.dedup();

@@ -32,6 +32,7 @@ pub fn of(evidence: &Evidence, settings: &Settings) -> Vec<Setting> {
     add(Verdict::LeftAlone, "network.plugin", "the pod network stays yours, so the file says none".to_owned());
     add(Verdict::LeftAlone, "add-ons", "CoreDNS's configuration and all else in the cluster".to_owned());
     add(Verdict::LeftAlone, "labels and taints", "only those that you write in the file are managed".to_owned());
+    add(Verdict::LeftAlone, "hostPolicy", "firewalls, SELinux and swap change only if you write it".to_owned());
     if evidence.object(KUBE_PROXY).is_some() {
         add(Verdict::LeftAlone, "kube-proxy", "its configuration, but for the API server that it calls".to_owned());
     }

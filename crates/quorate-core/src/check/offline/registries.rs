@@ -1,10 +1,12 @@
 //! The fields for registries and the proxy. No message quotes a URL, which may hold a password.
 
+use std::collections::BTreeSet;
+
 use url::Url;
 
 use crate::finding::Finding;
-use crate::registry::is_name;
 use crate::registry::proxy::{is_exclusion, split_password};
+use crate::registry::{is_name, mirror_url};
 use crate::spec::{Origins, ProxySpec, RegistrySpec, Spec};
 
 /// What is wrong, and what to do.
@@ -50,7 +52,8 @@ fn web_url(text: &str) -> Option<Url> {
 }
 
 fn registry_fault(name: &str, registry: &RegistrySpec) -> Option<Fault> {
-    let mirrors: Vec<&str> = registry.mirrors.iter().flatten().map(|url| url.trim().trim_end_matches('/')).collect();
+    let mirrors: Vec<&str> = registry.mirrors.iter().flatten().map(|url| url.trim()).collect();
+    let distinct: BTreeSet<String> = mirrors.iter().map(|url| mirror_url(url)).collect();
     let has_user = registry.username.as_ref().is_some_and(|user| !user.is_empty());
     Some(if !is_name(name) {
         (
@@ -61,7 +64,7 @@ fn registry_fault(name: &str, registry: &RegistrySpec) -> Option<Fault> {
         ("has a mirror with a login in its URL", "put `username` and `passwordFile` under the mirror's own name")
     } else if mirrors.iter().any(|url| web_url(url).is_none()) {
         ("has a mirror that is not a URL", "write it as https://HOST or http://HOST:PORT")
-    } else if mirrors.iter().enumerate().any(|(index, url)| mirrors[..index].contains(url)) {
+    } else if distinct.len() < mirrors.len() {
         ("lists a mirror twice", "list each once")
     } else if registry.username.as_ref().is_some_and(|user| user.contains(':')) {
         ("has a colon in its `username`", "write only the name; the password goes in `passwordFile` or `passwordEnv`")

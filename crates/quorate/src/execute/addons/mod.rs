@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use quorate_core::addons::{READY_LABEL, Release, Revision, State, rollout};
 use quorate_core::plan::{AddonAction, obstacle};
 use quorate_core::render::LOCAL_DNS_DAEMON_SET;
-use quorate_core::rpc::helm::{HelmOutcome, InstallRelease, UninstallRelease};
+use quorate_core::rpc::helm::{Chart, HelmOutcome, InstallRelease, UninstallRelease};
 use quorate_core::rpc::kube::Verb;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -98,6 +98,9 @@ async fn helm(task: &Task<'_>, release: &Release, mut request: InstallRelease) -
     let cluster = task.context.cluster;
     let proxy = cluster.hosts.get(task.host()?).and_then(|host| cluster.settings.proxy_variables(host));
     request.env.extend(proxy.into_iter().flat_map(|proxy| proxy.pairs()));
+    if let Chart::Published(chart) = &request.chart {
+        request.server = cluster.settings.images.server_for_chart(chart);
+    }
     let (session, mut waiter) = (task.session()?, Waiter::new(task, Some(release), Vec::new()));
     let earlier = waiter.hooks(&release.namespace).await?;
     task.progress.wait(format!("running Helm for {}", release.name));
