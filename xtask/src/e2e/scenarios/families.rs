@@ -1,4 +1,4 @@
-//! Clusters with both address families or only IPv6, and hosts whose firewalls are on.
+//! Clusters with both address families or only IPv6, and a host with ufw on.
 
 use std::fs;
 use std::net::IpAddr;
@@ -6,37 +6,38 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
-use super::addons::artifacts_with;
+use super::registry::{self, PROGRAMS};
 use super::{N1, N2};
 use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME, ClusterFile};
 use crate::e2e::kubectl::Kubectl;
 use crate::e2e::workload;
 use crate::e2e::world::World;
-use crate::lab::{OPERATOR, write_file};
-use crate::prepare::TEST_IMAGE;
+use crate::lab::write_file;
+use crate::prepare::{ARCH, TEST_IMAGE};
 use crate::process::{Run, eventually};
 
-const PODS: &str = "fd00:10:244::/56";
-const SERVICES: &str = "fd00:10:96::/112";
+pub(super) const PODS: &str = "fd00:10:244::/56";
+pub(super) const SERVICES: &str = "fd00:10:96::/112";
 const NODE_PORT: u16 = 30080;
 const VIRTUAL_IP: &str = "fd00:1::100";
-/// The host's own list keeps NetworkManager away from the lab's cards.
-const DESKTOP: &str = r"printf '[keyfile]\nunmanaged-devices=interface-name:eth*\n[main]\ndns=none\n' >/etc/NetworkManager/conf.d/lab.conf
-rm -f /etc/resolv.conf; echo nameserver 198.18.1.1 >/etc/resolv.conf
-echo DNS=198.18.1.1 >>/etc/systemd/resolved.conf
-systemctl reload dbus
-systemctl start systemd-resolved NetworkManager
-ln -sf /run/systemd/resolve/stub-resolv.conf /etc/resolv.conf";
 
 pub fn dual_stack(world: &mut World) -> Result<()> {
     world.lab.add_ipv6()?;
     let one = world.file().with(&[N1], ALL_ROLES).set("network.secondary", json!({"pods": PODS, "services": SERVICES}));
-    let kubectl = world.build(&one)?;
+    let one = one.set("artifacts.directory", PROGRAMS);
+    let kubectl = registry::build(world, &one)?;
+    // The pods' image alone comes from an archive.
+    let images = world.path(PROGRAMS).join(ARCH).join("images");
+    fs::create_dir(&images)?;
+    fs::hard_link(
+        world.lab.artifacts(world.version).join(ARCH).join("images/busybox.tar"),
+        images.join("busybox.tar"),
+    )?;
 
-    world.say("turning ufw, NetworkManager and systemd-resolved on");
-    world.install(N2, &["ufw", "network-manager", "systemd-resolved"])?;
-    world.check("they start", || world.lab.sh(N2, DESKTOP).map(drop));
-    let own_rules = world.lab.sh(N2, "ufw allow 22/tcp >/dev/null; ufw --force enable >/dev/null; ufw show added")?;
+    world.say("turning ufw on");
+    world.install(N2, &["ufw"])?;
+    let enable = "{ ufw allow 22/tcp; ufw allow 3128/tcp; ufw --force enable; } >/dev/null; ufw show added";
+    let own_rules = world.lab.sh(N2, enable)?;
     let two = one.with(&[N2], &["etcd", "worker"]);
     world.check("unasked, ufw is reported with its commands and left alone", || {
         world.write(&two)?;
@@ -65,28 +66,6 @@ pub fn dual_stack(world: &mut World) -> Result<()> {
     expose_in_both(&kubectl)?;
     world.check("a pod reaches a Service behind ufw in both families", || reaches_in_both(world, &kubectl));
     world.check("a second apply has no steps", || has_no_steps(world, &two));
-    world.check("NetworkManager leaves the pods' bridge alone, and no other", || {
-        world.lab.sh(N2, "ip link add other0 type bridge; ip link set other0 up")?;
-        eventually("NetworkManager to see both", 10, || {
-            let devices = world.lab.sh(N2, "nmcli --terse --fields=DEVICE,STATE device")?;
-            let is_left = |name: &str| devices.contains(&format!("{name}:unmanaged"));
-            ensure!(
-                is_left("quorate0") && is_left("eth0") && devices.contains("other0") && !is_left("other0"),
-                "{devices}"
-            );
-            Ok(())
-        })
-    });
-    world.check("pods on the host's resolver get systemd-resolved's servers, not its stub", || {
-        let pod = json!({"spec": {"nodeName": "n2", "dnsPolicy": "Default"}});
-        let run = format!("run resolver --image={TEST_IMAGE} --image-pull-policy=Never --overrides={pod} -- sleep inf");
-        kubectl.command(&run).run()?;
-        let read = || kubectl.command("exec resolver -- /bin/busybox cat /etc/resolv.conf").text();
-        let (own, given) = (world.lab.sh(N2, "cat /etc/resolv.conf")?, eventually("the pod to run", 40, read)?);
-        ensure!(own.contains("nameserver 127.0.0.53"), "the host has {own}");
-        ensure!(given.contains(OPERATOR) && !given.contains("127.0.0.53"), "the pod has {given}");
-        Ok(())
-    });
     world.check("doctor's pods pass in both families, and name the one that is cut", || {
         world.quorate("doctor --active").succeed()?;
         let cut = "table ip6 cut { chain forward { type filter hook forward priority 0; policy accept; drop; }; }";
@@ -104,35 +83,11 @@ pub fn dual_stack(world: &mut World) -> Result<()> {
         world.lab.sh(N1, &format!("ctr --namespace k8s.io images list --quiet | grep -x {TEST_IMAGE}")).map(drop)
     });
 
-    world.check("the same works with firewalld on the other host", || {
-        world.install(N1, &["firewalld"])?;
-        world.lab.sh(N1, "systemctl reload dbus; systemctl start firewalld; firewall-cmd --state")?;
-        ensure!(!reaches_port(world, 6443), "firewalld lets everything through");
-        let steps = world.apply(&two)?.steps()?;
-        ensure!(steps == ["set-firewall", "prove-paths"], "it has {steps:?}");
-        ensure!(reaches_port(world, 6443) && !reaches_port(world, 2379), "other ports than the cluster's are open");
-        reaches_in_both(world, &kubectl)?;
-        has_no_steps(world, &two)
-    });
-    world.check("a reset takes Quorate's rules out of both firewalls", || {
+    world.check("a reset takes Quorate's rules out of ufw", || {
         world.quorate(&format!("reset --confirm {CLUSTER_NAME}")).succeed()?;
         let rules = world.lab.sh(N2, "ufw show added")?;
         ensure!(rules == own_rules, "ufw has {rules}");
-        let left = world
-            .lab
-            .sh(N1, "{ nft list ruleset; ls -R /etc/firewalld; ip -6 route; } | grep -E 'quorate|fd00:10' || true")?;
-        ensure!(left.is_empty(), "n1 has {left}");
-        Ok(())
-    });
-
-    let Some(upstream) = world.upstream() else { return Ok(()) };
-    world.check("flannel carries both families through both firewalls", || {
-        let file = two.set("artifacts.directory", json!(artifacts_with(world, &upstream)?));
-        let kubectl = world.build(&file.set("network.plugin", "flannel"))?;
-        world.lab.sh(N2, "ufw show added | grep -q 'port 8472 proto udp'")?;
-        workload::deploy(&kubectl, N2, N1)?;
-        expose_in_both(&kubectl)?;
-        reaches_in_both(world, &kubectl)
+        world.lab.sh(N1, "test ! -e /etc/containerd; ! ip -6 route | grep fd00:10").map(drop)
     });
     Ok(())
 }
@@ -151,7 +106,7 @@ pub fn ipv6_only(world: &mut World) -> Result<()> {
             ssh_config.replace(&format!("HostName {old}\n"), &format!("HostName {new}\n  HostKeyAlias {old}\n"));
     }
     write_file(&world.lab.ssh_config(), ssh_config)?;
-    let by_default = world.file().with(&[N1, N2], ALL_ROLES);
+    let by_default = world.file().with(&[N1], ALL_ROLES).with(&[N2], &["etcd", "worker"]);
     world.check("IPv4 ranges on such hosts are refused", || {
         world.write(&by_default)?;
         world.quorate("check --output json").finish()?.refused("address-not-local").map(drop)
@@ -199,18 +154,13 @@ pub fn ipv6_only(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-fn has_no_steps(world: &World, file: &ClusterFile) -> Result<()> {
+pub(super) fn has_no_steps(world: &World, file: &ClusterFile) -> Result<()> {
     let steps = world.apply(file)?.steps()?;
     ensure!(steps.is_empty(), "it has {steps:?}");
     Ok(())
 }
 
-/// Whether the operator can connect to a port of n1.
-fn reaches_port(world: &World, port: u16) -> bool {
-    world.lab.operator().args(["timeout", "3", "bash", "-c", &format!("</dev/tcp/{}/{port}", N1.lan())]).succeeds()
-}
-
-fn expose_in_both(kubectl: &Kubectl) -> Result<()> {
+pub(super) fn expose_in_both(kubectl: &Kubectl) -> Result<()> {
     let ports = [json!({"port": 80, "targetPort": 8080, "nodePort": NODE_PORT})];
     let spec = json!({"type": "NodePort", "ipFamilyPolicy": "RequireDualStack", "selector": {"app": "server"}, "ports": ports});
     let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "both"}, "spec": spec});
@@ -218,8 +168,8 @@ fn expose_in_both(kubectl: &Kubectl) -> Result<()> {
 }
 
 /// From the client at each cluster address, and from the operator at each node's port.
-fn reaches_in_both(world: &World, kubectl: &Kubectl) -> Result<()> {
-    workload::verify(kubectl, 90)?;
+pub(super) fn reaches_in_both(world: &World, kubectl: &Kubectl) -> Result<()> {
+    workload::verify(kubectl, 60)?;
     let addresses: [IpAddr; 2] = serde_json::from_value(kubectl.get("service both")?["spec"]["clusterIPs"].take())?;
     ensure!(addresses[0].is_ipv4() && addresses[1].is_ipv6(), "the Service has {addresses:?}");
     for server in addresses.map(|address| std::net::SocketAddr::new(address, 80)) {

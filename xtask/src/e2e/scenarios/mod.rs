@@ -10,6 +10,7 @@ mod endpoint;
 mod families;
 mod faults;
 mod grow;
+mod host_policy;
 mod interrupted;
 mod join_faults;
 mod kube_vip;
@@ -79,9 +80,10 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("init", 1, build::init_then_apply, "The file that `init` writes builds a cluster"),
     extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
     extra("mirror", 1, build::from_mirror, "Programs are downloaded, verified and cached"),
-    extra("registry", 2, registry::private, "Images come from a private registry, through a proxy"),
+    extra("registry", 2, registry::changes, "A running cluster moves from one repository to a mirror"),
     extra("adopt-registry", 2, registry::adopted, "A joiner gets the mirror, CA, login and proxy of kubeadm's node"),
-    extra("dual-stack", 2, families::dual_stack, "Services answer in both families, with ufw and firewalld on"),
+    extra("dual-stack", 2, families::dual_stack, "Both families, a private registry, a proxy, and a host with ufw"),
+    extra("firewalld", 2, host_policy::firewalld, "A host with firewalld, NetworkManager and systemd-resolved"),
     extra("ipv6-only", 2, families::ipv6_only, "Hosts without IPv4 run a cluster"),
     extra("reconfigure", 1, reconfigure::settings, "Changed settings are rolled out, and bad flags taken back"),
     extra("production", 1, production::production, "Own CAs, encryption, audit, OIDC, files and saved plans work"),

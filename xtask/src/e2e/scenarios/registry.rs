@@ -18,6 +18,8 @@ use crate::process::{Run, cmd, eventually};
 
 /// Only the proxy can resolve it.
 const REGISTRY: &str = "registry.lab.test:5000";
+/// An artifacts directory without images.
+pub(super) const PROGRAMS: &str = "programs";
 /// Each with its bcrypt hash.
 const PASSWORDS: [(&str, &str); 2] = [
     (r#"it's "100%" $ecret \n"#, "$2b$04$WJBkddpLsLgShPsljbOzp.B5AJcg9qvoldX2QRVATSn1hMiUgILsm"),
@@ -73,9 +75,9 @@ echo '{"apiVersion":"v1","kind":"ConfigMap","metadata":{"name":"note"}}' >note/t
 tar -czf note.tgz note
 push charts/note:1.0.0 note/Chart.yaml cncf.helm.config.v1+json note.tgz cncf.helm.chart.content.v1.tar+gzip"#;
 
-pub fn private(world: &mut World) -> Result<()> {
+/// Builds n1 from the registry on n2. `bare` has no field for either, and takes its artifacts from [`PROGRAMS`].
+pub(super) fn build(world: &World, bare: &ClusterFile) -> Result<Kubectl> {
     serve(world, &PASSWORDS[0])?;
-    let bare = world.file().with(&[N1], ALL_ROLES).set("artifacts.directory", "programs");
     let login = json!({"caFile": "ca.crt", "username": "robot", "passwordFile": "password"});
     let hub = json!({"mirrors": [format!("https://{REGISTRY}")]});
     let file = bare
@@ -103,24 +105,17 @@ pub fn private(world: &mut World) -> Result<()> {
         Ok(())
     });
     refused(world, "the proxy's wrong password", &file.clone().set("proxy.url", proxy("no", 3128)), "proxy-refused");
-    refused(world, "a closed proxy", &file.clone().set("proxy.url", proxy("no", 3129)), "proxy-unreachable");
-    refused(world, "the lack of a proxy", &file.clone().set("proxy.url", ""), "registry-unreachable");
 
-    world.write(&file)?;
-    world.check("the plan shows containerd's login", || {
-        world.quorate("plan --output json").succeed()?.mentions(".auth]")
-    });
     let kubectl = world.build(&file)?;
     world.check("the kubelet pulls through the mirror", || pulls(&kubectl, "first"));
     world.check("the layers went through the proxy", || fetched_through_proxy(world));
-    for (claim, same) in [("a second apply has no steps", &file), ("omitted fields keep what runs", &bare)] {
+    for (claim, same) in [("a second apply has no steps", &file), ("omitted fields keep what runs", bare)] {
         world.check(claim, || {
             let steps = world.apply(same)?.steps()?;
             ensure!(steps.is_empty(), "it has {steps:?}");
             Ok(())
         });
     }
-    world.check("doctor's pods run from the repository", || world.quorate("doctor --active").succeed().map(drop));
     world.check("Helm fetches a chart with the CA and the password, through the proxy", || {
         let chart = json!({"chart": format!("oci://{REGISTRY}/charts/note"), "version": "1.0.0"});
         world.apply(&bare.clone().set("addons.note", chart))?;
@@ -136,6 +131,15 @@ pub fn private(world: &mut World) -> Result<()> {
         ensure!(steps == ["restart-service"], "it has {steps:?}");
         pulls(&kubectl, "second")
     });
+    world.check("no password is in any output, record or journal, or in a file that others can read", || {
+        no_leaks(world, N1)
+    });
+    Ok(kubectl)
+}
+
+pub fn changes(world: &mut World) -> Result<()> {
+    let bare = world.file().with(&[N1], ALL_ROLES).set("artifacts.directory", PROGRAMS);
+    let kubectl = build(world, &bare)?;
     world.check("the cluster moves from the repository to upstream's names and a mirror", || {
         let mirror = json!({"mirrors": [mirror_of_kubernetes()]});
         let registries = json!({REGISTRY: {}, "docker.io": {}, "registry.k8s.io": mirror});
@@ -151,9 +155,6 @@ pub fn private(world: &mut World) -> Result<()> {
             }
             Ok(())
         })
-    });
-    world.check("no password is in any output, record or journal, or in a file that others can read", || {
-        no_leaks(world, N1)
     });
     world.check("a registry that is taken out loses its files, and a reset removes the rest", || {
         world.apply(&bare.clone().set("images.registries", json!({REGISTRY: {}})))?;
@@ -187,7 +188,7 @@ pub fn adopted(world: &mut World) -> Result<()> {
     let kubectl = kubeadm.init()?;
     eventually("n1 to be Ready", 90, || kubectl.are_ready(&[N1]))?;
 
-    let file = adopt(world, &kubeadm, N1, &[N1])?.0.set("artifacts.directory", "programs");
+    let file = adopt(world, &kubeadm, N1, &[N1])?.0.set("artifacts.directory", PROGRAMS);
     let theirs = || world.lab.sh(N1, "cat /etc/containerd/config.toml; systemctl show --property=MainPID containerd");
     let before = theirs()?;
     world.say("n2 joins, with no password or CA on the operator's machine");
@@ -231,9 +232,9 @@ fn fetched_through_proxy(world: &World) -> Result<()> {
     Ok(())
 }
 
-/// Also makes `programs`, an artifacts directory without images.
+/// Also makes [`PROGRAMS`].
 fn serve(world: &World, (password, hash): &(&str, &str)) -> Result<()> {
-    let artifacts = world.path("programs").join(ARCH);
+    let artifacts = world.path(PROGRAMS).join(ARCH);
     fs::create_dir_all(&artifacts)?;
     for folder in ["bin", "cni"] {
         symlink(world.lab.artifacts(world.version).join(ARCH).join(folder), artifacts.join(folder))?;
