@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use crate::etcd::EtcdView;
+use crate::etcd::{EtcdView, LocalEtcd};
 use crate::facts::Facts;
 use crate::file::StaticPod;
 use crate::finding::Finding;
+use crate::installation::EtcdLayout;
 use crate::names::NodeName;
 use crate::node::Node;
 use crate::record::{Claim, Record};
@@ -59,6 +60,25 @@ impl Survey {
 
     pub fn ready_api_servers(&self) -> impl Iterator<Item = &NodeName> {
         self.ready_pods.iter().filter(|(_, pod)| *pod == StaticPod::ApiServer).map(|(host, _)| host)
+    }
+
+    /// A host may run an etcd for something else. Its helper can tell only once the host has a record.
+    pub fn ignore_unrelated_etcd(&mut self) {
+        if self.running().is_some_and(|claim| claim.settings.etcd_layout == EtcdLayout::Other) {
+            return;
+        }
+        let is_other = |name: &NodeName| {
+            let member = self.facts.get(name).and_then(|facts| facts.installation.etcd.as_ref());
+            member.is_some_and(|member| member.layout == EtcdLayout::Other)
+        };
+        let cluster_of = |local: &LocalEtcd| local.data.map(|data| data.cluster_id);
+        let known = self.etcd.hosts.iter().filter(|(name, _)| !is_other(name));
+        let ours: BTreeSet<u64> = known.filter_map(|(_, local)| cluster_of(local)).collect();
+        for (name, local) in &mut self.etcd.hosts {
+            if is_other(name) && cluster_of(local).is_none_or(|cluster| !ours.contains(&cluster)) {
+                *local = LocalEtcd::default();
+            }
+        }
     }
 
     pub fn has_etcd_data(&self, host: &NodeName) -> bool {

@@ -59,7 +59,8 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
             .await
             .map_err(|busy| report.refuse(busy))?;
     }
-    let survey = observe::survey(fleet, unreachable).await;
+    let mut survey = observe::survey(fleet, unreachable).await;
+    survey.ignore_unrelated_etcd();
     report.add(check::identity::unreachable(&loaded.spec, &survey));
     let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
     let is_foreign = !mismatches.is_empty();

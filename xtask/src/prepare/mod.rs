@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub use images::{TEST_IMAGE, pack_image, packet_filters};
-pub use other_tools::{NGINX_IMAGE, artifacts_with_etcd_image, nginx_image};
+pub use other_tools::{NGINX_IMAGE, OLD_ETCD_TAG, artifacts_with_etcd_image, nginx_image, old_etcd_image};
 pub use rootfs::{PASSWORD_USER, SUDO_PASSWORD};
 
 use crate::lab::{Lab, remove_tree, require_root, write_file};
@@ -22,6 +22,8 @@ use crate::process::{Run, cmd};
 /// The newest patch of each minor that conda-forge has.
 pub const VERSIONS: [&str; 6] = ["1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", DEFAULT_VERSION];
 pub const DEFAULT_VERSION: &str = "1.34.3";
+/// Too old to be managed, and from before kubeadm added members as learners.
+pub const OLD_VERSION: &str = "1.25.3";
 pub const ETCD_VERSION: &str = "3.5.16";
 pub const CONTAINERD_VERSION: &str = "1.7.24";
 pub const COREDNS_VERSION: &str = "1.8.4";

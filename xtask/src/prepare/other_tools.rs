@@ -10,6 +10,7 @@ use crate::lab::Lab;
 use crate::process::{Run, cmd};
 
 pub const NGINX_IMAGE: &str = "docker.io/library/nginx:lab";
+pub const OLD_ETCD_TAG: &str = "3.4.23-0";
 
 /// The version's artifacts directory, with an image of etcd added.
 pub fn artifacts_with_etcd_image(lab: &Lab, version: &str) -> Result<PathBuf> {
@@ -20,6 +21,16 @@ pub fn artifacts_with_etcd_image(lab: &Lab, version: &str) -> Result<PathBuf> {
         let files = programs.map(|path| (path, dir.join(ARCH).join(path.trim_start_matches("/usr/local/"))));
         pack_image(lab, &dir.join(ARCH).join("images"), &format!("registry.k8s.io/etcd:{ETCD_VERSION}-0"), &[], &files)
     })
+}
+
+/// An archive of the etcd that the hosts' Debian has, under [`OLD_ETCD_TAG`].
+pub fn old_etcd_image(lab: &Lab) -> Result<PathBuf> {
+    let folder = once(lab, "old-etcd-image", |dir| {
+        let files = [("/usr/local/bin/etcd", packages::unpack(lab, "etcd-server")?.join("usr/bin/etcd"))];
+        pack_image(lab, dir, &format!("registry.k8s.io/etcd:{OLD_ETCD_TAG}"), &[], &files)?;
+        Ok(fs::rename(dir.join("etcd.tar"), dir.join("old-etcd.tar"))?)
+    })?;
+    Ok(folder.join("old-etcd.tar"))
 }
 
 /// An archive of Debian's nginx, which has its `stream` module apart.

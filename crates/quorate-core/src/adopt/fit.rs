@@ -146,6 +146,9 @@ impl Adoption {
         if is_supplied && !has_pods && !installation.traces.contains(KUBELET_KUBECONFIG) {
             seen.present.retain(|path| path != PKI_DIR && path != KUBELET_DIR);
             seen.listed.retain(|path| !path.starts_with(KUBERNETES_DIR));
+            if found.has_their_kubelet() && !installation.traces.contains(KUBELET_FLAGS) {
+                facts.services.remove(&Service::Kubelet);
+            }
             facts.installation.maker = None;
         }
         (facts, seen)
@@ -315,7 +318,10 @@ impl Fitting<'_> {
 
     fn system(&self, needs: &mut Needs) {
         let held = render::trees(&self.cluster.settings, &self.held());
-        needs.trees.retain(|tree| !held.contains(tree));
+        // A member that joins again after a recovery stays the other tool's, and so does its data.
+        let theirs = self.found.installation.etcd.as_ref().filter(|_| self.found.is_theirs());
+        let theirs = theirs.filter(|member| member.settings_file().is_some_and(|file| !self.found.owns(&file.path)));
+        needs.trees.retain(|tree| !held.contains(tree) && theirs.is_none_or(|member| member.data_dir != *tree));
         needs.programs.retain(|program| !self.found.has(Role::Etcd) || !Program::ETCD.contains(program));
         if !self.found.is_node() {
             return;

@@ -162,6 +162,8 @@ impl World {
             has.inspection.files = Needs::of(&cluster, host).inspect().read.iter().filter_map(file).collect();
             let shared = |key: &str| Some((key.to_owned(), disk.read(&format!("/etc/kubernetes/pki/{key}"))?));
             has.keys.shared = SHARED_KEYS.into_iter().filter_map(shared).collect();
+            let is_locked = has.keys.shared.get("etcd/ca.key").is_some_and(|key| key == "ENCRYPTED");
+            has.keys.cannot_sign.extend(is_locked.then(|| (crate::credential::Authority::Etcd, "encrypted".into())));
             (host.name.clone(), has)
         };
         let contents = Contents {
@@ -311,7 +313,7 @@ fn without_a_key_the_certificates_to_supply_are_listed() {
     assert!(World::of([keyless.clone()]).plan(json!({})).findings.is_empty());
     let details = World::of([keyless, packages()]).error("ca-key-missing").details;
     assert!(
-        details.len() == 1
+        details[1..] == ["/etc/kubernetes/pki/ca.crt and /etc/kubernetes/pki/front-proxy-ca.crt: as on n1"]
             && details[0].contains("front-proxy-client.crt")
             && details[0].contains("CN=front-proxy-client")
     );
@@ -369,6 +371,13 @@ fn their_containerd_gets_a_new_registry_and_nothing_else() {
 
     let deaf = World::of([control_plane(1)]).plan(fields);
     assert!(paths(&deaf).is_empty() && deaf.findings[0].message.contains("quay.io"), "{deaf:#?}");
+}
+
+#[test]
+fn a_key_that_cannot_sign_is_named_before_any_change() {
+    let locked = control_plane(1).with(&[("/etc/kubernetes/pki/etcd/ca.key", "ENCRYPTED")]);
+    let details = World::of([locked, packages()]).error("ca-key-missing").details;
+    assert!(details[0] == "encrypted" && details.iter().any(|line| line.contains("etcd/peer.crt")), "{details:?}");
 }
 
 #[test]

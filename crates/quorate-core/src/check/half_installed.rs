@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::etcd::{EtcdView, Member};
 use crate::facts::Facts;
+use crate::file::StaticPod;
 use crate::finding::Finding;
 use crate::installation::{EtcdMember, Installation, Maker, STOPPED_ETCD_MANIFEST};
-use crate::layout::{API_PORT, ETCD_DATA_DIR};
+use crate::layout::{ADMIN_CONFIG, API_PORT, ETCD_DATA_DIR, KUBELET_CLIENT};
 use crate::names::{NodeName, list};
 use crate::observed::Survey;
 
@@ -43,15 +44,19 @@ pub fn name_inventory(findings: &mut [Finding], path: &str) {
 }
 
 /// Why the host is no working part of a cluster. `None` wherever cleaning it might do harm.
-pub fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String> {
+fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String> {
     let installation = &facts.installation;
     let member = installation.etcd.as_ref();
-    // An operator's own CA is put there before anything is installed.
-    let has_begun = !installation.control_plane.is_empty()
-        || member.is_some()
-        || installation.traces.iter().any(|path| !path.ends_with("/ca.crt") && !path.ends_with("/ca.pem"));
+    // An operator's own CA, and the certificates that it signs, are put there before anything is installed.
+    let is_supplied =
+        |path: &String| ["/ca.crt", "/ca.pem", ADMIN_CONFIG, KUBELET_CLIENT].iter().any(|end| path.ends_with(end));
+    let has_begun =
+        !installation.control_plane.is_empty() || member.is_some() || !installation.traces.iter().all(is_supplied);
     let is_theirs = matches!(installation.maker, Some(Maker::Kubeadm | Maker::Kubespray)) && !installation.has_record;
     let serves = installation.api_server().is_some() && facts.listening.contains_key(&API_PORT);
+    if is_theirs && member.is_some_and(|member| is_failed_init(name, member, survey)) {
+        return Some("its API server answers, and has neither a Node nor kubeadm's configuration".to_owned());
+    }
     if !is_theirs || !has_begun || may_hold_votes(name, installation, &survey.etcd) {
         return None;
     }
@@ -73,6 +78,14 @@ pub fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<Str
         }
         None => None,
     }
+}
+
+/// `kubeadm init` gave up after its pods had started, as it does when the endpoint leads nowhere.
+fn is_failed_init(name: &NodeName, member: &EtcdMember, survey: &Survey) -> bool {
+    let is_alone = survey.etcd.members().len() == 1 && entry(member, &survey.etcd).is_some();
+    // A cluster that has kubeadm's configuration counts as running.
+    let is_empty = survey.running().is_none() && survey.nodes.as_ref().is_some_and(BTreeMap::is_empty);
+    member.manifest().is_some() && is_alone && is_empty && survey.is_ready(name, StaticPod::ApiServer)
 }
 
 fn entry<'a>(member: &EtcdMember, view: &'a EtcdView) -> Option<&'a Member> {
@@ -139,9 +152,9 @@ mod tests {
     fn kubesprays_hosts_share_one_command_that_leaves_out_any_with_data() {
         let begun = [("/etc/etcd.env", "")];
         let with_data = [begun[0], ("/var/lib/etcd/member", "")];
-        let only_a_ca = [("/etc/kubernetes/pki/ca.crt", "")];
+        let supplied = [("/etc/kubernetes/pki/ca.crt", ""), (ADMIN_CONFIG, ""), (KUBELET_CLIENT, "")];
         let mut found =
-            findings(&survey(&[("a", &begun), ("b", &with_data), ("c", &begun), ("d", &[]), ("e", &only_a_ca)]));
+            findings(&survey(&[("a", &begun), ("b", &with_data), ("c", &begun), ("d", &[]), ("e", &supplied)]));
         name_inventory(&mut found, "/my hosts");
         assert_eq!(found.len(), 1);
         assert!(
@@ -149,6 +162,23 @@ mod tests {
             "{}",
             found[0].fix
         );
+    }
+
+    #[test]
+    fn a_first_control_plane_is_cleaned_only_if_its_api_shows_that_it_is_empty() {
+        let mut survey = survey(&[("n2", &[POD])]);
+        let peer_urls = vec![PeerUrl::reported_by_etcd("u2".into())];
+        let members = Some(vec![Member { id: MemberId(2), name: "n2".into(), peer_urls, learner: false }]);
+        let data = Some(DataIdentity { cluster_id: 7, id: MemberId(2) });
+        survey.etcd.hosts.insert(name("n2"), LocalEtcd { data, members, has_quorum: true, ..LocalEtcd::default() });
+        survey.ready_pods.insert((name("n2"), StaticPod::ApiServer));
+        let one = BTreeMap::from([(name("n2"), crate::node::Node(serde_json::Value::Null))]);
+        for (nodes, count) in [(None, 0), (Some(one), 0), (Some(BTreeMap::new()), 1)] {
+            survey.nodes = nodes;
+            assert_eq!(findings(&survey).len(), count);
+        }
+        survey.facts.get_mut(&name("n2")).unwrap().record = Some(crate::testing::record(&crate::testing::host(2, &[])));
+        assert_eq!(findings(&survey), []);
     }
 
     #[test]

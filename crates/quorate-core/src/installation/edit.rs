@@ -5,9 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::unit::environment;
-use super::{EtcdMember, KUBESPRAY_ETCD_ENV, Runner, variable_for};
+use super::{EtcdMember, KUBESPRAY_ETCD_ENV, Manifest, Runner, variable_for};
 use crate::file::File;
 use crate::render::{unit::assignment, yaml};
+
+/// A day, with kubeadm's period of 10 s. Its own 24 would restart a learner in the middle of a long snapshot.
+const STARTUP_FAILURES: u32 = 8640;
 
 /// New values by name. `None` removes.
 pub type Changes = BTreeMap<String, Option<String>>;
@@ -40,6 +43,31 @@ impl EtcdMember {
             }
         };
         Some(File { text, ..file })
+    }
+
+    /// That file, for a member that has no data and is to join those in `initial_cluster`.
+    pub fn joining(&self, initial_cluster: String) -> Option<File> {
+        let flags = [
+            ("initial-cluster", Some(initial_cluster)),
+            ("initial-cluster-state", Some("existing".to_owned())),
+            // Left by an attempt at a rescue, it would drop all other members at the next restart.
+            ("force-new-cluster", None),
+        ];
+        let flags: Changes = flags.into_iter().map(|(flag, value)| (flag.to_owned(), value)).collect();
+        let env = Changes::from([(variable_for("force-new-cluster"), None)]);
+        let Some(mut pod) = self.manifest().map(Manifest::pod) else { return self.edited(&flags, &env) };
+        edit_pod(&mut pod, &flags, &env);
+        allow_slow_start(&mut pod);
+        Some(File { text: yaml::to_string(&pod), ..self.settings_file()? })
+    }
+}
+
+pub(crate) fn allow_slow_start(pod: &mut Value) {
+    let Some(container) = pod.pointer_mut("/spec/containers/0").and_then(Value::as_object_mut) else { return };
+    let probe = ["startupProbe", "livenessProbe"].iter().find_map(|probe| container.get(*probe)?.as_object().cloned());
+    if let Some(mut probe) = probe {
+        probe.insert("failureThreshold".into(), json!(STARTUP_FAILURES));
+        container.insert("startupProbe".into(), probe.into());
     }
 }
 

@@ -34,10 +34,15 @@ impl Installation {
         found
     }
 
+    /// Where the kubelet looks for static pods.
+    pub fn manifest_dir(&self) -> &str {
+        let named = self.kubelet.as_ref().and_then(|kubelet| kubelet.setting("pod-manifest-path", "/staticPodPath"));
+        named.unwrap_or(MANIFEST_DIR).trim_end_matches('/')
+    }
+
     /// Gives etcd's, which belongs to neither list.
     fn read_manifests(&mut self, disk: &dyn Disk) -> Option<Manifest> {
-        let named = self.kubelet.as_ref().and_then(|kubelet| kubelet.setting("pod-manifest-path", "/staticPodPath"));
-        let folder = named.unwrap_or(MANIFEST_DIR).trim_end_matches('/').to_owned();
+        let folder = self.manifest_dir().to_owned();
         let mut etcd = None;
         // Like the kubelet, this takes any file that is not hidden. A copy such as `etcd.yaml.bak` sorts later.
         for file in disk.list(&folder).into_iter().filter(|file| !file.starts_with('.')) {

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::control_plane::Started;
 use super::{Action, FileChange, Inputs, Plan, Site, StepId};
 use crate::adopt::{self, Adoption, Found, Inheritance, Patch, balancer_url};
-use crate::credential::Credential;
+use crate::credential::{Authority, Credential};
 use crate::finding::Finding;
-use crate::layout::PKI_DIR;
+use crate::installation::KeyPair;
+use crate::layout::{CLUSTER_CA, PKI_DIR};
 use crate::names::{NodeName, Role, list};
 use crate::node::{CONTROL_PLANE, Marks, Node};
 use crate::render::{self, DAEMON_GROUP, Group, Object};
@@ -103,20 +104,30 @@ pub(super) fn inherit(plan: &mut Plan, site: &Site, needs: Vec<StepId>) -> Optio
     })
 }
 
-/// Lists the certificates that must be supplied, since the signer lacks their authority's key.
+/// Lists the certificates that must be supplied, since the signer lacks their authority's key or cannot use it.
 pub(super) fn unsignable(inputs: &Inputs, signer: &NodeName, site: &Site, wanted: &[Credential]) -> Option<Finding> {
     inputs.cluster.adoption.as_ref()?;
-    let has = &inputs.contents.hosts.get(signer)?.keys.shared;
-    let key = |credential: &Credential| format!("{}.key", credential.authority.stem());
-    let lacking: Vec<&Credential> = wanted.iter().filter(|credential| !has.contains_key(&key(credential))).collect();
-    let keys: BTreeSet<String> = lacking.iter().map(|credential| format!("{PKI_DIR}/{}", key(credential))).collect();
-    let message = format!("no control plane has {}, so Quorate cannot sign what {} needs", list(&keys), site.name());
-    let fix = format!(
-        "put the key on {signer} for this run; or put these on {}, with the certificates of their authorities",
-        site.name()
+    let (name, keys) = (site.name(), &inputs.contents.hosts.get(signer)?.keys);
+    let has_key = |authority: Authority| keys.shared.contains_key(&format!("{}.key", authority.stem()));
+    let can_sign = |authority: Authority| has_key(authority) && !keys.cannot_sign.contains_key(&authority);
+    let lacking: Vec<&Credential> = wanted.iter().filter(|credential| !can_sign(credential.authority)).collect();
+    let authorities: BTreeSet<Authority> = lacking.iter().map(|credential| credential.authority).collect();
+    let files = |authority: &Authority| match authority {
+        Authority::Etcd => render::etcd_authority(inputs.cluster.settings.etcd_layout),
+        other => KeyPair::at(&format!("{PKI_DIR}/{}", other.stem())),
+    };
+    let message = format!(
+        "{signer} has no usable {}, so Quorate cannot sign what {name} needs",
+        list(authorities.iter().map(|authority| files(authority).key))
     );
-    let finding = Finding::error("ca-key-missing", message, fix).on(site.name());
-    (!lacking.is_empty()).then(|| finding.details(lacking.into_iter().map(adopt::to_supply)))
+    let fix = format!("put the key on {signer} for this run, or put the listed files on {name}");
+    let faults = authorities.iter().filter(|one| has_key(**one)).filter_map(|one| keys.cannot_sign.get(one).cloned());
+    // By the cluster's own CA, a joiner's files are told from those that another cluster has left.
+    let mut copies: BTreeSet<String> = authorities.iter().map(|authority| files(authority).certificate).collect();
+    copies.insert(CLUSTER_CA.to_owned());
+    let copies = inputs.survey.record(name).is_none().then(|| format!("{}: as on {signer}", list(copies)));
+    let details = faults.chain(lacking.iter().copied().map(adopt::to_supply)).chain(copies);
+    (!lacking.is_empty()).then(|| Finding::error("ca-key-missing", message, fix).on(name).details(details))
 }
 
 /// Of the access rules, only those of Quorate's daemon and of the features that the file turns on.

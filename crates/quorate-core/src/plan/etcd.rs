@@ -147,7 +147,9 @@ fn change_members(
     for site in voters.iter().filter(|_| !joining.is_empty() && layout != EtcdLayout::Quorate) {
         let own = &prepared[site.name()];
         if let Some(wider) = inherited_etcd::widened_certificate(site).filter(|one| !own.issued.contains(&one.name)) {
-            let action = Action::IssueCredentials { signer: start.signer.clone(), credentials: vec![wider] };
+            let credentials = vec![wider];
+            plan.findings.extend(super::adopted::unsignable(inputs, &start.signer, site, &credentials));
+            let action = Action::IssueCredentials { signer: start.signer.clone(), credentials };
             certified.push(plan.add(Some(site.name()), action, own.for_etcd.clone()));
         }
     }

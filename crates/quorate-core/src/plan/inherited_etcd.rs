@@ -134,7 +134,8 @@ fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&Site<'a>]) -> Result
 /// Another runtime than containerd is left to pull it when the pod starts.
 fn load_image(inputs: &Inputs, site: &Site, image: &str) -> Option<Action> {
     let (arch, facts) = (site.host.platform.arch, site.facts);
-    let is_loaded = facts.record.as_ref().is_some_and(|record| record.owned.images.contains(image));
+    let recorded = facts.record.as_ref().map(|record| &record.owned.images);
+    let is_loaded = site.contents.policy.images.as_ref().or(recorded).is_some_and(|images| images.contains(image));
     if is_loaded || facts.installation.runtime.as_ref().is_some_and(|runtime| runtime.name != "containerd") {
         return None;
     }

@@ -142,6 +142,33 @@ fn a_members_file_changes_only_where_the_cluster_file_asks() {
 }
 
 #[test]
+fn a_member_that_joins_again_with_its_own_file_is_patient_and_never_forced() {
+    for layout in [EtcdLayout::Kubeadm, EtcdLayout::Kubespray] {
+        let mut member = growing(layout, 1).1.survey.facts[&name("n1")].installation.etcd.clone().unwrap();
+        member.env_text = Some(crate::secret::Secret::new(format!("{ENV}ETCD_FORCE_NEW_CLUSTER=true\n")));
+        let text = member.joining("a=u1,b=u2".into()).unwrap().text.to_lowercase().replace('_', "-");
+        assert!(text.contains("initial-cluster=a=u1,b=u2") && text.contains("state=existing"), "{text}");
+        assert!(!text.contains("force-new") && text.contains("8640") == (layout == EtcdLayout::Kubeadm), "{text}");
+    }
+}
+
+#[test]
+fn an_etcd_that_a_worker_runs_for_something_else_is_no_member() {
+    let cluster = cluster_of(&[PLANE, &[Role::Worker]]);
+    let mut world = World::running(&cluster);
+    world.wipe(&cluster.hosts[&name("n2")]);
+    let mut theirs = world.survey.etcd.hosts[&name("n1")].clone();
+    theirs.data.as_mut().unwrap().cluster_id += 1;
+    theirs.status.as_mut().unwrap().cluster_id += 1;
+    world.survey.etcd.hosts.insert(name("n2"), theirs);
+    world.survey.facts.get_mut(&name("n2")).unwrap().installation =
+        read(&[("/lib/systemd/system/etcd.service", "[Service]\nExecStart=/usr/bin/etcd")]);
+    assert_eq!(codes(&world.plan(&cluster)), ["two-clusters"]);
+    world.survey.ignore_unrelated_etcd();
+    assert_eq!(codes(&world.plan(&cluster)), [""; 0]);
+}
+
+#[test]
 fn members_that_differ_or_cannot_be_matched_stop_a_join() {
     let (mut cluster, mut world) = growing(EtcdLayout::Kubeadm, 2);
     let mut set = |host: &str, flag: &str| {

@@ -11,7 +11,7 @@ use super::{pki_path, yaml};
 use crate::cluster::{Host, Settings};
 use crate::credential::{Authority, Credential, Profile, Storage};
 use crate::file::File;
-use crate::installation::edit::{Changes, edit_pod, variable};
+use crate::installation::edit::{Changes, allow_slow_start, edit_pod, variable};
 use crate::installation::{
     EtcdLayout, EtcdMember, Flags, KUBESPRAY_ETCD_ENV, KUBESPRAY_ETCD_SSL, KeyPair, Manifest, STOPPED_ETCD_MANIFEST,
     host_of, is_loopback, port_of, variable_for,
@@ -20,8 +20,6 @@ use crate::layout::{ETCD_CLIENT_PORT, ETCD_PEER_PORT};
 use crate::program::Program;
 
 const CLIENT_URLS_ANNOTATION: &str = "kubeadm.kubernetes.io/etcd.advertise-client-urls";
-/// A day, with kubeadm's period of 10 s. Its own 24 would restart a learner in the middle of a long snapshot.
-const STARTUP_FAILURES: u32 = 8640;
 /// They belong to the peer alone. The last would make the new member drop all others.
 const NOT_INHERITED: [&str; 6] = [
     "initial-cluster",
@@ -153,13 +151,8 @@ fn pod(host: &Host, peer: &Manifest, flags: &Changes, env: &Changes) -> File {
         mounts.as_array_mut().into_iter().for_each(|list| list.retain(|mount| mount["mountPath"] != certificates));
         push(mounts, json!({"name": "etcd-own-certs", "mountPath": certificates}));
     }
+    allow_slow_start(&mut pod);
     let container = &mut pod["spec"]["containers"][0];
-    if container["startupProbe"].is_null() && container["livenessProbe"].is_object() {
-        container["startupProbe"] = container["livenessProbe"].clone();
-    }
-    if let Some(failures) = container["startupProbe"].as_object_mut() {
-        failures.insert("failureThreshold".into(), json!(STARTUP_FAILURES));
-    }
     for probe in ["startupProbe", "livenessProbe", "readinessProbe"] {
         let address = container.pointer_mut(&format!("/{probe}/httpGet/host"));
         if let Some(address) = address.filter(|address| address.as_str().is_some_and(is_peers_own)) {

@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use quorate_core::file::Service;
-use quorate_core::installation::edit::Changes;
 use quorate_core::installation::{EtcdLayout, EtcdMember};
 use quorate_core::layout::ETCD_MEMBERSHIP_ENV;
 use quorate_core::record::Record;
 use quorate_core::rpc::etcd::{ClearEtcd, SealEtcd, Start, StartEtcd};
 
-use super::{control, data, local, membership, recovery, wal};
+use super::{control, data, local, membership, recovery, unit, wal};
 use crate::atomic;
 use crate::state::HostState;
 
@@ -58,9 +57,10 @@ async fn enter_members(state: &HostState, member: &EtcdMember, start: &Start) ->
     control::stop(state).await?;
     let member = local::member(state).unwrap_or_else(|| member.clone());
     let list = membership::initial_cluster(*own, &member.name, members)?;
-    let flags = [("initial-cluster", list), ("initial-cluster-state", "existing".to_owned())];
-    let flags = flags.into_iter().map(|(flag, value)| (flag.to_owned(), Some(value))).collect();
-    let file = member.edited(&flags, &Changes::new()).context("this etcd has no file that Quorate can change")?;
+    let file = member.joining(list).context("this etcd has no file that Quorate can change")?;
+    if member.manifest().is_none() && !local::is_own(state, &member) {
+        unit::allow_slow_start(state).await?;
+    }
     atomic::write(&state.path(&file.path), file.text.as_bytes(), file.mode)
 }
 

@@ -11,19 +11,19 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use quorate_core::file::Service;
 use quorate_core::installation::{EtcdMember, STOPPED_ETCD_MANIFEST};
-use quorate_core::layout::MANIFEST_DIR;
 use tokio::time::{Instant, sleep};
 
 use super::{data, local};
-use crate::atomic;
 use crate::host::containers::last_start;
 use crate::host::{processes, revive, systemd};
 use crate::state::HostState;
+use crate::{atomic, installed};
 
 const POLL: Duration = Duration::from_millis(100);
 /// As often as a kubelet looks at its folder when it has missed a change.
 const FOLDER_CHECK: Duration = Duration::from_secs(20);
-const START_TIMEOUT: Duration = Duration::from_secs(75);
+/// Outlasts a kubelet's calls to an API server that hangs on another host.
+const START_TIMEOUT: Duration = Duration::from_secs(150);
 /// The kubelet's own limit for a pod to end.
 const GRACE: Duration = Duration::from_secs(30);
 /// A kubelet that was starting the container as the manifest went has done so within this.
@@ -67,7 +67,9 @@ pub async fn start(state: &HostState, member: &EtcdMember, stale: bool) -> Resul
     let (before, runs) = (last_start(state, container), process(state, member).is_some());
     let written = modified(state, manifest_path(member));
     if is_stopped(member) {
-        let path = format!("{MANIFEST_DIR}/etcd.yaml");
+        let folder = installed::files(state).manifest_dir().to_owned();
+        let path = format!("{folder}/etcd.yaml");
+        fs::create_dir_all(state.path(&folder)).with_context(|| format!("cannot create {folder}"))?;
         let is_own = local::is_own(state, member);
         local::note(state, |record| record.owned.files.extend(is_own.then(|| path.clone())))?;
         // Written and not renamed, so that the kubelet sees a new file.
@@ -85,6 +87,7 @@ pub async fn start(state: &HostState, member: &EtcdMember, stale: bool) -> Resul
     let is_new = |start: Option<SystemTime>| start > before || (runs && start > written);
     while !is_new(last_start(state, container)) {
         if prod_at.take_if(|at| began.elapsed() >= *at).is_some() {
+            revive::end_unready_server(state).await?;
             revive::restart_kubelet(state).await?;
             // The kubelet leaves a container alone when its manifest has changed only in form.
             if let Some(old) = process(state, member).filter(|_| runs && !is_new(last_start(state, container))) {
@@ -104,6 +107,9 @@ pub async fn stop(state: &HostState, member: &EtcdMember) -> Result<()> {
     state.require_lock()?;
     let path = manifest_path(member);
     if !is_stopped(member) {
+        if let Some(copy) = installed::files(state).other_pods.iter().find(|pod| pod.name == "etcd") {
+            bail!("the kubelet would run etcd from {} instead: move that copy of {path} out of the folder", copy.path);
+        }
         // One that waits there already, and is newer, was written for the member that is to join next.
         if modified(state, STOPPED_ETCD_MANIFEST) < modified(state, path) {
             let is_own = local::is_own(state, member);
@@ -121,10 +127,7 @@ pub async fn stop(state: &HostState, member: &EtcdMember) -> Result<()> {
     let (began, mut seen, mut asked) = (Instant::now(), Instant::now(), None);
     while seen.elapsed() < STAYS_AWAY {
         if let Some(pid) = process(state, member) {
-            ensure!(
-                began.elapsed() < 3 * GRACE,
-                "etcd's pod keeps running: is another manifest for it in {MANIFEST_DIR}?"
-            );
+            ensure!(began.elapsed() < 3 * GRACE, "etcd's pod keeps running without its manifest");
             if began.elapsed() > GRACE {
                 kill(pid, Signal::SIGKILL).ok();
             } else if asked.replace(pid) != Some(pid) {

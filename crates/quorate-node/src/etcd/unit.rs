@@ -6,7 +6,9 @@ use anyhow::{Result, ensure};
 use quorate_core::file::Service;
 use tokio::time::{Instant, sleep};
 
+use crate::atomic;
 use crate::host::systemd::{self, systemctl};
+use crate::state::HostState;
 
 /// Longer than systemd gives a process to stop.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -27,6 +29,14 @@ pub async fn restart() -> Result<()> {
         sleep(Duration::from_millis(100)).await;
     }
     Ok(())
+}
+
+/// Until the next boot. Of a unit with `Type=notify`, systemd would end the start in the middle of a long snapshot.
+pub async fn allow_slow_start(state: &HostState) -> Result<()> {
+    let folder = state.path("/run/systemd/system/etcd.service.d");
+    std::fs::create_dir_all(&folder)?;
+    atomic::write(&folder.join("quorate-join.conf"), b"[Service]\nTimeoutStartSec=infinity\n", 0o644)?;
+    systemd::reload().await
 }
 
 pub async fn stop_and_disable() -> Result<()> {

@@ -38,6 +38,17 @@ pub async fn api(state: Arc<HostState>, request: ReviveApi) -> Result<ApiState> 
     })
 }
 
+/// A kubelet tells the API of a static pod before it starts it, and a server without etcd leaves that call hanging.
+pub async fn end_unready_server(state: &HostState) -> Result<()> {
+    let installation = installed::files(state);
+    if let Some((server, pid)) = installation.api_server().and_then(|server| Some((server, process(state, server)?)))
+        && !is_ready(server).await?
+    {
+        kill(pid, Signal::SIGKILL).ok();
+    }
+    Ok(())
+}
+
 /// By its whole command line, since pods of other clusters' control planes may run here too.
 fn process(state: &HostState, pod: &Manifest) -> Option<Pid> {
     let wanted: Vec<String> = pod.command.iter().skip(1).map(|word| word.replace("$$", "$")).collect();

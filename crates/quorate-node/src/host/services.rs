@@ -54,6 +54,10 @@ fn own(state: &HostState, service: Service) -> Result<bool> {
         record.owned.folders.extend(folder.into_iter().flat_map(|folder| state.missing_folders(folder)));
         stale = record.stale.contains(&service);
     })?;
+    if service == Service::Kubelet {
+        // A kubelet that finds no folder sees its first pod only after 20 s.
+        std::fs::create_dir_all(state.path(MANIFEST_DIR)).with_context(|| format!("cannot create {MANIFEST_DIR}"))?;
+    }
     Ok(stale)
 }
 

@@ -56,7 +56,7 @@ pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report)
 }
 
 /// A worker of Quorate's calls the API on loopback, so only its daemon knows the control planes.
-async fn balanced_servers(found: &Discovery) -> Vec<Peer> {
+pub async fn balanced_servers(found: &Discovery) -> Vec<Peer> {
     let is_worker = found.facts.values().all(|facts| facts.installation.api_server().is_none());
     let Some(session) = found.fleet().get(&found.first).ok().filter(|_| is_worker) else { return Vec::new() };
     let files = session.call(Inspect { read: vec![DAEMON_CONFIG.to_owned()], ..Inspect::default() }).await;

@@ -39,7 +39,8 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     regain(&recovery, &job.fleet, &cluster, confirm, yes, report).await?;
     report.say("etcd has its quorum again.");
     // The steps that follow may be what an API server lacks.
-    if let Err(Stop::Failed(why)) = revive_api(&job.fleet, &survey.facts, report).await {
+    let servers = with_etcd(&job.fleet, &survey.facts).await;
+    if let Err(Stop::Failed(why)) = revive_api(&job.fleet, &servers, report).await {
         display::note(&display::printable(&format!("{why}\n")));
     }
 
@@ -68,8 +69,8 @@ pub async fn regain(
     report: &mut Report,
 ) -> Result<(), Stop> {
     report.set("recovery", recovery);
-    let steps: String =
-        recovery.summary().iter().enumerate().map(|(index, step)| format!("{:>4}  {step}\n", index + 1)).collect();
+    let steps = recovery.summary().into_iter().chain([recover::api::STEP.to_owned()]);
+    let steps: String = steps.enumerate().map(|(index, step)| format!("{:>4}  {step}\n", index + 1)).collect();
     ask::announce(report, &format!("{steps}\n{}\n", recovery.risk()));
     if recovery.lossy {
         ask::to_lose_data(confirm, &cluster.name).await?;
@@ -92,19 +93,23 @@ pub async fn regain(
     })
 }
 
-/// Until an API server answers. One whose own member was set aside has no etcd to call.
-pub async fn revive_api(fleet: &Fleet, facts: &BTreeMap<NodeName, Facts>, report: &mut Report) -> Result<(), Stop> {
+/// The hosts where an API server would find etcd. One whose own member was set aside has none to call.
+pub async fn with_etcd(fleet: &Fleet, facts: &BTreeMap<NodeName, Facts>) -> Vec<NodeName> {
     let view = crate::etcd::observe(fleet, facts.keys().cloned()).await;
     let has_etcd = |name: &&NodeName| {
         let calls_others = facts[*name].installation.etcd_servers().iter().any(|url| !is_loopback(host_of(url)));
         view.hosts.get(*name).is_some_and(|local| local.has_quorum || calls_others)
     };
-    let hosts: Vec<NodeName> = facts.keys().filter(has_etcd).cloned().collect();
+    facts.keys().filter(has_etcd).cloned().collect()
+}
+
+/// Until an API server answers on one of `hosts`.
+pub async fn revive_api(fleet: &Fleet, hosts: &[NodeName], report: &mut Report) -> Result<(), Stop> {
     let revive = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "await-api" };
         progress.report(Verb::Start, "Bring the API back");
         let revived =
-            carry_out::interruption().run_until_cancelled_owned(recover::api::revive(fleet, &hosts, &progress)).await;
+            carry_out::interruption().run_until_cancelled_owned(recover::api::revive(fleet, hosts, &progress)).await;
         revived
             .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
             .inspect(|_| progress.report(Verb::Done, "Bring the API back"))

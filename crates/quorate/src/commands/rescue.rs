@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use quorate_core::check::half_installed;
 use quorate_core::cluster::Cluster;
+use quorate_core::etcd::EtcdView;
 use quorate_core::file::StaticPod;
 use quorate_core::finding::{Finding, Severity};
 use quorate_core::names::list;
@@ -12,8 +13,8 @@ use quorate_core::recovery::{Recovery, Way};
 use quorate_core::settings;
 use quorate_core::spec::Spec;
 
-use super::ask;
-use super::recover::{regain, revive_api};
+use super::recover::{regain, revive_api, with_etcd};
+use super::{ask, one_host};
 use crate::cli::{Confirm, Options};
 use crate::discover::Discovery;
 use crate::display::{note, printable};
@@ -25,10 +26,14 @@ const ROUNDS: usize = 4;
 
 pub async fn run(target: &str, confirm: &Confirm, options: &Options, report: &mut Report) -> Outcome {
     let mut found = Discovery::start(target, options, report).await?;
+    found.visit(one_host::balanced_servers(&found).await).await;
     let outcome = rescue(&mut found, target, confirm, options.yes || confirm.confirm.is_some(), report).await;
     found.fleet().close().await;
     // Messages that are shared with the form that reads a file name the command without its host.
-    let with_host = |text: &str| text.replace("`quorate recover`", &format!("`quorate recover {target}`"));
+    let with_host = |text: &str| {
+        let complete = |text: String, verb| text.replace(&format!(" {verb}`"), &format!(" {verb} {target}`"));
+        ["recover", "doctor"].into_iter().fold(text.to_owned(), complete)
+    };
     report.findings.iter_mut().for_each(|finding| finding.fix = with_host(&finding.fix));
     outcome.map_err(|stop| if let Stop::Failed(text) = stop { Stop::Failed(with_host(&text)) } else { stop })
 }
@@ -40,7 +45,8 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
         let (fleet, cluster) = (found.fleet(), cluster_of(found));
         ask::check_name(confirm, &cluster.name)?;
         fleet.lock(found.facts.keys().cloned()).await.map_err(|busy| report.refuse(busy))?;
-        let view = etcd::observe(&fleet, found.facts.keys().cloned()).await;
+        let mut view = etcd::observe(&fleet, found.facts.keys().cloned()).await;
+        report.add(leave_other_clusters(found, &mut view).await);
         let survey = Survey { facts: found.facts.clone(), etcd: view, ..Survey::default() };
         let warn = |finding| Finding { severity: Severity::Warning, ..finding };
         let unreached = found.unreachable.values().cloned();
@@ -76,16 +82,44 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
             Err(stop) => return Err(stop),
         }
     }
-    report.say(if has_changed { "etcd has its quorum again." } else { "etcd has its quorum." });
-    revive_api(&found.fleet(), &found.facts, report).await?;
+    let fleet = found.fleet();
+    let servers = with_etcd(&fleet, &found.facts).await;
+    if has_changed {
+        report.say("etcd has its quorum again.");
+    } else if recover::api::is_down(&fleet, &servers).await {
+        ask::announce(report, &format!("etcd has its quorum, but the API is down.\n   1  {}\n", recover::api::STEP));
+        ask::to_go_on(yes).await?;
+    } else {
+        report.say("Nothing to do: etcd has its quorum.");
+        return Ok(Status::Done);
+    }
     if !set_aside.is_empty() {
         let file = match found.facts.values().any(|facts| facts.record.is_some()) {
-            true => String::new(),
-            false => format!("`quorate adopt {target}` writes a cluster file, and "),
+            true => "the cluster file".to_owned(),
+            false => format!("the file that `quorate adopt {target}` prints"),
         };
-        report.say(format!("etcd is stopped on {}: {file}`quorate apply` joins them again.", list(set_aside)));
+        let hosts = list(set_aside);
+        report
+            .say(format!("etcd is stopped on {hosts}. With the role etcd in {file}, `quorate apply` joins it again."));
     }
-    Ok(Status::Done)
+    revive_api(&fleet, &servers, report).await.map(|()| Status::Done)
+}
+
+/// A member's address may lead to a host with an etcd of its own, such as one that a failed join started. Its quorum
+/// says nothing of the cluster that was named.
+async fn leave_other_clusters(found: &Discovery, view: &mut EtcdView) -> Vec<Finding> {
+    let Some(own) = view.hosts.get(&found.first).and_then(|local| local.data) else { return Vec::new() };
+    let others = view.hosts.extract_if(.., |_, local| local.data.is_some_and(|data| data.cluster_id != own.cluster_id));
+    let mut findings = Vec::new();
+    for (name, _) in others {
+        if let Ok(session) = found.fleet().get(&name) {
+            session.close().await;
+        }
+        let message = format!("{name} holds the data of another etcd cluster than {}, and is left alone", found.first);
+        let fix = format!("if that is the cluster to rescue, name {name} instead");
+        findings.push(Finding::warning("foreign-etcd-data", message, fix).on(&name));
+    }
+    findings
 }
 
 /// A host that refuses the login is alive, and may hold the longest log. That matters only if writes are at stake.

@@ -16,13 +16,13 @@ mod join_faults;
 mod kube_vip;
 mod kubespray;
 mod large_database;
-mod other_tools;
 mod power;
 mod probes;
 mod production;
 mod reconfigure;
 mod recover;
 mod registry;
+mod rescue;
 mod reset;
 mod rolling;
 mod shrink;
@@ -32,7 +32,7 @@ use anyhow::Result;
 
 use super::world::World;
 use crate::lab::Host;
-use crate::prepare::{DEFAULT_VERSION, VERSIONS};
+use crate::prepare::{DEFAULT_VERSION, OLD_VERSION, VERSIONS};
 
 const N1: Host = Host(1);
 const N2: Host = Host(2);
@@ -130,8 +130,12 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("slow-join", 2, large_database::slow_join, "160 MB joins over 8 Mbit/s, with a true percentage"),
     extra("defragment", 2, large_database::defragment, "A mostly empty database is defragmented before a join"),
     extra("recover-majority", 3, recover::majority, "Two of three die, and come back after `recover`"),
-    extra("incident-first-rescue", 2, other_tools::first_incident, "kubeadm's cluster, killed by a join, is rescued"),
-    extra("rescue-units", 3, other_tools::units, "etcd in kubespray's layout, and Debian's 3.4, are rescued"),
+    extra("incident-first-rescue", 2, rescue::pods::first_incident, "kubeadm's cluster, killed by a join, is rescued"),
+    Scenario {
+        version: OLD_VERSION,
+        ..extra("rescue-old", 2, rescue::pods::old, "kubeadm 1.25 with etcd 3.4 is rescued, and `apply` refuses it")
+    },
+    extra("rescue-units", 3, rescue::units::units, "etcd in kubespray's layout, and in Debian's unit, is rescued"),
     extra("recover-ghost", 1, recover::ghost_voter, "A voter that never started is taken out"),
     core("addons", 1, addons::in_order, "Charts install in order past a slow webhook and a kill; a stuck one is named"),
     extra("upstream-addons", 2, addons::upstream, "Real flannel joins two subnets, and real MetalLB answers outside"),

@@ -147,12 +147,5 @@ impl Logs {
 /// Empty where the log cannot be read: the diagnosis then rests on the rest.
 async fn read(fleet: &Fleet, host: Option<&NodeName>) -> Vec<String> {
     let Some(session) = host.and_then(|host| fleet.get(host).ok()) else { return Vec::new() };
-    // An adopted member may be a static pod.
-    for component in [ETCD, Component::Container("etcd".to_owned())] {
-        match session.call(ReadLogs { component, lines: LOG_LINES }).await {
-            Ok(lines) if !lines.is_empty() => return lines,
-            _ => {}
-        }
-    }
-    Vec::new()
+    session.call(ReadLogs { component: ETCD, lines: LOG_LINES }).await.unwrap_or_default()
 }

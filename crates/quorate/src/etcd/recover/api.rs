@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use futures::future::select_ok;
+use futures::future::{join_all, select_ok};
 use quorate_core::file::StaticPod;
 use quorate_core::names::NodeName;
 use quorate_core::rpc::host::ReadLogs;
@@ -17,6 +17,16 @@ const POLL: Duration = Duration::from_millis(500);
 /// An API server that has been without etcd for long dials it only every two minutes.
 const RECONNECTING: Duration = Duration::from_secs(8);
 const PATIENCE: Duration = Duration::from_secs(150);
+
+/// What [`revive`] may do, for the operator to agree to.
+pub const STEP: &str = "restart the API server if it stays unready, and the kubelet if it holds back the control plane";
+
+/// Whether some of `hosts` have an API server, and none is ready.
+pub async fn is_down(fleet: &Fleet, hosts: &[NodeName]) -> bool {
+    let looks = join_all(hosts.iter().map(|host| async move { fleet.get(host)?.call(ReviveApi::Look).await })).await;
+    let states: Vec<ApiState> = looks.into_iter().flatten().filter(|state| *state != ApiState::Absent).collect();
+    !states.is_empty() && !states.contains(&ApiState::Ready)
+}
 
 /// Gives the host whose API server answers first; `None` if none of `hosts` has one.
 pub async fn revive(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Result<Option<NodeName>> {

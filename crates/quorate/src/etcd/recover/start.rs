@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::future::join_all;
 use quorate_core::file::Service;
+use quorate_core::log;
 use quorate_core::names::{NodeName, list};
 use quorate_core::rpc::host::{CheckHealth, Component, ReadLogs};
 use quorate_core::rpc::recovery::{NoteFailedStart, WakeEtcd};
@@ -69,5 +70,5 @@ async fn restarts(fleet: &Fleet, host: &NodeName) -> u32 {
 /// Evidence for a failure, so its own failure is not worth reporting.
 pub async fn last_lines(fleet: &Fleet, host: &NodeName) -> Vec<String> {
     let lines = async { fleet.get(host)?.call(ReadLogs { component: ETCD, lines: 5 }).await };
-    lines.await.unwrap_or_default().into_iter().map(|line| format!("{host}: {line}")).collect()
+    lines.await.unwrap_or_default().into_iter().map(|line| format!("{host}: {}", log::quote(&line))).collect()
 }
