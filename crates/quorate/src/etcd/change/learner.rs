@@ -24,8 +24,7 @@ const ETCD: Component = Component::Service(Service::Etcd);
 const LOG_LINES: usize = 200;
 /// A healthy join is silent for a moment too, and its logs are full of harmless failures.
 const QUIET: Duration = Duration::from_secs(5);
-/// From etcd 3.6 on, a learner that was fed a snapshot serves only once it has applied an entry after that, and an idle
-/// cluster makes none.
+/// A learner of etcd 3.6 that was fed a snapshot may stay silent until it applies an entry. An idle cluster makes none.
 const MARK_EVERY: Duration = Duration::from_secs(2);
 
 pub async fn wait(
