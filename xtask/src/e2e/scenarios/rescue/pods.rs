@@ -38,8 +38,8 @@ pub fn first_incident(world: &mut World) -> Result<()> {
     let manifest = manifest.replace(&N1.back(), &N2.back()).replace("=n1", "=n2");
     kubeadm.put(N2, "/etc/kubernetes/manifests/etcd.yaml", &manifest)?;
     add_voter(world)?;
-    world.say("the API server crashes until the kubelet holds it back for 40 s");
-    for _ in 0..4 {
+    world.say("the API server crashes until the kubelet holds it back");
+    for _ in 0..3 {
         eventually("the API server to run", 90, || kill_container(world, "kube-apiserver"))?;
     }
     let outcome = diagnose_and_rescue(world, &kubectl, &before)?;
