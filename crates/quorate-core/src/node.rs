@@ -15,6 +15,8 @@ const DECLARED: &str = "quorate/declared";
 pub const CORDONED: &str = "quorate/cordoned";
 /// A label and a taint.
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+/// The annotation from which kubeadm learns a node's container runtime.
+pub const CRI_SOCKET: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
 pub const WORKER_LABEL: &str = "node-role.kubernetes.io/worker";
 pub const NOT_BALANCED_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 

@@ -7,7 +7,7 @@ pub use self::redactor::Redactor;
 use crate::file::File;
 use crate::layout::ETCD_ENV;
 
-const HIDDEN: &str = "<hidden>";
+pub(crate) const HIDDEN: &str = "<hidden>";
 const TELLING: [&str; 7] = ["password", "passwd", "secret", "token", "credential", "key", "header"];
 /// Flags that end so hold a path, a switch or a name.
 const HARMLESS_ENDS: [&str; 8] =
@@ -39,6 +39,11 @@ pub fn hide_secrets(file: &File) -> String {
         }
     };
     file.text.lines().map(hide_line).collect()
+}
+
+/// Whether a diff would hide any of this flag's value.
+pub(crate) fn is_secret_flag(flag: &str, value: &str) -> bool {
+    is_telling(&format!("--{flag}")) || without_userinfo(value) != value
 }
 
 fn is_telling(name: &str) -> bool {

@@ -94,7 +94,12 @@ fn read(state: &HostState, ReadInherited { paths }: ReadInherited) -> Result<BTr
         let file = fs::metadata(state.path(path))?;
         ensure!(file.len() <= MAX_FILE_BYTES, "it is over {} MiB: copy it yourself", MAX_FILE_BYTES >> 20);
         let base64 = Secret::new(BASE64_STANDARD.encode(fs::read(state.path(path))?));
-        Ok(Inherited { mode: file.permissions().mode() & 0o777, base64 })
+        // A file may be private only through a folder above it, which the joiner gets with the usual mode.
+        let is_closed = |folder: &Path| {
+            fs::metadata(state.path(&folder.to_string_lossy())).is_ok_and(|own| own.permissions().mode() & 0o001 == 0)
+        };
+        let mask = if Path::new(path).ancestors().skip(1).any(is_closed) { 0o700 } else { 0o777 };
+        Ok(Inherited { mode: file.permissions().mode() & mask, base64 })
     };
     paths
         .into_iter()
@@ -196,6 +201,18 @@ mod tests {
         let found = fingerprint(&state, Fingerprint { paths, mounts }).unwrap();
         let names: Vec<_> = found.keys().map(|path| path.trim_start_matches("/srv/k/")).collect();
         assert_eq!(names, ["admission.yaml", "hook.conf", "keys/hook.key", "limits.yaml"]);
+    }
+
+    #[test]
+    fn a_file_in_a_closed_folder_stays_private() {
+        let (_root, state) = adopted_host(&[("/closed/keys/a", ""), ("/open/keys/a", "")]);
+        let modes = [("/", 0o755), ("/closed", 0o750), ("/open", 0o755), ("/open/keys", 0o755)];
+        for (path, mode) in modes.into_iter().chain([("/closed/keys/a", 0o644), ("/open/keys/a", 0o644)]) {
+            fs::set_permissions(state.path(path), fs::Permissions::from_mode(mode)).unwrap();
+        }
+        let paths = ["/closed/keys/a", "/open/keys/a"].map(str::to_owned).into();
+        let copies = read(&state, ReadInherited { paths }).unwrap();
+        assert_eq!(Vec::from_iter(copies.values().map(|file| file.mode)), [0o600, 0o644]);
     }
 
     #[test]

@@ -75,6 +75,11 @@ pub enum Command {
     /// Print the cluster file that another tool's configuration amounts to
     #[command(subcommand)]
     Import(Import),
+    /// Print the cluster file for a cluster that kubeadm or kubespray made, changing nothing
+    Adopt {
+        /// Any host of the cluster, as [USER@]HOST[:PORT]
+        host: String,
+    },
     /// Report what would go wrong, changing nothing
     Check {
         /// Read files alone, and contact no host

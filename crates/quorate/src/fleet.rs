@@ -72,6 +72,10 @@ impl Fleet {
         session.check().map(|()| session)
     }
 
+    pub fn logins(&self) -> BTreeMap<NodeName, Ssh> {
+        self.0.hosts.iter().map(|(name, host)| (name.clone(), host.ssh.clone())).collect()
+    }
+
     pub fn live(&self) -> Vec<Session> {
         self.0.hosts.keys().filter_map(|name| self.get(name).ok()).collect()
     }

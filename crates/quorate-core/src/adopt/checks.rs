@@ -1,20 +1,41 @@
 //! What stands in the way on an adopted cluster, found before anything is changed.
 
 use super::fit::{KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, paths_of};
-use super::objects::{self, KUBE_PROXY_CONFIG, KUBELET_CONFIG_MAP};
-use super::{Adoption, Found, Verdict, endpoint_host};
+use super::objects::{self, KUBELET_CONFIG_MAP};
+use super::{Adoption, Found, Verdict, callers};
 use crate::cluster::{Cluster, Host};
 use crate::credential::{Credential, Storage};
 use crate::finding::Finding;
-use crate::installation::{Kubelet, Maker, NamedFile, host_of};
-use crate::names::{NodeName, Role, list};
+use crate::installation::{Kubelet, Maker, NamedFile};
+use crate::names::{NodeName, list};
 use crate::observed::Survey;
-use crate::resolve::remembered;
 use crate::version::Version;
 
 const OLDEST: Version = Version::new(1, 29, 0);
 /// How many minor releases a kubelet may be behind the API server.
 const SKEW: u32 = 3;
+const API_FIX: &str = "`quorate doctor HOST` names the cause, and `quorate recover HOST` regains a lost quorum";
+
+/// For a survey, begun at `target`, that shows no cluster of another tool's.
+pub fn nothing_to_adopt(survey: &Survey, target: &str) -> Finding {
+    let (message, fix) = match survey.running() {
+        Some(claim) => (
+            format!("Quorate made the cluster {} itself", claim.cluster.name),
+            "use its cluster file; if that is lost, `quorate init` with all its hosts writes one",
+        ),
+        None => (
+            format!("no control plane that kubeadm or kubespray has finished was found from {target}"),
+            "name a control plane; for a new cluster, run `quorate init`",
+        ),
+    };
+    Finding::error("nothing-to-adopt", message, fix).on_all(survey.facts.keys())
+}
+
+/// What a description lacks when it comes from the disks alone.
+pub fn without_api(adoption: &Adoption) -> Option<Finding> {
+    let message = "the API does not answer, so the file lacks the workers and the settings that only it knows";
+    adoption.objects.is_none().then(|| Finding::warning("api-unavailable", message, API_FIX))
+}
 
 /// Why Quorate changes nothing on this cluster, whatever the file says.
 pub fn blockers(survey: &Survey) -> Vec<Finding> {
@@ -38,7 +59,7 @@ pub fn blockers(survey: &Survey) -> Vec<Finding> {
 
 pub fn findings(cluster: &Cluster) -> Vec<Finding> {
     let Some(adoption) = &cluster.adoption else { return Vec::new() };
-    let mut findings = Vec::from_iter(lone_endpoint(cluster));
+    let mut findings = callers::findings(adoption, cluster);
     for (host, found) in cluster.hosts.values().filter_map(|host| Some((host, adoption.hosts.get(&host.name)?))) {
         let Some(kubelet) = found.installation.kubelet.as_ref().filter(|_| host.is_node()) else { continue };
         findings.extend(missing_files(host, found, kubelet));
@@ -54,18 +75,10 @@ pub fn findings(cluster: &Cluster) -> Vec<Finding> {
         }
         if adoption.objects.is_none() && adoption.recorded.is_none() {
             let message = format!("the API does not answer, so {name} cannot learn the cluster's configuration");
-            let fix = "`quorate doctor` names the cause, and `quorate recover` regains a lost quorum";
-            findings.push(Finding::error("api-unavailable", message, fix).on(name));
+            findings.push(Finding::error("api-unavailable", message, API_FIX).on(name));
         }
     }
     findings
-}
-
-fn lone_endpoint(cluster: &Cluster) -> Option<Finding> {
-    let name = endpoint_host(cluster).filter(|_| cluster.with_role(Role::ControlPlane).count() > 1)?;
-    let message = format!("the endpoint is {name} itself, so whatever uses it loses the API when {name} is down");
-    let fix = "set `endpoint.host` to a balancer or a virtual IP";
-    Some(Finding::warning("endpoint-is-a-host", message, fix).on(name))
 }
 
 /// A member runs on, though it starts no new pod. A joiner would fail halfway.
@@ -135,35 +148,6 @@ fn unusable_runtime(adoption: &Adoption, host: &Host, found: &Found) -> Option<F
     };
     let message = format!("{} on {name} {fault}", runtime.name);
     Some(Finding::error("runtime-unusable", message, format!("{fix} in {place}, and restart it")).on(name))
-}
-
-/// Whether nodes would lose the API with this host, since they call it by its own address.
-pub fn is_needed(survey: &Survey, name: &NodeName) -> Option<Finding> {
-    let adoption = survey.adoption.as_ref()?;
-    let own =
-        adoption.hosts.get(name).and_then(|found| found.addresses).or_else(|| Some(remembered(name, survey)?.0))?;
-    let is_it = |server: &str| {
-        [name.to_string(), own.address.to_string(), own.advertise.to_string()].contains(&host_of(server).to_owned())
-    };
-    let kubelets =
-        adoption.hosts.iter().filter(|(other, found)| *other != name && found.kubelet_server().is_some_and(is_it));
-    let mut users: Vec<String> = kubelets.map(|(other, _)| format!("the kubelet on {other}")).collect();
-    let proxy = objects::document(adoption.objects.as_ref(), KUBE_PROXY_CONFIG, "kubeconfig.conf");
-    users
-        .extend(proxy["clusters"][0]["cluster"]["server"].as_str().is_some_and(is_it).then(|| "kube-proxy".to_owned()));
-    let fix = "set `endpoint.host` to a balancer or a virtual IP, and run `quorate apply`";
-    let finding = match users.is_empty() {
-        false => {
-            Finding::error("endpoint-is-a-host", format!("without {name}, {} would lose the API", list(users)), fix)
-        }
-        true if is_it(&adoption.running.endpoint.as_ref()?.authority()) => Finding::warning(
-            "endpoint-is-a-host",
-            format!("the endpoint is {name}, so kubeconfigs will stop working"),
-            fix,
-        ),
-        true => return None,
-    };
-    Some(finding.on(name))
 }
 
 /// What stays on hosts that the other tool joined, once Quorate has removed its own.

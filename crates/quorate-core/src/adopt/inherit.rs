@@ -13,11 +13,11 @@ use super::{Found, balancer_url, items, parse_yaml};
 use crate::cluster::Host;
 use crate::file::{File, StaticPod};
 use crate::finding::Finding;
-use crate::installation::{Installation, Maker, Volume};
+use crate::installation::{Installation, Maker, Volume, host_of, is_loopback};
 use crate::layout::{PKI_DIR, SHARED_KEYS};
 use crate::names::{NodeName, Role, list};
 use crate::needs::Needs;
-use crate::render::yaml;
+use crate::render::{NOTICE, yaml};
 use crate::rpc::adopt::SOCKET;
 
 /// The API server's flags that describe its own host.
@@ -92,6 +92,8 @@ pub fn manifest(fitting: &Fitting, pod: StaticPod, old: &Value, new: &Value) -> 
         let (own, flags) = (container(pod), flags(&container(pod)["command"]));
         let mut all: BTreeMap<String, Value> =
             flags.into_iter().map(|(flag, value)| (format!("--{flag}"), value.into())).collect();
+        // Any one peer's client of etcd will do.
+        all.retain(|flag, _| ETCD_CLIENT_FLAGS[1..].iter().all(|own| *flag != format!("--{own}")));
         all.extend(items(&own["env"]).map(|variable| (format!("the variable {}", variable["name"]), variable.clone())));
         all.insert("the image".to_owned(), own["image"].clone());
         all
@@ -117,7 +119,10 @@ fn relocated(mut pod: Value, fitting: &Fitting, peer: &Found, rendered: &Value) 
     let (own, wanted) = (fitting.host.addresses.node_ip().to_string(), flags(&container(rendered)["command"]));
     if let Some(container) = container_mut(&mut pod) {
         let command = container.entry("command").or_insert(Value::Null);
-        let is_shared = |flag: &&str| fitting.has_outside_etcd() && ETCD_CLIENT_FLAGS.contains(flag);
+        let is_remote = peer.installation.etcd_servers().into_iter().all(|url| !is_loopback(host_of(url)));
+        let is_shared = |flag: &&str| {
+            fitting.has_outside_etcd() && (ETCD_CLIENT_FLAGS.contains(flag) || (*flag == "etcd-servers" && is_remote))
+        };
         for (flag, value) in
             OWN_FLAGS.into_iter().filter(|flag| !is_shared(flag)).filter_map(|flag| wanted.get_key_value(flag))
         {
@@ -134,10 +139,14 @@ fn relocated(mut pod: Value, fitting: &Fitting, peer: &Found, rendered: &Value) 
             }
         }
     }
-    // The kubelet would wait for ever for a folder that only the peer has.
+    // The kubelet would wait for ever for a folder, or a log, that only the peer has.
+    let mounts = container(&pod)["volumeMounts"].clone();
     for volume in pod.pointer_mut("/spec/volumes").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(kind) = volume.pointer_mut("/hostPath/type").filter(|kind| **kind == "Directory") {
-            *kind = json!("DirectoryOrCreate");
+        let is_written = items(&mounts).any(|mount| mount["name"] == volume["name"] && mount["readOnly"] != true);
+        match volume.pointer_mut("/hostPath/type") {
+            Some(kind) if *kind == "Directory" => *kind = json!("DirectoryOrCreate"),
+            Some(kind) if *kind == "File" && is_written => *kind = json!("FileOrCreate"),
+            _ => {}
         }
     }
     if let Some(annotations) = rendered["metadata"].get("annotations") {
@@ -250,12 +259,20 @@ pub fn kubelet_files(fitting: &Fitting, files: &mut Vec<File>, config: &Value, i
         } else if file.path == KUBELET_KUBECONFIG && !is_balanced {
             let server = yaml::to_string(&json!(fitting.cluster.outside_url(&direct)));
             file.text = file.text.replace(&balancer_url(), server.trim_end());
+        } else if file.path == KUBELET_FLAGS {
+            // `kubeadm upgrade` takes no comment here, and learns the runtime from this flag until it has its own file.
+            let has_instance = fitting.cluster.settings.versions.kubernetes.minor >= 34;
+            let runtime = config["containerRuntimeEndpoint"].as_str().filter(|_| !has_instance);
+            let flag = runtime.map(|socket| format!("--container-runtime-endpoint={socket} ")).unwrap_or_default();
+            file.text = file.text.trim_start_matches(NOTICE).replacen('"', &format!("\"{flag}"), 1);
         } else if parse_yaml(&file.text).get("containerRuntimeEndpoint").is_some() {
             file.text = yaml::to_string(&json!({"containerRuntimeEndpoint": config["containerRuntimeEndpoint"]}));
         }
     }
     if let Some(kubelet) = fitting.found.installation.kubelet.as_ref().filter(|_| fitting.found.has_their_kubelet()) {
-        files.retain(|file| !file.path.ends_with("/kubelet.service") && !file.path.ends_with("/.kubelet-keep"));
+        files.retain(|file| !file.path.ends_with("/kubelet.service"));
+        // The kubelet's package may own a file of that name.
+        files.iter_mut().for_each(|file| file.path = file.path.replace("/.kubelet-keep", "/.quorate-keep"));
         // The kubelet's own package starts it with no flags; kubeadm's package adds them.
         if kubelet.flags.is_empty() {
             let text = format!(

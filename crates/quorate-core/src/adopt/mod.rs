@@ -18,6 +18,7 @@
 //! - Programs do not flow. A kubelet, runtime or etcd that Quorate did not install is left out of `Needs::programs`,
 //!   since a package manager may own it: [`Found::owns`] tells which. Neither does `kubeadm-flags.env`.
 
+mod callers;
 mod checks;
 mod describe;
 mod fit;
@@ -35,12 +36,13 @@ use std::fmt;
 
 use serde_json::Value;
 
-pub use self::checks::{blockers, findings, is_needed, leftovers, to_supply};
+pub use self::callers::{endpoint_needed, stranded_without};
+pub use self::checks::{blockers, findings, leftovers, nothing_to_adopt, to_supply, without_api};
 pub use self::describe::describe;
 pub use self::fit::Fit;
 pub(crate) use self::fit::fit;
 pub use self::inherit::{Inheritance, named_files, on_joiner};
-pub use self::objects::{KUBE_PROXY, OBJECTS, Patch, Patches, patches};
+pub use self::objects::{KUBE_PROXY, OBJECTS, Patch, Patches, patches, released};
 pub use self::recognise::{Seen, is_candidate, recognise};
 use crate::cluster::{Addresses, Cluster, Host, Platform, Settings};
 use crate::installation::{Installation, Maker, host_of, is_loopback, port_of};

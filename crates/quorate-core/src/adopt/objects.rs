@@ -12,6 +12,7 @@ use crate::installation::{host_of, is_loopback};
 use crate::names::Role;
 use crate::observed::DNS_DEPLOYMENT;
 use crate::plan::FileChange;
+use crate::redact::{HIDDEN, is_secret_flag};
 use crate::render::{self, Group, Object, yaml};
 
 pub const KUBEADM_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
@@ -20,11 +21,15 @@ pub const KUBE_PROXY_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/k
 pub const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 pub const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
 const COREFILE: &str = "/api/v1/namespaces/kube-system/configmaps/coredns";
+pub const CILIUM: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/cilium";
 /// What is read of an adopted cluster.
-pub const OBJECTS: [&str; 7] =
-    [KUBEADM_CONFIG, KUBELET_CONFIG_MAP, KUBE_PROXY_CONFIG, CLUSTER_INFO, KUBE_PROXY, DNS_DEPLOYMENT, COREFILE];
+pub const OBJECTS: [&str; 8] =
+    [KUBEADM_CONFIG, KUBELET_CONFIG_MAP, KUBE_PROXY_CONFIG, CLUSTER_INFO, KUBE_PROXY, DNS_DEPLOYMENT, COREFILE, CILIUM];
 /// On kube-proxy's ConfigMap, it tells Quorate's last change from others; on its pods, the change that they have.
 const CHANGE: &str = "quorate/change";
+
+/// By path.
+type Objects = BTreeMap<String, Value>;
 
 /// A JSON merge patch.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,7 +51,7 @@ pub struct Patches {
 }
 
 /// The YAML under one key of a ConfigMap; `null` without it.
-pub fn document(objects: Option<&BTreeMap<String, Value>>, path: &str, key: &str) -> Value {
+pub fn document(objects: Option<&Objects>, path: &str, key: &str) -> Value {
     objects.and_then(|objects| objects.get(path)?["data"][key].as_str()).map(parse_yaml).unwrap_or_default()
 }
 
@@ -57,10 +62,10 @@ pub fn image(workload: &Value) -> Option<&str> {
 
 struct Patcher<'a> {
     cluster: &'a Cluster,
-    live: &'a BTreeMap<String, Value>,
+    live: &'a Objects,
     /// As Quorate would render them for the recorded settings, and for the wanted ones.
-    old: BTreeMap<String, Value>,
-    new: BTreeMap<String, Value>,
+    old: Objects,
+    new: Objects,
     is_balanced: bool,
 }
 
@@ -71,14 +76,16 @@ pub fn patches(adoption: &Adoption, cluster: &Cluster) -> Patches {
     };
     let all = |cluster: &Cluster| Group::ALL.into_iter().flat_map(|group| rendered(cluster, group)).collect();
     let before = adoption.before(cluster, adoption.recorded.as_ref().unwrap_or(&adoption.running));
-    let mut old: BTreeMap<String, Value> = all(&before);
+    let mut old: Objects = all(&before);
     // It depends on every node's system, and a joiner is no reason to change it.
     old.extend(rendered(&Cluster { hosts: cluster.hosts.clone(), ..before }, Group::KubeProxy));
     let patcher = Patcher { cluster, live, old, new: all(cluster), is_balanced: adoption.is_balanced(cluster) };
-    // Where kubeadm would point it, so that a node which kubeadm joins needs no daemon.
-    let server = patcher.is_balanced.then(|| shared_endpoint(cluster).unwrap_or_else(balancer_url));
-    let pointed =
-        server.as_deref().and_then(|server| patcher.point(KUBE_PROXY_CONFIG, "kubeconfig.conf", "kube-proxy", server));
+    // Where kubeadm would point it, so that a node which kubeadm joins needs no daemon. From the balancer it moves
+    // only with the endpoint: the one that runs may be the address of a host that has been removed since.
+    let stays =
+        cluster.settings.endpoint == adoption.running.endpoint && proxy_server(adoption) == Some(balancer_url());
+    let server = (patcher.is_balanced && !stays).then(|| shared_endpoint(cluster).unwrap_or_else(balancer_url));
+    let pointed = server.as_deref().and_then(|server| point_kube_proxy(live, server));
     let others = [
         patcher.image(KUBE_PROXY, "kube-proxy"),
         patcher.image(DNS_DEPLOYMENT, "CoreDNS"),
@@ -89,56 +96,101 @@ pub fn patches(adoption: &Adoption, cluster: &Cluster) -> Patches {
     ];
     Patches {
         proxy_server: server.filter(|_| pointed.is_some()),
-        proxy: patcher.kube_proxy(pointed),
+        proxy: with_restart(live, pointed.into_iter().chain(patcher.kube_proxy()).collect()),
         others: others.into_iter().flatten().collect(),
     }
 }
 
-impl Patcher<'_> {
-    fn edit(&self, path: &'static str, key: &str, what: String, change: impl FnOnce(&mut Value)) -> Option<Patch> {
-        let before = Some(document(Some(self.live), path, key)).filter(Value::is_object)?;
-        let mut after = before.clone();
-        change(&mut after);
-        let name = path.rsplit('/').next().unwrap_or_default();
-        let file =
-            |value: &Value| File { path: format!("configmap/{name}/{key}"), mode: 0, text: yaml::to_string(value) };
-        let shown = FileChange { before: Some(file(&before)), after: file(&after) };
-        (after != before).then(|| Patch {
-            what,
-            path,
-            body: json!({"data": {key: shown.after.text}}),
-            shown: vec![shown],
-        })
-    }
+/// Before a reset takes the balancers and the virtual IP away, kube-proxy moves to a control plane that stays.
+pub fn released(adoption: &Adoption) -> Vec<Patch> {
+    let virtual_ip = adoption.running.virtual_ip.as_ref().map(|own| format!("https://{}", own.endpoint().authority()));
+    let is_quorates = proxy_server(adoption).is_some_and(|own| own == balancer_url() || Some(own) == virtual_ip);
+    let staying = adoption.control_planes().find_map(|(_, found)| found.addresses.filter(|_| found.is_theirs()));
+    let Some((live, staying)) = adoption.objects.as_ref().zip(staying.filter(|_| is_quorates)) else {
+        return Vec::new();
+    };
+    with_restart(live, Vec::from_iter(point_kube_proxy(live, &format!("https://{}", staying.api_server()))))
+}
 
-    fn point(&self, path: &'static str, key: &str, name: &str, server: &str) -> Option<Patch> {
-        self.edit(path, key, format!("Point {name} at {server}"), |kubeconfig| {
-            if let Some(own) = kubeconfig.pointer_mut("/clusters/0/cluster/server") {
-                *own = json!(server);
+/// The API server that kube-proxy calls now.
+pub fn proxy_server(adoption: &Adoption) -> Option<String> {
+    let kubeconfig = document(adoption.objects.as_ref(), KUBE_PROXY_CONFIG, "kubeconfig.conf");
+    Some(kubeconfig["clusters"][0]["cluster"]["server"].as_str()?.to_owned())
+}
+
+fn edit(live: &Objects, path: &'static str, key: &str, what: String, change: impl FnOnce(&mut Value)) -> Option<Patch> {
+    let before = Some(document(Some(live), path, key)).filter(Value::is_object)?;
+    let mut after = before.clone();
+    change(&mut after);
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let file = |value: &Value| File {
+        path: format!("configmap/{name}/{key}"),
+        mode: 0,
+        text: yaml::to_string(&without_secret_flags(value)),
+    };
+    let shown = vec![FileChange { before: Some(file(&before)), after: file(&after) }];
+    (after != before).then(|| Patch { what, path, body: json!({"data": {key: yaml::to_string(&after)}}), shown })
+}
+
+/// kubeadm's older format has flags as a map, in which a diff would not know them.
+fn without_secret_flags(document: &Value) -> Value {
+    let mut document = document.clone();
+    for part in ["apiServer", "controllerManager", "scheduler", "etcd/local"] {
+        let flags = document.pointer_mut(&format!("/{part}/extraArgs")).and_then(Value::as_object_mut);
+        for (flag, value) in flags.into_iter().flatten() {
+            if is_secret_flag(flag, value.as_str().unwrap_or_default()) {
+                *value = json!(HIDDEN);
             }
-        })
+        }
     }
+    document
+}
 
-    /// The changes to its ConfigMap, then the restart of pods that lack them.
-    fn kube_proxy(&self, pointed: Option<Patch>) -> Vec<Patch> {
-        let Some((config, pods)) = self.live.get(KUBE_PROXY_CONFIG).zip(self.live.get(KUBE_PROXY)) else {
-            return Vec::new();
-        };
+fn point(live: &Objects, path: &'static str, key: &str, name: &str, server: &str) -> Option<Patch> {
+    edit(live, path, key, format!("Point {name} at {server}"), |kubeconfig| {
+        if let Some(own) = kubeconfig.pointer_mut("/clusters/0/cluster/server") {
+            *own = json!(server);
+        }
+    })
+}
+
+fn point_kube_proxy(live: &Objects, server: &str) -> Option<Patch> {
+    point(live, KUBE_PROXY_CONFIG, "kubeconfig.conf", "kube-proxy", server)
+}
+
+/// The changes to kube-proxy's ConfigMap, then the restart of pods that lack them or an earlier one.
+fn with_restart(live: &Objects, mut patches: Vec<Patch>) -> Vec<Patch> {
+    let Some((config, pods)) = live.get(KUBE_PROXY_CONFIG).zip(live.get(KUBE_PROXY)) else { return Vec::new() };
+    let last = &config["metadata"]["annotations"][CHANGE];
+    let change = if patches.is_empty() { last } else { &config["metadata"]["resourceVersion"] };
+    let mark = json!({"annotations": {CHANGE: change}});
+    patches.iter_mut().for_each(|patch| patch.body["metadata"] = mark.clone());
+    if !patches.is_empty() || (!last.is_null() && *last != pods["spec"]["template"]["metadata"]["annotations"][CHANGE])
+    {
+        let body = json!({"spec": {"template": {"metadata": mark}}});
+        patches.push(Patch { what: "Restart kube-proxy".to_owned(), path: KUBE_PROXY, body, shown: Vec::new() });
+    }
+    patches
+}
+
+/// kubeadm's formats hold flags differently, and the stored one changes only when kubeadm itself writes it.
+fn in_format_of(stored: &Value, rendered: &mut Value) {
+    let Some(fields) = rendered.as_object_mut() else { return };
+    fields.remove("apiVersion");
+    let is_map = stored["apiVersion"] == "kubeadm.k8s.io/v1beta3";
+    for args in fields.values_mut().filter_map(|component| component.get_mut("extraArgs")) {
+        let listed = items(args).filter_map(|arg| Some((arg["name"].as_str()?.to_owned(), arg["value"].clone())));
+        let flags = args.as_object().cloned().unwrap_or_else(|| listed.collect());
+        let entry = |(name, value)| json!({"name": name, "value": value});
+        *args = if is_map { flags.into() } else { flags.into_iter().map(entry).collect() };
+    }
+}
+
+impl Patcher<'_> {
+    fn kube_proxy(&self) -> Option<Patch> {
         let [old, new] = self.renderings(KUBE_PROXY_CONFIG, "config.conf");
         let what = "Update kube-proxy's configuration".to_owned();
-        let configured = self.edit(KUBE_PROXY_CONFIG, "config.conf", what, |config| merge(config, &old, &new));
-        let mut patches: Vec<Patch> = pointed.into_iter().chain(configured).collect();
-        let last = &config["metadata"]["annotations"][CHANGE];
-        let change = if patches.is_empty() { last } else { &config["metadata"]["resourceVersion"] };
-        let mark = json!({"annotations": {CHANGE: change}});
-        patches.iter_mut().for_each(|patch| patch.body["metadata"] = mark.clone());
-        if !patches.is_empty()
-            || (!last.is_null() && *last != pods["spec"]["template"]["metadata"]["annotations"][CHANGE])
-        {
-            let body = json!({"spec": {"template": {"metadata": mark}}});
-            patches.push(Patch { what: "Restart kube-proxy".to_owned(), path: KUBE_PROXY, body, shown: Vec::new() });
-        }
-        patches
+        edit(self.live, KUBE_PROXY_CONFIG, "config.conf", what, |config| merge(config, &old, &new))
     }
 
     /// Only the upstream servers, where the file names them.
@@ -166,7 +218,7 @@ impl Patcher<'_> {
     fn kubelet_config(&self) -> Option<Patch> {
         let [old, new] = self.renderings(KUBELET_CONFIG_MAP, "kubelet");
         let what = "Update the kubelet's configuration for kubeadm".to_owned();
-        self.edit(KUBELET_CONFIG_MAP, "kubelet", what, |config| merge(config, &old, &new))
+        edit(self.live, KUBELET_CONFIG_MAP, "kubelet", what, |config| merge(config, &old, &new))
     }
 
     /// Without an endpoint, it moves only when the control plane that it names is gone.
@@ -180,16 +232,18 @@ impl Patcher<'_> {
             _ if is_loopback(host_of(own)) => return None,
             _ => planes.min_by_key(|server| server != own)?,
         };
-        self.point(CLUSTER_INFO, "kubeconfig", "cluster-info", &server)
+        point(self.live, CLUSTER_INFO, "kubeconfig", "cluster-info", &server)
     }
 
     fn kubeadm_config(&self) -> Option<Patch> {
         let [mut old, mut new] = self.renderings(KUBEADM_CONFIG, "ClusterConfiguration");
-        self.edit(KUBEADM_CONFIG, "ClusterConfiguration", "Update kubeadm-config".to_owned(), |config| {
+        edit(self.live, KUBEADM_CONFIG, "ClusterConfiguration", "Update kubeadm-config".to_owned(), |config| {
             let other = if config["etcd"].get("external").is_some() { "local" } else { "external" };
             for etcd in [&mut old, &mut new].into_iter().filter_map(|own| own.get_mut("etcd")?.as_object_mut()) {
                 etcd.remove(other);
             }
+            in_format_of(config, &mut old);
+            in_format_of(config, &mut new);
             merge(config, &old, &new);
             if !self.is_balanced {
                 return;

@@ -93,9 +93,14 @@ struct World {
 
 impl World {
     fn of(disks: impl IntoIterator<Item = Files>) -> Self {
+        Self::with_objects(disks, |_| ())
+    }
+
+    fn with_objects(disks: impl IntoIterator<Item = Files>, change: impl FnOnce(&mut BTreeMap<String, Value>)) -> Self {
         let (mut survey, mut seen, mut members) = (Survey::default(), Seen::default(), Vec::new());
         seen.objects =
             serde_json::from_value(serde_json::from_str::<Value>(KUBEADM).unwrap()["objects"].take()).unwrap();
+        change(seen.objects.as_mut().unwrap());
         let disks: BTreeMap<NodeName, Files> =
             (1..).zip(disks).map(|(n, disk)| (name(&format!("n{n}")), disk)).collect();
         for (number, (host, disk)) in (1..).zip(&disks) {
@@ -286,6 +291,90 @@ fn nothing_moves_before_the_certificates_and_daemons_are_there() {
         _ => BTreeSet::new(),
     });
     assert!(applied.map(|path| assert!(path.ends_with("quorate:daemons"), "{path}")).count() > 0);
+}
+
+fn patch_of<'a>(plan: &'a Plan, path: &str) -> Option<&'a Patch> {
+    plan.steps.iter().find_map(|step| match &step.action {
+        Action::Adopted(Adopted::Patch(patch)) if patch.path == path => Some(patch),
+        _ => None,
+    })
+}
+
+#[test]
+fn kubeadm_config_keeps_its_format_and_its_secrets_are_not_shown() {
+    let stored =
+        "apiVersion: kubeadm.k8s.io/v1beta3\napiServer: {extraArgs: {event-ttl: 2h, oidc-client-secret: hunter2}}";
+    let world = World::with_objects([control_plane(1)], |objects| {
+        objects.get_mut(objects::KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] = json!(stored);
+    });
+    let plan = world.plan(json!({"apiServer": {"args": {"event-ttl": "3h"}}}));
+    let patch = patch_of(&plan, objects::KUBEADM_CONFIG).unwrap();
+    let written = parse_yaml(patch.body["data"]["ClusterConfiguration"].as_str().unwrap());
+    assert_eq!(written, parse_yaml(&stored.replace("2h", "3h")));
+    let diffs: String = plan.steps.iter().flat_map(|step| step.action.files()).map(|change| change.diff()).collect();
+    assert!(diffs.contains("oidc-client-secret") && !diffs.contains("hunter2"), "{diffs}");
+}
+
+#[test]
+fn a_joiner_has_what_kubeadm_upgrade_reads() {
+    let older = |files: Files| files.replacing("v1.34.3", "v1.33.4");
+    let plan = World::of([control_plane(1), packages()].map(older)).plan(json!({}));
+    let flags = written(&plan, "n2", fit::KUBELET_FLAGS);
+    assert!(
+        flags.starts_with("KUBELET_KUBEADM_ARGS=\"--container-runtime-endpoint=unix:///run/containerd/"),
+        "{flags}"
+    );
+    written(&plan, "n2", "/etc/kubernetes/manifests/.quorate-keep");
+}
+
+#[test]
+fn the_pod_network_and_dns_are_left_alone_whatever_joins_or_is_added() {
+    let pools = json!({"addons": {"metallb": {"pools": {"lan": ["198.18.1.200-198.18.1.220"]}}}});
+    let plan = World::of([control_plane(1), Files::default()]).plan(pools);
+    assert!(plan.installs().count() > 0 && plan.installs().all(|release| release.addon == "metallb"));
+    for step in &plan.steps {
+        let is_theirs = match &step.action {
+            Action::ApplyObjects { group, .. } => *group != crate::render::Group::Access,
+            Action::Adopted(Adopted::Patch(patch)) => patch.path.contains("coredns"),
+            other => other.files().iter().any(|change| change.after.text.contains("\"direct\"")),
+        };
+        assert!(!is_theirs, "{step:#?}");
+    }
+    let labels = on(&plan, "n1").find_map(|step| match &step.action {
+        Action::MarkNode(marks) => Some(Vec::from_iter(marks.labels.keys().cloned())),
+        _ => None,
+    });
+    assert_eq!(labels.unwrap(), [CONTROL_PLANE, "pool.quorate/lan"]);
+}
+
+#[test]
+fn a_cilium_that_calls_one_host_is_named_and_keeps_that_host() {
+    let calling = |server: &str| {
+        let container = json!({"env": [{"name": "KUBERNETES_SERVICE_HOST", "value": server}]});
+        let pods = json!({"spec": {"template": {"spec": {"containers": [container]}}}});
+        let world = World::with_objects([control_plane(1), packages()], |objects| {
+            objects.insert(objects::CILIUM.to_owned(), pods);
+        });
+        let findings = [world.plan(json!({})).findings, stranded_without(&world.survey, &name("n1"))].concat();
+        Vec::from_iter(findings.iter().filter(|one| one.code == "api-address-theirs").map(Finding::is_error))
+    };
+    assert_eq!((calling("198.18.2.11"), calling("api.example.org")), (vec![false, true], vec![]));
+}
+
+#[test]
+fn kube_proxy_leaves_the_balancer_only_with_the_endpoint_or_in_a_reset() {
+    let world = World::with_objects([control_plane(1), packages()], |objects| {
+        let kubeconfig = json!({"clusters": [{"cluster": {"server": balancer_url()}}]});
+        objects.get_mut(objects::KUBE_PROXY_CONFIG).unwrap()["data"]["kubeconfig.conf"] = json!(kubeconfig.to_string());
+        let config = "{controlPlaneEndpoint: '198.18.2.99:6443'}";
+        objects.get_mut(objects::KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] = json!(config);
+    });
+    let server = |plan: Plan| patch_of(&plan, objects::KUBE_PROXY_CONFIG).map(|patch| patch.what.clone());
+    let virtual_ip = |host: &str| json!({"endpoint": {"host": host, "virtualIp": {"address": "198.18.2.100"}}});
+    assert_eq!(server(world.plan(virtual_ip("198.18.2.99"))), None);
+    assert!(server(world.plan(virtual_ip("198.18.2.100"))).unwrap().ends_with("198.18.2.100:6443"));
+    assert!(server(plan::reset(&world.survey)).unwrap().ends_with("198.18.2.11:6443"));
+    assert!(plan::reset(&World::of([control_plane(1)]).survey).steps.is_empty());
 }
 
 #[test]

@@ -69,10 +69,10 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
         ["network.services", "network.secondary.services"].into_iter().zip(cluster.settings.service_ranges());
     let ranges = pods.chain(services);
     let overlap = |(path, range): (&str, ipnet::IpNet)| {
+        // An adopted cluster's pod network is the operator's, and may be made of routes to the other nodes.
+        let mut routes = facts.routes.iter().filter(|route| cluster.adoption.is_none() || route.gateway.is_none());
         // A wider route through a gateway loses to the cluster's own, and harms nothing.
-        let is_a_node =
-            |gateway| cluster.adoption.is_some() && cluster.nodes().any(|node| node.addresses.node_ip() == gateway);
-        let route = facts.routes.iter().filter(|route| !route.gateway.is_some_and(is_a_node)).find(|route| {
+        let route = routes.find(|route| {
             range.contains(&route.destination)
                 || (route.gateway.is_none() && route.destination.prefix_len() > 0 && route.destination.contains(&range))
         })?;

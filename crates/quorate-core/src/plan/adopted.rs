@@ -10,7 +10,7 @@ use crate::finding::Finding;
 use crate::installation::KeyPair;
 use crate::layout::{CLUSTER_CA, PKI_DIR};
 use crate::names::{NodeName, Role, list};
-use crate::node::{CONTROL_PLANE, Marks, Node};
+use crate::node::{CONTROL_PLANE, CRI_SOCKET, Marks, NOT_BALANCED_LABEL, Node, WORKER_LABEL};
 use crate::render::{self, DAEMON_GROUP, Group, Object};
 
 #[derive(Clone, Debug)]
@@ -147,14 +147,15 @@ pub(super) fn is_ours(inputs: &Inputs, group: Group) -> impl Fn(&Object) -> bool
 pub(super) fn marks(adoption: &Adoption, site: &Site, node: Option<&Node>, mut marks: Marks) -> Marks {
     let Some(found) = adoption.hosts.get(site.name()) else { return marks };
     let runtime = found.installation.runtime.as_ref().filter(|_| found.has_their_runtime());
-    for (socket, runtime) in marks.annotations.values_mut().zip(runtime) {
+    if let Some((socket, runtime)) = marks.annotations.get_mut(CRI_SOCKET).zip(runtime) {
         *socket = format!("unix://{}", runtime.socket);
     }
     let Some(node) = node else { return marks };
     let metadata = &node.0["metadata"];
     marks.annotations.retain(|key, _| metadata["annotations"].get(key).is_none() && !found.is_theirs());
     if [Role::ControlPlane, Role::Worker].into_iter().all(|role| found.has(role) == site.host.has(role)) {
-        marks.labels.retain(|key, _| key == CONTROL_PLANE || site.host.labels.contains_key(key));
+        let is_optional = |key: &str| [WORKER_LABEL, NOT_BALANCED_LABEL].contains(&key);
+        marks.labels.retain(|key, _| !is_optional(key) || site.host.labels.contains_key(key));
         let live =
             node.0["spec"]["taints"].as_array().into_iter().flatten().filter(|taint| taint["key"] == CONTROL_PLANE);
         marks.taints.retain(|taint| taint.key != CONTROL_PLANE);
@@ -217,10 +218,9 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started
     patch(plan, changes.into_iter().chain(patches.others), needs);
 }
 
-pub(super) fn patch(plan: &mut Plan, patches: impl IntoIterator<Item = Patch>, mut needs: Vec<StepId>) {
-    for patch in patches {
-        needs = vec![plan.add(None, Action::Adopted(Adopted::Patch(patch)), needs)];
-    }
+/// One after the other. Gives the steps after which all are done.
+pub(super) fn patch(plan: &mut Plan, patches: impl IntoIterator<Item = Patch>, needs: Vec<StepId>) -> Vec<StepId> {
+    patches.into_iter().fold(needs, |needs, patch| vec![plan.add(None, Action::Adopted(Adopted::Patch(patch)), needs)])
 }
 
 fn postponed(what: &str, hosts: &[&NodeName]) -> Finding {

@@ -16,7 +16,7 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
     let members = staying.chain(peer_url.map(|url| (name.clone(), url))).collect();
     let changes = membership::plan(&Wanted { members, remove: Some(name.clone()) }, &survey.etcd);
     plan.findings = changes.findings;
-    plan.findings.extend(crate::adopt::is_needed(survey, name));
+    plan.findings.extend(crate::adopt::stranded_without(survey, name));
     if survey.etcd.has_quorum() && !survey.ready_api_servers().any(|other| other != name) {
         let message = format!("without {name}, the cluster would have no ready API server");
         let fix = "add or mend another control plane first; to take the whole cluster down, run `quorate reset`";
@@ -85,8 +85,10 @@ fn forget(plan: &mut Plan, inputs: &Inputs, removed: Option<StepId>) {
 
 pub fn reset(survey: &Survey) -> Plan {
     let mut plan = Plan::default();
+    let released =
+        adopted::patch(&mut plan, survey.adoption.iter().flat_map(|it| crate::adopt::released(it)), Vec::new());
     for (name, _) in survey.records().filter(|(name, _)| survey.is_recorded(name)) {
-        plan.add(Some(name), Action::Reset, []);
+        plan.add(Some(name), Action::Reset, released.clone());
     }
     plan
 }

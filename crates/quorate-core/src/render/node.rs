@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::kubelet::runtime_endpoint;
 use crate::cluster::{Cluster, Host};
 use crate::names::Role;
-use crate::node::{CONTROL_PLANE, NOT_BALANCED_LABEL, WORKER_LABEL};
+use crate::node::{CONTROL_PLANE, CRI_SOCKET, NOT_BALANCED_LABEL, WORKER_LABEL};
 use crate::spec::{Taint, TaintEffect};
 
 fn is_dedicated_control_plane(host: &Host) -> bool {
@@ -36,5 +36,5 @@ pub fn node_taints(host: &Host) -> Vec<Taint> {
 pub fn node_annotations(cluster: &Cluster) -> BTreeMap<String, String> {
     // Later releases of kubeadm read the kubelet's instance-config.yaml instead.
     let wanted = cluster.settings.versions.kubernetes.minor < 34;
-    wanted.then(|| ("kubeadm.alpha.kubernetes.io/cri-socket".to_owned(), runtime_endpoint())).into_iter().collect()
+    wanted.then(|| (CRI_SOCKET.to_owned(), runtime_endpoint())).into_iter().collect()
 }

@@ -1,5 +1,6 @@
 //! One file a command. Results go to standard output, and all else to standard error.
 
+mod adopt;
 mod apply;
 mod ask;
 mod carry_out;
@@ -80,6 +81,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     }
     let source = match &command {
         Command::Import(Import::Kubespray { path }) => return import::run(path, options, report),
+        Command::Adopt { host } => return adopt::run(host, options, report).await,
         Command::Explain { code } => return explain::run(code.as_deref(), report),
         Command::Recover { host: Some(host), confirm } => return rescue::run(host, confirm, options, report).await,
         Command::Schema => return read::schema(report),
@@ -115,6 +117,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         | Command::Explain { .. }
         | Command::Init(_)
         | Command::Import(_)
+        | Command::Adopt { .. }
         | Command::Helper
         | Command::Daemon => Err(Stop::input("this command takes no cluster")),
     };

@@ -1,16 +1,17 @@
-//! Adopting and growing clusters that the real kubeadm made, and one in kubespray's layout.
+//! Adopting and growing clusters that the real kubeadm made.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{N1, N2, N3, N4};
-use crate::cluster_file::{ALL_ROLES, ClusterFile, PLANE, WORKER};
+use super::{N1, N2, N3};
+use crate::cluster_file::{ALL_ROLES, ClusterFile, PLANE};
 use crate::e2e::kubeadm::Kubeadm;
 use crate::e2e::kubectl::Kubectl;
+use crate::e2e::workload;
 use crate::e2e::world::World;
-use crate::e2e::{kubespray_layout, workload};
+use crate::e2e::writer::Writer;
 use crate::lab::{Host, write_file};
-use crate::prepare::{DEFAULT_VERSION, nginx_image};
+use crate::prepare::DEFAULT_VERSION;
 use crate::process::{Run, eventually};
 
 const VIRTUAL_IP: &str = "198.18.1.100";
@@ -44,13 +45,13 @@ pub(super) fn adopt(world: &World, kubeadm: &Kubeadm, from: Host, members: &[Hos
     Ok((ClusterFile::from(file).set("artifacts.directory", json!(kubeadm.artifacts()?)), printed.stderr))
 }
 
-fn has_no_steps(world: &World) -> Result<()> {
+pub(super) fn has_no_steps(world: &World) -> Result<()> {
     let plan = world.quorate("plan --output json").succeed()?;
     ensure!(plan.steps()?.is_empty(), "the plan has {}", plan.json()?["steps"]);
     Ok(())
 }
 
-fn grow(world: &World, file: &ClusterFile, voters: &[Host]) -> Result<()> {
+pub(super) fn grow(world: &World, file: &ClusterFile, voters: &[Host]) -> Result<()> {
     world.say("one apply grows it");
     world.figure(format!("grown in {:.0} s", world.apply(file)?.seconds));
     let members = world.etcd(N1).members()?;
@@ -59,7 +60,7 @@ fn grow(world: &World, file: &ClusterFile, voters: &[Host]) -> Result<()> {
     Ok(())
 }
 
-fn has(world: &World, host: Host, path: &str, text: &str) -> Result<()> {
+pub(super) fn has(world: &World, host: Host, path: &str, text: &str) -> Result<()> {
     world
         .lab
         .sh(host, &format!("grep -qF -e '{text}' {path}"))
@@ -73,6 +74,15 @@ fn config_map_has(kubectl: &Kubectl, namespace: &str, name: &str, text: &str) ->
     Ok(())
 }
 
+fn names_the_virtual_ip(world: &World, kubectl: &Kubectl, planes: &[Host]) -> Result<()> {
+    for &host in planes {
+        has(world, host, "/etc/kubernetes/kubelet.conf", BALANCER)?;
+        has(world, host, "/etc/kubernetes/admin.conf", VIRTUAL_IP)?;
+    }
+    let maps = [("kube-system", "kube-proxy"), ("kube-system", "kubeadm-config"), ("kube-public", "cluster-info")];
+    maps.into_iter().try_for_each(|(namespace, name)| config_map_has(kubectl, namespace, name, VIRTUAL_IP))
+}
+
 /// The nodes are on the second network and the default route on the first, and the joiner's kubelet names a missing file.
 pub fn first_incident(world: &mut World) -> Result<()> {
     let endpoint = Some(format!("{}:6443", N1.back()));
@@ -81,6 +91,9 @@ pub fn first_incident(world: &mut World) -> Result<()> {
     kubeadm.put(N2, "/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--resolv-conf=/etc/kubelet-resolv.conf\n")?;
     let kubectl = kubeadm.init()?;
     eventually("n1 to be Ready", 60, || kubectl.are_ready(&[N1]))?;
+    world.check("a host without a cluster is told so", || {
+        world.quorate("adopt n2 --output json").finish()?.refused("nothing-to-adopt").map(drop)
+    });
     let two = adopt(world, &kubeadm, N1, &[N1])?.0.with(&[N2], PLANE);
     let refusal = |code| world.quorate("apply --yes --output json").finish()?.refused(code);
 
@@ -137,6 +150,7 @@ pub fn first_incident(world: &mut World) -> Result<()> {
     world.quorate("reset --confirm kubernetes").succeed()?.mentions("kubeadm reset")?;
     world.lab.sh(N1, "test -e /etc/kubernetes/pki/apiserver.crt -a ! -e /etc/quorate/daemon.json")?;
     has(world, N1, "/etc/kubernetes/kubelet.conf", &N1.back())?;
+    config_map_has(&kubectl, "kube-system", "kube-proxy", &N1.back())?;
     kubectl.await_heartbeats(&[N1], 30)
 }
 
@@ -221,7 +235,13 @@ pub fn highly_available(world: &mut World) -> Result<()> {
         let statuses = kubectl.list("pods")?.into_values().map(|pod| pod["status"]["containerStatuses"][0].clone());
         anyhow::Ok(statuses.map(|status| json!([status["containerID"], status["restartCount"]])).collect::<Vec<_>>())
     };
-    let before = containers()?;
+    let theirs = || {
+        let version =
+            |what: &str| anyhow::Ok(kubectl.get(&format!("{what} --namespace=kube-system"))?["metadata"].take());
+        let dns = [version("deployment coredns")?["generation"].take(), version("configmap coredns")?];
+        anyhow::Ok((dns, world.lab.sh(N1, "sha256sum /etc/cni/net.d/* /etc/containerd/config.toml")?))
+    };
+    let (before, theirs_before) = (containers()?, theirs()?);
 
     let (one, report) = adopt(world, &kubeadm, N1, &[N1])?;
     world.check("the report tells what is carried and what is left alone", || {
@@ -231,7 +251,13 @@ pub fn highly_available(world: &mut World) -> Result<()> {
         Ok(())
     });
     let three = one.with(&[N2, N3], ALL_ROLES).set("endpoint.virtualIp.address", VIRTUAL_IP);
+    let writer = Writer::api(world, &kubectl, &[N1])?;
     grow(world, &three, &all)?;
+    writer.verify(world, N3)?;
+    world.check("the pod network, DNS and the runtime were left alone", || {
+        ensure!(theirs()? == theirs_before, "they were {theirs_before:?}");
+        world.lab.sh(N2, "test -z \"$(ls /etc/cni/net.d)\"").map(drop)
+    });
     kubeadm.pod_network(N2)?;
     world.check("no pod outside kube-system was restarted, and they still work", || {
         ensure!(containers()? == before, "the containers were {before:?}");
@@ -251,12 +277,7 @@ pub fn highly_available(world: &mut World) -> Result<()> {
         ensure!(grep.is_err(), "the key was printed in {grep:?}");
         Ok(())
     });
-    world.check("nothing names the first host any more", || {
-        all.into_iter().try_for_each(|host| has(world, host, "/etc/kubernetes/kubelet.conf", BALANCER))?;
-        has(world, N1, "/etc/kubernetes/admin.conf", VIRTUAL_IP)?;
-        let maps = [("kube-system", "kube-proxy"), ("kube-system", "kubeadm-config"), ("kube-public", "cluster-info")];
-        maps.into_iter().try_for_each(|(namespace, name)| config_map_has(&kubectl, namespace, name, VIRTUAL_IP))
-    });
+    world.check("nothing names the first host any more", || names_the_virtual_ip(world, &kubectl, &all));
 
     world.say("it outlives its first host");
     let outside = world.kubectl()?;
@@ -270,15 +291,17 @@ pub fn highly_available(world: &mut World) -> Result<()> {
     outside.has_ready_nodes(&[N2, N3])
 }
 
-/// Stock kubeadm upgrades and joins a cluster that Quorate has grown, and Quorate carries on.
+/// Quorate grows a cluster and moves its endpoint off the first host. Stock kubeadm upgrades and joins it, and Quorate
+/// carries on.
 pub fn kubeadm_again(world: &mut World) -> Result<()> {
-    let mut kubeadm = Kubeadm { endpoint: None, ..Kubeadm::new(world) };
+    let mut kubeadm = Kubeadm::new(world);
     kubeadm.install(&[N1, N2], &[])?;
     let kubectl = kubeadm.init()?;
     eventually("n1 to be Ready", 60, || kubectl.are_ready(&[N1]))?;
     let one = adopt(world, &kubeadm, N1, &[N1])?.0.set("scheduler.args.v", "1");
-    let two = one.with(&[N2], PLANE).set("endpoint.virtualIp.address", VIRTUAL_IP);
+    let two = one.with(&[N2], PLANE).set("endpoint.virtualIp.address", VIRTUAL_IP).set("endpoint.host", VIRTUAL_IP);
     grow(world, &two, &[N1, N2])?;
+    world.check("the endpoint has moved", || names_the_virtual_ip(world, &kubectl, &[N1, N2]));
 
     world.say("kubeadm upgrade");
     eventually("the nodes to be Ready", 60, || kubectl.are_ready(&[N1, N2]))?;
@@ -313,45 +336,4 @@ pub fn kubeadm_again(world: &mut World) -> Result<()> {
     world.etcd(N1).has_voters(&[N1, N2])?;
     world.lab.sh(N3, "test -e /etc/kubernetes/manifests/kube-apiserver.yaml; ! pgrep -x 'kubelet|kube-apiserver'")?;
     kubectl.has_ready_nodes(&[N1, N2])
-}
-
-/// A control plane and a worker in kubespray's layout, found from the worker, gain one of each.
-pub fn kubespray(world: &mut World) -> Result<()> {
-    let (kubeadm, kubectl) = kubespray_layout::build(world, &[N1], &[N2])?;
-    kubeadm.install(&[], &[N4])?;
-    kubeadm.import_image(N4, &nginx_image(&world.lab)?)?;
-    let (file, report) = adopt(world, &kubeadm, N2, &[N1, N2])?;
-    world.check("the report has kubespray's settings", || {
-        ensure!(
-            ["kubespray made", "etcd.args.election-timeout: 5000", "nginx-proxy"]
-                .iter()
-                .all(|text| report.contains(text)),
-            "{report}"
-        );
-        Ok(())
-    });
-    let theirs =
-        || world.lab.sh(N1, "cat /etc/etcd.env /etc/kubernetes/kubelet-config.yaml /etc/kubernetes/manifests/*");
-    let before = theirs()?;
-    grow(world, &file.with(&[N3], PLANE).with(&[N4], WORKER), &[N1, N3])?;
-    kubeadm.pod_network(N3)?;
-    world.check("n1's manifests and etcd are as they were", || {
-        ensure!(theirs()? == before, "they changed");
-        Ok(())
-    });
-    world.check("the joiners match", || {
-        has(world, N3, "/etc/etcd.env", "ETCD_ELECTION_TIMEOUT")?;
-        has(world, N3, "/etc/kubernetes/manifests/kube-apiserver.yaml", "--profiling=False")?;
-        has(world, N4, "/var/lib/kubelet/config.yaml", "10.233.0.10")?;
-        let nginx = "curl --silent --show-error --insecure --max-time 2 https://localhost:6443/livez";
-        eventually("n4's nginx to answer", 30, || world.lab.sh(N4, nginx)).map(drop)
-    });
-    eventually("all nodes to be Ready", 60, || kubectl.via(N3).has_ready_nodes(&[N1, N2, N3, N4]))?;
-    workload::run(&kubectl.via(N3), N2, N4)?;
-
-    world.say("n1 is taken out, and the rest goes on");
-    world.quorate("remove n1 --yes").succeed()?.mentions("reset.yml")?;
-    world.etcd(N3).has_voters(&[N3])?;
-    world.lab.sh(N1, "! systemctl is-enabled etcd")?;
-    kubectl.via(N3).await_heartbeats(&[N2, N3, N4], 40)
 }

@@ -3,6 +3,7 @@
 mod access;
 mod addons;
 mod adopt;
+mod adopt_layouts;
 mod build;
 pub mod doctor;
 mod doctor_kubeadm;
@@ -120,7 +121,8 @@ pub const SCENARIOS: &[Scenario] = &[
         version: VERSIONS[4],
         ..extra("adopt-kubeadm-again", 3, adopt::kubeadm_again, "kubeadm upgrades and joins what Quorate has grown")
     },
-    extra("adopt-kubespray", 4, adopt::kubespray, "A cluster in kubespray's layout is adopted and grown"),
+    extra("adopt-kubespray", 4, adopt_layouts::kubespray, "A cluster in kubespray's layout is adopted and grown"),
+    extra("adopt-outside-etcd", 3, adopt_layouts::outside_etcd, "kubeadm with the operator's own etcd gains a server"),
     extra("gain-role", 3, grow::gain_roles, "Workers become etcd members, and one a control plane"),
     extra("dead-worker", 3, shrink::dead_worker, "A dead worker stops no run, and can be removed"),
     extra("replace", 3, shrink::replace, "A wiped host is replaced; a dead one is removed, but not a needed one"),

@@ -11,11 +11,11 @@ use crate::adopt::inherit::OWN_FLAGS;
 use crate::adopt::{Setting, Verdict};
 use crate::check::offline;
 use crate::cluster::{Addresses, Cluster, Host, Overrides, Settings, Tuning};
-use crate::file::{File, StaticPod};
+use crate::file::StaticPod;
 use crate::finding::Finding;
 use crate::installation::{Flags, Manifest};
 use crate::names::Role;
-use crate::redact::hide_secrets;
+use crate::redact::is_secret_flag;
 use crate::render;
 use crate::spec::{Loaded, Origins, Spec};
 
@@ -53,7 +53,8 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
     let mut judge = Judge { evidence, report };
     let [api_server, controller_manager, scheduler] = SECTIONS.map(|(pod, section)| {
         let own = render::manifest(&cluster, &host, pod);
-        let own = Manifest::parse(&own.path, &own.text).map(|manifest| manifest.flags).unwrap_or_default();
+        let (own, mounts) =
+            Manifest::parse(&own.path, &own.text).map(|own| (own.flags, own.volumes)).unwrap_or_default();
         let manifests: Vec<&Manifest> = evidence.manifests(pod).collect();
         let is_usual = |flag: &str, value: &str| {
             OWN_FLAGS.contains(&flag)
@@ -68,6 +69,11 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
         };
         for name in manifests.iter().flat_map(|manifest| manifest.env.keys()) {
             judge.leave(format!("{section}.env.{name}"), "its value may be secret");
+        }
+        for volume in manifests.iter().flat_map(|manifest| &manifest.volumes) {
+            if mounts.iter().all(|own| own.name != volume.name && own.host_path != volume.host_path) {
+                judge.leave(format!("{section} volume {}", volume.name), &volume.host_path);
+            }
         }
         let all: Vec<&Flags> = manifests.iter().map(|manifest| &manifest.flags).collect();
         judge.flags(section, &all, &is_usual, &is_repeated)
@@ -181,11 +187,10 @@ impl Judge<'_> {
                 self.leave(name, "the hosts differ");
                 continue;
             };
-            let line = File { path: String::new(), mode: 0, text: format!("--{flag}={value}\n") };
             // etcd's two timeouts are valid only as a pair.
             let is_timeout = section == "etcd" && ["heartbeat-interval", "election-timeout"].contains(&flag.as_str());
             let is_reserved = !is_timeout && is_refused(json!({section: {"args": {flag: value}}}));
-            if hide_secrets(&line) != line.text {
+            if is_secret_flag(flag, value) {
                 self.leave(name, "its value may be secret");
             } else if value.starts_with('/') {
                 self.leave(name, "it names a path on the hosts");
