@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
+use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 use std::process::Stdio;
@@ -9,7 +10,7 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_core::layout::{STATE_DIR, SUPER_ADMIN_CONFIG};
+use quorate_core::layout::STATE_DIR;
 use quorate_core::program::Program;
 use quorate_core::registry::Source;
 use quorate_core::rpc::helm::{Chart, HelmOutcome, InstallRelease, UninstallRelease};
@@ -18,6 +19,7 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
 use crate::command;
+use crate::host::kube;
 use crate::router::Router;
 use crate::state::HostState;
 
@@ -29,6 +31,8 @@ pub fn routes(router: &mut Router) {
 pub struct Helm {
     pub program: PathBuf,
     pub kubeconfig: PathBuf,
+    /// Dialled in place of the kubeconfig's server, which on an adopted cluster is the endpoint.
+    pub server: SocketAddr,
     /// Where each run gets a folder that only root can read, for its chart and Helm's caches.
     pub scratch: PathBuf,
 }
@@ -48,7 +52,8 @@ impl Helm {
         state.require_lock()?;
         Ok(Self {
             program: state.path(&Program::Helm.host_path()),
-            kubeconfig: state.path(SUPER_ADMIN_CONFIG),
+            kubeconfig: state.path(kube::admin_config(state)),
+            server: kube::own_server(state),
             scratch: state.path(STATE_DIR).join("helm"),
         })
     }
@@ -107,6 +112,8 @@ impl Helm {
         let mut helm = command::new(&self.program.to_string_lossy());
         helm.envs(env.iter().map(|(name, value)| (name, value.expose())));
         helm.args(args).current_dir(&folder.0).env("HOME", &folder.0).env("KUBECONFIG", &self.kubeconfig);
+        helm.env("HELM_KUBEAPISERVER", format!("https://{}", self.server));
+        helm.env("HELM_KUBETLS_SERVER_NAME", kube::SERVICE_NAME);
         // A chart's notes may print passwords.
         let mut child = helm.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().context("cannot run helm")?;
         let stdin = child.stdin.take();

@@ -73,7 +73,8 @@ impl Server {
                 .unwrap()
         });
         let (kubeconfig, scratch) = (folder.path().join("kubeconfig"), folder.path().join("helm"));
-        let helm = Helm { program: upstream.join("bin/helm"), kubeconfig, scratch };
+        let helm =
+            Helm { program: upstream.join("bin/helm"), kubeconfig, server: ([127, 0, 0, 1], api).into(), scratch };
         let mut server = Self {
             programs: programs.into(),
             charts: upstream.join("charts"),
@@ -253,6 +254,17 @@ async fn cilium(server: &Server) {
     );
     has(&of("deployment cilium-operator"), json!({"/spec/replicas": 2}));
     assert!(of("configmap hubble-relay-config").to_string().contains("svc.own.test"));
+
+    let values = "addons: {cilium: {values: {routingMode: native, ipam: {mode: cluster-pool}}}}";
+    let network = "network: {plugin: cilium, pods: 10.8.0.0/16, nodePrefix: 25}";
+    server.install(TWO, &format!("{network}\n{values}\n{OWN_REGISTRY}")).await;
+    has(
+        &of("configmap cilium-config")["data"],
+        json!({
+            "/ipv4-native-routing-cidr": "10.8.0.0/16", "/cluster-pool-ipv4-cidr": "10.8.0.0/16",
+            "/cluster-pool-ipv4-mask-size": "25",
+        }),
+    );
 }
 
 async fn dns_cache_and_metrics(server: &Server) {

@@ -11,7 +11,7 @@ use quorate_core::observed::{Contents, Survey};
 use quorate_core::plan::{self, Inputs, Plan};
 use quorate_core::resolve::{Resolved, resolve};
 use quorate_core::spec::{Loaded, Spec};
-use quorate_core::{adopt, check, program::ImageArchives};
+use quorate_core::{addons, adopt, check, program::ImageArchives};
 
 use crate::artifacts::{self, Store};
 use crate::display::matrix;
@@ -92,7 +92,11 @@ pub async fn assess_within(
     if let Some(blocker) = adopt::blockers(&survey).pop() {
         return Err(report.refuse(blocker));
     }
-    let spec = &with_versions_at_hand(spec, &survey);
+    let mut spec = with_versions_at_hand(spec, &survey);
+    let directory = spec.artifacts.directory.clone();
+    let lacks_image = || directory.is_some_and(|directory| artifacts::lacks_only_dns_cache(Path::new(&directory)));
+    report.add(addons::drop_default_dns_cache(&mut spec, origins, survey.running().is_some(), lacks_image));
+    let spec = &spec;
     let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &survey);
     let is_resolved = !any_error(&findings);
     report.add(findings);

@@ -9,9 +9,9 @@ use super::metallb::{self, Span};
 use crate::cluster::{Cluster, Host, Settings};
 use crate::facts::Facts;
 use crate::finding::Finding;
-use crate::names::list;
+use crate::names::{Role, list};
 use crate::observed::Survey;
-use crate::spec::{Origins, PoolSpec};
+use crate::spec::{Origins, Plugin, PoolSpec};
 
 /// Set together with the Node's address, and so what flannel's pod waits for.
 pub(super) const FLANNEL_LABEL: &str = "quorate/flannel";
@@ -65,6 +65,17 @@ pub fn ports(cluster: &Cluster) -> Vec<Port> {
         [false, true].into_iter().for_each(|udp| add(number, udp, "MetalLB's speakers"));
     }
     ports
+}
+
+/// The name of a pod network that routes to each node as a neighbour, with no tunnel.
+pub fn needs_one_network(cluster: &Cluster) -> Option<&'static str> {
+    let value = |pointer| cluster.addons.get(cluster.settings.network_chart()?.name())?.value(pointer);
+    match cluster.settings.plugin {
+        Plugin::Direct => Some("the direct pod network"),
+        Plugin::Flannel if value("/flannel/backend")? == "host-gw" => Some("flannel's host-gw backend"),
+        Plugin::Cilium if value("/autoDirectNodeRoutes")? == true => Some("Cilium with `autoDirectNodeRoutes`"),
+        _ => None,
+    }
 }
 
 /// Pods cannot load these themselves.
@@ -152,6 +163,8 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
     let nodes: Vec<(&Host, &Facts)> =
         cluster.nodes().filter_map(|host| Some((host, survey.facts.get(&host.name)?))).collect();
     let mut findings = Vec::from_iter(old_kernels(&cluster.settings, &nodes));
+    let asked = cluster.addons.get(Builtin::MetalLb.name()).and_then(|addon| addon.value("/speaker/ignoreExcludeLB"));
+    let all_announce = asked.and_then(Value::as_bool).unwrap_or(metallb::lacks_workers(cluster));
     for (name, pool) in pools(cluster) {
         let place = format!("the pool {name} ({})", origins.describe("addons.metallb.pools"));
         for span in metallb::spans(&pool) {
@@ -162,13 +175,20 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
                 Finding::error("range-overlap", message, "give the pool addresses that nothing else uses")
                     .on(&host.name)
             }));
-            if pool.on_layer2() && !nodes.iter().any(|(_, facts)| is_on(facts, span)) {
-                findings.push(Finding::warning(
-                    "pool-off-network",
-                    format!("{span} of {place} is on no node's network, so no neighbour will ask for its addresses"),
+            let near = || nodes.iter().filter(|(_, facts)| is_on(facts, span));
+            let (fault, fix) = match near().next() {
+                _ if !pool.on_layer2() => continue,
+                None => (
+                    "is on no node's network, so no neighbour will ask for its addresses",
                     "take addresses from the nodes' network, route the range to it, or set `announce: bgp`",
-                ));
-            }
+                ),
+                Some(_) if all_announce || near().any(|(host, _)| host.has(Role::Worker)) => continue,
+                Some(_) => (
+                    "is on no worker's network, and control planes do not announce where there are workers",
+                    "set `addons.metallb.values.speaker.ignoreExcludeLB: true`, or put a worker on that network",
+                ),
+            };
+            findings.push(Finding::warning("pool-off-network", format!("{span} of {place} {fault}"), fix));
         }
     }
     findings

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use crate::cluster::Cluster;
+use crate::names::Role;
 use crate::spec::{AddonSpec, MetallbPeer, PoolSpec};
 
 /// A release of its own, since MetalLB's webhook must answer before it accepts any of it.
@@ -69,6 +71,10 @@ pub(super) fn pool_label(pool: &str) -> String {
 /// Those of a pool's ranges that are well formed.
 pub fn spans(pool: &PoolSpec) -> impl Iterator<Item = Span> {
     pool.addresses.iter().filter_map(|text| text.parse().ok())
+}
+
+pub(super) fn lacks_workers(cluster: &Cluster) -> bool {
+    cluster.with_role(Role::Worker).next().is_none()
 }
 
 pub(super) fn has_ipv6_bgp(addon: &AddonSpec) -> bool {

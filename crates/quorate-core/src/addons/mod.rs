@@ -17,9 +17,10 @@ use serde::{Deserialize, Serialize};
 pub use self::release::{Release, charts, lay_over, releases};
 pub use self::state::{Observed, READY_LABEL, Revision, State};
 use crate::cluster::{Cluster, Settings};
+use crate::finding::Finding;
 use crate::observed::Survey;
 use crate::releases;
-use crate::spec::{AddonSpec, KubeProxy, Plugin, Spec};
+use crate::spec::{AddonSpec, KubeProxy, Origins, Plugin, Spec};
 use crate::version::Version;
 
 /// The add-ons whose values Quorate works out.
@@ -123,6 +124,22 @@ impl Settings {
     pub fn network_chart(&self) -> Option<Builtin> {
         Builtin::of_plugin(self.plugin).filter(|builtin| self.addons.charts.contains_key(builtin.name()))
     }
+}
+
+/// kubespray has NodeLocal DNS on unless told otherwise. As a mere default, that changes no running cluster, and does not
+/// send hosts to a registry that they need for nothing else.
+pub fn drop_default_dns_cache(
+    spec: &mut Spec,
+    origins: &Origins,
+    is_running: bool,
+    lacks_only_its_image: impl FnOnce() -> bool,
+) -> Option<Finding> {
+    origins.0.get("dns.localCache").filter(|origin| origin.line == 0)?;
+    spec.dns.local_cache.take_if(|is_on| *is_on && (is_running || lacks_only_its_image()))?;
+    let image = releases::local_dns_image(releases::LOCAL_DNS);
+    let message = format!("NodeLocal DNS, which kubespray has by default, is left out: no archive holds {image}");
+    let fix = "put the image in the artifacts directory, or set `enable_nodelocaldns` to say which you want";
+    (!is_running).then(|| Finding::warning("dns-cache-skipped", message, fix))
 }
 
 /// Lowers the pod network's MTU to that of each node's own interface.

@@ -100,8 +100,50 @@ fn only_a_node_on_a_pools_network_announces_it() {
     let labels = |host| json!(hosts::node_labels(&cluster, &survey(), &cluster.hosts[&name(host)]));
     assert_eq!(labels("n1"), json!({"pool.quorate/near": "true", "pool.quorate/routed": "true"}));
     assert_eq!(labels("n2"), json!({"pool.quorate/near": "false", "pool.quorate/routed": "true"}));
-    let findings = hosts::findings(&cluster, &Default::default(), &survey());
-    assert!(matches!(&findings[..], [only] if only.code == "pool-off-network" && only.message.contains("routed")));
+}
+
+#[test]
+fn a_pool_that_nobody_would_announce_is_reported() {
+    for (fields, fault) in [
+        ("pools: {a: 10.9.0.0/28}", Some("is on no node's network")),
+        ("pools: {a: 198.18.1.200}", Some("is on no worker's network")),
+        ("pools: {a: 198.18.1.200}, values: {speaker: {ignoreExcludeLB: true}}", None),
+        ("pools: {a: 198.18.2.200}", None),
+    ] {
+        let cluster = cluster(&format!("addons: {{metallb: {{{fields}}}}}"));
+        match (&hosts::findings(&cluster, &Default::default(), &survey())[..], fault) {
+            ([], None) => {}
+            ([only], Some(fault)) if only.code == "pool-off-network" && only.message.contains(fault) => {}
+            (findings, _) => panic!("{fields}: {findings:?}"),
+        }
+    }
+}
+
+#[test]
+fn two_subnets_need_a_tunnel() {
+    for (rest, is_reported) in [
+        ("network: {plugin: flannel}", false),
+        ("network: {plugin: flannel}\naddons: {flannel: {values: {flannel: {backend: host-gw}}}}", true),
+        ("network: {plugin: cilium}\naddons: {cilium: {values: {autoDirectNodeRoutes: true}}}", true),
+    ] {
+        let findings = crate::check::hosts::findings(&cluster(rest), &Default::default(), &survey());
+        assert_eq!(findings.iter().any(|finding| finding.code == "not-one-network"), is_reported, "{rest}");
+    }
+}
+
+#[test]
+fn kubesprays_default_starts_no_dns_cache_on_a_running_cluster_or_without_its_image() {
+    let settled = |line, is_running, lacks_image| {
+        let origin = crate::spec::Origin { file: "f".into(), line, key: "enable_nodelocaldns".into() };
+        let origins = crate::spec::Origins([("dns.localCache".to_owned(), origin)].into());
+        let mut spec = spec("dns: {localCache: true}");
+        let finding = drop_default_dns_cache(&mut spec, &origins, is_running, || lacks_image);
+        (spec.dns.local_cache, finding.map(|finding| finding.code))
+    };
+    assert_eq!(settled(0, false, false), (Some(true), None));
+    assert_eq!(settled(0, true, false), (None, None));
+    assert_eq!(settled(0, false, true), (None, Some("dns-cache-skipped")));
+    assert_eq!(settled(7, true, true), (Some(true), None));
 }
 
 #[test]

@@ -10,13 +10,12 @@ use super::release::lay_over;
 use super::{Builtin, metallb};
 use crate::cluster::{Cluster, Settings};
 use crate::layout::BALANCER_PORT;
-use crate::names::Role;
 use crate::node::CONTROL_PLANE;
 use crate::spec::{AddonSpec, KubeProxy};
 
 pub fn of(builtin: Builtin, cluster: &Cluster, addon: &AddonSpec) -> Map<String, Value> {
     let mut values = match builtin {
-        Builtin::Cilium => cilium(cluster),
+        Builtin::Cilium => cilium(cluster, addon),
         Builtin::Calico => calico(cluster),
         Builtin::Flannel => flannel(&cluster.settings),
         Builtin::MetalLb => load_balancer(cluster, addon),
@@ -85,7 +84,7 @@ fn on_control_planes() -> Value {
     json!([{"key": CONTROL_PLANE, "operator": "Exists", "effect": "NoSchedule"}])
 }
 
-fn cilium(cluster: &Cluster) -> Value {
+fn cilium(cluster: &Cluster, addon: &AddonSpec) -> Value {
     let settings = &cluster.settings;
     let [ipv4, ipv6] = ranges(settings).map(|range| range.is_some());
     let replaces_kube_proxy = settings.kube_proxy == KubeProxy::None;
@@ -108,6 +107,17 @@ fn cilium(cluster: &Cluster) -> Value {
     if !replaces_kube_proxy {
         // Only in kube-proxy's place does Cilium serve `hostPort` itself.
         set(&mut values, "cni.chainingMode", "portmap");
+    }
+    let asks = |pointer, word| addon.value(pointer).is_some_and(|value| value == word);
+    for family in settings.families() {
+        let version = if family.pods.addr().is_ipv6() { 6 } else { 4 };
+        if asks("/routingMode", "native") {
+            set(&mut values, &format!("ipv{version}NativeRoutingCIDR"), json!(family.pods));
+        }
+        if asks("/ipam/mode", "cluster-pool") {
+            set(&mut values, &format!("ipam.operator.clusterPoolIPv{version}PodCIDRList"), json!([family.pods]));
+            set(&mut values, &format!("ipam.operator.clusterPoolIPv{version}MaskSize"), family.node_prefix);
+        }
     }
     if settings.pods.addr().is_ipv6() {
         set(&mut values, "underlayProtocol", "ipv6");
@@ -174,7 +184,7 @@ fn load_balancer(cluster: &Cluster, addon: &AddonSpec) -> Value {
         "speaker": {
             "frr": {"enabled": false},
             // A control plane that is no worker is labelled to be left out, and then nobody would announce.
-            "ignoreExcludeLB": cluster.with_role(Role::Worker).next().is_none(),
+            "ignoreExcludeLB": metallb::lacks_workers(cluster),
         },
     })
 }

@@ -10,7 +10,7 @@ use crate::facts::Facts;
 use crate::finding::Finding;
 use crate::names::list;
 use crate::observed::Survey;
-use crate::spec::{Origins, Plugin};
+use crate::spec::Origins;
 
 pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
     let subjects = Subject::all(cluster, origins, survey);
@@ -27,9 +27,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
         findings.extend(overlaps(cluster, origins, host, facts));
         nodes.push((host, facts));
     }
-    if cluster.settings.plugin == Plugin::Direct {
-        findings.extend(one_network(&nodes));
-    }
+    findings.extend(crate::addons::hosts::needs_one_network(cluster).and_then(|name| one_network(name, &nodes)));
     findings
 }
 
@@ -91,17 +89,14 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
     ranges.filter(|_| facts.record.is_none()).filter_map(overlap).collect()
 }
 
-fn one_network(nodes: &[(&Host, &Facts)]) -> Option<Finding> {
+fn one_network(pod_network: &str, nodes: &[(&Host, &Facts)]) -> Option<Finding> {
     let (first, facts) = nodes.iter().min_by_key(|(_, facts)| facts.record.is_none())?;
     let network = facts.interface_with(first.addresses.node_ip())?.network.trunc();
     let hosts = nodes.iter().map(|(host, _)| *host);
     let outside: Vec<&Host> = hosts.filter(|host| !network.contains(&host.addresses.node_ip())).collect();
     let names = || outside.iter().map(|host| &host.name);
-    let message = format!(
-        "{} is on {network}, unlike {}; the direct pod network needs one layer-2 network",
-        first.name,
-        list(names())
-    );
-    let fix = "pods on different networks will not reach each other: put the nodes on one, or set `network.plugin` to flannel, calico or cilium";
+    let message =
+        format!("{} is on {network}, unlike {}; {pod_network} needs one layer-2 network", first.name, list(names()));
+    let fix = "pods on different networks will not reach each other: put the nodes on one, or use the tunnels of flannel, calico or cilium";
     (!outside.is_empty()).then(|| Finding::warning("not-one-network", message, fix).on_all(names()))
 }

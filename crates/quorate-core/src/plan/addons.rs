@@ -122,7 +122,7 @@ impl<'a> Addons<'a> {
         match state {
             State::Outdated { runs, .. } => {
                 let site = self.site?;
-                needs.extend(self.helm.get_or_insert_with(|| helm(plan, site)).iter().copied());
+                needs.extend(self.helm.get_or_insert_with(|| helm(plan, self.inputs, site)).iter().copied());
                 if release.chart.is_none() {
                     let disruption = format!("{} is uninstalled, with the objects that it made", release.name);
                     let id = plan.add(Some(site.name()), Action::Addon(AddonAction::Uninstall(release)), needs);
@@ -147,12 +147,12 @@ fn has_helm(site: &Site) -> bool {
 }
 
 /// Helm talks to its own host's API server, so it comes after all that is done to that.
-fn helm(plan: &mut Plan, site: &Site) -> Vec<StepId> {
+fn helm(plan: &mut Plan, inputs: &Inputs, site: &Site) -> Vec<StepId> {
     let on_host = |is_meant: fn(&Action) -> bool| -> Vec<StepId> {
         let steps = plan.steps.iter().filter(|step| step.host.as_ref() == Some(site.name()));
         steps.filter(|step| is_meant(&step.action)).map(|step| step.id).collect()
     };
-    let claimed = on_host(|action| matches!(action, Action::Found { .. } | Action::Claim { .. }));
+    let mut claimed = on_host(|action| matches!(action, Action::Found { .. } | Action::Claim { .. }));
     let mut needs = on_host(|action| {
         matches!(
             action,
@@ -162,6 +162,9 @@ fn helm(plan: &mut Plan, site: &Site) -> Vec<StepId> {
     // The programs that the control plane waits for go first.
     let uploads = on_host(|action| matches!(action, Action::InstallPrograms { .. } | Action::LoadImages { .. }));
     if !has_helm(site) {
+        if claimed.is_empty() {
+            claimed.extend(super::adopted::claim(plan, inputs, site.name()));
+        }
         let install = Action::InstallPrograms { arch: site.host.platform.arch, programs: [Program::Helm].into() };
         let id = plan.add(Some(site.name()), install, claimed);
         plan.steps[id].after.extend(uploads);

@@ -1,5 +1,6 @@
 //! MetalLB's pools, peers and placement.
 
+use quorate_core::finding::Finding;
 use quorate_core::spec::MetallbPeer;
 use serde_json::{Map, Value as Json, json};
 
@@ -79,7 +80,6 @@ fn peers(reader: &mut Reader, config: &Setting) {
             "port": field("peer_port", Kind::Port),
             "holdTime": field("hold_time", Kind::Text),
             "multiHop": field("multihop", Kind::Switch),
-            "password": field("password", Kind::Text),
         });
         if serde_json::from_value::<MetallbPeer>(fields.clone()).is_err() {
             return reader.invalid(
@@ -92,6 +92,13 @@ fn peers(reader: &mut Reader, config: &Setting) {
         if let Some(field) = lost.into_iter().find(|field| !kind::is_empty(&peer[field])) {
             let instead = "remove that, and write MetalLB's own objects in a manifest under `addons`";
             return unsupported(reader, config, &format!("a BGP peer's `{field}`"), instead, PEERS);
+        }
+        if field("password", Kind::Text).is_some() {
+            let path = format!("{PEERS}.{name}.password");
+            let message =
+                format!("{} holds the password of {name}, which is not written to cluster.yaml", config.source);
+            let fix = format!("write it as `{path}`, in the imported file or in one given with -f");
+            reader.report(Finding::warning("secret-not-carried", message, fix), &path);
         }
         peers.insert(name.clone(), fields);
     }

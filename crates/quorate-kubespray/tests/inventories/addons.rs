@@ -69,6 +69,17 @@ fn variables_become_values() {
 }
 
 #[test]
+fn a_bgp_password_is_asked_for_and_not_written() {
+    let peer = "{peer_address: 10.0.0.254, peer_asn: 1, my_asn: 2, password: hunter22, address_pool: [a]}";
+    let config =
+        format!("{{address_pools: {{a: {{ip_range: [10.9.0.0/28]}}}}, layer3: {{metallb_peers: {{r: {peer}}}}}}}");
+    let imported = with_variables(&format!("metallb_enabled: true\nmetallb_config: {config}")).unwrap();
+    assert!(codes(&imported.findings).contains(&"secret-not-carried"), "{:?}", imported.findings);
+    assert_eq!(field(&imported, "/addons/metallb/peers/r"), json!({"address": "10.0.0.254", "asn": 1, "localAsn": 2}));
+    assert!(!format!("{:?}", imported.findings).contains("hunter22"));
+}
+
+#[test]
 fn the_virtual_ip_metallb_and_cilium_plan_with_nothing_waiting_for_the_address() {
     const EXAMPLE: &str = "../../../../examples/kubespray/vip-metallb-cilium";
     const VIRTUAL_IP: &str = "198.18.1.100";

@@ -20,7 +20,7 @@ use crate::router::Router;
 use crate::state::HostState;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
-const SERVICE_NAME: &str = "kubernetes";
+pub const SERVICE_NAME: &str = "kubernetes";
 const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn routes(router: &mut Router) {
@@ -52,8 +52,7 @@ struct Cache(Mutex<Option<(String, Api)>>);
 
 impl Cache {
     fn api(&self, state: &HostState) -> Result<Api> {
-        // kubeadm gives only its first control plane the former.
-        let path = if state.path(SUPER_ADMIN_CONFIG).exists() { SUPER_ADMIN_CONFIG } else { ADMIN_CONFIG };
+        let path = admin_config(state);
         let text = fs::read_to_string(state.path(path)).with_context(|| format!("cannot read {path}"))?;
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, api)) = cached.as_ref().filter(|(known, _)| *known == text) {
@@ -70,8 +69,13 @@ fn client() -> ClientBuilder {
     builder.redirect(reqwest::redirect::Policy::none())
 }
 
+/// kubeadm gives only its first control plane a `super-admin.conf`.
+pub fn admin_config(state: &HostState) -> &'static str {
+    if state.path(SUPER_ADMIN_CONFIG).exists() { SUPER_ADMIN_CONFIG } else { ADMIN_CONFIG }
+}
+
 /// Where the manifest lets this host's API server listen.
-fn own_server(state: &HostState) -> SocketAddr {
+pub fn own_server(state: &HostState) -> SocketAddr {
     let path = StaticPod::ApiServer.manifest_path();
     let manifest = fs::read_to_string(state.path(&path)).ok().and_then(|text| Manifest::parse(&path, &text));
     let flags = manifest.map(|manifest| manifest.flags).unwrap_or_default();

@@ -7,7 +7,7 @@ mod facts;
 mod files;
 mod images;
 mod kernel;
-mod kube;
+pub(crate) mod kube;
 pub(crate) mod lock;
 mod logs;
 mod metrics;

@@ -87,15 +87,28 @@ impl FoundVersions {
     }
 }
 
+fn references(directory: &Path) -> Vec<String> {
+    let archives = [Arch::Amd64, Arch::Arm64].map(|arch| images::archives(directory, arch).unwrap_or_default());
+    archives.into_iter().flatten().flat_map(|archive| archive.references).collect()
+}
+
+fn tags(references: &[String], name: &str) -> impl Iterator<Item = Version> {
+    references.iter().filter_map(move |reference| inspect::release(reference.rsplit('/').next()?.strip_prefix(name)?))
+}
+
+/// Whether it has CoreDNS's image, as one for hosts without a registry does, and not that of NodeLocal DNS.
+pub fn lacks_only_dns_cache(directory: &Path) -> bool {
+    let references = references(directory);
+    tags(&references, "coredns:").next().is_some()
+        && tags(&references, "k8s-dns-node-cache:").all(|version| version != quorate_core::releases::LOCAL_DNS)
+}
+
 /// Asks the programs that run on this machine, and reads the images' tags. Of several tags, the newest counts.
 pub fn versions_in(directory: impl AsRef<Path>) -> FoundVersions {
     let directory = directory.as_ref();
     let program = |program| inspect::version(&path(directory, inspect::native_arch()?, program));
-    let archives = [Arch::Amd64, Arch::Arm64].map(|arch| images::archives(directory, arch).unwrap_or_default());
-    let image = |name: &str| {
-        let references = archives.iter().flatten().flat_map(|archive| &archive.references);
-        references.filter_map(|reference| inspect::release(reference.rsplit('/').next()?.strip_prefix(name)?)).max()
-    };
+    let references = references(directory);
+    let image = |name: &str| tags(&references, name).max();
     FoundVersions {
         kubernetes: program(Program::Kubelet).or_else(|| image("kube-apiserver:")),
         etcd: program(Program::Etcd),

@@ -23,7 +23,7 @@ use quorate_core::spec;
 use tokio::sync::Mutex;
 
 use self::cache::Shelf;
-pub use self::directory::{FoundVersions, versions_in};
+pub use self::directory::{FoundVersions, lacks_only_dns_cache, versions_in};
 use self::download::{Downloader, Failure};
 use self::upstream::Asset;
 use crate::progress::Progress;

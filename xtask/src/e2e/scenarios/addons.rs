@@ -143,12 +143,27 @@ pub fn upstream(world: &mut World) -> Result<()> {
         "ip link add other type bridge; ip address add 198.18.9.11/24 dev other; ip link set other up
                       ip route add 198.18.2.0/24 via 198.18.1.1; ip route replace default via 198.18.9.1",
     )?;
-    let file = world.file().with(&[N1], ALL_ROLES).with(&[N2], WORKER);
+    for host in [N1, N2] {
+        // The cache takes an interface that is there, so the machine's kernel need not have `dummy`.
+        world.lab.sh(host, "ip link add nodelocaldns type bridge")?;
+    }
+    start_router(world)?;
+    let pool = json!({"addresses": [format!("{BALANCED}-198.18.1.210")], "announce": "both"});
+    let peer = json!({"address": N2.back(), "asn": 64512, "localAsn": 64513, "multiHop": true, "password": PASSWORD});
+    let file = world.file().with(&[N1], ALL_ROLES).with(&[N2], WORKER).set("dns.localCache", true);
     let file = file.set_on(N1, "address", N1.lan()).set_on(N2, "address", N2.back());
     let file = file.set("artifacts.directory", json!(artifacts)).set("network.plugin", "flannel");
-    let kubectl = world.build(&file.set("addons.metallb.pools.near", json!([format!("{BALANCED}-198.18.1.210")])))?;
+    let file = file.set("addons.metallb", json!({"pools": {"near": pool}, "peers": {"router": peer}}));
+    let kubectl = world.build(&file)?;
 
     world.check("a pod reaches one in the other subnet, by a Service's name", || workload::run(&kubectl, N2, N1));
+    world.check("the pod has asked its own node's DNS cache", || {
+        let metrics = world.lab.sh(N1, "busybox wget -qO- http://127.0.0.1:9253/metrics")?;
+        ensure!(
+            metrics.lines().any(|line| line.starts_with("coredns_dns_responses_total") && line.contains("NOERROR"))
+        );
+        Ok(())
+    });
     world.check("the tunnel uses the node's own card, with the lower of the two MTUs", || {
         let link = world.lab.sh(N1, "ip -d link show flannel.1")?;
         ensure!(link.contains("mtu 1350") && link.contains(&format!("local {} dev eth0", N1.lan())), "{link}");
@@ -163,15 +178,41 @@ pub fn upstream(world: &mut World) -> Result<()> {
         ensure!(far == "false", "n2 may announce: {far}");
         Ok(())
     });
+    world.check("the router has learnt the address, in a signed BGP session", || {
+        let route = format!("birdc show route | grep {BALANCED}/32 || {{ birdc show protocols all >&2; false; }}");
+        eventually("the route", 60, || world.lab.sh(N2, &route)).map(drop)
+    });
     has_no_steps(world);
+    world.check("a pod that fits nowhere is explained while the run waits", || {
+        write_file(
+            &world.path("large.yaml"),
+            BROKEN.replace("imagePullPolicy: Never", "resources: {requests: {cpu: 999}}"),
+        )?;
+        world.write(&file.clone().set("addons.large.manifest", "large.yaml"))?;
+        let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+        world.figure(format!("a pod that fits nowhere ends the run after {:.0} s", outcome.seconds));
+        outcome.mentions("fits on no node: 0/2 nodes are available: 2 Insufficient cpu")
+    });
     world.check("a reset removes what flannel put on a host", || {
         world.quorate(&format!("reset --confirm {CLUSTER_NAME}")).succeed()?;
-        let left =
-            world.lab.sh(N2, "ls /sys/class/net /etc/cni/net.d /opt/cni/bin 2>&1 | grep -E 'flannel|cni0' || true")?;
+        let left = world
+            .lab
+            .sh(N2, "ls /sys/class/net /etc/cni/net.d /opt/cni/bin 2>&1 | grep -E 'flannel|cni0|dns' || true")?;
         ensure!(left.is_empty(), "left behind: {left}");
         Ok(())
     });
     Ok(())
+}
+
+/// Debian's BIRD on n2, which takes routes from n1 and uses none of them.
+fn start_router(world: &World) -> Result<()> {
+    world.install(N2, &["bird2"])?;
+    let peer = format!("local as 64512; neighbor {} as 64513; multihop; passive; password \"{PASSWORD}\"", N1.lan());
+    let config = format!(
+        "router id {}; protocol device {{}} protocol bgp {{ {peer}; ipv4 {{ import all; export none; }}; }}",
+        N2.back()
+    );
+    world.lab.sh(N2, &format!("echo '{config}' >/etc/bird/bird.conf; systemctl start bird")).map(drop)
 }
 
 /// The lab's artifacts, with upstream's charts, and its programs in images of the names that those charts use.
@@ -181,8 +222,11 @@ pub(super) fn artifacts_with(world: &World, upstream: &Path) -> Result<PathBuf> 
     cmd!("cp", "--recursive", upstream.join("charts"), &folder).run()?;
     let (images, built) = (folder.join(ARCH).join("images"), |name: &str| upstream.join("bin").join(name));
     let filters = packet_filters(&lab.rootfs()).context("listing iptables' files")?;
-    let mut flannel: Vec<(&str, PathBuf)> = filters.iter().map(|(path, file)| (path.as_str(), file.clone())).collect();
-    flannel.extend([("/opt/bin/flanneld", built("flanneld")), ("/opt/bin/install-conf", built("install-conf"))]);
+    let filters: Vec<(&str, PathBuf)> = filters.iter().map(|(path, file)| (path.as_str(), file.clone())).collect();
+    let cache = [&filters[..], &[("/node-cache", built("node-cache"))]].concat();
+    pack_image(lab, &images, "registry.k8s.io/dns/k8s-dns-node-cache:1.25.0", &["/node-cache"], &cache)?;
+    let flannel = [("/opt/bin/flanneld", built("flanneld")), ("/opt/bin/install-conf", built("install-conf"))];
+    let flannel = [&filters[..], &flannel].concat();
     pack_image(lab, &images, "ghcr.io/flannel-io/flannel:v0.28.9", &[], &flannel)?;
     let plugin = [("/flannel", built("flannel")), ("/bin/cp", lab.rootfs().join("usr/bin/busybox"))];
     pack_image(lab, &images, "ghcr.io/flannel-io/flannel-cni-plugin:v1.9.1-flannel3", &[], &plugin)?;

@@ -64,7 +64,7 @@ fn daemon_set(image: &str, address: IpAddr, config_hash: &str) -> Value {
         "name": "node-cache",
         "image": image,
         "imagePullPolicy": "IfNotPresent",
-        "args": ["-localip", address, "-conf", "/etc/coredns/Corefile", "-upstreamsvc", "kube-dns"],
+        "args": ["-localip", address, "-conf", "/etc/coredns/Corefile", "-health-port", HEALTH_PORT.to_string()],
         "livenessProbe": {"httpGet": health, "initialDelaySeconds": 60, "timeoutSeconds": 5},
         "readinessProbe": {"httpGet": health, "periodSeconds": 2, "failureThreshold": 10},
         "resources": {"requests": {"cpu": "25m", "memory": "32Mi"}},

@@ -47,7 +47,21 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
         let message = format!("{switch} is false, so in ipvs mode every node would answer ARP for {place}");
         findings.push(Finding::error("addon-conflict", message, "remove `network.strictArp`"));
     }
+    findings.extend(second_announcer(addon, origins, settings));
     findings
+}
+
+/// Each takes every LoadBalancer Service, unless it is given a class.
+fn second_announcer(addon: &AddonSpec, origins: &Origins, settings: &Settings) -> Option<Finding> {
+    let kube_vip = settings.virtual_ip.as_ref()?.kube_vip.as_ref().filter(|kube_vip| kube_vip.services)?;
+    let is_shared = addon.value("/loadBalancerClass").is_none_or(|class| class == "")
+        && addon.value("/speaker/enabled").is_none_or(|is_on| is_on != false)
+        && kube_vip.env.get("lb_class_only").is_none_or(|is_on| is_on != "true");
+    let [services, metallb] =
+        ["endpoint.virtualIp.kubeVip.services", "addons.metallb"].map(|path| origins.describe(path));
+    let message = format!("{services} and {metallb} would both announce each LoadBalancer Service");
+    let fix = "turn one off, or give MetalLB a class in `addons.metallb.values.loadBalancerClass`";
+    is_shared.then(|| Finding::error("addon-conflict", message, fix))
 }
 
 fn taken(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<(Span, String)> {

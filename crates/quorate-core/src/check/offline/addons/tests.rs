@@ -5,6 +5,8 @@ use crate::spec::{parse, to_yaml};
 const HEAD: &str = "apiVersion: quorate/v1\nname: a\n\
     hosts: [{name: n1, roles: [control-plane, etcd, worker], address: 198.18.1.11}]\n";
 
+const KUBE_VIP: &str = "endpoint: {virtualIp: {address: 198.18.1.100, provider: kube-vip, kubeVip: {services: true}}}";
+
 fn of(rest: &str) -> Vec<Finding> {
     findings(&parse("c.yaml", format!("{HEAD}{rest}").as_bytes()).unwrap())
 }
@@ -13,6 +15,7 @@ fn of(rest: &str) -> Vec<Finding> {
 fn sound_combinations_have_no_findings() {
     for rest in [
         "network: {plugin: cilium, kubeProxy: none}\ndns: {localCache: true}",
+        &format!("{KUBE_VIP}\naddons: {{metallb: {{values: {{loadBalancerClass: a.test/b}}}}}}"),
         "network: {plugin: calico, kubeProxy: ipvs}\naddons: {metallb: {pools: {a: 198.18.1.200-198.18.1.209}}, metrics-server: }",
         "network: {plugin: calico, kubeProxy: none}\naddons: {calico: {values: {kubernetesServiceEndpoint: {host: lb}}}}",
         "network: {plugin: flannel}\naddons: {flannel: {version: v0.28.1, values: {podCidr: 10.244.0.0/16}}}",
@@ -54,6 +57,7 @@ fn each_mistake_gives_one_error_with_its_line() {
         ("addon-conflict", cilium("{k8sServiceHost: 10.96.0.1}")),
         ("addon-conflict", cilium("{kubeProxyReplacement: strict}")),
         ("addon-conflict", format!("network: {{kubeProxy: ipvs, strictArp: false}}\n{}", pools("{a: [10.9.0.0/28]}"))),
+        ("addon-conflict", format!("{KUBE_VIP}\naddons: {{metallb: }}")),
         ("no-service-proxy", cilium("{kubeProxyReplacement: false}")),
         ("no-service-proxy", "network: {plugin: flannel, kubeProxy: none}".to_owned()),
         ("no-service-proxy", "network: {plugin: calico, kubeProxy: none}".to_owned()),
