@@ -73,11 +73,12 @@ async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
             continue;
         }
         // This run holds the lock, so the Helm that made them is gone. The next one takes over their objects.
-        for revision in pending {
-            task.progress.wait(format!("dropping revision {}, which an interrupted run left pending", revision.number));
+        for revision in &pending {
             found(task.context.api.send(Verb::Delete, &revision.path).await?, &revision.path)?;
         }
         prepare_namespace(task, release).await?;
+        let again = if pending.is_empty() { "" } else { " again, since an interrupted run left it pending" };
+        task.progress.wait(format!("running Helm for {}{again}", release.name));
         let HelmOutcome::Failed(said) = helm(task, release, release.request(chart.clone(), next)).await? else {
             return Ok(());
         };
@@ -103,7 +104,6 @@ async fn helm(task: &Task<'_>, release: &Release, mut request: InstallRelease) -
     }
     let (session, mut waiter) = (task.session()?, Waiter::new(task, Some(release), Vec::new()));
     let earlier = waiter.hooks(&release.namespace).await?;
-    task.progress.wait(format!("running Helm for {}", release.name));
     tokio::select! {
         outcome = session.call(request) => Ok(outcome?),
         stuck = waiter.watch_hooks(&release.namespace, &earlier) => Err(stuck),
