@@ -98,7 +98,7 @@ fn errors() {
 #[test]
 fn the_general_checks_point_into_the_inventory() {
     let hosts =
-        "[kube_control_plane]\n[kube_node]\nn1 ip=10.0.0.1\nn2 ip=10.0.0.1\n[all:vars]\nkube_pods_subnet=10.8.0.0/24\n";
+        "[kube_control_plane]\n[kube_node]\nn1 ip=10.0.0.1\nn2 ip=10.0.0.1\n[all:vars]\nkube_pods_subnet=10.233.0.0/24\n";
     let imported = import(write(&[("hosts", hosts)]).path()).unwrap();
     let loaded = quorate_core::spec::Loaded { spec: imported.spec, origins: imported.origins };
     let findings = quorate_core::check::offline::findings(&loaded);
@@ -106,7 +106,7 @@ fn the_general_checks_point_into_the_inventory() {
         ("no-control-plane", "hosts:1"),
         ("duplicate-address", "hosts:4"),
         ("range-too-small", "hosts:6"),
-        ("not-supported", "kubespray's default"),
+        ("range-overlap", "kubespray's default"),
     ];
     for (code, place) in places {
         let finding = findings.iter().find(|finding| finding.code == code);

@@ -48,7 +48,7 @@ fn ipv6_goes_beside_ipv4_or_in_its_place() {
         let imported = with_variables(&format!("{variables}\nip: 10.0.0.1\nip6: 'fd00::1'")).unwrap();
         assert_eq!((field(&imported, range), field(&imported, address)), (json!(pods), json!("fd00::1")));
         let found = offline::findings(&Loaded { spec: imported.spec, origins: imported.origins });
-        assert!(!found.iter().any(|it| it.is_error() && it.code != "not-supported"), "{found:#?}");
+        assert!(!found.iter().any(|it| it.is_error()), "{found:#?}");
     }
     assert!(field(&with_variables("ip6: 'fd00::1'").unwrap(), "/hosts/0/secondaryAddress").is_null());
 }

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use quorate_core::check;
-use quorate_core::finding::{Finding, Severity};
 use quorate_core::spec;
 
 use crate::cli::{Format, Options};
@@ -15,12 +14,7 @@ pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
     let source = source::load(&Options { inventory: Some(path.to_owned()), ..options.clone() })?;
     report.waivers.add_from(&source.loaded.spec);
     account_for(&source, report);
-    // The file can say what Quorate cannot build yet, and the user can change it there.
-    let for_import = |finding: Finding| match finding.code {
-        "not-supported" => Finding { severity: Severity::Warning, ..finding },
-        _ => finding,
-    };
-    report.add(check::offline::findings(&source.loaded).into_iter().map(for_import));
+    report.add(check::offline::findings(&source.loaded));
     report.gate()?;
     match options.output {
         Format::Text => report.text = spec::to_yaml(&source.loaded.spec, false),
