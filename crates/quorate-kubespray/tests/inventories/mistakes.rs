@@ -97,8 +97,7 @@ fn errors() {
 
 #[test]
 fn the_general_checks_point_into_the_inventory() {
-    let hosts =
-        "[kube_control_plane]\n[kube_node]\nn1 ip=10.0.0.1\nn2 ip=10.0.0.1\n[all:vars]\nkube_pods_subnet=10.233.0.0/24\n";
+    let hosts = "[kube_control_plane]\n[kube_node]\nn1 ip=10.0.0.1\nn2 ip=10.0.0.1\n[all:vars]\nkube_pods_subnet=10.233.0.0/24\n";
     let imported = import(write(&[("hosts", hosts)]).path()).unwrap();
     let loaded = quorate_core::spec::Loaded { spec: imported.spec, origins: imported.origins };
     let findings = quorate_core::check::offline::findings(&loaded);
