@@ -28,10 +28,9 @@ pub struct Line {
     pub first: bool,
 }
 
-/// Whether a namespace holds parts of the cluster itself, such as its pod network, and not its users' work.
-pub fn is_system_namespace(namespace: &str) -> bool {
-    matches!(namespace, "kube-system" | "kube-flannel" | "calico-system" | "tigera-operator" | "metallb-system")
-}
+/// Those that hold parts of the cluster itself, such as its pod network, and not its users' work.
+pub const SYSTEM_NAMESPACES: [&str; 5] =
+    ["kube-system", "kube-flannel", "calico-system", "tigera-operator", "metallb-system"];
 
 /// The letter that Kubernetes' programs put before a line's date: `I`, `W`, `E` or `F`.
 fn level(line: &str) -> Option<char> {

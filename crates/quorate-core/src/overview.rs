@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
+use crate::addons::Standing;
 use crate::diagnosis::Examination;
 use crate::etcd::{EtcdView, Member, Quorum};
 use crate::file::StaticPod;
@@ -23,14 +24,17 @@ pub struct Overview {
     pub virtual_ip: Option<VirtualIpStatus>,
     pub hosts: Vec<HostStatus>,
     pub etcd: EtcdStatus,
+    pub addons: Vec<Standing>,
     pub next_expiry: Option<Expiry>,
 }
 
 #[derive(Clone, Debug, Serialize)]
 pub struct VirtualIpStatus {
     pub address: IpAddr,
-    /// One, when all is well.
+    /// One when all is well, unless it is `routed`.
     pub holders: Vec<NodeName>,
+    /// It is announced by BGP.
+    pub routed: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -89,18 +93,16 @@ impl Overview {
         let alarms: Vec<_> =
             ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| errors().any(|error| error.contains(alarm))).collect();
         let servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
-        // On a cluster that Quorate has not adopted, only the file knows of one.
-        let written = spec.endpoint.as_ref().and_then(|endpoint| endpoint.virtual_ip.as_ref()?.address);
-        let virtual_ip = settings
-            .map_or(written.filter(|_| survey.nodes.is_some()), |settings| Some(settings.virtual_ip.as_ref()?.address));
         Self {
             name: spec.name.clone(),
             kubernetes: servers.min().or(settings.map(|settings| settings.versions.kubernetes)),
             endpoint: examination.endpoint(),
-            virtual_ip: virtual_ip.map(|address| VirtualIpStatus {
+            virtual_ip: examination.virtual_ip().map(|address| VirtualIpStatus {
                 address,
-                holders: survey.holders_of(address).into_iter().cloned().collect(),
+                holders: examination.holders_of(address).into_iter().cloned().collect(),
+                routed: examination.is_virtual_ip_routed(),
             }),
+            addons: examination.addons.clone(),
             hosts: spec.hosts.iter().map(|host| host_status(host, survey)).collect(),
             etcd: EtcdStatus {
                 quorum: view.quorum(),

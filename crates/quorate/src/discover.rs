@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::pin::pin;
 use std::sync::Arc;
 
-use futures::future::join_all;
+use futures::FutureExt;
+use futures::future::{join_all, maybe_done, pending};
 use quorate_core::facts::Facts;
 use quorate_core::finding::Finding;
 use quorate_core::installation::host_of;
 use quorate_core::names::NodeName;
 use quorate_core::rpc::etcd::ObserveEtcd;
 use quorate_core::rpc::host::GatherFacts;
+use quorate_core::rpc::probe::{Dial, Target, Verdict};
 use quorate_core::spec::{Spec, Ssh};
 
 use crate::cli::Options;
@@ -39,7 +42,8 @@ pub struct Discovery {
     /// The peers that could not be reached, by address, with the first attempt's failure.
     pub unreachable: BTreeMap<String, Finding>,
     sessions: BTreeMap<NodeName, Session>,
-    tried: BTreeSet<Option<NodeName>>,
+    /// The addresses that were tried with a name too.
+    tried: BTreeSet<String>,
 }
 
 impl Discovery {
@@ -91,7 +95,7 @@ impl Discovery {
         let mut new: Vec<Peer> = Vec::new();
         for peer in peers {
             let has_failed = self.unreachable.contains_key(&peer.address)
-                && (peer.name.is_none() || self.tried.contains(&peer.name));
+                && (peer.name.is_none() || self.tried.contains(&peer.address));
             if self.host_at(&peer.address).is_none() && !has_failed && new.iter().all(|one| one.address != peer.address)
             {
                 new.push(peer);
@@ -99,7 +103,7 @@ impl Discovery {
         }
         let outcomes = join_all(new.iter().map(|peer| self.try_logins(peer))).await;
         for (peer, outcome) in new.into_iter().zip(outcomes) {
-            self.tried.insert(peer.name);
+            self.tried.extend(peer.name.map(|_| peer.address.clone()));
             match outcome {
                 Ok((session, facts, login)) => {
                     self.unreachable.remove(&peer.address);
@@ -129,13 +133,22 @@ impl Discovery {
         let at = |host: &str| Ssh { host: Some(host.to_owned()), ..typed.clone() };
         let direct = self.connector.borrow_account(&self.first, typed, at(&peer.address)).await;
         let jumping = Ssh { jump: Some(as_jump(typed)), ..direct.clone() };
-        let mut failure = match reach(&self.connector, &name, &direct).await {
-            Ok((session, facts)) => return Ok((session, facts, direct)),
+        // Found out meanwhile, so that a dead host is waited for once.
+        let mut others = pin!(maybe_done(self.other_ways(peer, &name, &direct, jumping)));
+        let attempt = tokio::select! {
+            attempt = reach(&self.connector, &name, &direct) => attempt,
+            never = others.as_mut().then(|()| pending()) => never,
+        };
+        let mut failure = match attempt {
+            Ok((session, facts)) => return Ok((session, facts, direct.clone())),
             Err(finding) => finding,
         };
-        // If the host answered and refused, another way leads to the same refusal.
+        others.as_mut().await;
+        let (is_same_place, jumping) = others.take_output().unwrap_or_default();
+        // If the host answered and refused, a jump leads to the same refusal, but its name may bring another key.
         let is_silent = failure.code == "host-unreachable";
-        for login in peer.name.iter().map(|name| at(name.as_str())).chain(is_silent.then_some(jumping)) {
+        let by_name = peer.name.iter().filter(|_| !(is_silent && is_same_place)).map(|name| at(name.as_str()));
+        for login in by_name.chain(jumping.filter(|_| is_silent)) {
             match reach(&self.connector, &name, &login).await {
                 Ok((session, facts)) if answers_to(&facts, &peer.address) => return Ok((session, facts, login)),
                 Ok((session, _)) => session.close().await,
@@ -146,6 +159,17 @@ impl Discovery {
             }
         }
         Err(failure)
+    }
+
+    /// Whether the peer's name leads where its address does; and the jump, unless the first host gets no answer either.
+    async fn other_ways(&self, peer: &Peer, name: &NodeName, direct: &Ssh, jumping: Ssh) -> (bool, Option<Ssh>) {
+        let by_name = Ssh { host: Some(name.to_string()), ..self.logins[&self.first].clone() };
+        let Some(place) = self.connector.destination(name, direct).await else { return (false, Some(jumping)) };
+        let targets = vec![Target { host: peer.address.clone(), port: place.port(), listeners: None }];
+        let (named, dialled) =
+            tokio::join!(self.connector.destination(name, &by_name), self.sessions[&self.first].call(Dial { targets }));
+        let is_dead = dialled.iter().flatten().any(|one| matches!(one.verdict, Verdict::NotConnected { .. }));
+        (named == Some(place), (!is_dead).then_some(jumping))
     }
 
     fn enter(&mut self, session: Session, facts: Facts, login: Ssh) -> NodeName {

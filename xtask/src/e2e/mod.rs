@@ -22,7 +22,7 @@ use crate::cargo::install_quorate;
 use crate::lab::{Claim, Lab, remove_tree, write_file};
 use crate::prepare::{DEFAULT_VERSION, prepare};
 use crate::process::{Run, cmd};
-pub use scenarios::doctor::{BY_HOST, host_down};
+pub use scenarios::doctor::{BY_HOST, host_down, is_well};
 use scenarios::{SCENARIOS, Scenario};
 pub use world::World;
 

@@ -4,6 +4,7 @@ pub mod hosts;
 pub mod metallb;
 mod release;
 pub mod rollout;
+mod standing;
 mod state;
 pub mod stuck;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 pub use self::release::{Release, charts, lay_over, releases};
+pub use self::standing::Standing;
 pub use self::state::{Observed, READY_LABEL, Revision, State};
 use crate::cluster::{Cluster, Settings};
 use crate::finding::Finding;

@@ -175,11 +175,12 @@ impl Trial {
             let its: Vec<_> = failed.extract_if(.., |(from, to, _)| *from == node || *to == node).collect();
             let others: BTreeSet<&NodeName> =
                 its.iter().flat_map(|(from, to, _)| [from, to]).filter(|other| **other != node).collect();
-            let lines = its
+            // One node has two pods.
+            let lines: BTreeSet<String> = its
                 .iter()
-                .take(MOST_SHOWN)
-                .map(|(from, to, verdict)| format!("pod on {from} -> pod on {to}  {}", outcome(verdict)));
-            findings.push(finding(&node).on(&node).seen_from(others).details(lines));
+                .map(|(from, to, verdict)| format!("pod on {from} -> pod on {to}  {}", outcome(verdict)))
+                .collect();
+            findings.push(finding(&node).on(&node).seen_from(others).details(lines.into_iter().take(MOST_SHOWN)));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Chart, Examination, ExaminedHost, Part, span};
 use crate::certificate::Certificate;
 use crate::finding::{Finding, Severity};
-use crate::installation::{host_of, is_loopback};
+use crate::installation::{KUBESPRAY_ETCD_SSL, Maker, host_of, is_loopback};
 use crate::layout::{CLUSTER_CA, DAEMON_CLIENT, KUBELET_DIR};
 use crate::names::{NodeName, counted, list};
 
@@ -13,12 +13,13 @@ const NOTICE: i64 = 30 * 86_400;
 
 pub fn diagnose(examination: &Examination, chart: &mut Chart) {
     authorities(examination, chart);
+    let dialled: Vec<String> = examination.endpoint().into_iter().chain(examination.virtual_endpoint()).collect();
     for (name, host) in &examination.hosts {
         // A host judges dates by its own clock.
         let mut report = Report { name, host, chart, now: examination.now + host.setup.clock_ms / 1000 };
         report.dates();
         report.soundness();
-        report.names(examination.endpoint().as_deref());
+        report.names(&dialled);
     }
 }
 
@@ -76,14 +77,14 @@ impl Report<'_> {
         let name = self.name;
         if self.host.certificates.found.iter().any(|one| one.is_authority && paths.contains(&one.path.as_str())) {
             "sign the authority again with its own key, put it on every host and in every kubeconfig, and renew the rest".to_owned()
-        } else if self.host.setup.has_record {
+        } else if self.host.setup.maker == Some(Maker::Quorate) {
             "run `quorate apply`, which issues certificates anew".to_owned()
+        } else if paths.iter().all(|path| path.starts_with(KUBESPRAY_ETCD_SSL)) {
+            format!("sign anew with {KUBESPRAY_ETCD_SSL}/ca.pem, as kubespray's etcd role does, and restart etcd")
         } else if paths.iter().all(|path| path.contains("kubelet.conf") || path.starts_with(KUBELET_DIR)) {
             format!("give the kubelet on {name} a new kubelet.conf from `kubeadm kubeconfig user`, and restart it")
         } else {
-            format!(
-                "on {name}, run `kubeadm certs renew all` and restart the control plane's pods; or adopt the cluster"
-            )
+            format!("on {name}, run `kubeadm certs renew all` and restart the control plane's pods")
         }
     }
 
@@ -177,11 +178,11 @@ impl Report<'_> {
         }
     }
 
-    fn names(&mut self, endpoint: Option<&str>) {
+    fn names(&mut self, endpoints: &[String]) {
         let setup = &self.host.setup;
         if let Some(server) = &setup.api_server {
             let mut wanted: BTreeSet<String> = server.advertise.iter().map(ToString::to_string).collect();
-            wanted.extend(endpoint.map(|endpoint| host_of(endpoint).to_owned()));
+            wanted.extend(endpoints.iter().map(|endpoint| host_of(endpoint).to_owned()));
             self.lacking(server.certificate.as_deref(), &wanted, Vec::new());
         }
         if let Some(member) = &setup.member {

@@ -122,8 +122,16 @@ pub fn control_plane(examination: &Examination, chart: &mut Chart) {
                 failure(name, pod.name(), component, needs(), chart);
             }
         }
-        if let Some(component) = host.component("kube-vip", true).filter(|one| one.running) {
-            lasting(name, component, chart);
+    }
+    for (name, host) in &examination.hosts {
+        // One that the kubelet has not started may be an operator's own, in a namespace that is not read.
+        for component in host.setup.other_pods.iter().filter_map(|container| host.component(container, true)) {
+            if is_failing(component) {
+                let needs = [Part::Api, Part::of(name, "kube-apiserver")].into_iter().chain(under_pods(name));
+                failure(name, &component.name, Some(component), needs.collect(), chart);
+            } else {
+                lasting(name, component, chart);
+            }
         }
     }
 }

@@ -32,10 +32,11 @@ impl Examination {
         authority(self.hosts.get(name)?.setup.kubelet.as_ref()?.server.as_deref()?)
     }
 
-    /// What a host should dial: its kubelet's server and, from a control plane, the endpoint.
+    /// What a host should dial: its kubelet's server and, from a control plane, the endpoint and the virtual IP.
     pub fn endpoints_of(&self, name: &NodeName) -> BTreeSet<String> {
         let is_plane = self.hosts.get(name).is_some_and(|host| host.setup.api_server.is_some());
-        self.kubelet_endpoint(name).into_iter().chain(self.endpoint().filter(|_| is_plane)).collect()
+        let shared = self.endpoint().into_iter().chain(self.virtual_endpoint()).filter(|_| is_plane);
+        self.kubelet_endpoint(name).into_iter().chain(shared).collect()
     }
 
     /// The control plane whose own address this is. A virtual IP is nobody's.
@@ -96,7 +97,7 @@ fn unreachable(examination: &Examination, endpoint: &str, failed: &[(&NodeName, 
     if let Some(plane) = examination.plane_at(endpoint) {
         suspects.extend([Part::of(plane, "kube-apiserver"), Part::Port(plane.clone(), API_PORT)]);
     }
-    suspects.extend(examination.hosts.keys().map(|name| Part::of(name, "kube-vip")).chain([Part::Api]));
+    suspects.extend([Part::VirtualIp, Part::Api]);
     chart.add_after(finding, suspects).breaking(cut_off.into_iter().map(|name| Part::Node(name.clone())));
 }
 

@@ -22,6 +22,8 @@ pub fn diagnose(examination: &Examination, view: &EtcdView, chart: &mut Chart) {
     // An API server that is ready has just read through the quorum.
     let is_lost = !view.has_quorum() && examination.nodes.is_none() && hosts().next().is_some();
     etcd.never_started(is_lost);
+    etcd.alarms();
+    etcd.split();
     hosts().for_each(|(name, host)| etcd.complaints(name, host));
     // Without a quorum, a member does not become ready, and the kubelet ends it.
     let (waiting, failing): (Vec<_>, Vec<_>) = hosts().partition(|(_, host)| is_lost && only_lacks_quorum(host));
@@ -31,7 +33,6 @@ pub fn diagnose(examination: &Examination, view: &EtcdView, chart: &mut Chart) {
         etcd.no_quorum();
     }
     waiting.into_iter().for_each(|(name, host)| etcd.process(name, host));
-    etcd.alarms();
     for (name, host) in hosts() {
         etcd.settings(name, host);
         etcd.database(name, host);
@@ -81,19 +82,42 @@ impl<'a> Etcd<'a> {
         // With the others down too, taking it away would not be enough.
         let is_the_cause = is_lost && running.max(1) >= majority(voters - ghosts.len());
         for ghost in ghosts {
+            let meant_for = self.host(ghost).filter(|name| Some(*name) != self.survivor());
             let at = list(&ghost.peer_urls);
-            let meant_for = self.host(ghost);
             let finding = if is_lost {
                 let message = format!("etcd has lost its quorum to a voter that was added at {at} and never started");
                 let needs = format!("etcd needs {} of its {voters} voters; this one is {}", majority(voters), ghost.id);
-                Finding::error("voter-never-started", message, self.recover()).on_all(self.survivor()).detail(needs)
+                Finding::error("voter-never-started", message, self.recover()).detail(needs)
             } else {
                 let message = format!("etcd counts a voter that was added at {at} and never started");
                 Finding::error("voter-never-started", message, self.remove(ghost))
                     .detail(format!("etcd has {}", self.view.quorum()))
             };
-            let finding = finding.on_all(meant_for.filter(|name| Some(*name) != self.survivor()));
+            let finding = finding
+                .on_all(meant_for)
+                .seen_from(self.survivor().filter(|_| is_lost))
+                .details(meant_for.map(|name| format!("that address leads to {name}")));
             self.chart.add(finding).breaking(is_the_cause.then_some(Part::Quorum));
+        }
+    }
+
+    fn split(&mut self) {
+        let (Some(rival), Some((witness, _))) = (roster::rival(self.view), self.view.witness()) else { return };
+        let message = format!("etcd on {rival} and etcd on {witness} each have a quorum, and not the same one");
+        let fix = "stop etcd on the side to give up, and move its data folder away";
+        let finding = Finding::error("two-etcd-clusters", message, fix).on_all([rival, witness]);
+        let ends = self.view.hosts.keys().map(|name| Part::Port(name.clone(), ETCD_PEER_PORT));
+        self.chart.add(finding).breaking(ends);
+    }
+
+    /// A removed member that cannot reach the others is never told, and runs on without serving.
+    fn removed(&mut self, name: &NodeName, host: &ExaminedHost) {
+        let held = host.etcd.as_ref().filter(|local| !local.has_quorum).and_then(roster::identity);
+        let Some((cluster, id)) = held.filter(|_| self.view.has_quorum()) else { return };
+        if Some(cluster) == roster::cluster_id(self.view) && roster::member(self.view, id).is_none() {
+            let message = format!("etcd on {name} runs as the member {id}, which was removed from the cluster");
+            let fix = format!("join {name} again as a new member, with no data: `quorate apply` does that");
+            self.chart.add(Finding::error("member-removed", message, fix).on(name)).breaking([Part::of(name, "etcd")]);
         }
     }
 
@@ -125,7 +149,7 @@ impl<'a> Etcd<'a> {
             return self.chart.add(finding.on(name)).breaking([Part::of(name, "etcd")]);
         }
         if local.is_some_and(|local| local.status.is_some()) || !component.is_none_or(components::is_failing) {
-            return;
+            return self.removed(name, host);
         }
         let beneath = if member.is_pod { components::under_pods(name) } else { Vec::new() };
         components::failure(name, "etcd", component, beneath.into_iter().chain([Part::Quorum]).collect(), self.chart);
@@ -322,8 +346,9 @@ impl<'a> Etcd<'a> {
 
     fn disk(&mut self, name: &NodeName, host: &ExaminedHost) {
         let log = host.etcd_component().map(|component| component.log.as_slice()).unwrap_or_default();
-        let slow: Vec<_> =
-            log.iter().filter(|line| line.age <= SLOW_LINES.1 && line.text.contains("slow fdatasync")).collect();
+        // The second is how etcd 3.4 puts it.
+        let is_slow = |text: &str| text.contains("slow fdatasync") || text.contains("wal: sync duration of");
+        let slow: Vec<_> = log.iter().filter(|line| line.age <= SLOW_LINES.1 && is_slow(&line.text)).collect();
         let logged = (slow.len() >= SLOW_LINES.0)
             .then(|| format!("{} took over 1 s in the last 10 minutes", counted(slow.len(), "sync")));
         let metrics = host.metrics.as_ref().filter(|one| one.syncs >= ENOUGH_SYNCS && one.slow_syncs * 50 >= one.syncs);

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::setup::Setup;
+use crate::addons::Standing;
 use crate::certificate::{Certificate, Certificates};
 use crate::etcd::{EtcdView, LocalEtcd, Member, MemberId};
 use crate::file::StaticPod;
@@ -31,8 +32,9 @@ pub struct Examination {
     pub silent: BTreeMap<NodeName, SilentHost>,
     /// `None` when no API server answers.
     pub nodes: Option<BTreeMap<NodeName, NodeState>>,
-    /// Those of `kube-system` that are not static.
+    /// Those of the cluster's own namespaces and of the add-ons' that are not static.
     pub pods: Vec<PodState>,
+    pub addons: Vec<Standing>,
     /// The server in `cluster-info`, which new nodes are sent to.
     pub published_server: Option<String>,
     /// `controlPlaneEndpoint` in `kubeadm-config`.
@@ -88,6 +90,7 @@ pub struct NodeState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct PodState {
+    pub namespace: String,
     pub name: String,
     pub node: Option<NodeName>,
     /// The first container that is not ready.
@@ -225,6 +228,7 @@ impl PodState {
             ["reason", "message"].iter().filter_map(|field| why[field].as_str()).collect::<Vec<_>>().join(": ")
         };
         Some(Self {
+            namespace: metadata["namespace"].as_str()?.to_owned(),
             name: metadata["name"].as_str()?.to_owned(),
             node: pod["spec"]["nodeName"].as_str().and_then(|name| name.parse().ok()),
             container: container["name"].as_str().map(str::to_owned),

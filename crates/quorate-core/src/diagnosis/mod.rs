@@ -13,7 +13,10 @@ mod hosts;
 mod paths;
 mod setup;
 pub mod signature;
+#[cfg(test)]
+mod tests;
 mod versions;
+mod virtual_ip;
 mod workloads;
 
 use std::cmp::Reverse;
@@ -35,10 +38,18 @@ pub fn diagnose(examination: &Examination, unreachable: &BTreeMap<NodeName, Find
     components::services(examination, &mut chart);
     etcd::diagnose(examination, &view, &mut chart);
     components::control_plane(examination, &mut chart);
+    virtual_ip::diagnose(examination, &mut chart);
     endpoint::diagnose(examination, &mut chart);
     workloads::diagnose(examination, &mut chart);
     versions::diagnose(examination, &view, &mut chart);
     chart.in_order()
+}
+
+/// Moves each error, with the symptoms that stand under it, before the warnings.
+pub fn errors_first(findings: &[Finding]) -> Vec<Finding> {
+    let mut groups: Vec<&[Finding]> = findings.chunk_by(|_, next| next.follows_from.is_some()).collect();
+    groups.sort_by_key(|group| !crate::finding::any_error(group));
+    groups.concat()
 }
 
 /// Something that can be broken.
@@ -53,6 +64,7 @@ enum Part {
     Sight(NodeName, String),
     Quorum,
     Api,
+    VirtualIp,
     Node(NodeName),
 }
 

@@ -30,6 +30,13 @@ pub struct Setup {
     pub listening: BTreeMap<u16, Option<String>>,
     /// The endpoint in its record, as `HOST:PORT`.
     pub endpoint: Option<String>,
+    /// The virtual IP in its record, or in a kube-vip's manifest.
+    pub virtual_ip: Option<IpAddr>,
+    pub announces_by_bgp: bool,
+    /// The virtual IPs that it has now. They are not among `addresses`.
+    pub held: BTreeSet<IpAddr>,
+    /// The containers of static pods such as kube-vip and nginx-proxy.
+    pub other_pods: BTreeSet<String>,
     pub runtime: Option<String>,
     pub pause_image: Option<String>,
     pub kubelet: Option<KubeletSetup>,
@@ -87,9 +94,17 @@ impl Setup {
         let old_pause = kubelet.and_then(|kubelet| kubelet.flags.get("pod-infra-container-image").cloned());
         let mut files = pod_files(installation);
         files.extend(kubelet.map(|kubelet| ("kubelet".to_owned(), kubelet.files.clone())));
+        let kube_vip = installation.other_pods.iter().find(|pod| pod.container == "kube-vip");
+        let variable = |name: &str| Some(kube_vip?.env.get(name)?.expose());
+        let announced = ["address", "vip_address"].into_iter().find_map(|name| variable(name)?.parse().ok());
         Self {
             maker: installation.maker,
-            has_record: facts.record.is_some(),
+            // On another tool's cluster, the survey makes up the records that the hosts would have.
+            has_record: installation.has_record,
+            virtual_ip: settings.and_then(|settings| Some(settings.virtual_ip.as_ref()?.address)).or(announced),
+            announces_by_bgp: variable("bgp_enable") == Some("true"),
+            held: facts.virtual_ips.clone(),
+            other_pods: installation.other_pods.iter().map(|pod| pod.container.clone()).collect(),
             system: format!("{}, Linux {}", facts.os, facts.kernel),
             platform: Some(facts.platform.clone()),
             addresses: facts.addresses.clone(),

@@ -1,4 +1,4 @@
-//! What the API says of the nodes, and of the pods of `kube-system`.
+//! What the API says of the nodes, the add-ons and the cluster's own pods.
 
 use super::{Chart, Examination, Part, PodState, components, span};
 use crate::finding::Finding;
@@ -7,11 +7,13 @@ use crate::names::{NodeName, list};
 
 /// A pod may take this many seconds to pull its image and become ready.
 const SETTLING: i64 = 120;
+const MOST_SHOWN: usize = 3;
 
 fn beneath(name: &NodeName) -> Vec<Part> {
     let mut parts = vec![Part::Host(name.clone()), Part::Node(name.clone())];
     parts.extend(components::under_pods(name));
-    parts.extend([Part::of(name, "quorate"), Part::Port(name.clone(), API_PORT), Part::Api]);
+    let balancers = ["quorate", "nginx-proxy"].map(|balancer| Part::of(name, balancer));
+    parts.extend(balancers.into_iter().chain([Part::Port(name.clone(), API_PORT), Part::Api]));
     parts
 }
 
@@ -64,12 +66,19 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
             chart.add_after(finding, beneath(name));
         }
     }
+    for addon in examination.addons.iter().filter(|addon| !addon.finished) {
+        let message = format!("the add-on {} is unfinished: {}", addon.name, addon.trouble());
+        let fix = "unless a run is at work on it, run `quorate apply`, which finishes it or says why it cannot";
+        let pods = troubled().filter(|pod| pod.namespace == addon.namespace).take(MOST_SHOWN);
+        let why = pods.map(|pod| format!("{}: {}", pod.name, pod.trouble.as_deref().unwrap_or_default()));
+        chart.add(Finding::warning("addon-unfinished", message, fix).details(why));
+    }
     for pod in troubled().filter(|pod| !is_looping(pod) && pod.age > SETTLING) {
-        let message = format!("the pod {} of kube-system is not ready", pod.name);
+        let message = format!("the pod {} of {} is not ready", pod.name, pod.namespace);
         let finding = Finding::warning(
             "pod-not-ready",
             message,
-            format!("see `kubectl -n kube-system describe pod {}`", pod.name),
+            format!("see `kubectl -n {} describe pod {}`", pod.namespace, pod.name),
         )
         .on_all(&pod.node)
         .details(pod.trouble.clone())
@@ -92,7 +101,7 @@ fn crashing(examination: &Examination, pod: &PodState, chart: &mut Chart) {
         }
         Some(component) => components::failure(name, container, Some(component), beneath(name), chart),
         None => {
-            let fix = format!("see `kubectl -n kube-system logs --previous {}`", pod.name);
+            let fix = format!("see `kubectl -n {} logs --previous {} -c {container}`", pod.namespace, pod.name);
             let finding = Finding::error("crash-loop", format!("{container} on {name} keeps exiting"), fix);
             chart
                 .add_after(finding.on(name).details(pod.trouble.clone()), beneath(name))

@@ -253,6 +253,7 @@ mod tests {
             "open /etc/kubernetes/token: no such file or directory",
             "--enable-bootstrap-token-auth=true --etcd-keyfile=/etc/kubernetes/pki/a.key --peer-key=/etc/k",
             "tls: private key does not match public key",
+            "name=\"request-header::/etc/kubernetes/pki/front-proxy-ca.crt\"",
             "\"Error syncing\" key=\"kube-system/coredns\" https://registry:5000/pause@sha256:0a1b",
             "containerID=\"9f86d081884c7d659a2feaa0c55ad015a3bf4f1b2b0b822cd15d6c15b0f00a08\"",
             "ETCD_INITIAL_ADVERTISE_PEER_URLS=https://198.18.1.11:2380",

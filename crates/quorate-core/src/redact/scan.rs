@@ -26,7 +26,9 @@ pub(super) fn is_secret_name(name: &str) -> bool {
 
 /// A switch or a path, which a secret's name often stands before.
 pub(super) fn is_plain(value: &str) -> bool {
-    matches!(value, "" | "true" | "false" | "null" | "[]" | "{}") || FOLDERS.iter().any(|top| value.starts_with(top))
+    // The API server logs its files as `request-header::/etc/...`.
+    let is_path = FOLDERS.iter().any(|top| value.trim_start_matches(':').starts_with(top));
+    matches!(value, "" | "true" | "false" | "null" | "[]" | "{}") || is_path
 }
 
 /// Where the secrets are. The ranges may overlap.

@@ -9,6 +9,7 @@ use super::host::Component;
 use super::probe::{Dialled, Listeners, OpenListeners, Target};
 use crate::certificate::Certificates;
 use crate::diagnosis::EtcdMetrics;
+use crate::etcd::Member;
 use crate::installation::{EtcdMember, KeyPair, host_of, is_loopback};
 use crate::log::Line;
 
@@ -18,6 +19,7 @@ calls! {
     ListComponents => Vec<ComponentState>,
     ReadConfiguration => BTreeMap<String, String>,
     ReadEtcdMetrics => EtcdMetrics,
+    ReadStoredMembers => Vec<Member>,
     ListenInPod => Listeners,
     DialFromPod => Vec<Dialled>,
     ResolveInPod => Option<String>,
@@ -94,6 +96,10 @@ impl ReadEtcdMetrics {
         Some(Self { url, ca: member.ca.clone(), client: member.client.clone() })
     }
 }
+
+/// etcd's members as this host's database has them, which needs no member to run.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadStoredMembers;
 
 /// Opens listeners in the network of the pod with this identifier. They end with the session.
 #[derive(Debug, Serialize, Deserialize)]

@@ -67,11 +67,15 @@ pub async fn members_at_peer_port(state: &HostState, member: &EtcdMember, limit:
     }
     let request = client.no_proxy().timeout(limit).build()?.get(format!("{url}/members"));
     let list: Vec<PeerMember> = request.send().await?.error_for_status()?.json().await?;
-    Ok(members(list.into_iter().map(Into::into).collect()))
+    Ok(from_peers(list))
+}
+
+pub(super) fn from_peers(list: Vec<PeerMember>) -> Vec<Member> {
+    members(list.into_iter().map(Into::into).collect())
 }
 
 #[derive(Deserialize)]
-struct PeerMember {
+pub(super) struct PeerMember {
     id: u64,
     #[serde(default)]
     name: String,

@@ -1,5 +1,6 @@
 //! The etcd member on this host.
 
+mod backend;
 mod client;
 pub mod control;
 mod data;
@@ -13,6 +14,7 @@ pub mod recovery;
 mod unit;
 pub mod wal;
 
+use quorate_core::rpc::diagnosis::ReadStoredMembers;
 use quorate_core::rpc::etcd::{ChangeMembers, CommitMark, Defragment, JoinProgress, ObserveEtcd};
 
 use self::client::Client;
@@ -36,5 +38,6 @@ pub fn routes(router: &mut Router) {
     });
     router.add(|state, _: CommitMark| async move { Ok(Client::local(&state)?.commit_mark().await) });
     router.add_blocking(|state, _: JoinProgress| Ok(data::transfer(&state.path(&local::data_dir(state)))));
+    router.add_blocking(|state, _: ReadStoredMembers| backend::members(&state.path(&local::data_dir(state))));
     recovery::routes(router);
 }

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::Job;
 use crate::api::Api;
 use crate::display::{self, note};
+use crate::doctor;
 use crate::execute::{self, Context, Ending};
 use crate::outcome::{Report, Status, Stop};
 
@@ -81,6 +82,12 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
     }
     if failures.is_empty() {
         failures.push("interrupted".to_owned());
+    }
+    if endings.iter().any(Ending::has_stalled) {
+        note("A wait has stalled. Examining the cluster for the cause.\n");
+        let causes = context.cancel.run_until_cancelled(doctor::root_causes(&job.fleet)).await.unwrap_or_default();
+        failures.extend(causes.first().map(|cause| format!("The likely cause: {} [{}]", cause.message, cause.code)));
+        report.add(causes);
     }
     // A membership change ends its own message with the cluster's state and the next command.
     let has_spoken =

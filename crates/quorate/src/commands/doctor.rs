@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use quorate_core::check;
 use quorate_core::diagnosis::active::Trial;
-use quorate_core::diagnosis::{Examination, diagnose};
+use quorate_core::diagnosis::{Examination, diagnose, errors_first};
 use quorate_core::finding::{Finding, any_error, merged};
 use quorate_core::names::{NodeName, counted};
 use quorate_core::observed::Survey;
@@ -15,8 +15,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Job, one_host};
 use crate::cli::{Doctor, Options};
-use crate::display::style::{Style, Tone};
-use crate::display::{self, findings, matrix};
+use crate::display::style::Style;
+use crate::display::{self, diagnosis, matrix};
 use crate::doctor::bundle::Bundle;
 use crate::doctor::{self, active};
 use crate::fleet::Fleet;
@@ -60,6 +60,7 @@ async fn run(
     report.add(diagnose(&examination, &survey.unreachable));
     report.add(loaded.into_iter().flat_map(|loaded| check::identity::unlisted(&loaded.spec, survey)).chain(gaps));
     let trial = if doctor.active { try_pods(fleet, survey, &examination, report).await? } else { None };
+    report.findings = errors_first(&report.findings);
 
     let (found, results) = (merged(&report.findings), examination.path_results());
     report.set("hosts", hosts(&examination));
@@ -67,11 +68,11 @@ async fn run(
     report.set("paths", matrix::json(&results));
     trial.iter().for_each(|trial| report.set("active", tested(trial)));
     (report.screen, report.shown) =
-        (describe(&found, &examination, trial.as_ref(), Style::stdout()), report.findings.len());
+        (diagnosis::text(&found, &examination, trial.as_ref(), Style::stdout()), report.findings.len());
     if let Some(mut bundle) = bundle {
         loaded.iter().for_each(|loaded| bundle.add_spec(&spec::to_json(&loaded.spec)));
         bundle.add_json("findings.json", json!(found));
-        bundle.add_text("findings.txt", &describe(&found, &examination, trial.as_ref(), Style::default()));
+        bundle.add_text("findings.txt", &diagnosis::text(&found, &examination, trial.as_ref(), Style::default()));
         bundle.add_json("examination.json", json!(examination));
         trial.iter().for_each(|trial| bundle.add_json("active.json", json!(trial)));
         bundle.add_hosts(fleet, &examination).await;
@@ -85,13 +86,16 @@ async fn run(
     Ok(if any_error(&found) { Status::Refused } else { Status::Done })
 }
 
-async fn interrupted() {
+/// From this call on, a signal ends the future and not the program.
+fn interruption() -> impl Future<Output = ()> {
     let kinds = [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()];
     let mut signals: Vec<_> = kinds.into_iter().filter_map(|kind| signal(kind).ok()).collect();
-    if signals.is_empty() {
-        return std::future::pending().await;
+    async move {
+        if signals.is_empty() {
+            return std::future::pending().await;
+        }
+        futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
-    futures::future::select_all(signals.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
 }
 
 async fn try_pods(
@@ -117,11 +121,13 @@ async fn try_pods(
         let progress = Progress { events, step: 0, host: None, kind: "test-pods" };
         let id = format!("{:x}-{:x}", doctor::now() & 0xff_ffff, std::process::id());
         let run = active::Run { fleet, api: observe::api(fleet, survey), id, progress };
+        let interrupted = interruption();
         run.progress.report(Verb::Start, format!("Test the pod network on {}", counted(nodes.len(), "node")));
+        let service = run.start(&nodes).await;
         let tested = tokio::select! {
             biased;
-            () = interrupted() => None,
-            tested = run.test(&nodes) => Some(tested),
+            () = interrupted => None,
+            tested = async { run.test(service?).await } => Some(tested),
         };
         let left = run.remove().await;
         run.progress.report(Verb::Done, "Remove the test's pods");
@@ -152,29 +158,4 @@ fn hosts(examination: &Examination) -> Vec<serde_json::Value> {
 
 fn tested(trial: &Trial) -> serde_json::Value {
     json!({"nodes": trial.dns.keys().collect::<Vec<_>>(), "podPaths": trial.pods.len()})
-}
-
-pub(super) fn describe(found: &[Finding], examination: &Examination, trial: Option<&Trial>, style: Style) -> String {
-    let parts = [findings::by_cause(found, style), matrix::text(&examination.path_results(), style)];
-    let mut text: String = parts.iter().filter(|part| !part.is_empty()).map(|part| format!("{part}\n")).collect();
-    let certificates = examination.hosts.values().map(|host| host.certificates.found.len()).sum();
-    let hosts = match examination.silent.len() {
-        0 => counted(examination.hosts.len(), "host"),
-        silent => format!("{} of {} hosts", examination.hosts.len(), examination.hosts.len() + silent),
-    };
-    let (members, paths) =
-        (counted(examination.etcd().members().len(), "etcd member"), counted(examination.paths.len(), "path"));
-    text += &style.line(&format!("Examined {hosts}, {members}, {} and {paths}.", counted(certificates, "certificate")));
-    if let Some(trial) = trial {
-        let (paths, nodes) = (counted(trial.pods.len(), "path"), counted(trial.dns.len(), "node"));
-        text += &style.line(&format!("Tested {paths} between pods, and Services and DNS from {nodes}."));
-    }
-    let causes = || found.iter().filter(|finding| finding.follows_from.is_none() && !finding.waived);
-    let errors = causes().filter(|finding| finding.is_error()).count();
-    let symptoms = found.iter().filter(|finding| finding.follows_from.is_some()).count();
-    let Some(first) = causes().next() else { return text + &style.paint("Nothing is wrong.", Tone::Good) + "\n" };
-    let counts = [(errors, "error"), (symptoms, "symptom"), (causes().count() - errors, "warning")];
-    let counts: Vec<String> =
-        counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun)).collect();
-    text + &style.line(&format!("{}. More: quorate explain {}", counts.join(", "), first.code))
 }

@@ -46,6 +46,9 @@ async fn run(fleet: &Fleet, host: &NodeName, component: Component, logs: &Logs, 
         }
         note(&format!("{host} has no log of {name} yet.\n"));
     }
+    if lines.is_empty() && logs.lines > 0 && matches!(component, Component::Service(_)) {
+        note(&format!("The journal of {host} has no line of {}.\n", printable(&logs.component)));
+    }
     if logs.follow {
         return tokio::select! {
             outcome = follow(fleet, host, component, lines, part.next) => outcome,

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use quorate_core::daemon::Config;
+use quorate_core::etcd::Member;
 use quorate_core::finding::Finding;
+use quorate_core::installation::{host_of, is_loopback};
 use quorate_core::layout::DAEMON_CONFIG;
 use quorate_core::names::{NodeName, list};
 use quorate_core::observed::Survey;
+use quorate_core::rpc::diagnosis::ReadStoredMembers;
 use quorate_core::rpc::host::Inspect;
 use quorate_core::spec::Spec;
 
@@ -36,12 +39,20 @@ pub fn listed(target: &str, spec: &Spec) -> Result<NodeName, Stop> {
 /// Every host that etcd or the API knows of, beginning with `target`.
 pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report) -> Result<(Fleet, Survey), Stop> {
     let mut found = Discovery::start(target, options, report).await?;
-    let servers = balanced_servers(&found).await;
-    found.visit(servers).await;
+    // One is enough, and a dead one is then waited for once, under its name.
+    for server in balanced_servers(&found).await {
+        if found.facts.len() == 1 {
+            found.visit([server]).await;
+        }
+    }
     // Nodes first, so that a dead worker and a dead member are waited for together.
     let mut nodes = nodes_of(&found).await;
     found.visit(nodes.clone()).await;
     let reached = found.facts.len();
+    if nodes.is_empty() {
+        let members = stored_members(&found).await;
+        found.visit(members).await;
+    }
     found.follow_members().await;
     if nodes.is_empty() && found.facts.len() > reached {
         nodes = nodes_of(&found).await;
@@ -63,6 +74,15 @@ pub async fn balanced_servers(found: &Discovery) -> Vec<Peer> {
     let config = files.ok().and_then(|seen| Config::parse(seen.files.get(DAEMON_CONFIG)?.text.as_bytes()).ok());
     let servers = config.into_iter().flat_map(|config| config.api_servers);
     servers.map(|server| Peer { name: None, address: server.ip().to_string() }).collect()
+}
+
+/// With every member stopped, only the database knows of those that joined after this host.
+async fn stored_members(found: &Discovery) -> Vec<Peer> {
+    let members = async { found.fleet().get(&found.first)?.call(ReadStoredMembers).await }.await.unwrap_or_default();
+    let peer = |member: Member| {
+        Some(Peer { name: member.name.parse().ok(), address: host_of(member.peer_urls.first()?.as_str()).to_owned() })
+    };
+    members.into_iter().filter_map(peer).filter(|peer| !is_loopback(&peer.address)).collect()
 }
 
 async fn nodes_of(found: &Discovery) -> Vec<Peer> {

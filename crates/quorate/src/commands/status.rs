@@ -6,6 +6,7 @@ use quorate_core::check;
 use quorate_core::diagnosis::Examination;
 use quorate_core::etcd::EtcdView;
 use quorate_core::finding::Finding;
+use quorate_core::names::NodeName;
 use quorate_core::overview::Overview;
 use serde_json::json;
 use time::OffsetDateTime;
@@ -68,15 +69,22 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
     report.add(no_quorum(&survey.etcd));
     report.add(check::offline::even_voters(spec, survey.etcd.quorum().voters));
 
-    let examination = match earlier {
-        Some(earlier) => earlier.clone(),
-        None => {
-            let mut examination = Examination::of(&survey, doctor::now());
-            let mut network = examination.clone();
-            tokio::join!(doctor::list_certificates(fleet, &mut examination), doctor::probe_paths(fleet, &mut network));
-            Examination { paths: network.paths, ..examination }
+    let mut examination = Examination::of(&survey, doctor::now());
+    examination.addons = doctor::addons(&observe::api(fleet, &survey)).await;
+    if let Some(earlier) = earlier {
+        for (name, host) in &earlier.hosts {
+            examination.hosts.entry(name.clone()).and_modify(|now| now.certificates = host.certificates.clone());
         }
-    };
+        let is_seen = |name: &NodeName| survey.facts.contains_key(name);
+        examination
+            .paths
+            .extend(earlier.paths.iter().filter(|(path, _)| is_seen(&path.from) && is_seen(&path.to)).cloned());
+    } else {
+        let mut network = examination.clone();
+        tokio::join!(doctor::list_certificates(fleet, &mut examination), doctor::probe_paths(fleet, &mut network));
+        // As they are judged now, since a server that was stopped may run at the next look.
+        examination.paths = network.path_results().into_iter().collect();
+    }
     let (overview, results) = (Overview::of(spec, &survey, &examination), examination.path_results());
     report.screen = overview::text(&overview, examination.now, style);
     report

@@ -1,11 +1,14 @@
 //! All that people read: progress while steps run, and findings, plans and tables around it.
 
+pub mod diagnosis;
 pub mod findings;
 mod lines;
 mod live;
 pub mod matrix;
 pub mod overview;
 pub mod style;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
 use std::io::{self, IsTerminal, Write};

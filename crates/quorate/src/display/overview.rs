@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use quorate_core::addons::Standing;
 use quorate_core::diagnosis::{megabytes, span};
 use quorate_core::names::{Role, counted, list};
 use quorate_core::overview::{HostStatus, MemberStatus, Overview};
@@ -11,12 +12,16 @@ use super::style::{Style, Tone};
 use super::text::joined;
 
 /// What the hosts and etcd's members share, beside the headings and the closing lines.
-const ROWS: usize = 13;
+const ROWS: usize = 12;
+/// Of the add-ons that are named.
+const MOST_ADDONS: usize = 4;
 const NOTICE: i64 = 30 * 86_400;
 
 pub fn text(overview: &Overview, now: i64, style: Style) -> String {
     let Overview { name, hosts, etcd, .. } = overview;
-    let ready = format!("{} of {} ready", hosts.iter().filter(|host| host.ready).count(), counted(hosts.len(), "host"));
+    // A node that has just died is still Ready.
+    let ready = hosts.iter().filter(|host| host.ready && host.reachable).count();
+    let ready = format!("{ready} of {} ready", counted(hosts.len(), "host"));
     let title = match overview.kubernetes {
         Some(version) => format!("Kubernetes {version}, {ready}"),
         None => "no host that answers belongs to a cluster".to_owned(),
@@ -36,13 +41,21 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
         (Some(held), _) if held.holders.len() == 1 => {
             style.line(&format!("{} holds the virtual IP {}.", list(&held.holders), held.address))
         }
+        (Some(held), _) if held.routed && !held.holders.is_empty() => {
+            style.line(&format!("{} announce the virtual IP {} by BGP.", list(&held.holders), held.address))
+        }
         (Some(held), _) => {
             let holders = if held.holders.is_empty() { "no host that answers".to_owned() } else { list(&held.holders) };
-            style.paint(&format!("The virtual IP {} is on {holders}.", held.address), Tone::Bad) + "\n"
+            style.wrapped(
+                &style.paint(&format!("The virtual IP {} is on ", held.address), Tone::Bad),
+                &(holders + "."),
+                "  ",
+            )
         }
         (None, Some(endpoint)) => style.line(&format!("The endpoint is {endpoint}.")),
         (None, None) => String::new(),
     };
+    text += &addons(&overview.addons, style);
     if let Some(expiry) = &overview.next_expiry {
         let file = expiry.path.trim_start_matches("/etc/kubernetes/").trim_start_matches("/var/lib/kubelet/pki/");
         let (when, tone) = match expiry.not_after - now {
@@ -55,6 +68,20 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
         text += &style.wrapped(&style.paint(&format!("{when}: "), tone), &format!("{file} on {}.", expiry.host), "  ");
     }
     text
+}
+
+/// The unfinished ones come first.
+fn addons(all: &[Standing], style: Style) -> String {
+    let mut sorted: Vec<&Standing> = all.iter().collect();
+    sorted.sort_by_key(|addon| addon.finished);
+    let Some(first) = sorted.first() else { return String::new() };
+    let named = sorted.iter().take(MOST_ADDONS).map(|addon| match addon.finished {
+        true => addon.name.clone(),
+        false => format!("{} ({})", addon.name, addon.trouble()),
+    });
+    let more = (all.len() > MOST_ADDONS).then(|| format!("{} more", all.len() - MOST_ADDONS));
+    let head = style.paint("Add-ons: ", if first.finished { Tone::Plain } else { Tone::Doubtful });
+    style.wrapped(&head, &format!("{}.", list(named.chain(more))), "  ")
 }
 
 fn plain(value: Option<impl ToString>) -> (String, Tone) {
@@ -87,7 +114,7 @@ fn host_table(hosts: &[HostStatus], most: usize, style: Style) -> String {
             plain(Some(joined(&host.roles))),
             plain(host.address),
             (host.state.to_owned(), tone),
-            host.api_server_ready
+            (host.api_server_ready.filter(|_| host.reachable))
                 .map_or(plain(None::<&str>), |ready| judged(if ready { "ready" } else { "down" }, ready)),
             plain(host.version.as_ref()),
         ]

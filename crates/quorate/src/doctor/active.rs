@@ -67,15 +67,18 @@ pub fn nodes(examination: &Examination, survey: &Survey) -> Vec<(NodeName, Strin
 }
 
 impl Run<'_> {
-    /// Whatever comes of it, call [`Self::remove`] afterwards.
-    pub async fn test(&self, nodes: &[(NodeName, String)]) -> Result<Trial> {
+    /// Gives the Service. Whatever comes of it, let it finish and call [`Self::remove`] afterwards.
+    pub async fn start(&self, nodes: &[(NodeName, String)]) -> Result<Value> {
         // One more pod stands behind the Service, so that none has to reach itself through it.
         let placed: Vec<_> = nodes.iter().chain(nodes.first()).collect();
         let service = self.create("services", active::service(&self.id)).await?;
         let pods = placed.iter().enumerate().map(|(index, (node, image))| {
             self.create("pods", active::pod(&self.id, index, node, image, index == nodes.len()))
         });
-        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>()?;
+        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>().map(|_| service)
+    }
+
+    pub async fn test(&self, service: Value) -> Result<Trial> {
         let placed = self.await_pods().await?;
         let first = self.in_family(&placed, &service, 0).await?;
         let second = placed.iter().find_map(|pod| address(pod, 1)).filter(|_| first.findings().is_empty());

@@ -3,20 +3,24 @@
 pub mod active;
 pub mod bundle;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
-use quorate_core::diagnosis::{Examination, ExaminedHost, PodState};
+use quorate_core::addons::Standing;
+use quorate_core::diagnosis::{Examination, ExaminedHost, PodState, diagnose};
 use quorate_core::finding::Finding;
 use quorate_core::installation::{host_of, port_of};
+use quorate_core::log::SYSTEM_NAMESPACES;
 use quorate_core::names::NodeName;
 use quorate_core::observed::Survey;
 use quorate_core::probe::{self, Path};
 use quorate_core::redact::Redactor;
 use quorate_core::rpc::Call;
-use quorate_core::rpc::diagnosis::{ListCertificates, ListComponents, ReadEtcdMetrics};
+use quorate_core::rpc::diagnosis::{ListCertificates, ListComponents, ReadEtcdMetrics, ReadStoredMembers};
+use quorate_core::rpc::endpoint::HeldAddresses;
 use quorate_core::rpc::host::Inspect;
+use quorate_core::rpc::kube::Verb;
 use quorate_core::rpc::probe::{CloseListeners, Dial, Dialled, Failure, OpenListeners, ReadFilters, Target, Verdict};
 use serde_json::Value;
 use time::OffsetDateTime;
@@ -63,8 +67,29 @@ pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Findin
     for (name, verdicts) in endpoints {
         examination.hosts.entry(name).and_modify(|host| host.endpoints = verdicts);
     }
-    let examination = Examination { hosts: examination.hosts, paths: network.paths, filters: network.filters, ..reach };
+    let mut examination =
+        Examination { hosts: examination.hosts, paths: network.paths, filters: network.filters, ..reach };
+    confirm_holders(fleet, &mut examination).await;
     (examination, gaps.into_iter().flatten().collect())
+}
+
+/// The errors that follow from no other, for a run whose wait has stalled.
+pub async fn root_causes(fleet: &Fleet) -> Vec<Finding> {
+    let survey = observe::survey(fleet, fleet.connect_all().await).await;
+    let mut findings = diagnose(&examine(fleet, &survey).await.0, &survey.unreachable);
+    findings.retain(|finding| finding.is_error() && finding.follows_from.is_none() && finding.code != "no-cluster");
+    findings
+}
+
+/// The hosts are not looked at in one instant, so a handover can show two holders.
+async fn confirm_holders(fleet: &Fleet, examination: &mut Examination) {
+    let looks =
+        examination.hosts.iter_mut().filter(|(_, host)| !host.setup.held.is_empty()).map(async |(name, host)| {
+            if let Ok(now) = call(fleet, name, HeldAddresses).await {
+                host.setup.held.retain(|address| now.contains(address));
+            }
+        });
+    join_all(looks).await;
 }
 
 async fn look_into(fleet: &Fleet, survey: &Survey, name: &NodeName, host: &mut ExaminedHost) -> Option<Finding> {
@@ -80,6 +105,9 @@ async fn look_into(fleet: &Fleet, survey: &Survey, name: &NodeName, host: &mut E
         metrics,
     );
     host.metrics = metrics;
+    if let Some(local) = host.etcd.as_mut().filter(|local| local.data.is_some() && survey.etcd.members().is_empty()) {
+        local.members = call(fleet, name, ReadStoredMembers).await.ok();
+    }
     let outcomes = [
         components.map(|components| host.components = Some(components)),
         certificates.map(|certificates| host.certificates = certificates),
@@ -106,13 +134,24 @@ pub async fn list_certificates(fleet: &Fleet, examination: &mut Examination) {
     join_all(lists).await;
 }
 
+/// Empty when no API server answers.
+pub async fn addons(api: &Api) -> Vec<Standing> {
+    let list = api.try_send(Verb::ListNames, &Standing::query()).await.map(|answer| answer.body).unwrap_or_default();
+    Standing::of(list["items"].as_array().map_or(&[], Vec::as_slice))
+}
+
 async fn ask_api(api: &Api, examination: &mut Examination) {
     if examination.nodes.is_none() {
         return;
     }
-    let get = async |path| api.try_get(path).await.ok().flatten().unwrap_or_default();
-    let (pods, info, config) = tokio::join!(
-        get("/api/v1/namespaces/kube-system/pods"),
+    examination.addons = addons(api).await;
+    // An add-on in `default` shares it with the users' own pods.
+    let of_addons = examination.addons.iter().map(|addon| addon.namespace.as_str()).filter(|name| *name != "default");
+    let lists: BTreeSet<String> =
+        of_addons.chain(SYSTEM_NAMESPACES).map(|namespace| format!("/api/v1/namespaces/{namespace}/pods")).collect();
+    let get = async |path: &str| api.try_get(path).await.ok().flatten().unwrap_or_default();
+    let (lists, info, config) = tokio::join!(
+        join_all(lists.iter().map(|path| get(path))),
         get("/api/v1/namespaces/kube-public/configmaps/cluster-info"),
         get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config"),
     );
@@ -122,7 +161,8 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
     };
     examination.published_server = field(&info["data"]["kubeconfig"], "/clusters/0/cluster/server");
     examination.configured_endpoint = field(&config["data"]["ClusterConfiguration"], "/controlPlaneEndpoint");
-    let pods = pods["items"].as_array().into_iter().flatten().filter_map(|pod| PodState::of(pod, age(pod)));
+    let pods = lists.iter().filter_map(|list| list["items"].as_array()).flatten();
+    let pods = pods.filter_map(|pod| PodState::of(pod, age(pod)));
     // A container's last message is its own text.
     let clean = |pod: PodState| PodState { trouble: pod.trouble.map(|why| Redactor::default().line(&why)), ..pod };
     examination.pods = pods.map(clean).collect();

@@ -56,6 +56,12 @@ pub enum Ending {
     Interrupted,
 }
 
+impl Ending {
+    pub fn has_stalled(&self) -> bool {
+        matches!(self, Self::Failed(why) if why.contains(patience::STALLED))
+    }
+}
+
 /// One step at work.
 struct Task<'a> {
     context: &'a Context<'a>,

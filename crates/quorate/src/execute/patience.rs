@@ -14,6 +14,8 @@ use tokio::time::{Instant, sleep};
 use crate::progress::Progress;
 use crate::ssh::Session;
 
+/// How the error of a wait that has stalled begins.
+pub const STALLED: &str = "no progress for";
 const POLL: Duration = Duration::from_millis(400);
 const STALL: Duration = Duration::from_secs(120);
 /// Asking costs the host a process or two.
@@ -48,7 +50,7 @@ impl<'a> Patience<'a> {
         if self.seen.insert(state.clone()) {
             self.since = Instant::now();
         } else if self.since.elapsed() > self.limit {
-            return Err(anyhow!("no progress for {} s: {state}", self.limit.as_secs()));
+            return Err(anyhow!("{STALLED} {} s: {state}", self.limit.as_secs()));
         }
         sleep(POLL).await;
         Ok(())

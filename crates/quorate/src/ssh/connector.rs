@@ -1,6 +1,7 @@
 //! Opens sessions: limits how many start at once, and tries again where that can help.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -108,6 +109,13 @@ impl Connector {
             is_unset.then(|| known.setting(key).to_owned())
         };
         Ssh { user: peer.user.or_else(|| borrow("user")), identity_file: borrow("identityfile"), ..peer }
+    }
+
+    /// Where a login connects to. `None` if it goes through a proxy, or its name does not resolve.
+    pub async fn destination(&self, name: &NodeName, ssh: &Ssh) -> Option<SocketAddr> {
+        let login = Login::resolve(name, ssh, self.ssh_config.as_deref()).await.ok().filter(|own| !own.is_proxied())?;
+        let place = (login.setting("hostname").to_owned(), login.setting("port").parse::<u16>().ok()?);
+        tokio::net::lookup_host(place).await.ok()?.next()
     }
 
     /// Fails with what ssh and the host said.

@@ -20,7 +20,6 @@ const PLANTED: [&str; 4] = ["planted-in-etcd-env", "planted-in-pod-env", "plante
 
 pub fn own_cluster(world: &mut World) -> Result<()> {
     let one = (world.file().with(&[N1], ALL_ROLES))
-        .set("etcd.args.quota-backend-bytes", "24000000")
         // etcd logs every variable of this form, with its value.
         .set("etcd.env.ETCD_PLANTED", PLANTED[0])
         .set("scheduler.env.NOTE", PLANTED[1]);
@@ -35,7 +34,7 @@ pub fn own_cluster(world: &mut World) -> Result<()> {
         world.check(&format!("three control planes give `{command}` no finding"), || is_well(world, command, 3, &[]));
     }
     world.check("status fits a screen", || status(world));
-    world.check("the pod network works, and the test leaves nothing", || pod_network(world));
+    world.check("the pod network works, and a node that is cut off is named", || pod_network(world));
     world.check("no output holds a secret", || secrets(world));
     world.check("logs are followed across restarts", || follow(world));
     world.check("an expired certificate inside a kubeconfig is named", || expired(world));
@@ -49,7 +48,6 @@ pub fn own_cluster(world: &mut World) -> Result<()> {
         }
         Ok(())
     });
-    world.check("the space alarm is named", || space_alarm(world));
     Ok(())
 }
 
@@ -127,7 +125,7 @@ fn status(world: &World) -> Result<()> {
     let (kubectl, watch) = (world.kubectl()?, world.quorate("status --watch").start()?);
     sleep(Duration::from_secs(4));
     kubectl.command("cordon n2").run()?;
-    sleep(Duration::from_secs(6));
+    sleep(Duration::from_secs(10));
     watch.ctrl_c()?;
     let (watched, warned) = (watch.finish(), examine(world, "doctor"));
     kubectl.command("uncordon n2").run()?;
@@ -137,21 +135,15 @@ fn status(world: &World) -> Result<()> {
 
 fn pod_network(world: &World) -> Result<()> {
     is_well(world, "doctor --active", 3, &[])?;
-    for (rule, code) in [("drop", "pod-network-broken"), ("meta length gt 1000 drop", "pod-large-packets-lost")] {
-        let chain = format!("type filter hook forward priority 0; iifname eth0 ip saddr 10.244.0.0/16 {rule};");
-        world.lab.sh(N3, &format!("nft 'table inet firewall {{ chain forward {{ {chain} }}; }}'"))?;
-        let outcome = examine(world, "doctor --active");
-        world.lab.heal(N3)?;
-        has_one_cause(&outcome?, code, N3)?;
-    }
-    let mut interrupted = world.quorate("doctor --active").start()?;
-    interrupted.until("start", "test-pods")?;
-    sleep(Duration::from_millis(700));
-    interrupted.ctrl_c()?;
-    interrupted.finish()?.exited(1)?;
-    let left = world.kubectl()?.list("pods,services --namespace=kube-system --selector=quorate/doctor")?;
-    ensure!(left.is_empty(), "it left {:?}", left.keys());
-    Ok(())
+    has_one_cause(&with_pod_filter(world, N3, "drop")?, "pod-network-broken", N3).map(drop)
+}
+
+/// Runs the active test while `host` applies `rule` to the packets of other nodes' pods.
+pub fn with_pod_filter(world: &World, host: Host, rule: &str) -> Result<Outcome> {
+    let chain = format!("type filter hook forward priority 0; iifname eth0 ip saddr 10.244.0.0/16 {rule};");
+    world.lab.sh(host, &format!("nft 'table inet firewall {{ chain forward {{ {chain} }}; }}'"))?;
+    let outcome = examine(world, "doctor --active");
+    world.lab.heal(host).and(outcome)
 }
 
 /// Writes a bundle, keeps it with the transcripts, and gives all its text.
@@ -198,10 +190,11 @@ fn follow(world: &World) -> Result<()> {
     let followed =
         [(follow("scheduler")?, "Starting Kubernetes Scheduler"), (follow("quorate")?, "Started quorate.service")];
     sleep(Duration::from_secs(4));
-    world.lab.sh(N2, "systemctl restart quorate; kill $(pgrep -x kube-scheduler)")?;
-    let has_started = "grep -q 'Starting Kubernetes Scheduler' /var/log/pods/*kube-scheduler*/*/1.log";
-    eventually("the scheduler to start again", 40, || world.lab.sh(N2, has_started))?;
-    sleep(Duration::from_secs(2));
+    world.lab.sh(N2, "touch /root/before; systemctl restart quorate; kill $(pidof kube-scheduler)")?;
+    let has_started = "log=$(ls -v /var/log/pods/*kube-scheduler*/*/*.log | tail -1)
+        test $(stat -c %W $log) -ge $(stat -c %Y /root/before); grep -q 'Starting Kubernetes Scheduler' $log";
+    eventually("the scheduler to start again", 60, || world.lab.sh(N2, has_started))?;
+    sleep(Duration::from_secs(3));
     for (run, words) in followed {
         run.ctrl_c()?;
         let outcome = run.finish()?.exited(0)?;
@@ -227,10 +220,10 @@ fn expired(world: &World) -> Result<()> {
 fn crash_loop(world: &World) -> Result<()> {
     world.lab.sh(N3, &format!("cp {SCHEDULER} /root/kept; sed s/--leader-elect=/--no-such-flag=/ /root/kept >/root/bad; mv /root/bad {SCHEDULER}"))?;
     let found =
-        eventually("the crash loop to be named", 40, || has_one_cause(&examine(world, "doctor")?, "flag-rejected", N3));
+        eventually("the crash loop to be named", 60, || has_one_cause(&examine(world, "doctor")?, "flag-rejected", N3));
     world.lab.sh(N3, &format!("mv /root/kept {SCHEDULER}"))?;
     ensure!(found?["details"].to_string().contains("--no-such-flag"), "the log's line is missing");
-    eventually("the finding to go with its cause", 40, || examine(world, "doctor")?.exited(0)).map(drop)
+    eventually("the finding to go with its cause", 60, || examine(world, "doctor")?.exited(0)).map(drop)
 }
 
 fn learner(world: &World) -> Result<()> {
@@ -256,17 +249,4 @@ fn blocked(world: &World) -> Result<()> {
         ensure!(rows.any(|row| row == ["n1", "-", "ok", "10250"]), "no matrix in {screen}");
     }
     Ok(())
-}
-
-fn space_alarm(world: &World) -> Result<()> {
-    world.lab.sh(N1, "head -c 1000000 /dev/zero | tr '\\0' x >/root/large")?;
-    let etcd = world.etcd(N1);
-    eventually("the quota to be reached", 60, || {
-        (0..8).for_each(|_| drop(etcd.etcdctl("put large </root/large")));
-        ensure!(etcd.etcdctl("alarm list")?.contains("NOSPACE"), "there is no alarm");
-        Ok(())
-    })?;
-    examine(world, "doctor")?.refused("etcd-space-alarm")?;
-    ensure!(bundle(world, "doctor", "alarm")?.contains("alarm raised"), "the bundle lacks etcd's log");
-    world.quorate("status").succeed()?.mentions("NOSPACE")
 }

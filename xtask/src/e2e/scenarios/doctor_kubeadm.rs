@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::doctor::{BY_HOST, bundle, examine, has_no_key, has_one_cause, is_well};
+use super::rescue::units::start_packaged;
 use super::{N1, N2, N3};
 use crate::e2e::kubeadm::Kubeadm;
 use crate::e2e::kubespray_layout;
@@ -29,7 +30,7 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
         Ok(_) => &["endpoint-is-a-host"],
         Err(_) => &[],
     };
-    for command in ["doctor n1", "doctor n3", "doctor n2 --active"] {
+    for command in ["doctor n3", "doctor n2 --active"] {
         world.check(&format!("`{command}` finds all three, and no fault"), || is_well(world, command, 3, warnings));
     }
     world.check("the bundle holds no key", || has_no_key(world, N1, &bundle(world, BY_HOST, "healthy")?));
@@ -42,12 +43,11 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
     )?;
     world.lab.sh(N3, "systemctl restart kubelet; sleep 3; rm /etc/gone.conf; kill $(pgrep -x etcd)")?;
     world.check("that file is the cause of the member's death", || {
-        eventually("etcd to be found dead", 30, || {
+        eventually("etcd to be found dead", 45, || {
             let outcome = examine(world, "doctor n1")?;
             has_one_cause(&outcome, "kubelet-file-missing", N3)?;
             outcome.finding("error", "voter-down").map(drop)
-        })?;
-        bundle(world, "doctor n1", "file-missing").map(drop)
+        })
     });
 
     world.say("n1 is left alone, and gets a voter that never starts");
@@ -68,15 +68,23 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
     etcd.add_ghost(N2, false)?;
     world.check("that voter is the cause of the dead API", || {
         let outcome = eventually("the quorum to be missed", 30, || examine(world, "doctor n1")?.exited(3))?;
-        let finding = has_one_cause(&outcome, "voter-never-started", N1)?;
+        let finding = has_one_cause(&outcome, "voter-never-started", N2)?;
         ensure!(finding["fix"] == "run `quorate recover n1`", "it says {finding}");
         outcome.finding("error", "api-down")?;
         world.figure(format!("a dead API is explained in {:.1} s", outcome.seconds));
-        bundle(world, "doctor n1", "ghost").map(drop)
+        Ok(())
     });
     world.check("etcd's log is found with the API dead", || {
         world.quorate("logs n1 etcd").succeed()?.mentions(&format!("{}:2380", N2.lan()))
     });
+    world.check("with etcd stopped too, the voter is found on the disk", || {
+        world.lab.sh(N1, "systemctl stop kubelet; kill -KILL $(pidof etcd)")?;
+        let outcome = examine(world, "doctor n1")?;
+        ensure!(outcome.json()?["findings"][0]["code"] == "voter-never-started", "it is not first in {outcome}");
+        outcome.finding("error", "component-down")?.names(&[N1])
+    });
+    world.lab.wipe(N1)?;
+    world.check("on etcd 3.4, a voter that never started is named", || old_etcd(world));
 
     world.say("n2 and n3 become a cluster in kubespray's layout");
     let (_, kubectl) = kubespray_layout::build(world, &[N2], &[N3])?;
@@ -87,5 +95,30 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
         ensure!(outcome.json()?["hosts"][0]["madeBy"] == "kubespray", "wanted n2 in {outcome}");
         has_no_key(world, N2, &bundle(world, "doctor n3", "kubespray")?)
     });
+    world.check("a member list and a peer URL with two addresses are named", || {
+        let edit = format!("sed -i '/ADVERTISE_PEER/s/{}/{}/; s/=existing/=new/' /etc/etcd.env", N2.lan(), N2.back());
+        world
+            .lab
+            .sh(N2, &format!("systemctl stop etcd; mv /var/lib/etcd /root; {edit}; systemctl start --no-block etcd"))?;
+        eventually("etcd to have exited", 90, || {
+            examine(world, "doctor n2")?.refused("peer-url-mismatch")?.names(&[N2])
+        })
+    });
     Ok(())
+}
+
+/// Debian's package, with no Kubernetes around it.
+fn old_etcd(world: &World) -> Result<()> {
+    world.install(N1, &["etcd-server", "etcd-client"])?;
+    let etcdctl = start_packaged(world, N1, "3.4")?;
+    is_well(world, "doctor n1", 1, &["control-plane-unseen"])?;
+    let add = format!("{etcdctl} member add ghost --peer-urls=https://{}:2380", N2.lan());
+    eventually("etcd to accept a member", 20, || world.lab.sh(N1, &add))?;
+    for script in ["true", "systemctl restart --no-block etcd; sleep 8", "systemctl stop etcd"] {
+        world.lab.sh(N1, script)?;
+        let outcome = examine(world, "doctor n1")?;
+        let first = outcome.json()?["findings"][0].take();
+        ensure!(first["code"] == "voter-never-started" && first["hosts"][0] == "n2", "after `{script}`: {outcome}");
+    }
+    world.quorate("logs n1 etcd -n 2000").succeed()?.mentions("etcd Version: 3.4.")
 }

@@ -7,6 +7,7 @@ mod adopt_layouts;
 mod build;
 pub mod doctor;
 mod doctor_kubeadm;
+mod doctor_waits;
 mod endpoint;
 mod families;
 mod faults;
@@ -110,6 +111,12 @@ pub const SCENARIOS: &[Scenario] = &[
         3,
         doctor_kubeadm::kubeadm,
         "doctor HOST on kubeadm's and kubespray's clusters, well and broken",
+    ),
+    extra(
+        "doctor-waits",
+        2,
+        doctor_waits::stalls,
+        "A stall, and faults of the virtual IP, an add-on, the MTU and the quota",
     ),
     extra("incident-first", 2, adopt::first_incident, "kubeadm on a second network grows; a missing file is named"),
     Scenario {

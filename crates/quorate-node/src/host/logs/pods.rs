@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use quorate_core::log::{Line, is_system_namespace};
+use quorate_core::log::{Line, SYSTEM_NAMESPACES};
 use quorate_core::rpc::diagnosis::{ComponentState, LogPart, LogStart};
 use serde_json::Value;
 use time::OffsetDateTime;
@@ -43,7 +43,7 @@ fn files(state: &HostState) -> Vec<LogFile> {
     for folder in entries(state.path(POD_LOGS)) {
         let name = folder.file_name().to_string_lossy().into_owned();
         let [namespace, pod, _] = name.split('_').collect::<Vec<_>>()[..] else { continue };
-        for container in entries(folder.path()).filter(|_| is_system_namespace(namespace)) {
+        for container in entries(folder.path()).filter(|_| SYSTEM_NAMESPACES.contains(&namespace)) {
             files.extend(entries(container.path()).filter_map(|log| {
                 let name = log
                     .file_name()

@@ -47,8 +47,8 @@ pub fn units(world: &mut World) -> Result<()> {
     kubectl.via(N2).await_writable(30)
 }
 
-/// A unit of the distribution's, which runs as a user of its own, with no Kubernetes around it.
-fn packaged(world: &World, host: Host, version: &str) -> Result<()> {
+/// A unit of the distribution's, which runs as a user of its own, with no Kubernetes around it. Gives its `etcdctl`.
+pub fn start_packaged(world: &World, host: Host, version: &str) -> Result<String> {
     let (address, sh) = (host.lan(), |script: &str| world.lab.sh(host, script));
     sh(&format!(
         "mkdir -p /etc/etcd; cd /etc/etcd; make='openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256'
@@ -67,7 +67,12 @@ fn packaged(world: &World, host: Host, version: &str) -> Result<()> {
          systemctl daemon-reload; systemctl start etcd; etcd --version | grep -F 'Version: {version}.'"
     ))?;
     let tls = format!("--endpoints=https://{address}:2379 --cacert=ca.crt --cert=own.crt --key=own.key");
-    let etcdctl = |arguments: &str| sh(&format!("cd /etc/etcd; etcdctl {tls} {arguments}"));
+    Ok(format!("cd /etc/etcd; etcdctl {tls}"))
+}
+
+fn packaged(world: &World, host: Host, version: &str) -> Result<()> {
+    let (etcdctl, sh) = (start_packaged(world, host, version)?, |script: &str| world.lab.sh(host, script));
+    let etcdctl = |arguments: &str| sh(&format!("{etcdctl} {arguments}"));
     for (consent, how) in [("--yes", ""), ("--confirm kubernetes", ", by force,")] {
         let what = &format!("etcd {version}{how}");
         etcdctl(&format!("put precious '{what}'"))?;
