@@ -64,7 +64,7 @@ async fn run(
 
     let (found, results) = (merged(&report.findings), examination.path_results());
     report.set("hosts", hosts(&examination));
-    report.set("etcd", survey.etcd.quorum());
+    report.set("etcd", examination.etcd().quorum());
     report.set("paths", matrix::json(&results));
     trial.iter().for_each(|trial| report.set("active", tested(trial)));
     (report.screen, report.shown) =

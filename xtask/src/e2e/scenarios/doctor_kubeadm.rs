@@ -111,7 +111,8 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
 fn old_etcd(world: &World) -> Result<()> {
     world.install(N1, &["etcd-server", "etcd-client"])?;
     let etcdctl = start_packaged(world, N1, "3.4")?;
-    is_well(world, "doctor n1", 1, &["control-plane-unseen"])?;
+    // Its certificates have openssl's 30 days.
+    is_well(world, "doctor n1", 1, &["certificate-expiring", "control-plane-unseen"])?;
     let add = format!("{etcdctl} member add ghost --peer-urls=https://{}:2380", N2.lan());
     eventually("etcd to accept a member", 20, || world.lab.sh(N1, &add))?;
     for script in ["true", "systemctl restart --no-block etcd; sleep 8", "systemctl stop etcd"] {
