@@ -42,6 +42,7 @@ impl Server {
         let write = |name: &str, text: String| fs::write(folder.path().join(name), text).unwrap();
         let key = rcgen::KeyPair::generate().unwrap();
         write("sa.key", key.serialize_pem());
+        write("sa.pub", key.public_key_pem());
         write("tokens", "test,admin,admin,system:masters\n".to_owned());
         let cluster = json!({"server": format!("https://127.0.0.1:{api}"), "insecure-skip-tls-verify": true});
         let kubeconfig = json!({
@@ -59,7 +60,7 @@ impl Server {
         let server = format!(
             "--etcd-servers=http://127.0.0.1:{client} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={api} \
              --endpoint-reconciler-type=none --cert-dir=. --token-auth-file=tokens --service-account-issuer=test \
-             --service-account-key-file=sa.key --service-account-signing-key-file=sa.key --allow-privileged \
+             --service-account-key-file=sa.pub --service-account-signing-key-file=sa.key --allow-privileged \
              --service-cluster-ip-range=10.96.0.0/16 --enable-aggregator-routing --disable-admission-plugins=ValidatingAdmissionWebhook"
         );
         let children = [("etcd", etcd), ("kube-apiserver", server)].map(|(name, flags)| {
