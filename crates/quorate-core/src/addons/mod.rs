@@ -108,8 +108,10 @@ impl AddonSettings {
             }
         }
         // In ipvs mode every node has every Service's address, and would answer ARP for it.
+        let virtual_ip = spec.endpoint.as_ref().and_then(|endpoint| endpoint.virtual_ip.as_ref());
         let announces = spec.addons.get(Builtin::MetalLb.name()).is_some_and(AddonSpec::is_enabled)
-            || spec.endpoint.as_ref().is_some_and(|endpoint| endpoint.virtual_ip.is_some()) && running.is_none();
+            || virtual_ip.and_then(|own| own.kube_vip.as_ref()?.services) == Some(true)
+            || virtual_ip.is_some() && running.is_none();
         settings.strict_arp =
             kube_proxy == KubeProxy::Ipvs && spec.network.strict_arp.unwrap_or(settings.strict_arp || announces);
         settings.local_dns = match spec.dns.local_cache {

@@ -54,6 +54,16 @@ fn an_endpoint_that_is_the_virtual_ip_follows_it_and_any_other_stays() {
 }
 
 #[test]
+fn giving_kube_vip_the_services_of_a_running_ipvs_cluster_turns_strict_arp_on() {
+    let running = Settings { kube_proxy: crate::spec::KubeProxy::Ipvs, ..after(&["{}"]) };
+    for services in [false, true] {
+        let own = format!("{{address: 198.18.1.100, provider: kube-vip, kubeVip: {{services: {services}}}}}");
+        let wanted = settings::resolve(&file(&format!("{{virtualIp: {own}}}")).spec, Some(&running));
+        assert_eq!(wanted.addons.strict_arp, services);
+    }
+}
+
+#[test]
 fn mistakes_in_the_file_are_named_with_their_line() {
     let kube_vip = |fields| format!("{{virtualIp: {{address: 198.18.1.100, provider: kube-vip, kubeVip: {fields}}}}}");
     for (code, endpoint) in [

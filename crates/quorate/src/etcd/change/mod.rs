@@ -37,6 +37,10 @@ pub async fn run(
     progress: &Progress,
     cancel: &CancellationToken,
 ) -> Result<()> {
+    // The host's API server stands still with its member.
+    if let Change::Defragment { host, .. } = change {
+        crate::endpoint::hand_over(fleet, cluster, host, progress).await;
+    }
     let mut watch = Watch::new(fleet, cluster, change.host());
     let outcome = match change {
         Change::AwaitLearner(join) => learner::wait(change, join, &mut watch, progress, cancel).await,
