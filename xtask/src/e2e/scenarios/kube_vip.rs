@@ -65,6 +65,15 @@ pub fn first_install(world: &mut World) -> Result<()> {
         let fetch = format!("curl --silent --show-error --fail --max-time 2 http://{SERVICE_ADDRESS}:9153/metrics");
         eventually("the Service to answer", 30, || lab.sh(N3, &fetch)).map(drop)
     });
+    // Before any restart, since an API server that is starting forbids everything.
+    world.check("it has lacked no right", || {
+        for host in PLANES {
+            let log = lab.sh(host, "cat /var/log/pods/kube-system_kube-vip-*/kube-vip/*.log")?;
+            let refusal = log.lines().find(|line| line.contains("forbidden"));
+            ensure!(refusal.is_none(), "on {host}: {refusal:?}");
+        }
+        Ok(())
+    });
     world.check("apply has it hand over before an API server restarts", || {
         let holder = watched.holder(None)?;
         // As a run does that is killed before its restart.
@@ -74,8 +83,6 @@ pub fn first_install(world: &mut World) -> Result<()> {
         let outage = watched.outage(start, holder)?;
         world.figure(format!("kube-vip's handover {outage:.2} s"));
         ensure!(outage < 20.0, "the lease ran out");
-        let log = lab.sh(holder, "cat /var/log/pods/kube-system_kube-vip-*/kube-vip/*.log")?;
-        ensure!(!log.contains("forbidden"), "it lacks a right: {log}");
         Ok(())
     });
 
