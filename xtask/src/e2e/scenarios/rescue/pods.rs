@@ -140,7 +140,7 @@ fn diagnose_and_rescue(world: &World, kubectl: &Kubectl, before: &str) -> Result
     // A new pod needs a write, the controller manager, the scheduler and the kubelet.
     let change = r#"{"spec":{"replicas":1,"template":{"spec":{"nodeSelector":{"kubernetes.io/hostname":"n1"}}}}}"#;
     let running = "pods --namespace=kube-system --selector=k8s-app=kube-dns --field-selector=status.phase=Running";
-    let old = kubectl.list(running)?;
+    let old = kubectl.list("pods --namespace=kube-system")?;
     kubectl.command(&format!("patch deployment coredns --namespace=kube-system --patch={change}")).run()?;
     eventually("a new pod to run", 120, || {
         ensure!(kubectl.list(running)?.keys().any(|pod| !old.contains_key(pod)), "none does");
