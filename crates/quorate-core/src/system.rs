@@ -5,13 +5,6 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::layout::{BIN_DIR, CNI_BIN_DIR, ETCD_DATA_DIR, KUBELET_DIR};
-
-pub const UNIT_DIR: &str = "/etc/systemd/system";
-pub const CONTAINERD_DIR: &str = "/var/lib/containerd";
-/// The folders whose file systems are looked at.
-pub const FOLDERS: [&str; 6] = [BIN_DIR, CNI_BIN_DIR, UNIT_DIR, ETCD_DATA_DIR, CONTAINERD_DIR, KUBELET_DIR];
-
 /// The default is a system with nothing to report.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,12 +28,6 @@ pub struct System {
     pub swap: Vec<String>,
     /// The files that turn swap on at boot.
     pub swap_at_boot: Vec<String>,
-    /// As the kubelet's configuration on the host says.
-    pub kubelet_cgroup_driver: Option<String>,
-    /// As containerd's configuration on the host says.
-    pub runtime_cgroup_driver: Option<String>,
-    /// For each of [`FOLDERS`], the file system that holds it or would hold it.
-    pub disks: BTreeMap<String, Disk>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,15 +40,4 @@ pub enum Absence {
     Forbidden(String),
     /// In a container, which cannot load it.
     NotLoaded,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Disk {
-    pub mount: String,
-    /// Such as `ext4` or `tmpfs`.
-    pub kind: String,
-    pub total_bytes: u64,
-    pub free_bytes: u64,
-    pub read_only: bool,
-    pub no_exec: bool,
 }

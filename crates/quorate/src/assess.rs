@@ -6,19 +6,18 @@ use std::path::Path;
 use quorate_core::cluster::{Cluster, Host};
 use quorate_core::finding::{Finding, any_error};
 use quorate_core::names::{NodeName, Role};
-use quorate_core::needs::Needs;
 use quorate_core::observed::{Contents, Survey};
 use quorate_core::plan::{self, Inputs, Plan};
 use quorate_core::resolve::{Resolved, resolve};
 use quorate_core::spec::{Loaded, Spec};
-use quorate_core::{addons, adopt, check, program::ImageArchives};
+use quorate_core::{addons, adopt, check, probe, program::ImageArchives};
 
 use crate::artifacts::{self, Store};
 use crate::display::matrix;
 use crate::display::style::Style;
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
-use crate::{examine, host_policy, observe, registries, supplied};
+use crate::{datagrams, examine, host_policy, observe, registries, supplied};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -103,29 +102,32 @@ pub async fn assess_within(
     report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
     report.add(registries::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
-    report.add(check::changes::findings(&cluster, origins, &survey));
-    report.add(check::identity::unlisted(spec, &survey));
-    report.add(check::half_installed::findings(&survey));
-    report.add(check::hosts::findings(&cluster, origins, &survey));
-    report.add(quorate_core::endpoint::check::on_hosts(&cluster, origins, &survey));
-    report.add(adopt::findings(&cluster));
+    report.add(check::of_survey(spec, origins, &cluster, &survey));
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
     let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &survey);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
     let closed = host_policy::closed(fleet, &cluster, &survey).await;
     let to_probe = without_shared_addresses(&cluster, report);
-    let ((contents, unread), probed, examined) = tokio::join!(
+    let mut flows = probe::datagrams::flows(&to_probe, &survey);
+    flows.retain(|flow| !closed.contains(&flow.to));
+    let fresh_id = fresh_id()?;
+    let ((contents, unread), probed, mut lost, examined) = tokio::join!(
         observe::contents(fleet, spec, &cluster, &survey),
         host_policy::probe(fleet, &to_probe, &scope, &closed),
+        datagrams::lost(fleet, flows, &fresh_id),
         examine::run(fleet, &cluster, origins, &survey, purpose == Purpose::Check)
     );
     // After those, since a balancer would pass it on to their temporary listeners.
     report.add(crate::endpoint::findings(fleet, &cluster, origins, &survey, &scope).await);
     report.add(examined);
     report.add(unread);
-    report.add(contents_findings(&cluster, &survey, &contents));
+    report.add(check::of_contents(&cluster, &survey, &contents));
     report.add(quorate_core::policy::findings(&cluster, &survey, &contents, &host_policy::blocked(&probed.findings)));
+    for cut_off in probed.findings.iter().filter(|finding| finding.code == "address-unreachable") {
+        lost.retain(|flow| !cut_off.at_fault().iter().any(|host| [&flow.from, &flow.to].contains(&host)));
+    }
+    report.add(probe::datagrams::findings(&lost));
     report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));
     if purpose == Purpose::Check {
         report.screen = matrix::text(&probed.results, Style::stdout());
@@ -148,10 +150,12 @@ pub async fn assess_within(
         }
         Err(finding) => return Err(report.refuse(finding)),
     };
-    let fresh_id = fresh_id()?;
     let inputs =
         Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &archives, fresh_id: &fresh_id };
     let plan = plan::converge(&inputs);
+    if purpose == Purpose::Check {
+        report.add(check::running::mendable(&inputs, &plan));
+    }
     let mut plan = match &limit {
         Some(hosts) => plan::limit::narrow(plan, &cluster, &survey, hosts),
         None => plan,
@@ -220,16 +224,6 @@ fn is_joining(host: &Host, survey: &Survey) -> bool {
     (host.has(Role::Etcd) && !is_voter())
         || (host.has(Role::ControlPlane) && !facts.owns_file(&manifest))
         || (host.is_node() && !record.owned.services.contains(&quorate_core::file::Service::Kubelet))
-}
-
-fn contents_findings(cluster: &Cluster, survey: &Survey, contents: &Contents) -> Vec<Finding> {
-    let of_host = |host: &Host| {
-        let (facts, seen) = (survey.facts.get(&host.name)?, contents.hosts.get(&host.name)?);
-        let rest = survey.adoption.as_ref().map(|adoption| adoption.without_theirs(host, facts, &seen.inspection));
-        let (facts, inspection) = rest.as_ref().map_or((facts, &seen.inspection), |(facts, seen)| (facts, seen));
-        Some(check::foreign::findings(cluster, host, &Needs::of(cluster, host), facts, inspection))
-    };
-    cluster.hosts.values().filter_map(of_host).flatten().chain(check::keys::findings(contents)).collect()
 }
 
 /// An address that nobody reaches may simply be the wrong one, so the finding says where it came from.

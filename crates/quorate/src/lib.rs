@@ -9,6 +9,7 @@ pub mod artifacts;
 pub mod assess;
 pub mod cli;
 pub mod commands;
+mod datagrams;
 pub mod discover;
 pub mod display;
 pub mod doctor;

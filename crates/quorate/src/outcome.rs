@@ -103,3 +103,64 @@ impl Report {
         self.text += &format!("{line}\n");
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use quorate_core::check::hosts;
+    use quorate_core::observed::Survey;
+    use quorate_core::probe::{self, Evidence};
+    use quorate_core::rpc::probe::{Dialled, Failure, Verdict};
+    use quorate_core::spec::{KubeProxy, Origins};
+    use quorate_core::testing::{self, name};
+
+    use super::*;
+    use crate::display::style::Style;
+    use crate::display::{findings, matrix, text};
+
+    /// Two control planes with little memory, swap that is waived, and a member that drops 2380.
+    fn screen_of_check(style: Style) -> String {
+        let (mut cluster, mut survey) = (testing::cluster(), Survey::default());
+        cluster.settings.kube_proxy = KubeProxy::Ipvs;
+        for (host, memory_mib) in cluster.hosts.values().zip([4000, 1024, 900, 4000]) {
+            let mut facts = testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
+            facts.memory_bytes = memory_mib << 20;
+            facts.system.swap.extend((host.name == name("n4")).then(|| "/swap.img".to_owned()));
+            survey.facts.insert(host.name.clone(), facts);
+        }
+        let (everyone, mut evidence) = (cluster.hosts.keys().cloned().collect(), Evidence::default());
+        for path in probe::paths(&cluster, &everyone) {
+            let verdict = match path.to == name("n2") && path.port() == 2380 {
+                true => Verdict::NotConnected { how: Failure::TimedOut, spare_connected: true },
+                false => Verdict::Passed,
+            };
+            evidence.results.insert(path, Dialled { verdict, source: None });
+        }
+        let mut report = Report::default();
+        report.waivers.add(&["swap-on".parse().unwrap()]);
+        report.add(probe::findings(&cluster, &everyone, &evidence));
+        report.add(hosts::findings(&cluster, &Origins::default(), &survey));
+        let found = findings::by_severity(&report.unshown(), style);
+        found + &matrix::text(&evidence.results, style) + &report.closing_line(Status::Refused)
+    }
+
+    #[test]
+    fn findings_fit_80_columns_with_and_without_colour() {
+        let [plain, coloured] = [false, true].map(|colour| screen_of_check(Style { columns: Some(80), colour }));
+        assert!(plain.lines().all(|line| line.len() <= 80));
+        assert_eq!(console::strip_ansi_codes(&coloured), plain);
+        insta::assert_snapshot!("check", plain);
+        insta::assert_snapshot!("check-coloured", coloured.replace('\x1b', "\\e"));
+    }
+
+    #[test]
+    fn the_reasons_for_addresses_leave_a_table_that_is_too_wide() {
+        let cluster = testing::cluster();
+        let why = "on 198.18.1.0/24, which all hosts share and SSH arrives on";
+        let mut reasons: std::collections::BTreeMap<_, _> =
+            cluster.hosts.keys().map(|host| (host.clone(), why.to_owned())).collect();
+        reasons.insert(name("n4"), "as it joined".to_owned());
+        let shown =
+            [Some(80), None].map(|columns| text::addresses(&cluster, &reasons, Style { columns, colour: false }));
+        insta::assert_snapshot!("addresses", shown.join("\n"));
+    }
+}

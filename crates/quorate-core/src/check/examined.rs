@@ -1,8 +1,8 @@
-//! What takes a second question to a host: the files that settings name, and the speed of etcd's disk.
+//! What takes a second question to a host: the files that settings name, and its disks.
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::subject::Subject;
 use super::{disks, hosts};
@@ -29,10 +29,12 @@ pub fn questions(
 ) -> BTreeMap<NodeName, Examine> {
     let question = |subject: &Subject| {
         let named = named_files(subject);
+        let is_timed = subject.becomes_member() || (all_disks && subject.host.has(Role::Etcd));
         let question = Examine {
             resolver: named.get("kubelet.config.resolvConf").cloned(),
             files: named.into_values().collect(),
-            time_syncs: subject.becomes_member() || (all_disks && subject.host.has(Role::Etcd)),
+            folders: disks::folders(subject),
+            time_syncs_in: is_timed.then(|| cluster.settings.etcd_data_dir().to_owned()),
         };
         (question != Examine::default()).then(|| (subject.name.clone(), question))
     };
@@ -48,11 +50,16 @@ pub fn findings(
     let mut findings = Vec::new();
     for subject in &Subject::all(cluster, origins, survey) {
         let Some(answer) = answers.get(subject.name) else { continue };
-        let running = survey.running().map(|claim| paths_in(subject, &claim.settings.tuning)).unwrap_or_default();
+        let own = survey.node(subject.name).map(|node| node.declared().kubelet).unwrap_or_default();
+        let running = survey.running().map(|claim| paths_in(subject, &claim.settings.tuning, &own)).unwrap_or_default();
         for (field, path) in named_files(subject) {
             let starts_here =
                 if field.starts_with("etcd.") { subject.becomes_member() } else { subject.becomes_node() };
             let is_ahead = starts_here || running.get(&field) != Some(&path);
+            // On an adopted cluster a joiner inherits such files, and a member's may be mounted from another path.
+            if cluster.adoption.is_some() && !field.starts_with("kubelet.") && running.get(&field) == Some(&path) {
+                continue;
+            }
             if answer.missing.contains(&path) {
                 let message = format!("{} has no {path}, which {} names", subject.name, origins.describe(&field));
                 let fix = format!("put {path} on the host, or correct `{field}`");
@@ -63,14 +70,14 @@ pub fn findings(
                 );
             }
         }
-        findings.extend(disks::sync_latency(subject, &answer.sync_microseconds));
+        findings.extend(disks::findings(subject, answer));
     }
     findings
 }
 
 /// By field, the files that the host's programs would read and that Quorate does not put there.
 fn named_files(subject: &Subject) -> BTreeMap<String, String> {
-    let mut named = paths_in(subject, &subject.cluster.settings.tuning);
+    let mut named = paths_in(subject, &subject.cluster.settings.tuning, &subject.host.kubelet);
     if !named.is_empty() {
         let needs = Needs::of(subject.cluster, subject.host);
         let stored = needs.credentials.iter().flat_map(|credential| match &credential.storage {
@@ -85,7 +92,8 @@ fn named_files(subject: &Subject) -> BTreeMap<String, String> {
     named
 }
 
-fn paths_in(Subject { host, .. }: &Subject, tuning: &Tuning) -> BTreeMap<String, String> {
+/// `own` are the host's own kubelet settings.
+fn paths_in(Subject { host, .. }: &Subject, tuning: &Tuning, own: &Map<String, Value>) -> BTreeMap<String, String> {
     let sections: [(&str, Role, &Overrides); 4] = [
         ("apiServer", Role::ControlPlane, &tuning.api_server),
         ("controllerManager", Role::ControlPlane, &tuning.controller_manager),
@@ -98,9 +106,9 @@ fn paths_in(Subject { host, .. }: &Subject, tuning: &Tuning) -> BTreeMap<String,
         let inputs = overrides.args.iter().filter(|(flag, _)| is_input(flag));
         paths.extend(inputs.map(|(flag, path)| (format!("{section}.args.{flag}"), path.clone())));
     }
-    let kubelet = Value::Object(tuning.kubelet.clone());
+    let layers = [own, &tuning.kubelet].map(|layer| Value::Object(layer.clone()));
     for field in KUBELET_FILES.into_iter().filter(|_| host.is_node()) {
-        let path = kubelet.pointer(&format!("/{field}")).and_then(Value::as_str);
+        let path = layers.iter().find_map(|layer| layer.pointer(&format!("/{field}"))).and_then(Value::as_str);
         paths.extend(path.map(|path| (format!("kubelet.config.{}", field.replace('/', ".")), path.to_owned())));
     }
     paths.retain(|_, path| path.starts_with('/') && !path.contains(','));

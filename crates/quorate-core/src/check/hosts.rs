@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::subject::Subject;
 pub use super::system::kernel_release;
-use super::{disks, interfaces, peers, system};
+use super::{interfaces, peers, system};
 use crate::cluster::{Cluster, Host};
 use crate::facts::Facts;
 use crate::finding::Finding;
@@ -18,7 +18,6 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
     findings.extend(crate::addons::hosts::findings(cluster, origins, survey));
     for subject in &subjects {
         findings.extend(system::findings(subject));
-        findings.extend(disks::findings(subject));
         findings.extend(interfaces::findings(subject, &subjects));
     }
     let mut nodes = Vec::new();
@@ -35,7 +34,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
 fn resolver(subject: &Subject) -> Option<Finding> {
     let (name, path) = (subject.name, &subject.facts.platform.resolv_conf);
     match &subject.facts.nameservers {
-        _ if subject.cluster.settings.tuning.kubelet.contains_key("resolvConf") => None,
+        _ if subject.kubelet_setting("resolvConf").is_some() => None,
         Some(servers) => resolver_loop(subject, path, servers).or_else(|| {
             let message = format!("{path} on {name} names only servers of a family that pods do not have");
             let fix = "add a server of the pods' family there; until then, pods resolve only the cluster's own names";

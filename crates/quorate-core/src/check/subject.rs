@@ -1,12 +1,23 @@
 //! A host that answered, with all that its checks go by.
 
-use crate::cluster::{Cluster, Host};
+use serde_json::{Map, Value};
+
+use crate::cluster::{Cluster, Host, Settings};
 use crate::facts::{Facts, InterfaceAddress};
 use crate::file::Service;
 use crate::finding::{Finding, Severity};
 use crate::names::{NodeName, Role};
 use crate::observed::Survey;
 use crate::spec::Origins;
+
+/// A kubelet from a package is started when it is installed, and has joined nothing by that.
+pub fn becomes_node(host: &Host, survey: &Survey) -> bool {
+    let has_joined = |facts: &Facts| {
+        facts.installation.kubelet.as_ref().is_some_and(|kubelet| kubelet.has_kubeconfig)
+            || facts.record.as_ref().is_some_and(|record| record.owned.services.contains(&Service::Kubelet))
+    };
+    host.is_node() && survey.node(&host.name).is_none() && !survey.facts.get(&host.name).is_none_or(has_joined)
+}
 
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
@@ -27,9 +38,7 @@ impl<'a> Subject<'a> {
     }
 
     pub fn becomes_node(&self) -> bool {
-        let was_started = self.facts.services.get(&Service::Kubelet).is_some_and(|kubelet| kubelet.active)
-            || self.facts.record.as_ref().is_some_and(|record| record.owned.services.contains(&Service::Kubelet));
-        self.host.is_node() && !was_started && self.survey.node(self.name).is_none()
+        becomes_node(self.host, self.survey)
     }
 
     pub fn becomes_member(&self) -> bool {
@@ -45,13 +54,14 @@ impl<'a> Subject<'a> {
         self.facts.interface_with(self.host.addresses.node_ip())
     }
 
-    pub fn kubelet_setting(&self, field: &str) -> Option<&'a serde_json::Value> {
-        self.cluster.settings.tuning.kubelet.get(field).filter(|value| !value.is_null())
+    pub fn kubelet_setting(&self, field: &str) -> Option<&'a Value> {
+        setting(&self.host.kubelet, &self.cluster.settings, field)
     }
 
     /// Whether this run would start a kubelet here with a value of `field` that it has not run with.
     pub fn kubelet_gets(&self, field: &str) -> bool {
-        let running = self.survey.running().and_then(|claim| claim.settings.tuning.kubelet.get(field));
+        let own = self.survey.node(self.name).map(|node| node.declared().kubelet).unwrap_or_default();
+        let running = self.survey.running().and_then(|claim| setting(&own, &claim.settings, field));
         self.becomes_node() || running != self.kubelet_setting(field)
     }
 
@@ -59,4 +69,9 @@ impl<'a> Subject<'a> {
     pub fn blame(&self, finding: Finding, is_ahead: bool) -> Finding {
         Finding { severity: if is_ahead { finding.severity } else { Severity::Warning }, ..finding }.on(self.name)
     }
+}
+
+/// A host's own kubelet settings are laid over the cluster's.
+fn setting<'a>(own: &'a Map<String, Value>, settings: &'a Settings, field: &str) -> Option<&'a Value> {
+    own.get(field).or(settings.tuning.kubelet.get(field)).filter(|value| !value.is_null())
 }

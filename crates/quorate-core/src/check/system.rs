@@ -2,6 +2,7 @@
 
 use super::subject::Subject;
 use crate::finding::Finding;
+use crate::installation::Kubelet;
 use crate::names::{Role, list};
 use crate::spec::{KubeProxy, Plugin, SwapPolicy};
 use crate::system::Absence;
@@ -103,14 +104,21 @@ fn cgroup_version(subject: &Subject) -> Option<Finding> {
 
 fn cgroup_driver(subject: &Subject) -> Option<Finding> {
     let Subject { name, facts, cluster, .. } = subject;
-    let versions = &cluster.settings.versions;
+    let (versions, installed) = (&cluster.settings.versions, facts.installation.runtime.as_ref());
+    let containerd = installed.and_then(|runtime| runtime.version).unwrap_or(versions.containerd);
     // With these, the kubelet asks the runtime and ignores its own setting.
-    if versions.containerd.major >= 2 && versions.kubernetes.minor >= 31 {
+    if (containerd.major >= 2 && versions.kubernetes.minor >= 31) || installed.is_some_and(|it| it.name != "containerd")
+    {
         return None;
     }
-    let (kubelet, runtime) = match subject.becomes_node() {
-        true => (Some("systemd"), Some("systemd")),
-        false => (facts.system.kubelet_cgroup_driver.as_deref(), facts.system.runtime_cgroup_driver.as_deref()),
+    let (kubelet, runtime) = match (subject.becomes_node(), installed) {
+        (true, None) => (Some("systemd"), Some("systemd")),
+        // Adoption judges a runtime that a joiner brings.
+        (true, Some(_)) if cluster.adoption.is_some() => return None,
+        (_, runtime) => (
+            facts.installation.kubelet.as_ref().and_then(|kubelet| kubelet.setting("cgroup-driver", "/cgroupDriver")),
+            runtime.and_then(|runtime| runtime.cgroup_driver.as_deref()),
+        ),
     };
     let written = subject.kubelet_setting("cgroupDriver").and_then(|value| value.as_str());
     let (kubelet, runtime) = (written.or(kubelet)?, runtime?);
@@ -126,16 +134,18 @@ fn cgroup_driver(subject: &Subject) -> Option<Finding> {
 /// Quorate's kubelets run with swap, unless the file says otherwise. A file that says what to do with swap gets no warning.
 fn swap(subject: &Subject) -> Option<Finding> {
     let (name, system) = (subject.name, &subject.facts.system);
-    let refuses = subject.kubelet_setting("failSwapOn").and_then(|value| value.as_bool());
+    let written = subject.kubelet_setting("failSwapOn").and_then(|value| value.as_bool());
+    let refuses = written.or_else(|| inherits_refusal_of_swap(subject).then_some(true));
     let policy = subject.cluster.settings.host_policy.swap;
     let is_accepted =
         refuses.map_or(policy.is_some() || subject.kubelet_setting("memorySwap").is_some(), |refuses| !refuses);
     if is_accepted || policy == Some(SwapPolicy::Disable) {
         return None;
     }
-    let harm = match refuses {
-        Some(_) => format!("{} stops the kubelet", subject.origins.describe("kubelet.config.failSwapOn")),
-        None => "the cluster's programs and secrets can be paged out to it".to_owned(),
+    let harm = match (written, refuses) {
+        (Some(_), _) => format!("{} stops the kubelet", subject.origins.describe("kubelet.config.failSwapOn")),
+        (None, Some(_)) => "this cluster's kubelets do not start with swap".to_owned(),
+        (None, None) => "the cluster's programs and secrets can be paged out to it".to_owned(),
     };
     let at_boot = format!("take swap out of {}", list(&system.swap_at_boot));
     let finding = match (system.swap.is_empty(), system.swap_at_boot.is_empty()) {
@@ -150,6 +160,16 @@ fn swap(subject: &Subject) -> Option<Finding> {
     };
     let finding = Finding { fix: finding.fix + "; or set `hostPolicy.swap: disable`", ..finding };
     Some(subject.blame(finding, refuses.is_some() && subject.kubelet_gets("failSwapOn")))
+}
+
+/// Another tool's kubelets refuse swap unless they are told otherwise, and a joiner gets their configuration.
+fn inherits_refusal_of_swap(Subject { facts, cluster, survey, .. }: &Subject) -> bool {
+    let mut kubelets = [*facts].into_iter().chain(survey.facts.values()).flat_map(|facts| &facts.installation.kubelet);
+    let refuses = |kubelet: &Kubelet| match kubelet.flags.get("fail-swap-on") {
+        Some(flag) => flag != "false",
+        None => kubelet.config.get("failSwapOn").is_none_or(|field| field != false),
+    };
+    cluster.adoption.is_some() && kubelets.find(|kubelet| !kubelet.config.is_empty()).is_some_and(refuses)
 }
 
 fn modules(subject: &Subject) -> Vec<Finding> {

@@ -52,7 +52,6 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
     assert_eq!(after(&|facts| facts.system.missing_cgroups = ["memory".into()].into()), ["cgroup-missing on n2"]);
     assert_eq!(after(&|facts| facts.tools.retain(|tool| tool == "mount")), ["tool-missing on n2"]);
     assert_eq!(after(&|facts| facts.kernel = "5.4.0-generic".into()), ["kernel-old on n2"]);
-    assert_eq!(after(&|facts| facts.free_disk_bytes = 1 << 20), ["disk-full on n2"]);
     assert_eq!(after(&|facts| facts.memory_bytes = 1 << 30), ["memory-low on n2?"]);
     assert_eq!(after(&|facts| facts.clock_ms = -30_000), ["clock-skew on n2?"]);
     assert_eq!(after(&|facts| facts.clock_ms = 600_000), ["clock-skew on n2"]);

@@ -4,13 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::founding::Start;
 use super::{Action, Inputs, Plan, Site, StepId};
-use crate::credential::{Credential, Issued, Profile, Storage};
+use crate::credential::{Credential, Issued, Profile, RENEWAL_SECONDS, Storage};
 use crate::file::Service;
 use crate::program::{ImageArchive, Program};
 use crate::render;
-
-/// `apply` renews a certificate that has less than this left.
-const RENEWAL_SECONDS: i64 = 30 * 24 * 3600;
 
 /// The steps that later ones wait for.
 #[derive(Default)]

@@ -17,19 +17,19 @@ const PLANE: &[Role] = &[ControlPlane, Etcd];
 const YEAR: i64 = 365 * 24 * 3600;
 
 /// What observing would show.
-pub(super) struct World {
-    pub(super) survey: Survey,
-    pub(super) contents: Contents,
+pub(crate) struct World {
+    pub(crate) survey: Survey,
+    pub(crate) contents: Contents,
 }
 
 impl World {
-    pub(super) fn blank(cluster: &Cluster) -> Self {
+    pub(crate) fn blank(cluster: &Cluster) -> Self {
         let mut world = Self { survey: Survey::default(), contents: Contents::default() };
         cluster.hosts.values().for_each(|host| world.wipe(host));
         world
     }
 
-    pub(super) fn wipe(&mut self, host: &Host) {
+    pub(crate) fn wipe(&mut self, host: &Host) {
         self.survey
             .facts
             .insert(host.name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
@@ -38,7 +38,7 @@ impl World {
         self.contents.hosts.insert(host.name.clone(), HostContents::default());
     }
 
-    pub(super) fn running(cluster: &Cluster) -> Self {
+    pub(crate) fn running(cluster: &Cluster) -> Self {
         let mut world = Self::blank(cluster);
         let member = |(id, host): (u64, &Host)| Member {
             id: MemberId(id),
@@ -87,7 +87,7 @@ impl World {
         self.survey.nodes.get_or_insert_default().extend(host.is_node().then(|| (host.name.clone(), Node(node))));
     }
 
-    pub(super) fn inputs<'a>(&'a self, cluster: &'a Cluster) -> Inputs<'a> {
+    pub(crate) fn inputs<'a>(&'a self, cluster: &'a Cluster) -> Inputs<'a> {
         static NO_ARCHIVES: ImageArchives = ImageArchives::new();
         Inputs { cluster, survey: &self.survey, contents: &self.contents, archives: &NO_ARCHIVES, fresh_id: "fresh" }
     }

@@ -1,6 +1,7 @@
 //! Which network paths to test before a change, and what the results mean.
 
 mod blame;
+pub mod datagrams;
 pub mod filter;
 mod report;
 #[cfg(test)]

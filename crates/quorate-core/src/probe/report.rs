@@ -13,7 +13,7 @@ use crate::names::{NodeName, list};
 use crate::rpc::probe::{Failure, Verdict};
 
 /// Of paths or names in one finding. `hosts` always has them all.
-const MOST_SHOWN: usize = 8;
+pub(super) const MOST_SHOWN: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Evidence {
@@ -170,7 +170,7 @@ impl Report<'_> {
                 ),
             )
         };
-        finding.on(host).on_all(others(host, failed)).details(self.lines(failed))
+        finding.on(host).seen_from(others(host, failed)).details(self.lines(failed))
     }
 
     fn advertised(&self, host: &NodeName) -> String {
@@ -210,7 +210,7 @@ fn ports(probes: &[Probe]) -> String {
     list(ports.iter().map(|port| format!("{port}/tcp")))
 }
 
-fn some(items: BTreeSet<impl Display>) -> String {
+pub(super) fn some(items: BTreeSet<impl Display>) -> String {
     let more = (items.len() > MOST_SHOWN).then(|| format!("{} more", items.len() - MOST_SHOWN));
     list(items.iter().take(MOST_SHOWN).map(ToString::to_string).chain(more))
 }

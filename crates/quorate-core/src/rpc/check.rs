@@ -1,6 +1,6 @@
 //! What only checks ask of a host. It needs no lock, and leaves nothing behind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -17,16 +17,31 @@ pub struct Examine {
     pub files: BTreeSet<String>,
     /// A resolver file whose servers are wanted.
     pub resolver: Option<String>,
-    /// Whether to time writes to the disk that holds, or would hold, etcd's data.
-    pub time_syncs: bool,
+    /// Folders whose file systems are wanted. They need not exist.
+    pub folders: BTreeSet<String>,
+    /// A folder to whose disk writes are timed.
+    pub time_syncs_in: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Examination {
     pub missing: BTreeSet<String>,
     pub nameservers: Option<Vec<IpAddr>>,
+    /// For each folder, the file system that holds it or would hold it.
+    pub disks: BTreeMap<String, Disk>,
     /// How long each sync took. Empty if the disk cannot be written.
     pub sync_microseconds: Vec<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Disk {
+    pub mount: String,
+    /// Such as `ext4` or `tmpfs`.
+    pub kind: String,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub read_only: bool,
+    pub no_exec: bool,
 }
 
 /// etcd's guide asks that 99 syncs in 100 take less.

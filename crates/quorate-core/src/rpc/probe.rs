@@ -1,7 +1,7 @@
 //! Calls that test the network between hosts. They need no lock, and leave nothing behind.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,8 @@ calls! {
     CloseListeners => (),
     Dial => Vec<Dialled>,
     ReadFilters => Vec<Filter>,
+    CatchDatagrams => Option<BTreeSet<String>>,
+    SendDatagrams => (),
 }
 
 /// Listens on each of `ports` that is free, and on one spare port.
@@ -95,3 +97,17 @@ pub enum Failure {
 /// The firewall chains that could stop the cluster's traffic.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadFilters;
+
+/// Listens on a UDP port for a moment. Gives the texts that did not come, or `None` if the port is in use.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CatchDatagrams {
+    pub address: SocketAddr,
+    pub awaited: BTreeSet<String>,
+}
+
+/// Sends the text to each target until it is echoed, for as long as a receiver listens.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SendDatagrams {
+    pub text: String,
+    pub targets: Vec<SocketAddr>,
+}

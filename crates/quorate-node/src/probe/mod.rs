@@ -1,5 +1,6 @@
 //! A host's part in testing the network: temporary listeners, dialling, and a look at its firewall.
 
+mod datagrams;
 mod dial;
 mod listen;
 mod pod;
@@ -37,6 +38,8 @@ pub fn routes(router: &mut Router) {
         }
     });
     router.add(|_, request: Dial| async move { Ok(dial::all(request.targets).await) });
+    router.add(|_, request| datagrams::catch(request));
+    router.add(|_, request| datagrams::send(request));
     router.add(|_, _: ReadFilters| async { Ok(timeout(LIST_WITHIN, read_filters()).await.unwrap_or_default()) });
 }
 

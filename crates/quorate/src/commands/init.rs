@@ -11,6 +11,7 @@ use quorate_core::spec::{self, API_VERSION, HostSpec, KubeProxy, Loaded, Origins
 
 use crate::cli::{Init, Options};
 use crate::discover::parse_target;
+use crate::display::style::Style;
 use crate::display::text;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::{assess, observe, source};
@@ -53,7 +54,7 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     let written = std::fs::File::create_new(path)
         .and_then(|mut file| file.write_all(spec::to_yaml(&loaded.spec, true).as_bytes()));
     written.map_err(|error| Stop::Input(format!("cannot write {}: {error}", path.display())))?;
-    report.text = text::addresses(&resolved.cluster, &resolved.reasons);
+    report.text = text::addresses(&resolved.cluster, &resolved.reasons, Style::stdout());
     report.say(format!("\nWrote {}. Look it over, then run `quorate apply`.", path.display()));
     report.set("file", path);
     report.set("cluster", spec::to_json(&loaded.spec));

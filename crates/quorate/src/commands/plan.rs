@@ -8,6 +8,7 @@ use serde_json::json;
 use super::{Job, saved_plan};
 use crate::assess::{Assessment, Purpose, assess_within};
 use crate::cli::Limit;
+use crate::display::style::Style;
 use crate::display::text;
 use crate::outcome::{Outcome, Report, Status};
 
@@ -25,7 +26,7 @@ pub async fn check(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome
     let assessment =
         assess_within(&job.loaded, &job.fleet, Purpose::Check, limit.hosts(&job.loaded.spec)?, report).await?;
     set_hosts(&assessment, report);
-    report.text += &text::addresses(&assessment.cluster, &assessment.reasons);
+    report.text += &text::addresses(&assessment.cluster, &assessment.reasons, Style::stdout());
     report.say("No errors.");
     Ok(Status::Done)
 }
@@ -55,7 +56,7 @@ fn set_hosts(assessment: &Assessment, report: &mut Report) {
 
 pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     let Assessment { cluster, reasons, survey, plan, .. } = assessment;
-    let mut text = text::addresses(cluster, reasons) + "\n";
+    let mut text = text::addresses(cluster, reasons, Style::stdout()) + "\n";
     if with_steps && !plan.steps.is_empty() {
         text += &(text::steps(plan) + "\n");
     }

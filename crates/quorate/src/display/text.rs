@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use quorate_core::cluster::Cluster;
-use quorate_core::names::NodeName;
 pub use quorate_core::names::counted;
+use quorate_core::names::{NodeName, list};
 use quorate_core::plan::{Plan, Step};
+
+use super::style::Style;
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<[String; N]> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
@@ -22,8 +24,8 @@ pub fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
 
-/// Each host's address, and why it has that one.
-pub fn addresses(cluster: &Cluster, reasons: &BTreeMap<NodeName, String>) -> String {
+/// Each host's address, and why it has that one. On a narrow screen the reasons follow the table.
+pub fn addresses(cluster: &Cluster, reasons: &BTreeMap<NodeName, String>, style: Style) -> String {
     let rows = cluster.hosts.values().map(|host| {
         let own = host.addresses;
         let address = match (own.address == own.advertise, own.nat) {
@@ -33,7 +35,16 @@ pub fn addresses(cluster: &Cluster, reasons: &BTreeMap<NodeName, String>) -> Str
         };
         [host.name.to_string(), joined(&host.roles), address, reasons.get(&host.name).cloned().unwrap_or_default()]
     });
-    table(["HOST", "ROLES", "ADDRESS", "WHY"], rows)
+    let wide = table(["HOST", "ROLES", "ADDRESS", "WHY"], rows.clone());
+    if style.columns.is_none_or(|columns| wide.lines().all(|line| line.chars().count() <= columns)) {
+        return wide;
+    }
+    let mut by_reason: BTreeMap<&String, Vec<&NodeName>> = BTreeMap::new();
+    reasons.iter().for_each(|(host, why)| by_reason.entry(why).or_default().push(host));
+    let mut groups = Vec::from_iter(by_reason);
+    groups.sort_by_key(|(_, hosts)| hosts[0]);
+    let narrow = table(["HOST", "ROLES", "ADDRESS"], rows.map(|[host, roles, address, _]| [host, roles, address]));
+    groups.iter().fold(narrow, |text, (why, hosts)| text + &style.line(&format!("{}: {why}", list(hosts))))
 }
 
 pub fn steps(plan: &Plan) -> String {

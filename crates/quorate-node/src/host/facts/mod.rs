@@ -21,7 +21,6 @@ use quorate_core::rpc::host::GatherFacts;
 use quorate_core::system::System;
 
 pub(super) use self::platform::nameservers;
-pub(super) use self::system::nearest_existing;
 use super::{blocking, systemd};
 use crate::command;
 use crate::state::HostState;
@@ -90,7 +89,7 @@ async fn services() -> Result<BTreeMap<Service, ServiceState>> {
 }
 
 /// Empty if the file cannot be read.
-fn text(state: &HostState, path: &str) -> String {
+pub(super) fn text(state: &HostState, path: &str) -> String {
     String::from_utf8_lossy(&fs::read(state.path(path)).unwrap_or_default()).into_owned()
 }
 

@@ -1,20 +1,16 @@
-//! The distribution, the machine's identity, cgroups, swap and file systems.
+//! The distribution, the machine's identity, cgroups and swap.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 
-use nix::sys::statvfs::{FsFlags, statvfs};
 use quorate_core::facts::InterfaceAddress;
 use quorate_core::policy::SWAP_SERVICES;
-use quorate_core::system::{Disk, FOLDERS, System};
+use quorate_core::system::System;
 
 use super::{after, text};
 use crate::host::entries;
 use crate::state::HostState;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
-/// kubeadm's, then kubespray's.
-const KUBELET_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet-config.yaml"];
 
 /// Without the modules and the leases, which have their own sources.
 pub fn of(state: &HostState, os_release: &str, addresses: &[InterfaceAddress]) -> System {
@@ -25,7 +21,6 @@ pub fn of(state: &HostState, os_release: &str, addresses: &[InterfaceAddress]) -
         // A tunnel has none, zeros, or its end's IP address.
         (address.len() == 17 && address != "00:00:00:00:00:00").then(|| (own.interface.clone(), address))
     };
-    let mounts = text(state, "/proc/self/mounts");
     System {
         distribution: value(os_release, "ID=").unwrap_or_default(),
         release: value(os_release, "VERSION_ID=").unwrap_or_default(),
@@ -37,12 +32,6 @@ pub fn of(state: &HostState, os_release: &str, addresses: &[InterfaceAddress]) -
         missing_modules: BTreeMap::new(),
         swap: text(state, "/proc/swaps").lines().skip(1).filter_map(first_word).collect(),
         swap_at_boot: swap_at_boot(state),
-        kubelet_cgroup_driver: KUBELET_CONFIGS.iter().rev().find_map(|path| value(&text(state, path), "cgroupDriver:")),
-        runtime_cgroup_driver: runtime_cgroup_driver(&text(state, "/etc/containerd/config.toml")),
-        disks: FOLDERS
-            .iter()
-            .filter_map(|path| Some(((*path).to_owned(), disk(&state.path(path), &mounts)?)))
-            .collect(),
     }
 }
 
@@ -97,37 +86,6 @@ fn swap_at_boot(state: &HostState) -> Vec<String> {
     files
 }
 
-fn runtime_cgroup_driver(config: &str) -> Option<String> {
-    let values: Vec<&str> = settings(config).filter_map(|line| line.strip_prefix("SystemdCgroup")).collect();
-    let driver = if values.iter().any(|value| value.contains("true")) { "systemd" } else { "cgroupfs" };
-    (!values.is_empty()).then(|| driver.to_owned())
-}
-
-/// The folder itself, or the one that it would be made in, with links followed.
-pub fn nearest_existing(folder: &Path) -> PathBuf {
-    folder.ancestors().find_map(|path| path.canonicalize().ok()).unwrap_or_default()
-}
-
-fn disk(folder: &Path, mounts: &str) -> Option<Disk> {
-    let folder = nearest_existing(folder);
-    let numbers = statvfs(&folder).ok()?;
-    let holding = mounts.lines().filter_map(|line| {
-        let mut columns = line.split(' ').skip(1);
-        let (mount, kind) = (columns.next()?.replace("\\040", " "), columns.next()?);
-        folder.starts_with(&mount).then_some((mount, kind))
-    });
-    // Of two mounts at one place, the later hides the earlier.
-    let (mount, kind) = holding.max_by_key(|(mount, _)| mount.len())?;
-    Some(Disk {
-        mount,
-        kind: kind.to_owned(),
-        total_bytes: numbers.blocks() * numbers.fragment_size(),
-        free_bytes: numbers.blocks_available() * numbers.fragment_size(),
-        read_only: numbers.flags().contains(FsFlags::ST_RDONLY),
-        no_exec: numbers.flags().contains(FsFlags::ST_NOEXEC),
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -154,20 +112,5 @@ mod tests {
         );
         let off = "#/swap.img none swap sw 0 0\n/dev/sda2 none swap sw,noauto 0 0\n/dev/sda3 /swap ext4 defaults\n";
         assert_eq!(returns(&[("/etc/fstab", off), ZRAM, ("/etc/systemd/zram-generator.conf", "")]), [""; 0]);
-    }
-
-    #[test]
-    fn a_folder_to_be_made_is_on_the_last_and_deepest_mount() {
-        let (root, state) = host_with(&[("/var/lib/other", "")]);
-        let base = root.path().canonicalize().unwrap().display().to_string();
-        let mounts = format!("a / ext4 rw\nb {base}/var xfs rw\nc {base}/var tmpfs rw\nd {base}/var/li nfs rw\n");
-        assert_eq!(disk(&state.path("/var/lib/etcd"), &mounts).unwrap().kind, "tmpfs");
-    }
-
-    #[test]
-    fn the_runtimes_driver_is_known_only_where_it_is_written() {
-        assert_eq!(runtime_cgroup_driver("  SystemdCgroup = false\n").as_deref(), Some("cgroupfs"));
-        assert_eq!(runtime_cgroup_driver("SystemdCgroup=true\n").as_deref(), Some("systemd"));
-        assert_eq!(runtime_cgroup_driver("# SystemdCgroup = true\n"), None);
     }
 }
