@@ -8,6 +8,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::pty::{Winsize, openpty};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use serde::Deserialize;
@@ -42,11 +44,30 @@ impl Invocation {
         Self { ssh_config, ..self }
     }
 
-    pub fn start(mut self) -> Result<Running> {
-        let [stdout, stderr] = ["stdout", "stderr"].map(|stream| self.transcript.with_extension(stream));
+    pub fn start(self) -> Result<Running> {
+        let stdout = File::create(self.transcript.with_extension("stdout"))?;
+        self.start_with(stdout.into())
+    }
+
+    /// Runs to the end with a terminal of 80 columns as standard output.
+    pub fn on_screen(self) -> Result<Outcome> {
+        let terminal = openpty(&Winsize { ws_row: 24, ws_col: 80, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
+        // A child that kept this would keep the terminal open.
+        fcntl(&terminal.slave, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+        let (mut screen, path) = (File::from(terminal.master), self.transcript.with_extension("stdout"));
+        let mut copy = File::create(&path)?;
+        // Reading ends with an error once nobody has the other end open.
+        let reader = std::thread::spawn(move || std::io::copy(&mut screen, &mut copy).ok());
+        let outcome = self.env("TERM", "xterm").start_with(terminal.slave.into())?.finish()?;
+        reader.join().ok();
+        Ok(Outcome { stdout: fs::read_to_string(path)?.replace("\r\n", "\n"), ..outcome })
+    }
+
+    fn start_with(mut self, stdout: Stdio) -> Result<Running> {
+        let stderr = self.transcript.with_extension("stderr");
         fs::write(self.transcript.with_extension("command"), format!("quorate {}\n", self.arguments))?;
         self.command.arg("--ssh-config").arg(&self.ssh_config);
-        self.command.stdin(Stdio::null()).stdout(File::create(stdout)?).stderr(File::create(&stderr)?);
+        self.command.stdin(Stdio::null()).stdout(stdout).stderr(File::create(&stderr)?);
         Ok(Running {
             child: self.command.spawn().context("cannot start quorate")?,
             progress: BufReader::new(File::open(stderr)?),

@@ -1,21 +1,23 @@
 //! `check` names each fault, its host and its fix, and says nothing of healthy hosts.
 
-mod cases;
+mod bare;
+mod case;
 mod preflight;
+mod running;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use self::cases::{Case, POD_RESOLVER, ROUNDS};
+use self::bare::POD_RESOLVER;
+use self::case::{Case, findings};
 use super::{N1, N2, N3, N4};
-use crate::cluster_file::{ALL_ROLES, ClusterFile, WORKER};
+use crate::cluster_file::{ALL_ROLES, ClusterFile, PLANE, WORKER};
 use crate::e2e::kubeadm::Kubeadm;
-use crate::e2e::quorate::Outcome;
 use crate::e2e::world::World;
-use crate::lab::Host;
-use crate::process::in_parallel;
+use crate::lab::{Direction, Host};
+use crate::process::{eventually, in_parallel};
 
 const HOSTS: [Host; 4] = [N1, N2, N3, N4];
 const CHECK: &str = "check --output json";
@@ -44,33 +46,53 @@ pub fn bare_hosts(world: &mut World) -> Result<()> {
     });
     world.check("waivers work by flag and by host", || waivers(world, &file));
 
-    for round in ROUNDS {
+    let unpinned = world.file().with(&[N1, N2, N3], ALL_ROLES).with(&[N4], WORKER);
+    world.check("the report fits a terminal of 80 columns", || screen(world, &unpinned));
+
+    for round in bare::ROUNDS {
+        inject(world, &file, round, |faulty| {
+            let said = in_parallel(round, |case| preflight::complaints(&kubeadm, case.host, faulty.fields()))?;
+            for (case, said) in round.iter().zip(said) {
+                let new: Vec<&String> = said.difference(&usual[usize::from(case.host.0) - 1]).collect();
+                world.check(&format!("{}: kubeadm says {:?}", case.fault, case.kubeadm), || {
+                    ensure!(new == case.kubeadm, "it says {new:?}");
+                    Ok(())
+                });
+            }
+            Ok(())
+        });
+    }
+    world.figure(format!("{} faults", bare::ROUNDS.iter().copied().flatten().count()));
+    Ok(())
+}
+
+/// Runs `check` with the round's faults in place, then `meanwhile`, and ends the faults.
+fn inject(world: &World, file: &ClusterFile, round: &[Case], meanwhile: impl FnOnce(&ClusterFile) -> Result<()>) {
+    world.check(&format!("a round of {}", round.len()), || {
         let faulty = round.iter().fold(file.clone(), |file, case| (case.in_file)(file));
-        for case in *round {
-            world.lab.sh(case.host, case.inject)?;
+        for case in round {
+            case.run(&world.lab, case.inject)?;
             (case.on_lab)(&world.lab)?;
         }
         world.write(&faulty)?;
         let outcome = world.quorate(CHECK).finish()?;
-        let said = in_parallel(round, |case| preflight::complaints(&kubeadm, case.host, faulty.fields()))?;
-        for (case, said) in round.iter().zip(said) {
-            world.check(&format!("{}: {} on {}", case.fault, case.code, case.host), || is_named(case, &outcome));
-            let new: Vec<&String> = said.difference(&usual[usize::from(case.host.0) - 1]).collect();
-            world.check(&format!("  and kubeadm says {:?}", case.kubeadm), || {
-                ensure!(new == case.kubeadm, "it says {new:?}");
-                Ok(())
-            });
-            world.lab.sh(case.host, case.undo)?;
-            world.lab.heal(case.host)?;
+        for case in round {
+            world.check(&format!("{}: {}: {}", case.kind, case.fault, case.code), || case.is_named(&outcome));
         }
         world.check(&format!("nothing else is reported, after {:.1} s", outcome.seconds), || {
-            let expected = |code: &Value| round.iter().any(|case| *code == case.code || *code == case.with);
-            ensure!(findings(&outcome)?.iter().all(|finding| expected(&finding["code"])), "there is more in {outcome}");
+            let codes: Vec<&str> =
+                round.iter().flat_map(|case| [&case.code].into_iter().chain(case.with)).copied().collect();
+            let is_expected = |finding: &Value| codes.iter().any(|code| finding["code"] == *code);
+            ensure!(findings(&outcome)?.iter().all(is_expected), "there is more in {outcome}");
             outcome.exited(if round.iter().any(|case| case.severity == "error") { 3 } else { 0 }).map(drop)
         });
+        meanwhile(&faulty)
+    });
+    for case in round {
+        if let Err(error) = case.run(&world.lab, case.undo).and_then(|()| world.lab.heal(case.host)) {
+            world.check("the fault ends", || Err(error));
+        }
     }
-    world.figure(format!("{} faults", ROUNDS.iter().map(|round| round.len()).sum::<usize>()));
-    Ok(())
 }
 
 /// Clusters of one and of three control planes give no finding, and a fault that they run with stops no `apply`.
@@ -92,56 +114,68 @@ pub fn running_clusters(world: &mut World) -> Result<()> {
         world.write(&three.clone().set("kubelet.config.failSwapOn", true))?;
         world.quorate("apply --yes --output json").finish()?.refused("swap-returns")?.names(&[N2])
     });
-    world.check("an upgrade's obstacles are all named", || {
-        let (kubectl, budget) = ("kubectl --kubeconfig /etc/kubernetes/admin.conf -n kube-system", "pdb dns");
-        world.lab.sh(N1, &format!("{kubectl} create {budget} --selector k8s-app=kube-dns --min-available 100%"))?;
-        world.lab.sh(N1, &format!("{kubectl} wait {budget} --for condition=DisruptionAllowed=false --timeout 30s"))?;
-        world.write(&three.clone().set("kubernetes.version", "1.33.4").set("etcd.version", "3.6.5"))?;
-        let outcome = world.quorate(CHECK).finish()?.exited(3)?;
-        outcome.finding("error", "version-downgrade")?;
-        outcome.finding("warning", "budget-blocks-drain")?;
-        outcome.finding("error", "upgrade-skew")?.names(&[N1, N2, N3])?;
-        outcome.finding("error", "etcd-upgrade-floor")?.names(&[N1, N2, N3])
+    world.lab.sh(N2, "sed -i /swap/d /etc/fstab; umount /opt/cni/bin")?;
+
+    running::ROUNDS.iter().for_each(|round| inject(world, &three, round, |_| Ok(())));
+    world.figure(format!("{} faults", running::ROUNDS.iter().copied().flatten().count()));
+    world.apply(&three)?;
+    world.check("after the `apply` that the last fix names, there is no finding", || is_silent(world, &three));
+    Ok(())
+}
+
+/// The real kubeadm's clusters of one and of three control planes give no finding that is not true of them.
+pub fn kubeadm_clusters(world: &mut World) -> Result<()> {
+    let kubeadm = Kubeadm::new(world);
+    let listed = json!({"apiVersion": "quorate/v1", "name": "lab", "artifacts": {"directory": kubeadm.artifacts()?}});
+    let one = ClusterFile::from(listed).with(&[N1], PLANE);
+    kubeadm.install(&[N1, N2, N3], &[])?;
+    let kubectl = kubeadm.init()?;
+    eventually("n1 to be Ready", 90, || kubectl.are_ready(&[N1]))?;
+    world.check("one control plane gives no finding", || is_silent(world, &one));
+
+    [N2, N3].into_iter().try_for_each(|host| kubeadm.join_control_plane(host))?;
+    eventually("the nodes to be Ready", 90, || kubectl.are_ready(&[N1, N2, N3]))?;
+    let three = one.with(&[N2, N3], PLANE);
+    // This cluster's endpoint is n1's own address, as in many that began with one host.
+    world.check("three give only that their endpoint is n1", || gives(world, &three, &["endpoint-is-a-host"]));
+    world.lab.sh(N2, "echo '/swap.img none swap sw 0 0' >>/etc/fstab")?;
+    world.check("swap that would stop kubeadm's kubelet is named so", || {
+        let finding = world.quorate(CHECK).succeed()?.finding("warning", "swap-returns")?;
+        ensure!(finding.hosts == ["n2"] && finding.text.contains("do not start with swap"), "it says {finding:?}");
+        Ok(())
     });
     Ok(())
 }
 
-/// Without what is true of the lab: its etcd is older than upstream advises, and its one disk may be busy.
-fn findings(outcome: &Outcome) -> Result<Vec<Value>> {
-    let all = outcome.json()?["findings"].as_array().cloned().with_context(|| format!("no findings in {outcome}"))?;
-    Ok(all
-        .into_iter()
-        .filter(|finding| finding["code"] != "etcd-version-unsafe" && finding["code"] != "disk-slow")
-        .collect())
+fn is_silent(world: &World, file: &ClusterFile) -> Result<()> {
+    gives(world, file, &[])
 }
 
-fn is_silent(world: &World, file: &ClusterFile) -> Result<()> {
+fn gives(world: &World, file: &ClusterFile, warnings: &[&str]) -> Result<()> {
     world.write(file)?;
     let outcome = world.quorate(CHECK).succeed()?;
-    ensure!(findings(&outcome)?.is_empty(), "there are findings in {outcome}");
+    let codes: Vec<Value> = findings(&outcome)?.iter().map(|finding| finding["code"].clone()).collect();
+    ensure!(codes == warnings, "wanted only {warnings:?} from {outcome}");
     Ok(())
 }
 
-/// The host comes first, or is one of two that have the same thing.
-fn is_named(case: &Case, outcome: &Outcome) -> Result<()> {
-    let blames = |finding: &Value| {
-        let is_pair =
-            case.code.ends_with("-duplicate") && finding["hosts"].as_array().is_some_and(|hosts| hosts.len() == 2);
-        finding["hosts"][0] == case.host.name() || (is_pair && finding["hosts"][1] == case.host.name())
-    };
-    let is_it = |finding: &Value| {
-        finding["code"] == case.code
-            && finding["severity"] == case.severity
-            && finding["fix"].as_str().is_some_and(|fix| fix.contains(case.fix))
-            && blames(finding)
-    };
-    ensure!(
-        findings(outcome)?.iter().any(is_it),
-        "no such {} with `{}` in its fix, in {outcome}",
-        case.severity,
-        case.fix
-    );
-    Ok(())
+fn screen(world: &World, file: &ClusterFile) -> Result<()> {
+    world.write(file)?;
+    let healthy = world.quorate("check").env("NO_COLOR", "1").on_screen()?.exited(0)?;
+    world.lab.block_port(N2, 2380, Direction::In)?;
+    let (plain, coloured) =
+        (world.quorate("check").env("NO_COLOR", "1").on_screen(), world.quorate("check").on_screen());
+    world.lab.heal(N2)?;
+    let plain = plain?.exited(3)?;
+    plain.mentions("error[port-blocked]: n2 cannot be reached on 2380/tcp")?;
+    plain.mentions("Nothing was changed. More: quorate explain port-blocked")?;
+    for shown in [healthy, plain] {
+        ensure!(
+            shown.stdout.lines().all(|line| line.len() <= 80 && !line.contains('\x1b')),
+            "it does not fit: {shown}"
+        );
+    }
+    coloured?.mentions("\x1b[31m\x1b[1merror[port-blocked]")
 }
 
 fn waivers(world: &World, file: &ClusterFile) -> Result<()> {
@@ -167,16 +201,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_manuals_table_is_the_cases() {
-        let mut cases: Vec<&Case> = ROUNDS.iter().copied().flatten().collect();
-        cases.sort_by_key(|case| case.kind);
-        let row = |Case { kind, fault, severity, code, kubeadm, .. }: &Case| {
-            let said = if kubeadm.is_empty() { "Nothing".to_owned() } else { format!("`{}`", kubeadm.join("`, `")) };
-            format!("| {kind} | {fault} | `{severity}[{code}]` | {said} |\n")
-        };
-        let rows: String = cases.into_iter().map(row).collect();
-        let table = format!("| kubeadm's preflight |\n|---|---|---|---|\n{rows}\n");
+    fn the_manuals_tables_are_the_cases() {
         let page = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/checks.md")).unwrap();
-        assert!(page.contains(&table), "docs/checks.md should have:\n{table}");
+        for (rounds, has_preflight) in [(bare::ROUNDS, true), (running::ROUNDS, false)] {
+            let mut cases: Vec<&Case> = rounds.iter().copied().flatten().collect();
+            cases.sort_by_key(|case| case.kind);
+            let row = |Case { kind, fault, severity, code, kubeadm, .. }: &Case| {
+                let said = match kubeadm {
+                    _ if !has_preflight => String::new(),
+                    [] => " Nothing |".to_owned(),
+                    checks => format!(" `{}` |", checks.join("`, `")),
+                };
+                format!("| {kind} | {fault} | `{severity}[{code}]` |{said}\n")
+            };
+            let table = format!("---|\n{}\n", cases.into_iter().map(row).collect::<String>());
+            assert!(page.contains(&table), "docs/checks.md should have:\n{table}");
+        }
     }
 }

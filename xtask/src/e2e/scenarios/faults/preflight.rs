@@ -22,14 +22,19 @@ pub fn complaints(kubeadm: &Kubeadm, host: Host, file: &Value) -> Result<BTreeSe
     let address = entry.map(|entry| &entry["address"]);
     let mut kubelet = file["kubelet"]["config"].clone();
     (kubelet["apiVersion"], kubelet["kind"]) = (json!("kubelet.config.k8s.io/v1beta1"), json!("KubeletConfiguration"));
+    let endpoint = match file["endpoint"]["host"].as_str() {
+        Some(host) => format!("{host}:{}", file["endpoint"]["port"]),
+        None => file["endpoint"]["virtualIp"]["address"].as_str().unwrap_or_default().to_owned(),
+    };
+    let range = |field: &str, usual| file["network"][field].as_str().unwrap_or(usual);
     let documents = [
         json!({"apiVersion": API, "kind": "InitConfiguration", "localAPIEndpoint": {"advertiseAddress": address}}),
         json!({
             "apiVersion": API,
             "kind": "ClusterConfiguration",
             "kubernetesVersion": format!("v{}", kubeadm.version),
-            "controlPlaneEndpoint": file["endpoint"]["virtualIp"]["address"].as_str().unwrap_or_default(),
-            "networking": {"podSubnet": "10.244.0.0/16"},
+            "controlPlaneEndpoint": endpoint,
+            "networking": {"podSubnet": range("pods", "10.244.0.0/16"), "serviceSubnet": range("services", "10.96.0.0/12")},
         }),
         kubelet,
     ];

@@ -1,62 +1,19 @@
-//! The faults that are injected on the lab. Those of one round are there together, each on a host of its own.
-
-use anyhow::Result;
+//! The faults of bare hosts and of the file.
 
 use super::super::{N1, N2, N3, N4};
-use crate::cluster_file::ClusterFile;
-use crate::lab::{Direction, Host, Lab};
+use super::case::{Case, error, warning};
+use crate::lab::{Direction, OPERATOR};
 
 /// Every host has it, until a case takes it away.
 pub const POD_RESOLVER: &str = "/etc/resolv.pods";
 /// On no network that the hosts share.
 const ISLAND: &str = "198.18.9.15";
 
-pub struct Case {
-    pub kind: &'static str,
-    pub fault: &'static str,
-    /// The host to be blamed, on which `inject`, `undo` and kubeadm run.
-    pub host: Host,
-    pub inject: &'static str,
-    pub undo: &'static str,
-    /// For a fault outside the host. Healing the host ends it.
-    pub on_lab: fn(&Lab) -> Result<()>,
-    pub in_file: fn(ClusterFile) -> ClusterFile,
-    pub severity: &'static str,
-    pub code: &'static str,
-    /// Words of the fix.
-    pub fix: &'static str,
-    /// A code that rightly comes with it.
-    pub with: &'static str,
-    /// The checks of kubeadm's preflight that fail with the fault and not without it.
-    pub kubeadm: &'static [&'static str],
-}
-
-const fn error(kind: &'static str, fault: &'static str, host: Host, code: &'static str, fix: &'static str) -> Case {
-    Case {
-        kind,
-        fault,
-        host,
-        inject: "",
-        undo: "",
-        on_lab: |_| Ok(()),
-        in_file: |file| file,
-        severity: "error",
-        code,
-        fix,
-        with: "",
-        kubeadm: &[],
-    }
-}
-
-const fn warning(kind: &'static str, fault: &'static str, host: Host, code: &'static str, fix: &'static str) -> Case {
-    Case { severity: "warning", ..error(kind, fault, host, code, fix) }
-}
-
 pub const ROUNDS: &[&[Case]] = &[
     &[
         Case {
             inject: "systemd-run --quiet --unit web busybox httpd -f -p 6443 -h /tmp
-                     for try in $(seq 50); do ss -Hltn | grep -q :6443 && break; sleep 0.1; done",
+                     retry sh -c 'ss -Hltn | grep -q :6443'",
             undo: "systemctl stop web",
             kubeadm: &["ERROR Port-6443"],
             ..error("Host set-up", "A web server listens on 6443", N1, "port-in-use", "off port 6443")
@@ -100,6 +57,7 @@ pub const ROUNDS: &[&[Case]] = &[
                 lab.sh(N4, &format!("echo {} >/etc/machine-id", lab.sh(N1, "cat /etc/machine-id")?.trim())).map(drop)
             },
             undo: "cat /root/machine-id >/etc/machine-id",
+            blamed: Some(&[N1, N4]),
             ..warning("Host set-up", "A clone has another's machine ID", N4, "machine-id-duplicate", "/etc/machine-id")
         },
     ],
@@ -139,6 +97,7 @@ pub const ROUNDS: &[&[Case]] = &[
         Case {
             inject: "hostname N4",
             undo: "hostname n3",
+            blamed: Some(&[N3, N4]),
             kubeadm: &["WARNING Hostname"],
             ..warning("Host names", "Two host names differ only in case", N3, "hostname-duplicate", "set-hostname")
         },
@@ -195,7 +154,7 @@ pub const ROUNDS: &[&[Case]] = &[
         inject: "ip address add 198.18.9.15/32 dev eth1",
         undo: "ip address delete 198.18.9.15/32 dev eth1",
         in_file: |file| file.set_on(N2, "address", ISLAND),
-        with: "not-one-network",
+        with: &["not-one-network"],
         ..error(
             "Addresses",
             "The address is on the wrong interface",
@@ -203,6 +162,65 @@ pub const ROUNDS: &[&[Case]] = &[
             "address-unreachable",
             "that the other hosts use",
         )
+    }],
+    &[
+        Case {
+            inject: "echo https_proxy=http://198.18.1.14:3128 >>/etc/environment",
+            undo: "sed -i /proxy/d /etc/environment",
+            kubeadm: &["WARNING HTTPProxy", "WARNING HTTPProxyCIDR"],
+            ..warning("HTTP proxy", "`/etc/environment` has a proxy, and no exclusions", N1, "proxy-inherited", "no_proxy")
+        },
+        Case {
+            inject: "systemctl set-environment HTTPS_PROXY=http://198.18.1.14:3128",
+            undo: "systemctl unset-environment HTTPS_PROXY",
+            ..error("HTTP proxy", "systemd gives every service a proxy", N2, "proxy-inherited", "DefaultEnvironment")
+        },
+        Case {
+            in_file: |file| file.set("endpoint.virtualIp.address", OPERATOR),
+            blamed: Some(&[N1, N2, N3]),
+            ..error("Endpoint", "Another machine has the virtual IP", N3, "virtual-ip-in-use", "a free address")
+        },
+        Case {
+            inject: "mkdir /opt/cni; mount -t tmpfs -o noexec none /opt/cni",
+            undo: "umount /opt/cni; rmdir /opt/cni",
+            ..error("Host set-up", "`/opt/cni` is mounted `noexec`", N4, "folder-unusable", "with `exec`")
+        },
+    ],
+    &[
+        Case {
+            in_file: |file| file.set("endpoint.virtualIp.address", ISLAND),
+            blamed: Some(&[N1, N2, N3]),
+            ..error("Endpoint", "The virtual IP is on no host's network", N1, "virtual-ip-off-network", "all control planes share")
+        },
+        Case {
+            in_file: |file| file.set("network.services", "10.244.128.0/20"),
+            blamed: Some(&[]),
+            ..error("Ranges", "The service range is inside the pod range", N2, "range-overlap", "network.services")
+        },
+    ],
+    &[
+        Case {
+            in_file: |file| file.set("network.pods", "10.244.0.0/23"),
+            blamed: Some(&[]),
+            ..error("Ranges", "The pod range has room for two of four nodes", N1, "range-too-small", "a /22 or wider")
+        },
+        Case {
+            inject: "cd /root; openssl req -x509 -nodes -newkey ed25519 -subj /CN=other -keyout key -out certificate
+                     systemd-run --quiet --unit other openssl s_server -www -accept 8443 -key /root/key -cert /root/certificate
+                     retry sh -c 'ss -Hltn | grep -q :8443'",
+            undo: "systemctl stop other",
+            in_file: |file| file.set("endpoint.host", N4.lan()).set("endpoint.port", 8443),
+            blamed: Some(&[N1, N2, N3, N4]),
+            ..error("Endpoint", "The endpoint leads to another server", N4, "endpoint-foreign", "without ending TLS")
+        },
+    ],
+    &[Case {
+        inject: "nft 'table inet site { chain input { type filter hook input priority 0; udp dport 8472 drop; }; }'",
+        undo: "nft delete table inet site",
+        in_file: |file| file.set("network.plugin", "flannel"),
+        // The lab's artifacts have no chart.
+        with: &["artifact-missing"],
+        ..error("Firewall", "A worker drops the UDP port of flannel's tunnels", N4, "port-blocked", "allow 8472/udp from")
     }],
     &[Case {
         on_lab: |lab| lab.black_hole(N3, 1200),
@@ -215,7 +233,7 @@ pub const ROUNDS: &[&[Case]] = &[
                 .try_for_each(|&host| lab.sh(host, "ip address add 198.18.9.15/24 dev eth1").map(drop))
         },
         in_file: |file| file.set_on(N4, "address", ISLAND),
-        with: "not-one-network",
+        with: &["not-one-network"],
         ..error(
             "Addresses",
             "The address is that of every host's NAT card",
