@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Overrides;
-use crate::layout::{AUDIT_DIR, AUDIT_POLICY, OIDC_CA};
+use crate::cluster::Settings;
+use crate::installation::Flags;
+use crate::layout::{AUDIT_DIR, AUDIT_POLICY, CLUSTER_CA, ENCRYPTION_KEY, OIDC_CA, PKI_DIR};
 use crate::spec::{AuditSpec, OidcSpec, SecuritySpec};
 
 pub const ENCRYPTION_FLAG: &str = "encryption-provider-config";
@@ -27,28 +28,54 @@ impl Security {
         *self == Self::default()
     }
 
-    pub(crate) fn resolve(written: &SecuritySpec, running: Self, api_server: &Overrides) -> Self {
+    /// `has_other_key` where the API servers get another encryption configuration than Quorate's.
+    pub(crate) fn resolve(written: &SecuritySpec, running: Self, has_other_key: bool) -> Self {
         let wants_encryption = written.encrypt_secrets.unwrap_or(running.encrypt_secrets);
         Self {
-            encrypt_secrets: wants_encryption && !api_server.args.contains_key(ENCRYPTION_FLAG),
+            encrypt_secrets: wants_encryption && !has_other_key,
             kubelet_certificates: written.kubelet_certificates.unwrap_or(running.kubelet_certificates),
         }
     }
 }
 
+impl Settings {
+    /// Whether the API servers have an encryption configuration that is not Quorate's.
+    pub fn has_other_key(&self) -> bool {
+        self.supplied.theirs.encrypts || self.tuning.api_server.args.contains_key(ENCRYPTION_FLAG)
+    }
+
+    /// The API server's flags that the `security` section stands for.
+    pub fn security_flags(&self) -> BTreeMap<&'static str, String> {
+        let mut flags = BTreeMap::new();
+        flags.extend(self.security.encrypt_secrets.then(|| (ENCRYPTION_FLAG, format!("{PKI_DIR}/{ENCRYPTION_KEY}"))));
+        flags.extend(self.security.kubelet_certificates.then(|| (KUBELET_CA_FLAG, CLUSTER_CA.to_owned())));
+        flags.extend(self.tuning.audit.iter().flat_map(Audit::flags));
+        flags.extend(self.tuning.oidc.iter().flat_map(Oidc::flags));
+        flags
+    }
+}
+
+/// A limit that is `None` leaves the API server its own default.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Audit {
     /// Empty for Quorate's own.
     pub policy: String,
-    pub max_age: u32,
-    pub max_backups: u32,
-    pub max_size: u32,
+    pub max_age: Option<u32>,
+    pub max_backups: Option<u32>,
+    pub max_size: Option<u32>,
+    /// Where an adopted cluster's API servers read their policy, until one is written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub their_policy: Option<String>,
+    /// Where they write the log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub their_log: Option<String>,
 }
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { policy: String::new(), max_age: 30, max_backups: 10, max_size: 100 }
+        let (max_age, max_backups, max_size) = (Some(30), Some(10), Some(100));
+        Self { policy: String::new(), max_age, max_backups, max_size, their_policy: None, their_log: None }
     }
 }
 
@@ -58,20 +85,45 @@ impl Audit {
         let base = running.unwrap_or_default();
         (written.enabled != Some(false)).then(|| Self {
             policy: written.policy.clone().unwrap_or(base.policy),
-            max_age: written.max_age.unwrap_or(base.max_age),
-            max_backups: written.max_backups.unwrap_or(base.max_backups),
-            max_size: written.max_size.unwrap_or(base.max_size),
+            max_age: written.max_age.or(base.max_age),
+            max_backups: written.max_backups.or(base.max_backups),
+            max_size: written.max_size.or(base.max_size),
+            their_policy: base.their_policy.filter(|_| written.policy.is_none()),
+            their_log: base.their_log,
         })
     }
 
+    /// From the flags of an API server that someone else has set up.
+    pub(crate) fn read(flags: &Flags) -> Option<Self> {
+        let limit = |flag: &str| flags.get(flag).and_then(|value| value.parse().ok());
+        Some(Self {
+            policy: String::new(),
+            max_age: limit("audit-log-maxage"),
+            max_backups: limit("audit-log-maxbackup"),
+            max_size: limit("audit-log-maxsize"),
+            their_policy: Some(flags.get("audit-policy-file")?.clone()),
+            their_log: Some(flags.get("audit-log-path")?.clone()),
+        })
+    }
+
+    pub fn policy_path(&self) -> &str {
+        self.their_policy.as_deref().unwrap_or(AUDIT_POLICY)
+    }
+
+    pub fn log_path(&self) -> String {
+        self.their_log.clone().unwrap_or_else(|| format!("{AUDIT_DIR}/audit.log"))
+    }
+
     pub fn flags(&self) -> BTreeMap<&'static str, String> {
-        BTreeMap::from([
-            ("audit-policy-file", AUDIT_POLICY.to_owned()),
-            ("audit-log-path", format!("{AUDIT_DIR}/audit.log")),
-            ("audit-log-maxage", self.max_age.to_string()),
-            ("audit-log-maxbackup", self.max_backups.to_string()),
-            ("audit-log-maxsize", self.max_size.to_string()),
-        ])
+        let limits = [
+            ("audit-log-maxage", self.max_age),
+            ("audit-log-maxbackup", self.max_backups),
+            ("audit-log-maxsize", self.max_size),
+        ];
+        let limits = limits.into_iter().filter_map(|(flag, limit)| Some((flag, limit?.to_string())));
+        limits
+            .chain([("audit-policy-file", self.policy_path().to_owned()), ("audit-log-path", self.log_path())])
+            .collect()
     }
 }
 
@@ -86,6 +138,9 @@ pub struct Oidc {
     pub username_prefix: String,
     pub groups_claim: String,
     pub groups_prefix: String,
+    /// Where an adopted cluster's API servers read the CA, until one is written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub their_ca: Option<String>,
 }
 
 impl Oidc {
@@ -100,6 +155,22 @@ impl Oidc {
             username_prefix: written.username_prefix.clone().unwrap_or(base.username_prefix),
             groups_claim: written.groups_claim.clone().unwrap_or(base.groups_claim),
             groups_prefix: written.groups_prefix.clone().unwrap_or(base.groups_prefix),
+            their_ca: base.their_ca.filter(|_| written.ca.is_none()),
+        })
+    }
+
+    /// From the flags of an API server that someone else has set up.
+    pub(crate) fn read(flags: &Flags) -> Option<Self> {
+        let text = |flag: &str| flags.get(flag).filter(|value| !value.is_empty()).cloned();
+        Some(Self {
+            issuer_url: text("oidc-issuer-url")?,
+            client_id: text("oidc-client-id")?,
+            ca: String::new(),
+            username_claim: text("oidc-username-claim").unwrap_or_default(),
+            username_prefix: text("oidc-username-prefix").unwrap_or_default(),
+            groups_claim: text("oidc-groups-claim").unwrap_or_default(),
+            groups_prefix: text("oidc-groups-prefix").unwrap_or_default(),
+            their_ca: text("oidc-ca-file"),
         })
     }
 
@@ -107,7 +178,7 @@ impl Oidc {
         let flags = [
             ("oidc-issuer-url", self.issuer_url.as_str()),
             ("oidc-client-id", &self.client_id),
-            ("oidc-ca-file", if self.ca.is_empty() { "" } else { OIDC_CA }),
+            ("oidc-ca-file", if self.ca.is_empty() { self.their_ca.as_deref().unwrap_or_default() } else { OIDC_CA }),
             ("oidc-username-claim", &self.username_claim),
             ("oidc-username-prefix", &self.username_prefix),
             ("oidc-groups-claim", &self.groups_claim),

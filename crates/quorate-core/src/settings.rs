@@ -10,7 +10,7 @@ use crate::addons::AddonSettings;
 use crate::cluster::{Settings, Tuning, Versions};
 use crate::registry::Images;
 use crate::registry::proxy::Proxy;
-use crate::security::Security;
+use crate::security::{ENCRYPTION_FLAG, Security};
 use crate::spec::{KubeProxy, Plugin, Spec};
 use crate::tuning::Supplied;
 use crate::version::Version;
@@ -28,6 +28,7 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
     let first_prefix = network.pods.filter(|_| running.is_none()).map(families::default_node_prefix);
     let endpoint = crate::endpoint::endpoint(spec.endpoint.as_ref(), &base);
     let tuning = crate::tuning::resolve(spec, base.tuning);
+    let has_other_key = base.supplied.theirs.encrypts || tuning.api_server.args.contains_key(ENCRYPTION_FLAG);
     let extra_names = spec.endpoint.as_ref().and_then(|endpoint| endpoint.extra_names.as_ref());
     Settings {
         adopted_from: base.adopted_from,
@@ -54,9 +55,9 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
         endpoint,
         virtual_ip: crate::endpoint::virtual_ip(spec.endpoint.as_ref(), base.virtual_ip.as_ref()),
         extra_names: extra_names.map_or(base.extra_names, |names| names.iter().map(|n| canonical_name(n)).collect()),
-        security: Security::resolve(&spec.security, base.security, &tuning.api_server),
+        security: Security::resolve(&spec.security, base.security, has_other_key),
         etcd_data_dir: crate::tuning::etcd_data_dir(&spec.etcd, base.etcd_data_dir),
-        supplied: Supplied::written(spec),
+        supplied: Supplied { theirs: base.supplied.theirs, ..Supplied::written(spec) },
         tuning,
     }
 }

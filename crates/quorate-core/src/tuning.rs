@@ -1,10 +1,11 @@
 //! What the user lays over Quorate's own flags and configuration, for the cluster and for each host.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value};
 
 use crate::cluster::{Overrides, Settings, Tuning};
+use crate::file::StaticPod;
 use crate::installation::variable_for;
 use crate::layout::ETCD_DATA_DIR;
 use crate::node::Declared;
@@ -14,13 +15,28 @@ use crate::spec::{Component, Etcd, HostSpec, Spec};
 
 type Texts = BTreeMap<String, String>;
 
-/// Secrets that go with the settings. They are never stored with them, and make no two settings differ.
+pub const QUOTA_FLAG: &str = "quota-backend-bytes";
+/// Fields of the `etcd` section, each with the flag that it stands for.
+pub const ETCD_LIMITS: [(&str, &str); 3] =
+    [("quota", QUOTA_FLAG), ("heartbeatInterval", "heartbeat-interval"), ("electionTimeout", "election-timeout")];
+
+/// What goes with the settings. It is never stored with them, and makes no two settings differ.
 #[derive(Clone, Debug, Default)]
 pub struct Supplied {
     /// The text of components' `files`, by their path on the hosts. One that is not here is left as it is.
     pub files: BTreeMap<String, Secret>,
     /// The operator's CAs for a founding, by their names among the shared keys.
     pub authorities: BTreeMap<String, Secret>,
+    pub theirs: Theirs,
+}
+
+/// What another tool has given the control plane, and no setting says.
+#[derive(Clone, Debug, Default)]
+pub struct Theirs {
+    /// The API servers have an encryption configuration of their own.
+    pub encrypts: bool,
+    /// The paths that each pod has mounted on every host.
+    pub mounts: BTreeMap<StaticPod, BTreeSet<String>>,
 }
 
 impl PartialEq for Supplied {
@@ -40,6 +56,13 @@ impl Supplied {
 impl Settings {
     pub fn etcd_data_dir(&self) -> &str {
         self.etcd_data_dir.as_deref().unwrap_or(ETCD_DATA_DIR)
+    }
+}
+
+impl Tuning {
+    /// What the file gives one of etcd's flags: as a flag, else as a variable, else as a field.
+    pub fn etcd_flag(&self, flag: &str) -> Option<&String> {
+        self.etcd.args.get(flag).or_else(|| self.etcd.env.get(&variable_for(flag))).or(self.etcd_limits.get(flag))
     }
 }
 
@@ -97,12 +120,18 @@ fn overrides(written: &Component, running: Overrides) -> Overrides {
 
 /// The flags that etcd's written fields stand for.
 fn etcd_limits(written: &Etcd) -> impl Iterator<Item = (&'static str, String)> {
-    let limits = [
-        ("quota-backend-bytes", written.quota.as_deref().and_then(bytes)),
-        ("heartbeat-interval", written.heartbeat_interval.map(u64::from)),
-        ("election-timeout", written.election_timeout.map(u64::from)),
+    let values = [
+        written.quota.as_deref().and_then(bytes),
+        written.heartbeat_interval.map(u64::from),
+        written.election_timeout.map(u64::from),
     ];
-    limits.into_iter().filter_map(|(flag, value)| Some((flag, value?.to_string())))
+    ETCD_LIMITS.into_iter().zip(values).filter_map(|((_, flag), value)| Some((flag, value?.to_string())))
+}
+
+/// The shortest text of which [`bytes`] makes this number.
+pub(crate) fn size(bytes: u64) -> String {
+    let unit = [("Gi", 1 << 30), ("Mi", 1 << 20)].into_iter().find(|(_, unit)| bytes.is_multiple_of(*unit));
+    unit.map_or_else(|| bytes.to_string(), |(name, unit)| format!("{}{name}", bytes / unit))
 }
 
 /// A size as Kubernetes writes it, such as `8Gi`, or a number of bytes.
@@ -158,7 +187,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::file::StaticPod;
     use crate::{render, settings, spec, testing};
 
     fn parsed(fields: &str) -> Spec {

@@ -9,8 +9,9 @@ use quorate_core::cluster::Settings;
 use quorate_core::file::{Service, StaticPod};
 use quorate_core::finding::{Finding, Severity};
 use quorate_core::layout::PKI_DIR;
-use quorate_core::names::NodeName;
+use quorate_core::names::{NodeName, Role};
 use quorate_core::observed::Survey;
+use quorate_core::record::Record;
 use quorate_core::rpc::host::Inspect;
 use quorate_core::secret::Secret;
 use quorate_core::spec::{Loaded, Origins, Spec};
@@ -90,7 +91,7 @@ pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, s
         .collect();
     for (pod, path) in kept {
         // A killed run may have left a copy that nothing has come up with.
-        let mut holders: Vec<_> = survey.records().filter(|(_, record)| record.owned.files.contains(&path)).collect();
+        let mut holders: Vec<_> = survey.records().filter(|(_, record)| may_hold(record, &path)).collect();
         holders.sort_by_key(|(name, record)| match pod {
             Some(pod) => record.stale_pods.contains(&pod) || !survey.is_ready(name, pod),
             None => {
@@ -106,6 +107,11 @@ pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, s
         }
     }
     findings
+}
+
+/// On an adopted cluster, Quorate also writes to files that were there before, and does not own those.
+fn may_hold(record: &Record, path: &str) -> bool {
+    record.owned.files.contains(path) || record.is_adopted() && record.claim.roles.contains(&Role::ControlPlane)
 }
 
 async fn first_copy(fleet: &Fleet, hosts: impl Iterator<Item = &NodeName>, path: &str) -> Option<String> {

@@ -3,6 +3,7 @@
 mod check;
 mod doctor;
 mod import;
+mod rolling;
 mod virtual_ip;
 
 use std::path::PathBuf;
@@ -30,6 +31,8 @@ enum Bench {
         #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
         rounds: u8,
     },
+    /// What clients notice while a flag rolls through three API servers, beside editing the manifests in turn
+    Rolling,
     /// `check` on bare hosts, all well and behind a silent firewall, with its peak memory
     Check {
         #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(3..=100))]
@@ -46,6 +49,7 @@ pub fn run(lab: &Lab, options: Options) -> Result<()> {
         Bench::VirtualIp { rounds } => {
             crate::e2e::measure(lab, &quorate, virtual_ip::HOSTS, |world| virtual_ip::run(world, rounds))
         }
+        Bench::Rolling => crate::e2e::measure(lab, &quorate, rolling::HOSTS, |world| rolling::run(world)),
         Bench::Check { hosts } => check::run(lab, &quorate, hosts),
         Bench::Doctor => crate::e2e::measure(lab, &quorate, doctor::HOSTS, doctor::run),
     }

@@ -6,6 +6,7 @@ mod issuer;
 mod kubeadm;
 mod kubectl;
 mod kubespray_layout;
+pub mod load;
 mod mirror;
 mod quorate;
 mod scenarios;

@@ -6,12 +6,14 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::{Adoption, Verdict};
-use crate::cluster::Overrides;
+use crate::cluster::{Overrides, Settings};
 use crate::etcd::Member;
 use crate::names::{NodeName, Role};
 use crate::node::{CONTROL_PLANE, Node};
 use crate::observed::Survey;
-use crate::spec::{API_VERSION, Spec, Ssh};
+use crate::security::{Audit, Oidc};
+use crate::spec::{API_VERSION, AuditSpec, OidcSpec, SecuritySpec, Spec, Ssh};
+use crate::tuning::{QUOTA_FLAG, size};
 
 /// It says only what was seen, so the rest keeps what runs. `None` unless the survey is of an adopted cluster.
 pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spec> {
@@ -33,8 +35,8 @@ pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spe
         let is_seen = adoption.report.iter().any(|entry| entry.verdict == Verdict::Carried && entry.name == name);
         if is_seen { value } else { Value::Null }
     };
-    let unless_empty = |value: Value| if value == json!({}) || value == json!([]) { Value::Null } else { value };
-    let section = |own: &Overrides| json!({"args": unless_empty(json!(own.args))});
+    let section = |own: &Overrides| json!({"args": unless_empty(json!(own.args)), "env": unless_empty(json!(own.env))});
+    let limit = |flag: &str| settings.tuning.etcd_limits.get(flag)?.parse::<u64>().ok();
     let mut fields = json!({
         "apiVersion": API_VERSION,
         "name": survey.running()?.cluster.name,
@@ -42,8 +44,18 @@ pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spe
         "etcd": {
             "version": if_seen("etcd.version", json!(settings.versions.etcd)),
             "args": unless_empty(json!(settings.tuning.etcd.args)),
+            "dataDir": if_seen("etcd.dataDir", json!(settings.etcd_data_dir)),
+            "quota": limit(QUOTA_FLAG).map(size),
+            "heartbeatInterval": limit("heartbeat-interval"),
+            "electionTimeout": limit("election-timeout"),
         },
-        "dns": {"version": if_seen("dns.version", json!(settings.versions.dns)), "domain": settings.dns_domain},
+        "dns": {
+            "version": if_seen("dns.version", json!(settings.versions.dns)),
+            "domain": settings.dns_domain,
+            "upstreams": settings.tuning.dns_upstreams,
+        },
+        "kubeProxy": {"config": unless_empty(json!(settings.tuning.kube_proxy))},
+        "security": security(settings),
         "images": {
             "repository": settings.images.repository,
             "registries": super::pulling::registries_field(&settings.images),
@@ -70,6 +82,38 @@ pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spe
             json!({"host": host, "port": port, "extraNames": unless_empty(json!(settings.extra_names))});
     }
     serde_json::from_value(fields).ok()
+}
+
+/// Without the policy and the CA, which stay what they are while their fields are left out.
+fn security(settings: &Settings) -> SecuritySpec {
+    let text = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let audit = |own: &Audit| AuditSpec {
+        enabled: Some(true),
+        max_age: own.max_age,
+        max_backups: own.max_backups,
+        max_size: own.max_size,
+        ..AuditSpec::default()
+    };
+    let oidc = |own: &Oidc| OidcSpec {
+        issuer_url: text(&own.issuer_url),
+        client_id: text(&own.client_id),
+        username_claim: text(&own.username_claim),
+        username_prefix: text(&own.username_prefix),
+        groups_claim: text(&own.groups_claim),
+        groups_prefix: text(&own.groups_prefix),
+        ..OidcSpec::default()
+    };
+    SecuritySpec {
+        encrypt_secrets: (!settings.has_other_key()).then_some(settings.security.encrypt_secrets),
+        kubelet_certificates: settings.security.kubelet_certificates.then_some(true),
+        audit: settings.tuning.audit.as_ref().map(audit),
+        oidc: settings.tuning.oidc.as_ref().map(oidc),
+        ..SecuritySpec::default()
+    }
+}
+
+fn unless_empty(value: Value) -> Value {
+    if value == json!({}) || value == json!([]) { Value::Null } else { value }
 }
 
 /// The hosts that were reached, and the Nodes and members that were not.
@@ -99,7 +143,12 @@ fn entry(adoption: &Adoption, survey: &Survey, name: &NodeName, mut ssh: Ssh) ->
     let default = address.map_or_else(|| name.to_string(), |address| address.to_string());
     let remembered = || Some(crate::resolve::remembered(name, survey)?.0.advertise.to_string());
     ssh.host = ssh.host.or_else(remembered).filter(|target| *target != default);
-    Some(json!({"name": name, "roles": roles, "address": address, "advertise": advertise, "ssh": ssh}))
+    let mut entry = json!({"name": name, "roles": roles, "address": address, "advertise": advertise, "ssh": ssh});
+    let declared = super::declared::of(adoption, name, survey.node(name));
+    entry["labels"] = unless_empty(json!(declared.labels));
+    entry["taints"] = unless_empty(json!(declared.taints));
+    entry["kubelet"] = json!({"config": unless_empty(json!(declared.kubelet))});
+    Some(entry)
 }
 
 fn roles_from_afar(survey: &Survey, name: &NodeName) -> BTreeSet<Role> {

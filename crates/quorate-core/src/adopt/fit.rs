@@ -8,7 +8,7 @@ use super::inherit::{self, Inheritance};
 use super::merge::{container, flags, lay_over, merge, merge_pod, moved_image, split_image};
 use super::objects::{self, KUBE_PROXY};
 use super::{Adoption, Found, parse_yaml};
-use crate::cluster::{Cluster, Host, Overrides, Tuning};
+use crate::cluster::{Cluster, Host, Overrides, Settings, Tuning};
 use crate::credential::{Authority, Credential, Storage};
 use crate::facts::Facts;
 use crate::file::{File, Service, StaticPod};
@@ -21,6 +21,7 @@ use crate::observed::DNS_DEPLOYMENT;
 use crate::program::Program;
 use crate::render::{self, yaml};
 use crate::rpc::host::Inspection;
+use crate::security::ENCRYPTION_FLAG;
 
 pub(super) const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 pub(super) const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
@@ -201,7 +202,7 @@ impl Fitting<'_> {
             match self.found.installation.control_plane.get(pod).filter(|_| self.found.has(Role::ControlPlane)) {
                 Some(theirs) => {
                     needs.fit.findings.extend(self.conflict(theirs, &old, &new, user));
-                    file.text = merged_text(theirs, &old, &new, user);
+                    file.text = merged_text(theirs, &old, &new, &insisted(&self.cluster.settings, *pod));
                 }
                 None => {
                     is_new = true;
@@ -210,6 +211,9 @@ impl Fitting<'_> {
                         Err(finding) => needs.fit.findings.push(*finding),
                     }
                 }
+            }
+            if misses_keys(file, &self.cluster.settings, *pod) {
+                *file = render::edit::with_keys(file);
             }
         }
         if is_new {
@@ -353,6 +357,28 @@ impl Fitting<'_> {
         let new = all().filter(|image| !held.contains(image)).filter_map(named).collect();
         (needs.fit.images, needs.fit.all_images) = (Some(new), Some(all().filter_map(named).collect()));
     }
+}
+
+/// The user's flags, and those of the `security` section, which a host must get even if it missed the run that
+/// recorded them. Encryption has its own stages, and a joiner may have the other tool's files at another path.
+pub(super) fn insisted(settings: &Settings, pod: StaticPod) -> Overrides {
+    let mut user = settings.overrides(pod).clone();
+    let Tuning { audit, oidc, .. } = &settings.tuning;
+    let of_audit = audit.iter().flat_map(|audit| [&audit.their_policy, &audit.their_log]);
+    let theirs: Vec<&String> = of_audit.chain(oidc.iter().map(|oidc| &oidc.their_ca)).flatten().collect();
+    for (flag, value) in settings.security_flags() {
+        if pod == StaticPod::ApiServer && flag != ENCRYPTION_FLAG && !theirs.contains(&&value) {
+            user.args.entry(flag.to_owned()).or_insert(value);
+        }
+    }
+    user
+}
+
+/// Whether a setting names something among the keys that the pod cannot see.
+fn misses_keys(manifest: &File, settings: &Settings, pod: StaticPod) -> bool {
+    let Some(parsed) = Manifest::parse(&manifest.path, &manifest.text) else { return false };
+    let mut paths = insisted(settings, pod).args.into_values().chain(render::pod_paths(settings, pod));
+    paths.any(|path| path.starts_with(&format!("{PKI_DIR}/")) && parsed.host_path(&path).is_none())
 }
 
 /// The file as it is, unless the merge changes its meaning.

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
-use super::fit::{Fit, Fitting, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, overrides, paths_of};
+use super::fit::{Fit, Fitting, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, insisted, paths_of};
 use super::merge::{container, container_mut, flags, lay_over, merge_pod, set_flag, with_one_command};
 use super::objects::{self, KUBELET_CONFIG_MAP};
 use super::{Found, balancer_url, items, parse_yaml};
@@ -78,7 +78,7 @@ fn disagreement(what: &str, host: &Host, details: impl IntoIterator<Item = Strin
 
 /// The manifest that every peer's amounts to on this host, with the change from `old` to `new`.
 pub fn manifest(fitting: &Fitting, pod: StaticPod, old: &Value, new: &Value) -> Result<Value, Box<Finding>> {
-    let user = overrides(&fitting.cluster.settings.tuning, pod);
+    let user = &insisted(&fitting.cluster.settings, pod);
     let inherited = |(name, peer): (&NodeName, &Found)| {
         let merged = merge_pod(&peer.installation.control_plane.get(&pod)?.pod(), old, new, user);
         Some((name.clone(), relocated(with_one_command(&merged), fitting, peer, new)))

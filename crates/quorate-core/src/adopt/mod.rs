@@ -20,6 +20,7 @@
 
 mod callers;
 mod checks;
+mod declared;
 mod describe;
 mod fit;
 mod inherit;

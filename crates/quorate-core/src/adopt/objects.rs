@@ -14,13 +14,14 @@ use crate::observed::DNS_DEPLOYMENT;
 use crate::plan::FileChange;
 use crate::redact::{HIDDEN, is_secret_flag};
 use crate::render::{self, Group, Object, yaml};
+use crate::rpc::kube::{KubeRequest, Verb};
 
 pub const KUBEADM_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
 pub const KUBELET_CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/kubelet-config";
 pub const KUBE_PROXY_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kube-proxy";
 pub const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 pub const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
-const COREFILE: &str = "/api/v1/namespaces/kube-system/configmaps/coredns";
+pub const COREFILE: &str = "/api/v1/namespaces/kube-system/configmaps/coredns";
 pub const CILIUM: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/cilium";
 /// What is read of an adopted cluster.
 pub const OBJECTS: [&str; 8] =
@@ -46,6 +47,8 @@ pub struct Patches {
     /// The server that kube-proxy is to call. Every node must reach it before `proxy` is applied.
     pub proxy_server: Option<String>,
     pub proxy: Vec<Patch>,
+    /// What puts kube-proxy's configuration back, if `proxy` changes it.
+    pub proxy_undo: Vec<KubeRequest>,
     /// In order. `kubeadm-config` comes last, since its endpoint counts as the one that runs.
     pub others: Vec<Patch>,
 }
@@ -96,7 +99,8 @@ pub fn patches(adoption: &Adoption, cluster: &Cluster) -> Patches {
     ];
     Patches {
         proxy_server: server.filter(|_| pointed.is_some()),
-        proxy: with_restart(live, pointed.into_iter().chain(patcher.kube_proxy()).collect()),
+        proxy: patcher.paced(with_restart(live, pointed.into_iter().chain(patcher.kube_proxy()).collect())),
+        proxy_undo: patcher.proxy_undo().into_iter().flatten().collect(),
         others: others.into_iter().flatten().collect(),
     }
 }
@@ -190,7 +194,32 @@ impl Patcher<'_> {
     fn kube_proxy(&self) -> Option<Patch> {
         let [old, new] = self.renderings(KUBE_PROXY_CONFIG, "config.conf");
         let what = "Update kube-proxy's configuration".to_owned();
-        edit(self.live, KUBE_PROXY_CONFIG, "config.conf", what, |config| merge(config, &old, &new))
+        edit(self.live, KUBE_PROXY_CONFIG, "config.conf", what, |config| {
+            merge(config, &old, &new);
+            lay_over(config, &self.cluster.settings.tuning.kube_proxy);
+        })
+    }
+
+    /// kube-proxy has no readiness probe, so each pod that refuses a new configuration would pass, and the next be
+    /// replaced.
+    fn paced(&self, mut patches: Vec<Patch>) -> Vec<Patch> {
+        let pause = self.live.get(KUBE_PROXY).and_then(|pods| pods["spec"]["minReadySeconds"].as_u64());
+        let is_hasty = self.kube_proxy().is_some() && pause.unwrap_or_default() == 0;
+        for restart in patches.iter_mut().filter(|patch| is_hasty && patch.path == KUBE_PROXY) {
+            restart.body["spec"]["minReadySeconds"] = json!(5);
+        }
+        patches
+    }
+
+    fn proxy_undo(&self) -> Option<[KubeRequest; 2]> {
+        let config = self.kube_proxy().and(self.live.get(KUBE_PROXY_CONFIG))?;
+        let change = format!("{}-undone", config["metadata"]["resourceVersion"].as_str().unwrap_or_default());
+        let mark = json!({"annotations": {CHANGE: change}});
+        let patch = |path: &str, body| KubeRequest { verb: Verb::MergePatch(body), path: path.to_owned() };
+        Some([
+            patch(KUBE_PROXY_CONFIG, json!({"metadata": mark, "data": {"config.conf": config["data"]["config.conf"]}})),
+            patch(KUBE_PROXY, json!({"spec": {"template": {"metadata": mark}}})),
+        ])
     }
 
     /// Only the upstream servers, where the file names them.

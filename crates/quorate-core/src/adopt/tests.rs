@@ -1,3 +1,5 @@
+mod settings;
+
 use serde_json::json;
 
 use super::merge::{container, flags, merge, merge_pod, moved_image};
@@ -97,10 +99,14 @@ impl World {
     }
 
     fn with_objects(disks: impl IntoIterator<Item = Files>, change: impl FnOnce(&mut BTreeMap<String, Value>)) -> Self {
+        Self::edited(disks, |_, seen| change(seen.objects.as_mut().unwrap()))
+    }
+
+    /// `edit` changes what the API holds.
+    fn edited(disks: impl IntoIterator<Item = Files>, edit: impl FnOnce(&mut Survey, &mut Seen)) -> Self {
         let (mut survey, mut seen, mut members) = (Survey::default(), Seen::default(), Vec::new());
         seen.objects =
             serde_json::from_value(serde_json::from_str::<Value>(KUBEADM).unwrap()["objects"].take()).unwrap();
-        change(seen.objects.as_mut().unwrap());
         let disks: BTreeMap<NodeName, Files> =
             (1..).zip(disks).map(|(n, disk)| (name(&format!("n{n}")), disk)).collect();
         for (number, (host, disk)) in (1..).zip(&disks) {
@@ -143,6 +149,7 @@ impl World {
             (local.unit_active, local.has_quorum) = (true, true);
             (local.data, local.members) = (Some(DataIdentity { cluster_id: 7, id: *id }), Some(members.clone()));
         }
+        edit(&mut survey, &mut seen);
         recognise(&mut survey, seen);
         Self { disks, survey }
     }

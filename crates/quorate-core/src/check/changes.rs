@@ -8,11 +8,13 @@ use crate::finding::Finding;
 use crate::names::Role;
 use crate::observed::Survey;
 use crate::spec::Origins;
+use crate::tuning::{QUOTA_FLAG, size};
 
 pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
     let Some(running) = survey.running() else { return Vec::new() };
     let adopted = survey.adoption.as_ref().map(|adoption| adoption.fixed(&cluster.settings));
     let mut findings = fixed_settings(adopted.as_ref().unwrap_or(&running.settings), &cluster.settings, origins);
+    findings.extend(outgrown_quota(&running.settings, &cluster.settings, origins, survey));
     for host in cluster.hosts.values() {
         findings.extend(lost_role(host, origins, survey));
         findings.extend(taken_name(host, survey));
@@ -50,6 +52,20 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
     keep("etcd.dataDir", &running.etcd_data_dir(), &wanted.etcd_data_dir(), "the members have their data there");
     keep("dns.domain", &running.dns_domain, &wanted.dns_domain, "pods and service account tokens name it");
     findings
+}
+
+/// etcd would start, pass for healthy, and then refuse every write.
+fn outgrown_quota(running: &Settings, wanted: &Settings, origins: &Origins, survey: &Survey) -> Option<Finding> {
+    const ETCDS_DEFAULT: u64 = 2 << 30;
+    let quota = |settings: &Settings| {
+        let written = settings.tuning.etcd_flag(QUOTA_FLAG).and_then(|bytes| bytes.parse().ok());
+        written.filter(|bytes| *bytes > 0).unwrap_or(ETCDS_DEFAULT)
+    };
+    let largest = survey.etcd.hosts.values().filter_map(|local| Some(local.status.as_ref()?.db_size)).max()?;
+    let (place, new) = (origins.describe("etcd.quota"), quota(wanted));
+    let message = format!("{place} would be {}, and etcd's database has {} MiB already", size(new), largest >> 20);
+    let fix = "choose a quota well above the database's size, or defragment it first";
+    (new < quota(running) && new <= largest + largest / 10).then(|| Finding::error("quota-too-small", message, fix))
 }
 
 /// Judged by what the host runs, not by its record: a join that was rolled back leaves it free to drop the role.

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::control_plane::Started;
-use super::{Action, FileChange, Inputs, Plan, Site, StepId};
+use super::{Action, FileChange, Inputs, Plan, SettingStep, Site, Step, StepId};
 use crate::adopt::{self, Adoption, Found, Inheritance, Patch, balancer_url};
 use crate::credential::{Authority, Credential};
 use crate::finding::Finding;
 use crate::installation::KeyPair;
 use crate::layout::{CLUSTER_CA, PKI_DIR};
 use crate::names::{NodeName, Role, list};
-use crate::node::{CONTROL_PLANE, CRI_SOCKET, Marks, NOT_BALANCED_LABEL, Node, WORKER_LABEL};
+use crate::node::{CONTROL_PLANE, CRI_SOCKET, Declared, Marks, NOT_BALANCED_LABEL, Node, WORKER_LABEL};
 use crate::render::{self, DAEMON_GROUP, Group, Object};
 
 #[derive(Clone, Debug)]
@@ -215,7 +215,12 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started
         }
         None => changes = patches.proxy,
     }
-    patch(plan, changes.into_iter().chain(patches.others), needs);
+    let is_reconfigured = !changes.is_empty() && !patches.proxy_undo.is_empty();
+    let mut needs = patch(plan, changes, needs);
+    if is_reconfigured {
+        needs = vec![plan.add(None, Action::Setting(SettingStep::ProveKubeProxy { undo: patches.proxy_undo }), needs)];
+    }
+    patch(plan, patches.others, needs);
 }
 
 /// One after the other. Gives the steps after which all are done.
@@ -232,16 +237,21 @@ fn postponed(what: &str, hosts: &[&NodeName]) -> Finding {
 /// Hosts get their records only when something is to change.
 pub(super) fn claim_sparingly(plan: &mut Plan, inputs: &Inputs) {
     let Some(adoption) = &inputs.cluster.adoption else { return };
-    let is_spared = |action: &Action| match action {
+    let is_spared = |step: &Step| match &step.action {
+        // It would only note which of the Node's own labels and taints the file names.
+        Action::MarkNode(marks) => step.host.as_ref().and_then(|name| inputs.survey.node(name)).is_some_and(|node| {
+            let unnoted = Marks { declared: Declared::default(), ..marks.clone() };
+            node.patch_for(&unnoted).is_none()
+        }),
         Action::Claim { .. } => true,
         Action::RecordSettings { .. } => adoption.recorded.is_none(),
         _ => false,
     };
     let only_looks = |action: &Action| matches!(action, Action::AwaitPod(_) | Action::AwaitNode { .. });
-    if !plan.steps.iter().all(|step| is_spared(&step.action) || only_looks(&step.action)) {
+    if !plan.steps.iter().all(|step| is_spared(step) || only_looks(&step.action)) {
         return;
     }
-    plan.steps.retain(|step| !is_spared(&step.action));
+    plan.steps.retain(|step| !is_spared(step));
     let places: BTreeMap<StepId, StepId> =
         plan.steps.iter().enumerate().map(|(place, step)| (step.id, place)).collect();
     for (place, step) in plan.steps.iter_mut().enumerate() {

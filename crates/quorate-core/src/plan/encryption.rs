@@ -27,7 +27,11 @@ pub enum Phase {
 
 impl Phase {
     pub fn of(manifest: &File) -> Self {
-        let flag = edit::flag(manifest, ENCRYPTION_FLAG).filter(|path| !path.is_empty());
+        Self::with(edit::flag(manifest, ENCRYPTION_FLAG))
+    }
+
+    pub fn with(flag: Option<String>) -> Self {
+        let flag = flag.filter(|path| !path.is_empty());
         let ours = [Self::Off, Self::Reading, Self::Encrypting];
         ours.into_iter().find(|phase| phase.config() == flag).unwrap_or(Self::Theirs)
     }
@@ -45,9 +49,7 @@ impl Phase {
         match self.config() {
             _ if self == Self::Theirs || Self::of(manifest) == Self::Theirs => manifest.clone(),
             None => edit::with_flag(manifest, ENCRYPTION_FLAG, None),
-            Some(config) => {
-                edit::with_mount(&edit::with_flag(manifest, ENCRYPTION_FLAG, Some(&config)), "quorate-keys", PKI_DIR)
-            }
+            Some(config) => edit::with_keys(&edit::with_flag(manifest, ENCRYPTION_FLAG, Some(&config))),
         }
     }
 }

@@ -35,6 +35,12 @@ pub fn staying(inputs: &Inputs, site: &Site) -> Vec<FileChange> {
 /// What the cluster file asks of etcd, and Quorate can do only in its own layout.
 pub fn unusable_settings(inputs: &Inputs) -> Option<Finding> {
     let Settings { etcd_layout: layout, tuning, .. } = &inputs.cluster.settings;
+    let running = &inputs.survey.running()?.settings.tuning;
+    if *layout == EtcdLayout::Other && (&running.etcd, &running.etcd_limits) != (&tuning.etcd, &tuning.etcd_limits) {
+        let message = "this cluster's etcd is a service of its own, so Quorate cannot change its settings";
+        let fix = "leave the `etcd` section as `quorate adopt` prints it, and make the change on the members";
+        return Some(Finding::error("setting-fixed", message, fix));
+    }
     let message = format!("etcd runs as {layout} in this cluster, so Quorate cannot give it etcd.files");
     let fix = "take etcd.files out of the cluster file, and put the files on the members yourself";
     (*layout != EtcdLayout::Quorate && !tuning.etcd.files.is_empty())

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::{Map, Value};
-
 use super::encryption::Phase;
 use crate::names::{NodeName, list};
+use crate::rpc::kube::KubeRequest;
 
 #[derive(Clone, Debug)]
 pub enum SettingStep {
@@ -23,9 +22,9 @@ pub enum SettingStep {
     ConfirmKubelets {
         nodes: BTreeSet<NodeName>,
     },
-    /// Goes back to the configuration `before` if the first new pod keeps exiting.
+    /// Sends the requests of `undo` if the first new pod keeps exiting.
     ProveKubeProxy {
-        before: Map<String, Value>,
+        undo: Vec<KubeRequest>,
     },
     RemoveFiles {
         paths: Vec<String>,

@@ -11,6 +11,7 @@ use crate::finding::Finding;
 use crate::layout::{CLUSTER_CA, ENCRYPTION_CHANGE};
 use crate::names::{NodeName, Role, list};
 use crate::render::{self, Group, edit};
+use crate::rpc::kube::{KubeRequest, Verb};
 use crate::security::KUBELET_CA_FLAG;
 
 pub(super) struct Stages {
@@ -130,16 +131,28 @@ fn confirm_kubelets(
     None
 }
 
+/// Also where a killed run has applied the objects already.
+fn prove_kube_proxy(plan: &mut Plan, inputs: &Inputs, running: &Settings) {
+    let mut before = inputs.cluster.clone();
+    before.settings.tuning.kube_proxy.clone_from(&running.tuning.kube_proxy);
+    let objects = render::objects(&before, Group::KubeProxy, "").into_iter();
+    let undo = objects.map(|object| KubeRequest { verb: Verb::Apply(object.body), path: object.path }).collect();
+    let steps = |is_it: fn(&Action) -> bool| -> Vec<StepId> {
+        plan.steps.iter().filter(|step| is_it(&step.action)).map(|step| step.id).collect()
+    };
+    let applied = steps(|action| matches!(action, Action::ApplyObjects { group: Group::KubeProxy, .. }));
+    // A node that has yet to register has no pod to show anything.
+    let registered = steps(|action| matches!(action, Action::MarkNode(_)));
+    let id = plan.add(None, Action::Setting(SettingStep::ProveKubeProxy { undo }), applied);
+    plan.steps[id].after.extend(registered);
+}
+
 /// What follows every other change of settings: kube-proxy is proved, and files that nothing reads any more go.
 pub(super) fn conclude(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) {
     let Some(running) = inputs.survey.running().map(|claim| &claim.settings) else { return };
     let wanted = &inputs.cluster.settings;
-    let applied =
-        plan.steps.iter().find(|step| matches!(step.action, Action::ApplyObjects { group: Group::KubeProxy, .. }));
-    if let Some(applied) = applied.map(|step| step.id).filter(|_| running.tuning.kube_proxy != wanted.tuning.kube_proxy)
-    {
-        let prove = SettingStep::ProveKubeProxy { before: running.tuning.kube_proxy.clone() };
-        plan.add(None, Action::Setting(prove), [applied]);
+    if inputs.cluster.adoption.is_none() && running.tuning.kube_proxy != wanted.tuning.kube_proxy {
+        prove_kube_proxy(plan, inputs, running);
     }
     let paths = |settings: &Settings| -> BTreeSet<String> {
         let of_pods = StaticPod::ALL.into_iter().flat_map(|pod| render::pod_paths(settings, pod));

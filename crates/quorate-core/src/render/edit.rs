@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{NOTICE, yaml};
 use crate::file::File;
 use crate::installation::Manifest;
+use crate::layout::PKI_DIR;
 
 pub fn flag(manifest: &File, name: &str) -> Option<String> {
     Manifest::parse(&manifest.path, &manifest.text)?.flags.remove(name)
@@ -27,8 +28,9 @@ pub fn with_flag(manifest: &File, name: &str, value: Option<&str>) -> File {
     })
 }
 
-/// Mounts a folder of the host at its own path, unless the pod has something there.
-pub fn with_mount(manifest: &File, name: &str, folder: &str) -> File {
+/// Mounts the folder of the keys, which kubespray's pods have only at another path.
+pub fn with_keys(manifest: &File) -> File {
+    let (name, folder) = ("quorate-keys", PKI_DIR);
     if Manifest::parse(&manifest.path, &manifest.text).is_none_or(|pod| pod.host_path(folder).is_some()) {
         return manifest.clone();
     }

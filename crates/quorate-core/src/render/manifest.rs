@@ -9,10 +9,9 @@ use super::{file, loopback_url, pki_path, pod_paths, yaml};
 use crate::cluster::{Cluster, Host, Overrides, Settings};
 use crate::families::{joined, mask_flags};
 use crate::file::{File, StaticPod};
-use crate::layout::{API_PORT, AUDIT_DIR, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
+use crate::layout::{API_PORT, AUDIT_DIR, CLUSTER_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
 use crate::names::Role;
 use crate::releases::kube_image;
-use crate::security::{Audit, ENCRYPTION_FLAG, KUBELET_CA_FLAG, Oidc};
 
 /// How long the kubelet waits for a pod to end, unless its manifest says otherwise.
 const GRACE_SECONDS: u64 = 30;
@@ -40,7 +39,9 @@ pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
         StaticPod::ControllerManager => controller_manager(&cluster.settings, host),
         StaticPod::Scheduler => scheduler(&cluster.settings),
     };
-    parts.mounts.extend(file_mounts(&cluster.settings, pod, &parts.mounts));
+    let folders: Vec<&str> = parts.mounts.iter().map(|mount| mount.path.as_str()).collect();
+    let extra = extra_mounts(&cluster.settings, pod, &folders);
+    parts.mounts.extend(extra);
     let volume = |mount: &Mount| json!({"name": mount.name, "hostPath": {"path": mount.path, "type": mount.kind}});
     let mut body = json!({
         "apiVersion": "v1",
@@ -78,15 +79,29 @@ fn seconds(duration: &str) -> Option<u64> {
     minutes.parse::<u64>().ok()?.checked_mul(60)?.checked_add(seconds)
 }
 
-/// One for each of the pod's files that none of `folders` holds.
-fn file_mounts(settings: &Settings, pod: StaticPod, folders: &[Mount]) -> Vec<Mount> {
-    let is_seen = |path: &String| folders.iter().any(|folder| path.starts_with(&format!("{}/", folder.path)));
+/// Whether a volume is there for one of the settings.
+pub fn is_own_volume(name: &str) -> bool {
+    name.starts_with("quorate-")
+}
+
+/// The same as kubeadm's `extraVolumes`.
+pub(super) fn extra_volumes(settings: &Settings, pod: StaticPod) -> Vec<Value> {
+    let folders: &[&str] = if pod == StaticPod::Scheduler { &[] } else { &[PKI_DIR] };
+    let volume = |Mount { name, path, kind }: Mount| json!({"name": name, "hostPath": path, "mountPath": path, "pathType": kind, "readOnly": path != AUDIT_DIR});
+    extra_mounts(settings, pod, folders).into_iter().map(volume).collect()
+}
+
+/// The audit log's folder, and each of the pod's files that none of `folders` holds.
+fn extra_mounts(settings: &Settings, pod: StaticPod, folders: &[&str]) -> Vec<Mount> {
+    let audit = settings.tuning.audit.as_ref().filter(|audit| pod == StaticPod::ApiServer && audit.their_log.is_none());
+    let log = audit.map(|_| Mount { name: "quorate-audit".into(), path: AUDIT_DIR.into(), kind: "DirectoryOrCreate" });
+    let is_seen = |path: &String| folders.iter().any(|folder| path.starts_with(&format!("{folder}/")));
     // Named after the path, so that one file's coming or going renames no other.
     let mount = |path: String| {
         let name: String = Sha256::digest(&path).iter().take(6).map(|byte| format!("{byte:02x}")).collect();
-        Mount { name: format!("file-{name}"), path, kind: "File" }
+        Mount { name: format!("quorate-{name}"), path, kind: "File" }
     };
-    pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount).collect()
+    log.into_iter().chain(pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount)).collect()
 }
 
 fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
@@ -173,12 +188,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("tls-private-key-file", pki_path("apiserver.key")),
     ];
     flags.extend(super::etcd_client_flags(settings, host));
-    flags.extend(settings.security.encrypt_secrets.then(|| (ENCRYPTION_FLAG, pki_path(ENCRYPTION_KEY))));
-    flags.extend(settings.security.kubelet_certificates.then(|| (KUBELET_CA_FLAG, CLUSTER_CA.into())));
-    flags.extend(settings.tuning.audit.iter().flat_map(Audit::flags));
-    flags.extend(settings.tuning.oidc.iter().flat_map(Oidc::flags));
-    let audit_log = Mount { name: "quorate-audit".into(), path: AUDIT_DIR.into(), kind: "DirectoryOrCreate" };
-    let audit_log = settings.tuning.audit.is_some().then_some(audit_log);
+    flags.extend(settings.security_flags());
     Parts {
         flags,
         user: &settings.tuning.api_server,
@@ -186,7 +196,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         port: API_PORT,
         live_path: "/livez",
         ready_path: Some("/readyz"),
-        mounts: certificate_mounts(host).into_iter().chain(audit_log).collect(),
+        mounts: certificate_mounts(host),
     }
 }
 

@@ -38,7 +38,8 @@ fn own_files(settings: &Settings, pod: StaticPod) -> Vec<File> {
         return Vec::new();
     }
     let as_it_is = |path: &str, text: &str| File { path: path.to_owned(), mode: 0o600, text: text.to_owned() };
-    let policy = settings.tuning.audit.as_ref().map(|audit| match audit.policy.as_str() {
+    let audit = settings.tuning.audit.as_ref().filter(|audit| audit.their_policy.is_none());
+    let policy = audit.map(|audit| match audit.policy.as_str() {
         "" => file(AUDIT_POLICY, 0o600, &yaml::to_string(&default_audit_policy())),
         text => as_it_is(AUDIT_POLICY, text),
     });

@@ -56,6 +56,8 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
 pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) -> Result<()> {
     let session = task.session()?;
     let was_ready = session.call(ProbeControlPlane { pod }).await?;
+    // An API server is not ready for a moment after its etcd has restarted, and the other two are down after it has.
+    let did_work = was_ready || pod != StaticPod::ApiServer || health(task, pod).await?.running;
     if was_ready && pod == StaticPod::ApiServer && !task.may_disrupt {
         take_out_of_service(task).await?;
     }
@@ -65,8 +67,7 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
     session.call(MarkPod { pod, stale: true }).await?;
     files::write(task, &others, None).await?;
     let Err(error) = replace(task, pod, manifest.first().map(|change| &change.after)).await else { return Ok(()) };
-    // The other two are down for a moment after each restart of their API server.
-    if changes.is_empty() || (!was_ready && pod == StaticPod::ApiServer) || session.is_lost() {
+    if changes.is_empty() || !did_work || session.is_lost() {
         return Err(error);
     }
     task.progress.report(Verb::Undo, format!("Put back the files that {pod} ran with"));

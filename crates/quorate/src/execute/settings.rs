@@ -6,16 +6,16 @@ use std::fmt::Write;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
+use quorate_core::adopt::KUBE_PROXY;
 use quorate_core::file::{Service, StaticPod};
 use quorate_core::names::NodeName;
 use quorate_core::plan::{Phase, SettingStep};
 use quorate_core::record::{Claim, Founders};
-use quorate_core::render::{self, Group};
 use quorate_core::rpc::host::{Component, GatherFacts, Inspect, RemoveFiles};
-use quorate_core::rpc::kube::Verb;
+use quorate_core::rpc::kube::{KubeRequest, Verb};
 use quorate_core::rpc::pki::Found;
 use quorate_core::rpc::settings::{BeginEncryptionChange, FoundWithAuthorities, MakeEncryptionKey};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Task;
 use super::patience::{Patience, Watch};
@@ -24,7 +24,6 @@ use crate::progress;
 
 const PAGE: usize = 100;
 const REWRITES_AT_ONCE: usize = 8;
-const KUBE_PROXY: &str = "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-proxy";
 
 pub async fn perform(task: &Task<'_>, step: &SettingStep) -> Result<()> {
     match step {
@@ -35,7 +34,7 @@ pub async fn perform(task: &Task<'_>, step: &SettingStep) -> Result<()> {
         }
         SettingStep::RewriteSecrets { .. } => rewrite_secrets(task).await,
         SettingStep::ConfirmKubelets { nodes } => confirm_kubelets(task, nodes).await,
-        SettingStep::ProveKubeProxy { before } => prove_kube_proxy(task, before).await,
+        SettingStep::ProveKubeProxy { undo } => prove_kube_proxy(task, undo).await,
         SettingStep::RemoveFiles { paths } => Ok(task.session()?.call(RemoveFiles { paths: paths.clone() }).await?),
     }
 }
@@ -115,13 +114,11 @@ async fn confirm_kubelets(task: &Task<'_>, nodes: &BTreeSet<NodeName>) -> Result
     try_join_all(nodes.iter().map(confirm)).await.map(drop)
 }
 
-async fn prove_kube_proxy(task: &Task<'_>, before: &Map<String, Value>) -> Result<()> {
+async fn prove_kube_proxy(task: &Task<'_>, undo: &[KubeRequest]) -> Result<()> {
     let Err(error) = await_first_proxy(task).await else { return Ok(()) };
     task.progress.report(progress::Verb::Undo, "Put back the configuration that kube-proxy ran with");
-    let mut cluster = task.context.cluster.clone();
-    cluster.settings.tuning.kube_proxy.clone_from(before);
-    for object in render::objects(&cluster, Group::KubeProxy, "") {
-        found(task.context.api.send(Verb::Apply(object.body), &object.path).await?, &object.path)?;
+    for KubeRequest { verb, path } in undo {
+        found(task.context.api.send(verb.clone(), path).await?, path)?;
     }
     Err(anyhow!("{error:#}\n  kube-proxy has its old configuration again"))
 }
@@ -130,14 +127,19 @@ async fn prove_kube_proxy(task: &Task<'_>, before: &Map<String, Value>) -> Resul
 async fn await_first_proxy(task: &Task<'_>) -> Result<()> {
     const STAYS_UP: std::time::Duration = std::time::Duration::from_secs(5);
     let (api, mut patience) = (&task.context.api, Patience::new(&task.progress));
-    let hash = |object: &Value| object["metadata"]["annotations"]["quorate/config-hash"].clone();
     let Some(daemon_set) = api.get(KUBE_PROXY).await? else { return Ok(()) };
+    // That is how some operators turn it off.
+    if daemon_set["status"]["desiredNumberScheduled"] == 0 && daemon_set["status"]["observedGeneration"].is_number() {
+        return Ok(());
+    }
+    let marks = daemon_set["spec"]["template"]["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
     let mut up_since = None;
     loop {
         let mut pods = api.list("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-proxy").await?;
-        pods.retain(|pod| hash(pod) == hash(&daemon_set["spec"]["template"]));
+        pods.retain(|pod| marks.iter().all(|(key, value)| pod["metadata"]["annotations"][key] == *value));
         let status = |pod: &Value, field: &str| pod["status"]["containerStatuses"][0][field].clone();
-        if let Some(failing) = pods.iter().find(|pod| status(pod, "restartCount").as_u64() >= Some(2)) {
+        let is_failing = |pod: &&Value| status(pod, "restartCount").as_u64() >= Some(2) && status(pod, "ready") != true;
+        if let Some(failing) = pods.iter().find(is_failing) {
             let host: NodeName = failing["spec"]["nodeName"].as_str().unwrap_or_default().parse()?;
             let error = anyhow!("kube-proxy keeps exiting on {host}");
             return Err(match task.context.fleet.get(&host) {

@@ -4,6 +4,7 @@ mod access;
 mod addons;
 mod adopt;
 mod adopt_layouts;
+mod adopt_settings;
 mod build;
 pub mod doctor;
 mod doctor_kubeadm;
@@ -91,6 +92,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("reconfigure", 1, reconfigure::settings, "Changed settings are rolled out, and bad flags taken back"),
     extra("production", 1, production::production, "Own CAs, encryption, audit, OIDC, files and saved plans work"),
     extra("rolling", 3, rolling::rolling, "Flags and encryption roll through three servers, and no request fails"),
+    extra("adopt-settings", 1, adopt_settings::carried_and_changed, "kubeadm's settings are carried, and then changed"),
     extra("certificates", 1, reconfigure::certificates, "The kubelet rotates its certificate, and apply renews others"),
     extra(
         "join-diagnosed",

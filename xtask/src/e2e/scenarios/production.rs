@@ -72,6 +72,7 @@ pub fn production(world: &mut World) -> Result<()> {
         settles(world)?;
         changes_nothing(world, &[N1])
     });
+    world.check("a configuration that kube-proxy refuses is put back", || proxy_is_put_back(world, &changed));
     world.check("a file that breaks its component is put back", || {
         world.write(
             &changed
@@ -225,6 +226,16 @@ fn others_follow(world: &World, kubectl: &Kubectl) -> Result<()> {
     let corefile = kubectl.get("configmap coredns --namespace=kube-system")?["data"]["Corefile"].to_string();
     ensure!(corefile.contains("forward . 198.18.1.1:5353 {"), "the Corefile is {corefile}");
     Ok(())
+}
+
+/// `file` is what runs, with kube-proxy's metrics on port 10299.
+pub(super) fn proxy_is_put_back(world: &World, file: &ClusterFile) -> Result<()> {
+    world.write(&file.clone().set("kubeProxy.config.conntrack.min", "many"))?;
+    let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+    for words in ["kube-proxy keeps exiting on n1", "conntrack.min", "has its old configuration again"] {
+        outcome.mentions(words)?;
+    }
+    eventually("kube-proxy", 90, || world.lab.sh(N1, "curl --silent --fail http://127.0.0.1:10299/proxyMode")).map(drop)
 }
 
 /// Until the pods that lost their lease during an API server's restart are back.

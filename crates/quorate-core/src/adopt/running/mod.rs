@@ -1,5 +1,6 @@
 //! The settings with which an adopted cluster runs, and what becomes of each.
 
+mod features;
 mod report;
 mod tuning;
 
@@ -8,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+pub(super) use self::tuning::is_unset;
 use super::merge::split_image;
 use super::objects::{self, KUBE_PROXY, KUBE_PROXY_CONFIG, KUBEADM_CONFIG};
 use super::{Found, Setting, items};
@@ -57,7 +59,8 @@ pub fn read(
     report.extend(report::of(&evidence, &bare));
     report.sort_by(|one, other| (one.verdict, &one.name).cmp(&(other.verdict, &other.name)));
     report.dedup();
-    let running = recorded.map_or_else(|| bare.clone(), |recorded| evidence.over(recorded, &bare));
+    let mut running = recorded.map_or_else(|| bare.clone(), |recorded| evidence.over(recorded, &bare));
+    running.supplied.theirs = features::theirs(&evidence, &running);
     let name = evidence.config["clusterName"].as_str().unwrap_or("kubernetes").to_owned();
     Some(Read { name, running, bare, report })
 }
@@ -127,6 +130,7 @@ impl<'a> Evidence<'a> {
             running.extra_names.retain(|name| items(&self.config["apiServer"]["certSANs"]).any(|other| other == name));
         }
         running.tuning = tuning::surviving(self, &recorded.tuning);
+        features::follow(self, &mut running.tuning);
         running
     }
 

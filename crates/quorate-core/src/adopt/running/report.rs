@@ -1,7 +1,7 @@
 //! What becomes of everything but the flags and the kubelet's fields.
 
 use super::Evidence;
-use crate::adopt::objects::{KUBE_PROXY, KUBEADM_CONFIG};
+use crate::adopt::objects::KUBEADM_CONFIG;
 use crate::adopt::{Found, Setting, Verdict};
 use crate::cluster::Settings;
 use crate::installation::EtcdLayout;
@@ -31,11 +31,8 @@ pub fn of(evidence: &Evidence, settings: &Settings) -> Vec<Setting> {
 
     add(Verdict::LeftAlone, "network.plugin", "the pod network stays yours, so the file says none".to_owned());
     add(Verdict::LeftAlone, "add-ons", "CoreDNS's configuration and all else in the cluster".to_owned());
-    add(Verdict::LeftAlone, "labels and taints", "only those that you write in the file are managed".to_owned());
+    add(Verdict::LeftAlone, "labels and taints", "those that the file does not name".to_owned());
     add(Verdict::LeftAlone, "hostPolicy", "firewalls, SELinux and swap change only if you write it".to_owned());
-    if evidence.object(KUBE_PROXY).is_some() {
-        add(Verdict::LeftAlone, "kube-proxy", "its configuration, but for the API server that it calls".to_owned());
-    }
     match settings.etcd_layout {
         EtcdLayout::Other => add(Verdict::LeftAlone, "etcd", "Quorate can add no member to it".to_owned()),
         layout => add(Verdict::LeftAlone, "etcd", format!("it runs as {layout}, and so will new members")),

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Map, Value, json};
 
-use super::Evidence;
+use super::{Evidence, features};
+use crate::adopt::declared::PER_HOST;
 use crate::adopt::fit::{overrides, rendered_kubelet};
 use crate::adopt::inherit::OWN_FLAGS;
 use crate::adopt::{Setting, Verdict};
@@ -29,6 +30,9 @@ const DERIVED_FLAGS: [&str; 3] = ["cluster-cidr", "service-cluster-ip-range", "n
 /// Parts of the names of etcd's flags that make up a member, and the flags that every tool sets for each release.
 const MEMBERS_OWN: [&str; 10] =
     ["name", "url", "initial-", "-file", "-dir", "cert-auth", "proxy", "watch-progress", "feature-gates", "enable-v2"];
+/// The variables that hold no secret, but for a password in a proxy's URL.
+const PLAIN_VARIABLES: [&str; 7] =
+    ["GODEBUG", "GOGC", "GOMAXPROCS", "GOMEMLIMIT", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"];
 /// The kubelet's fields that describe one host, or that kubeadm fills with empty values.
 const KUBELETS_OWN: [&str; 14] = [
     "address",
@@ -48,8 +52,9 @@ const KUBELETS_OWN: [&str; 14] = [
 ];
 
 pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Setting>) -> Tuning {
-    let mut tuning = Tuning::default();
-    let Some((cluster, host)) = sample(evidence, settings) else { return tuning };
+    let mut tuning = features::carried(evidence, settings, report);
+    let settings = Settings { tuning: tuning.clone(), ..settings.clone() };
+    let Some((cluster, host)) = sample(evidence, &settings) else { return tuning };
     let mut judge = Judge { evidence, report };
     let [api_server, controller_manager, scheduler] = SECTIONS.map(|(pod, section)| {
         let own = render::manifest(&cluster, &host, pod);
@@ -67,21 +72,20 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
             };
             manifests.iter().any(|manifest| uses(manifest) > 1)
         };
-        for name in manifests.iter().flat_map(|manifest| manifest.env.keys()) {
-            judge.leave(format!("{section}.env.{name}"), "its value may be secret");
-        }
         for volume in manifests.iter().flat_map(|manifest| &manifest.volumes) {
             if mounts.iter().all(|own| own.name != volume.name && own.host_path != volume.host_path) {
                 judge.leave(format!("{section} volume {}", volume.name), &volume.host_path);
             }
         }
         let all: Vec<&Flags> = manifests.iter().map(|manifest| &manifest.flags).collect();
-        judge.flags(section, &all, &is_usual, &is_repeated)
+        Overrides { env: judge.variables(section, &manifests), ..judge.flags(section, &all, &is_usual, &is_repeated) }
     });
     (tuning.api_server, tuning.controller_manager, tuning.scheduler) = (api_server, controller_manager, scheduler);
 
     let is_usual = |flag: &str, value: &str| {
-        MEMBERS_OWN.iter().any(|part| flag.contains(part)) || (flag, value) == ("snapshot-count", "10000")
+        MEMBERS_OWN.iter().any(|part| flag.contains(part))
+            || settings.tuning.etcd_limits.contains_key(flag)
+            || (flag, value) == ("snapshot-count", "10000")
     };
     tuning.etcd = judge.flags("etcd", &etcd_flags(evidence), &is_usual, &|_| false);
     tuning.kubelet = judge.kubelet(&rendered_kubelet(&cluster, &host));
@@ -128,7 +132,7 @@ pub fn surviving(evidence: &Evidence, recorded: &Tuning) -> Tuning {
     tuning
 }
 
-fn etcd_flags<'a>(evidence: &Evidence<'a>) -> Vec<&'a Flags> {
+pub fn etcd_flags<'a>(evidence: &Evidence<'a>) -> Vec<&'a Flags> {
     evidence.with_role(Role::Etcd).filter_map(|(_, found)| Some(&found.installation.etcd.as_ref()?.flags)).collect()
 }
 
@@ -136,7 +140,7 @@ fn kubelet_configs<'a>(evidence: &Evidence<'a>) -> Vec<&'a Map<String, Value>> {
     evidence.nodes().filter_map(|(_, found)| Some(&found.installation.kubelet.as_ref()?.config)).collect()
 }
 
-fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
+pub fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
     let first = values.next()??;
     values.all(|other| other.as_ref() == Some(&first)).then_some(first)
 }
@@ -187,9 +191,7 @@ impl Judge<'_> {
                 self.leave(name, "the hosts differ");
                 continue;
             };
-            // etcd's two timeouts are valid only as a pair.
-            let is_timeout = section == "etcd" && ["heartbeat-interval", "election-timeout"].contains(&flag.as_str());
-            let is_reserved = !is_timeout && is_refused(json!({section: {"args": {flag: value}}}));
+            let is_reserved = is_refused(json!({section: {"args": {flag: value}}}));
             if is_secret_flag(flag, value) {
                 self.leave(name, "its value may be secret");
             } else if value.starts_with('/') {
@@ -204,22 +206,40 @@ impl Judge<'_> {
         kept
     }
 
+    fn variables(&mut self, section: &str, manifests: &[&Manifest]) -> BTreeMap<String, String> {
+        let mut kept = BTreeMap::new();
+        for variable in manifests.iter().flat_map(|manifest| manifest.env.keys()).collect::<BTreeSet<_>>() {
+            let (name, is_plain) =
+                (format!("{section}.env.{variable}"), PLAIN_VARIABLES.contains(&variable.to_uppercase().as_str()));
+            match agreed(manifests.iter().map(|manifest| Some(manifest.env.get(variable)?.expose()))) {
+                None => self.leave(name, "the hosts differ"),
+                Some(value) if is_plain && !value.contains(['@', '$']) => {
+                    self.carry(name, value.to_owned());
+                    kept.insert(variable.clone(), value.to_owned());
+                }
+                Some(_) => self.leave(name, "its value may be secret"),
+            }
+        }
+        kept
+    }
+
     fn kubelet(&mut self, own: &Value) -> Map<String, Value> {
         let (configs, mut kept) = (kubelet_configs(self.evidence), Map::new());
-        let is_empty =
-            |value: &Value| value.is_null() || [json!("0s"), json!(""), json!({}), json!([])].contains(value);
         let unusual = configs.iter().copied().flatten();
         let unusual = unusual.filter(|(field, value)| {
-            !KUBELETS_OWN.contains(&field.as_str()) && !is_empty(value) && own[field.as_str()] != **value
+            !KUBELETS_OWN.contains(&field.as_str()) && !is_unset(value) && own[field.as_str()] != **value
         });
         for field in unusual.map(|(field, _)| field).collect::<BTreeSet<_>>() {
             let name = format!("kubelet.config.{field}");
+            let values = || configs.iter().filter_map(|config| config.get(field));
             match agreed(configs.iter().map(|config| config.get(field))) {
-                None => self.leave(name, "the hosts differ"),
-                Some(Value::String(path)) if path.starts_with('/') => self.leave(name, "it names a path on the hosts"),
-                Some(value) if is_refused(json!({"kubelet": {"config": {field: value}}})) => {
+                _ if values().any(|value| value.as_str().is_some_and(|text| text.starts_with('/'))) => {
+                    self.leave(name, "it names a path on the hosts");
+                }
+                _ if values().any(|value| is_refused(json!({"kubelet": {"config": {field: value}}}))) => {
                     self.leave(name, "a cluster file cannot say it by itself");
                 }
+                None => self.carry(format!("{PER_HOST}{field}"), "each host's own".to_owned()),
                 Some(value) => {
                     self.carry(name, value.to_string());
                     kept.insert(field.clone(), value.clone());
@@ -230,8 +250,12 @@ impl Judge<'_> {
     }
 }
 
+pub fn is_unset(value: &Value) -> bool {
+    value.is_null() || [json!("0s"), json!(""), json!({}), json!([])].contains(value)
+}
+
 /// Whether a file with only these fields has an error that one without them has not.
-fn is_refused(fields: Value) -> bool {
+pub fn is_refused(fields: Value) -> bool {
     let errors = |spec: Spec| {
         let findings = offline::spec_findings(&Loaded { spec, origins: Origins::default() });
         findings.into_iter().filter(Finding::is_error).count()

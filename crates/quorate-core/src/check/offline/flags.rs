@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::settings_fields::is_within;
 use crate::cluster::{Overrides, Settings};
+use crate::file::StaticPod;
 use crate::finding::Finding;
-use crate::installation::{flag_for, variable_for};
+use crate::installation::flag_for;
 use crate::layout::{AUDIT_DIR, AUDIT_POLICY, PKI_DIR};
 use crate::spec::{Component, Origins, Spec};
 
@@ -20,14 +21,18 @@ pub struct Section<'a> {
 }
 
 impl Section<'_> {
+    fn pod(&self) -> Option<StaticPod> {
+        match self.name {
+            "apiServer" => Some(StaticPod::ApiServer),
+            "controllerManager" => Some(StaticPod::ControllerManager),
+            "scheduler" => Some(StaticPod::Scheduler),
+            _ => None,
+        }
+    }
+
     /// The same, with what is kept from an earlier run.
     pub fn resolved<'s>(&self, settings: &'s Settings) -> &'s Overrides {
-        match self.name {
-            "apiServer" => &settings.tuning.api_server,
-            "controllerManager" => &settings.tuning.controller_manager,
-            "scheduler" => &settings.tuning.scheduler,
-            _ => &settings.tuning.etcd,
-        }
+        self.pod().map_or(&settings.tuning.etcd, |pod| settings.overrides(pod))
     }
 }
 
@@ -82,11 +87,9 @@ pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
 }
 
 fn etcd_timeouts(origins: &Origins, settings: &Settings) -> Option<Finding> {
-    let (user, limits) = (&settings.tuning.etcd, &settings.tuning.etcd_limits);
-    let milliseconds = |flag: &str, default: u64| {
-        let written = user.args.get(flag).or_else(|| user.env.get(&variable_for(flag))).or(limits.get(flag));
-        written.map_or(Some(default), |text| text.parse().ok())
-    };
+    let user = &settings.tuning.etcd;
+    let milliseconds =
+        |flag: &str, default: u64| settings.tuning.etcd_flag(flag).map_or(Some(default), |text| text.parse().ok());
     let (heartbeat, election) = (milliseconds("heartbeat-interval", 100)?, milliseconds("election-timeout", 1000)?);
     let least = heartbeat.saturating_mul(5);
     let [timeout, interval] = [("election-timeout", "electionTimeout"), ("heartbeat-interval", "heartbeatInterval")]
@@ -118,11 +121,13 @@ fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
 fn unmounted(section: &Section, settings: &Settings, flag: &str, value: &str, place: &str) -> Option<Finding> {
     let names_file = ["file", "path", "config", "dir", "key", "certificate"].iter().any(|end| flag.ends_with(end));
     let mut mounted = if section.name == "scheduler" { vec![] } else { vec![PKI_DIR, "/etc/ssl/certs", "/dev"] };
-    if section.name == "apiServer" && settings.tuning.audit.is_some() {
-        mounted.extend([AUDIT_DIR, AUDIT_POLICY]);
+    let pod = section.pod()?;
+    if let Some(audit) = settings.tuning.audit.as_ref().filter(|_| pod == StaticPod::ApiServer) {
+        mounted.extend(audit.their_log.is_none().then_some(AUDIT_DIR));
+        mounted.extend(audit.their_policy.is_none().then_some(AUDIT_POLICY));
     }
-    let is_seen = section.name == "etcd"
-        || mounted.iter().any(|folder| is_within(value, folder))
+    mounted.extend(settings.supplied.theirs.mounts.get(&pod).into_iter().flatten().map(String::as_str));
+    let is_seen = mounted.iter().any(|folder| is_within(value, folder))
         || section.resolved(settings).files.iter().any(|file| is_within(file, value.trim_end_matches('/')));
     let fix =
         format!("put the file in `{}.files` or `filesFrom`; for an audit log, use `security.audit`", section.name);

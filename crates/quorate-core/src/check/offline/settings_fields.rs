@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::flags::sections;
 use crate::cluster::Settings;
@@ -136,11 +136,54 @@ pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
         let message = format!("{path} ({}) {fault}", place(&format!("{}.files", sections[0])));
         findings.push(Finding::error("invalid-file", message, "give each file a path of its own"));
     }
-    if spec.security.encrypt_secrets.is_some() && tuning.api_server.args.contains_key(ENCRYPTION_FLAG) {
-        let message = format!("{} has no effect beside your `{ENCRYPTION_FLAG}`", place("security.encryptSecrets"));
-        findings.push(Finding::warning("encryption-replaced", message, "remove one of them"));
-    }
+    findings.extend(beside_another_key(spec, origins, settings));
+    findings.extend(overridden(spec, origins, settings));
     findings
+}
+
+fn beside_another_key(spec: &Spec, origins: &Origins, settings: &Settings) -> Option<Finding> {
+    let is_on = spec.security.encrypt_secrets.filter(|_| settings.has_other_key())?;
+    let place = origins.describe("security.encryptSecrets");
+    Some(if is_on || !settings.supplied.theirs.encrypts {
+        let message = format!("{place} has no effect beside your own `{ENCRYPTION_FLAG}`");
+        Finding::warning("encryption-replaced", message, "leave the field out")
+    } else {
+        let message = format!("{place} is false, but Quorate cannot undo the API servers' own `{ENCRYPTION_FLAG}`");
+        Finding::error("encryption-foreign", message, "leave the field out")
+    })
+}
+
+/// Written fields that lose to a flag or variable with another value.
+fn overridden(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
+    const OF_SECURITY: [(&str, &str); 11] = [
+        ("audit.maxAge", "audit-log-maxage"),
+        ("audit.maxBackups", "audit-log-maxbackup"),
+        ("audit.maxSize", "audit-log-maxsize"),
+        ("audit.policy", "audit-policy-file"),
+        ("oidc.ca", "oidc-ca-file"),
+        ("oidc.clientId", "oidc-client-id"),
+        ("oidc.groupsClaim", "oidc-groups-claim"),
+        ("oidc.groupsPrefix", "oidc-groups-prefix"),
+        ("oidc.issuerUrl", "oidc-issuer-url"),
+        ("oidc.usernameClaim", "oidc-username-claim"),
+        ("oidc.usernamePrefix", "oidc-username-prefix"),
+    ];
+    let (tuning, own) = (&settings.tuning, settings.security_flags());
+    let of_etcd = tuning::ETCD_LIMITS.map(|(field, flag)| {
+        (format!("etcd.{field}"), "etcd", flag, tuning.etcd_limits.get(flag), tuning.etcd_flag(flag))
+    });
+    let of_security = OF_SECURITY.map(|(field, flag)| {
+        (format!("security.{field}"), "apiServer", flag, own.get(flag), tuning.api_server.args.get(flag))
+    });
+    let written = json!({"etcd": spec.etcd, "security": spec.security});
+    let is_written = |field: &str| !field.split('.').fold(&written, |outer, key| &outer[key]).is_null();
+    let finding = |(field, section, flag, meant, used): (String, &str, &str, Option<&String>, Option<&String>)| {
+        (is_written(&field) && meant? != used?).then(|| {
+            let message = format!("{} has no effect, as `{section}` sets the flag `{flag}`", origins.describe(&field));
+            Finding::warning("setting-overridden", message, "keep only one")
+        })
+    };
+    of_etcd.into_iter().chain(of_security).filter_map(finding).collect()
 }
 
 pub(super) fn is_within(path: &str, folder: &str) -> bool {

@@ -1,5 +1,6 @@
 //! Who may do what, and the ConfigMaps from which kubeadm and other tools learn about the cluster.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -7,11 +8,13 @@ use serde_json::{Value, json};
 
 use super::rbac::{bootstrappers, cluster_binding, cluster_grant, config_map_grant, group, rule, user};
 use super::{Object, SYSTEM, config_map};
-use crate::cluster::{Cluster, Endpoint, Overrides};
+use crate::cluster::{Cluster, Endpoint};
 use crate::families::joined;
+use crate::file::StaticPod;
 use crate::layout::{ETCD_CA, PKI_DIR};
 use crate::names::Role;
 use crate::render::credentials::{ADMIN_GROUP, DAEMON_GROUP, KUBELET_CLIENT_USER, NODE_GROUP};
+use crate::render::manifest::extra_volumes;
 use crate::render::{kubelet, pki_path, yaml};
 
 const PUBLIC: &str = "kube-public";
@@ -70,14 +73,20 @@ fn cluster_info(cluster: &Cluster, ca_pem: &str) -> Option<Object> {
 fn kubeadm_config(cluster: &Cluster) -> Value {
     let settings = &cluster.settings;
     let is_v1beta4 = settings.versions.kubernetes.minor >= 31;
+    // kubeadm writes manifests from this, and a server without the encryption's flag would read no Secret.
     // Variables are left out: they often hold passwords, and every node can read this.
-    let component = |user: &Overrides| match (user.args.is_empty(), is_v1beta4) {
-        (true, _) => json!({}),
-        (false, false) => json!({"extraArgs": user.args}),
-        (false, true) => {
-            let args: Value = user.args.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
-            json!({"extraArgs": args})
+    let component = |pod: StaticPod| {
+        let mut args = if pod == StaticPod::ApiServer { settings.security_flags() } else { BTreeMap::new() };
+        args.extend(settings.overrides(pod).args.iter().map(|(name, value)| (name.as_str(), value.clone())));
+        let listed: Value = args.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+        let (mut component, volumes) = (json!({}), extra_volumes(settings, pod));
+        if !args.is_empty() {
+            component["extraArgs"] = if is_v1beta4 { listed } else { json!(args) };
         }
+        if !volumes.is_empty() {
+            component["extraVolumes"] = volumes.into();
+        }
+        component
     };
     let mut config = json!({
         "apiVersion": if is_v1beta4 { "kubeadm.k8s.io/v1beta4" } else { "kubeadm.k8s.io/v1beta3" },
@@ -98,9 +107,9 @@ fn kubeadm_config(cluster: &Cluster) -> Value {
             "certFile": pki_path("apiserver-etcd-client.crt"),
             "keyFile": pki_path("apiserver-etcd-client.key"),
         }},
-        "apiServer": component(&settings.tuning.api_server),
-        "controllerManager": component(&settings.tuning.controller_manager),
-        "scheduler": component(&settings.tuning.scheduler),
+        "apiServer": component(StaticPod::ApiServer),
+        "controllerManager": component(StaticPod::ControllerManager),
+        "scheduler": component(StaticPod::Scheduler),
     });
     if let Some(repository) = &settings.images.repository {
         // kubeadm would otherwise leave the folder out.

@@ -9,7 +9,7 @@ mod kube_proxy;
 pub(super) mod kube_vip;
 mod local_dns;
 mod rbac;
-mod upstreams;
+pub(super) mod upstreams;
 
 use serde::Serialize;
 use serde_json::{Value, json};

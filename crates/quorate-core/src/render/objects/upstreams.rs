@@ -7,9 +7,17 @@ use crate::cluster::Settings;
 /// On the ConfigMap and the pods, once `dns.upstreams` has been written.
 const ANNOTATION: &str = "quorate/upstreams";
 
+const HOSTS_OWN: &str = "/etc/resolv.conf";
+
+/// What `dns.upstreams` would be for this Corefile; `None` if its root zone does not forward.
+pub fn upstreams_in(corefile: &str) -> Option<Vec<String>> {
+    let (_, servers) = root_forward(corefile)?;
+    Some(if servers == [HOSTS_OWN] { Vec::new() } else { servers.into_iter().map(str::to_owned).collect() })
+}
+
 pub(super) fn targets(settings: &Settings) -> String {
     let servers = settings.tuning.dns_upstreams.as_ref().filter(|servers| !servers.is_empty());
-    servers.map_or_else(|| "/etc/resolv.conf".to_owned(), |servers| servers.join(" "))
+    servers.map_or_else(|| HOSTS_OWN.to_owned(), |servers| servers.join(" "))
 }
 
 pub(super) fn marked(settings: &Settings, mut object: Value) -> Value {
