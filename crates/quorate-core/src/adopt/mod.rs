@@ -43,7 +43,7 @@ pub use self::describe::describe;
 pub use self::fit::Fit;
 pub(crate) use self::fit::fit;
 pub use self::inherit::{Inheritance, named_files, on_joiner};
-pub use self::objects::{KUBE_PROXY, OBJECTS, Patch, Patches, patches, released};
+pub use self::objects::{KUBE_PROXY, KUBEADM_CONFIG, KUBELET_CONFIG_MAP, OBJECTS, Patch, Patches, patches, released};
 pub use self::recognise::{Seen, is_candidate, recognise};
 use crate::cluster::{Addresses, Cluster, Host, Platform, Settings};
 use crate::installation::{Installation, Maker, host_of, is_loopback, port_of};

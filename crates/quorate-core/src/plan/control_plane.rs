@@ -8,6 +8,7 @@ use super::stages::Stages;
 use super::{Action, FileChange, Inputs, Plan, Site, StepId};
 use crate::file::{File, Service, StaticPod};
 use crate::names::{NodeName, Role};
+use crate::render::edit;
 
 #[derive(Default)]
 pub struct Started {
@@ -138,6 +139,20 @@ pub fn run_kubelet(
     let mut own = site.needs.credentials.iter().filter(|credential| credential.is_kubelets());
     let reissued = own.any(|credential| prepared.issued.contains(&credential.name));
     host::run(plan, site, Service::Kubelet, reissued, needs, rollout)
+}
+
+impl Site<'_> {
+    /// Earlier releases set this flag, with which a server that shuts down answers 429 for a moment. Dropping it is not
+    /// worth a restart of its own, so it goes with the next change.
+    pub(super) fn keep_retired_flag(&mut self) {
+        const FLAG: &str = "shutdown-send-retry-after";
+        let Some(present) = self.api_manifest().cloned() else { return };
+        let Some(wanted) = self.needs.manifests.get_mut(&StaticPod::ApiServer) else { return };
+        let kept = FileChange { before: Some(present), after: edit::with_flag(wanted, FLAG, Some("true")) };
+        if edit::flag(wanted, FLAG).is_none() && !changes_the_pod(&kept) {
+            *wanted = kept.after;
+        }
+    }
 }
 
 fn owes_restart(site: &Site, pod: StaticPod, prepared: &Prepared) -> bool {

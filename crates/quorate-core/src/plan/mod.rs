@@ -75,6 +75,9 @@ impl<'a> Inputs<'a> {
             Some(Site { host, needs: Needs::of(self.cluster, host), facts, contents }.keeping_virtual_ip(self.cluster))
         };
         let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
+        if self.cluster.adoption.is_none() {
+            sites.iter_mut().for_each(Site::keep_retired_flag);
+        }
         // The first host tries each restart for the rest, and no worker's failure may hold them up.
         sites.sort_by_key(|site| !site.host.has(Role::ControlPlane));
         sites

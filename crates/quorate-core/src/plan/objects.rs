@@ -8,7 +8,9 @@ use super::addons::{self, Addons};
 use super::control_plane::Started;
 use super::{Action, Inputs, Plan, Site, StepId};
 use crate::addons::hosts;
+use crate::adopt::{KUBEADM_CONFIG, KUBELET_CONFIG_MAP};
 use crate::cluster::Host;
+use crate::names::{NodeName, Role};
 use crate::node::Marks;
 use crate::observed::{DNS_DEPLOYMENT, is_available};
 use crate::render::{self, Group, Object};
@@ -16,6 +18,9 @@ use crate::spec::Plugin;
 
 pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Started) {
     let access = apply(plan, inputs, Group::Access, started.api);
+    if let Some(access) = access {
+        tell_kubeadm_last(plan, inputs, access);
+    }
     let proxy = apply(plan, inputs, Group::KubeProxy, started.api);
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
@@ -61,6 +66,23 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
     }
     let cache = addons::dns_cache(plan, inputs, serving.clone(), &nodes);
     addons.rest(plan, serving.into_iter().chain([network, dns, wait, cache].into_iter().flatten()).collect(), &nodes);
+}
+
+/// kubeadm's ConfigMaps repeat the settings, and must not keep one that a control plane has refused.
+fn tell_kubeadm_last(plan: &mut Plan, inputs: &Inputs, access: StepId) {
+    let is_server = |name: &NodeName| inputs.cluster.hosts.get(name).is_some_and(|host| host.has(Role::ControlPlane));
+    let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some());
+    let restarts: Vec<StepId> =
+        restarts.filter(|step| step.host.as_ref().is_some_and(is_server)).map(|step| step.id).collect();
+    let Action::ApplyObjects { paths, .. } = &mut plan.steps[access].action else { return };
+    let (late, early): (BTreeSet<String>, BTreeSet<String>) =
+        paths.iter().cloned().partition(|path| [KUBEADM_CONFIG, KUBELET_CONFIG_MAP].contains(&path.as_str()));
+    if early.is_empty() {
+        plan.steps[access].needs.extend(restarts);
+    } else if !late.is_empty() && !restarts.is_empty() {
+        *paths = early;
+        plan.add(None, Action::ApplyObjects { group: Group::Access, paths: late }, restarts);
+    }
 }
 
 pub fn apply(

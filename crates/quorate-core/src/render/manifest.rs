@@ -182,7 +182,6 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("service-cluster-ip-range", joined(settings.service_ranges())),
         // Balancers get time to see /readyz fail, and open watches do not keep the old process for 30 s.
         ("shutdown-delay-duration", "3s".into()),
-        ("shutdown-send-retry-after", "true".into()),
         ("shutdown-watch-termination-grace-period", "2s".into()),
         ("tls-cert-file", pki_path("apiserver.crt")),
         ("tls-private-key-file", pki_path("apiserver.key")),

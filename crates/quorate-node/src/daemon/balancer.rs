@@ -13,6 +13,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use quorate_core::layout::BALANCED_SERVERS;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -22,7 +23,6 @@ use tokio_util::sync::CancellationToken;
 use super::api::Clients;
 use super::health::{self, Health};
 use super::log::{Trouble, say};
-use super::relay::{Hold, relay};
 use crate::atomic;
 use crate::state::HostState;
 
@@ -55,7 +55,6 @@ struct Server {
     health: Health,
     /// Cancelled to close the connections that are open now.
     connections: CancellationToken,
-    hold: Hold,
     monitor: AbortHandle,
 }
 
@@ -85,7 +84,6 @@ impl Balancer {
             pool.servers.entry(address).or_insert_with(|| Server {
                 health: Health::Unknown,
                 connections: CancellationToken::new(),
-                hold: Hold::default(),
                 monitor: tokio::spawn(monitor(Arc::downgrade(&self.pool), address, self.clients.clone()))
                     .abort_handle(),
             });
@@ -142,11 +140,7 @@ impl Pool {
 
     fn record(&mut self, address: SocketAddr, health: Health, silent_for: Duration) {
         let give_up = health == Health::Dead || (silent_for >= FROZEN_AFTER && self.any_ready());
-        let has_other = self.servers.iter().any(|(&other, server)| other != address && server.health == Health::Ready);
         if let Some(server) = self.servers.get_mut(&address) {
-            if health == Health::Leaving && server.health != Health::Leaving && has_other {
-                std::mem::take(&mut server.hold).begin();
-            }
             server.health = health;
             if give_up {
                 std::mem::take(&mut server.connections).cancel();
@@ -184,12 +178,11 @@ async fn monitor(pool: Weak<Mutex<Pool>>, address: SocketAddr, clients: watch::R
 async fn forward(pool: Arc<Mutex<Pool>>, mut client: TcpStream) -> io::Result<()> {
     let candidates = lock(&pool).candidates();
     let Some((address, mut server)) = connect_any(&candidates).await else { return Ok(()) };
-    let signals = |server: &Server| (server.connections.clone(), server.hold.clone());
-    let (given_up, hold) = lock(&pool).servers.get(&address).map(signals).unwrap_or_default();
+    let given_up = lock(&pool).servers.get(&address).map(|server| server.connections.clone()).unwrap_or_default();
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     SockRef::from(&server).set_tcp_keepalive(&KEEPALIVE)?;
-    if given_up.run_until_cancelled(relay(&mut client, &mut server, &hold)).await.is_none() {
+    if given_up.run_until_cancelled(copy_bidirectional(&mut client, &mut server)).await.is_none() {
         // A reset, so that nothing still queued reaches the server if it comes back.
         SockRef::from(&server).set_linger(Some(Duration::ZERO))?;
     }

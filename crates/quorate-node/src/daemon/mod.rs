@@ -9,7 +9,6 @@ mod discovery;
 mod health;
 mod log;
 pub mod network;
-mod relay;
 #[cfg(test)]
 pub(crate) mod tests;
 mod virtual_ip;

@@ -23,9 +23,7 @@ pub fn kubespray(world: &mut World) -> Result<()> {
     let (file, report) = adopt(world, &kubeadm, N2, &[N1, N2])?;
     world.check("the report has kubespray's settings", || {
         ensure!(
-            ["kubespray made", "etcd.electionTimeout: 5000", "nginx-proxy"]
-                .iter()
-                .all(|text| report.contains(text)),
+            ["kubespray made", "etcd.electionTimeout: 5000", "nginx-proxy"].iter().all(|text| report.contains(text)),
             "{report}"
         );
         Ok(())

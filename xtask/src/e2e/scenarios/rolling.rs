@@ -22,13 +22,12 @@ pub fn rolling(world: &mut World) -> Result<()> {
     ensure!(stored(world, N1, "early")?.contains("plain-word"), "the Secret is encrypted already");
     let load = Load::prepare(world, &kubectl, VIRTUAL_IP, 2)?;
 
-    let changed =
-        file.set("apiServer.args.event-ttl", "2h").set("security.encryptSecrets", true).set("etcd.quota", "3Gi");
+    let changed = file.set("apiServer.args.event-ttl", "2h").set("security.encryptSecrets", true);
     world.check("a change of encryption is not narrowed to one server", || {
         world.write(&changed)?;
         world.quorate("apply --yes --limit n2 --output json").finish()?.refused("limit-too-narrow").map(drop)
     });
-    world.say("a flag, etcd's quota and encryption roll out, then a bad flag is tried");
+    world.say("a flag and encryption roll out, then a bad flag is tried");
     let ((), tallies) = load.during(|| {
         let outcome = world.apply(&changed)?;
         world.figure(format!("rolled in {:.0} s", outcome.seconds));

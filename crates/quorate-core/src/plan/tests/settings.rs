@@ -46,6 +46,31 @@ fn a_changed_file_restarts_its_reader_and_is_never_shown() {
 }
 
 #[test]
+fn kubeadm_learns_of_a_flag_only_once_every_server_runs_with_it() {
+    let mut cluster = testing::cluster();
+    let world = World::running(&cluster);
+    cluster.settings.tuning.api_server.args.insert("event-ttl".into(), "2h".into());
+    let plan = world.plan(&cluster);
+    let (told, restarts) = (of_kind(&plan, "apply-objects"), restarts(&plan));
+    assert!(told.len() == 1 && restarts.len() == 3 && restarts.iter().all(|restart| depends(&plan, told[0], restart)));
+}
+
+#[test]
+fn an_earlier_releases_flag_goes_only_with_another_change() {
+    const FLAG: &str = "shutdown-send-retry-after";
+    let mut cluster = testing::cluster();
+    let mut world = World::running(&cluster);
+    let files = world.contents.hosts.values_mut().map(|host| &mut host.inspection.files);
+    for manifest in files.filter_map(|files| files.get_mut(&StaticPod::ApiServer.manifest_path())) {
+        *manifest = render::edit::with_flag(manifest, FLAG, Some("true"));
+    }
+    assert!(world.plan(&cluster).steps.is_empty());
+    cluster.settings.tuning.api_server.args.insert("event-ttl".into(), "2h".into());
+    let plan = world.plan(&cluster);
+    assert!(!restarts(&plan)[0].action.files()[0].after.text.contains(FLAG));
+}
+
+#[test]
 fn files_go_once_nothing_reads_them() {
     let mut before = with_file("a");
     before.settings.tuning.audit = Some(Audit::default());
