@@ -134,7 +134,9 @@ fn password(
         (None, None) if kept.is_some() => return kept.cloned(),
         (None, None) => (Ok(None), "it has neither `passwordFile` nor `passwordEnv`"),
     };
-    let line = text.map(|text| text.map(|text| text.trim_end_matches(['\r', '\n']).to_owned()));
+    let without_blank_lines =
+        |text: String| Vec::from_iter(text.split(['\r', '\n']).filter(|line| !line.trim().is_empty())).join("\n");
+    let line = text.map(|text| text.map(without_blank_lines));
     let unusable = |why: &str| {
         let message = format!("the password for {place} cannot be used: {why}");
         Finding::error("password-invalid", message, "give the password alone, on one line")
@@ -233,7 +235,7 @@ mod tests {
         assert_eq!(filled(&from_file, &running), (Some("old".into()), vec![("password-missing", false)]));
         assert_eq!(filled("{username: me}", &running), (Some("old".into()), vec![]));
         assert_eq!(filled("{username: other}", &running), (None, vec![("password-missing", true)]));
-        std::fs::write(&path, "\u{feff} hunter2 \r\n").unwrap();
+        std::fs::write(&path, "\u{feff} hunter2 \r\n  \r\n").unwrap();
         assert_eq!(filled(&from_file, &running), (Some(" hunter2 ".into()), vec![]));
         for bad in ["", "hunter2\nmore", &"hunter2".repeat(40_000)] {
             std::fs::write(&path, bad).unwrap();
