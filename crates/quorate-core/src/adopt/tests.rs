@@ -455,7 +455,8 @@ fn registries_and_the_proxy_are_carried_to_a_joiner() {
 
 #[test]
 fn their_containerd_gets_a_new_registry_and_nothing_else() {
-    let registries = json!({"quay.io": {"mirrors": ["https://m.test"]}, "docker.io": {"mirrors": ["https://o.test"]}, "m.test": {}});
+    let registries =
+        json!({"quay.io": {"mirrors": ["https://m.test"]}, "docker.io": {"mirrors": ["https://o.test"]}, "m.test": {}});
     let fields = json!({"images": {"registries": registries}, "proxy": {"url": "http://o.test"}});
     let plan = World::of([pulling(control_plane(1))]).plan(fields.clone());
     let paths = |plan: &Plan| -> Vec<String> {

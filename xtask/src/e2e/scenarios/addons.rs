@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{N1, N2};
 use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME, WORKER};
@@ -21,6 +21,17 @@ const CHART: [(&str, &str); 3] = [
     ("templates/all.yaml", include_str!("../../../charts/widgets/templates/all.yaml")),
     ("webhook.sh", include_str!("../../../charts/widgets/webhook.sh")),
 ];
+macro_rules! example {
+    ($($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../../../examples/kubespray/vip-metallb-cilium/", $name)))),*]
+    };
+}
+const INVENTORY: [(&str, &str); 4] = example!(
+    "inventory.ini",
+    "group_vars/all/all.yml",
+    "group_vars/k8s_cluster/addons.yml",
+    "group_vars/k8s_cluster/k8s-cluster.yml"
+);
 const PASSWORD: &str = "never-in-any-output";
 const HELM: &str = "HOME=/tmp KUBECONFIG=/etc/kubernetes/super-admin.conf /usr/local/libexec/quorate-helm";
 /// From Windows, and with text that must not be run as a template.
@@ -134,7 +145,7 @@ fn has_no_steps(world: &World) {
 pub fn upstream(world: &mut World) -> Result<()> {
     const BALANCED: &str = "198.18.1.200";
     let Some(upstream) = world.upstream() else { return Ok(()) };
-    let artifacts = artifacts_with(world, &upstream)?;
+    let artifacts = artifacts_with_images(world, &upstream)?;
     world.lab.split(&[N2])?;
     world.lab.sh(N2, "ip link set eth1 mtu 1400")?;
     // The default route is not by the card that the cluster uses.
@@ -204,6 +215,62 @@ pub fn upstream(world: &mut World) -> Result<()> {
     Ok(())
 }
 
+/// The lab has no images of Cilium, so the run gets as far as its pods.
+pub fn fourth_incident(world: &mut World) -> Result<()> {
+    const VIRTUAL_IP: &str = "198.18.1.100";
+    let Some(upstream) = world.upstream() else { return Ok(()) };
+    for (name, text) in INVENTORY {
+        write_file(&world.path("inventory").join(name), text)?;
+    }
+    world.inventory = Some(world.path("inventory"));
+    let never = json!({"image": {"pullPolicy": "Never"}});
+    let values = json!({"image": never["image"], "envoy": never, "operator": never});
+    let overlay = world.file().set("network", json!({})).set("dns.localCache", false);
+    let overlay = overlay.set("artifacts.directory", json!(artifacts_with_charts(world, &upstream)?));
+    world.write(&overlay.set("addons.cilium.values", values))?;
+
+    world.check("MetalLB's pools are planned after Cilium, and neither after the virtual IP", || {
+        let plan = world.quorate("plan --output json").succeed()?.json()?;
+        let summary = |step: &Value| step["summary"].as_str().unwrap_or_default().to_owned();
+        let (mut awaited, mut earlier) = (Vec::new(), Vec::new());
+        for step in plan["steps"].as_array().context("the plan has no steps")?.iter().rev() {
+            if awaited.contains(&&step["id"]) || summary(step).starts_with("Install metallb-pools") {
+                awaited.extend(["needs", "after"].into_iter().filter_map(|field| step[field].as_array()).flatten());
+                earlier.push(summary(step));
+            }
+        }
+        let has = |words: &str| earlier.iter().any(|summary| summary.contains(words));
+        ensure!(has("Install cilium") && !has("virtual IP") && !has(VIRTUAL_IP), "they follow {earlier:?}");
+        Ok(())
+    });
+    world.say("building the cluster");
+    let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+    world.figure(format!("Cilium's missing image is named after {:.0} s", outcome.seconds));
+    outcome.mentions("has no image quay.io/cilium/")?;
+
+    let kubectl = world.kubectl()?;
+    world.check("the virtual IP leads to four Nodes, with no kube-proxy", || {
+        ensure!(fs::read_to_string(world.path("kubeconfig"))?.contains(&format!("https://{VIRTUAL_IP}:6443")));
+        let (nodes, agents) = (kubectl.list("nodes")?, kubectl.list("daemonsets -n kube-system")?);
+        ensure!(
+            nodes.len() == 4 && agents.keys().eq(["cilium", "cilium-envoy"]),
+            "{:?}",
+            (nodes.keys(), agents.keys())
+        );
+        Ok(())
+    });
+    world.check("Cilium is given the address by which a worker's kubelet has registered", || {
+        let pod = kubectl.get("daemonset cilium -n kube-system")?["spec"]["template"]["spec"].take();
+        let [host, port] = ["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"].map(|name| {
+            let mut variables = pod["containers"][0]["env"].as_array().into_iter().flatten();
+            variables.find(|variable| variable["name"] == name).and_then(|it| it["value"].as_str()).unwrap_or("?")
+        });
+        ensure!(host != VIRTUAL_IP && pod["hostNetwork"] == true, "it dials {host}");
+        world.lab.sh(N2, &format!("grep -F 'https://{host}:{port}' /etc/kubernetes/kubelet.conf")).map(drop)
+    });
+    Ok(())
+}
+
 /// Debian's BIRD on n2, which takes routes from n1 and uses none of them.
 fn start_router(world: &World) -> Result<()> {
     world.install(N2, &["bird2"])?;
@@ -215,11 +282,17 @@ fn start_router(world: &World) -> Result<()> {
     world.lab.sh(N2, &format!("echo '{config}' >/etc/bird/bird.conf; systemctl start bird")).map(drop)
 }
 
-/// The lab's artifacts, with upstream's charts, and its programs in images of the names that those charts use.
-pub(super) fn artifacts_with(world: &World, upstream: &Path) -> Result<PathBuf> {
-    let (lab, folder) = (&world.lab, world.path("artifacts"));
-    cmd!("cp", "--archive", "--link", lab.artifacts(world.version), &folder).run()?;
+/// The lab's artifacts, and upstream's charts.
+fn artifacts_with_charts(world: &World, upstream: &Path) -> Result<PathBuf> {
+    let folder = world.path("artifacts");
+    cmd!("cp", "--archive", "--link", world.lab.artifacts(world.version), &folder).run()?;
     cmd!("cp", "--recursive", upstream.join("charts"), &folder).run()?;
+    Ok(folder)
+}
+
+/// The same, with upstream's programs in images of the names that its charts use.
+pub(super) fn artifacts_with_images(world: &World, upstream: &Path) -> Result<PathBuf> {
+    let (lab, folder) = (&world.lab, artifacts_with_charts(world, upstream)?);
     let (images, built) = (folder.join(ARCH).join("images"), |name: &str| upstream.join("bin").join(name));
     let filters = packet_filters(&lab.rootfs()).context("listing iptables' files")?;
     let filters: Vec<(&str, PathBuf)> = filters.iter().map(|(path, file)| (path.as_str(), file.clone())).collect();

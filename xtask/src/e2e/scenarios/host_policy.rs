@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::addons::artifacts_with;
+use super::addons::artifacts_with_images;
 use super::families::{PODS, SERVICES, expose_in_both, has_no_steps, reaches_in_both};
 use super::{N1, N2};
 use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME, WORKER};
@@ -31,8 +31,9 @@ pub fn firewalld(world: &mut World) -> Result<()> {
     let (mut file, mut bridge) =
         (file.set("network.secondary", json!({"pods": PODS, "services": SERVICES})), "quorate0");
     if let Some(upstream) = world.upstream() {
-        file =
-            file.set("artifacts.directory", json!(artifacts_with(world, &upstream)?)).set("network.plugin", "flannel");
+        file = file
+            .set("artifacts.directory", json!(artifacts_with_images(world, &upstream)?))
+            .set("network.plugin", "flannel");
         bridge = "cni0";
     }
     let kubectl = world.build(&file)?;

@@ -150,6 +150,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("rescue-units", 3, rescue::units::units, "etcd in kubespray's layout, and in Debian's unit, is rescued"),
     extra("recover-ghost", 1, recover::ghost_voter, "A voter that never started is taken out"),
     core("addons", 1, addons::in_order, "Charts install in order past a slow webhook and a kill; a stuck one is named"),
+    extra("incident-fourth", 4, addons::fourth_incident, "The virtual IP comes up, and Cilium is installed without it"),
     extra("upstream-addons", 2, addons::upstream, "Real flannel joins two subnets, and real MetalLB answers outside"),
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
