@@ -10,8 +10,8 @@ use crate::layout::ETCD_ENV;
 pub(crate) const HIDDEN: &str = "<hidden>";
 const TELLING: [&str; 7] = ["password", "passwd", "secret", "token", "credential", "key", "header"];
 /// Flags that end so hold a path, a switch or a name.
-const HARMLESS_ENDS: [&str; 8] =
-    ["file", "-auth", "credentials", "expiration", "-client-key", "-headers", "-prefix", "-dir"];
+const HARMLESS_ENDS: [&str; 9] =
+    ["file", "-auth", "credentials", "expiration", "-client-key", "-headers", "-names", "-prefix", "-dir"];
 
 /// Hides the value of every variable, and of each flag whose name suggests a secret, and the password in any URL.
 pub fn hide_secrets(file: &File) -> String {

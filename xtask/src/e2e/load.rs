@@ -1,7 +1,7 @@
 //! Clients that use the API throughout a change, and repeat no request that fails.
 
 use std::fmt;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use super::kubectl::Kubectl;
 use super::world::World;
 use crate::lab::{Host, write_file};
 
-const SECRETS: &str = "/api/v1/namespaces/default/secrets";
+const BALANCER: &str = "https://127.0.0.1:6445";
 const WRITER: Host = Host(1);
 const READER: Host = Host(2);
 
@@ -49,7 +49,7 @@ impl<'a> Load<'a> {
         ];
         for (name, pointer) in parts {
             let pem = kubectl.pem(pointer)?;
-            for folder in [world.path(""), world.lab.var_lib(WRITER), world.lab.var_lib(READER)] {
+            for folder in [world.path(""), world.lab.var_lib(READER)] {
                 write_file(&folder.join(name), &pem)?;
             }
         }
@@ -58,21 +58,13 @@ impl<'a> Load<'a> {
 
     pub fn during<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(T, Tallies)> {
         let (lab, stop, rate) = (&self.world.lab, AtomicBool::new(false), format!("{}/s", self.rate));
-        let secret = json!({"metadata": {"generateName": "load-"}, "stringData": {"word": "plain-word"}}).to_string();
-        let local = format!("https://127.0.0.1:6445{SECRETS}?limit=20&");
+        let pause = Duration::from_secs(1) / self.rate;
+        let local = format!("{BALANCER}/api/v1/namespaces/default/secrets?limit=20&");
         let outside = format!("https://{}:6443/api/v1/namespaces/default?", self.virtual_ip);
         let folder = self.world.path("").display().to_string();
         let (worked, [written, listed, asked]) = std::thread::scope(|scope| {
             let clients = [
-                scope.spawn(|| {
-                    ask(
-                        || lab.exec(WRITER),
-                        "/var/lib",
-                        &local,
-                        &["--rate", &rate, "-m", "20", "--json", &secret],
-                        &stop,
-                    )
-                }),
+                scope.spawn(|| write(lab.exec(WRITER), pause, &stop)),
                 scope.spawn(|| ask(|| lab.exec(READER), "/var/lib", &local, &["--rate", &rate, "-m", "20"], &stop)),
                 scope.spawn(|| ask(|| lab.operator(), &folder, &outside, &["--rate", "10/s", "-m", "3"], &stop)),
             ];
@@ -115,6 +107,34 @@ impl fmt::Display for Tally {
         let Self { way, requests, failures, gap } = self;
         write!(f, "{way}: {} of {requests} failed, longest gap {:.2} s", failures.len(), gap.as_secs_f64())
     }
+}
+
+/// Creates Secrets through one kubectl, which has the same HTTP client as the kubelets.
+fn write(mut place: Command, pause: Duration, stop: &AtomicBool) -> Result<Vec<(Duration, String)>> {
+    place.args(["kubectl", "create", "--kubeconfig=/etc/kubernetes/admin.conf", "--server", BALANCER]);
+    place.args(["--validate=false", "--request-timeout=20s", "--filename=-"]);
+    let mut kubectl = place.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let (mut input, output) = kubectl.stdin.take().zip(kubectl.stdout.take()).context("no pipes")?;
+    let (start, metadata) = (Instant::now(), json!({"generateName": "load-"}));
+    let created = std::thread::spawn(move || {
+        let lines = BufReader::new(output).lines().map_while(Result::ok);
+        lines.map(|line| (start.elapsed(), format!("201 {line}"))).collect::<Vec<_>>()
+    });
+    let secret =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"word": "plain-word"}});
+    // It reads 4 KiB before it takes the input for a stream of JSON.
+    writeln!(input, "{secret}{:4096}", "")?;
+    let mut sent = 1;
+    while !stop.load(Ordering::Relaxed) {
+        writeln!(input, "{secret}")?;
+        sent += 1;
+        std::thread::sleep(pause);
+    }
+    drop(input);
+    let said = String::from_utf8_lossy(&kubectl.wait_with_output()?.stderr).into_owned();
+    let mut answers = created.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    answers.resize(sent, (start.elapsed(), format!("not created: {said}")));
+    Ok(answers)
 }
 
 /// Keeps one connection for fifty requests, as long as it lasts. Gives the time and outcome of each one's end.

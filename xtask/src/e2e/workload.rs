@@ -1,6 +1,6 @@
 //! A web server and its client, to show that a cluster does what clusters are for.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::kubectl::Kubectl;
@@ -41,11 +41,23 @@ pub fn deploy(kubectl: &Kubectl, server: Host, client: Host) -> Result<()> {
 /// The client reaches the server by the Service's name, which takes `exec`, DNS, kube-proxy and the pod network.
 pub fn verify(kubectl: &Kubectl, seconds: u64) -> Result<()> {
     let fetch = "exec client -- /bin/busybox timeout 3 /bin/busybox wget -qO- http://web.default.svc.cluster.local";
-    let page = eventually("the client to reach the server", seconds, || kubectl.command(fetch).text())?;
+    let page = eventually("the client to reach the server", seconds, || kubectl.command(fetch).text())
+        .with_context(|| clues(kubectl))?;
     ensure!(page.trim() == GREETING, "the client got {page:?}");
     let log = kubectl.command("logs server").text()?;
     ensure!(log.contains(GREETING), "the server's log is {log:?}");
     Ok(())
+}
+
+/// Tells a fault of the pods from one of DNS or of the Service.
+fn clues(kubectl: &Kubectl) -> String {
+    let web = kubectl.command("get service web --output=jsonpath={.spec.clusterIP}").text().unwrap_or_default();
+    let questions = [
+        "get pods,endpointslices --all-namespaces --output=wide",
+        "exec client -- /bin/busybox timeout 3 /bin/busybox nslookup web.default.svc.cluster.local",
+        &format!("exec client -- /bin/busybox timeout 3 /bin/busybox wget -O- http://{web}"),
+    ];
+    questions.map(|question| kubectl.command(question).text().unwrap_or_else(|error| format!("{error:#}"))).join("\n")
 }
 
 pub fn run(kubectl: &Kubectl, server: Host, client: Host) -> Result<()> {

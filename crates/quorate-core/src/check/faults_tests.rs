@@ -48,8 +48,16 @@ impl Scene {
         let Loaded { spec, origins } = bare.loaded();
         let cluster = resolve(&spec, &origins, &bare.world.survey).cluster;
         let mut world = World::running(&cluster);
-        let records = world.survey.facts.values_mut().flat_map(|facts| &mut facts.record);
-        records.for_each(|record| record.claim.settings = cluster.settings.clone());
+        for (name, facts) in &mut world.survey.facts {
+            let record = facts.record.as_mut().unwrap();
+            record.claim.settings = cluster.settings.clone();
+            record.owned.files.extend(world.contents.hosts[name].inspection.present.iter().cloned());
+            record.owned.files.extend(facts.services.values().map(|service| service.unit_path.clone()));
+        }
+        for host in cluster.with_role(crate::names::Role::ControlPlane) {
+            let keys = &mut world.contents.hosts.get_mut(&host.name).unwrap().keys;
+            keys.shared.insert(crate::layout::ENCRYPTION_KEY.into(), "digest".into());
+        }
         Self::of(world)
     }
 

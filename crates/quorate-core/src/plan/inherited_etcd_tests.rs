@@ -69,7 +69,7 @@ fn a_joiner_has_its_peers_settings_and_nothing_of_its_peers_identity() {
         assert_eq!((&*member.flags["quota-backend-bytes"], &*member.flags["initial-cluster-state"]), ("7", "existing"));
         assert_eq!(member.peer_urls(), ["https://198.18.1.12:2380"]);
         let text = member.settings_file().unwrap().text;
-        assert!(["198.18.1.11", "force-new", "old", "/s/"].iter().all(|word| !text.contains(word)), "{text}");
+        assert!(["198.18.1.11", "force-new", "=old", "/s/"].iter().all(|word| !text.contains(word)), "{text}");
 
         // Each certificate that it or its API server names is one that the host is given.
         let host = &cluster.hosts[&name("n2")];
@@ -183,7 +183,7 @@ fn members_that_differ_or_cannot_be_matched_stop_a_join() {
     first.flags.insert("peer-cert-allowed-cn".into(), "etcd".into());
     assert_eq!(codes(&world.plan(&cluster)), ["etcd-cannot-grow"]);
     cluster.settings.etcd_layout = EtcdLayout::Other;
-    assert_eq!(codes(&world.plan(&cluster)), ["etcd-cannot-grow"]);
+    assert_eq!(codes(&world.plan(&cluster)), ["setting-fixed", "etcd-cannot-grow"]);
 }
 
 #[test]

@@ -143,11 +143,13 @@ fn origins(file: &str, root: &Node) -> Origins {
 }
 
 fn record(origins: &mut Origins, file: &str, prefix: &str, parents: &[&str], node: &Node) {
-    /// As deep as `apiServer.args.FLAG`: no message points further in.
-    const DEPTH: usize = 3;
+    /// As deep as `endpoint.virtualIp.kubeVip.services`: no message points further in.
+    const DEPTH: usize = 4;
+    /// From `apiServer.args.FLAG` on, a key means something with no value too.
+    const DEPTH_OF_NAMES: usize = 3;
     for entry in node.entries() {
         let path = [parents, &[entry.key.as_str()]].concat();
-        if path.len() < DEPTH && entry.value.is_null() && parents != ["labels"] {
+        if path.len() < DEPTH_OF_NAMES && entry.value.is_null() && parents != ["labels"] {
             continue;
         }
         let key = path.join(".");

@@ -113,7 +113,12 @@ impl Asking<'_> {
         }
         let mut response = self.send(asking).await?;
         self.judge(&response).map_err(|(failure, status)| {
-            let failure = if failure == PullFailure::Missing { PullFailure::Unreachable } else { failure };
+            let failure = match failure {
+                PullFailure::Missing => PullFailure::Unreachable,
+                // The proxy has just taken its own login, on the way to the registry.
+                PullFailure::ProxyRefused if response.status() == 401 => PullFailure::Login,
+                other => other,
+            };
             (failure, format!("its token service answers {status}"))
         })?;
         let mut body = Vec::new();

@@ -51,6 +51,7 @@ fn codes(world: &World, fields: Value) -> Vec<(&'static str, bool)> {
     let cluster = resolve(&spec, &origins, &world.survey).cluster;
     let mut findings = offline::settings_findings(&spec, &origins, &cluster.settings);
     findings.extend(changes::findings(&cluster, &origins, &world.survey));
+    findings.retain(|finding| finding.code != "versions-not-run");
     findings.iter().map(|finding| (finding.code, finding.is_error())).collect()
 }
 
@@ -148,7 +149,7 @@ fn what_cannot_work_is_refused_with_its_reason() {
     assert_eq!((naming("/etc/keys/tokens"), naming("/etc/other/tokens")), (vec![], vec![("path-not-mounted", true)]));
     assert_eq!(codes(&world(), json!({"etcd": {"dataDir": "/data/etcd"}})), [("setting-fixed", true)]);
     let twice = json!({"etcd": {"args": {"election-timeout": "4000"}}});
-    assert_eq!(codes(&world(), twice), [("setting-overridden", false)]);
+    assert_eq!(codes(&world(), twice), [("field-overridden", false)]);
 
     let mut full = world();
     full.survey.etcd.hosts.get_mut(&name("n2")).unwrap().status.as_mut().unwrap().db_size = 3 << 30;

@@ -180,7 +180,7 @@ fn overridden(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Findin
     let finding = |(field, section, flag, meant, used): (String, &str, &str, Option<&String>, Option<&String>)| {
         (is_written(&field) && meant? != used?).then(|| {
             let message = format!("{} has no effect, as `{section}` sets the flag `{flag}`", origins.describe(&field));
-            Finding::warning("setting-overridden", message, "keep only one")
+            Finding::warning("field-overridden", message, "keep only one")
         })
     };
     of_etcd.into_iter().chain(of_security).filter_map(finding).collect()

@@ -77,6 +77,10 @@ impl Store {
         for _ in 0..count.min(plan.steps.len()) {
             let is_next = |step: &&Step| !done.contains(&step.id) && step.needs.is_subset(&done);
             let step = rng.choice(plan.steps.iter().filter(is_next).collect::<Vec<_>>()).unwrap();
+            if let Action::ApplyObjects { group, .. } = step.action {
+                let objects = render::objects(cluster, group, "CA").into_iter();
+                self.world.contents.api.as_mut().unwrap().objects.extend(objects.map(|it| (it.path, it.body)));
+            }
             self.perform(step);
             done.insert(step.id);
         }
@@ -108,7 +112,8 @@ fn every_secret_stays_readable_however_runs_are_killed_and_minds_changed() {
         let on = rng.bool();
         store.run(&encrypting(on), usize::MAX, &mut rng);
         assert_eq!((store.has_plain, store.has_encrypted), (!on, on), "seed {seed}");
-        assert_eq!(store.world.plan(&encrypting(on)).steps.len(), 0, "seed {seed}");
+        let left = store.world.plan(&encrypting(on)).steps;
+        assert!(left.is_empty(), "seed {seed}: {left:?}");
     }
 }
 

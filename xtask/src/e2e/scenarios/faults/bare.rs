@@ -218,8 +218,8 @@ pub const ROUNDS: &[&[Case]] = &[
         inject: "nft 'table inet site { chain input { type filter hook input priority 0; udp dport 8472 drop; }; }'",
         undo: "nft delete table inet site",
         in_file: |file| file.set("network.plugin", "flannel"),
-        // The lab's artifacts have no chart.
-        with: &["artifact-missing"],
+        // The lab's artifacts have neither its chart nor its images.
+        with: &["artifact-missing", "registry-unreachable"],
         ..error("Firewall", "A worker drops the UDP port of flannel's tunnels", N4, "port-blocked", "allow 8472/udp from")
     }],
     &[Case {
