@@ -25,6 +25,9 @@ struct Image {
     files: Files,
 }
 
+/// Like the real one, it ends at once when asked for its version, which is the health check of `kubeadm upgrade`.
+const PAUSE: &[&str] = &["/bin/busybox", "sh", "-c", r#"test "$1" = -v || exec /bin/busybox sleep inf"#, "pause"];
+
 pub fn build(lab: &Lab, version: &str, coredns: &Path, out: &Path) -> Result<()> {
     let root = lab.rootfs();
     // conda-forge's Kubernetes links the C library.
@@ -45,7 +48,7 @@ pub fn build(lab: &Lab, version: &str, coredns: &Path, out: &Path) -> Result<()>
             entrypoint: &["/coredns"],
             files: Files::from([("/coredns".into(), coredns.into())]),
         },
-        Image { tag: pause_tag(lab, version)?, entrypoint: &["/bin/busybox", "sleep", "inf"], files: busybox.clone() },
+        Image { tag: pause_tag(lab, version)?, entrypoint: PAUSE, files: busybox.clone() },
         Image { tag: TEST_IMAGE.into(), entrypoint: &["/bin/busybox"], files: busybox },
     ];
     fs::create_dir_all(out)?;
@@ -82,6 +85,8 @@ pub fn packet_filters(root: &Path) -> Result<Files> {
     let wanted: Vec<_> = programs.into_iter().chain(extensions.lines()).collect();
     let mut files = libraries(root, &wanted)?;
     files.extend(locate(root, &wanted)?);
+    // Without it nft lists protocols by number, and a restarted kube-proxy deletes its own Services as strangers.
+    files.extend(locate(root, &["/etc/protocols"])?);
     for family in ["iptables", "ip6tables"] {
         for verb in ["", "-save", "-restore"] {
             files.insert(format!("/usr/sbin/{family}{verb}"), root.join("usr/sbin/xtables-nft-multi"));
