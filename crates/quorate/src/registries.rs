@@ -70,9 +70,7 @@ async fn running(settings: &Settings, fleet: &Fleet, survey: &Survey) -> Running
         })
     };
     let mut all = Running::default();
-    for Running { logins, proxy } in
-        join_all(members.into_iter().map(|name| of_member(name))).await.into_iter().flatten()
-    {
+    for Running { logins, proxy } in join_all(members.into_iter().map(of_member)).await.into_iter().flatten() {
         all.logins.extend(logins);
         all.proxy = proxy.or(all.proxy);
     }
