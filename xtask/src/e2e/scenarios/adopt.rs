@@ -315,7 +315,8 @@ pub fn kubeadm_again(world: &mut World) -> Result<()> {
         has(world, N2, "/etc/kubernetes/manifests/kube-apiserver.yaml", DEFAULT_VERSION)?;
         eventually("the nodes to be Ready", 60, || kubectl.are_ready(&[N1, N2]))?;
         world.quorate("status").succeed()?.mentions(&format!("Kubernetes {DEFAULT_VERSION}"))?;
-        has_no_steps(world)
+        // The new kubelets take a while to report their pods as ready.
+        eventually("a plan with no steps", 90, || has_no_steps(world))
     });
 
     world.say("kubeadm join");
