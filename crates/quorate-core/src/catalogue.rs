@@ -22,6 +22,7 @@ const FILES: &[&str] = &[
     include_str!("../findings/membership.md"),
     include_str!("../findings/other-tools.md"),
     include_str!("../findings/diagnosis.md"),
+    include_str!("../findings/upkeep.md"),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -19,6 +19,7 @@ use crate::registry::proxy::Proxy;
 use crate::security::{Audit, Oidc, Security};
 use crate::spec::{HostPolicy, KubeProxy, Plugin, Taint};
 use crate::tuning::Supplied;
+use crate::upkeep::Upkeep;
 use crate::version::Version;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +72,8 @@ pub struct Settings {
     /// Read it through [`Self::etcd_data_dir()`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etcd_data_dir: Option<String>,
+    #[serde(default, skip_serializing_if = "Upkeep::is_default")]
+    pub upkeep: Upkeep,
     #[serde(skip)]
     pub supplied: Supplied,
     pub tuning: Tuning,

@@ -15,6 +15,7 @@ use crate::file::File;
 use crate::layout::{API_PORT, DAEMON_CONFIG};
 use crate::names::{NodeName, Role};
 use crate::spec::Plugin;
+use crate::upkeep::Duties;
 
 pub const FORMAT: u32 = 1;
 
@@ -33,6 +34,8 @@ pub struct Config {
     /// Present when the daemon keeps the pod network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub direct: Option<Direct>,
+    #[serde(default, skip_serializing_if = "Duties::is_default")]
+    pub duties: Duties,
 }
 
 /// The API server on the daemon's own host.
@@ -79,6 +82,7 @@ impl Config {
             api_servers: cluster.with_role(Role::ControlPlane).map(|host| host.addresses.api_server()).collect(),
             own_server: host.has(Role::ControlPlane).then_some(own),
             virtual_ip: None,
+            duties: Duties::of(cluster, host),
             direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),
         }
     }

@@ -128,6 +128,12 @@ impl EtcdView {
         self.witness().and_then(|(_, local)| local.members.as_deref()).unwrap_or_default()
     }
 
+    /// `NOSPACE` or `CORRUPT`.
+    pub fn has_alarm(&self, alarm: &str) -> bool {
+        let statuses = self.hosts.values().filter_map(|local| local.status.as_ref());
+        statuses.flat_map(|status| &status.errors).any(|error| error.contains(alarm))
+    }
+
     pub fn leader(&self) -> Option<MemberId> {
         self.witness()?.1.status.as_ref()?.leader
     }

@@ -5,6 +5,10 @@
 pub mod addons;
 pub mod adopt;
 pub mod catalogue;
+pub mod upkeep;
+pub mod span;
+pub mod rotation;
+pub mod backup;
 pub mod certificate;
 pub mod check;
 pub mod cluster;

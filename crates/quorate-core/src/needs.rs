@@ -23,6 +23,7 @@ pub struct Needs {
     pub services: BTreeMap<Service, Vec<File>>,
     /// Apart from the daemon's units, since the daemon takes it up without a restart.
     pub daemon_config: Option<File>,
+    pub backup_schedule: Option<File>,
     pub manifests: BTreeMap<StaticPod, File>,
     /// What those pods read beside their certificates.
     pub pod_files: BTreeMap<StaticPod, Vec<File>>,
@@ -65,6 +66,7 @@ impl Needs {
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
             daemon_config: host.is_node().then(|| daemon::config_file(cluster, host)),
             pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(&cluster.settings, pod))).collect(),
+            backup_schedule: cluster.settings.supplied.backups.clone().filter(|_| host.has(Role::ControlPlane)),
             manifests,
             credentials: render::credentials(cluster, host),
             trees: render::trees(&cluster.settings, host),
@@ -73,7 +75,8 @@ impl Needs {
 
     pub fn files(&self) -> impl Iterator<Item = &File> {
         let services = self.services.values().chain(self.pod_files.values()).flatten().chain(&self.registry_files);
-        self.kernel_files.iter().chain(services).chain(&self.daemon_config).chain(self.manifests.values())
+        let daemon = self.daemon_config.iter().chain(&self.backup_schedule);
+        self.kernel_files.iter().chain(services).chain(daemon).chain(self.manifests.values())
     }
 
     pub fn inspect(&self) -> Inspect {
@@ -82,7 +85,7 @@ impl Needs {
         let kube_vip = [KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST].map(str::to_owned);
         Inspect {
             read: self.files().map(|file| file.path.clone()).chain(kube_vip).collect(),
-            look_for: programs.chain(folders).chain([ENCRYPTION_CHANGE.to_owned()]).collect(),
+            look_for: programs.chain(folders).chain([ENCRYPTION_CHANGE, crate::rotation::JOURNAL].map(str::to_owned)).collect(),
             list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),
         }

@@ -24,6 +24,8 @@ pub struct Survey {
     pub adoption: Option<std::sync::Arc<crate::adopt::Adoption>>,
     /// The listed hosts that have no facts, and why.
     pub unreachable: BTreeMap<NodeName, Finding>,
+    /// The settings of a backup that is to found the cluster, which omitted fields then keep.
+    pub restored: Option<crate::cluster::Settings>,
     pub etcd: EtcdView,
     /// The control plane's pods that answer as ready.
     pub ready_pods: BTreeSet<(NodeName, StaticPod)>,

@@ -26,6 +26,7 @@ pub struct Overview {
     pub etcd: EtcdStatus,
     pub addons: Vec<Standing>,
     pub next_expiry: Option<Expiry>,
+    pub last_backup: Option<crate::backup::Latest>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -89,9 +90,7 @@ impl Overview {
         let (view, settings) = (&survey.etcd, survey.running().map(|claim| &claim.settings));
         let mut members: Vec<MemberStatus> = view.members().iter().map(|member| member_status(member, view)).collect();
         members.sort_by(|one, other| one.name.cmp(&other.name));
-        let errors = || view.hosts.values().filter_map(|local| local.status.as_ref()).flat_map(|status| &status.errors);
-        let alarms: Vec<_> =
-            ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| errors().any(|error| error.contains(alarm))).collect();
+        let alarms: Vec<_> = ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| view.has_alarm(alarm)).collect();
         let servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
         Self {
             name: spec.name.clone(),
@@ -110,6 +109,7 @@ impl Overview {
                 members,
                 alarms,
             },
+            last_backup: None,
             next_expiry: examination.next_to_expire().map(|(host, certificate)| Expiry {
                 host: host.clone(),
                 path: certificate.path.clone(),

@@ -13,6 +13,7 @@ use crate::registry::proxy::Proxy;
 use crate::security::{ENCRYPTION_FLAG, Security};
 use crate::spec::{KubeProxy, Plugin, Spec};
 use crate::tuning::Supplied;
+use crate::upkeep::Upkeep;
 use crate::version::Version;
 use crate::{families, releases};
 
@@ -57,6 +58,7 @@ pub fn resolve(spec: &Spec, running: Option<&Settings>) -> Settings {
         extra_names: extra_names.map_or(base.extra_names, |names| names.iter().map(|n| canonical_name(n)).collect()),
         security: Security::resolve(&spec.security, base.security, has_other_key),
         etcd_data_dir: crate::tuning::etcd_data_dir(&spec.etcd, base.etcd_data_dir),
+        upkeep: Upkeep::resolve(spec, base.upkeep),
         supplied: Supplied { theirs: base.supplied.theirs, ..Supplied::written(spec) },
         tuning,
     }
@@ -90,6 +92,7 @@ fn defaults(kubernetes: Option<Version>) -> Settings {
         extra_names: BTreeSet::new(),
         security: Security::AT_CREATION,
         etcd_data_dir: None,
+        upkeep: Upkeep::AT_CREATION,
         supplied: Supplied::default(),
         tuning: Tuning::default(),
     }

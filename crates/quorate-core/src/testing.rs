@@ -75,6 +75,7 @@ pub fn settings() -> Settings {
         extra_names: BTreeSet::new(),
         security: Default::default(),
         etcd_data_dir: None,
+        upkeep: Default::default(),
         supplied: Default::default(),
         tuning: Tuning::default(),
     }

@@ -27,6 +27,10 @@ pub struct Supplied {
     pub files: BTreeMap<String, Secret>,
     /// The operator's CAs for a founding, by their names among the shared keys.
     pub authorities: BTreeMap<String, Secret>,
+    /// The cluster file, for backups.
+    pub spec: Option<Secret>,
+    /// The control planes' schedule of backups, if they have ever had one.
+    pub backups: Option<crate::file::File>,
     pub theirs: Theirs,
 }
 

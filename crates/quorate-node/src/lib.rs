@@ -4,6 +4,8 @@
 
 pub mod adopted;
 pub mod atomic;
+pub mod backup;
+pub mod chore;
 pub mod command;
 pub mod daemon;
 pub mod digest;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use quorate_core::backup::Backup;
 use quorate_core::cluster::{Cluster, Host};
 use quorate_core::finding::{Finding, any_error};
 use quorate_core::names::{NodeName, Role};
@@ -79,6 +80,22 @@ pub async fn assess_within(
     limit: Option<BTreeSet<NodeName>>,
     report: &mut Report,
 ) -> Result<Assessment, Stop> {
+    assess_from(loaded, fleet, purpose, limit, None, report).await
+}
+
+/// A founding in which omitted fields keep what the backup's cluster ran with.
+pub async fn assess_for_restore(loaded: &Loaded, fleet: &Fleet, backup: &Backup, report: &mut Report) -> Result<Assessment, Stop> {
+    assess_from(loaded, fleet, Purpose::Change, None, Some(backup), report).await
+}
+
+async fn assess_from(
+    loaded: &Loaded,
+    fleet: &Fleet,
+    purpose: Purpose,
+    limit: Option<BTreeSet<NodeName>>,
+    backup: Option<&Backup>,
+    report: &mut Report,
+) -> Result<Assessment, Stop> {
     let Loaded { spec, origins } = loaded;
     report.add(check::offline::spec_findings(loaded));
     let (spec, unreadable) = &supplied::read_into(spec, origins);
@@ -87,7 +104,8 @@ pub async fn assess_within(
     if purpose != Purpose::Check || has_error(report, &NO_LOGIN) {
         report.gate()?;
     }
-    let survey = look(loaded, fleet, purpose, report).await?;
+    let restored = backup.map(|backup| backup.manifest.settings_anew());
+    let survey = Survey { restored, ..look(loaded, fleet, purpose, report).await? };
     if let Some(blocker) = adopt::blockers(&survey).pop() {
         return Err(report.refuse(blocker));
     }
@@ -101,6 +119,10 @@ pub async fn assess_within(
     report.add(findings);
     report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
     report.add(registries::complete(&mut cluster.settings, loaded, fleet, &survey).await);
+    if let Some(backup) = backup {
+        report.add(check::restore::take_up(backup, &spec.name, &mut cluster.settings));
+    }
+    report.add(crate::backups::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(check::of_survey(spec, origins, &cluster, &survey));
 
@@ -237,7 +259,7 @@ fn with_address_source(mut finding: Finding, loaded: &Loaded, reasons: &BTreeMap
     finding
 }
 
-fn fresh_id() -> Result<String, Stop> {
+pub fn fresh_id() -> Result<String, Stop> {
     let mut bytes = [0; 8];
     aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Stop::Failed("this machine gives no random numbers".to_owned()))?;
     Ok(hex::encode(bytes))

@@ -117,8 +117,21 @@ pub enum Command {
     },
     /// Say what is wrong with a running cluster, root causes first. It may be kubeadm's or kubespray's
     Doctor(Doctor),
-    /// Print a kubeconfig for the cluster's administrator
-    Kubeconfig,
+    /// Print a kubeconfig: the administrator's, or a short-lived one for a user
+    Kubeconfig(Kubeconfig),
+    /// List every certificate, renew them, or replace their CAs
+    Certs {
+        #[command(subcommand)]
+        action: Option<Certs>,
+    },
+    /// Save etcd's data, the keys and the settings to one verified file
+    Backup(Backup),
+    /// Put a backup back, on the cluster's own hosts or on blank ones
+    Restore(Restore),
+    /// Drain and reboot hosts, one at a time
+    Reboot(Reboot),
+    /// Give etcd's unused space back, one member at a time, and clear its space alarm
+    Defrag,
     /// Print a component's log, with the API down too
     Logs(Logs),
     /// Take a host out of the cluster, alive or dead
@@ -138,6 +151,65 @@ pub enum Command {
     Helper,
     #[command(hide = true)]
     Daemon,
+    #[command(hide = true)]
+    Chore { chore: quorate_node::chore::Chore },
+}
+
+#[derive(Args)]
+pub struct Kubeconfig {
+    /// Issue a certificate for this user. It has only the rights that you bind to the user or the group
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+    /// The user's group
+    #[arg(long, value_name = "NAME", requires = "user")]
+    pub group: Option<String>,
+    /// How long it lasts, as in 30m or 7d. It cannot be revoked
+    #[arg(long, value_name = "TIME", requires = "user", default_value = "8h")]
+    pub ttl: quorate_core::span::Span,
+}
+
+#[derive(Clone, Copy, Subcommand)]
+pub enum Certs {
+    /// Issue every certificate again, expired or not, with no outage
+    Renew,
+    /// Run the next of the three phases that replace the CAs
+    RotateCa {
+        /// Run all that are left, with no pause to restart pods and hand out kubeconfigs
+        #[arg(long)]
+        all: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct Backup {
+    /// The file to write
+    #[arg(value_name = "FILE")]
+    pub path: PathBuf,
+    /// Encrypt it to this public key, with the `age` program. May be repeated
+    #[arg(long, value_name = "KEY")]
+    pub recipient: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// A backup, or a plain snapshot of etcd
+    #[arg(value_name = "FILE")]
+    pub path: PathBuf,
+    /// The file with the key to an encrypted backup
+    #[arg(long, value_name = "FILE")]
+    pub identity: Option<PathBuf>,
+    #[command(flatten)]
+    pub confirm: Confirm,
+}
+
+#[derive(Args)]
+pub struct Reboot {
+    /// Hosts, groups or roles [default: all]
+    #[arg(value_name = "HOST")]
+    pub hosts: Vec<String>,
+    /// A shell command to run as root on each drained host before it reboots
+    #[arg(long, value_name = "COMMAND")]
+    pub run: Option<String>,
 }
 
 #[derive(Args)]

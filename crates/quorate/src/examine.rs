@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use quorate_core::check::{examined, upgrade};
+use quorate_core::check::{examined, removed_apis, upgrade};
 use quorate_core::cluster::Cluster;
 use quorate_core::finding::Finding;
 use quorate_core::observed::Survey;
@@ -11,6 +11,7 @@ use quorate_core::spec::Origins;
 use serde_json::Value;
 use tokio::time::timeout;
 
+use crate::api::Api;
 use crate::fleet::Fleet;
 use crate::observe;
 
@@ -29,15 +30,27 @@ pub async fn run(
             let answer = timeout(ANSWER_WITHIN, fleet.get(&name).ok()?.call(question)).await.ok()?.ok()?;
             Some((name, answer))
         });
-    let (answers, budgets) = tokio::join!(join_all(asked), budgets(fleet, cluster, survey));
+    let api = observe::api(fleet, survey);
+    let budgets = async { if upgrade::drains(cluster, survey) { budgets(&api).await } else { Vec::new() } };
+    let (answers, budgets, removed) = tokio::join!(join_all(asked), budgets, removed_apis(fleet, cluster, survey));
     let mut findings = examined::findings(cluster, origins, survey, &answers.into_iter().flatten().collect());
-    findings.extend(upgrade::findings(cluster, origins, survey, &budgets.unwrap_or_default()));
+    findings.extend(upgrade::findings(cluster, origins, survey, &budgets));
+    findings.extend(removed);
     findings
 }
 
-async fn budgets(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<Vec<Value>> {
-    if !upgrade::drains(cluster, survey) {
-        return None;
-    }
-    observe::api(fleet, survey).try_get(upgrade::BUDGETS).await.ok()??["items"].as_array().cloned()
+pub async fn budgets(api: &Api) -> Vec<Value> {
+    let list = api.try_get(upgrade::BUDGETS).await.ok().flatten();
+    list.and_then(|list| list["items"].as_array().cloned()).unwrap_or_default()
+}
+
+/// Each API server knows only of the requests that it has had itself.
+async fn removed_apis(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
+    let wanted = cluster.settings.versions.kubernetes;
+    let moves = survey.running().is_some_and(|claim| claim.settings.versions.kubernetes.minor < wanted.minor);
+    let asked = survey.ready_api_servers().filter(|_| moves).map(async |name| {
+        let metrics = Api::new(fleet, [name.clone()]).try_get("/metrics").await.ok()??;
+        Some((name.clone(), metrics.as_str()?.to_owned()))
+    });
+    removed_apis::findings(&join_all(asked).await.into_iter().flatten().collect(), wanted)
 }

@@ -7,6 +7,7 @@ mod adopted;
 pub mod api;
 pub mod artifacts;
 pub mod assess;
+mod backups;
 pub mod cli;
 pub mod commands;
 mod datagrams;

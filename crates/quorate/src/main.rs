@@ -11,7 +11,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     // The daemon runs on every node for good, so it keeps to one thread.
     let mut builder = match cli.command {
-        Command::Daemon => Builder::new_current_thread(),
+        Command::Daemon | Command::Chore { .. } => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),
     };
     match builder.enable_all().build() {

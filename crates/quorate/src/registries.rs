@@ -116,7 +116,7 @@ fn fill(settings: &mut Settings, Loaded { spec, origins }: &Loaded, running: &Ru
     findings
 }
 
-fn password(
+pub fn password(
     place: &str,
     file: Option<String>,
     variable: Option<String>,

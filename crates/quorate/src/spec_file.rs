@@ -1,9 +1,11 @@
 //! Reads a cluster file from disk.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use quorate_core::secret::Secret;
 use quorate_core::spec::{self, Loaded, MAX_BYTES, SpecError};
 
 pub fn load(path: &Path) -> Result<Loaded, SpecError> {
@@ -15,6 +17,14 @@ pub fn load(path: &Path) -> Result<Loaded, SpecError> {
 pub fn load_over(base: Loaded, path: &Path) -> Result<Loaded, SpecError> {
     let name = path.display().to_string();
     anchor_paths(spec::parse_over(base, &name, &read(&name, path)?)?, &name, path)
+}
+
+/// The spec for a backup. Read afresh from its one file, it has no path of this machine's, and is the same for everyone.
+pub fn as_written(loaded: &Loaded) -> Secret {
+    let files: BTreeSet<&str> = loaded.origins.0.values().map(|origin| origin.file.as_str()).collect();
+    let only = files.first().filter(|name| files.len() == 1 && Path::new(name).is_file());
+    let afresh = only.and_then(|name| spec::parse(name, &read(name, Path::new(name)).ok()?).ok());
+    Secret::new(spec::to_yaml(&afresh.as_ref().unwrap_or(loaded).spec, false))
 }
 
 /// Reads one byte more than the limit, so that the parser refuses an endless file at once.

@@ -114,7 +114,7 @@ fn may_hold(record: &Record, path: &str) -> bool {
     record.owned.files.contains(path) || record.is_adopted() && record.claim.roles.contains(&Role::ControlPlane)
 }
 
-async fn first_copy(fleet: &Fleet, hosts: impl Iterator<Item = &NodeName>, path: &str) -> Option<String> {
+pub async fn first_copy(fleet: &Fleet, hosts: impl Iterator<Item = &NodeName>, path: &str) -> Option<String> {
     let sessions: Vec<_> = hosts.filter_map(|host| fleet.get(host).ok()).collect();
     for session in sessions {
         let seen = session.call(Inspect { read: vec![path.to_owned()], ..Inspect::default() }).await;
@@ -126,7 +126,7 @@ async fn first_copy(fleet: &Fleet, hosts: impl Iterator<Item = &NodeName>, path:
 }
 
 /// The operator's CAs as shared keys.
-fn authorities(spec: &Spec, origins: &Origins, without_key: Severity) -> (BTreeMap<String, Secret>, Vec<Finding>) {
+pub fn authorities(spec: &Spec, origins: &Origins, without_key: Severity) -> (BTreeMap<String, Secret>, Vec<Finding>) {
     let (mut keys, mut findings, mut taken) = (BTreeMap::new(), Vec::new(), Vec::<(&str, String)>::new());
     for (authority, field, files) in spec.security.authorities.written() {
         let unreadable = |path: &str, fault: String| format!("it names {path:?}, which {fault}");

@@ -167,6 +167,7 @@ impl Adoption {
         };
         self.hosts.values().any(|found| found.owns(DAEMON_CONFIG))
             || cluster.settings.virtual_ip.is_some()
+            || cluster.settings.gives_the_daemon_duties()
             || cluster.settings.endpoint != self.running.endpoint
             || self.joiners(cluster).any(outgrows)
     }

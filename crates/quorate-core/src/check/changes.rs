@@ -23,7 +23,6 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
 }
 
 fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> Vec<Finding> {
-    const NO_UPGRADE: &str = "this release of Quorate does not upgrade clusters";
     const ALLOCATED: &str = "pods and Services have addresses from it";
     let lower = |value: &dyn std::fmt::Debug| format!("{value:?}").to_lowercase();
     let mut findings = Vec::new();
@@ -33,12 +32,6 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
             findings.push(Finding::error("setting-fixed", message, format!("write {old}, or leave the field out")));
         }
     };
-    let (old, new) = (&running.versions, &wanted.versions);
-    keep("kubernetes.version", &old.kubernetes, &new.kubernetes, NO_UPGRADE);
-    keep("etcd.version", &old.etcd, &new.etcd, NO_UPGRADE);
-    keep("containerd.version", &old.containerd, &new.containerd, NO_UPGRADE);
-    keep("runc.version", &old.runc, &new.runc, NO_UPGRADE);
-    keep("cni.version", &old.cni, &new.cni, NO_UPGRADE);
     keep("network.pods", &running.pods, &wanted.pods, ALLOCATED);
     keep("network.nodePrefix", &running.node_prefix, &wanted.node_prefix, "nodes have their ranges");
     keep("network.services", &running.services, &wanted.services, ALLOCATED);

@@ -8,6 +8,9 @@ use crate::names::{NodeName, list};
 use crate::observed::Contents;
 
 pub fn findings(contents: &Contents) -> Vec<Finding> {
+    if let Some(unfinished) = super::rotation::unfinished(contents) {
+        return vec![unfinished];
+    }
     let disagreement = |key: &str| {
         let mut holders: BTreeMap<&String, Vec<&NodeName>> = BTreeMap::new();
         for (name, host) in &contents.hosts {

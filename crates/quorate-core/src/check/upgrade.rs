@@ -34,6 +34,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey, budgets: 
     if old.kubernetes != new.kubernetes {
         findings.extend(survey.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, new.kubernetes)));
     }
+    findings.extend(turning_back(new.kubernetes, origins, survey));
     findings.extend(budgets.iter().filter(|_| drains(cluster, survey)).filter_map(blocking_budget));
     findings
 }
@@ -79,6 +80,19 @@ pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding
     findings
 }
 
+/// The recorded version stays the old one until an upgrade has ended, so a file that omits it asks for the way back.
+/// That is open only while some API server has yet to move, and only to someone who says so.
+fn turning_back(wanted: Version, origins: &Origins, survey: &Survey) -> Option<Finding> {
+    let servers = || survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+    let (oldest, newest) = (servers().min()?, servers().max()?);
+    let has_served = || survey.ready_api_servers().next().is_some();
+    let is_closed = oldest.minor > wanted.minor && has_served() || !origins.0.contains_key("kubernetes.version");
+    let message = format!("an upgrade to Kubernetes {newest} is under way, and this would take it back to {wanted}");
+    let is_recorded = survey.running()?.settings.versions.kubernetes == wanted;
+    (newest.minor > wanted.minor && is_closed && is_recorded)
+        .then(|| Finding::error("version-downgrade", message, format!("write `kubernetes.version: {newest}` to finish it")))
+}
+
 fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
     let kubelet: Version = node.kubelet_version()?.split(['-', '+']).next()?.parse().ok()?;
     let oldest = wanted.minor.saturating_sub(KUBELET_SKEW);
@@ -92,13 +106,13 @@ fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
 }
 
 /// A warning, since a budget that is used up now may have room by the time of the drain.
-fn blocking_budget(budget: &Value) -> Option<Finding> {
+pub fn blocking_budget(budget: &Value) -> Option<Finding> {
     let (metadata, status) = (&budget["metadata"], &budget["status"]);
     let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
     let (healthy, wanted) = (status["currentHealthy"].as_u64()?, status["desiredHealthy"].as_u64()?);
     let message = format!("the disruption budget {namespace}/{name} lets no pod go, so a drain would wait for it");
     let finding =
-        Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget for the upgrade");
+        Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget meanwhile");
     (status["disruptionsAllowed"] == 0 && healthy > 0)
         .then(|| finding.detail(format!("it wants {wanted} healthy, and has {healthy}")))
 }

@@ -75,7 +75,9 @@ pub fn converge(
     }
 
     // A broken pod goes first: mending it costs nothing, and the healthy ones wait for it.
-    restarts.sort_by_key(|(site, pod, ..)| inputs.survey.is_ready(site.name(), *pod));
+    // But nothing may be newer than the oldest API server.
+    let upgrades = super::upgrade::moves_kubernetes(inputs);
+    restarts.sort_by_key(|(site, pod, ..)| (upgrades && *pod != StaticPod::ApiServer, inputs.survey.is_ready(site.name(), *pod)));
     let mut previous = None;
     for (site, pod, files, needs) in restarts {
         let id = restart_pod(plan, inputs, site.name(), pod, files, needs.into_iter().chain(previous));
@@ -86,7 +88,7 @@ pub fn converge(
         inputs.survey.nodes.is_none()
             || plan.steps.iter().any(|step| step.disruption.is_some() && step.action.restarts().is_some())
     };
-    if is_interrupted(plan) {
+    if is_interrupted(plan) || upgrades {
         let first = awaited.iter().find(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id);
         started.api = previous.or(first).or(etcd.all);
     }

@@ -33,7 +33,7 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
         let needs = claimed.iter().chain(needs.iter().flatten()).copied();
         action.map(|action| plan.add(Some(site.name()), action, needs))
     };
-    let mut credentials = outdated_credentials(site, inputs.contents.now);
+    let mut credentials = outdated_credentials(site, inputs.contents.now, inputs.cluster.settings.upkeep.renewal_margin());
     credentials.retain(|credential| !super::endpoint::credential_waits(inputs, site, credential));
     let issued: BTreeSet<String> = credentials.iter().map(|credential| credential.name.clone()).collect();
     let unsignable = super::adopted::unsignable(inputs, &start.signer, site, &credentials);
@@ -92,7 +92,9 @@ pub fn run(
     let files = site.changes(site.needs.services.get(&service)?);
     let state = site.facts.services.get(&service).cloned().unwrap_or_default();
     let stale = stale || site.is_stale(service) || !files.is_empty();
-    if state.active && stale {
+    if state.active && site.replaces(service) {
+        return None;
+    } else if state.active && stale {
         let needs = needs.into_iter().chain(rollout.0.get(&service).copied());
         let id = plan.add(Some(site.name()), Action::Restart { service, files }, needs);
         rollout.0.entry(service).or_insert(id);
@@ -104,6 +106,7 @@ pub fn run(
 impl Site<'_> {
     pub(super) fn is_stale(&self, service: Service) -> bool {
         self.facts.record.as_ref().is_some_and(|record| record.stale.contains(&service))
+            || self.replaces(service)
     }
 }
 
@@ -119,9 +122,9 @@ fn share_keys(inputs: &Inputs, start: &Start, site: &Site) -> Option<Action> {
     (!names.is_empty() && *site.name() != start.signer).then(|| Action::ShareKeys { from: start.signer.clone(), names })
 }
 
-fn outdated_credentials(site: &Site, now: i64) -> Vec<Credential> {
+fn outdated_credentials(site: &Site, now: i64, margin: i64) -> Vec<Credential> {
     let outdated = |wanted: &Credential| match site.contents.keys.issued.get(&wanted.name) {
-        Some(issued) if serves(issued, wanted, now) => None,
+        Some(issued) if serves(issued, wanted, now, margin) => None,
         // Names stay in a certificate: a client or a peer may still depend on one.
         Some(issued) => {
             let dns_names = &wanted.profile.dns_names | &issued.profile.dns_names;
@@ -133,14 +136,14 @@ fn outdated_credentials(site: &Site, now: i64) -> Vec<Credential> {
     site.needs.credentials.iter().filter(|own| !site.needs.fit.kept.contains(&own.name)).filter_map(outdated).collect()
 }
 
-fn serves(issued: &Issued, wanted: &Credential, now: i64) -> bool {
+fn serves(issued: &Issued, wanted: &Credential, now: i64, margin: i64) -> bool {
     let (has, wants) = (&issued.profile, &wanted.profile);
     let in_place = match &wanted.storage {
         Storage::Kubeconfig { server, .. } => issued.server.as_ref() == Some(server),
         Storage::Pair { .. } | Storage::Kubelet => true,
     };
     // The kubelet renews its own, however short a life the cluster gives it.
-    let margin = if wanted.storage == Storage::Kubelet { 0 } else { RENEWAL_SECONDS };
+    let margin = if wanted.storage == Storage::Kubelet { 0 } else { margin };
     in_place
         && issued.not_after - now > margin
         && (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)

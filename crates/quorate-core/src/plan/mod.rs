@@ -2,6 +2,7 @@
 
 mod addons;
 mod adopted;
+mod backups;
 mod control_plane;
 mod encryption;
 mod endpoint;
@@ -14,13 +15,18 @@ mod inherited_etcd;
 #[cfg(test)]
 mod inherited_etcd_tests;
 pub mod limit;
+pub mod maintenance;
 mod objects;
 mod policy;
 mod remove;
+pub mod renewal;
+pub mod restore;
 pub mod saved;
 mod setting_step;
 mod stages;
 mod step;
+mod upgrade;
+mod upkeep_step;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,6 +38,7 @@ pub use policy::PolicyAction;
 pub use remove::{remove, reset};
 pub use setting_step::SettingStep;
 pub use step::{Action, FileChange, Step, StepId};
+pub use upkeep_step::{Placed, UpkeepStep, Workloads};
 
 use crate::cluster::{Cluster, Host};
 use crate::etcd::Quorum;
@@ -66,13 +73,16 @@ struct Site<'a> {
     needs: Needs,
     facts: &'a Facts,
     contents: &'a HostContents,
+    outdated: upgrade::Outdated,
 }
 
 impl<'a> Inputs<'a> {
     fn sites(&self) -> Vec<Site<'a>> {
+        let settled = upgrade::settled(self);
         let site = |host: &'a Host| {
             let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
-            Some(Site { host, needs: Needs::of(self.cluster, host), facts, contents }.keeping_virtual_ip(self.cluster))
+            let (needs, outdated) = (Needs::of(self.cluster, host), upgrade::outdated(self, host, settled));
+            Some(Site { host, needs, facts, contents, outdated }.keeping_virtual_ip(self.cluster))
         };
         let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
         if self.cluster.adoption.is_none() {
@@ -111,16 +121,20 @@ pub fn converge(inputs: &Inputs) -> Plan {
         .map(|site| (site.name().clone(), host::prepare(&mut plan, inputs, &start, site, &mut rollout)))
         .collect();
     policy::converge(&mut plan, inputs, &start, &sites, &mut prepared);
+    let upgrade = upgrade::Upgrade::begin(&mut plan, inputs, &sites, &mut prepared);
     let etcd = etcd::converge(&mut plan, inputs, &start, &sites, &prepared);
     if plan.partial {
         return plan.checked();
     }
-    let started = control_plane::converge(&mut plan, inputs, &sites, &prepared, &etcd, &mut rollout);
+    let mut started = control_plane::converge(&mut plan, inputs, &sites, &prepared, &etcd, &mut rollout);
+    upgrade.nodes(&mut plan, inputs, &sites, &prepared, &mut started);
     objects::converge(&mut plan, inputs, &sites, &started);
     stages::conclude(&mut plan, inputs, &sites);
     endpoint::converge(&mut plan, inputs, &start, &sites);
     adopted::converge(&mut plan, inputs, &sites, &started);
+    upgrade::Upgrade::conclude(&mut plan, inputs);
     founding::record_settings(&mut plan, inputs, &start, &sites);
+    backups::converge(&mut plan, inputs, &sites);
     adopted::claim_sparingly(&mut plan, inputs);
     plan.checked()
 }
@@ -140,6 +154,13 @@ impl Plan {
         id
     }
 
+    /// Adds a step that follows the `last` ones, and is the last from now on.
+    fn then(&mut self, host: Option<&NodeName>, action: Action, last: &mut Vec<StepId>) -> StepId {
+        let id = self.add(host, action, std::mem::take(last));
+        last.push(id);
+        id
+    }
+
     /// A plan with an error has no steps, so that nothing can run it.
     fn checked(mut self) -> Self {
         if any_error(&self.findings) {
@@ -148,9 +169,29 @@ impl Plan {
         self
     }
 
+    /// Gives a record to each host of an adopted cluster that the steps change, since a change needs one.
+    pub fn claim_first(&mut self, cluster: &Cluster, survey: &Survey) {
+        let needs_record = |step: &&Step| {
+            matches!(step.action, Action::IssueCredentials { .. } | Action::Start { .. } | Action::RestartPod { .. })
+        };
+        let hosts: BTreeSet<NodeName> = self.steps.iter().filter(needs_record).filter_map(|step| step.host.clone()).collect();
+        let (contents, archives) = (Contents::default(), ImageArchives::new());
+        let inputs = Inputs { cluster, survey, contents: &contents, archives: &archives, fresh_id: "" };
+        let rest = std::mem::take(&mut self.steps);
+        let claims: Vec<StepId> = hosts.iter().filter_map(|name| adopted::claim(self, &inputs, name)).collect();
+        let moved = |ids: BTreeSet<StepId>| ids.into_iter().map(|id| id + claims.len());
+        self.steps.extend(rest.into_iter().map(|step| Step {
+            id: step.id + claims.len(),
+            needs: moved(step.needs).chain(claims.iter().copied()).collect(),
+            after: moved(step.after).collect(),
+            ..step
+        }));
+    }
+
     pub fn programs(&self) -> BTreeSet<(Arch, Program)> {
         let of_step = |step: &Step| match &step.action {
             Action::InstallPrograms { arch, programs } => programs.iter().map(|program| (*arch, *program)).collect(),
+            Action::Upkeep(step) => step.programs(),
             _ => Vec::new(),
         };
         self.steps.iter().flat_map(of_step).collect()

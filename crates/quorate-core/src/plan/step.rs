@@ -121,6 +121,7 @@ pub enum Action {
     AwaitPod(StaticPod),
     Setting(SettingStep),
     Endpoint(EndpointStep),
+    Upkeep(super::UpkeepStep),
     ApplyObjects {
         group: Group,
         paths: BTreeSet<String>,
@@ -163,6 +164,7 @@ impl Action {
             Self::AwaitPod(_) => "await-pod",
             Self::Setting(step) => step.kind(),
             Self::Endpoint(step) => step.kind(),
+            Self::Upkeep(step) => step.kind(),
             Self::ApplyObjects { .. } => "apply-objects",
             Self::AwaitNode { .. } => "await-node",
             Self::MarkNode(_) => "mark-node",
@@ -209,6 +211,7 @@ impl Action {
             Self::AwaitPod(pod) => format!("Wait for {pod}"),
             Self::Setting(step) => step.summary(),
             Self::Endpoint(step) => step.summary(),
+            Self::Upkeep(step) => step.summary(),
             Self::ApplyObjects { group: Group::Access, .. } => "Apply access rules and ConfigMaps".to_owned(),
             Self::ApplyObjects { group: Group::KubeProxy, .. } => "Apply kube-proxy".to_owned(),
             Self::ApplyObjects { group: Group::Dns, .. } => "Apply CoreDNS".to_owned(),
@@ -234,6 +237,7 @@ impl Action {
             | Self::RestartPod { files, .. } => files,
             Self::Policy(action) => action.files(),
             Self::Endpoint(step) => step.files(),
+            Self::Upkeep(step) => step.files(),
             _ => &[],
         }
     }
@@ -244,6 +248,7 @@ impl Action {
             Self::Adopted(super::Adopted::PointKubelet { .. }) => Some(Service::Kubelet.name()),
             Self::Restart { service, .. } => Some(service.name()),
             Self::RestartPod { pod, .. } => Some(pod.name()),
+            Self::Upkeep(step) => step.restarts(),
             _ => None,
         }
     }

@@ -35,7 +35,8 @@ pub enum Opening {
 fn node_ports(cluster: &Cluster) -> Vec<(u16, &'static str)> {
     let of_addons = crate::addons::hosts::ports(cluster).into_iter();
     let of_addons = of_addons.map(|port| (port.number, if port.udp { "udp" } else { "tcp" }));
-    [(KUBELET_PORT, "tcp")].into_iter().chain(of_addons).collect()
+    let metrics = Some((cluster.settings.upkeep.metrics_port, "tcp")).filter(|(port, _)| *port != 0);
+    [(KUBELET_PORT, "tcp")].into_iter().chain(metrics).chain(of_addons).collect()
 }
 
 /// Members and Nodes that the file leaves out count too: closing a port on them would cut them off.

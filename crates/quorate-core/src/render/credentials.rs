@@ -12,6 +12,8 @@ use crate::version::Version;
 
 /// The group in every daemon's client certificate.
 pub const DAEMON_GROUP: &str = "quorate:daemons";
+/// With the node's name after it.
+pub const DAEMON_USER: &str = "quorate:daemon:";
 pub(super) const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
 pub(super) const NODE_GROUP: &str = "system:nodes";
 pub(super) const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";
@@ -35,7 +37,7 @@ pub fn credentials(cluster: &Cluster, host: &Host) -> Vec<Credential> {
         all.push(Credential {
             name: "quorate-daemon".into(),
             authority: Authority::Cluster,
-            profile: client(&format!("quorate:daemon:{}", host.name), Some(DAEMON_GROUP)),
+            profile: client(&format!("{DAEMON_USER}{}", host.name), Some(DAEMON_GROUP)),
             storage: Storage::Pair { stem: DAEMON_CLIENT.into() },
         });
         all.extend(cluster.settings.security.kubelet_certificates.then(|| kubelet_server(host)));

@@ -26,7 +26,7 @@ use std::net::IpAddr;
 
 use ipnet::{IpAdd, IpNet};
 
-pub use self::credentials::{DAEMON_GROUP, credentials, shared_keys};
+pub use self::credentials::{DAEMON_GROUP, DAEMON_USER, credentials, shared_keys};
 pub use self::inherited_etcd::{etcd_authority, etcd_client_flags, etcd_obstacles, inherited_etcd};
 pub use self::kernel::kernel;
 pub use self::manifest::{is_own_volume, manifest};

@@ -24,7 +24,7 @@ pub struct Resolved {
 }
 
 pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
-    let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings));
+    let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings).or(survey.restored.as_ref()));
     let (mut chosen, mut findings) = addresses::choose(spec, origins, survey, &settings);
     let (mut hosts, mut reasons) = (BTreeMap::new(), BTreeMap::new());
     for listed in &spec.hosts {

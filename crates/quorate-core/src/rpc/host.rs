@@ -149,6 +149,9 @@ pub enum Destination {
     Program { path: String },
     /// An archive streamed into containerd's `k8s.io` namespace.
     Image { references: BTreeSet<String> },
+    /// The next version of the program at this path, which stays as it is.
+    Successor { path: String },
+    Restore(super::upkeep::RestorePart),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,6 +14,7 @@ pub mod probe;
 pub mod recovery;
 pub mod registry;
 pub mod settings;
+pub mod upkeep;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -64,12 +64,13 @@ pub struct MakeKey {
     pub credential: Credential,
 }
 
-/// Signs a leaf for a year, on a host that has the authority's key. Gives PEM.
+/// Signs a leaf on a host that has the authority's key. Gives PEM.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Sign {
     pub authority: Authority,
     pub profile: Profile,
     pub public_key: String,
+    pub lifetime: crate::span::Span,
 }
 
 /// Stores a certificate with the key from [`MakeKey`].

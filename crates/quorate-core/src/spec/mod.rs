@@ -18,6 +18,7 @@ mod tests;
 mod text;
 mod tree;
 mod typed;
+mod upkeep;
 mod virtual_ip;
 mod write;
 
@@ -31,5 +32,6 @@ pub use origin::{Origin, Origins};
 pub use parse::{Loaded, MAX_BYTES, parse, parse_over};
 pub use schema::schema;
 pub use settings_model::*;
+pub use upkeep::*;
 pub use virtual_ip::{Bgp, BgpPeer, KubeVipSpec, VirtualIpProvider, VirtualIpSpec};
 pub use write::{to_json, to_yaml};

@@ -66,6 +66,14 @@ pub struct Spec {
     pub kube_proxy: KubeProxySpec,
     /// Encryption at rest, the audit log, OIDC and certificates.
     pub security: SecuritySpec,
+    /// Backups that the control planes take on a schedule.
+    pub backups: Option<super::BackupsSpec>,
+    /// How long certificates last, and whether hosts renew them.
+    pub certificates: super::CertificatesSpec,
+    /// How a change of version goes through the workers.
+    pub upgrade: super::UpgradeSpec,
+    /// Prometheus metrics from Quorate's daemon.
+    pub metrics: super::MetricsSpec,
     /// Labels, taints and kubelet settings that hosts share, by a name that their `groups` list.
     pub groups: BTreeMap<String, GroupSpec>,
     /// Helm charts and manifests by name, installed in this order. Built in: metallb, metrics-server, and the pod network.

@@ -136,6 +136,9 @@ impl Spec {
                 visit(&format!("{section}.filesFrom.{path}"), source);
             }
         }
+        if let Some(source) = self.backups.as_mut().and_then(|own| own.s3.as_mut()?.secret_key_file.as_mut()) {
+            visit("backups.s3.secretKeyFile", source);
+        }
         let SecuritySpec { audit, oidc, authorities, .. } = &mut self.security;
         if let Some(source) = audit.as_mut().and_then(|audit| audit.policy_from.as_mut()) {
             visit("security.audit.policyFrom", source);

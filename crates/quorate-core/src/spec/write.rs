@@ -8,7 +8,7 @@ use super::typed::boolean;
 
 /// Quorate's fields, in the order in which they are written within any section.
 const ORDER: &str = "apiVersion name roles kubernetes etcd dns containerd runc cni artifacts images proxy hostPolicy host key value effect \
-    address advertise secondaryAddress provider ssh endpoint network apiServer controllerManager scheduler kubelet security addons groups \
+    address advertise secondaryAddress provider ssh endpoint network apiServer controllerManager scheduler kubelet security certificates backups upgrade metrics addons groups \
     version domain user port identityFile jump nodes pods nodePrefix services plugin kubeProxy hosts";
 
 const HEADER: &str = "# A Quorate cluster. `quorate plan` shows what would change, and `quorate apply` does it.\n\

@@ -5,9 +5,11 @@
 
 mod api;
 mod balancer;
+mod chores;
 mod discovery;
 mod health;
 mod log;
+mod metrics;
 pub mod network;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -49,6 +51,13 @@ pub async fn run() -> Result<()> {
     serve(&HostState::at("/"), listener, &stop).await
 }
 
+/// A client with the daemon's certificate.
+pub(crate) fn own_client(host: &HostState) -> Result<reqwest::Client> {
+    let mut clients = Clients::default();
+    clients.reload(&KeyFiles::read(host))?;
+    clients.identified.context("the daemon has no certificate")
+}
+
 async fn listener() -> Result<TcpListener> {
     const FIRST_PASSED: RawFd = 3;
     let number = |name| env::var(name).ok().and_then(|text| text.parse::<u32>().ok());
@@ -79,6 +88,9 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
         never = discovery::run(host, &api, config.clone(), &balancer) => never,
         () = virtual_ip::run(host, config.clone(), clients, stop) => return Ok(()),
         never = balancer.serve(&listener) => never,
+        never = chores::back_up(host) => never,
+        never = chores::renew(config.clone()) => never,
+        never = metrics::run(host, config.clone(), &state) => never,
         never = network::run(host, &api, config) => never,
     };
     match never {}

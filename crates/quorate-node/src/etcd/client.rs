@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use prost::Message;
 use quorate_core::etcd::{Member, MemberId, MemberStatus, PeerUrl};
-use quorate_core::installation::{EtcdLayout, EtcdMember, KeyPair};
+use quorate_core::endpoint::EtcdAccess;
+use quorate_core::installation::{EtcdLayout, EtcdMember, KeyPair, host_of};
 use quorate_core::rpc::etcd::{ChangeMembers, EtcdError};
 use serde::Deserialize;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -91,8 +92,23 @@ impl From<PeerMember> for proto::Member {
     }
 }
 
+/// To one of the members that the host's API server uses, in that server's way. It connects at the first call.
+pub fn channel_to(state: &HostState, access: &EtcdAccess, url: &str) -> Result<Channel> {
+    let mut endpoint = Endpoint::from_shared(url.to_owned())?;
+    if url.starts_with("https://") {
+        let read = |path: &String| fs::read(state.path(path)).with_context(|| format!("cannot read {path}"));
+        let authority = Certificate::from_pem(read(access.ca.as_ref().context("no CA is configured")?)?);
+        let mut tls = ClientTlsConfig::new().domain_name(host_of(url)).ca_certificate(authority);
+        if let (Some(certificate), Some(key)) = (&access.certificate, &access.key) {
+            tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
+        }
+        endpoint = endpoint.tls_config(tls)?;
+    }
+    Ok(endpoint.connect_lazy())
+}
+
 pub struct Client {
-    channel: Channel,
+    pub(super) channel: Channel,
 }
 
 impl Client {
@@ -121,7 +137,7 @@ impl Client {
         Ok(Self { channel: endpoint.connect_lazy() })
     }
 
-    async fn call<Q, A>(&self, path: &'static str, request: Q, limit: Duration) -> Result<A, EtcdError>
+    pub(super) async fn call<Q, A>(&self, path: &'static str, request: Q, limit: Duration) -> Result<A, EtcdError>
     where
         Q: Message + 'static,
         A: Message + Default + 'static,

@@ -11,13 +11,20 @@ mod observe;
 mod pod;
 mod proto;
 pub mod recovery;
+pub mod restore;
+pub mod snapshot;
+mod space;
 mod unit;
 pub mod wal;
 
 use quorate_core::rpc::diagnosis::ReadStoredMembers;
 use quorate_core::rpc::etcd::{ChangeMembers, CommitMark, Defragment, JoinProgress, ObserveEtcd};
 
+use quorate_core::rpc::upkeep::{ReadRevision, ReclaimSpace};
+
 use self::client::Client;
+pub(crate) use self::client::channel_to;
+pub(crate) use self::data::unless_absent;
 use crate::router::Router;
 
 pub fn routes(router: &mut Router) {
@@ -39,5 +46,12 @@ pub fn routes(router: &mut Router) {
     router.add(|state, _: CommitMark| async move { Ok(Client::local(&state)?.commit_mark().await) });
     router.add_blocking(|state, _: JoinProgress| Ok(data::transfer(&state.path(&local::data_dir(state)))));
     router.add_blocking(|state, _: ReadStoredMembers| backend::members(&state.path(&local::data_dir(state))));
+    router.add(|state, how: ReclaimSpace| async move {
+        state.require_lock()?;
+        Ok(space::reclaim(&Client::local(&state)?, how).await)
+    });
+    router.add(|state, _: ReadRevision| async move { Ok(space::revision(&Client::local(&state)?).await?) });
+    router.add(restore::stage);
+    router.add_to_finish(restore::swap_in);
     recovery::routes(router);
 }

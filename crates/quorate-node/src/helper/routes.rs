@@ -6,6 +6,7 @@ pub fn all() -> Router {
     let mut router = Router::default();
     crate::host::routes(&mut router);
     crate::adopted::routes(&mut router);
+    crate::backup::routes(&mut router);
     crate::helm::routes(&mut router);
     crate::pki::routes(&mut router);
     crate::etcd::routes(&mut router);

@@ -40,6 +40,11 @@ pub fn routes(router: &mut Router) {
     });
 }
 
+/// On a connection of its own.
+pub async fn request(state: &HostState, request: KubeRequest) -> Result<KubeResponse> {
+    send(Cache::default().api(state), request).await
+}
+
 #[derive(Clone)]
 struct Api {
     client: Client,

@@ -14,7 +14,9 @@ mod metrics;
 mod policy;
 pub(crate) mod reset;
 pub(crate) mod revive;
-mod services;
+mod power;
+mod programs;
+pub(crate) mod services;
 pub(crate) mod systemd;
 pub(crate) mod upload;
 
@@ -52,6 +54,8 @@ pub fn routes(router: &mut Router) {
             Component::Container(name) => blocking(&state, move |state| Ok(containers::health(state, &name))).await,
         }
     });
+    router.add_blocking(programs::switch);
+    power::routes(router);
     logs::routes(router);
     router.add(metrics::read);
     kube::routes(router);

@@ -1,30 +1,39 @@
 //! Puts an upload where it belongs.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quorate_core::rpc::host::Destination;
 use tokio::io::AsyncWriteExt;
 
-use super::{blocking, images};
+use super::{blocking, images, programs};
 use crate::atomic;
+use crate::etcd::restore;
 use crate::helper::Incoming;
 use crate::state::HostState;
 
 pub async fn receive(state: Arc<HostState>, to: Destination, incoming: Incoming) -> Result<()> {
     state.require_lock()?;
     match to {
-        Destination::Program { path } => install(&state, path, incoming).await,
+        Destination::Program { path } => {
+            store(&state, move |state| state.own(&[&path], None).map(|()| state.path(&path)), incoming).await
+        }
+        Destination::Successor { path } => store(&state, move |state| programs::prepare_for(state, &path), incoming).await,
+        Destination::Restore(part) => store(&state, move |state| restore::prepare_for(state, part), incoming).await,
         Destination::Image { references } => images::import(state, references, incoming).await,
     }
 }
 
-async fn install(state: &Arc<HostState>, path: String, mut program: Incoming) -> Result<()> {
-    let target = state.path(&path);
+/// `prepare` gives the file's place.
+async fn store(
+    state: &Arc<HostState>,
+    prepare: impl FnOnce(&HostState) -> Result<PathBuf> + Send + 'static,
+    mut program: Incoming,
+) -> Result<()> {
+    let target = blocking(state, prepare).await?;
     let failed = || format!("cannot write {}", target.display());
-    let begin =
-        move |state: &HostState| state.own(&[&path], None).and_then(|()| atomic::create_staged(&state.path(&path)));
-    let mut staged = tokio::fs::File::from_std(blocking(state, begin).await?);
+    let mut staged = tokio::fs::File::from_std(atomic::create_staged(&target)?);
     let copy = async {
         while let Some(chunk) = program.next().await? {
             staged.write_all(&chunk).await.with_context(failed)?;

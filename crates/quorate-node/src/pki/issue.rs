@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use quorate_core::credential::Profile;
+use quorate_core::span::Span;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod,
     KeyPair, KeyUsagePurpose, PKCS_RSA_SHA256, RsaKeySize, SanType, SerialNumber, SigningKey, SubjectPublicKeyInfo,
@@ -12,7 +13,6 @@ use x509_parser::prelude::ParsedExtension;
 
 use super::x509;
 
-const LEAF_LIFETIME: Duration = Duration::days(365);
 const AUTHORITY_LIFETIME: Duration = Duration::days(3650);
 /// A host whose clock is a little behind must accept a new certificate at once.
 const BACKDATING: Duration = Duration::minutes(5);
@@ -45,10 +45,10 @@ pub(super) fn signing_chain(authorities: &str, key: &KeyPair) -> Result<Vec<Vec<
 
 /// Signs a leaf as the first of [`signing_chain`]. Gives PEM: the leaf, and then the intermediates, so that a peer
 /// which trusts only the root accepts it too.
-pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_key: &str) -> Result<String> {
+pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_key: &str, lifetime: Span) -> Result<String> {
     let mut chain = signing_chain(authorities, key)?;
     let authority = x509::parse(chain.first().context("there is no CA")?)?;
-    let mut params = params(profile, LEAF_LIFETIME)?;
+    let mut params = params(profile, Duration::seconds(lifetime.seconds.cast_signed()))?;
     let mut issuer = CertificateParams::default();
     for extension in authority.extensions() {
         if let ParsedExtension::SubjectKeyIdentifier(identifier) = extension.parsed_extension() {

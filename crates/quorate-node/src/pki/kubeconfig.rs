@@ -2,9 +2,11 @@
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::layout::ADMIN_CONFIG;
+use quorate_core::credential::{Authority, Profile};
+use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA};
 use quorate_core::render::yaml;
-use quorate_core::rpc::pki::ReadAdminConfig;
+use quorate_core::rpc::pki::{ReadAdminConfig, Sign};
+use quorate_core::rpc::upkeep::IssueKubeconfig;
 use quorate_core::secret::Secret;
 use serde_json::{Value, json};
 
@@ -57,6 +59,16 @@ impl Kubeconfig {
             "current-context": context,
         })))
     }
+}
+
+pub(super) fn issue_for_user(state: &HostState, call: IssueKubeconfig) -> Result<Secret> {
+    let IssueKubeconfig { server, cluster_name, user, group, lifetime } = call;
+    let profile = Profile { common_name: user.clone(), organization: group, client: true, ..Profile::default() };
+    let key = super::issue::key()?;
+    let request = Sign { authority: Authority::Cluster, profile, public_key: key.public_key_pem(), lifetime };
+    let (authority, certificate) = (super::read(state, CLUSTER_CA)?, super::sign(state, request)?);
+    let config = Kubeconfig { server, authority, certificate, key: Secret::new(key.serialize_pem()) };
+    Ok(config.to_text(&cluster_name, &user, &format!("{user}@{cluster_name}")))
 }
 
 pub(super) fn read_admin(state: &HostState, call: ReadAdminConfig) -> Result<Secret> {

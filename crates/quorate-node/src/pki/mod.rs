@@ -7,18 +7,23 @@ mod issue;
 mod kubeconfig;
 mod listing;
 mod paths;
+pub mod renewal;
+mod rotation;
 mod shared;
 #[cfg(test)]
 mod tests;
 mod x509;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
 use quorate_core::credential::{Authority, Issued};
 use quorate_core::installation::{EtcdLayout, KeyPair};
-use quorate_core::rpc::pki::{InspectKeys, KeyInspection, Sign};
+use quorate_core::certificate::Certificates;
+use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys, Sign};
+use quorate_core::secret::Secret;
 
 use crate::router::Router;
 use crate::state::HostState;
@@ -39,6 +44,20 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(sign);
     router.add_blocking(credential::install);
     router.add_blocking(kubeconfig::read_admin);
+    router.add_blocking(kubeconfig::issue_for_user);
+    router.add_blocking(rotation::make);
+    router.add_blocking(rotation::read_journal);
+    router.add_blocking(rotation::write_journal);
+    router.add_blocking(rotation::write_authorities);
+}
+
+/// All those that the host has.
+pub fn shared_keys(state: &HostState) -> Result<BTreeMap<String, Secret>> {
+    shared::read_keys(state, ReadSharedKeys { names: shared::hashes(state)?.into_keys().collect() })
+}
+
+pub fn certificates(state: &HostState) -> Certificates {
+    listing::list(state, Default::default()).unwrap_or_default()
 }
 
 fn inspect(state: &HostState, call: InspectKeys) -> Result<KeyInspection> {
@@ -79,7 +98,7 @@ pub fn can_sign_for_etcd(state: &HostState) -> bool {
 fn sign(state: &HostState, call: Sign) -> Result<String> {
     let files = paths::authority(state, call.authority);
     let (certificates, key) = signing_key(state, &files)?;
-    issue::leaf(&certificates, &key, &call.profile, &call.public_key)
+    issue::leaf(&certificates, &key, &call.profile, &call.public_key, call.lifetime)
         .with_context(|| format!("cannot sign for {} with {}", call.profile.common_name, files.certificate))
 }
 

@@ -96,7 +96,7 @@ pub(super) fn hashes(state: &HostState) -> Result<BTreeMap<String, String>> {
     Ok(hashes)
 }
 
-fn path_of(state: &HostState, name: &str) -> Result<String> {
+pub(super) fn path_of(state: &HostState, name: &str) -> Result<String> {
     ensure!(shared_key_names().any(|known| known == name), "{name:?} is not one of the shared keys");
     Ok(paths::shared(state, name))
 }

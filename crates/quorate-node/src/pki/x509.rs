@@ -65,14 +65,21 @@ pub(super) fn trusts_the_same(trusted: &str, authorities: &str) -> bool {
 
 /// What a leaf says, if it belongs to the key and one of the authorities signed it. All three are PEM.
 pub(super) fn verify(certificate: &str, key: &str, authorities: &str) -> Result<Issued> {
+    let first = certificates(certificate).into_iter().next().context("it holds no certificate")?;
+    ensure!(is_for_key(&parse(&first)?, &private_key(key)?), "it was made for another key");
+    Ok(signed_by(certificate, authorities)?.0)
+}
+
+/// What a leaf says, and its public key as PEM, if one of the authorities signed it.
+pub(super) fn signed_by(certificate: &str, authorities: &str) -> Result<(Issued, String)> {
     let chain = certificates(certificate);
     let first = chain.first().context("it holds no certificate")?;
     let leaf = parse(first)?;
-    ensure!(is_for_key(&leaf, &private_key(key)?), "it was made for another key");
     let trusted = certificates(authorities);
     let is_trusted = |der: &Vec<u8>| trusted.iter().any(|authority| has_signed(authority, der));
     ensure!(chain_from(first, &chain).iter().any(is_trusted), "another CA signed it");
-    Ok(Issued { profile: profile(&leaf)?, not_after: leaf.validity().not_after.timestamp(), server: None })
+    let issued = Issued { profile: profile(&leaf)?, not_after: leaf.validity().not_after.timestamp(), server: None };
+    Ok((issued, pem::encode(&pem::Pem::new("PUBLIC KEY", leaf.public_key().raw))))
 }
 
 fn profile(leaf: &X509Certificate) -> Result<Profile> {

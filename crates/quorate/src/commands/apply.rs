@@ -1,16 +1,18 @@
 //! `apply`: plan, ask, and run, until nothing is left to plan.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use quorate_core::names::Role;
+use quorate_core::names::{Arch, Role};
+use quorate_core::program::Program;
 use quorate_core::plan::Plan;
 use quorate_core::spec::Plugin;
 
 use super::carry_out::{self, Work};
 use super::{Job, ask, plan, saved_plan};
 use crate::assess::{Assessment, Purpose, assess_within};
+use crate::artifacts::Store;
 use crate::cli::Limit;
 use crate::display::{self, text};
 use crate::outcome::{Outcome, Report, Status, Stop};
@@ -53,15 +55,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
         }
         accepted.get_or_insert_default().extend(disruptions);
 
-        let (needs, interruption) = (plan.programs(), carry_out::interruption());
-        let fetch = async |events| {
-            let progress = Progress { events, step: 0, host: None, kind: "download" };
-            interruption.run_until_cancelled(store.fetch(&needs, &progress)).await
-        };
-        let programs = match display::showing(&Plan::default(), fetch).await {
-            Some(fetched) => fetched.map_err(|finding| report.refuse(finding)),
-            None => Err(Stop::Failed("interrupted. Nothing was changed.".to_owned())),
-        };
+        let programs = fetch(store, plan, report).await;
         let programs =
             programs.map_err(|stop| if is_first { stop } else { halfway("the programs were not fetched") })?;
         carry_out::run(job, Work { plan, cluster, survey, programs, again: "quorate apply" }, report).await?;
@@ -76,6 +70,18 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
     }
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)
+}
+
+pub async fn fetch(store: &Store, plan: &Plan, report: &mut Report) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
+    let (needs, interruption) = (plan.programs(), carry_out::interruption());
+    let fetch = async |events| {
+        let progress = Progress { events, step: 0, host: None, kind: "download" };
+        interruption.run_until_cancelled(store.fetch(&needs, &progress)).await
+    };
+    match display::showing(&Plan::default(), fetch).await {
+        Some(fetched) => fetched.map_err(|finding| report.refuse(finding)),
+        None => Err(Stop::Failed("interrupted. Nothing was changed.".to_owned())),
+    }
 }
 
 fn halfway(why: &str) -> Stop {

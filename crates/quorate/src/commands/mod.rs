@@ -2,13 +2,17 @@
 
 mod adopt;
 mod apply;
+mod as_running;
 mod ask;
+mod backup;
 mod carry_out;
+mod certs;
 mod doctor;
 mod explain;
 mod import;
 mod init;
 mod logs;
+mod maintain;
 mod one_host;
 mod plan;
 mod read;
@@ -16,6 +20,7 @@ mod recover;
 mod remove;
 mod rescue;
 mod reset;
+mod restore;
 mod saved_plan;
 mod status;
 
@@ -46,6 +51,7 @@ pub async fn run(cli: Cli) -> ExitCode {
     let served = match cli.command {
         Command::Helper => quorate_node::helper::serve().await,
         Command::Daemon => quorate_node::daemon::run().await,
+        Command::Chore { chore } => chore.run().await.map(|said| said.iter().for_each(|line| display::note(&format!("{line}\n")))),
         command => {
             let mut report = Report::default();
             let findings_are_result = matches!(command, Command::Check { .. } | Command::Plan { .. });
@@ -70,6 +76,10 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
             | Command::Remove { .. }
             | Command::Reset(_)
             | Command::Recover { .. }
+            | Command::Certs { action: Some(_) }
+            | Command::Restore(_)
+            | Command::Reboot(_)
+            | Command::Defrag
     ) {
         report.set("steps", json!([]));
     }
@@ -108,7 +118,12 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Status { watch: false } => status::run(&job, report).await,
         Command::Status { watch: true } => status::watch(&job, report).await,
         Command::Doctor(doctor) => doctor::of_file(&job, &doctor, report).await,
-        Command::Kubeconfig => read::kubeconfig(&job, report).await,
+        Command::Kubeconfig(request) => read::kubeconfig(&job, request, report).await,
+        Command::Certs { action } => certs::run(&job, action, report).await,
+        Command::Backup(request) => backup::run(&job, &request, report).await,
+        Command::Restore(request) => restore::run(&job, &request, report).await,
+        Command::Reboot(request) => maintain::reboot(&job, &request, report).await,
+        Command::Defrag => maintain::defrag(&job, report).await,
         Command::Logs(logs) => logs::of_file(&job, &logs, report).await,
         Command::Remove { host } => remove::run(&job, &host, report).await,
         Command::Recover { confirm, .. } => recover::run(&job, &confirm, report).await,
@@ -118,6 +133,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         | Command::Init(_)
         | Command::Import(_)
         | Command::Adopt { .. }
+        | Command::Chore { .. }
         | Command::Helper
         | Command::Daemon => Err(Stop::input("this command takes no cluster")),
     };

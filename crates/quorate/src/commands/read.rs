@@ -5,10 +5,12 @@ use quorate_core::file::StaticPod;
 use quorate_core::finding::Finding;
 use quorate_core::layout::ADMIN_CONFIG;
 use quorate_core::rpc::pki::ReadAdminConfig;
+use quorate_core::rpc::upkeep::IssueKubeconfig;
 use quorate_core::spec;
 
 use super::Job;
 use crate::assess::{Purpose, look};
+use crate::cli::Kubeconfig;
 use crate::outcome::{Outcome, Report, Status, Stop};
 
 pub fn schema(report: &mut Report) -> Outcome {
@@ -18,7 +20,11 @@ pub fn schema(report: &mut Report) -> Outcome {
     Ok(Status::Done)
 }
 
-pub async fn kubeconfig(job: &Job<'_>, report: &mut Report) -> Outcome {
+pub async fn kubeconfig(job: &Job<'_>, Kubeconfig { user, group, ttl }: Kubeconfig, report: &mut Report) -> Outcome {
+    let is_name = |name: &String| !name.trim().is_empty() && name.len() <= 256 && !name.contains(char::is_control);
+    if !user.iter().chain(&group).all(is_name) {
+        return Err(Stop::input("--user and --group each take a name of at most 256 bytes, on one line"));
+    }
     let survey = look(&job.loaded, &job.fleet, Purpose::Plan, report).await?;
     let holders = survey.records().filter(|(_, record)| record.owned.files.contains(ADMIN_CONFIG));
     let holder = holders.min_by_key(|(name, _)| !survey.is_ready(name, StaticPod::ApiServer));
@@ -30,10 +36,15 @@ pub async fn kubeconfig(job: &Job<'_>, report: &mut Report) -> Outcome {
     let authority = endpoint
         .as_ref()
         .map_or_else(|| record.claim.addresses.api_server().to_string(), |endpoint| endpoint.authority());
-    let request =
-        ReadAdminConfig { server: format!("https://{authority}"), cluster_name: running.cluster.name.clone() };
-    let config =
-        async { job.fleet.get(name)?.call(request).await }.await.map_err(|error| Stop::Failed(error.to_string()))?;
+    let (server, cluster_name) = (format!("https://{authority}"), running.cluster.name.clone());
+    let config = async {
+        let session = job.fleet.get(name)?;
+        match user {
+            None => session.call(ReadAdminConfig { server, cluster_name }).await,
+            Some(user) => session.call(IssueKubeconfig { server, cluster_name, user, group, lifetime: ttl }).await,
+        }
+    };
+    let config = config.await.map_err(|error| Stop::Failed(error.to_string()))?;
     report.document = Some(
         serde_saphyr::from_str(config.expose())
             .map_err(|_| Stop::Failed(format!("admin.conf on {name} is damaged")))?,

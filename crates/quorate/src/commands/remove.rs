@@ -1,12 +1,9 @@
 //! `remove HOST`: take one host out, alive or dead, listed or not.
 
-use quorate_core::cluster::Cluster;
-use quorate_core::finding::Finding;
 use quorate_core::names::{NodeName, Role};
-use quorate_core::observed::Survey;
 use quorate_core::plan::{self, Inputs};
 use quorate_core::resolve::{remembered, resolve};
-use quorate_core::spec::{HostSpec, Loaded, Spec, Ssh};
+use quorate_core::spec::{HostSpec, Ssh};
 
 use super::carry_out::{self, Work};
 use super::{Job, ask};
@@ -65,13 +62,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
     }
     report.add(quorate_core::adopt::blockers(&survey));
     report.gate()?;
-    let Some(cluster) = running_without(&job.loaded, &survey, name) else {
-        return Err(report.refuse(Finding::error(
-            "no-cluster",
-            "no host that answers belongs to a cluster",
-            "check the file and the hosts",
-        )));
-    };
+    let cluster = super::as_running::cluster(&job.loaded, &survey, Some(name), report)?;
     let (contents, unread) = observe::contents(&job.fleet, &job.loaded.spec, &cluster, &survey).await;
     report.add(unread);
     let peer_url = resolve(&job.loaded.spec, &job.loaded.origins, &survey)
@@ -110,19 +101,4 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
         report.say("Take it out of the file too, or the next `quorate apply` joins it again.");
     }
     Ok(Status::Done)
-}
-
-/// The cluster as it runs, so that nothing else that the file asks for rides along with a removal.
-fn running_without(loaded: &Loaded, survey: &Survey, name: &NodeName) -> Option<Cluster> {
-    survey.running()?;
-    let as_recorded = |host: &HostSpec| {
-        let roles = match survey.record(&host.name) {
-            Some(record) => record.claim.roles.clone(),
-            None if survey.unreachable.contains_key(&host.name) => host.roles.clone(),
-            None => return None,
-        };
-        Some(HostSpec { roles, address: None, advertise: None, ..host.clone() })
-    };
-    let hosts = loaded.spec.hosts.iter().filter(|host| host.name != *name).filter_map(as_recorded).collect();
-    Some(resolve(&Spec { name: loaded.spec.name.clone(), hosts, ..Spec::default() }, &loaded.origins, survey).cluster)
 }

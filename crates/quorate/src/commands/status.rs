@@ -85,7 +85,10 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
         // As they are judged now, since a server that was stopped may run at the next look.
         examination.paths = network.path_results().into_iter().collect();
     }
-    let (overview, results) = (Overview::of(spec, &survey, &examination), examination.path_results());
+    let backups = crate::backups::standings(fleet, &survey).await;
+    report.add(backups.iter().filter_map(|(host, own)| own.finding(host, doctor::now())));
+    let last_backup = quorate_core::backup::latest(&backups);
+    let (overview, results) = (Overview { last_backup, ..Overview::of(spec, &survey, &examination) }, examination.path_results());
     report.screen = overview::text(&overview, examination.now, style);
     report
         .screen

@@ -20,7 +20,7 @@ pub async fn run(task: &Task<'_>) -> Result<()> {
     let Some(node) = task.context.api.node(task.host()?).await? else { return Ok(()) };
     let is_our_cordon = !node.is_cordoned() || node.0["metadata"]["annotations"].get(CORDONED).is_some();
     if is_our_cordon {
-        cordon(task, json!("remove"), json!(true)).await?;
+        cordon(task, json!("drained"), json!(true)).await?;
     }
     let evicted = tokio::select! {
         evicted = evict_all(task) => evicted,
@@ -31,6 +31,15 @@ pub async fn run(task: &Task<'_>) -> Result<()> {
         cordon(task, Value::Null, Value::Null).await?;
     }
     evicted
+}
+
+/// Undoes only Quorate's own cordon.
+pub async fn uncordon(task: &Task<'_>) -> Result<()> {
+    let node = task.context.api.node(task.host()?).await?;
+    if node.is_some_and(|node| node.0["metadata"]["annotations"].get(CORDONED).is_some()) {
+        cordon(task, Value::Null, Value::Null).await?;
+    }
+    Ok(())
 }
 
 async fn cordon(task: &Task<'_>, mark: Value, unschedulable: Value) -> Result<()> {

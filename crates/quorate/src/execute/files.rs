@@ -67,7 +67,7 @@ pub async fn load_images(task: &Task<'_>, arch: Arch, archives: &[ImageArchive],
     Ok(())
 }
 
-async fn upload(task: &Task<'_>, local: &Path, name: &str, to: Destination) -> Result<()> {
+pub async fn upload(task: &Task<'_>, local: &Path, name: &str, to: Destination) -> Result<()> {
     let show = |sent: u64, total: u64| {
         task.progress.wait(format!("sending {name}, {} of {} MB", sent / 1_000_000, total / 1_000_000))
     };

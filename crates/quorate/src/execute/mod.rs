@@ -14,6 +14,7 @@ mod pods;
 mod policy;
 mod services;
 mod settings;
+mod upkeep;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -179,6 +180,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
         Action::Setting(step) => settings::perform(task, step).await,
         Action::Endpoint(step) => endpoint::run(task, step).await,
+        Action::Upkeep(step) => upkeep::perform(task, step).await,
         Action::StopControlPlane => pods::stop(task).await,
         Action::ApplyObjects { group, paths } => nodes::apply_objects(task, *group, paths).await,
         Action::AwaitNode { stale_heartbeat } => nodes::await_ready(task, stale_heartbeat.as_deref()).await,

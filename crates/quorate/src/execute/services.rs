@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use quorate_core::file::Service;
-use quorate_core::plan::FileChange;
+use quorate_core::plan::{FileChange, Placed};
+use quorate_core::rpc::upkeep::Switch;
 use quorate_core::rpc::host::{CheckHealth, Component, RunService};
 use tokio::time::sleep;
 
 use super::patience::Watch;
-use super::{Task, etcd, files, pods};
+use super::{Task, etcd, files, pods, upkeep};
 use crate::progress::Verb;
 
 /// A service that rejects its configuration exits within this.
@@ -29,23 +30,30 @@ async fn run(task: &Task<'_>, service: Service) -> Result<()> {
 }
 
 pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
+    restart_with(task, service, changes, &Placed::new()).await
+}
+
+/// `programs` have their successors beside them, and change with the files.
+pub async fn restart_with(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &Placed) -> Result<()> {
     if service == Service::Quorate && task.context.cluster.settings.kube_vip().is_none() {
         super::endpoint::hand_over(task).await?;
     }
     if service != Service::Etcd {
-        return restart_now(task, service, changes).await;
+        return restart_now(task, service, changes, programs).await;
     }
     etcd::make_way(task).await?;
-    pods::without_api_server(task, restart_now(task, service, changes)).await
+    pods::without_api_server(task, restart_now(task, service, changes, programs)).await
 }
 
-async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
+async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &Placed) -> Result<()> {
+    upkeep::switch(task, programs, Switch::Uploaded, Some(service)).await?;
     files::write(task, changes, Some(service)).await?;
     let Err(error) = run_and_prove(task, service).await else { return Ok(()) };
-    if changes.is_empty() || task.session().is_err() {
+    if changes.is_empty() && programs.is_empty() || task.session().is_err() {
         return Err(error);
     }
     task.progress.report(Verb::Undo, format!("Put back the files that {service} ran with"));
+    upkeep::switch(task, programs, Switch::Previous, Some(service)).await?;
     files::revert(task, changes, Some(service)).await?;
     Err(match run_and_prove(task, service).await {
         Ok(()) => anyhow!("{error:#}\n  {service} runs with its old files again"),

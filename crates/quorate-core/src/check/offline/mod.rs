@@ -11,6 +11,7 @@ mod registries;
 mod settings_fields;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 
 pub use self::hosts::even_voters;
 pub use self::settings_fields::MAX_FILE_BYTES;
@@ -39,6 +40,7 @@ pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
         kubelet::findings,
         settings_fields::findings,
         addons::findings,
+        upkeep::findings,
     ];
     safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
 }

@@ -1,17 +1,15 @@
 //! The election's key and lease in etcd, reached the way that the host's API server does.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
 use quorate_core::endpoint::election::{LEASE_SECONDS, Lease, Outcome, Revision};
 use quorate_core::endpoint::{Candidacy, EtcdAccess};
-use quorate_core::installation::host_of;
 use quorate_core::names::NodeName;
 use tonic::Request;
 use tonic::codegen::http::uri::PathAndQuery;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::Channel;
 use tonic_prost::ProstCodec;
 
 use crate::state::HostState;
@@ -98,19 +96,9 @@ impl<'a> Store<'a> {
 
     /// Reads the files each time, and so takes up a renewed certificate.
     fn connect(&self) -> Result<Channel> {
-        let EtcdAccess { servers, ca, certificate, key } = self.access;
+        let servers = &self.access.servers;
         let url = servers.get(self.failures % servers.len().max(1)).context("no server is configured")?;
-        let mut endpoint = Endpoint::from_shared(url.clone())?;
-        if url.starts_with("https://") {
-            let read = |path: &String| fs::read(self.host.path(path)).with_context(|| format!("cannot read {path}"));
-            let authority = Certificate::from_pem(read(ca.as_ref().context("no CA is configured")?)?);
-            let mut tls = ClientTlsConfig::new().domain_name(host_of(url)).ca_certificate(authority);
-            if let (Some(certificate), Some(key)) = (certificate, key) {
-                tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
-            }
-            endpoint = endpoint.tls_config(tls)?;
-        }
-        Ok(endpoint.connect_lazy())
+        crate::etcd::channel_to(self.host, self.access, url)
     }
 }
 

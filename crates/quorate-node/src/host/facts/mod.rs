@@ -26,7 +26,7 @@ use crate::command;
 use crate::state::HostState;
 use crate::virtual_ip;
 
-const TOOLS: [&str; 6] = ["nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
+const TOOLS: [&str; 7] = ["age", "nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
 
 pub async fn gather(state: Arc<HostState>, _: GatherFacts) -> Result<Facts> {
     let held_before = virtual_ip::held().await?;

@@ -1,0 +1,239 @@
+//! What a backup says of itself, and how a control plane is told to take them.
+//!
+//! Users store these formats, so every later release must read every [`FORMAT`] up to its own.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::Settings;
+use crate::file::File;
+use crate::finding::Finding;
+use crate::names::NodeName;
+use crate::record::Identity;
+use crate::secret::Secret;
+use crate::span::Span;
+use crate::spec::BackupsSpec;
+
+pub const FORMAT: u32 = 1;
+pub const DIRECTORY: &str = "/var/backups/quorate";
+pub const SCHEDULE: &str = "/etc/quorate/backups.json";
+pub const HISTORY: &str = "/var/lib/quorate/backups.json";
+/// A backup that failed is tried again after this, if the next is not due sooner.
+const RETRY: Span = Span::minutes(5);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Manifest {
+    pub version: u32,
+    /// Seconds since 1970.
+    pub taken: i64,
+    pub host: NodeName,
+    pub cluster: Identity,
+    pub settings: Settings,
+    /// Whether the API server was given keys for Secrets.
+    pub encrypted: bool,
+}
+
+impl Manifest {
+    /// The settings with which blank hosts take the cluster up. They get Quorate's own layout, whoever made it.
+    pub fn settings_anew(&self) -> Settings {
+        Settings { adopted_from: None, etcd_layout: Default::default(), ..self.settings.clone() }
+    }
+}
+
+/// Whether `age` would take this for a public key.
+pub fn is_recipient(text: &str) -> bool {
+    ["age1", "ssh-"].iter().any(|start| text.starts_with(start)) && !text.contains(char::is_control)
+}
+
+/// All of a backup but etcd's snapshot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Backup {
+    pub manifest: Manifest,
+    pub spec: Secret,
+    /// By their names among the shared keys.
+    pub keys: BTreeMap<String, Secret>,
+    /// The other files that the control plane's flags name, by path.
+    pub files: BTreeMap<String, Secret>,
+}
+
+/// What only the operator's side can say of a cluster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Subject {
+    pub host: NodeName,
+    pub cluster: Identity,
+    pub settings: Settings,
+    pub spec: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Schedule {
+    pub version: u32,
+    pub every: Span,
+    pub keep: u16,
+    pub directory: String,
+    pub recipients: Vec<String>,
+    pub bucket: Option<Bucket>,
+    pub spec: Secret,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Bucket {
+    pub url: String,
+    pub name: String,
+    pub region: String,
+    pub prefix: String,
+    pub access_key_id: String,
+    pub secret_key: Secret,
+}
+
+impl Schedule {
+    pub fn new(written: &BackupsSpec, secret_key: Option<Secret>, spec: Secret) -> Self {
+        let bucket = written.s3.as_ref().zip(secret_key).map(|(s3, secret_key)| Bucket {
+            url: s3.url.clone(),
+            name: s3.bucket.clone(),
+            region: s3.region.clone().unwrap_or_else(|| "us-east-1".to_owned()),
+            prefix: s3.prefix.clone().unwrap_or_default(),
+            access_key_id: s3.access_key_id.clone(),
+            secret_key,
+        });
+        Self {
+            version: FORMAT,
+            every: written.every.unwrap_or(Span::minutes(6 * 60)),
+            keep: written.keep.unwrap_or(14),
+            directory: written.directory.clone().unwrap_or_else(|| DIRECTORY.to_owned()),
+            recipients: written.recipients.clone().unwrap_or_default(),
+            bucket,
+            spec,
+        }
+    }
+
+    /// With no schedule, the file stays and says so, so that ending one is a change like any other.
+    pub fn file(schedule: Option<&Self>) -> File {
+        File::private(SCHEDULE, &Secret::new(format!("{:#}\n", serde_json::json!(schedule))))
+    }
+
+    /// `None` also for a file that is damaged.
+    pub fn read(file: &File) -> Option<Self> {
+        serde_json::from_str(&file.text).ok().flatten()
+    }
+
+    pub fn is_due(&self, history: &History, now: i64) -> bool {
+        // A clock that was set back must not put the next one off for good.
+        let has_passed = |since: i64, span: Span| now.abs_diff(since) >= span.seconds;
+        history.last_good.as_ref().is_none_or(|good| has_passed(good.time, self.every))
+            && history.failure.as_ref().is_none_or(|failure| has_passed(failure.time, RETRY.min(self.every)))
+    }
+}
+
+/// How a host's backups went. A file that cannot be read counts as empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct History {
+    pub version: u32,
+    /// Its note is where it lies.
+    pub last_good: Option<Attempt>,
+    /// Since the last good one. Its note is the cause.
+    pub failure: Option<Attempt>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub time: i64,
+    pub note: String,
+}
+
+/// A control plane's backups, as `status` is told of them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub history: History,
+    /// `None` without a schedule.
+    pub every: Option<Span>,
+}
+
+/// The newest good backup of any control plane.
+#[derive(Clone, Debug, Serialize)]
+pub struct Latest {
+    pub host: NodeName,
+    /// Seconds since 1970.
+    pub taken: i64,
+    pub place: String,
+}
+
+pub fn latest(standings: &BTreeMap<NodeName, Standing>) -> Option<Latest> {
+    let of = |(host, own): (&NodeName, &Standing)| {
+        let Attempt { time, note } = own.history.last_good.clone()?;
+        Some(Latest { host: host.clone(), taken: time, place: note })
+    };
+    standings.iter().filter_map(of).max_by_key(|latest| latest.taken)
+}
+
+impl Standing {
+    pub fn finding(&self, host: &NodeName, now: i64) -> Option<Finding> {
+        let (every, last) = (self.every?, self.history.last_good.as_ref());
+        let message = match &self.history.failure {
+            Some(failure) => format!("the last backup on {host} failed: {}", failure.note),
+            None => {
+                let age = last.map(|good| now - good.time).filter(|age| *age > 2 * every.seconds.cast_signed() + 60)?;
+                format!("{host} is to take a backup every {every}, and has taken none for {}", crate::diagnosis::span(age))
+            }
+        };
+        Some(Finding::warning("backup-failing", message, format!("see `quorate logs {host} quorate`")).on(host))
+    }
+}
+
+/// The names of one host's backups of one kind, which sort by age.
+pub struct Series(pub String);
+
+impl Series {
+    const STAMP: usize = "20260131T235959Z".len();
+    const ENDS: [&str; 2] = [".tar.gz", ".tar.gz.age"];
+
+    pub fn name(&self, stamp: &str, encrypted: bool) -> String {
+        format!("{}-{stamp}{}", self.0, Self::ENDS[usize::from(encrypted)])
+    }
+
+    /// All but `newest` and the `keep` - 1 latest others. A name of any other form is someone else's.
+    pub fn surplus(&self, mut names: Vec<String>, newest: &str, keep: u16) -> Vec<String> {
+        let is_stamp = |text: &str| text.chars().all(|letter| letter.is_ascii_digit() || "TZ".contains(letter));
+        let is_own = |name: &str| {
+            let (stamp, end) = name.strip_prefix(&self.0)?.strip_prefix('-')?.split_at_checked(Self::STAMP)?;
+            Some(is_stamp(stamp) && Self::ENDS.contains(&end))
+        };
+        names.retain(|name| name != newest && is_own(name) == Some(true));
+        names.sort();
+        names.truncate(names.len().saturating_sub(usize::from(keep).saturating_sub(1)));
+        names
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retention_takes_only_the_hosts_own_oldest_and_never_the_new_one() {
+        let series = Series("prod-n1".into());
+        let own = ["20260101T000000Z", "20260102T000000Z", "20260103T000000Z"].map(|stamp| series.name(stamp, false));
+        let others = ["prod-n1-b-20250101T000000Z.tar.gz", "prod-n1-notes.txt", "prod-n1-20250101T000000Z.tar.gz.keep"];
+        let all: Vec<String> = own.iter().cloned().chain(others.map(str::to_owned)).collect();
+        assert_eq!(series.surplus(all.clone(), &own[2], 2), own[..1]);
+        assert_eq!(series.surplus(all.clone(), &own[2], 3), own[..0]);
+        // The clock was set back.
+        assert_eq!(series.surplus(all, &own[0], 1), own[1..]);
+    }
+
+    #[test]
+    fn a_failure_is_retried_sooner_than_the_schedule_says() {
+        let schedule = Schedule::new(&BackupsSpec::default(), None, Secret::new(""));
+        let at = |time| Some(Attempt { time, note: String::new() });
+        let good = History { last_good: at(100_000), ..History::default() };
+        let failed = History { failure: at(122_000), ..good.clone() };
+        assert!(schedule.is_due(&History::default(), 0));
+        assert_eq!([121_599, 121_600, 0].map(|now| schedule.is_due(&good, now)), [false, true, true]);
+        assert_eq!([122_299, 122_300].map(|now| schedule.is_due(&failed, now)), [false, true]);
+    }
+}

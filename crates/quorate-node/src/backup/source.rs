@@ -1,0 +1,66 @@
+//! What a control plane puts into a backup.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use quorate_core::backup::{Backup, FORMAT, Manifest, Subject};
+use quorate_core::endpoint::EtcdAccess;
+use quorate_core::file::StaticPod;
+use quorate_core::installation::Installation;
+use quorate_core::secret::Secret;
+use quorate_core::security::ENCRYPTION_FLAG;
+use time::OffsetDateTime;
+
+use super::archive;
+use crate::etcd::snapshot::Snapshot;
+use crate::state::HostState;
+
+/// Flags whose files are no host's own, and without which the data may be of no use.
+const NAMING_FLAGS: [&str; 7] = [
+    ENCRYPTION_FLAG,
+    "audit-policy-file",
+    "authentication-config",
+    "authorization-config",
+    "admission-control-config-file",
+    "oidc-ca-file",
+    "config",
+];
+
+pub struct Source {
+    backup: Backup,
+    snapshot: Snapshot,
+}
+
+impl Source {
+    pub async fn open(state: &Arc<HostState>, Subject { host, cluster, settings, spec }: Subject) -> Result<Self> {
+        let installation = crate::installed::files(state);
+        let access = installation.api_server().and_then(EtcdAccess::of).context("the host runs no API server")?;
+        let snapshot = Snapshot::open(state, &access).await?;
+        let own = StaticPod::ALL.map(|pod| settings.overrides(pod)).into_iter().chain([&settings.tuning.etcd]);
+        let paths = own.flat_map(|overrides| overrides.files.iter().cloned()).chain(named(&installation));
+        let read = |path: String| Some((path.clone(), Secret::new(fs::read_to_string(state.path(&path)).ok()?)));
+        let files: BTreeMap<String, Secret> = paths.filter_map(read).collect();
+        let taken = OffsetDateTime::now_utc().unix_timestamp();
+        let encrypted = installation.api_server().is_some_and(|own| own.flags.contains_key(ENCRYPTION_FLAG));
+        let manifest = Manifest { version: FORMAT, taken, host, cluster, settings, encrypted };
+        Ok(Self { backup: Backup { manifest, spec, keys: crate::pki::shared_keys(state)?, files }, snapshot })
+    }
+
+    /// Uncompressed, and so the most that it takes.
+    pub fn bytes(&self) -> u64 {
+        self.snapshot.bytes
+    }
+
+    /// Blocks.
+    pub fn write(self, out: &mut dyn Write) -> Result<()> {
+        let bytes = self.bytes();
+        archive::write(out, &self.backup, self.snapshot, bytes)
+    }
+}
+
+fn named(installation: &Installation) -> impl Iterator<Item = String> {
+    installation.control_plane.values().flat_map(|manifest| NAMING_FLAGS.iter().filter_map(|flag| manifest.file(flag)))
+}

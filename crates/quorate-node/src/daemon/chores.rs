@@ -1,0 +1,60 @@
+//! Starts each chore when it is due.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use quorate_core::daemon::Config;
+use time::OffsetDateTime;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::log::{Trouble, say};
+use crate::backup::schedule;
+use crate::chore::Chore;
+use crate::command;
+use crate::state::HostState;
+
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// A daemon starts before its API server and etcd do, and `apply` takes a new schedule's first backup itself.
+const SETTLING: Duration = Duration::from_secs(20);
+
+pub async fn back_up(host: &HostState) -> Infallible {
+    let (mut trouble, mut since) = (Trouble::about("backups"), None);
+    loop {
+        sleep(LOOK_EVERY).await;
+        let own = match schedule::schedule(host) {
+            Ok(Some(own)) => own,
+            unscheduled => {
+                since = None;
+                trouble.check(unscheduled);
+                continue;
+            }
+        };
+        let now = OffsetDateTime::now_utc().unix_timestamp();
+        if since.get_or_insert_with(Instant::now).elapsed() >= SETTLING && own.is_due(&schedule::history(host), now) {
+            // A disk that is too full to note the failure must not make this a busy loop.
+            since = trouble.check(run(Chore::BackUp).await).and(since);
+        }
+    }
+}
+
+pub async fn renew(config: watch::Receiver<Option<Config>>) -> Infallible {
+    let (mut trouble, mut last) = (Trouble::about("renewing certificates"), Instant::now());
+    loop {
+        sleep(LOOK_EVERY).await;
+        let period = config.borrow().as_ref().and_then(|config| Some(config.duties.renewal.as_ref()?.period()));
+        if period.is_some_and(|period| last.elapsed().as_secs() >= period.seconds) {
+            trouble.check(run(Chore::Renew).await);
+            last = Instant::now();
+        }
+    }
+}
+
+async fn run(chore: Chore) -> Result<()> {
+    let output = command::new("/proc/self/exe").args(["chore", chore.name()]).output().await?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{}", said.trim().trim_start_matches("error: "));
+    said.lines().for_each(say);
+    Ok(())
+}

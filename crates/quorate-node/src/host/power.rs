@@ -1,0 +1,103 @@
+//! The operator's command, halting the control plane, and reboots.
+
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use quorate_core::file::{Service, StaticPod};
+use quorate_core::rpc::upkeep::{EndContainer, HaltControlPlane, ReadBootMark, Reboot, ResumeControlPlane, RunCommand};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::time::{Instant, sleep};
+
+use super::containers;
+use super::systemd::{self, systemctl};
+use crate::command;
+use crate::router::Router;
+use crate::state::HostState;
+
+/// Longer than an API server takes to finish its requests.
+const STOPS_WITHIN: Duration = Duration::from_secs(90);
+const SHOWN_LINES: usize = 12;
+
+pub fn routes(router: &mut Router) {
+    // A package manager that is stopped halfway leaves more to mend than one that finishes.
+    router.add_to_finish(run);
+    router.add_to_finish(|state, _: HaltControlPlane| async move { halt(&state).await });
+    router.add_to_finish(reboot);
+    router.add_to_finish(resume);
+    router.add_blocking(boot_mark);
+    router.add_blocking(|state, EndContainer { name }| {
+        state.require_lock()?;
+        containers::terminate(state, &name)
+    });
+}
+
+async fn run(state: Arc<HostState>, RunCommand { command }: RunCommand) -> Result<()> {
+    state.require_lock()?;
+    let mut shell = command::new("sh");
+    shell.args(["-c", r#"exec 2>&1; eval "$QUORATE_RUN""#]).env("QUORATE_RUN", command.expose());
+    let mut shell = shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
+    let (mut output, mut last) = (BufReader::new(shell.stdout.take().context("sh has no output")?).split(b'\n'), Vec::new());
+    // A daemon that the command starts may keep the output open for good.
+    let status = loop {
+        tokio::select! {
+            biased;
+            Ok(Some(line)) = output.next_segment() => {
+                last.push(format!("\n  | {}", String::from_utf8_lossy(&line[..line.len().min(400)])));
+                last.drain(..last.len().saturating_sub(SHOWN_LINES));
+            }
+            status = shell.wait() => break status?,
+        }
+    };
+    ensure!(status.success(), "the command ended with {status}{}", last.concat());
+    Ok(())
+}
+
+async fn has_kubelet() -> bool {
+    systemd::show(Service::Kubelet.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.enabled || unit.active))
+}
+
+async fn halt(state: &HostState) -> Result<()> {
+    state.require_lock()?;
+    if has_kubelet().await {
+        systemctl(&["stop"], Service::Kubelet.units()).await?;
+    }
+    StaticPod::ALL.into_iter().try_for_each(|pod| containers::terminate(state, pod.name()))?;
+    let deadline = Instant::now() + STOPS_WITHIN;
+    while let Some(pod) = StaticPod::ALL.into_iter().find(|pod| containers::health(state, pod.name()).running) {
+        ensure!(Instant::now() < deadline, "{pod} did not stop within {} s", STOPS_WITHIN.as_secs());
+        sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
+}
+
+async fn resume(state: Arc<HostState>, _: ResumeControlPlane) -> Result<()> {
+    state.require_lock()?;
+    crate::etcd::restore::resume(&state).await?;
+    if has_kubelet().await {
+        systemctl(&["start"], Service::Kubelet.units()).await?;
+    }
+    Ok(())
+}
+
+/// The API server leaves the balancers and its own address behind it while its etcd still runs.
+async fn reboot(state: Arc<HostState>, _: Reboot) -> Result<()> {
+    let rebooted = async {
+        halt(&state).await?;
+        systemctl(&["reboot", "--no-block"], &[]).await.map(drop)
+    };
+    let rebooted = rebooted.await;
+    if rebooted.is_err() && has_kubelet().await {
+        systemctl(&["start"], Service::Kubelet.units()).await?;
+    }
+    rebooted
+}
+
+/// A system container shares the machine's boot, and has a first process of its own.
+fn boot_mark(state: &HostState, _: ReadBootMark) -> Result<String> {
+    const STARTED_FIELD: usize = 19;
+    let (boot, first) = (fs::read_to_string(state.path("/proc/sys/kernel/random/boot_id"))?, fs::read_to_string(state.path("/proc/1/stat"))?);
+    let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(STARTED_FIELD));
+    Ok(format!("{} {}", boot.trim(), started.context("the first process has no start time")?))
+}

@@ -1,0 +1,44 @@
+//! New CAs, and the journal of their taking over.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use quorate_core::rotation::{FORMAT, JOURNAL, Rotation};
+use quorate_core::rpc::upkeep::{MakeAuthorities, ReadRotation, WriteAuthorities, WriteRotation};
+use quorate_core::secret::Secret;
+
+use super::{PRIVATE, PUBLIC, read_if_present, shared};
+use crate::atomic;
+use crate::etcd::unless_absent;
+use crate::state::HostState;
+
+/// The key that signs service accounts' tokens is no CA, and stays.
+pub(super) fn make(_: &HostState, _: MakeAuthorities) -> Result<BTreeMap<String, Secret>> {
+    Ok(shared::generate()?.into_iter().filter(|(name, _)| !name.starts_with("sa.")).collect())
+}
+
+pub(super) fn read_journal(state: &HostState, _: ReadRotation) -> Result<Option<Rotation>> {
+    let Some(text) = read_if_present(state, JOURNAL)? else { return Ok(None) };
+    // The parser's own message would quote a key.
+    let journal: Rotation = serde_json::from_str(&text).ok().with_context(|| format!("{JOURNAL} is damaged"))?;
+    ensure!(journal.version <= FORMAT, "{JOURNAL} is from a later release of Quorate");
+    Ok(Some(journal))
+}
+
+pub(super) fn write_journal(state: &HostState, WriteRotation(journal): WriteRotation) -> Result<()> {
+    state.require_lock()?;
+    match journal {
+        Some(journal) => atomic::write(&state.path(JOURNAL), &serde_json::to_vec_pretty(&journal)?, PRIVATE),
+        None => Ok(unless_absent(fs::remove_file(state.path(JOURNAL)))?),
+    }
+}
+
+/// Names sort a certificate before its key, so the key on the disk always has its certificate beside it.
+pub(super) fn write_authorities(state: &HostState, WriteAuthorities { keys, stale }: WriteAuthorities) -> Result<()> {
+    state.update_record(|record| record.stale.extend(stale))?;
+    keys.iter().try_for_each(|(name, text)| {
+        let mode = if name.ends_with(".crt") { PUBLIC } else { PRIVATE };
+        state.write_owned(&shared::path_of(state, name)?, text.expose().as_bytes(), mode, None)
+    })
+}

@@ -1,0 +1,70 @@
+//! For commands that work on a cluster as it runs, so that nothing else that the file asks for rides along.
+
+use quorate_core::cluster::Cluster;
+use quorate_core::finding::Finding;
+use quorate_core::names::NodeName;
+use quorate_core::observed::Survey;
+use quorate_core::plan::Plan;
+use quorate_core::resolve::resolve;
+use quorate_core::spec::{HostSpec, Loaded, Spec};
+
+use super::carry_out::{self, Work};
+use super::{Job, ask};
+use crate::assess::{Purpose, look};
+use crate::display::text;
+use crate::outcome::{Report, Stop};
+
+pub struct Running {
+    pub cluster: Cluster,
+    pub survey: Survey,
+}
+
+impl Running {
+    pub async fn find(job: &Job<'_>, purpose: Purpose, report: &mut Report) -> Result<Self, Stop> {
+        let survey = look(&job.loaded, &job.fleet, purpose, report).await?;
+        Self::of(job, survey, report)
+    }
+
+    pub fn of(job: &Job<'_>, survey: Survey, report: &mut Report) -> Result<Self, Stop> {
+        report.add(quorate_core::adopt::blockers(&survey));
+        report.gate()?;
+        Ok(Self { cluster: cluster(&job.loaded, &survey, None, report)?, survey })
+    }
+
+    /// Shows the plan, asks, and runs it.
+    pub async fn carry_out(&self, job: &Job<'_>, plan: Plan, again: &str, report: &mut Report) -> Result<(), Stop> {
+        let plan = self.propose(plan, report)?;
+        ask::to_go_on(job.options.yes).await?;
+        let work = Work { plan: &plan, cluster: &self.cluster, survey: &self.survey, programs: [].into(), again };
+        carry_out::run(job, work, report).await
+    }
+
+    /// Shows the plan, unless a finding stops it.
+    pub fn propose(&self, mut plan: Plan, report: &mut Report) -> Result<Plan, Stop> {
+        for finding in std::mem::take(&mut plan.findings) {
+            // A plan with an error has no steps, so no waiver can apply.
+            if finding.is_error() { drop(report.refuse(finding)) } else { report.add([finding]) }
+        }
+        report.gate()?;
+        plan.claim_first(&self.cluster, &self.survey);
+        ask::announce(report, &format!("{}\n{}", text::steps(&plan), text::summary(&plan)));
+        Ok(plan)
+    }
+}
+
+pub fn cluster(loaded: &Loaded, survey: &Survey, without: Option<&NodeName>, report: &mut Report) -> Result<Cluster, Stop> {
+    if survey.running().is_none() {
+        let message = "no host that answers belongs to a cluster";
+        return Err(report.refuse(Finding::error("no-cluster", message, "check the file and the hosts")));
+    }
+    let as_recorded = |host: &HostSpec| {
+        let roles = match survey.record(&host.name) {
+            Some(record) => record.claim.roles.clone(),
+            None if survey.unreachable.contains_key(&host.name) => host.roles.clone(),
+            None => return None,
+        };
+        Some(HostSpec { roles, address: None, advertise: None, ..host.clone() })
+    };
+    let hosts = loaded.spec.hosts.iter().filter(|host| Some(&host.name) != without).filter_map(as_recorded).collect();
+    Ok(resolve(&Spec { name: loaded.spec.name.clone(), hosts, ..Spec::default() }, &loaded.origins, survey).cluster)
+}

@@ -1,0 +1,76 @@
+//! `backup FILE`: etcd's snapshot, the keys and the settings, in one verified file on this machine.
+
+use std::io::Write;
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use quorate_core::backup::{Subject, is_recipient};
+use quorate_core::diagnosis::megabytes;
+use quorate_core::file::StaticPod;
+use quorate_core::finding::Finding;
+use quorate_core::names::Role;
+use quorate_core::rpc::upkeep::{NoteBackup, OpenBackup, ReadBackup};
+use quorate_node::backup::file;
+use serde_json::json;
+use tokio::runtime::Handle;
+
+use super::Job;
+use super::as_running::Running;
+use crate::assess::Purpose;
+use crate::cli::Backup;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::spec_file;
+use crate::ssh::Session;
+
+pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mut Report) -> Outcome {
+    if !recipient.iter().all(|key| is_recipient(key)) {
+        return Err(Stop::input("--recipient takes a public key, which starts with age1 or ssh-"));
+    }
+    match path.symlink_metadata() {
+        Ok(there) if !there.is_file() => return Err(Stop::Input(format!("{} is not a plain file", path.display()))),
+        Ok(_) if !job.options.yes => {
+            return Err(Stop::Input(format!("{} exists; name another file, or pass --yes to replace it", path.display())));
+        }
+        _ => {}
+    }
+    let Running { cluster, survey } = Running::find(job, Purpose::Plan, report).await?;
+    let mut servers: Vec<_> = cluster.with_role(Role::ControlPlane).filter_map(|host| survey.record(&host.name)).collect();
+    servers.sort_by_key(|record| !survey.is_ready(&record.claim.name, StaticPod::ApiServer));
+    let (mut causes, spec) = (Vec::new(), spec_file::as_written(&job.loaded));
+    for claim in servers.into_iter().map(|record| &record.claim) {
+        let (host, settings) = (claim.name.clone(), cluster.settings.clone());
+        let subject = Subject { host, cluster: claim.cluster.clone(), settings, spec: spec.clone() };
+        let opened = async { job.fleet.get(&claim.name)?.call(OpenBackup(subject)).await };
+        let session = match opened.await.and_then(|()| job.fleet.get(&claim.name)) {
+            Ok(session) => session,
+            Err(error) => {
+                causes.push(error.to_string());
+                continue;
+            }
+        };
+        let (source, target, recipients) = (session.clone(), path.clone(), recipient.clone());
+        let stored = tokio::task::spawn_blocking(move || file::store(&target, &recipients, |out| receive(&source, out)));
+        let stored = stored.await.map_err(anyhow::Error::from).flatten();
+        let taken = stored.map_err(|error| Stop::Failed(format!("{error:#}")))?.manifest.taken;
+        // The backup is good, whether or not the host can note it.
+        session.call(NoteBackup { place: "the operator's machine".to_owned() }).await.ok();
+        let bytes = path.metadata().map_or(0, |file| file.len());
+        let encrypted = !recipient.is_empty();
+        report.set("backup", json!({"path": path, "bytes": bytes, "taken": taken, "host": claim.name, "encrypted": encrypted}));
+        report.say(format!("Wrote and verified {} ({}), from {}.", path.display(), megabytes(bytes), claim.name));
+        if !encrypted {
+            report.say("It holds the cluster's keys and Secrets. With --recipient, it is encrypted.");
+        }
+        return Ok(Status::Done);
+    }
+    let fix = "see `quorate doctor`; `quorate recover` regains a lost quorum";
+    Err(report.refuse(Finding::error("no-quorum", "no control plane can take a snapshot of etcd", fix).details(causes)))
+}
+
+/// Blocks.
+fn receive(session: &Session, out: &mut dyn Write) -> Result<()> {
+    while let Some(part) = Handle::current().block_on(session.call(ReadBackup))? {
+        out.write_all(&BASE64_STANDARD.decode(part.expose())?)?;
+    }
+    Ok(())
+}

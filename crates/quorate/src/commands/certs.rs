@@ -1,0 +1,138 @@
+//! `certs`: lists the certificates, renews them, or replaces their CAs.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use quorate_core::certificate::Certificate;
+use quorate_core::diagnosis::{Examination, span};
+use quorate_core::finding::{Finding, Severity};
+use quorate_core::names::{NodeName, Role};
+use quorate_core::plan::renewal::Certified;
+use quorate_core::rotation::{FORMAT, Phase, Rotation};
+use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys};
+use quorate_core::rpc::upkeep::{MakeAuthorities, ReadRotation};
+use quorate_core::{check, render};
+use quorate_node::pki::authority;
+use serde_json::json;
+
+use super::Job;
+use super::as_running::Running;
+use crate::assess::{Purpose, look};
+use crate::cli::Certs;
+use crate::display::text;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::ssh::{CallError, Session};
+use crate::{doctor, supplied};
+
+pub async fn run(job: &Job<'_>, action: Option<Certs>, report: &mut Report) -> Outcome {
+    match action {
+        None => list(job, report).await,
+        Some(Certs::Renew) => renew(job, report).await,
+        Some(Certs::RotateCa { all }) => {
+            while rotate(job, report).await? != Phase::Retire && all {}
+            Ok(Status::Done)
+        }
+    }
+}
+
+async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
+    let mut examination = Examination::of(&look(&job.loaded, &job.fleet, Purpose::Plan, report).await?, doctor::now());
+    doctor::list_certificates(&job.fleet, &mut examination).await;
+    let hosts = examination.hosts.iter();
+    let all: Vec<(&NodeName, &Certificate)> =
+        hosts.flat_map(|(name, host)| host.certificates.found.iter().map(move |one| (name, one))).collect();
+    let row = |(host, one): &(&NodeName, &Certificate)| {
+        let left = one.not_after - examination.now;
+        let expiry = if left < 0 { format!("EXPIRED {} ago", span(left)) } else { format!("in {}", span(left)) };
+        [host.to_string(), one.path.clone(), expiry, one.subject.clone()]
+    };
+    report.text += &text::table(["HOST", "FILE", "EXPIRES", "SUBJECT"], all.iter().map(row));
+    let entry = |(host, one): &(&NodeName, &Certificate)| {
+        json!({"host": host, "path": one.path, "subject": one.subject, "issuer": one.issuer, "names": one.names,
+            "authority": one.is_authority, "inKubeconfig": one.in_kubeconfig, "notAfter": one.not_after})
+    };
+    report.set("certificates", Vec::from_iter(all.iter().map(entry)));
+    for (name, host) in &examination.hosts {
+        let damaged = |path| Finding::warning("certificate-damaged", format!("{path} on {name} cannot be read"), "run `quorate apply`").on(name);
+        report.add(host.certificates.damaged.iter().map(damaged));
+    }
+    Ok(Status::Done)
+}
+
+/// The cluster as it runs, but with the file's lifetime.
+async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTreeMap<NodeName, KeyInspection>), Stop> {
+    let mut running = Running::find(job, Purpose::Change, report).await?;
+    let lifetime = &mut running.cluster.settings.upkeep.certificate_lifetime;
+    *lifetime = job.loaded.spec.certificates.lifetime.unwrap_or(*lifetime);
+    let hosts = running.cluster.hosts.values().filter(|host| running.survey.facts.contains_key(&host.name));
+    let looks = hosts.map(async |host| {
+        let credentials = render::credentials(&running.cluster, host);
+        Ok((host.name.clone(), job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?))
+    });
+    let keys = try_join_all(looks).await.map_err(|error| unreadable(&error, report))?;
+    Ok((running, keys.into_iter().collect()))
+}
+
+fn unreadable(error: &CallError, report: &mut Report) -> Stop {
+    report.refuse(Finding::error("host-unreadable", error.to_string(), "mend that on the host, and run this again"))
+}
+
+async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
+    let (running, keys) = certified(job, report).await?;
+    let plan = Certified { cluster: &running.cluster, survey: &running.survey, keys: &keys }.renew();
+    running.carry_out(job, plan, "quorate certs renew", report).await?;
+    let (hosts, lifetime) = (text::counted(keys.len(), "host"), running.cluster.settings.upkeep.certificate_lifetime);
+    report.say(format!("The certificates of {hosts} are renewed for {lifetime}."));
+    report.say("Kubeconfigs that you have handed out are not: `quorate kubeconfig` prints a new one.");
+    Ok(Status::Done)
+}
+
+/// Runs the next phase, and says which that was.
+async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
+    let (running, keys) = certified(job, report).await?;
+    let Running { cluster, survey } = &running;
+    report.add(check::rotation::obstacles(cluster, survey));
+    report.gate()?;
+    let servers: Vec<Session> = cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();
+    let journals = try_join_all(servers.iter().map(|server| server.call(ReadRotation))).await;
+    let rotation = match (Rotation::next(journals.map_err(|error| unreadable(&error, report))?.into_iter().flatten()), &servers[..]) {
+        (Some(rotation), _) => rotation,
+        (None, [first, ..]) => begin(job, first, report).await?,
+        (None, []) => return Err(report.refuse(Finding::error("keys-missing", "no control plane answers", "bring one back"))),
+    };
+    crate::display::note(&format!("Phase {}.\n", rotation.phase));
+    let plan = Certified { cluster, survey, keys: &keys }.rotate(&rotation);
+    running.carry_out(job, plan, "quorate certs rotate-ca", report).await?;
+    report.set("phase", rotation.phase);
+    report.text = match rotation.phase {
+        Phase::Trust => {
+            "The new CAs are trusted beside the old. Restart your pods that call the API, and hand out new kubeconfigs.\n\
+             Then run `quorate certs rotate-ca` again.\n"
+        }
+        Phase::Sign => {
+            "The new CAs sign everything. Hand out new kubeconfigs once more, since the old client certificates end next.\n\
+             Then run `quorate certs rotate-ca` again.\n"
+        }
+        Phase::Retire => "The old CAs are gone. `quorate kubeconfig` prints a kubeconfig for the new ones. Take a new backup.\n",
+    }
+    .to_owned();
+    Ok(rotation.phase)
+}
+
+/// The new CAs are those that the file names, and fresh ones for the rest.
+async fn begin(job: &Job<'_>, server: &Session, report: &mut Report) -> Result<Rotation, Stop> {
+    let (named, findings) = supplied::authorities(&job.loaded.spec, &job.loaded.origins, Severity::Error);
+    report.add(findings);
+    report.gate()?;
+    let mut new = server.call(MakeAuthorities).await.map_err(|error| unreadable(&error, report))?;
+    let old = server.call(ReadSharedKeys { names: new.keys().cloned().collect() }).await;
+    let old = old.map_err(|error| unreadable(&error, report))?;
+    let is_in_use = |name: &&String| old.get(*name).is_some_and(|old| authority::overlap(old.expose(), named[*name].expose()));
+    if let Some(name) = named.keys().find(is_in_use) {
+        let message = format!("`security.authorities` names the {name} that is in use");
+        let fix = "name the CA that is to replace it, or leave the field out to have one made";
+        return Err(report.refuse(Finding::error("rotation-not-possible", message, fix)));
+    }
+    new.extend(named);
+    Ok(Rotation { version: FORMAT, phase: Phase::Trust, finished: false, old, new })
+}

@@ -1,0 +1,72 @@
+//! `reboot` and `defrag`: one host at a time, while the others carry the cluster.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use quorate_core::check::upgrade;
+use quorate_core::diagnosis::megabytes;
+use quorate_core::etcd::EtcdView;
+use quorate_core::finding::Finding;
+use quorate_core::names::{NodeName, list};
+use quorate_core::plan::{limit, maintenance};
+use quorate_core::secret::Secret;
+use serde_json::json;
+
+use super::Job;
+use super::as_running::Running;
+use crate::assess::Purpose;
+use crate::cli::Reboot;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::{examine, observe};
+
+/// The control plane writes several times in this, and a write to a full database raises the alarm again.
+const ALARM_RETURNS_WITHIN: Duration = Duration::from_secs(4);
+
+pub async fn reboot(job: &Job<'_>, Reboot { hosts, run }: &Reboot, report: &mut Report) -> Outcome {
+    let chosen = (!hosts.is_empty()).then(|| limit::select(&job.loaded.spec, hosts)).transpose().map_err(Stop::Input)?;
+    let running = Running::find(job, Purpose::Change, report).await?;
+    let Running { cluster, survey } = &running;
+    let hosts: BTreeSet<NodeName> = chosen.unwrap_or_else(|| cluster.hosts.keys().cloned().collect());
+    let absent: Vec<&NodeName> = hosts.iter().filter(|name| survey.record(name).is_none()).collect();
+    if !absent.is_empty() {
+        let message = format!("{} cannot be rebooted, being silent or no part of the cluster", list(&absent));
+        return Err(report.refuse(Finding::error("host-unreachable", message, "name the other hosts").on_all(absent)));
+    }
+    if survey.nodes.is_none() && survey.etcd.has_quorum() {
+        let message = "no API server answers, so no node can be drained";
+        return Err(report.refuse(Finding::error("api-unavailable", message, "see `quorate doctor`")));
+    }
+    report.add(examine::budgets(&observe::api(&job.fleet, survey)).await.iter().filter_map(upgrade::blocking_budget));
+    let plan = maintenance::reboot(cluster, survey, &hosts, run.as_deref().map(Secret::new).as_ref());
+    running.carry_out(job, plan, "quorate reboot HOST...", report).await?;
+    report.say(format!("Rebooted {}.", list(&hosts)));
+    Ok(Status::Done)
+}
+
+pub async fn defrag(job: &Job<'_>, report: &mut Report) -> Outcome {
+    let running = Running::find(job, Purpose::Change, report).await?;
+    let before = &running.survey.etcd;
+    running.carry_out(job, maintenance::defragment(&running.survey), "quorate defrag", report).await?;
+    let was_full = before.has_alarm("NOSPACE");
+    if was_full {
+        tokio::time::sleep(ALARM_RETURNS_WITHIN).await;
+    }
+    let after = crate::etcd::observe(&job.fleet, before.hosts.keys().cloned()).await;
+    let size = |view: &EtcdView, name: &NodeName| Some(view.hosts.get(name)?.status.as_ref()?.db_size);
+    let sizes = before.hosts.keys().filter_map(|name| Some((name, size(before, name)?, size(&after, name)?)));
+    let mut members = Vec::new();
+    for (name, old, new) in sizes {
+        report.say(format!("{name}: from {} to {}.", megabytes(old), megabytes(new)));
+        members.push(json!({"name": name, "bytesBefore": old, "bytesAfter": new}));
+    }
+    report.set("members", members);
+    if after.has_alarm("NOSPACE") {
+        return Err(Stop::Failed(
+            "etcd is still over its quota, with data that is in use, so the cluster takes no writes.\n\
+             Raise `etcd.quota` and run `quorate apply`, then `quorate defrag` again."
+                .to_owned(),
+        ));
+    }
+    report.say(if was_full { "The space alarm is cleared, and the cluster is writable." } else { "Done." });
+    Ok(Status::Done)
+}

@@ -1,0 +1,96 @@
+//! The steps of upgrades, reboots, restores, defragmenting and the rotation of the CAs.
+
+mod members;
+mod reboot;
+mod workloads;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use quorate_core::names::Arch;
+use quorate_core::plan::{Placed, UpkeepStep};
+use quorate_core::program::Program;
+use quorate_core::render::kube_vip;
+use quorate_core::rpc::host::{Component, Destination};
+use quorate_core::rpc::pki::Found;
+use quorate_core::rpc::settings::FoundWithAuthorities;
+use quorate_core::rpc::upkeep::*;
+
+use super::patience::{Patience, Watch};
+use super::{Task, drain, files, services};
+use crate::progress::Verb;
+
+pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
+    let saved = |place: String| task.progress.wait(format!("saved {place}"));
+    match step {
+        UpkeepStep::BackUp(subject) => saved(task.session()?.call(BackUpHere((**subject).clone())).await?),
+        UpkeepStep::TryBackup => saved(task.session()?.call(BackUpOnSchedule).await?),
+        UpkeepStep::SendPrograms { arch, programs } => {
+            for (&program, path) in programs {
+                send(task, *arch, program, Destination::Successor { path: path.clone() }).await?;
+            }
+        }
+        UpkeepStep::Replace { service: Some(service), programs, files } => {
+            services::restart_with(task, *service, files, programs).await?;
+            switch(task, programs, Switch::Keep, None).await?;
+        }
+        UpkeepStep::Replace { service: None, programs, .. } => {
+            switch(task, programs, Switch::Uploaded, None).await?;
+            switch(task, programs, Switch::Keep, None).await?;
+        }
+        UpkeepStep::AwaitKubelet(version) => workloads::await_kubelet(task, *version).await?,
+        UpkeepStep::ConfirmUpgrade { nodes, version } => workloads::confirm(task, nodes, *version).await?,
+        UpkeepStep::AwaitWorkloads(which) => workloads::await_rolled_out(task, *which).await?,
+        UpkeepStep::RestartSystemPods => workloads::restart_all(task).await?,
+        UpkeepStep::RepublishAuthorities => workloads::republish_authorities(task).await?,
+        UpkeepStep::KeepNodes(kept) => workloads::keep_nodes(task, kept).await?,
+        UpkeepStep::Uncordon => drain::uncordon(task).await?,
+        UpkeepStep::Reboot { command } => reboot::run(task, command.as_ref()).await?,
+        UpkeepStep::Reclaim(how) => task.session()?.call(*how).await??,
+        UpkeepStep::Defragment { is_full } => members::defragment(task, *is_full).await?,
+        UpkeepStep::Refound { claim, founders, keys } => {
+            let found = Found { claim: (**claim).clone(), founders: founders.clone() };
+            task.session()?.call(FoundWithAuthorities { found, keys: keys.clone() }).await?;
+        }
+        UpkeepStep::StageSnapshot { snapshot, stage, tool } => {
+            files::upload(task, Path::new(snapshot), "the snapshot", Destination::Restore(RestorePart::Snapshot)).await?;
+            if let Some(arch) = tool {
+                send(task, *arch, Program::Etcdutl, Destination::Restore(RestorePart::Tool)).await?;
+            }
+            task.progress.wait("unpacking the snapshot");
+            task.session()?.call(stage.clone()).await?;
+        }
+        UpkeepStep::Halt => task.session()?.call(HaltControlPlane).await?,
+        UpkeepStep::SwapData => task.session()?.call(SwapInRestore).await?,
+        UpkeepStep::Resume => task.session()?.call(ResumeControlPlane).await?,
+        UpkeepStep::NoteRotation(journal) => task.session()?.call(WriteRotation(journal.as_deref().cloned())).await?,
+        UpkeepStep::WriteAuthorities(request) => task.session()?.call(request.clone()).await?,
+        UpkeepStep::RestartKubeVip => restart_kube_vip(task).await?,
+    }
+    Ok(())
+}
+
+async fn send(task: &Task<'_>, arch: Arch, program: Program, to: Destination) -> Result<()> {
+    let local = task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
+    files::upload(task, local, program.file_name(), to).await
+}
+
+pub async fn switch(task: &Task<'_>, programs: &Placed, to: Switch, stale: Option<quorate_core::file::Service>) -> Result<()> {
+    if programs.is_empty() {
+        return Ok(());
+    } else if to == Switch::Previous {
+        task.progress.report(Verb::Undo, "Put back the old programs");
+    }
+    Ok(task.session()?.call(SwitchPrograms { paths: programs.values().cloned().collect(), to, stale }).await?)
+}
+
+async fn restart_kube_vip(task: &Task<'_>) -> Result<()> {
+    let (session, name) = (task.session()?, kube_vip::NAME.to_owned());
+    let mut watch = Watch::new(session.clone(), Component::Container(name.clone()));
+    let (old, mut patience) = (watch.check().await?.instance, Patience::new(&task.progress));
+    session.call(EndContainer { name }).await?;
+    while watch.check().await.map(|now| !now.running || now.instance == old)? {
+        patience.wait("the kubelet has not started kube-vip again yet").await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! Rebooting a host that has been drained.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use quorate_core::names::Role;
+use quorate_core::rpc::upkeep::{ReadBootMark, Reboot, RunCommand};
+use quorate_core::secret::Secret;
+use tokio::time::{sleep, timeout};
+
+use super::members;
+use crate::execute::patience::Patience;
+use crate::execute::{Task, balancers, endpoint, etcd};
+use crate::ssh::CallError;
+
+/// A large server tests its memory for many minutes.
+const BACK_WITHIN: Duration = Duration::from_secs(20 * 60);
+const ANSWER_WITHIN: Duration = Duration::from_secs(5);
+const DIAL_EVERY: Duration = Duration::from_secs(1);
+
+pub async fn run(task: &Task<'_>, command: Option<&Secret>) -> Result<()> {
+    if let Some(command) = command {
+        make_way(task).await?;
+        task.progress.wait("running the command");
+        let ran = task.session()?.call(RunCommand { command: command.clone() }).await;
+        ran.context("the host was not rebooted, and stays cordoned")?;
+    }
+    // The command may have taken long, so the others are looked at afresh.
+    make_way(task).await?;
+    let session = task.session()?;
+    let before = session.call(ReadBootMark).await?;
+    task.progress.wait("shutting down");
+    match session.call(Reboot).await {
+        Ok(()) | Err(CallError::Lost { .. }) => await_boot(task, &before).await,
+        Err(error) => Err(error.into()),
+    }
+}
+
+async fn make_way(task: &Task<'_>) -> Result<()> {
+    let host = task.context.cluster.hosts.get(task.host()?).context("the host is not listed")?;
+    if host.has(Role::Etcd) {
+        etcd::make_way(task).await?;
+        members::hand_over_leadership(task).await?;
+    }
+    if host.has(Role::ControlPlane) && !task.may_disrupt {
+        balancers::make_way(task).await?;
+        endpoint::hand_over(task).await?;
+    }
+    Ok(())
+}
+
+async fn await_boot(task: &Task<'_>, before: &str) -> Result<()> {
+    let (host, mut patience) = (task.host()?, Patience::new(&task.progress));
+    patience.allow(BACK_WITHIN);
+    loop {
+        sleep(DIAL_EVERY).await;
+        let state = match task.context.fleet.reconnect(host).await {
+            Ok(session) => match timeout(ANSWER_WITHIN, session.call(ReadBootMark)).await {
+                Ok(Ok(now)) if now != before => return Ok(()),
+                _ => "the host is shutting down".to_owned(),
+            },
+            Err(finding) => format!("the host is not back yet: {}", finding.message),
+        };
+        patience.wait(state).await?;
+    }
+}
