@@ -178,7 +178,10 @@ impl Standing {
             Some(failure) => format!("the last backup on {host} failed: {}", failure.note),
             None => {
                 let age = last.map(|good| now - good.time).filter(|age| *age > 2 * every.seconds.cast_signed() + 60)?;
-                format!("{host} is to take a backup every {every}, and has taken none for {}", crate::diagnosis::span(age))
+                format!(
+                    "{host} is to take a backup every {every}, and has taken none for {}",
+                    crate::diagnosis::span(age)
+                )
             }
         };
         Some(Finding::warning("backup-failing", message, format!("see `quorate logs {host} quorate`")).on(host))

@@ -4,11 +4,8 @@
 
 pub mod addons;
 pub mod adopt;
-pub mod catalogue;
-pub mod upkeep;
-pub mod span;
-pub mod rotation;
 pub mod backup;
+pub mod catalogue;
 pub mod certificate;
 pub mod check;
 pub mod cluster;
@@ -41,14 +38,17 @@ pub mod registry;
 pub mod releases;
 pub mod render;
 pub mod resolve;
+pub mod rotation;
 pub mod rpc;
 pub mod secret;
 pub mod security;
 pub mod settings;
+pub mod span;
 pub mod spec;
 pub mod system;
 #[doc(hidden)]
 pub mod testing;
 pub mod tuning;
+pub mod upkeep;
 pub mod version;
 pub mod waiver;

@@ -85,7 +85,10 @@ impl Needs {
         let kube_vip = [KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST].map(str::to_owned);
         Inspect {
             read: self.files().map(|file| file.path.clone()).chain(kube_vip).collect(),
-            look_for: programs.chain(folders).chain([ENCRYPTION_CHANGE, crate::rotation::JOURNAL].map(str::to_owned)).collect(),
+            look_for: programs
+                .chain(folders)
+                .chain([ENCRYPTION_CHANGE, crate::rotation::JOURNAL].map(str::to_owned))
+                .collect(),
             list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),
         }

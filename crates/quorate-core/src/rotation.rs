@@ -79,7 +79,8 @@ mod tests {
     use super::*;
 
     fn at(phase: Phase, finished: bool) -> Rotation {
-        let pair = |age: &str| ["ca.crt", "ca.key"].map(|name| (name.to_owned(), Secret::new(format!("{age}\n")))).into();
+        let pair =
+            |age: &str| ["ca.crt", "ca.key"].map(|name| (name.to_owned(), Secret::new(format!("{age}\n")))).into();
         Rotation { version: FORMAT, phase, finished, old: pair("old"), new: pair("new") }
     }
 

@@ -83,7 +83,8 @@ pub struct Renewal {
 impl Duties {
     pub fn of(cluster: &Cluster, host: &Host) -> Self {
         let upkeep = cluster.settings.upkeep;
-        let metrics = (upkeep.metrics_port != 0).then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
+        let metrics =
+            (upkeep.metrics_port != 0).then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
         let place = |mut credential: Credential| {
             match &mut credential.storage {
                 // The kubelet renews its own.

@@ -84,7 +84,12 @@ pub async fn assess_within(
 }
 
 /// A founding in which omitted fields keep what the backup's cluster ran with.
-pub async fn assess_for_restore(loaded: &Loaded, fleet: &Fleet, backup: &Backup, report: &mut Report) -> Result<Assessment, Stop> {
+pub async fn assess_for_restore(
+    loaded: &Loaded,
+    fleet: &Fleet,
+    backup: &Backup,
+    report: &mut Report,
+) -> Result<Assessment, Stop> {
     assess_from(loaded, fleet, Purpose::Change, None, Some(backup), report).await
 }
 

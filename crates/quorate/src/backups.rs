@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use quorate_core::backup::{SCHEDULE, Standing, Schedule};
+use quorate_core::backup::{SCHEDULE, Schedule, Standing};
 use quorate_core::cluster::Settings;
 use quorate_core::file::File;
 use quorate_core::finding::Finding;
@@ -20,7 +20,8 @@ use crate::{registries, spec_file, supplied};
 pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
     let (spec, mut findings) = (spec_file::as_written(loaded), Vec::new());
     let holders = survey.records().filter(|(_, record)| record.owned.files.contains(SCHEDULE)).map(|(name, _)| name);
-    let file = supplied::first_copy(fleet, holders, SCHEDULE).await.map(|text| File::private(SCHEDULE, &Secret::new(text)));
+    let file =
+        supplied::first_copy(fleet, holders, SCHEDULE).await.map(|text| File::private(SCHEDULE, &Secret::new(text)));
     let running = file.as_ref().and_then(Schedule::read);
     let wanted = match &loaded.spec.backups {
         None => running.map(|running| Schedule { spec: spec.clone(), ..running }),
@@ -51,6 +52,7 @@ fn of_secret_key(finding: Finding) -> Finding {
 /// Of the control planes that answer.
 pub async fn standings(fleet: &Fleet, survey: &Survey) -> BTreeMap<NodeName, Standing> {
     let servers = survey.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
-    let asked = servers.map(async |(name, _)| Some((name.clone(), fleet.get(name).ok()?.call(ReadBackupHistory).await.ok()?)));
+    let asked =
+        servers.map(async |(name, _)| Some((name.clone(), fleet.get(name).ok()?.call(ReadBackupHistory).await.ok()?)));
     join_all(asked).await.into_iter().flatten().collect()
 }

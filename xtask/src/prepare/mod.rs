@@ -29,6 +29,12 @@ pub const CONTAINERD_VERSION: &str = "1.7.24";
 pub const COREDNS_VERSION: &str = "1.8.4";
 pub const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
+/// A real S3 server, if micromamba is at hand to fetch it.
+pub fn seaweedfs(lab: &Lab) -> Result<Option<PathBuf>> {
+    let fetch = || once(lab, "seaweedfs", |dir| programs::from_conda_forge(dir, &["seaweedfs".to_owned()]));
+    Ok(crate::process::on_path("micromamba").then(fetch).transpose()?.map(|dir| dir.join("bin/weed")))
+}
+
 /// Does whatever has not been done yet for this Kubernetes version.
 pub fn prepare(lab: &Lab, version: &str) -> Result<()> {
     require_root()?;

@@ -42,7 +42,7 @@ pub fn fetch_tools(dir: &Path) -> Result<()> {
     Ok(fs::remove_file(archive)?)
 }
 
-fn from_conda_forge(prefix: &Path, packages: &[String]) -> Result<()> {
+pub fn from_conda_forge(prefix: &Path, packages: &[String]) -> Result<()> {
     cmd!("micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix", prefix)
         .args(packages)
         .run()

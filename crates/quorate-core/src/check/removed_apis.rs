@@ -18,7 +18,8 @@ pub fn findings(metrics: &BTreeMap<NodeName, String>, wanted: Version) -> Vec<Fi
     }
     let finding = |((api, removed), hosts): ((String, u32), BTreeSet<&NodeName>)| {
         let message = format!("some client has asked for {api}, which Kubernetes 1.{removed} no longer serves");
-        let fix = "move that client to the API's newer version first; the audit log marks its requests `k8s.io/deprecated`";
+        let fix =
+            "move that client to the API's newer version first; the audit log marks its requests `k8s.io/deprecated`";
         Finding::warning("api-removed", message, fix).on_all(hosts)
     };
     asked.into_iter().map(finding).collect()
@@ -26,7 +27,9 @@ pub fn findings(metrics: &BTreeMap<NodeName, String>, wanted: Version) -> Vec<Fi
 
 fn requested(line: &str) -> Option<(String, u32)> {
     let labels = line.strip_prefix(METRIC)?.split('}').next()?;
-    let label = |name: &str| labels.split(',').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"')));
+    let label = |name: &str| {
+        labels.split(',').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"')))
+    };
     let removed = label("removed_release")?.strip_prefix("1.")?.parse().ok()?;
     let parts = [label("group")?, label("version")?, label("resource")?];
     Some((parts.join("/").trim_start_matches('/').to_owned(), removed))
@@ -39,7 +42,9 @@ mod tests {
     #[test]
     fn only_what_the_wanted_release_has_dropped_is_named() {
         let line = |group: &str, removed: &str| {
-            format!(r#"{METRIC}group="{group}",removed_release="{removed}",resource="flowschemas",subresource="",version="v1beta3"}} 1"#)
+            format!(
+                r#"{METRIC}group="{group}",removed_release="{removed}",resource="flowschemas",subresource="",version="v1beta3"}} 1"#
+            )
         };
         let text = [line("flowcontrol.apiserver.k8s.io", "1.32"), line("later", "1.33"), line("", "")].join("\n");
         let found = findings(&[("n1".parse().unwrap(), text)].into(), Version::new(1, 32, 3));

@@ -32,7 +32,11 @@ pub fn take_up(backup: &Backup, name: &str, wanted: &mut Settings) -> Vec<Findin
     let mut same = |field: &str, old: &dyn Display, new: &dyn Display| {
         if old.to_string() != new.to_string() {
             let message = format!("`{field}` is {new}, but the backup was taken with {old}");
-            findings.push(Finding::error("backup-mismatch", message, format!("write {old}; what can change, `apply` changes afterwards")));
+            findings.push(Finding::error(
+                "backup-mismatch",
+                message,
+                format!("write {old}; what can change, `apply` changes afterwards"),
+            ));
         }
     };
     same("name", &backup.manifest.cluster.name, &name);
@@ -52,7 +56,9 @@ pub fn take_up(backup: &Backup, name: &str, wanted: &mut Settings) -> Vec<Findin
         let message = "the backup holds encrypted Secrets, and the file gives the API servers no key for them";
         let fix = match backup.keys.contains_key(ENCRYPTION_KEY) {
             true => "set `security.encryptSecrets: true`".to_owned(),
-            false => format!("take that configuration from `files/` in the backup, and name it in `apiServer.filesFrom` and --{ENCRYPTION_FLAG}"),
+            false => format!(
+                "take that configuration from `files/` in the backup, and name it in `apiServer.filesFrom` and --{ENCRYPTION_FLAG}"
+            ),
         };
         findings.push(Finding::error("backup-mismatch", message, fix));
     }
@@ -72,11 +78,16 @@ fn reads_encrypted(backup: &Backup, wanted: &Settings) -> bool {
 
 /// For a cluster's own hosts, which keep their keys: these are their hashes. The CAs may have been rotated since.
 pub fn fits_hosts(backup: &Backup, running: &Settings, keys: &BTreeMap<String, String>) -> Option<Finding> {
-    let differs = |name: &str| backup.keys.get(name).map(|key| hex::encode(Sha256::digest(key.expose()))).as_ref() != keys.get(name);
+    let differs = |name: &str| {
+        backup.keys.get(name).map(|key| hex::encode(Sha256::digest(key.expose()))).as_ref() != keys.get(name)
+    };
     let (then, now) = (backup.manifest.settings.versions, running.versions);
     let why = if differs("sa.key") {
         "is of another cluster than these hosts, or of an earlier one of that name".to_owned()
-    } else if backup.manifest.encrypted && backup.keys.contains_key(ENCRYPTION_KEY) && (differs(ENCRYPTION_KEY) || !running.security.encrypt_secrets) {
+    } else if backup.manifest.encrypted
+        && backup.keys.contains_key(ENCRYPTION_KEY)
+        && (differs(ENCRYPTION_KEY) || !running.security.encrypt_secrets)
+    {
         "holds encrypted Secrets, which these API servers would not read".to_owned()
     } else if then.kubernetes.minor > now.kubernetes.minor || then.kubernetes.minor + 1 < now.kubernetes.minor {
         format!("is of Kubernetes {}, whose data {} may not read", then.kubernetes, now.kubernetes)

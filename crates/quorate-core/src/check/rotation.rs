@@ -31,5 +31,6 @@ pub fn unfinished(contents: &Contents) -> Option<Finding> {
     let holders = contents.hosts.iter().filter(|(_, host)| host.inspection.present.contains(JOURNAL));
     let holders: Vec<&NodeName> = holders.map(|(name, _)| name).collect();
     let fix = "run `quorate certs rotate-ca` until it says that the old CAs are gone";
-    (!holders.is_empty()).then(|| Finding::error("rotation-unfinished", "the CAs are being replaced", fix).on_all(holders))
+    (!holders.is_empty())
+        .then(|| Finding::error("rotation-unfinished", "the CAs are being replaced", fix).on_all(holders))
 }

@@ -89,8 +89,9 @@ fn turning_back(wanted: Version, origins: &Origins, survey: &Survey) -> Option<F
     let is_closed = oldest.minor > wanted.minor && has_served() || !origins.0.contains_key("kubernetes.version");
     let message = format!("an upgrade to Kubernetes {newest} is under way, and this would take it back to {wanted}");
     let is_recorded = survey.running()?.settings.versions.kubernetes == wanted;
-    (newest.minor > wanted.minor && is_closed && is_recorded)
-        .then(|| Finding::error("version-downgrade", message, format!("write `kubernetes.version: {newest}` to finish it")))
+    (newest.minor > wanted.minor && is_closed && is_recorded).then(|| {
+        Finding::error("version-downgrade", message, format!("write `kubernetes.version: {newest}` to finish it"))
+    })
 }
 
 fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
@@ -111,8 +112,7 @@ pub fn blocking_budget(budget: &Value) -> Option<Finding> {
     let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
     let (healthy, wanted) = (status["currentHealthy"].as_u64()?, status["desiredHealthy"].as_u64()?);
     let message = format!("the disruption budget {namespace}/{name} lets no pod go, so a drain would wait for it");
-    let finding =
-        Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget meanwhile");
+    let finding = Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget meanwhile");
     (status["disruptionsAllowed"] == 0 && healthy > 0)
         .then(|| finding.detail(format!("it wants {wanted} healthy, and has {healthy}")))
 }

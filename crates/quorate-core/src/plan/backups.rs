@@ -11,7 +11,8 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) {
     let (earlier, mut is_tried): (Vec<StepId>, _) = ((0..plan.steps.len()).collect(), false);
     for site in sites.iter().filter(|site| site.needs.backup_schedule.is_some()) {
         if wanted.as_ref().is_some_and(|own| !own.recipients.is_empty()) && !site.facts.tools.contains("age") {
-            let message = format!("{} has no `age`, with which `backups.recipients` has backups encrypted", site.name());
+            let message =
+                format!("{} has no `age`, with which `backups.recipients` has backups encrypted", site.name());
             plan.findings.push(Finding::error("age-missing", message, "install the package `age`").on(site.name()));
         }
         let files = site.changes(&site.needs.backup_schedule);

@@ -77,7 +77,9 @@ pub fn converge(
     // A broken pod goes first: mending it costs nothing, and the healthy ones wait for it.
     // But nothing may be newer than the oldest API server.
     let upgrades = super::upgrade::moves_kubernetes(inputs);
-    restarts.sort_by_key(|(site, pod, ..)| (upgrades && *pod != StaticPod::ApiServer, inputs.survey.is_ready(site.name(), *pod)));
+    restarts.sort_by_key(|(site, pod, ..)| {
+        (upgrades && *pod != StaticPod::ApiServer, inputs.survey.is_ready(site.name(), *pod))
+    });
     let mut previous = None;
     for (site, pod, files, needs) in restarts {
         let id = restart_pod(plan, inputs, site.name(), pod, files, needs.into_iter().chain(previous));

@@ -33,7 +33,8 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
         let needs = claimed.iter().chain(needs.iter().flatten()).copied();
         action.map(|action| plan.add(Some(site.name()), action, needs))
     };
-    let mut credentials = outdated_credentials(site, inputs.contents.now, inputs.cluster.settings.upkeep.renewal_margin());
+    let mut credentials =
+        outdated_credentials(site, inputs.contents.now, inputs.cluster.settings.upkeep.renewal_margin());
     credentials.retain(|credential| !super::endpoint::credential_waits(inputs, site, credential));
     let issued: BTreeSet<String> = credentials.iter().map(|credential| credential.name.clone()).collect();
     let unsignable = super::adopted::unsignable(inputs, &start.signer, site, &credentials);
@@ -105,8 +106,7 @@ pub fn run(
 
 impl Site<'_> {
     pub(super) fn is_stale(&self, service: Service) -> bool {
-        self.facts.record.as_ref().is_some_and(|record| record.stale.contains(&service))
-            || self.replaces(service)
+        self.facts.record.as_ref().is_some_and(|record| record.stale.contains(&service)) || self.replaces(service)
     }
 }
 

@@ -30,7 +30,8 @@ pub fn reboot(cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<NodeName>, co
         let reboot = then(&mut plan, UpkeepStep::Reboot { command: command.cloned() }.into());
         let is_last_server = survey.ready_api_servers().all(|server| server == name) && host.has(Role::ControlPlane);
         plan.steps[reboot].disruption = outage(survey, name, "reboots")
-            .or(is_last_server.then(|| format!("{name} has the only ready API server, so the API stops while it reboots")));
+            .or(is_last_server
+                .then(|| format!("{name} has the only ready API server, so the API stops while it reboots")));
         if survey.has_etcd_data(name) {
             plan.steps[reboot].quorum = Some(survey.etcd.quorum());
             then(&mut plan, Action::AwaitQuorum { members: [name.clone()].into() });
@@ -54,9 +55,14 @@ pub fn defragment(survey: &Survey) -> Plan {
     let is_full = survey.etcd.has_alarm("NOSPACE");
     // Under the alarm no write succeeds anyway, and a missing member must not keep it so.
     if !is_full || members.is_empty() {
-        plan.findings.extend(cannot_spare(survey, survey.etcd.hosts.keys().filter(|name| survey.has_etcd_data(name)), "defragmenting"));
+        plan.findings.extend(cannot_spare(
+            survey,
+            survey.etcd.hosts.keys().filter(|name| survey.has_etcd_data(name)),
+            "defragmenting",
+        ));
     }
-    let reclaim = |plan: &mut Plan, how, after| is_full.then(|| plan.add(members.last(), UpkeepStep::Reclaim(how).into(), after));
+    let reclaim =
+        |plan: &mut Plan, how, after| is_full.then(|| plan.add(members.last(), UpkeepStep::Reclaim(how).into(), after));
     let mut last = reclaim(&mut plan, ReclaimSpace::Compact, None);
     for name in &members {
         let id = plan.add(Some(name), UpkeepStep::Defragment { is_full }.into(), last);
@@ -78,23 +84,29 @@ pub(super) fn leads(survey: &Survey, host: &NodeName) -> bool {
 
 pub(super) fn outage(survey: &Survey, host: &NodeName, doing: &str) -> Option<String> {
     let (quorum, counts) = (survey.etcd.quorum(), survey.etcd.hosts.get(host).is_some_and(|local| local.has_quorum));
-    (counts && quorum.survives == 0).then(|| format!("etcd cannot spare a member, so the API stops while {host} {doing}"))
+    (counts && quorum.survives == 0)
+        .then(|| format!("etcd cannot spare a member, so the API stops while {host} {doing}"))
 }
 
 /// With one or two healthy voters, an outage is declared. With a sick one, it would be a bet.
-pub fn cannot_spare<'a>(
-    survey: &Survey,
-    members: impl Iterator<Item = &'a NodeName>,
-    work: &str,
-) -> Option<Finding> {
+pub fn cannot_spare<'a>(survey: &Survey, members: impl Iterator<Item = &'a NodeName>, work: &str) -> Option<Finding> {
     let (view, quorum) = (&survey.etcd, survey.etcd.quorum());
     if !view.has_quorum() {
-        return Some(Finding::error("no-quorum", format!("etcd has no quorum, which {work} needs"), "run `quorate recover`"));
+        return Some(Finding::error(
+            "no-quorum",
+            format!("etcd has no quorum, which {work} needs"),
+            "run `quorate recover`",
+        ));
     }
-    let needed: Vec<&NodeName> = members.filter(|name| view.hosts.get(*name).is_some_and(|local| local.has_quorum)).collect();
+    let needed: Vec<&NodeName> =
+        members.filter(|name| view.hosts.get(*name).is_some_and(|local| local.has_quorum)).collect();
     (quorum.survives == 0 && quorum.healthy < quorum.voters && !needed.is_empty()).then(|| {
         let message = format!("{work} on {} would cost the quorum: etcd has {quorum}", list(&needed));
-        Finding::error("quorum-at-risk", message, "bring the other members back first; `quorate doctor` says what ails them")
-            .on_all(needed)
+        Finding::error(
+            "quorum-at-risk",
+            message,
+            "bring the other members back first; `quorate doctor` says what ails them",
+        )
+        .on_all(needed)
     })
 }

@@ -174,7 +174,8 @@ impl Plan {
         let needs_record = |step: &&Step| {
             matches!(step.action, Action::IssueCredentials { .. } | Action::Start { .. } | Action::RestartPod { .. })
         };
-        let hosts: BTreeSet<NodeName> = self.steps.iter().filter(needs_record).filter_map(|step| step.host.clone()).collect();
+        let hosts: BTreeSet<NodeName> =
+            self.steps.iter().filter(needs_record).filter_map(|step| step.host.clone()).collect();
         let (contents, archives) = (Contents::default(), ImageArchives::new());
         let inputs = Inputs { cluster, survey, contents: &contents, archives: &archives, fresh_id: "" };
         let rest = std::mem::take(&mut self.steps);

@@ -27,7 +27,11 @@ impl Source {
     fn stage(&self, members: &[(&Host, String)], name: &str, tool: Option<Arch>) -> UpkeepStep {
         let members = members.iter().map(|(host, name)| (name.clone(), host.addresses.peer_url())).collect();
         let (name, token, leap) = (name.to_owned(), self.token.clone(), self.revision + REVISION_LEAP);
-        UpkeepStep::StageSnapshot { snapshot: self.snapshot.clone(), stage: StageRestore { name, members, token, leap }, tool }
+        UpkeepStep::StageSnapshot {
+            snapshot: self.snapshot.clone(),
+            stage: StageRestore { name, members, token, leap },
+            tool,
+        }
     }
 }
 
@@ -46,7 +50,8 @@ pub fn in_place(cluster: &Cluster, survey: &Survey, lacking_tool: &BTreeSet<Node
         .collect();
     let nodes: Vec<&Host> =
         cluster.nodes().filter(|host| installed(host).is_some_and(|own| own.kubelet.is_some())).collect();
-    let running: BTreeSet<&NodeName> = members.iter().map(|(host, _)| *host).chain(nodes.clone()).map(|host| &host.name).collect();
+    let running: BTreeSet<&NodeName> =
+        members.iter().map(|(host, _)| *host).chain(nodes.clone()).map(|host| &host.name).collect();
 
     let stage = |(host, name): &(&Host, String)| {
         let tool = lacking_tool.contains(&host.name).then_some(host.platform.arch);
@@ -55,7 +60,8 @@ pub fn in_place(cluster: &Cluster, survey: &Survey, lacking_tool: &BTreeSet<Node
     let staged: Vec<StepId> = members.iter().map(stage).collect();
     let halted = on_each(&mut plan, running.iter().copied(), UpkeepStep::Halt, &staged);
     if let Some(first) = halted.first() {
-        plan.steps[*first].disruption = Some("the API stops, and all that was stored since the backup is undone".to_owned());
+        plan.steps[*first].disruption =
+            Some("the API stops, and all that was stored since the backup is undone".to_owned());
     }
     let names = || members.iter().map(|(host, _)| &host.name);
     let swapped = on_each(&mut plan, names(), UpkeepStep::SwapData, &halted);
@@ -73,7 +79,8 @@ pub fn in_place(cluster: &Cluster, survey: &Survey, lacking_tool: &BTreeSet<Node
 /// The part of a founding's plan that starts the hosts, with the backup's identity, keys and data. What is in the
 /// API can be planned only once that answers.
 pub fn founding(whole: &Plan, cluster: &Cluster, backup: &Backup, source: &Source) -> Plan {
-    let starts = |step: &Step| matches!(step.action, Action::AwaitPod(_) | Action::Start { service: Service::Kubelet, .. });
+    let starts =
+        |step: &Step| matches!(step.action, Action::AwaitPod(_) | Action::Start { service: Service::Kubelet, .. });
     let mut kept: BTreeSet<StepId> = whole.steps.iter().filter(|step| starts(step)).map(|step| step.id).collect();
     for step in whole.steps.iter().rev() {
         if kept.contains(&step.id) {
@@ -81,10 +88,16 @@ pub fn founding(whole: &Plan, cluster: &Cluster, backup: &Backup, source: &Sourc
         }
     }
     let first = whole.steps.iter().filter(|step| matches!(step.action, Action::FoundEtcd));
-    let members: Vec<(&Host, String)> =
-        first.filter_map(|step| cluster.hosts.get(step.host.as_ref()?)).map(|host| (host, host.name.to_string())).collect();
+    let members: Vec<(&Host, String)> = first
+        .filter_map(|step| cluster.hosts.get(step.host.as_ref()?))
+        .map(|host| (host, host.name.to_string()))
+        .collect();
     let restored = |claim: &Claim| {
-        Box::new(Claim { cluster: backup.manifest.cluster.clone(), settings: cluster.settings.clone(), ..claim.clone() })
+        Box::new(Claim {
+            cluster: backup.manifest.cluster.clone(),
+            settings: cluster.settings.clone(),
+            ..claim.clone()
+        })
     };
 
     let (mut plan, mut moved, mut started) = (Plan::default(), BTreeMap::new(), Vec::new());
@@ -92,7 +105,8 @@ pub fn founding(whole: &Plan, cluster: &Cluster, backup: &Backup, source: &Sourc
         let (host, mut needs) = (step.host.as_ref(), Vec::from_iter(step.needs.iter().map(|id| moved[id])));
         let action = match (&step.action, host) {
             (Action::Found { claim, founders }, _) => {
-                UpkeepStep::Refound { claim: restored(claim), founders: founders.clone(), keys: backup.keys.clone() }.into()
+                UpkeepStep::Refound { claim: restored(claim), founders: founders.clone(), keys: backup.keys.clone() }
+                    .into()
             }
             (Action::Claim { claim, founders, trees }, _) => {
                 Action::Claim { claim: restored(claim), founders: founders.clone(), trees: trees.clone() }
@@ -116,6 +130,11 @@ pub fn founding(whole: &Plan, cluster: &Cluster, backup: &Backup, source: &Sourc
     plan
 }
 
-fn on_each<'a>(plan: &mut Plan, hosts: impl Iterator<Item = &'a NodeName>, step: UpkeepStep, needs: &[StepId]) -> Vec<StepId> {
+fn on_each<'a>(
+    plan: &mut Plan,
+    hosts: impl Iterator<Item = &'a NodeName>,
+    step: UpkeepStep,
+    needs: &[StepId],
+) -> Vec<StepId> {
     hosts.map(|host| plan.add(Some(host), step.clone().into(), needs.iter().copied())).collect()
 }

@@ -41,12 +41,18 @@ fn has_begun(inputs: &Inputs, old: &Versions) -> bool {
     let (survey, new) = (inputs.survey, inputs.cluster.settings.versions);
     let mut servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
     let mut members = survey.etcd.hosts.values().filter_map(|local| local.status.as_ref()?.version);
-    servers.any(|own| own == new.kubernetes && own != old.kubernetes) || members.any(|own| own == new.etcd && own != old.etcd)
+    servers.any(|own| own == new.kubernetes && own != old.kubernetes)
+        || members.any(|own| own == new.etcd && own != old.etcd)
 }
 
 fn lags(inputs: &Inputs) -> bool {
     let wanted = inputs.cluster.settings.versions.kubernetes;
-    inputs.survey.nodes.iter().flatten().any(|(_, node)| reported(node, "kubeletVersion").is_some_and(|own| own < wanted))
+    inputs
+        .survey
+        .nodes
+        .iter()
+        .flatten()
+        .any(|(_, node)| reported(node, "kubeletVersion").is_some_and(|own| own < wanted))
 }
 
 fn reported(node: &Node, field: &str) -> Option<Version> {
@@ -58,14 +64,20 @@ pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) 
     let Some((old, facts)) = settled.zip(survey.facts.get(&host.name)) else { return Outdated::new() };
     let installation = &facts.installation;
     let own = |programs: &[Program]| -> Placed {
-        programs.iter().map(|program| (*program, program.host_path())).filter(|(_, path)| facts.owns_file(path)).collect()
+        programs
+            .iter()
+            .map(|program| (*program, program.host_path()))
+            .filter(|(_, path)| facts.owns_file(path))
+            .collect()
     };
-    let differs = |field, wanted| survey.node(&host.name).and_then(|node| reported(node, field)).is_some_and(|own| own != wanted);
+    let differs =
+        |field, wanted| survey.node(&host.name).and_then(|node| reported(node, field)).is_some_and(|own| own != wanted);
     let mut outdated = Outdated::new();
 
     // A node that was away during an upgrade catches up. On an adopted cluster, an old kubelet may be meant so.
     let moves = old.kubernetes != new.kubernetes || facts.owns_file(&Program::Kubelet.host_path());
-    if let Some(kubelet) = installation.kubelet.as_ref().filter(|_| moves && differs("kubeletVersion", new.kubernetes)) {
+    if let Some(kubelet) = installation.kubelet.as_ref().filter(|_| moves && differs("kubeletVersion", new.kubernetes))
+    {
         let programs = own(&[Program::Kubectl]).into_iter().chain([(Program::Kubelet, kubelet.program.clone())]);
         outdated.insert(Some(Service::Kubelet), programs.collect());
     }
@@ -100,7 +112,12 @@ pub(super) struct Upgrade {
 
 impl Upgrade {
     /// Nothing restarts before the backup is taken and the host has its new programs.
-    pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site], prepared: &mut BTreeMap<NodeName, Prepared>) -> Self {
+    pub fn begin(
+        plan: &mut Plan,
+        inputs: &Inputs,
+        sites: &[Site],
+        prepared: &mut BTreeMap<NodeName, Prepared>,
+    ) -> Self {
         let (mut upgrade, new) = (Self::default(), inputs.cluster.settings.versions);
         let Some((old, running)) = settled(inputs).zip(inputs.survey.running()) else { return upgrade };
         if (old.kubernetes, old.etcd) != (new.kubernetes, new.etcd) {
@@ -109,16 +126,33 @@ impl Upgrade {
             let source = inputs.survey.ready_api_servers().next().filter(|_| !has_begun(inputs, &old));
             upgrade.backup = source.map(|host| {
                 let (cluster, settings) = (running.cluster.clone(), running.settings.clone());
-                let subject = Subject { host: host.clone(), cluster, settings, spec: inputs.cluster.settings.supplied.spec.clone().unwrap_or_else(|| crate::secret::Secret::new("")) };
-                plan.add(Some(host), UpkeepStep::BackUp(Box::new(subject)).into(), prepared.get(host).into_iter().flat_map(|own| own.for_etcd.clone()))
+                let subject = Subject {
+                    host: host.clone(),
+                    cluster,
+                    settings,
+                    spec: inputs
+                        .cluster
+                        .settings
+                        .supplied
+                        .spec
+                        .clone()
+                        .unwrap_or_else(|| crate::secret::Secret::new("")),
+                };
+                plan.add(
+                    Some(host),
+                    UpkeepStep::BackUp(Box::new(subject)).into(),
+                    prepared.get(host).into_iter().flat_map(|own| own.for_etcd.clone()),
+                )
             });
         }
         for site in sites {
             let Some(prepared) = prepared.get_mut(site.name()) else { continue };
-            let programs: Placed = site.outdated.values().flatten().map(|(program, path)| (*program, path.clone())).collect();
+            let programs: Placed =
+                site.outdated.values().flatten().map(|(program, path)| (*program, path.clone())).collect();
             plan.findings.extend(packaged(site, &programs));
             let send = UpkeepStep::SendPrograms { arch: site.host.platform.arch, programs };
-            let sent = (!site.outdated.is_empty()).then(|| plan.add(Some(site.name()), send.into(), prepared.for_etcd.clone()));
+            let sent = (!site.outdated.is_empty())
+                .then(|| plan.add(Some(site.name()), send.into(), prepared.for_etcd.clone()));
             upgrade.sent.extend(sent.map(|id| (site.name().clone(), id)));
             prepared.for_etcd.extend(upgrade.backup.into_iter().chain(sent));
             prepared.for_kubelet.extend(upgrade.backup);
@@ -127,12 +161,22 @@ impl Upgrade {
     }
 
     /// Follows the control plane's steps. Whatever uses the API then waits for the last node.
-    pub fn nodes(&self, plan: &mut Plan, inputs: &Inputs, sites: &[Site], prepared: &BTreeMap<NodeName, Prepared>, started: &mut Started) {
+    pub fn nodes(
+        &self,
+        plan: &mut Plan,
+        inputs: &Inputs,
+        sites: &[Site],
+        prepared: &BTreeMap<NodeName, Prepared>,
+        started: &mut Started,
+    ) {
         replace_etcd(plan, sites);
         if !moves_kubernetes(inputs) && sites.iter().all(|site| site.outdated.is_empty()) {
             return;
         }
-        let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
+        let restarts = plan
+            .steps
+            .iter()
+            .filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
         let mut gate: Vec<StepId> = restarts.map(|step| step.id).chain(self.backup).chain(started.api).collect();
         let due = sites.iter().filter(|site| site.outdated.keys().any(|service| *service != Some(Service::Etcd)));
         let (servers, workers): (Vec<&Site>, Vec<&Site>) = due.partition(|site| site.host.has(Role::ControlPlane));
@@ -143,12 +187,14 @@ impl Upgrade {
         for site in servers.iter().chain(workers.first()) {
             gate = upgrade(plan, site, &gate);
         }
-        let mut lanes = vec![gate; usize::from(inputs.cluster.settings.upkeep.max_unavailable.max(1)).min(workers.len().max(1))];
+        let mut lanes =
+            vec![gate; usize::from(inputs.cluster.settings.upkeep.max_unavailable.max(1)).min(workers.len().max(1))];
         for (index, site) in workers.iter().skip(1).enumerate() {
             let lane = index % lanes.len();
             lanes[lane] = upgrade(plan, site, &lanes[lane]);
         }
-        let nodes: BTreeSet<NodeName> = sites.iter().filter(|site| site.replaces(Service::Kubelet)).map(|site| site.name().clone()).collect();
+        let nodes: BTreeSet<NodeName> =
+            sites.iter().filter(|site| site.replaces(Service::Kubelet)).map(|site| site.name().clone()).collect();
         let version = inputs.cluster.settings.versions.kubernetes;
         if !servers.is_empty() || !workers.is_empty() || moves_kubernetes(inputs) {
             started.api = Some(plan.add(None, UpkeepStep::ConfirmUpgrade { nodes, version }.into(), lanes.concat()));
@@ -158,7 +204,8 @@ impl Upgrade {
     /// Follows the objects' steps. A node that is down holds a DaemonSet's update up, so then there is no wait.
     pub fn conclude(plan: &mut Plan, inputs: &Inputs) {
         let is_whole = inputs.survey.nodes.iter().flatten().all(|(_, node)| node.is_ready());
-        let proxy = plan.steps.iter().find(|step| matches!(step.action, Action::ApplyObjects { group: Group::KubeProxy, .. }));
+        let proxy =
+            plan.steps.iter().find(|step| matches!(step.action, Action::ApplyObjects { group: Group::KubeProxy, .. }));
         if let Some(applied) = proxy.map(|step| step.id).filter(|_| is_whole && moves_kubernetes(inputs)) {
             plan.add(None, UpkeepStep::AwaitWorkloads(Workloads::KubeProxy).into(), [applied]);
         }
@@ -213,7 +260,8 @@ fn unfit(inputs: &Inputs, sites: &[Site]) -> Vec<Finding> {
             && (!host.has(Role::Etcd) || survey.has_etcd_data(&host.name))
             && (!host.has(Role::ControlPlane) || installation.is_some_and(|own| own.api_server().is_some()))
     };
-    let absent: Vec<&NodeName> = inputs.cluster.hosts.values().filter(is_core).filter(|host| !has_joined(host)).map(|host| &host.name).collect();
+    let absent: Vec<&NodeName> =
+        inputs.cluster.hosts.values().filter(is_core).filter(|host| !has_joined(host)).map(|host| &host.name).collect();
     let mut findings = Vec::from_iter(cannot_spare(survey, survey.etcd.hosts.keys(), "an upgrade"));
     if !absent.is_empty() {
         let message = format!("an upgrade needs every control plane and etcd member, and lacks {}", list(&absent));

@@ -22,24 +22,46 @@ pub enum UpkeepStep {
     /// Takes the first backup of a new schedule.
     TryBackup,
     /// Puts new programs beside those that run.
-    SendPrograms { arch: Arch, programs: Placed },
+    SendPrograms {
+        arch: Arch,
+        programs: Placed,
+    },
     /// Puts the old programs and files back if the service does not come up with the new ones.
-    Replace { service: Option<Service>, programs: Placed, files: Vec<FileChange> },
+    Replace {
+        service: Option<Service>,
+        programs: Placed,
+        files: Vec<FileChange>,
+    },
     /// Until the host's kubelet has been heard anew, with this version if one is given.
     AwaitKubelet(Option<Version>),
-    ConfirmUpgrade { nodes: BTreeSet<NodeName>, version: Version },
+    ConfirmUpgrade {
+        nodes: BTreeSet<NodeName>,
+        version: Version,
+    },
     /// Until these Deployments and DaemonSets of `kube-system` run their newest revision.
     AwaitWorkloads(Workloads),
     Uncordon,
     /// Hands the host's duties over, and runs any command first.
-    Reboot { command: Option<Secret> },
+    Reboot {
+        command: Option<Secret>,
+    },
     Reclaim(ReclaimSpace),
     /// Under the space alarm no write succeeds anyway, so the quorum is not waited for.
-    Defragment { is_full: bool },
+    Defragment {
+        is_full: bool,
+    },
     /// A founding with a backup's identity and keys.
-    Refound { claim: Box<Claim>, founders: Founders, keys: BTreeMap<String, Secret> },
+    Refound {
+        claim: Box<Claim>,
+        founders: Founders,
+        keys: BTreeMap<String, Secret>,
+    },
     /// With an architecture, the host lacks `etcdutl` and gets it for this.
-    StageSnapshot { snapshot: String, stage: StageRestore, tool: Option<Arch> },
+    StageSnapshot {
+        snapshot: String,
+        stage: StageRestore,
+        tool: Option<Arch>,
+    },
     Halt,
     SwapData,
     Resume,

@@ -146,11 +146,17 @@ pub struct PullImage {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Destination {
     /// An executable, put in place atomically once its hash is right.
-    Program { path: String },
+    Program {
+        path: String,
+    },
     /// An archive streamed into containerd's `k8s.io` namespace.
-    Image { references: BTreeSet<String> },
+    Image {
+        references: BTreeSet<String>,
+    },
     /// The next version of the program at this path, which stays as it is.
-    Successor { path: String },
+    Successor {
+        path: String,
+    },
     Restore(super::upkeep::RestorePart),
 }
 

@@ -60,7 +60,9 @@ impl Bucket {
             let page = self.send(self.client.get(list.sign(SIGNED_FOR))).await?.text().await;
             let page = ListObjectsV2::parse_response(&page.map_err(reqwest::Error::without_url)?);
             let page = page.ok().context("the bucket's listing is unreadable")?;
-            names.extend(page.contents.iter().filter_map(|object| Some(object.key.strip_prefix(&self.prefix)?.to_owned())));
+            names.extend(
+                page.contents.iter().filter_map(|object| Some(object.key.strip_prefix(&self.prefix)?.to_owned())),
+            );
             token = page.next_continuation_token.filter(|token| !token.is_empty());
             if token.is_none() {
                 return Ok(names);

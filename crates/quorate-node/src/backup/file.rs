@@ -34,7 +34,9 @@ pub fn store(path: &Path, recipients: &[String], produce: impl FnOnce(&mut dyn W
         let backup = read_back.context("it does not read back")?;
         atomic::commit(file, path, 0o600).map(|()| backup)
     };
-    attempt().inspect_err(|_| drop(fs::remove_file(&staged))).with_context(|| format!("{} was not written", path.display()))
+    attempt()
+        .inspect_err(|_| drop(fs::remove_file(&staged)))
+        .with_context(|| format!("{} was not written", path.display()))
 }
 
 /// Verifies a backup and copies its snapshot to `snapshot`. Gives `None` for a plain snapshot of etcd.
@@ -89,6 +91,10 @@ fn start(command: &mut Command) -> Result<Child> {
 
 fn finish(age: Child) -> Result<()> {
     let output = age.wait_with_output()?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or("age failed"));
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or("age failed")
+    );
     Ok(())
 }

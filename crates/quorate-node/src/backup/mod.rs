@@ -13,8 +13,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::rpc::upkeep::{BackUpHere, BackUpOnSchedule, NoteBackup, OpenBackup, ReadBackup, ReadBackupHistory};
 use quorate_core::backup::Standing;
+use quorate_core::rpc::upkeep::{BackUpHere, BackUpOnSchedule, NoteBackup, OpenBackup, ReadBackup, ReadBackupHistory};
 use quorate_core::secret::Secret;
 use tokio::sync::Mutex;
 use tokio::task::{JoinHandle, spawn_blocking};

@@ -24,7 +24,8 @@ const LONGEST_UPLOAD: Duration = Duration::from_secs(3 * 3600);
 
 pub fn schedule(state: &HostState) -> Result<Option<Schedule>> {
     let Ok(bytes) = fs::read(state.path(SCHEDULE)) else { return Ok(None) };
-    let schedule: Option<Schedule> = serde_json::from_slice(&bytes).ok().with_context(|| format!("{SCHEDULE} is damaged"))?;
+    let schedule: Option<Schedule> =
+        serde_json::from_slice(&bytes).ok().with_context(|| format!("{SCHEDULE} is damaged"))?;
     ensure!(schedule.iter().all(|own| own.version <= FORMAT), "{SCHEDULE} is from a later release of Quorate");
     Ok(schedule)
 }
@@ -57,7 +58,8 @@ async fn take_turn(state: &HostState) -> Result<fs::File> {
 }
 
 async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
-    let Schedule { directory, recipients, keep, bucket, spec, .. } = schedule(state)?.context("no backups are scheduled")?;
+    let Schedule { directory, recipients, keep, bucket, spec, .. } =
+        schedule(state)?.context("no backups are scheduled")?;
     let claim = state.record()?.context("the host belongs to no cluster")?.claim;
     let series = Series(format!("{}-{}", claim.cluster.name, claim.name));
     let subject = Subject { host: claim.name, cluster: claim.cluster, settings: claim.settings, spec };
@@ -94,13 +96,21 @@ async fn take(
     recipients: Vec<String>,
 ) -> Result<(PathBuf, String)> {
     let folder = state.path(directory);
-    DirBuilder::new().recursive(true).mode(0o700).create(&folder).with_context(|| format!("cannot create {directory}"))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&folder)
+        .with_context(|| format!("cannot create {directory}"))?;
     let is_leftover = |name: &String| name.starts_with(&format!(".{}-", series.0)) && name.ends_with(".quorate-new");
-    names_in(&folder).iter().filter(|name| is_leftover(name)).try_for_each(|name| fs::remove_file(folder.join(name)))?;
+    names_in(&folder)
+        .iter()
+        .filter(|name| is_leftover(name))
+        .try_for_each(|name| fs::remove_file(folder.join(name)))?;
 
     let source = Source::open(state, subject).await?;
     let space = nix::sys::statvfs::statvfs(&folder)?;
-    let (free, needed) = (space.blocks_available() as u64 * space.fragment_size() as u64, source.bytes() + RESERVE_BYTES);
+    let (free, needed) =
+        (space.blocks_available() as u64 * space.fragment_size() as u64, source.bytes() + RESERVE_BYTES);
     ensure!(free >= needed, "{directory} has {} MB free, and a backup needs {} MB", free >> 20, needed >> 20);
 
     let now = OffsetDateTime::now_utc();
@@ -121,5 +131,10 @@ fn prune(newest: &Path, name: &str, series: &Series, keep: u16) -> Result<()> {
 }
 
 fn names_in(folder: &Path) -> Vec<String> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().into_string().ok())
+        .collect()
 }

@@ -63,12 +63,18 @@ pub async fn answer_all(state: &HostState, lifetime: Span) -> Result<()> {
         let signed = match node {
             None => Err(anyhow::anyhow!("only a node's daemon may ask")),
             Some(node) => match call(Verb::Get, Node::path(&node)).await?.status {
-                200 => renewal::extend(state, &node, request["metadata"]["annotations"][RENEWS].as_str().unwrap_or_default(), lifetime),
+                200 => renewal::extend(
+                    state,
+                    &node,
+                    request["metadata"]["annotations"][RENEWS].as_str().unwrap_or_default(),
+                    lifetime,
+                ),
                 404 => Err(anyhow::anyhow!("{node} is no node of this cluster")),
                 other => bail!("the API server answers {other}"),
             },
         };
-        let (kind, message) = signed.as_ref().map_or_else(|why| ("Denied", format!("{why:#}")), |_| ("Approved", String::new()));
+        let (kind, message) =
+            signed.as_ref().map_or_else(|why| ("Denied", format!("{why:#}")), |_| ("Approved", String::new()));
         let verdict = json!({"type": kind, "status": "True", "reason": "QuorateRenewal", "message": message});
         call(Verb::MergePatch(json!({"status": {"conditions": [verdict]}})), format!("{path}/approval")).await?;
         if let Ok(certificate) = signed {

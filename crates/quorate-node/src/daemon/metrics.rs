@@ -71,7 +71,8 @@ async fn answer(mut client: TcpStream, host: &Arc<HostState>, config: &Config, s
     } else {
         ("404 Not Found", "The metrics are at /metrics.\n".to_owned())
     };
-    let headers = format!("Content-Type: text/plain; version=0.0.4\r\nContent-Length: {}\r\nConnection: close", body.len());
+    let headers =
+        format!("Content-Type: text/plain; version=0.0.4\r\nContent-Length: {}\r\nConnection: close", body.len());
     Ok(client.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await?)
 }
 
@@ -79,7 +80,11 @@ fn in_memory(config: &Config, state: &State) -> String {
     let ready = |(server, health)| (label("server", server), i64::from(health == Health::Ready));
     let held = config.virtual_ip.iter().map(|own| (label("address", own.address), state.holds_virtual_ip().into()));
     gauge("build_info", "The daemon's version.", [(label("version", env!("CARGO_PKG_VERSION")), 1)])
-        + &gauge("backend_ready", "Whether the balancer has this API server as ready.", state.backends().into_iter().map(ready))
+        + &gauge(
+            "backend_ready",
+            "Whether the balancer has this API server as ready.",
+            state.backends().into_iter().map(ready),
+        )
         + &gauge("virtual_ip_held", "Whether this host holds the built-in virtual IP.", held)
 }
 

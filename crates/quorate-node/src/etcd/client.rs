@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use prost::Message;
-use quorate_core::etcd::{Member, MemberId, MemberStatus, PeerUrl};
 use quorate_core::endpoint::EtcdAccess;
+use quorate_core::etcd::{Member, MemberId, MemberStatus, PeerUrl};
 use quorate_core::installation::{EtcdLayout, EtcdMember, KeyPair, host_of};
 use quorate_core::rpc::etcd::{ChangeMembers, EtcdError};
 use serde::Deserialize;

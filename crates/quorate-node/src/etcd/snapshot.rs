@@ -41,7 +41,8 @@ impl Snapshot {
     pub async fn open(state: &HostState, access: &EtcdAccess) -> Result<Self> {
         let mut failure = anyhow!("the API server names no member");
         for url in &access.servers {
-            match timeout(SILENCE, Self::from_member(state, access, url)).await.context("it does not answer").flatten() {
+            match timeout(SILENCE, Self::from_member(state, access, url)).await.context("it does not answer").flatten()
+            {
                 Ok(snapshot) => return Ok(snapshot),
                 Err(error) => failure = error.context(format!("etcd at {url} gives no snapshot")),
             }
@@ -55,7 +56,8 @@ impl Snapshot {
         let mut grpc = tonic::client::Grpc::new(channel);
         grpc.ready().await?;
         let path = PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot");
-        let mut rest: Streaming<Part> = grpc.server_streaming(Request::new(Empty {}), path, ProstCodec::default()).await?.into_inner();
+        let mut rest: Streaming<Part> =
+            grpc.server_streaming(Request::new(Empty {}), path, ProstCodec::default()).await?.into_inner();
         let first = rest.message().await?.context("it is empty")?;
         let bytes = first.remaining_bytes + (first.blob.len() + SHA256_OUTPUT_LEN) as u64;
         Ok(Self { bytes, part: Cursor::new(first.blob), rest, runtime: Handle::current() })
@@ -67,7 +69,9 @@ impl Read for Snapshot {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.part.position() == self.part.get_ref().len() as u64 {
             let next = self.runtime.block_on(async { timeout(SILENCE, self.rest.message()).await })?;
-            match next.map_err(|status| io::Error::other(format!("etcd broke the snapshot off: {}", status.message())))? {
+            match next
+                .map_err(|status| io::Error::other(format!("etcd broke the snapshot off: {}", status.message())))?
+            {
                 Some(part) => self.part = Cursor::new(part.blob),
                 None => return Ok(0),
             }

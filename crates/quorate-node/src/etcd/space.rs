@@ -77,7 +77,8 @@ pub async fn reclaim(client: &Client, how: ReclaimSpace) -> Result<(), EtcdError
         ReclaimSpace::Disarm => {
             let raised: Alarms = client.call(ALARM, Empty {}, ANSWER_WITHIN).await?;
             for Alarm { member, kind } in raised.alarms.into_iter().filter(|alarm| alarm.kind == NO_SPACE) {
-                let Empty {} = client.call(ALARM, AlarmRequest { action: DEACTIVATE, member, kind }, ANSWER_WITHIN).await?;
+                let Empty {} =
+                    client.call(ALARM, AlarmRequest { action: DEACTIVATE, member, kind }, ANSWER_WITHIN).await?;
             }
             Ok(())
         }

@@ -37,8 +37,10 @@ async fn run(state: Arc<HostState>, RunCommand { command }: RunCommand) -> Resul
     state.require_lock()?;
     let mut shell = command::new("sh");
     shell.args(["-c", r#"exec 2>&1; eval "$QUORATE_RUN""#]).env("QUORATE_RUN", command.expose());
-    let mut shell = shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
-    let (mut output, mut last) = (BufReader::new(shell.stdout.take().context("sh has no output")?).split(b'\n'), Vec::new());
+    let mut shell =
+        shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
+    let (mut output, mut last) =
+        (BufReader::new(shell.stdout.take().context("sh has no output")?).split(b'\n'), Vec::new());
     // A daemon that the command starts may keep the output open for good.
     let status = loop {
         tokio::select! {
@@ -55,7 +57,9 @@ async fn run(state: Arc<HostState>, RunCommand { command }: RunCommand) -> Resul
 }
 
 async fn has_kubelet() -> bool {
-    systemd::show(Service::Kubelet.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.enabled || unit.active))
+    systemd::show(Service::Kubelet.units())
+        .await
+        .is_ok_and(|units| units.iter().any(|unit| unit.enabled || unit.active))
 }
 
 async fn halt(state: &HostState) -> Result<()> {
@@ -97,7 +101,10 @@ async fn reboot(state: Arc<HostState>, _: Reboot) -> Result<()> {
 /// A system container shares the machine's boot, and has a first process of its own.
 fn boot_mark(state: &HostState, _: ReadBootMark) -> Result<String> {
     const STARTED_FIELD: usize = 19;
-    let (boot, first) = (fs::read_to_string(state.path("/proc/sys/kernel/random/boot_id"))?, fs::read_to_string(state.path("/proc/1/stat"))?);
+    let (boot, first) = (
+        fs::read_to_string(state.path("/proc/sys/kernel/random/boot_id"))?,
+        fs::read_to_string(state.path("/proc/1/stat"))?,
+    );
     let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(STARTED_FIELD));
     Ok(format!("{} {}", boot.trim(), started.context("the first process has no start time")?))
 }

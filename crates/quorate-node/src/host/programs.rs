@@ -64,7 +64,8 @@ mod tests {
         let (_root, state) = crate::host::fixture::host_with(&[("/usr/bin/kubelet", "old")]);
         state.mark_locked();
         let program = state.path("/usr/bin/kubelet");
-        let go = |to| switch(&state, SwitchPrograms { paths: vec!["/usr/bin/kubelet".into()], to, stale: None }).unwrap();
+        let go =
+            |to| switch(&state, SwitchPrograms { paths: vec!["/usr/bin/kubelet".into()], to, stale: None }).unwrap();
         for _ in 0..2 {
             fs::write(uploaded(&program), "new").unwrap();
             go(Switch::Uploaded);

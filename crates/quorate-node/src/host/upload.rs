@@ -19,7 +19,9 @@ pub async fn receive(state: Arc<HostState>, to: Destination, incoming: Incoming)
         Destination::Program { path } => {
             store(&state, move |state| state.own(&[&path], None).map(|()| state.path(&path)), incoming).await
         }
-        Destination::Successor { path } => store(&state, move |state| programs::prepare_for(state, &path), incoming).await,
+        Destination::Successor { path } => {
+            store(&state, move |state| programs::prepare_for(state, &path), incoming).await
+        }
         Destination::Restore(part) => store(&state, move |state| restore::prepare_for(state, part), incoming).await,
         Destination::Image { references } => images::import(state, references, incoming).await,
     }

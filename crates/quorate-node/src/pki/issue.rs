@@ -45,7 +45,13 @@ pub(super) fn signing_chain(authorities: &str, key: &KeyPair) -> Result<Vec<Vec<
 
 /// Signs a leaf as the first of [`signing_chain`]. Gives PEM: the leaf, and then the intermediates, so that a peer
 /// which trusts only the root accepts it too.
-pub(super) fn leaf(authorities: &str, key: &KeyPair, profile: &Profile, public_key: &str, lifetime: Span) -> Result<String> {
+pub(super) fn leaf(
+    authorities: &str,
+    key: &KeyPair,
+    profile: &Profile,
+    public_key: &str,
+    lifetime: Span,
+) -> Result<String> {
     let mut chain = signing_chain(authorities, key)?;
     let authority = x509::parse(chain.first().context("there is no CA")?)?;
     let mut params = params(profile, Duration::seconds(lifetime.seconds.cast_signed()))?;

@@ -147,7 +147,14 @@ mod tests {
         let authority = issue::authority("kubernetes", &authority_key).unwrap();
         let addresses = ["198.18.1.11".parse().unwrap()].into();
         let profile = Profile { common_name: "leaf".into(), addresses, ..Profile::default() };
-        let certificate = issue::leaf(&authority, &authority_key, &profile, &key.public_key_pem(), quorate_core::span::Span::days(365)).unwrap();
+        let certificate = issue::leaf(
+            &authority,
+            &authority_key,
+            &profile,
+            &key.public_key_pem(),
+            quorate_core::span::Span::days(365),
+        )
+        .unwrap();
         let (server, secret) = ("https://n1:6443".to_owned(), Secret::new(key.serialize_pem()));
         let config = Kubeconfig { server, authority: authority.clone(), certificate: certificate.clone(), key: secret };
 

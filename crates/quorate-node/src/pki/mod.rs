@@ -19,9 +19,9 @@ use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
+use quorate_core::certificate::Certificates;
 use quorate_core::credential::{Authority, Issued};
 use quorate_core::installation::{EtcdLayout, KeyPair};
-use quorate_core::certificate::Certificates;
 use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys, Sign};
 use quorate_core::secret::Secret;
 

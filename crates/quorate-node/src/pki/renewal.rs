@@ -21,7 +21,9 @@ pub fn due(state: &HostState, renewal: &Renewal) -> Vec<Credential> {
     let due = |place: &Credential| {
         let Issued { profile, not_after, server } = credential::inspect(state, place).ok()??;
         let mut credential = Credential { profile, ..place.clone() };
-        if let (quorate_core::credential::Storage::Kubeconfig { server: own, .. }, Some(named)) = (&mut credential.storage, server) {
+        if let (quorate_core::credential::Storage::Kubeconfig { server: own, .. }, Some(named)) =
+            (&mut credential.storage, server)
+        {
             *own = named;
         }
         renewal.is_due(not_after, now).then_some(credential)

@@ -88,7 +88,15 @@ impl Host {
     }
 
     fn sign(&self, wanted: &Credential, public_key: String) -> Result<String> {
-        sign(&self.state, Sign { authority: wanted.authority, profile: wanted.profile.clone(), public_key, lifetime: quorate_core::span::Span::days(365) })
+        sign(
+            &self.state,
+            Sign {
+                authority: wanted.authority,
+                profile: wanted.profile.clone(),
+                public_key,
+                lifetime: quorate_core::span::Span::days(365),
+            },
+        )
     }
 
     fn request(&self, wanted: &Credential) -> String {

@@ -33,7 +33,11 @@ pub async fn build(cluster: &Cluster, host: &Host, root: &Path) -> Result<Statem
     for credential in render::credentials(cluster, host) {
         let public_key = call(&state, MakeKey { credential: credential.clone() }).await?;
         let (authority, profile) = (credential.authority, credential.profile.clone());
-        let certificate = call(&state, Sign { authority, profile, public_key, lifetime: cluster.settings.upkeep.certificate_lifetime }).await?;
+        let certificate = call(
+            &state,
+            Sign { authority, profile, public_key, lifetime: cluster.settings.upkeep.certificate_lifetime },
+        )
+        .await?;
         call(&state, InstallCredential { credential, certificate, stale: None }).await?;
     }
     for file in render::service_files(cluster, host, Service::Kubelet) {

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use quorate_core::names::{Arch, Role};
-use quorate_core::program::Program;
 use quorate_core::plan::Plan;
+use quorate_core::program::Program;
 use quorate_core::spec::Plugin;
 
 use super::carry_out::{self, Work};
 use super::{Job, ask, plan, saved_plan};
-use crate::assess::{Assessment, Purpose, assess_within};
 use crate::artifacts::Store;
+use crate::assess::{Assessment, Purpose, assess_within};
 use crate::cli::Limit;
 use crate::display::{self, text};
 use crate::outcome::{Outcome, Report, Status, Stop};
@@ -72,7 +72,11 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
     Ok(Status::Done)
 }
 
-pub async fn fetch(store: &Store, plan: &Plan, report: &mut Report) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
+pub async fn fetch(
+    store: &Store,
+    plan: &Plan,
+    report: &mut Report,
+) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
     let (needs, interruption) = (plan.programs(), carry_out::interruption());
     let fetch = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "download" };

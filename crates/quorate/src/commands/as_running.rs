@@ -52,7 +52,12 @@ impl Running {
     }
 }
 
-pub fn cluster(loaded: &Loaded, survey: &Survey, without: Option<&NodeName>, report: &mut Report) -> Result<Cluster, Stop> {
+pub fn cluster(
+    loaded: &Loaded,
+    survey: &Survey,
+    without: Option<&NodeName>,
+    report: &mut Report,
+) -> Result<Cluster, Stop> {
     if survey.running().is_none() {
         let message = "no host that answers belongs to a cluster";
         return Err(report.refuse(Finding::error("no-cluster", message, "check the file and the hosts")));

@@ -29,12 +29,16 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
     match path.symlink_metadata() {
         Ok(there) if !there.is_file() => return Err(Stop::Input(format!("{} is not a plain file", path.display()))),
         Ok(_) if !job.options.yes => {
-            return Err(Stop::Input(format!("{} exists; name another file, or pass --yes to replace it", path.display())));
+            return Err(Stop::Input(format!(
+                "{} exists; name another file, or pass --yes to replace it",
+                path.display()
+            )));
         }
         _ => {}
     }
     let Running { cluster, survey } = Running::find(job, Purpose::Plan, report).await?;
-    let mut servers: Vec<_> = cluster.with_role(Role::ControlPlane).filter_map(|host| survey.record(&host.name)).collect();
+    let mut servers: Vec<_> =
+        cluster.with_role(Role::ControlPlane).filter_map(|host| survey.record(&host.name)).collect();
     servers.sort_by_key(|record| !survey.is_ready(&record.claim.name, StaticPod::ApiServer));
     let (mut causes, spec) = (Vec::new(), spec_file::as_written(&job.loaded));
     for claim in servers.into_iter().map(|record| &record.claim) {
@@ -49,14 +53,18 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
             }
         };
         let (source, target, recipients) = (session.clone(), path.clone(), recipient.clone());
-        let stored = tokio::task::spawn_blocking(move || file::store(&target, &recipients, |out| receive(&source, out)));
+        let stored =
+            tokio::task::spawn_blocking(move || file::store(&target, &recipients, |out| receive(&source, out)));
         let stored = stored.await.map_err(anyhow::Error::from).flatten();
         let taken = stored.map_err(|error| Stop::Failed(format!("{error:#}")))?.manifest.taken;
         // The backup is good, whether or not the host can note it.
         session.call(NoteBackup { place: "the operator's machine".to_owned() }).await.ok();
         let bytes = path.metadata().map_or(0, |file| file.len());
         let encrypted = !recipient.is_empty();
-        report.set("backup", json!({"path": path, "bytes": bytes, "taken": taken, "host": claim.name, "encrypted": encrypted}));
+        report.set(
+            "backup",
+            json!({"path": path, "bytes": bytes, "taken": taken, "host": claim.name, "encrypted": encrypted}),
+        );
         report.say(format!("Wrote and verified {} ({}), from {}.", path.display(), megabytes(bytes), claim.name));
         if !encrypted {
             report.say("It holds the cluster's keys and Secrets. With --recipient, it is encrypted.");

@@ -53,7 +53,10 @@ async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
     };
     report.set("certificates", Vec::from_iter(all.iter().map(entry)));
     for (name, host) in &examination.hosts {
-        let damaged = |path| Finding::warning("certificate-damaged", format!("{path} on {name} cannot be read"), "run `quorate apply`").on(name);
+        let damaged = |path| {
+            Finding::warning("certificate-damaged", format!("{path} on {name} cannot be read"), "run `quorate apply`")
+                .on(name)
+        };
         report.add(host.certificates.damaged.iter().map(damaged));
     }
     Ok(Status::Done)
@@ -93,12 +96,18 @@ async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
     let Running { cluster, survey } = &running;
     report.add(check::rotation::obstacles(cluster, survey));
     report.gate()?;
-    let servers: Vec<Session> = cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();
+    let servers: Vec<Session> =
+        cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();
     let journals = try_join_all(servers.iter().map(|server| server.call(ReadRotation))).await;
-    let rotation = match (Rotation::next(journals.map_err(|error| unreadable(&error, report))?.into_iter().flatten()), &servers[..]) {
+    let rotation = match (
+        Rotation::next(journals.map_err(|error| unreadable(&error, report))?.into_iter().flatten()),
+        &servers[..],
+    ) {
         (Some(rotation), _) => rotation,
         (None, [first, ..]) => begin(job, first, report).await?,
-        (None, []) => return Err(report.refuse(Finding::error("keys-missing", "no control plane answers", "bring one back"))),
+        (None, []) => {
+            return Err(report.refuse(Finding::error("keys-missing", "no control plane answers", "bring one back")));
+        }
     };
     crate::display::note(&format!("Phase {}.\n", rotation.phase));
     let plan = Certified { cluster, survey, keys: &keys }.rotate(&rotation);
@@ -127,7 +136,8 @@ async fn begin(job: &Job<'_>, server: &Session, report: &mut Report) -> Result<R
     let mut new = server.call(MakeAuthorities).await.map_err(|error| unreadable(&error, report))?;
     let old = server.call(ReadSharedKeys { names: new.keys().cloned().collect() }).await;
     let old = old.map_err(|error| unreadable(&error, report))?;
-    let is_in_use = |name: &&String| old.get(*name).is_some_and(|old| authority::overlap(old.expose(), named[*name].expose()));
+    let is_in_use =
+        |name: &&String| old.get(*name).is_some_and(|old| authority::overlap(old.expose(), named[*name].expose()));
     if let Some(name) = named.keys().find(is_in_use) {
         let message = format!("`security.authorities` names the {name} that is in use");
         let fix = "name the CA that is to replace it, or leave the field out to have one made";

@@ -23,7 +23,8 @@ use crate::{examine, observe};
 const ALARM_RETURNS_WITHIN: Duration = Duration::from_secs(4);
 
 pub async fn reboot(job: &Job<'_>, Reboot { hosts, run }: &Reboot, report: &mut Report) -> Outcome {
-    let chosen = (!hosts.is_empty()).then(|| limit::select(&job.loaded.spec, hosts)).transpose().map_err(Stop::Input)?;
+    let chosen =
+        (!hosts.is_empty()).then(|| limit::select(&job.loaded.spec, hosts)).transpose().map_err(Stop::Input)?;
     let running = Running::find(job, Purpose::Change, report).await?;
     let Running { cluster, survey } = &running;
     let hosts: BTreeSet<NodeName> = chosen.unwrap_or_else(|| cluster.hosts.keys().cloned().collect());

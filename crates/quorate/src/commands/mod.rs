@@ -51,7 +51,9 @@ pub async fn run(cli: Cli) -> ExitCode {
     let served = match cli.command {
         Command::Helper => quorate_node::helper::serve().await,
         Command::Daemon => quorate_node::daemon::run().await,
-        Command::Chore { chore } => chore.run().await.map(|said| said.iter().for_each(|line| display::note(&format!("{line}\n")))),
+        Command::Chore { chore } => {
+            chore.run().await.map(|said| said.iter().for_each(|line| display::note(&format!("{line}\n"))))
+        }
         command => {
             let mut report = Report::default();
             let findings_are_result = matches!(command, Command::Check { .. } | Command::Plan { .. });

@@ -88,7 +88,8 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
     let backups = crate::backups::standings(fleet, &survey).await;
     report.add(backups.iter().filter_map(|(host, own)| own.finding(host, doctor::now())));
     let last_backup = quorate_core::backup::latest(&backups);
-    let (overview, results) = (Overview { last_backup, ..Overview::of(spec, &survey, &examination) }, examination.path_results());
+    let (overview, results) =
+        (Overview { last_backup, ..Overview::of(spec, &survey, &examination) }, examination.path_results());
     report.screen = overview::text(&overview, examination.now, style);
     report
         .screen

@@ -68,7 +68,8 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
         text += &style.wrapped(&style.paint(&format!("{when}: "), tone), &format!("{file} on {}.", expiry.host), "  ");
     }
     if let Some(last) = &overview.last_backup {
-        text += &style.line(&format!("The last good backup was taken {} ago, on {}.", span(now - last.taken), last.host));
+        text +=
+            &style.line(&format!("The last good backup was taken {} ago, on {}.", span(now - last.taken), last.host));
     }
     text
 }

@@ -24,7 +24,8 @@ pub async fn issue(task: &Task<'_>, signer: &NodeName, credentials: &[Credential
         async move {
             let public_key = host.call(MakeKey { credential: credential.clone() }).await?;
             let lifetime = task.context.cluster.settings.upkeep.certificate_lifetime;
-            let request = Sign { authority: credential.authority, profile: credential.profile.clone(), public_key, lifetime };
+            let request =
+                Sign { authority: credential.authority, profile: credential.profile.clone(), public_key, lifetime };
             let certificate = signer.call(request).await?;
             let stale = credential.is_kubelets().then_some(Service::Kubelet);
             host.call(InstallCredential { credential, certificate, stale }).await

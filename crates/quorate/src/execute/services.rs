@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use quorate_core::file::Service;
 use quorate_core::plan::{FileChange, Placed};
-use quorate_core::rpc::upkeep::Switch;
 use quorate_core::rpc::host::{CheckHealth, Component, RunService};
+use quorate_core::rpc::upkeep::Switch;
 use tokio::time::sleep;
 
 use super::patience::Watch;

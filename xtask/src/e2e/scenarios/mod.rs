@@ -5,11 +5,13 @@ mod addons;
 mod adopt;
 mod adopt_layouts;
 mod adopt_settings;
+mod backups;
 mod build;
 pub mod doctor;
 mod doctor_kubeadm;
 mod doctor_waits;
 mod endpoint;
+mod expiry;
 mod families;
 mod faults;
 mod grow;
@@ -29,6 +31,7 @@ mod rescue;
 mod reset;
 mod rolling;
 mod shrink;
+mod upgrade;
 mod virtual_ip;
 
 use anyhow::Result;
@@ -152,6 +155,13 @@ pub const SCENARIOS: &[Scenario] = &[
     core("addons", 1, addons::in_order, "Charts install in order past a slow webhook and a kill; a stuck one is named"),
     extra("incident-fourth", 4, addons::fourth_incident, "The virtual IP comes up, and Cilium is installed without it"),
     extra("upstream-addons", 2, addons::upstream, "Real flannel joins two subnets, and real MetalLB answers outside"),
+    extra("backups", 2, backups::backups, "Backups by hand, to a folder and to S3; restores; a full database"),
+    extra("expiry", 2, expiry::expiry, "Certificates renew themselves, come back from expiry, and get new CAs"),
+    extra("reboot", 3, upgrade::reboot, "Reboots, defragmenting, renewal and new CAs keep three hosts serving"),
+    Scenario {
+        version: VERSIONS[3],
+        ..extra("upgrade", 5, upgrade::two_minors, "1.32 to 1.34, killed once, loses no write")
+    },
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
     minor("kubernetes-1.29", VERSIONS[0]),

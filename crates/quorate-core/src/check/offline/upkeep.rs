@@ -10,7 +10,17 @@ const SHORTEST_LIFETIME: Span = Span::minutes(1);
 const LONGEST_LIFETIME: Span = Span::days(3650);
 const SHORTEST_PERIOD: Span = Span { seconds: 10 };
 const TAKEN_PORTS: [u16; 11] = [
-    22, ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT, API_PORT, BALANCER_PORT, 10248, KUBELET_PORT, 10256, 10257, 10259,
+    22,
+    ETCD_CLIENT_PORT,
+    ETCD_PEER_PORT,
+    ETCD_METRICS_PORT,
+    API_PORT,
+    BALANCER_PORT,
+    10248,
+    KUBELET_PORT,
+    10256,
+    10257,
+    10259,
 ];
 /// What a reset or a reboot empties.
 const PASSING_FOLDERS: [&str; 9] =
@@ -38,7 +48,8 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     };
     let short = lifetime.filter(|span| is_allowed(*span) && *span < Span::days(7)).map(|span| {
         let place = origins.describe("certificates.lifetime");
-        let message = format!("{place} is {span}, so a host that is off for a third of that may need `quorate certs renew`");
+        let message =
+            format!("{place} is {span}, so a host that is off for a third of that may need `quorate certs renew`");
         Finding::warning("certificates-short-lived", message, "write 30d or more for a cluster that matters")
     });
     faults.into_iter().map(refusal).chain(short).collect()
@@ -56,7 +67,8 @@ fn backups(backups: &BackupsSpec, spec: &Spec) -> Vec<Fault> {
         let path = std::path::Path::new(directory);
         let mut passing = PASSING_FOLDERS.into_iter().chain(spec.etcd.data_dir.as_deref());
         let fix = "name a folder such as /var/backups/quorate";
-        if !path.is_absolute() || directory.contains(char::is_control) || directory.split('/').any(|part| part == "..") {
+        if !path.is_absolute() || directory.contains(char::is_control) || directory.split('/').any(|part| part == "..")
+        {
             faults.push(("backups.directory", "is not a plain absolute path".into(), fix));
         } else if let Some(folder) = passing.find(|folder| path.starts_with(folder)) {
             faults.push(("backups.directory", format!("is in {folder}, which a reset or a reboot empties"), fix));
@@ -76,14 +88,20 @@ fn bucket(s3: &BucketSpec) -> Vec<Fault> {
     let checks = [
         (
             server.is_some_and(|rest| !rest.is_empty() && is_plain(rest.trim_end_matches('/'), ".-:[]")),
-            ("backups.s3.url", "is not a server's URL", "write it with no path or password, as in https://s3.example.org"),
+            (
+                "backups.s3.url",
+                "is not a server's URL",
+                "write it with no path or password, as in https://s3.example.org",
+            ),
         ),
         (
             !s3.bucket.is_empty() && is_plain(&s3.bucket, ".-_"),
             ("backups.s3.bucket", "is not a bucket's name", "write the name alone, and any folder as `prefix`"),
         ),
         (
-            s3.prefix.as_deref().is_none_or(|own| is_plain(own, "/.-_") && !own.starts_with('/') && !own.contains("..")),
+            s3.prefix
+                .as_deref()
+                .is_none_or(|own| is_plain(own, "/.-_") && !own.starts_with('/') && !own.contains("..")),
             ("backups.s3.prefix", "is not the start of a plain name", "write it as in clusters/prod/"),
         ),
         (

@@ -145,7 +145,12 @@ impl Shrinking<'_> {
             addresses: key.addresses.into_iter().chain(sources).collect(),
             ..Profile::default()
         };
-        let request = Sign { authority: Authority::Etcd, profile, public_key: key.public_key, lifetime: quorate_core::span::Span::days(1) };
+        let request = Sign {
+            authority: Authority::Etcd,
+            profile,
+            public_key: key.public_key,
+            lifetime: quorate_core::span::Span::days(1),
+        };
         let certificate = self.fleet.get(signer)?.call(request).await?;
         self.session.call(RunStandIns { stand_for, members: members.to_vec(), certificate }).await?;
         (self.launches, self.received, self.since) = (self.launches + 1, 0, Instant::now());

@@ -53,7 +53,8 @@ pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
             task.session()?.call(FoundWithAuthorities { found, keys: keys.clone() }).await?;
         }
         UpkeepStep::StageSnapshot { snapshot, stage, tool } => {
-            files::upload(task, Path::new(snapshot), "the snapshot", Destination::Restore(RestorePart::Snapshot)).await?;
+            files::upload(task, Path::new(snapshot), "the snapshot", Destination::Restore(RestorePart::Snapshot))
+                .await?;
             if let Some(arch) = tool {
                 send(task, *arch, Program::Etcdutl, Destination::Restore(RestorePart::Tool)).await?;
             }
@@ -75,7 +76,12 @@ async fn send(task: &Task<'_>, arch: Arch, program: Program, to: Destination) ->
     files::upload(task, local, program.file_name(), to).await
 }
 
-pub async fn switch(task: &Task<'_>, programs: &Placed, to: Switch, stale: Option<quorate_core::file::Service>) -> Result<()> {
+pub async fn switch(
+    task: &Task<'_>,
+    programs: &Placed,
+    to: Switch,
+    stale: Option<quorate_core::file::Service>,
+) -> Result<()> {
     if programs.is_empty() {
         return Ok(());
     } else if to == Switch::Previous {

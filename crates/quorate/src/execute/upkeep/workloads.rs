@@ -33,7 +33,8 @@ pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<
     let renewed = async || anyhow::Ok(api.get(&lease).await?.map(|mut lease| lease["spec"]["renewTime"].take()));
     let (before, mut patience) = (renewed().await?, Patience::new(&task.progress));
     let mut kubelet = Watch::new(task.session()?, Service::Kubelet);
-    let may_lack_network = task.context.cluster.settings.plugin == Plugin::None && task.context.cluster.adoption.is_none();
+    let may_lack_network =
+        task.context.cluster.settings.plugin == Plugin::None && task.context.cluster.adoption.is_none();
     loop {
         let node = api.node(host).await?;
         let is_heard = match version {
@@ -42,7 +43,9 @@ pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<
         };
         let state = match node.filter(|_| is_heard) {
             None => "the kubelet has not reported yet".to_owned(),
-            Some(node) if node.is_ready() || may_lack_network && node.why_not_ready().contains("cni plugin") => return Ok(()),
+            Some(node) if node.is_ready() || may_lack_network && node.why_not_ready().contains("cni plugin") => {
+                return Ok(());
+            }
             Some(node) => format!("not Ready: {}", node.why_not_ready()),
         };
         kubelet.check().await?;
@@ -54,7 +57,8 @@ pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<
 
 pub async fn confirm(task: &Task<'_>, nodes: &BTreeSet<NodeName>, version: Version) -> Result<()> {
     let all = task.context.api.list("/api/v1/nodes").await?.into_iter().map(Node);
-    let behind = all.filter(|node| !runs(node, version)).filter_map(|node| node.name().filter(|name| nodes.contains(name)));
+    let behind =
+        all.filter(|node| !runs(node, version)).filter_map(|node| node.name().filter(|name| nodes.contains(name)));
     let behind: Vec<NodeName> = behind.collect();
     ensure!(behind.is_empty(), "the kubelet is not at {version} on {}", list(&behind));
     Ok(())
@@ -112,7 +116,8 @@ fn unfinished(workload: &Value) -> Option<String> {
 /// A pod reads its CAs as it starts, from a ConfigMap that the controller manager keeps.
 pub async fn restart_all(task: &Task<'_>) -> Result<()> {
     let (api, mut patience) = (&task.context.api, Patience::new(&task.progress));
-    let authorities = crate::observe::cluster_ca(task.context.fleet, task.context.cluster.nodes().map(|host| &host.name)).await;
+    let authorities =
+        crate::observe::cluster_ca(task.context.fleet, task.context.cluster.nodes().map(|host| &host.name)).await;
     let published = async || api.get("/api/v1/namespaces/kube-system/configmaps/kube-root-ca.crt").await;
     while published().await?.and_then(|map| Some(map["data"]["ca.crt"].as_str()?.to_owned())) != authorities {
         patience.wait("the controller manager has not published the CAs yet").await?;
@@ -141,10 +146,12 @@ mod tests {
     #[test]
     fn a_rollout_ends_only_when_no_old_pod_is_left() {
         let deployment = |generation: u64, all: u64| {
-            let status = json!({"observedGeneration": 2, "replicas": all, "updatedReplicas": 2, "availableReplicas": 2});
+            let status =
+                json!({"observedGeneration": 2, "replicas": all, "updatedReplicas": 2, "availableReplicas": 2});
             json!({"metadata": {"name": "a", "generation": generation}, "spec": {"replicas": 2}, "status": status})
         };
-        let ended = [(2, 2), (2, 3), (3, 2)].map(|(generation, all)| unfinished(&deployment(generation, all)).is_none());
+        let ended =
+            [(2, 2), (2, 3), (3, 2)].map(|(generation, all)| unfinished(&deployment(generation, all)).is_none());
         assert_eq!(ended, [true, false, false]);
     }
 }
