@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::founding::Start;
 use super::{Action, Inputs, Plan, Site, StepId};
-use crate::credential::{Credential, Issued, Profile, RENEWAL_SECONDS, Storage};
+use crate::credential::{Credential, Issued, Profile, Storage};
 use crate::file::Service;
 use crate::program::{ImageArchive, Program};
 use crate::render;

@@ -14,10 +14,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use super::balancer::Balancer;
+use super::health::Health;
 use super::log::Trouble;
-use super::{Health, State};
 use crate::backup::schedule;
 use crate::state::HostState;
+use crate::virtual_ip::address::Addresses;
 
 const RETRY: Duration = Duration::from_secs(2);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
@@ -25,7 +27,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const MOST_CLIENTS: usize = 16;
 const MAX_REQUEST_BYTES: usize = 8192;
 
-pub async fn run(host: &HostState, mut config: watch::Receiver<Option<Config>>, state: &State) -> Infallible {
+pub async fn run(host: &HostState, mut config: watch::Receiver<Option<Config>>, balancer: &Balancer) -> Infallible {
     let (mut trouble, host) = (Trouble::about("metrics"), Arc::new(HostState::at(host.path("/"))));
     loop {
         let now = config.borrow_and_update().clone();
@@ -35,7 +37,7 @@ pub async fn run(host: &HostState, mut config: watch::Receiver<Option<Config>>, 
             };
             let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"));
             if let Some(listener) = trouble.check(listener) {
-                trouble.check(serve(&listener, &host, &now, state).await);
+                trouble.check(serve(&listener, &host, &now, balancer).await);
             }
             sleep(RETRY).await;
         };
@@ -46,19 +48,19 @@ pub async fn run(host: &HostState, mut config: watch::Receiver<Option<Config>>, 
     }
 }
 
-async fn serve(listener: &TcpListener, host: &Arc<HostState>, config: &Config, state: &State) -> Result<()> {
+async fn serve(listener: &TcpListener, host: &Arc<HostState>, config: &Config, balancer: &Balancer) -> Result<()> {
     let mut clients = FuturesUnordered::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if clients.len() < MOST_CLIENTS => {
-                clients.push(timeout(ANSWER_WITHIN, answer(accepted?.0, host, config, state)));
+                clients.push(timeout(ANSWER_WITHIN, answer(accepted?.0, host, config, balancer)));
             }
             Some(_) = clients.next() => {}
         }
     }
 }
 
-async fn answer(mut client: TcpStream, host: &Arc<HostState>, config: &Config, state: &State) -> Result<()> {
+async fn answer(mut client: TcpStream, host: &Arc<HostState>, config: &Config, balancer: &Balancer) -> Result<()> {
     let mut request = Vec::new();
     while !request.windows(4).any(|end| end == b"\r\n\r\n") {
         if request.len() > MAX_REQUEST_BYTES || client.read_buf(&mut request).await? == 0 {
@@ -67,7 +69,7 @@ async fn answer(mut client: TcpStream, host: &Arc<HostState>, config: &Config, s
     }
     let (status, body) = if [&b"GET /metrics "[..], b"GET /metrics?"].iter().any(|start| request.starts_with(start)) {
         let host = host.clone();
-        ("200 OK", in_memory(config, state) + &tokio::task::spawn_blocking(move || on_disk(&host)).await?)
+        ("200 OK", in_memory(config, balancer).await? + &tokio::task::spawn_blocking(move || on_disk(&host)).await?)
     } else {
         ("404 Not Found", "The metrics are at /metrics.\n".to_owned())
     };
@@ -76,16 +78,18 @@ async fn answer(mut client: TcpStream, host: &Arc<HostState>, config: &Config, s
     Ok(client.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await?)
 }
 
-fn in_memory(config: &Config, state: &State) -> String {
+async fn in_memory(config: &Config, balancer: &Balancer) -> Result<String> {
+    let addresses = Addresses::open()?.held().await?;
     let ready = |(server, health)| (label("server", server), i64::from(health == Health::Ready));
-    let held = config.virtual_ip.iter().map(|own| (label("address", own.address), state.holds_virtual_ip().into()));
-    gauge("build_info", "The daemon's version.", [(label("version", env!("CARGO_PKG_VERSION")), 1)])
+    let held =
+        config.virtual_ip.iter().map(|own| (label("address", own.address), addresses.contains(&own.address).into()));
+    Ok(gauge("build_info", "The daemon's version.", [(label("version", env!("CARGO_PKG_VERSION")), 1)])
         + &gauge(
             "backend_ready",
             "Whether the balancer has this API server as ready.",
-            state.backends().into_iter().map(ready),
+            balancer.backends().into_iter().map(ready),
         )
-        + &gauge("virtual_ip_held", "Whether this host holds the built-in virtual IP.", held)
+        + &gauge("virtual_ip_held", "Whether this host holds the built-in virtual IP.", held))
 }
 
 fn on_disk(host: &HostState) -> String {

@@ -90,7 +90,7 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
         never = balancer.serve(&listener) => never,
         never = chores::back_up(host) => never,
         never = chores::renew(config.clone()) => never,
-        never = metrics::run(host, config.clone(), &state) => never,
+        never = metrics::run(host, config.clone(), &balancer) => never,
         never = network::run(host, &api, config) => never,
     };
     match never {}
