@@ -10,6 +10,7 @@ use super::production::settles;
 use super::{N1, N2, N3, N4, N5};
 use crate::cluster_file::{ALL_ROLES, ClusterFile, PLANE, WORKER};
 use crate::e2e::kubectl::Kubectl;
+use crate::e2e::load::Load;
 use crate::e2e::world::World;
 use crate::e2e::writer::Writer;
 use crate::lab::Host;
@@ -17,10 +18,11 @@ use crate::prepare::{TEST_IMAGE, VERSIONS, prepare};
 use crate::process::{Run, eventually};
 
 const PLANES: [Host; 3] = [N1, N2, N3];
+const VIRTUAL_IP: &str = "198.18.1.100";
 
 pub fn two_minors(world: &mut World) -> Result<()> {
     let hosts = [N1, N2, N3, N4, N5];
-    let file = world.file().with(&PLANES, PLANE).with(&[N4, N5], WORKER);
+    let file = world.file().with(&PLANES, PLANE).with(&[N4, N5], WORKER).set("endpoint.virtualIp.address", VIRTUAL_IP);
     let kubectl = world.build(&file)?;
     let at = |version: &str| -> Result<ClusterFile> {
         prepare(&world.lab, version)?;
@@ -39,6 +41,7 @@ pub fn two_minors(world: &mut World) -> Result<()> {
     deploy_with_budget(&kubectl, 1)?;
     let writer = Writer::api(world, &kubectl, &PLANES)?;
 
+    let ((), tallies) = Load::prepare(world, &kubectl, VIRTUAL_IP, 1)?.during(|| {
     world.write(&at(VERSIONS[4])?)?;
     let mut run = world.quorate("apply --yes").start()?;
     run.until("start", "replace-programs")?;
@@ -55,6 +58,9 @@ pub fn two_minors(world: &mut World) -> Result<()> {
             );
         }
     }
+    Ok(())
+    })?;
+    world.check("no request through a balancer fails", || tallies.no_balancer_failed());
     kubectl.has_ready_nodes(&hosts)?;
     world.lab.sh(N1, "ls /var/backups/quorate/lab-before-upgrade-*")?;
     writer.verify(world, N2)?;

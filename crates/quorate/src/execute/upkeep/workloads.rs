@@ -109,7 +109,8 @@ fn unfinished(workload: &Value) -> Option<String> {
     let is_seen = status["observedGeneration"] == workload["metadata"]["generation"];
     let is_manual = spec["paused"] == true || spec["updateStrategy"]["type"] == "OnDelete";
     let name = workload["metadata"]["name"].as_str().unwrap_or_default();
-    (!is_manual && !(is_seen && new >= wanted && all == new && available >= wanted))
+    let is_done = is_seen && new >= wanted && all == new && available >= wanted;
+    (!is_manual && !is_done)
         .then(|| format!("{name} has {new} of {wanted} pods new, and {available} available"))
 }
 
