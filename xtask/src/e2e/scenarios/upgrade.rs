@@ -42,23 +42,23 @@ pub fn two_minors(world: &mut World) -> Result<()> {
     let writer = Writer::api(world, &kubectl, &PLANES)?;
 
     let ((), tallies) = Load::prepare(world, &kubectl, VIRTUAL_IP, 1)?.during(|| {
-    world.write(&at(VERSIONS[4])?)?;
-    let mut run = world.quorate("apply --yes").start()?;
-    run.until("start", "replace-programs")?;
-    run.kill()?;
-    world.say("killed while a kubelet was being replaced");
-    for version in [VERSIONS[4], VERSIONS[5]] {
-        let outcome = world.apply(&at(version)?)?;
-        world.figure(format!("to {version} in {:.0} s", outcome.seconds));
-        for (name, node) in kubectl.list("nodes")? {
-            let kubelet = node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default();
-            ensure!(
-                kubelet.contains(version) && node["spec"]["unschedulable"] != true,
-                "{name} is {kubelet}, or cordoned"
-            );
+        world.write(&at(VERSIONS[4])?)?;
+        let mut run = world.quorate("apply --yes").start()?;
+        run.until("start", "replace-programs")?;
+        run.kill()?;
+        world.say("killed while a kubelet was being replaced");
+        for version in [VERSIONS[4], VERSIONS[5]] {
+            let outcome = world.apply(&at(version)?)?;
+            world.figure(format!("to {version} in {:.0} s", outcome.seconds));
+            for (name, node) in kubectl.list("nodes")? {
+                let kubelet = node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default();
+                ensure!(
+                    kubelet.contains(version) && node["spec"]["unschedulable"] != true,
+                    "{name} is {kubelet}, or cordoned"
+                );
+            }
         }
-    }
-    Ok(())
+        Ok(())
     })?;
     world.check("no request through a balancer fails", || tallies.no_balancer_failed());
     kubectl.has_ready_nodes(&hosts)?;

@@ -110,8 +110,7 @@ fn unfinished(workload: &Value) -> Option<String> {
     let is_manual = spec["paused"] == true || spec["updateStrategy"]["type"] == "OnDelete";
     let name = workload["metadata"]["name"].as_str().unwrap_or_default();
     let is_done = is_seen && new >= wanted && all == new && available >= wanted;
-    (!is_manual && !is_done)
-        .then(|| format!("{name} has {new} of {wanted} pods new, and {available} available"))
+    (!is_manual && !is_done).then(|| format!("{name} has {new} of {wanted} pods new, and {available} available"))
 }
 
 /// A pod reads its CAs as it starts, from a ConfigMap that the controller manager keeps.
