@@ -26,7 +26,8 @@ pub fn commit(file: File, path: &Path, mode: u32) -> Result<()> {
         file.sync_all()?;
         drop(file);
         fs::rename(staging_path(path), path)?;
-        path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+        // A bare name has an empty parent.
+        path.parent().map_or(Ok(()), |folder| File::open(Path::new(".").join(folder))?.sync_all())
     };
     finish().with_context(|| format!("cannot write {}", path.display()))
 }

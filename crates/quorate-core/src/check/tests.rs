@@ -114,7 +114,7 @@ fn what_cannot_change_is_refused() {
         said(&changes::findings(&cluster, &Origins::default(), &survey))
     };
     assert_eq!(after(&|cluster| cluster.settings.endpoint = None), [""; 0]);
-    assert_eq!(after(&|cluster| cluster.settings.versions.kubernetes = Version::new(1, 35, 0)), ["setting-fixed"]);
+    assert_eq!(after(&|cluster| cluster.settings.versions.kubernetes = Version::new(1, 35, 0)), [""; 0]);
     assert_eq!(after(&|cluster| cluster.settings.services = "10.0.0.0/16".parse().unwrap()), ["setting-fixed"]);
     assert_eq!(
         after(&|cluster| cluster.hosts.get_mut(&name("n2")).unwrap().roles = [Role::Worker].into()),

@@ -1,5 +1,6 @@
 mod encryption;
 mod settings;
+mod upkeep;
 
 use super::*;
 use crate::credential::{Issued, Storage};

@@ -49,6 +49,7 @@ pub const VITAL: &[Vital] = &[
 /// Variables, with `*` for any text, and why Quorate can do without them.
 #[rustfmt::skip]
 pub const NOT_NEEDED: &[(&[&str], &str)] = &[
+    (&["auto_renew_certificates_systemd_calendar"], "a certificate is renewed when a third of its life is left"),
     (&["ansible_*", "unsafe_show_logs", "retry_stagger", "ignore_assert_errors", "allow_unsupported_distribution_setup", "override_system_hostname", "*_retries", "drain_*", "upgrade_*", "reset_*"], "it steers Ansible's run"),
     (&["download_*", "local_release_dir", "credentials_dir", "artifacts_dir", "*_checksum", "*_checksums", "skip_downloads"], "Quorate fetches and verifies programs itself"),
     (&["kubeadm_certificate_key", "kubeadm_config_*", "kubeadm_init_timeout", "kubeadm_join_timeout", "kubeadm_ignore_preflight_errors", "kubeadm_patches_dir", "discovery_timeout"], "Quorate does not run kubeadm"),
@@ -69,7 +70,6 @@ pub const ADVICE: &[(&[&str], &str)] = &[
     (&["files_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
     (&["*_image_repo"], "set `images.repository`, or a mirror in `images.registries`"),
     (&["http_proxy"], "`proxy.url` has one proxy for HTTP and HTTPS"),
-    (&["auto_renew_certificates*"], "nothing renews certificates on a timer"),
     (&["nameservers", "searchdomains", "resolvconf_mode"], "the hosts' own resolvers are used"),
     (&["https_proxy_cert_file", "ntp_*", "additional_sysctl"], "set it up on the hosts yourself"),
     (&["helm_enabled", "ingress_*_enabled", "cert_manager_enabled", "dashboard_enabled", "argocd_enabled", "registry_enabled", "*_provisioner_enabled", "*_csi_enabled", "gateway_api_enabled"], "add its chart under `addons`, or install it once the cluster runs"),

@@ -49,6 +49,7 @@ pub const KUBE_PROXY_VARIABLES: [&str; KUBE_PROXY.len()] = {
 /// Once kube-proxy's mode is known.
 pub fn map(reader: &mut Reader) {
     for (switch, path) in [
+        ("auto_renew_certificates", "certificates.autoRenew"),
         ("kube_encrypt_secret_data", "security.encryptSecrets"),
         ("kubelet_rotate_server_certificates", "security.kubeletCertificates"),
     ] {

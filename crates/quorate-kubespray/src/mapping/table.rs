@@ -175,6 +175,7 @@ pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
     (&["node_labels"], "hosts[].labels", ""),
     (&["node_taints"], "hosts[].taints", ""),
     (&["kubelet_node_config_extra_args"], "hosts[].kubelet.config", "On workers. A variable for `kubelet.config` goes here too, where hosts differ in it"),
+    (&["auto_renew_certificates"], "certificates.autoRenew", "If it is off, a new cluster renews them all the same"),
     (&["kube_encrypt_secret_data"], "security.encryptSecrets", "With a new key. If it is off, a new cluster encrypts all the same"),
     (&["kubelet_rotate_server_certificates"], "security.kubeletCertificates", "`apply` signs and renews them"),
     (&["kubernetes_audit", "audit_policy_custom_rules"], "security.audit", "Without custom rules, the policy is Quorate's"),

@@ -180,6 +180,10 @@ fn every_field_of_the_spec_has_a_variable_or_is_known_to_have_none() {
     let without = [
         "apiVersion",
         "artifacts.",
+        "backups",
+        "certificates.lifetime",
+        "metrics.port",
+        "upgrade.maxUnavailable",
         "network.nodes",
         ".groups",
         ".authorities",
