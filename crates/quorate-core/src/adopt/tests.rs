@@ -9,7 +9,7 @@ use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus, PeerU
 use crate::facts::ServiceState;
 use crate::file::{File, Service, StaticPod};
 use crate::finding::Finding;
-use crate::installation::Disk;
+use crate::installation::tests::Files;
 use crate::layout::SHARED_KEYS;
 use crate::needs::Needs;
 use crate::node::{CONTROL_PLANE, Node};
@@ -23,31 +23,6 @@ use crate::testing::{self, name};
 const KUBEADM: &str = include_str!("../../fixtures/kubeadm-1.34.json");
 const API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
 const ENCRYPTION: &str = "/srv/keys/encryption.yaml";
-
-#[derive(Clone, Default)]
-struct Files(BTreeMap<String, String>);
-
-impl Disk for Files {
-    fn read(&self, path: &str) -> Option<String> {
-        self.0.get(path).cloned()
-    }
-
-    fn exists(&self, path: &str) -> bool {
-        self.0.contains_key(path) || !self.list(path).is_empty()
-    }
-
-    fn list(&self, folder: &str) -> Vec<String> {
-        self.0.keys().filter_map(|path| Some(path.strip_prefix(folder)?.strip_prefix('/')?.to_owned())).collect()
-    }
-
-    fn resolve(&self, path: &str) -> String {
-        path.to_owned()
-    }
-
-    fn version_text(&self, program: &str) -> Option<String> {
-        self.read(program)
-    }
-}
 
 impl Files {
     fn with(mut self, files: &[(&str, &str)]) -> Self {

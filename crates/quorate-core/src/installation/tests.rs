@@ -2,7 +2,8 @@ use std::collections::BTreeMap;
 
 use super::*;
 
-struct Files(BTreeMap<String, String>);
+#[derive(Clone, Default)]
+pub(crate) struct Files(pub BTreeMap<String, String>);
 
 impl Disk for Files {
     fn read(&self, path: &str) -> Option<String> {

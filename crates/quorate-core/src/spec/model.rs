@@ -285,6 +285,25 @@ pub struct HostSpec {
     pub waive: Option<Vec<Waiver>>,
 }
 
+impl HostSpec {
+    /// With every other field omitted.
+    pub fn new(name: NodeName, roles: BTreeSet<Role>, ssh: Ssh) -> Self {
+        Self {
+            name,
+            roles,
+            ssh,
+            address: None,
+            advertise: None,
+            secondary_address: None,
+            groups: None,
+            kubelet: Kubelet::default(),
+            labels: None,
+            taints: None,
+            waive: None,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Taint {

@@ -76,19 +76,7 @@ fn first_spec(init: &Init) -> Result<Spec, Stop> {
         let name = spelled.filter(|name| spec.hosts.iter().all(|other| other.name != *name));
         let name = name.map_or_else(|| format!("host-{}", index + 1).parse().map_err(Stop::input), Ok)?;
         let roles = roles(index, init.hosts.len());
-        spec.hosts.push(HostSpec {
-            name,
-            roles,
-            ssh,
-            address: None,
-            advertise: None,
-            secondary_address: None,
-            groups: None,
-            kubelet: Default::default(),
-            labels: None,
-            taints: None,
-            waive: None,
-        });
+        spec.hosts.push(HostSpec::new(name, roles, ssh));
     }
     Ok(spec)
 }

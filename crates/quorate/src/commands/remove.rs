@@ -18,19 +18,7 @@ pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome
     }
     let mut loaded = job.loaded.clone();
     let ssh = login_of_unlisted(job, name).await?;
-    let unlisted = HostSpec {
-        name: name.clone(),
-        roles: [Role::Worker].into(),
-        ssh,
-        address: None,
-        advertise: None,
-        secondary_address: None,
-        groups: None,
-        kubelet: Default::default(),
-        labels: None,
-        taints: None,
-        waive: None,
-    };
+    let unlisted = HostSpec::new(name.clone(), [Role::Worker].into(), ssh);
     loaded.spec.hosts.push(unlisted);
     let job =
         Job { options: job.options, fleet: source::fleet(job.options, &loaded.spec)?, loaded, lacking: Vec::new() };

@@ -162,6 +162,10 @@ pub const SCENARIOS: &[Scenario] = &[
         version: VERSIONS[3],
         ..extra("upgrade", 5, upgrade::two_minors, "1.32 to 1.34, killed once, loses no write")
     },
+    Scenario {
+        version: VERSIONS[4],
+        ..extra("upgrade-adopted", 2, upgrade::adopted, "kubeadm's cluster goes from 1.33 to 1.34")
+    },
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
     minor("kubernetes-1.29", VERSIONS[0]),

@@ -6,15 +6,18 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
+use super::adopt::{adopt, has_no_steps};
 use super::production::settles;
 use super::{N1, N2, N3, N4, N5};
 use crate::cluster_file::{ALL_ROLES, ClusterFile, PLANE, WORKER};
+use crate::e2e::kubeadm::Kubeadm;
 use crate::e2e::kubectl::Kubectl;
 use crate::e2e::load::Load;
+use crate::e2e::workload;
 use crate::e2e::world::World;
 use crate::e2e::writer::Writer;
 use crate::lab::Host;
-use crate::prepare::{TEST_IMAGE, VERSIONS, prepare};
+use crate::prepare::{DEFAULT_VERSION, TEST_IMAGE, VERSIONS, prepare};
 use crate::process::{Run, eventually};
 
 const PLANES: [Host; 3] = [N1, N2, N3];
@@ -50,13 +53,7 @@ pub fn two_minors(world: &mut World) -> Result<()> {
         for version in [VERSIONS[4], VERSIONS[5]] {
             let outcome = world.apply(&at(version)?)?;
             world.figure(format!("to {version} in {:.0} s", outcome.seconds));
-            for (name, node) in kubectl.list("nodes")? {
-                let kubelet = node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default();
-                ensure!(
-                    kubelet.contains(version) && node["spec"]["unschedulable"] != true,
-                    "{name} is {kubelet}, or cordoned"
-                );
-            }
+            are_upgraded(&kubectl, version)?;
         }
         Ok(())
     })?;
@@ -65,6 +62,45 @@ pub fn two_minors(world: &mut World) -> Result<()> {
     world.lab.sh(N1, "ls /var/backups/quorate/lab-before-upgrade-*")?;
     writer.verify(world, N2)?;
     settles(world)
+}
+
+/// A control plane and a worker of the real kubeadm, whose kubelets came as packages do.
+pub fn adopted(world: &mut World) -> Result<()> {
+    let old = Kubeadm { packaged: true, ..Kubeadm::new(world) };
+    let kubectl = old.build(&[N1], &[N2])?;
+    let new = Kubeadm { version: DEFAULT_VERSION, ..old.clone() };
+    prepare(&world.lab, new.version)?;
+    let file = adopt(world, &old, N1, &[N1, N2])?.0;
+    let file = file.set("kubernetes.version", new.version).set("artifacts.directory", json!(new.artifacts()?));
+    let outcome = world.apply(&file)?;
+    world.figure(format!("to {} in {:.0} s", new.version, outcome.seconds));
+    outcome.finding("warning", "program-theirs")?;
+    are_upgraded(&kubectl, new.version)?;
+    let tag = format!(":v{}", new.version);
+    for (name, pod) in kubectl.list("pods --namespace=kube-system")? {
+        let image = pod["spec"]["containers"][0]["image"].as_str().unwrap_or_default();
+        ensure!(!name.starts_with("kube-") || image.ends_with(&tag), "{name} runs {image}");
+    }
+    let config = kubectl.get("configmap kubeadm-config --namespace=kube-system")?["data"].to_string();
+    ensure!(config.contains(&format!("kubernetesVersion: v{}", new.version)), "kubeadm has {config}");
+    workload::run(&kubectl, N2, N2)?;
+    has_no_steps(world)?;
+    world.check("kubeadm's certificates are renewed too", || {
+        let serial = || world.lab.sh(N1, "openssl x509 -noout -serial -in /etc/kubernetes/pki/apiserver.crt");
+        let before = serial()?;
+        world.quorate("certs renew --yes").succeed()?;
+        ensure!(serial()? != before, "the API server's is as it was");
+        world.kubectl()?.has_ready_nodes(&[N1, N2])
+    });
+    Ok(())
+}
+
+fn are_upgraded(kubectl: &Kubectl, version: &str) -> Result<()> {
+    for (name, node) in kubectl.list("nodes")? {
+        let kubelet = node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default();
+        ensure!(kubelet.contains(version) && node["spec"]["unschedulable"] != true, "{name} is {kubelet}, or cordoned");
+    }
+    Ok(())
 }
 
 pub fn reboot(world: &mut World) -> Result<()> {
