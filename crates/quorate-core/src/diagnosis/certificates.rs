@@ -78,7 +78,7 @@ impl Report<'_> {
         if self.host.certificates.found.iter().any(|one| one.is_authority && paths.contains(&one.path.as_str())) {
             "sign the authority again with its own key, put it on every host and in every kubeconfig, and renew the rest".to_owned()
         } else if self.host.setup.maker == Some(Maker::Quorate) {
-            "run `quorate apply`, which issues certificates anew".to_owned()
+            "run `quorate certs renew`".to_owned()
         } else if paths.iter().all(|path| path.starts_with(KUBESPRAY_ETCD_SSL)) {
             format!("sign anew with {KUBESPRAY_ETCD_SSL}/ca.pem, as kubespray's etcd role does, and restart etcd")
         } else if paths.iter().all(|path| path.contains("kubelet.conf") || path.starts_with(KUBELET_DIR)) {

@@ -53,7 +53,12 @@ impl Certified<'_> {
     pub fn rotate(&self, rotation: &Rotation) -> Plan {
         let (mut plan, files, phase) = (Plan::default(), rotation.files(), rotation.phase);
         let changes_trust = phase != Phase::Sign;
-        let noted = self.note(&mut plan, Some(rotation), &[]);
+        let mut noted = self.note(&mut plan, Some(rotation), &[]);
+        // Before the CA's file holds two certificates, or a controller manager that restarts meanwhile stays down.
+        for host in self.servers().filter(|_| phase == Phase::Trust) {
+            let (pod, files) = (StaticPod::ControllerManager, self.signer_files(host, rotation));
+            plan.then(Some(&host.name), Action::RestartPod { pod, files }, &mut noted);
+        }
         let write = |host: &Host| {
             let (mut keys, names) = (files.clone(), render::shared_keys(host));
             keys.retain(|name, _| names.contains(name));
@@ -69,7 +74,8 @@ impl Certified<'_> {
         if changes_trust {
             self.restart_servers(&mut plan, &mut last);
         }
-        self.restart_clients(&mut plan, |host| self.signer_files(host, rotation), &mut last);
+        let signer = |host: &Host| if phase == Phase::Trust { Vec::new() } else { self.signer_files(host, rotation) };
+        self.restart_clients(&mut plan, signer, &mut last);
         let restart = || Action::Restart { service: Service::Kubelet, files: Vec::new() };
         let mut heard = Vec::new();
         for host in self.hosts().filter(|host| host.is_node()) {

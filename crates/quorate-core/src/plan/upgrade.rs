@@ -9,13 +9,14 @@ use super::host::Prepared;
 use super::maintenance::{cannot_spare, evicts};
 use super::upkeep_step::Placed;
 use super::{Action, Inputs, Plan, Site, StepId, UpkeepStep, Workloads};
+use crate::adopt::KUBEADM_CONFIG;
 use crate::backup::Subject;
 use crate::cluster::{Host, Versions};
 use crate::file::{Service, StaticPod};
 use crate::finding::Finding;
 use crate::installation::{Runner, version_in};
 use crate::names::{NodeName, Role, list};
-use crate::node::Node;
+use crate::node::{CORDONED, Node};
 use crate::program::Program;
 use crate::render::Group;
 use crate::version::Version;
@@ -30,7 +31,15 @@ pub(super) fn settled(inputs: &Inputs) -> Option<Versions> {
     // Another tool may have moved an adopted cluster on since; what runs then counts.
     let wanted = inputs.cluster.settings.versions.kubernetes;
     let behind = recorded.map(|settings| settings.versions.kubernetes).filter(|_| running.kubernetes == wanted);
-    Some(Versions { kubernetes: behind.filter(|_| lags(inputs)).unwrap_or(running.kubernetes), ..running })
+    let is_unfinished = lags(inputs) && !kubeadm_has(inputs, wanted);
+    Some(Versions { kubernetes: behind.filter(|_| is_unfinished).unwrap_or(running.kubernetes), ..running })
+}
+
+/// kubeadm stores a new version before the kubelets move, and Quorate only after.
+fn kubeadm_has(inputs: &Inputs, version: Version) -> bool {
+    let stored = inputs.cluster.adoption.as_ref().and_then(|adoption| adoption.objects.as_ref()?.get(KUBEADM_CONFIG));
+    let text = stored.and_then(|map| map["data"]["ClusterConfiguration"].as_str()).unwrap_or_default();
+    text.lines().filter_map(|line| line.strip_prefix("kubernetesVersion:")).any(|own| version_in(own) == Some(version))
 }
 
 pub(super) fn moves_kubernetes(inputs: &Inputs) -> bool {
@@ -149,7 +158,7 @@ impl Upgrade {
             let Some(prepared) = prepared.get_mut(site.name()) else { continue };
             let programs: Placed =
                 site.outdated.values().flatten().map(|(program, path)| (*program, path.clone())).collect();
-            plan.findings.extend(packaged(site, &programs));
+            plan.findings.extend(packaged(site, &programs).into_iter().chain(dropped_flag(site, new.kubernetes)));
             let send = UpkeepStep::SendPrograms { arch: site.host.platform.arch, programs };
             let sent = (!site.outdated.is_empty())
                 .then(|| plan.add(Some(site.name()), send.into(), prepared.for_etcd.clone()));
@@ -178,6 +187,15 @@ impl Upgrade {
             .iter()
             .filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
         let mut gate: Vec<StepId> = restarts.map(|step| step.id).chain(self.backup).chain(started.api).collect();
+        // A killed run's node must take pods again before the next one is drained.
+        let is_left_cordoned = |site: &&Site| {
+            let node = inputs.survey.node(site.name());
+            !is_drained(site) && node.is_some_and(|node| !node.0["metadata"]["annotations"][CORDONED].is_null())
+        };
+        for site in sites.iter().filter(is_left_cordoned) {
+            plan.then(Some(site.name()), UpkeepStep::AwaitKubelet(None).into(), &mut gate);
+            plan.then(Some(site.name()), UpkeepStep::Uncordon.into(), &mut gate);
+        }
         let due = sites.iter().filter(|site| site.outdated.keys().any(|service| *service != Some(Service::Etcd)));
         let (servers, workers): (Vec<&Site>, Vec<&Site>) = due.partition(|site| site.host.has(Role::ControlPlane));
         let upgrade = |plan: &mut Plan, site: &Site, after: &[StepId]| {
@@ -245,6 +263,9 @@ fn upgrade_node(plan: &mut Plan, inputs: &Inputs, site: &Site, mut last: Vec<Ste
         for pod in StaticPod::ALL.into_iter().filter(|_| site.host.has(Role::ControlPlane)) {
             then(plan, Action::AwaitPod(pod));
         }
+        if inputs.survey.has_etcd_data(site.name()) {
+            then(plan, Action::AwaitQuorum { members: [site.name().clone()].into() });
+        }
         then(plan, UpkeepStep::Uncordon.into());
     }
     last
@@ -272,6 +293,16 @@ fn unfit(inputs: &Inputs, sites: &[Site]) -> Vec<Finding> {
         findings.push(Finding::error("api-unavailable", "no API server answers, so an upgrade cannot go on", fix));
     }
     findings
+}
+
+/// kubeadm gave every kubelet this flag until 1.34.
+fn dropped_flag(site: &Site, version: Version) -> Option<Finding> {
+    const FLAG: &str = "pod-infra-container-image";
+    let has_it = site.facts.installation.kubelet.as_ref()?.flags.contains_key(FLAG);
+    let message = format!("the kubelet of {} has --{FLAG}, with which {version} does not start", site.name());
+    let fix = "take it out of /var/lib/kubelet/kubeadm-flags.env, or wherever else it is set";
+    (has_it && version.minor >= 35 && site.replaces(Service::Kubelet))
+        .then(|| Finding::error("flag-rejected", message, fix).on(site.name()))
 }
 
 fn packaged(site: &Site, programs: &Placed) -> Option<Finding> {

@@ -96,7 +96,13 @@ mod tests {
             assert_eq!((new.profile.common_name.as_str(), new.profile.client), (name, client));
             assert!(new.not_after > OffsetDateTime::now_utc().unix_timestamp() + 8 * 86_400);
         }
+        let own = old(Authority::Cluster, "quorate:daemon:n1", true, day);
+        let mut forged = CertificateParams::default();
+        forged.distinguished_name.push(rcgen::DnType::CommonName, "quorate:daemon:n1");
+        forged.distinguished_name.push(rcgen::DnType::OrganizationName, "system:masters");
+        let forged = forged.signed_by(&key, &rcgen::Issuer::from_ca_cert_pem(&own, &key).unwrap()).unwrap();
         for (old, words) in [
+            (forged.pem() + &own, "another CA"),
             (old(Authority::Cluster, "quorate:daemon:n2", true, day), "not that node's own"),
             (old(Authority::Cluster, "system:node:n1", true, day), "not that node's own"),
             (old(Authority::Cluster, "kubernetes-admin", true, day), "not that node's own"),

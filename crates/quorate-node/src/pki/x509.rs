@@ -77,7 +77,9 @@ pub(super) fn signed_by(certificate: &str, authorities: &str) -> Result<(Issued,
     let leaf = parse(first)?;
     let trusted = certificates(authorities);
     let is_trusted = |der: &Vec<u8>| trusted.iter().any(|authority| has_signed(authority, der));
-    ensure!(chain_from(first, &chain).iter().any(is_trusted), "another CA signed it");
+    // Or whoever has a leaf could vouch for any other.
+    let issuers = Vec::from_iter(chain.iter().filter(|der| parse(der).is_ok_and(|one| one.is_ca())).cloned());
+    ensure!(chain_from(first, &issuers).iter().any(is_trusted), "another CA signed it");
     let issued = Issued { profile: profile(&leaf)?, not_after: leaf.validity().not_after.timestamp(), server: None };
     Ok((issued, pem::encode(&pem::Pem::new("PUBLIC KEY", leaf.public_key().raw))))
 }

@@ -80,8 +80,12 @@ fn a_resumed_upgrade_takes_no_second_backup_and_drains_only_what_is_left() {
     }
     let node = world.survey.nodes.as_mut().unwrap().get_mut(&name("n6")).unwrap();
     node.0["status"]["nodeInfo"]["kubeletVersion"] = json!(format!("v{OLD}"));
+    let cordoned = world.survey.nodes.as_mut().unwrap().get_mut(&name("n5")).unwrap();
+    cordoned.0["metadata"]["annotations"][crate::node::CORDONED] = json!("upgrade");
     let plan = world.plan(&cluster(NEW));
     assert_eq!((hosts_of(&plan, "drain"), of_kind(&plan, "back-up").len()), (vec!["n6".to_owned()], 0));
+    assert_eq!(hosts_of(&plan, "uncordon"), ["n5", "n6"]);
+    assert!(depends(&plan, of_kind(&plan, "drain")[0], of_kind(&plan, "uncordon")[0]));
 }
 
 #[test]

@@ -7,8 +7,9 @@ mod workloads;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::names::Arch;
-use quorate_core::plan::{Placed, UpkeepStep};
+use quorate_core::file::Service;
+use quorate_core::names::{Arch, Role};
+use quorate_core::plan::{FileChange, Placed, UpkeepStep};
 use quorate_core::program::Program;
 use quorate_core::render::kube_vip;
 use quorate_core::rpc::host::{Component, Destination};
@@ -17,7 +18,7 @@ use quorate_core::rpc::settings::FoundWithAuthorities;
 use quorate_core::rpc::upkeep::*;
 
 use super::patience::{Patience, Watch};
-use super::{Task, drain, files, services};
+use super::{Task, balancers, drain, endpoint, files, services};
 use crate::progress::Verb;
 
 pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
@@ -31,8 +32,7 @@ pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
             }
         }
         UpkeepStep::Replace { service: Some(service), programs, files } => {
-            services::restart_with(task, *service, files, programs).await?;
-            switch(task, programs, Switch::Keep, None).await?;
+            replace(task, *service, programs, files).await?;
         }
         UpkeepStep::Replace { service: None, programs, .. } => {
             switch(task, programs, Switch::Uploaded, None).await?;
@@ -71,17 +71,29 @@ pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
     Ok(())
 }
 
+async fn replace(task: &Task<'_>, service: Service, programs: &Placed, files: &[FileChange]) -> Result<()> {
+    let (host, servers) = (task.host()?, || task.context.cluster.with_role(Role::ControlPlane));
+    // A new kubelet may take the static pods for others, and kill them with no grace.
+    if service == Service::Kubelet && servers().count() > 1 && servers().any(|server| server.name == *host) {
+        balancers::make_way(task).await?;
+        endpoint::hand_over(task).await?;
+        task.session()?.call(HaltControlPlane).await?;
+    }
+    let replaced = services::restart_with(task, service, files, programs).await;
+    if replaced.is_err() && service != Service::Etcd {
+        // The node has its old programs back.
+        drain::uncordon(task).await.ok();
+    }
+    replaced?;
+    switch(task, programs, Switch::Keep, None).await
+}
+
 async fn send(task: &Task<'_>, arch: Arch, program: Program, to: Destination) -> Result<()> {
     let local = task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
     files::upload(task, local, program.file_name(), to).await
 }
 
-pub async fn switch(
-    task: &Task<'_>,
-    programs: &Placed,
-    to: Switch,
-    stale: Option<quorate_core::file::Service>,
-) -> Result<()> {
+pub async fn switch(task: &Task<'_>, programs: &Placed, to: Switch, stale: Option<Service>) -> Result<()> {
     if programs.is_empty() {
         return Ok(());
     } else if to == Switch::Previous {
