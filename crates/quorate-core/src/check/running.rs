@@ -105,7 +105,7 @@ fn old_certificates(inputs: &Inputs, plan: &Plan, host: &NodeName) -> Vec<Findin
         let left = all.iter().map(|(_, one)| one.not_after - now).min()?;
         let (names, time) = (list(all.iter().map(|(name, _)| name)), span(left));
         let fix = match all.iter().all(|(name, _)| is_renewed(name)) {
-            true => "run `quorate certs renew`",
+            true => "run `quorate apply`, which issues certificates anew",
             false => "run `quorate doctor`, which says how to renew it",
         };
         let finding = match left {
