@@ -1,10 +1,13 @@
 //! Whether a running cluster can go from its versions to the wanted ones.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use crate::cluster::{Cluster, Versions};
 use crate::finding::Finding;
-use crate::names::NodeName;
+use crate::installation::{EtcdLayout, flag_for};
+use crate::names::{NodeName, list};
 use crate::node::Node;
 use crate::observed::Survey;
 use crate::spec::Origins;
@@ -33,6 +36,9 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey, budgets: 
     let mut findings: Vec<Finding> = between(&old, new, origins).into_iter().map(blame).collect();
     if old.kubernetes != new.kubernetes {
         findings.extend(survey.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, new.kubernetes)));
+    }
+    if old.etcd.minor < new.etcd.minor {
+        findings.extend(removed_flags(cluster, survey));
     }
     findings.extend(turning_back(new.kubernetes, origins, survey));
     findings.extend(budgets.iter().filter(|_| drains(cluster, survey)).filter_map(blocking_budget));
@@ -80,6 +86,25 @@ pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding
     findings
 }
 
+fn is_removed(flag: &str, etcd: Version) -> bool {
+    let in_3_6 = ["enable-v2", "experimental-enable-v2v3"].contains(&flag) || flag.starts_with("proxy");
+    etcd.minor >= 6 && in_3_6 || etcd.minor >= 7 && flag.starts_with("experimental-")
+}
+
+/// As a flag, one of these stops etcd. As a variable it lapses in silence.
+fn removed_flags(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let (settings, version) = (&cluster.settings, cluster.settings.versions.etcd);
+    let own = &settings.tuning.etcd;
+    // In Quorate's layout, all other flags are rendered anew for the version.
+    let members = survey.facts.values().filter_map(|facts| facts.installation.etcd.as_ref());
+    let theirs = members.filter(|member| member.layout != EtcdLayout::Quorate).flat_map(|member| member.flags.keys());
+    let flags = own.args.keys().chain(theirs).cloned().chain(own.env.keys().filter_map(|name| flag_for(name)));
+    let removed: BTreeSet<String> = flags.filter(|flag| is_removed(flag, version)).collect();
+    let message = format!("etcd {version} no longer has {}", list(&removed));
+    let fix = "take each out of `etcd.args`, `etcd.env` or the members' own files, or use the flag that replaces it";
+    (!removed.is_empty()).then(|| Finding::error("etcd-flag-removed", message, fix))
+}
+
 /// The recorded version stays the old one until an upgrade has ended, so a file that omits it asks for the way back.
 /// That is open only while some API server has yet to move, and only to someone who says so.
 fn turning_back(wanted: Version, origins: &Origins, survey: &Survey) -> Option<Finding> {
@@ -121,6 +146,21 @@ pub fn blocking_budget(budget: &Value) -> Option<Finding> {
 mod tests {
     use super::*;
     use crate::testing;
+
+    #[test]
+    fn flags_that_the_new_etcd_lacks_are_named() {
+        let mut cluster = testing::cluster();
+        let own = &mut cluster.settings.tuning.etcd;
+        own.args.extend(["experimental-memory-mlock", "snapshot-count"].map(|flag| (flag.to_owned(), "1".to_owned())));
+        own.env.insert("ETCD_ENABLE_V2".into(), "true".into());
+        let mut said = |minor| {
+            cluster.settings.versions.etcd = Version::new(3, minor, 1);
+            removed_flags(&cluster, &Survey::default()).map(|finding| finding.message)
+        };
+        assert_eq!(said(5), None);
+        assert_eq!(said(6).unwrap(), "etcd 3.6.1 no longer has enable-v2");
+        assert_eq!(said(7).unwrap(), "etcd 3.7.1 no longer has enable-v2 and experimental-memory-mlock");
+    }
 
     #[test]
     fn only_the_next_minor_from_a_safe_patch_is_allowed() {

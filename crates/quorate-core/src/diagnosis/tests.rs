@@ -206,7 +206,7 @@ fn faults_of_etcd_are_named() {
 
 #[test]
 fn faults_of_certificates_are_named() {
-    names("certificate-expired", Some("n2"), "quorate apply", |case| {
+    names("certificate-expired", Some("n2"), "quorate certs renew", |case| {
         case.certificate("n2", "/scheduler.conf").not_after = case.0.now - 60;
         case.exits("n2", "kube-scheduler", "E0101 10:00:00.0 1 run.go:72] Unauthorized");
     });
