@@ -9,6 +9,7 @@ use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus, PeerU
 use crate::facts::ServiceState;
 use crate::file::{File, Service, StaticPod};
 use crate::finding::Finding;
+use crate::installation::Disk;
 use crate::installation::tests::Files;
 use crate::layout::SHARED_KEYS;
 use crate::needs::Needs;

@@ -81,13 +81,15 @@ pub fn fits_hosts(backup: &Backup, running: &Settings, keys: &BTreeMap<String, S
     let differs = |name: &str| {
         backup.keys.get(name).map(|key| hex::encode(Sha256::digest(key.expose()))).as_ref() != keys.get(name)
     };
+    // Quorate's key stays on the hosts of a cluster that has moved on to the operator's own.
+    let can_decrypt = match backup.manifest.settings.has_other_key() || !backup.keys.contains_key(ENCRYPTION_KEY) {
+        true => running.has_other_key(),
+        false => !differs(ENCRYPTION_KEY) && running.security.encrypt_secrets,
+    };
     let (then, now) = (backup.manifest.settings.versions, running.versions);
     let why = if differs("sa.key") {
         "is of another cluster than these hosts, or of an earlier one of that name".to_owned()
-    } else if backup.manifest.encrypted
-        && backup.keys.contains_key(ENCRYPTION_KEY)
-        && (differs(ENCRYPTION_KEY) || !running.security.encrypt_secrets)
-    {
+    } else if backup.manifest.encrypted && !can_decrypt {
         "holds encrypted Secrets, which these API servers would not read".to_owned()
     } else if then.kubernetes.minor > now.kubernetes.minor || then.kubernetes.minor + 1 < now.kubernetes.minor {
         format!("is of Kubernetes {}, whose data {} may not read", then.kubernetes, now.kubernetes)

@@ -9,6 +9,7 @@ use super::host::Prepared;
 use super::{Action, Inputs, Plan, SettingStep, Site, StepId};
 use crate::file::{File, StaticPod};
 use crate::finding::Finding;
+use crate::installation::Manifest;
 use crate::layout::{ENCRYPTION_CHANGE, ENCRYPTION_KEY, PKI_DIR};
 use crate::names::{NodeName, Role, list};
 use crate::node::CONTROL_PLANE;
@@ -65,7 +66,9 @@ pub(super) struct Course {
 
 impl Course {
     pub fn set(plan: &mut Plan, inputs: &Inputs, servers: &[&Site]) -> Self {
-        let phase = |site: &&Site| Some((site.name().clone(), Phase::of(site.api_manifest()?)));
+        // A damaged manifest says nothing of how Secrets are stored.
+        let is_whole = |manifest: &&File| Manifest::parse(&manifest.path, &manifest.text).is_some();
+        let phase = |site: &&Site| Some((site.name().clone(), Phase::of(site.api_manifest().filter(is_whole)?)));
         let present: BTreeMap<NodeName, Phase> = servers.iter().filter_map(phase).collect();
         let any = |phase: Phase| present.values().any(|other| *other == phase);
         let is_theirs = |site: &&Site| Phase::of(&site.needs.manifests[&StaticPod::ApiServer]) == Phase::Theirs;
@@ -114,7 +117,11 @@ impl Course {
         let early = |site: &Site| prepared[site.name()].for_etcd.clone();
         let mut made = None;
         if holder.is_none() {
-            if self.present.values().any(|phase| matches!(phase, Phase::Reading | Phase::Encrypting)) {
+            let has_served = servers.iter().any(|site| site.facts.owns_file(&StaticPod::ApiServer.manifest_path()));
+            let is_recorded = inputs.survey.running().is_some_and(|claim| claim.settings.security.encrypt_secrets);
+            if has_served && is_recorded && self.present.is_empty()
+                || self.present.values().any(|phase| matches!(phase, Phase::Reading | Phase::Encrypting))
+            {
                 let message = format!("no control plane that answers holds {PKI_DIR}/{ENCRYPTION_KEY}");
                 let fix = "put it back on one from a backup, before any API server restarts; a new key would not help";
                 plan.findings.push(Finding::error("encryption-key-missing", message, fix));

@@ -158,7 +158,11 @@ pub(super) fn conclude(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) {
         let of_pods = StaticPod::ALL.into_iter().flat_map(|pod| render::pod_paths(settings, pod));
         of_pods.chain(settings.tuning.etcd.files.iter().cloned()).collect()
     };
-    let unread = &paths(running) - &paths(wanted);
+    // A flag can read a file that is no longer listed, and backups still need a key that was given up.
+    let readers = StaticPod::ALL.map(|pod| wanted.overrides(pod)).into_iter().chain([&wanted.tuning.etcd]);
+    let old_key = running.tuning.api_server.args.get(crate::security::ENCRYPTION_FLAG);
+    let named: BTreeSet<String> = readers.flat_map(|own| own.args.values()).chain(old_key).cloned().collect();
+    let unread = &(&paths(running) - &paths(wanted)) - &named;
     for site in sites {
         let paths: Vec<String> = unread.iter().filter(|path| site.facts.owns_file(path)).cloned().collect();
         if !paths.is_empty() {

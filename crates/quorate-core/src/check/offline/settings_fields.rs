@@ -85,6 +85,10 @@ pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     let mut refuse = |path: &str, fault: &str, fix: &str| {
         findings.push(Finding::error("invalid-setting", format!("{} {fault}", place(path)), fix));
     };
+    if tuning.api_server.args.get(ENCRYPTION_FLAG) == Some(&format!("{PKI_DIR}/{ENCRYPTION_KEY}")) {
+        let fix = "remove it, and set `security.encryptSecrets: true`";
+        refuse(&format!("apiServer.args.{ENCRYPTION_FLAG}"), "names Quorate's own key", fix);
+    }
     if let Some(audit) = tuning.audit.as_ref().filter(|audit| !audit.policy.is_empty()) {
         let policy: Value = serde_saphyr::from_str(&audit.policy).unwrap_or_default();
         if policy["kind"] != "Policy" || policy["rules"].as_array().is_none_or(Vec::is_empty) {

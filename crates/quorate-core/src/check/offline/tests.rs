@@ -99,6 +99,10 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("invalid-ssh", "ssh: {options: {-o: x}}"),
         ("invalid-ssh", "hosts: [{name: n4, ssh: {host: 'n4:22'}}]"),
         ("invalid-flag", "scheduler: {args: {--v=2: }}"),
+        (
+            "invalid-setting",
+            "apiServer: {args: {encryption-provider-config: /etc/kubernetes/pki/quorate-encryption.yaml}}",
+        ),
         ("invalid-env", "scheduler: {env: {\"A\\e[2J\": x}}"),
         ("invalid-env", "etcd: {args: {log-level: info}, env: {ETCD_LOG_LEVEL: warn}}"),
         ("control-character", "etcd: {env: {A: \"hunter2\\rB=c\"}}"),

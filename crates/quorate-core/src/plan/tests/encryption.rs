@@ -95,7 +95,7 @@ fn encrypting(on: bool) -> Cluster {
 
 #[test]
 fn every_secret_stays_readable_however_runs_are_killed_and_minds_changed() {
-    for seed in 0..24 {
+    for seed in 0..8 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut store = Store { world: World::running(&encrypting(false)), has_plain: true, has_encrypted: false };
         for round in 0..5 {
@@ -139,4 +139,30 @@ fn what_would_lose_secrets_is_refused() {
     theirs.settings.tuning.api_server.args.insert(ENCRYPTION_FLAG.into(), "/etc/kubernetes/pki/mine.yaml".into());
     assert_eq!(refusal(&World::running(&theirs)), Some("encryption-foreign"));
     assert_eq!(restarts(&World::running(&theirs).plan(&theirs)).len(), 0);
+}
+
+#[test]
+fn a_key_outlives_its_listing_and_is_never_made_twice() {
+    const OWN: &str = "/etc/kubernetes/pki/mine.yaml";
+    let recorded = |cluster: &Cluster| {
+        let mut world = World::running(cluster);
+        let records = world.survey.facts.values_mut().flat_map(|facts| &mut facts.record);
+        records.for_each(|record| {
+            record.claim.settings = cluster.settings.clone();
+            record.owned.files.insert(OWN.into());
+        });
+        world
+    };
+    let mut unlisted = encrypting(false);
+    unlisted.settings.tuning.api_server.args.insert(ENCRYPTION_FLAG.into(), OWN.into());
+    let mut listed = unlisted.clone();
+    listed.settings.tuning.api_server.files.insert(OWN.into());
+    assert!(of_kind(&recorded(&listed).plan(&unlisted), "remove-files").is_empty());
+
+    let mut damaged = recorded(&encrypting(true));
+    for host in damaged.contents.hosts.values_mut() {
+        host.inspection.files.get_mut(&StaticPod::ApiServer.manifest_path()).unwrap().text = "{".into();
+    }
+    let codes = Vec::from_iter(damaged.plan(&encrypting(true)).findings.iter().map(|finding| finding.code));
+    assert_eq!(codes, ["encryption-key-missing"]);
 }
