@@ -214,10 +214,12 @@ fn faults_of_certificates_are_named() {
         case.host("n1").setup.maker = Some(crate::installation::Maker::Kubeadm);
         case.certificate("n1", "/admin.conf").not_after = case.0.now + 86_400;
     });
-    names("certificate-key-mismatch", Some("n1"), "apply", |case| {
+    names("certificate-key-mismatch", Some("n1"), "certs renew", |case| {
         case.certificate("n1", "/apiserver.crt").key_matches = Some(false);
     });
-    names("certificate-wrong-ca", Some("n3"), "apply", |case| case.certificate("n3", "/peer.crt").signed_by = None);
+    names("certificate-wrong-ca", Some("n3"), "certs renew", |case| {
+        case.certificate("n3", "/peer.crt").signed_by = None
+    });
     names("certificate-name-missing", Some("n2"), "every name", |case| {
         case.give_virtual_ip(&["n1"], &Verdict::Passed);
         case.certificate("n2", "/apiserver.crt").names.remove(VIRTUAL);
