@@ -40,6 +40,8 @@ pub struct Patch {
     pub body: Value,
     /// What changes in a ConfigMap, to show.
     pub shown: Vec<FileChange>,
+    /// Whether the step lasts until kube-proxy's pods are replaced, if it replaces them.
+    pub is_awaited: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -133,7 +135,13 @@ fn edit(live: &Objects, path: &'static str, key: &str, what: String, change: imp
         text: yaml::to_string(&without_secret_flags(value)),
     };
     let shown = vec![FileChange { before: Some(file(&before)), after: file(&after) }];
-    (after != before).then(|| Patch { what, path, body: json!({"data": {key: yaml::to_string(&after)}}), shown })
+    (after != before).then(|| Patch {
+        what,
+        path,
+        body: json!({"data": {key: yaml::to_string(&after)}}),
+        shown,
+        is_awaited: true,
+    })
 }
 
 /// kubeadm's older format has flags as a map, in which a diff would not know them.
@@ -172,7 +180,13 @@ fn with_restart(live: &Objects, mut patches: Vec<Patch>) -> Vec<Patch> {
     if !patches.is_empty() || (!last.is_null() && *last != pods["spec"]["template"]["metadata"]["annotations"][CHANGE])
     {
         let body = json!({"spec": {"template": {"metadata": mark}}});
-        patches.push(Patch { what: "Restart kube-proxy".to_owned(), path: KUBE_PROXY, body, shown: Vec::new() });
+        patches.push(Patch {
+            what: "Restart kube-proxy".to_owned(),
+            path: KUBE_PROXY,
+            body,
+            shown: Vec::new(),
+            is_awaited: true,
+        });
     }
     patches
 }
@@ -228,7 +242,13 @@ impl Patcher<'_> {
         let (live, body) = (self.live.get(COREFILE)?, self.new.get(COREFILE)?.clone());
         let data = Object { path: COREFILE.to_owned(), body }.body_over(Some(live))["data"].take();
         let what = "Set CoreDNS's upstream servers".to_owned();
-        (data != live["data"]).then(|| Patch { what, path: COREFILE, body: json!({"data": data}), shown: Vec::new() })
+        (data != live["data"]).then(|| Patch {
+            what,
+            path: COREFILE,
+            body: json!({"data": data}),
+            shown: Vec::new(),
+            is_awaited: true,
+        })
     }
 
     fn image(&self, path: &'static str, name: &str) -> Option<Patch> {
@@ -237,7 +257,13 @@ impl Patcher<'_> {
         let mut containers = live["spec"]["template"]["spec"]["containers"].clone();
         containers[0]["image"] = json!(wanted);
         let body = json!({"spec": {"template": {"spec": {"containers": containers}}}});
-        (wanted != own).then(|| Patch { what: format!("Move {name} to {wanted}"), path, body, shown: Vec::new() })
+        (wanted != own).then(|| Patch {
+            what: format!("Move {name} to {wanted}"),
+            path,
+            body,
+            shown: Vec::new(),
+            is_awaited: true,
+        })
     }
 
     fn renderings(&self, path: &str, key: &str) -> [Value; 2] {

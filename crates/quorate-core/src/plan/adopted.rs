@@ -216,9 +216,13 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started
         None => changes = patches.proxy,
     }
     let is_reconfigured = !changes.is_empty() && !patches.proxy_undo.is_empty();
+    let restart = changes.iter().rfind(|change| change.path == adopt::KUBE_PROXY).cloned();
+    // Pods that refuse the configuration never get ready, and a failed wait would skip the step that puts it back.
+    let changes = changes.into_iter().map(|change| Patch { is_awaited: !is_reconfigured, ..change });
     let mut needs = patch(plan, changes, needs);
     if is_reconfigured {
         needs = vec![plan.add(None, Action::Setting(SettingStep::ProveKubeProxy { undo: patches.proxy_undo }), needs)];
+        needs = patch(plan, restart.map(|again| Patch { what: "Wait for kube-proxy".to_owned(), ..again }), needs);
     }
     patch(plan, patches.others, needs);
 }

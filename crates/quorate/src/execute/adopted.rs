@@ -69,11 +69,11 @@ async fn restart_and_hear(task: &Task<'_>) -> Result<()> {
     Ok(())
 }
 
-async fn patch(task: &Task<'_>, Patch { path, body, .. }: &Patch) -> Result<()> {
+async fn patch(task: &Task<'_>, Patch { path, body, is_awaited, .. }: &Patch) -> Result<()> {
     let api = &task.context.api;
     found(api.send(Verb::MergePatch(body.clone()), path).await?, path)?.with_context(|| format!("{path} is gone"))?;
     let mut patience = Patience::new(&task.progress);
-    while let Some(pods) = api.get(path).await?.filter(|_| *path == KUBE_PROXY) {
+    while let Some(pods) = api.get(path).await?.filter(|_| *is_awaited && *path == KUBE_PROXY) {
         let count = |field: &str| pods["status"][field].as_u64().unwrap_or(0);
         let (wanted, new, ready) =
             (count("desiredNumberScheduled"), count("updatedNumberScheduled"), count("numberAvailable"));

@@ -126,6 +126,8 @@ fn kube_proxys_new_configuration_is_proved_and_can_be_undone() {
     let plan = world().plan(json!({"kubeProxy": {"config": {"conntrack": {"min": 8}}}}));
     let proof = plan.steps.iter().find(|step| step.action.kind() == "prove-kube-proxy").unwrap();
     assert!(follows(&plan, proof, &|step| step.action.summary() == "Restart kube-proxy"));
+    let waits = |step: &Step| matches!(&step.action, Action::Adopted(Adopted::Patch(it)) if it.path == KUBE_PROXY && it.is_awaited);
+    assert!(!follows(&plan, proof, &waits) && plan.steps.iter().any(waits), "a stall must not skip the undoing");
     let Action::Setting(SettingStep::ProveKubeProxy { undo }) = &proof.action else { panic!() };
     assert!(json!(undo).to_string().contains("min: 7"));
     assert!(
