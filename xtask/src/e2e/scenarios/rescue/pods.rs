@@ -82,12 +82,11 @@ pub fn old(world: &mut World) -> Result<()> {
         Ok(())
     });
 
-    world.say("a stopped member is started; without the CA's key, the other is dropped by force if confirmed");
+    world.say("a stopped member is started; a stand-in for the other needs no CA's key");
     add_voter(world)?;
     world.lab.sh(N1, &format!("mv {ETCD_KEY} /root; systemctl stop kubelet"))?;
     kill_container(world, "etcd")?;
-    world.quorate("recover n1 --yes").finish()?.exited(2)?.mentions("--confirm kubernetes")?;
-    recover(world, N1, "--confirm kubernetes", "by force")?;
+    recover(world, N1, "--yes", "a stopped member")?;
     is_as_before(world, &kubectl, &before)
 }
 
