@@ -227,7 +227,8 @@ pub fn fourth_incident(world: &mut World) -> Result<()> {
     let values = json!({"image": never["image"], "envoy": never, "operator": never});
     let overlay = world.file().set("network", json!({})).set("dns.localCache", false);
     let overlay = overlay.set("artifacts.directory", json!(artifacts_with_charts(world, &upstream)?));
-    world.write(&overlay.set("addons.cilium.values", values))?;
+    // MetalLB's images are missing too, and the run ends before it needs them.
+    world.write(&overlay.set("addons.cilium.values", values).set("waive", json!(["registry-unreachable"])))?;
 
     world.check("MetalLB's pools are planned after Cilium, and neither after the virtual IP", || {
         let plan = world.quorate("plan --output json").succeed()?.json()?;
