@@ -53,6 +53,7 @@ pub struct Assessment {
 /// file's cluster, or blank.
 pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Survey, Stop> {
     let unreachable = fleet.connect_all().await;
+    report.timings.phase("connect", "Log in and start the helpers");
     if purpose == Purpose::Change {
         fleet
             .lock(fleet.live().iter().map(|session| session.name().clone()))
@@ -60,6 +61,7 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
             .map_err(|busy| report.refuse(busy))?;
     }
     let mut survey = observe::survey(fleet, unreachable).await;
+    report.timings.phase("survey", "Look at the hosts, etcd and the Nodes");
     survey.ignore_unrelated_etcd();
     report.add(check::identity::unreachable(&loaded.spec, &survey));
     let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
@@ -147,6 +149,7 @@ async fn assess_from(
     );
     // After those, since a balancer would pass it on to their temporary listeners.
     report.add(crate::endpoint::findings(fleet, &cluster, origins, &survey, &scope).await);
+    report.timings.phase("probe", "Read files and objects, and probe the paths");
     report.add(examined);
     report.add(unread);
     report.add(check::of_contents(&cluster, &survey, &contents));
@@ -200,6 +203,7 @@ async fn assess_from(
     report.add(check::offline::even_voters(spec, plan.final_quorum(&survey).voters));
     report.add(store.check(&plan.programs()));
     report.add(artifacts::charts::findings(spec, &plan));
+    report.timings.phase("plan", "Plan, and check the artifacts and registries");
     report.gate()?;
     Ok(Assessment { cluster, reasons, survey, store, plan, spec: spec.clone(), contents, limit, reviewed: false })
 }

@@ -50,6 +50,9 @@ pub struct Options {
     /// Make the changes without asking
     #[arg(short, long, global = true)]
     pub yes: bool,
+    /// At the end, show where the time went: the run's critical path
+    #[arg(long, global = true)]
+    pub timings: bool,
     /// The form of the result on standard output
     #[arg(short, long, global = true, value_enum, default_value_t = Format::Text)]
     pub output: Format,
@@ -147,6 +150,13 @@ pub enum Command {
     Reset(Confirm),
     /// Print the cluster file's JSON schema
     Schema,
+    /// Print a script with which a shell completes these commands
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command into a folder
+    ManPages {
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
     #[command(hide = true)]
     Helper,
     #[command(hide = true)]

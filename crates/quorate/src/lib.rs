@@ -30,3 +30,4 @@ pub mod source;
 pub mod spec_file;
 pub mod ssh;
 pub mod supplied;
+mod timings;

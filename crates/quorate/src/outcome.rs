@@ -7,6 +7,8 @@ use quorate_core::waiver::Waivers;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+use crate::timings::Timings;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Done = 0,
@@ -51,6 +53,7 @@ pub struct Report {
     pub shown: usize,
     /// They apply to findings as those are added.
     pub waivers: Waivers,
+    pub timings: Timings,
 }
 
 impl Report {
@@ -93,6 +96,13 @@ impl Report {
     pub fn refuse(&mut self, finding: Finding) -> Stop {
         self.keep(finding);
         Stop::Refused
+    }
+
+    /// Puts the timings into the JSON document, and gives them as text.
+    pub fn conclude_timings(&mut self) -> String {
+        self.timings.phase("finish", "Finish");
+        self.fields.insert("timings".to_owned(), json!(self.timings.stretches));
+        self.timings.text()
     }
 
     pub fn set(&mut self, field: &str, value: impl Serialize) {

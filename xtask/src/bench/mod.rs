@@ -1,17 +1,22 @@
 //! Benchmarks of the built program, each beside its baseline.
 
 mod check;
+mod daemon;
 mod doctor;
 mod import;
+mod install;
 mod rolling;
 mod virtual_ip;
+mod worker;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 
 use crate::cargo;
+use crate::e2e::measure;
 use crate::lab::Lab;
+use crate::process::Run;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -24,6 +29,16 @@ pub struct Options {
 
 #[derive(clap::Subcommand)]
 enum Bench {
+    /// 3 + 3 bare hosts to Ready with DNS, beside kubeadm; then `apply` with nothing to do
+    Install(install::Rounds),
+    /// From one control plane to three, beside kubeadm
+    Grow(install::Rounds),
+    /// Adding one worker to 3 nodes and to 12
+    Worker,
+    /// Checking and planning 5,000 simulated hosts
+    Plan,
+    /// The daemon's memory, and its balancer's throughput beside HAProxy's
+    Daemon,
     /// The import of a kubespray inventory of 5,000 hosts, beside ansible-inventory if it is on the PATH
     Import,
     /// A client's outage when the virtual IP moves, beside keepalived
@@ -43,15 +58,20 @@ enum Bench {
 }
 
 pub fn run(lab: &Lab, options: Options) -> Result<()> {
-    let quorate = options.quorate.map_or_else(|| cargo::build_quorate(&["--release"]), Ok)?;
+    let quorate = || options.quorate.map_or_else(|| cargo::build_quorate(&["--release"]), Ok);
     match options.bench {
-        Bench::Import => import::run(&quorate),
+        Bench::Install(rounds) => install::bare_hosts(lab, &quorate()?, &rounds),
+        Bench::Grow(rounds) => install::grow(lab, &quorate()?, &rounds),
+        Bench::Worker => measure(lab, &quorate()?, worker::HOSTS, worker::run),
+        Bench::Plan => cargo::command().args(["run", "--release", "--example", "plan"]).show(),
+        Bench::Daemon => measure(lab, &quorate()?, daemon::HOSTS, daemon::run),
+        Bench::Import => import::run(&quorate()?),
         Bench::VirtualIp { rounds } => {
-            crate::e2e::measure(lab, &quorate, virtual_ip::HOSTS, |world| virtual_ip::run(world, rounds))
+            measure(lab, &quorate()?, virtual_ip::HOSTS, |world| virtual_ip::run(world, rounds))
         }
-        Bench::Rolling => crate::e2e::measure(lab, &quorate, rolling::HOSTS, |world| rolling::run(world)),
-        Bench::Check { hosts } => check::run(lab, &quorate, hosts),
-        Bench::Doctor => crate::e2e::measure(lab, &quorate, doctor::HOSTS, doctor::run),
+        Bench::Rolling => measure(lab, &quorate()?, rolling::HOSTS, |world| rolling::run(world)),
+        Bench::Check { hosts } => check::run(lab, &quorate()?, hosts),
+        Bench::Doctor => measure(lab, &quorate()?, doctor::HOSTS, doctor::run),
     }
 }
 

@@ -157,7 +157,7 @@ fn copy(kubeadm: &Kubeadm, to: Host, folder: &str, files: &str) -> Result<()> {
 }
 
 fn start_etcd(kubeadm: &Kubeadm, host: Host, planes: &[Host]) -> Result<()> {
-    kubeadm.link_programs(host, "/usr/local/bin", &kubeadm.artifact_files("bin", &["etcd", "etcdutl"])?)?;
+    kubeadm.put_programs(host, "/usr/local/bin", &kubeadm.artifact_files("bin", &["etcd", "etcdutl"])?)?;
     let name = |member: Host| format!("etcd{}", 1 + planes.iter().take_while(|&&other| other != member).count());
     let members: Vec<_> = planes.iter().map(|&one| format!("{}=https://{}:2380", name(one), one.lan())).collect();
     let (address, name, members) = (host.lan(), name(host), members.join(","));

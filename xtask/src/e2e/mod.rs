@@ -23,6 +23,9 @@ use crate::cargo::install_quorate;
 use crate::lab::{Claim, Lab, remove_tree, write_file};
 use crate::prepare::{DEFAULT_VERSION, prepare};
 use crate::process::{Run, cmd};
+pub use kubeadm::{Kubeadm, Transport};
+pub use kubectl::Kubectl;
+pub use scenarios::build::{idle_apply, is_complete, leaving_alone};
 pub use scenarios::doctor::{BY_HOST, host_down, is_well};
 use scenarios::{SCENARIOS, Scenario};
 pub use world::World;
@@ -102,16 +105,16 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
 }
 
 /// Runs a benchmark's `body` as a scenario is run: on bare hosts, which go when it ends.
-pub fn measure(lab: &Lab, quorate: &Path, hosts: u8, body: impl FnOnce(&mut World) -> Result<()>) -> Result<()> {
+pub fn measure<T>(lab: &Lab, quorate: &Path, hosts: u8, body: impl FnOnce(&mut World) -> Result<T>) -> Result<T> {
     let claim = Claim::take(lab)?;
     prepare(lab, DEFAULT_VERSION)?;
     let program = lab.path("quorate");
     install_quorate(Some(quorate), &program)?;
     lab.up(&claim, hosts)?;
     let mut world = World::new(lab, &program, DEFAULT_VERSION, 0)?;
-    let outcome = body(&mut world);
-    ensure!(world.conclude(outcome).is_empty(), "the benchmark failed");
-    Ok(())
+    let measured = body(&mut world)?;
+    ensure!(world.conclude(Ok(())).is_empty(), "the benchmark failed");
+    Ok(measured)
 }
 
 fn choose(options: &Options) -> Result<Vec<&'static Scenario>> {

@@ -10,11 +10,11 @@ use crate::finding::{Finding, any_error, merged};
 use crate::installation::{Kubelet, Runtime};
 use crate::node::Node;
 use crate::plan::converge;
-use crate::plan::tests::World;
 use crate::resolve::resolve;
 use crate::rpc::check::{Disk, Examination};
 use crate::spec::{Loaded, parse};
 use crate::system::Absence;
+use crate::testing::World;
 use crate::testing::{self, name};
 
 const FILE: &str = "apiVersion: quorate/v1

@@ -1,6 +1,6 @@
 use std::net::IpAddr;
 
-use super::tests::{World, depends, hosts_of, of_kind};
+use super::tests::{depends, hosts_of, of_kind};
 use super::*;
 use crate::cluster::Endpoint;
 use crate::daemon::Config;
@@ -8,6 +8,7 @@ use crate::endpoint::{KUBE_VIP_VERSION, KubeVip, VirtualIp};
 use crate::installation::Manifest;
 use crate::layout::DAEMON_CONFIG;
 use crate::names::Role::{ControlPlane, Etcd};
+use crate::testing::World;
 use crate::testing::{self, name};
 
 fn address() -> IpAddr {

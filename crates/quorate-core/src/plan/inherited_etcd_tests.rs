@@ -1,9 +1,10 @@
-use super::tests::{World, depends, hosts_of, of_kind};
+use super::tests::{depends, hosts_of, of_kind};
 use super::*;
 use crate::credential::{Issued, Profile, Storage};
 use crate::installation::tests::read;
 use crate::installation::{EtcdLayout, Installation, STOPPED_ETCD_MANIFEST};
 use crate::names::Role::{ControlPlane, Etcd};
+use crate::testing::World;
 use crate::testing::{cluster_of, name};
 
 const PLANE: &[Role] = &[ControlPlane, Etcd];

@@ -3,118 +3,15 @@ mod settings;
 mod upkeep;
 
 use super::*;
-use crate::credential::{Issued, Storage};
-use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus};
-use crate::facts::ServiceState;
+use crate::etcd::MemberId;
 use crate::file::StaticPod;
 use crate::names::Role::{self, ControlPlane, Etcd, Worker};
-use crate::node::Node;
-use crate::observed::{ApiContents, DNS_DEPLOYMENT};
+use crate::observed::DNS_DEPLOYMENT;
 use crate::render::{self, Group};
-use crate::testing::{self, cluster_of, name};
+use crate::testing::{self, World, YEAR, cluster_of, name};
 use serde_json::json;
 
 const PLANE: &[Role] = &[ControlPlane, Etcd];
-const YEAR: i64 = 365 * 24 * 3600;
-
-/// What observing would show.
-pub(crate) struct World {
-    pub(crate) survey: Survey,
-    pub(crate) contents: Contents,
-}
-
-impl World {
-    pub(crate) fn blank(cluster: &Cluster) -> Self {
-        let mut world = Self { survey: Survey::default(), contents: Contents::default() };
-        cluster.hosts.values().for_each(|host| world.wipe(host));
-        world
-    }
-
-    pub(crate) fn wipe(&mut self, host: &Host) {
-        self.survey
-            .facts
-            .insert(host.name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
-        self.survey.etcd.hosts.insert(host.name.clone(), LocalEtcd::default());
-        self.survey.ready_pods.retain(|(name, _)| *name != host.name);
-        self.contents.hosts.insert(host.name.clone(), HostContents::default());
-    }
-
-    pub(crate) fn running(cluster: &Cluster) -> Self {
-        let mut world = Self::blank(cluster);
-        let member = |(id, host): (u64, &Host)| Member {
-            id: MemberId(id),
-            name: host.name.to_string(),
-            peer_urls: vec![host.addresses.peer_url()],
-            learner: false,
-        };
-        let members: Vec<Member> = (1..).zip(cluster.with_role(Etcd)).map(member).collect();
-        for own in &members {
-            world.survey.etcd.hosts.insert(name(&own.name), healthy(own.id, &members));
-        }
-        cluster.hosts.values().for_each(|host| world.install(cluster, host));
-        let objects = [Group::Access, Group::KubeProxy, Group::Dns]
-            .into_iter()
-            .flat_map(|group| render::objects(cluster, group, "CA"));
-        let mut objects: BTreeMap<_, _> = objects.map(|object| (object.path, object.body)).collect();
-        objects.get_mut(DNS_DEPLOYMENT).unwrap()["status"] = json!({"availableReplicas": 2});
-        world.contents.api = Some(ApiContents { ca_pem: "CA".into(), objects });
-        world
-    }
-
-    fn install(&mut self, cluster: &Cluster, host: &Host) {
-        let (needs, mut record) = (Needs::of(cluster, host), testing::record(host));
-        let (facts, has) =
-            (self.survey.facts.get_mut(&host.name).unwrap(), self.contents.hosts.get_mut(&host.name).unwrap());
-        record.owned.trees.clone_from(&needs.trees);
-        record.owned.files = needs.files().map(|file| file.path.clone()).collect();
-        record.owned.images = render::images(cluster, host).into_iter().collect();
-        facts.record = Some(record);
-        let up = ServiceState { active: true, enabled: true, unit_path: String::new() };
-        facts.services = needs.services.keys().map(|service| (*service, up.clone())).collect();
-        has.inspection.files = needs.files().map(|file| (file.path.clone(), file.clone())).collect();
-        has.inspection.present = needs.programs.iter().map(|program| program.host_path()).collect();
-        (has.inspection.sysctls, has.inspection.daemon_current) = (needs.kernel.sysctls.clone(), true);
-        has.keys.shared = render::shared_keys(host).into_iter().map(|key| (key, "digest".to_owned())).collect();
-        for credential in needs.credentials {
-            let server = if let Storage::Kubeconfig { server, .. } = credential.storage { Some(server) } else { None };
-            has.keys.issued.insert(credential.name, Issued { profile: credential.profile, not_after: YEAR, server });
-        }
-        self.survey.ready_pods.extend(needs.manifests.keys().map(|pod| (host.name.clone(), *pod)));
-        let node = json!({
-            "metadata": {"labels": render::node_labels(host), "annotations": render::node_annotations(cluster)},
-            "spec": {"taints": render::node_taints(host)},
-            "status": {"conditions": [{"type": "Ready", "status": "True"}]},
-        });
-        self.survey.nodes.get_or_insert_default().extend(host.is_node().then(|| (host.name.clone(), Node(node))));
-    }
-
-    pub(crate) fn inputs<'a>(&'a self, cluster: &'a Cluster) -> Inputs<'a> {
-        static NO_ARCHIVES: ImageArchives = ImageArchives::new();
-        Inputs { cluster, survey: &self.survey, contents: &self.contents, archives: &NO_ARCHIVES, fresh_id: "fresh" }
-    }
-
-    pub(super) fn plan(&self, cluster: &Cluster) -> Plan {
-        converge(&self.inputs(cluster))
-    }
-}
-
-fn healthy(id: MemberId, members: &[Member]) -> LocalEtcd {
-    let status = MemberStatus {
-        cluster_id: 7,
-        id,
-        version: None,
-        leader: Some(MemberId(1)),
-        learner: false,
-        term: 2,
-        committed_index: 9,
-        applied_index: 9,
-        db_size: 1000,
-        db_size_in_use: 1000,
-        errors: Vec::new(),
-    };
-    let data = Some(DataIdentity { cluster_id: 7, id });
-    LocalEtcd { unit_active: true, data, status: Some(status), members: Some(members.to_vec()), has_quorum: true }
-}
 
 pub(super) fn of_kind<'a>(plan: &'a Plan, kind: &str) -> Vec<&'a Step> {
     plan.steps.iter().filter(|step| step.action.kind() == kind).collect()

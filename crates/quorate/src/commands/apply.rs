@@ -49,6 +49,9 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
             ask::to_go_on(yes)
                 .await
                 .map_err(|stop| if is_first { stop } else { halfway("the rest was not confirmed") })?;
+            if !yes {
+                report.timings.phase("ask", "Wait for your answer");
+            }
             if is_first {
                 began = Instant::now();
             }
@@ -82,7 +85,9 @@ pub async fn fetch(
         let progress = Progress { events, step: 0, host: None, kind: "download" };
         interruption.run_until_cancelled(store.fetch(&needs, &progress)).await
     };
-    match display::showing(&Plan::default(), fetch).await {
+    let fetched = display::showing(&Plan::default(), fetch).await;
+    report.timings.phase("download", "Get the programs");
+    match fetched {
         Some(fetched) => fetched.map_err(|finding| report.refuse(finding)),
         None => Err(Stop::Failed("interrupted. Nothing was changed.".to_owned())),
     }

@@ -65,7 +65,8 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
         artifacts_directory: job.loaded.spec.artifacts.directory.as_ref().map(PathBuf::from),
         cancel: interruption(),
     };
-    let endings = display::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
+    let (endings, times) = display::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
+    report.timings.steps(&plan.steps, &times);
     record(plan, &endings, report);
     if endings.iter().all(|ending| *ending == Ending::Done) {
         return Ok(());

@@ -22,6 +22,7 @@ mod rescue;
 mod reset;
 mod restore;
 mod saved_plan;
+mod shell_help;
 mod status;
 
 use std::mem::take;
@@ -58,7 +59,10 @@ pub async fn run(cli: Cli) -> ExitCode {
             let mut report = Report::default();
             let findings_are_result = matches!(command, Command::Check { .. } | Command::Plan { .. });
             let outcome = dispatch(command, &cli.options, &mut report).await;
-            return ExitCode::from(conclude(outcome, report, cli.options.output, findings_are_result) as u8);
+            let timings = cli.options.timings.then(|| report.conclude_timings());
+            let status = conclude(outcome, report, cli.options.output, findings_are_result);
+            display::note(&timings.unwrap_or_default());
+            return ExitCode::from(status as u8);
         }
     };
     served.map_or_else(
@@ -97,6 +101,8 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Explain { code } => return explain::run(code.as_deref(), report),
         Command::Recover { host: Some(host), confirm } => return rescue::run(host, confirm, options, report).await,
         Command::Schema => return read::schema(report),
+        Command::Completions { shell } => return shell_help::completions(*shell, report),
+        Command::ManPages { folder } => return shell_help::man_pages(folder),
         Command::Init(init) => return init::run(init, options, report).await,
         Command::Doctor(doctor @ Doctor { host: Some(host), .. }) if !one_host::is_in_a_file(host, options) => {
             return doctor::of_host(host, options, doctor, report).await;
@@ -131,6 +137,8 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Recover { confirm, .. } => recover::run(&job, &confirm, report).await,
         Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
         Command::Schema
+        | Command::Completions { .. }
+        | Command::ManPages { .. }
         | Command::Explain { .. }
         | Command::Init(_)
         | Command::Import(_)

@@ -16,8 +16,10 @@ mod services;
 mod settings;
 mod upkeep;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Context as _, Result, anyhow};
 use futures::StreamExt;
@@ -36,6 +38,7 @@ use crate::api::Api;
 use crate::fleet::Fleet;
 use crate::progress::{Event, Progress, Verb};
 use crate::ssh::Session;
+use crate::timings::StepTimes;
 
 /// What steps work with.
 pub struct Context<'a> {
@@ -83,8 +86,15 @@ impl Task<'_> {
 }
 
 /// Gives each step's ending. A failure stops only the steps that need that one.
-pub async fn run(plan: &Plan, context: &Context<'_>, events: &UnboundedSender<Event>) -> Vec<Ending> {
-    schedule(&plan.steps, |step| attempt(step, context, events)).await
+pub async fn run(plan: &Plan, context: &Context<'_>, events: &UnboundedSender<Event>) -> (Vec<Ending>, StepTimes) {
+    let times = RefCell::new(StepTimes::new());
+    let timed = async |step: &Step| {
+        let began = Instant::now();
+        let ending = attempt(step, context, events).await;
+        times.borrow_mut().insert(step.id, began..Instant::now());
+        ending
+    };
+    (schedule(&plan.steps, timed).await, times.take())
 }
 
 async fn schedule<'a, F: Future<Output = Ending>>(steps: &'a [Step], attempt: impl Fn(&'a Step) -> F) -> Vec<Ending> {
@@ -194,12 +204,10 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::cell::RefCell;
-
+pub(crate) mod tests {
     use super::*;
 
-    fn step(id: usize, needs: &[usize], after: &[usize]) -> Step {
+    pub fn step(id: usize, needs: &[usize], after: &[usize]) -> Step {
         let (needs, after) = (needs.iter().copied().collect(), after.iter().copied().collect());
         Step { id, host: None, action: Action::Reset, needs, after, quorum: None, disruption: None }
     }

@@ -1,4 +1,4 @@
-//! What an operator installs before running kubeadm. Programs and images are linked onto the hosts' disks.
+//! What an operator installs before running kubeadm.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::Kubeadm;
+use super::{Kubeadm, Transport};
 use crate::lab::{Host, remove_tree};
 use crate::prepare::ARCH;
 use crate::process::{Run, cmd, in_parallel};
@@ -21,6 +21,10 @@ impl Kubeadm {
         self.artifacts()?;
         in_parallel(&[planes, workers].concat(), |&host| {
             let is_plane = planes.contains(&host);
+            if self.transport == Transport::Ssh {
+                self.install_programs(host)?;
+                return self.import_images(host, is_plane);
+            }
             // Importing takes longer than all else, so containerd's folder is kept from the first time.
             let kept =
                 self.lab.path(format!("containerd-{}-{}", self.version, if is_plane { "plane" } else { "worker" }));
@@ -46,9 +50,9 @@ impl Kubeadm {
         let (bin, units) =
             if self.packaged { ("/usr/bin", "/lib/systemd/system") } else { ("/usr/local/bin", "/etc/systemd/system") };
         let runtime = ["containerd", "containerd-shim-runc-v2", "ctr", "runc", "etcdctl"];
-        self.link_programs(host, bin, &self.artifact_files("bin", &runtime)?)?;
+        self.put_programs(host, bin, &self.artifact_files("bin", &runtime)?)?;
         let programs = ["kubeadm", "kubelet", "kubectl"].map(|name| self.lab.kubernetes_program(self.version, name));
-        self.link_programs(host, bin, &programs)?;
+        self.put_programs(host, bin, &programs)?;
         self.stand_in_for_crictl(host)?;
         self.pod_network(host)?;
 
@@ -86,7 +90,7 @@ impl Kubeadm {
 
     /// What a network plugin's DaemonSet would put on a node: a bridge, and routes to the other hosts' pods.
     pub fn pod_network(&self, host: Host) -> Result<()> {
-        self.link_programs(host, "/opt/cni/bin", &self.artifact_files("cni", &["bridge", "host-local", "loopback"])?)?;
+        self.put_programs(host, "/opt/cni/bin", &self.artifact_files("cni", &["bridge", "host-local", "loopback"])?)?;
         let subnet = |host: Host| format!("{}.{}.0/24", self.pod_prefix, 100 + host.0);
         let ipam = json!({"type": "host-local", "subnet": subnet(host), "routes": [{"dst": "0.0.0.0/0"}]});
         let bridge = json!({"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": ipam});
@@ -102,14 +106,14 @@ impl Kubeadm {
 
     /// This version's kubeadm and images.
     pub(super) fn bring_version(&self, host: Host, is_plane: bool) -> Result<()> {
-        self.link_programs(host, "/usr/local/bin", &[self.lab.kubernetes_program(self.version, "kubeadm")])?;
+        self.put_programs(host, "/usr/local/bin", &[self.lab.kubernetes_program(self.version, "kubeadm")])?;
         self.stand_in_for_crictl(host)?;
         self.import_images(host, is_plane)
     }
 
     pub(super) fn replace_kubelet(&self, host: Host) -> Result<()> {
         let folder = self.lab.sh(host, "dirname $(command -v kubelet)")?;
-        self.link_programs(host, folder.trim(), &[self.lab.kubernetes_program(self.version, "kubelet")])?;
+        self.put_programs(host, folder.trim(), &[self.lab.kubernetes_program(self.version, "kubelet")])?;
         self.lab.sh(host, "systemctl restart kubelet").map(drop)
     }
 
@@ -126,6 +130,9 @@ impl Kubeadm {
     }
 
     pub fn import_image(&self, host: Host, archive: &Path) -> Result<()> {
+        if self.transport == Transport::Ssh {
+            return self.pipe(host, r#"<"$1""#, "ctr -n k8s.io images import -", &[archive.to_owned()]);
+        }
         let path = self.link(host, archive)?;
         self.lab.sh(host, &format!("ctr -n k8s.io images import {path}")).map(drop)
     }
@@ -135,10 +142,20 @@ impl Kubeadm {
         Ok(names.iter().map(|name| folder.join(name)).collect())
     }
 
-    /// The programs are the lab's own files, so they may be replaced but never written to.
-    pub fn link_programs(&self, host: Host, folder: &str, programs: &[PathBuf]) -> Result<()> {
+    /// Linked programs are the lab's own files, so they may be replaced but never written to.
+    pub fn put_programs(&self, host: Host, folder: &str, programs: &[PathBuf]) -> Result<()> {
+        if self.transport == Transport::Ssh {
+            let pack = "tar --create --dereference --absolute-names --transform='s,.*/,,' \"$@\" |";
+            return self.pipe(host, pack, &format!("mkdir -p {folder} && tar -xC {folder}"), programs);
+        }
         let paths = programs.iter().map(|program| self.link(host, program)).collect::<Result<Vec<_>>>()?;
         self.lab.sh(host, &format!("mkdir -p {folder}; ln -sf {} {folder}", paths.join(" "))).map(drop)
+    }
+
+    /// Runs `remote` over SSH. `input` is the shell's words that feed it `files`.
+    fn pipe(&self, host: Host, input: &str, remote: &str, files: &[PathBuf]) -> Result<()> {
+        let script = format!("{input} ssh -F {} {host} '{remote}'", self.lab.ssh_config().display());
+        self.lab.operator().args(["bash", "-o", "pipefail", "-c", &script, "send"]).args(files).run()
     }
 
     /// Gives the file's path on the host.

@@ -20,6 +20,15 @@ const IGNORE: &str = "--ignore-preflight-errors=SystemVerification,NumCPU,Extern
                       CoreDNSUnsupportedPlugins";
 pub const KUBECTL: &str = "kubectl --kubeconfig /etc/kubernetes/admin.conf";
 
+/// How programs and images reach the hosts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    /// By links onto their disks, which takes no time.
+    Links,
+    /// As they would reach real hosts.
+    Ssh,
+}
+
 /// Set the fields, as in `Kubeadm { endpoint: None, ..Kubeadm::new(world) }`, then [`build`](Self::build).
 #[derive(Clone)]
 pub struct Kubeadm {
@@ -41,6 +50,7 @@ pub struct Kubeadm {
     pub config_path: &'static str,
     /// Whether a joining control plane gets the shared keys through the API.
     pub uploads_certificates: bool,
+    pub transport: Transport,
 }
 
 impl Kubeadm {
@@ -57,6 +67,7 @@ impl Kubeadm {
             pod_prefix: "10.244",
             config_path: "/root/kubeadm.yaml",
             uploads_certificates: true,
+            transport: Transport::Links,
         }
     }
 

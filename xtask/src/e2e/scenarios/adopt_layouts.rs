@@ -112,7 +112,7 @@ pub fn outside_etcd(world: &mut World) -> Result<()> {
 
 /// One certificate serves the member and its clients. The CA's key is thrown away.
 fn start_own_etcd(kubeadm: &Kubeadm, host: Host) -> Result<()> {
-    kubeadm.link_programs(host, "/usr/local/bin", &kubeadm.artifact_files("bin", &["etcd"])?)?;
+    kubeadm.put_programs(host, "/usr/local/bin", &kubeadm.artifact_files("bin", &["etcd"])?)?;
     let (address, lab) = (host.lan(), &kubeadm.lab);
     let [clients, peers] = [2379, 2380].map(|port| format!("https://{address}:{port}"));
     let tls = ["", "peer-"].map(|side| {

@@ -155,21 +155,33 @@ pub fn has_voters(world: &World, voters: &[Host]) -> Result<()> {
 }
 
 pub fn changes_nothing(world: &World, hosts: &[Host]) -> Result<()> {
+    let seconds = idle_apply(world, hosts)?;
+    world.figure(format!("nothing to do in {seconds:.1} s"));
+    Ok(())
+}
+
+/// The seconds that an `apply` takes, which must have nothing to do.
+pub fn idle_apply(world: &World, hosts: &[Host]) -> Result<f64> {
+    let outcome = leaving_alone(world, hosts, || world.quorate("apply --yes --output json").succeed())?;
+    let steps = outcome.steps()?;
+    ensure!(steps.is_empty(), "it has the steps {steps:?}");
+    Ok(outcome.seconds)
+}
+
+/// Fails if `work` restarts anything on these hosts, or changes a file that steers them.
+pub fn leaving_alone<T>(world: &World, hosts: &[Host], work: impl FnOnce() -> Result<T>) -> Result<T> {
     // The units' start times, the pods' process numbers, and the times of the files that steer them.
     let script = "systemctl show --property=Id,ExecMainStartTimestampMonotonic containerd kubelet etcd quorate
                   pgrep -l '^kube-' || true
                   find /etc/kubernetes /etc/systemd/system /usr/local/bin -type f -printf '%p %T@\\n' | sort";
     let fingerprints = || hosts.iter().map(|&host| world.lab.sh(host, script)).collect::<Result<Vec<_>>>();
     let before = fingerprints()?;
-    let outcome = world.quorate("apply --yes --output json").succeed()?;
-    let steps = outcome.steps()?;
-    ensure!(steps.is_empty(), "it has the steps {steps:?}");
+    let result = work()?;
     for ((host, before), after) in hosts.iter().zip(before).zip(fingerprints()?) {
         let gone: Vec<_> = before.lines().filter(|line| !after.lines().any(|kept| kept == *line)).collect();
         ensure!(gone.is_empty(), "on {host}, these have changed: {gone:?}");
     }
-    world.figure(format!("nothing to do in {:.1} s", outcome.seconds));
-    Ok(())
+    Ok(result)
 }
 
 fn kubeadm_reads_certificates(world: &World, host: Host) -> Result<()> {

@@ -6,7 +6,7 @@ mod adopt;
 mod adopt_layouts;
 mod adopt_settings;
 mod backups;
-mod build;
+pub mod build;
 pub mod doctor;
 mod doctor_kubeadm;
 mod doctor_waits;

@@ -12,7 +12,7 @@ use crate::lab::Host;
 const FOLDER: &str = "/opt/preflight";
 
 pub fn install(kubeadm: &Kubeadm, host: Host) -> Result<()> {
-    kubeadm.link_programs(host, FOLDER, &[kubeadm.lab.kubernetes_program(kubeadm.version, "kubeadm")])
+    kubeadm.put_programs(host, FOLDER, &[kubeadm.lab.kubernetes_program(kubeadm.version, "kubeadm")])
 }
 
 /// The checks that fail, as in `ERROR Port-6443`, when kubeadm is given the settings of Quorate's `file`.

@@ -1,8 +1,11 @@
 //! Sample clusters for tests, here and in the other crates.
 
+mod world;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+pub use self::world::{World, YEAR};
 use crate::cluster::{Addresses, Cluster, Endpoint, Host, Platform, Settings, Tuning, Versions};
 use crate::facts::{Facts, InterfaceAddress, Route};
 use crate::file::Service;
