@@ -16,6 +16,7 @@ pub mod host;
 pub mod installed;
 #[cfg(test)]
 mod netns;
+mod pipe;
 pub mod pki;
 pub mod probe;
 pub mod registry;

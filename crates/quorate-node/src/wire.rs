@@ -7,7 +7,7 @@ use std::io;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use quorate_core::rpc::host::Destination;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufWriter};
@@ -22,6 +22,8 @@ pub const WINDOW: usize = 4;
 pub const MAX_BLOB_BYTES: usize = 256 << 20;
 const MAX_HEADER_BYTES: usize = 1 << 20;
 const LENGTHS_BYTES: usize = 8;
+/// Read beyond the frame at hand. It is little, since it must be copied once the next frame's length is known.
+const READ_AHEAD_BYTES: usize = 8 << 10;
 const BEAT: Duration = Duration::from_secs(1);
 
 /// Chosen by the operator's side for each call or upload.
@@ -129,6 +131,11 @@ async fn write_frames(mut stream: impl AsyncWrite + Unpin, mut queue: UnboundedR
     Ok(())
 }
 
+enum Taken {
+    Whole(Frame),
+    Lacks(usize),
+}
+
 pub struct Receiver<R> {
     stream: R,
     buffer: BytesMut,
@@ -145,12 +152,13 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
         // Counting waits instead of reading a clock keeps a pause of this process from being blamed on the peer.
         let mut silent = 0;
         loop {
-            match self.take_frame()? {
-                Some(Frame { header: Header::Beat, .. }) => continue,
-                Some(frame) => return Ok(frame),
-                None => self.buffer.reserve(CHUNK_BYTES / 2),
-            }
-            match timeout(BEAT, self.stream.read_buf(&mut self.buffer)).await.ok().transpose()? {
+            let wanted = match self.take_frame()? {
+                Taken::Whole(Frame { header: Header::Beat, .. }) => continue,
+                Taken::Whole(frame) => return Ok(frame),
+                Taken::Lacks(bytes) => bytes + READ_AHEAD_BYTES,
+            };
+            self.buffer.reserve(wanted);
+            match timeout(BEAT, self.stream.read_buf(&mut (&mut self.buffer).limit(wanted))).await.ok().transpose()? {
                 Some(0) => return Err(Ended::Closed),
                 Some(_) => silent = 0,
                 None => silent += 1,
@@ -161,18 +169,18 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
         }
     }
 
-    fn take_frame(&mut self) -> Result<Option<Frame>, Ended> {
-        let Some(mut lengths) = self.buffer.get(..LENGTHS_BYTES) else { return Ok(None) };
+    fn take_frame(&mut self) -> Result<Taken, Ended> {
+        let Some(mut lengths) = self.buffer.get(..LENGTHS_BYTES) else { return Ok(Taken::Lacks(LENGTHS_BYTES)) };
         let (header, blob) = (lengths.get_u32() as usize, lengths.get_u32() as usize);
         if header > MAX_HEADER_BYTES || blob > MAX_BLOB_BYTES {
             return Err(Ended::Garbled);
         }
-        if self.buffer.len() < LENGTHS_BYTES + header + blob {
-            return Ok(None);
+        if let lacking @ 1.. = (LENGTHS_BYTES + header + blob).saturating_sub(self.buffer.len()) {
+            return Ok(Taken::Lacks(lacking));
         }
         self.buffer.advance(LENGTHS_BYTES);
         let header = serde_json::from_slice(&self.buffer.split_to(header)).map_err(|_| Ended::Garbled)?;
-        Ok(Some(Frame { header, blob: self.buffer.split_to(blob).freeze() }))
+        Ok(Taken::Whole(Frame { header, blob: self.buffer.split_to(blob).freeze() }))
     }
 }
 

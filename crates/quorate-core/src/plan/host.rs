@@ -16,6 +16,8 @@ pub struct Prepared {
     pub for_etcd: Vec<StepId>,
     /// After these, the kubelet can start.
     pub for_kubelet: Vec<StepId>,
+    /// Loads the images that were put off, which no pod may need before.
+    pub late_images: Option<StepId>,
     /// The names of the credentials that are issued anew.
     pub issued: BTreeSet<String>,
 }
@@ -44,11 +46,12 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
 
     // Three steps, so that the runtime and etcd start while the largest programs are still on their way.
     let runtime = add(install(site, |program| Program::RUNTIME.contains(program)), &[]);
-    let etcd = add(install(site, |program| Program::ETCD.contains(program)), &[]);
-    let rest =
-        add(install(site, |program| !Program::RUNTIME.contains(program) && !Program::ETCD.contains(program)), &[]);
+    let etcd = add(install(site, |program| [Program::Etcd, Program::Etcdutl].contains(program)), &[]);
+    let rest = add(install(site, |program| *program == Program::Kubelet || program.is_cni()), &[]);
+    let tools = install(site, |program| [Program::Kubectl, Program::Etcdctl].contains(program));
     let for_etcd = claimed.iter().copied().chain([keys, issue, etcd].into_iter().flatten()).collect();
     if !site.host.is_node() {
+        add(tools, &[etcd]);
         plan.findings.extend(unsignable);
         return Prepared { for_etcd, issued, ..Prepared::default() };
     }
@@ -64,8 +67,21 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let with_claim =
         |steps: &[Option<StepId>]| claimed.iter().chain(steps.iter().flatten()).copied().collect::<Vec<_>>();
     let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel, registries]), rollout);
-    let images = load_images(inputs, site)
-        .map(|load| plan.add(Some(site.name()), load, with_claim(&[runtime, containerd, registries])));
+    // The first control plane starts while the images of other pods are still on their way.
+    let leads = inputs.starts_from_nothing() && *site.name() == start.signer;
+    let is_early =
+        |image: &str| !leads || render::control_plane_images(&inputs.cluster.settings).iter().any(|it| it == image);
+    let mut load = |is_due: &dyn Fn(&str) -> bool, earlier| {
+        let needs = with_claim(&[runtime, containerd, registries, earlier]);
+        load_images(inputs, site, is_due).map(|load| plan.add(Some(site.name()), load, needs))
+    };
+    let images = load(&is_early, None);
+    let late_images = load(&|image| !is_early(image), images);
+    // Only people use these, so they travel while the host starts.
+    if let Some(tools) = tools {
+        let id = plan.add(Some(site.name()), tools, claimed.clone());
+        plan.steps[id].after.extend([rest, images].into_iter().flatten());
+    }
     let balancer = run(
         plan,
         site,
@@ -77,6 +93,7 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     Prepared {
         for_etcd,
         for_kubelet: with_claim(&[keys, issue, rest, kernel, registries, containerd, images, balancer]),
+        late_images,
         issued,
     }
 }
@@ -163,7 +180,7 @@ fn prepare_kernel(site: &Site) -> Option<Action> {
     (!files.is_empty() || !is_set).then(|| Action::PrepareKernel { files, kernel: kernel.clone() })
 }
 
-fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
+fn load_images(inputs: &Inputs, site: &Site, is_due: impl Fn(&str) -> bool) -> Option<Action> {
     let arch = site.host.platform.arch;
     let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
     let is_recorded =
@@ -177,12 +194,13 @@ fn load_images(inputs: &Inputs, site: &Site) -> Option<Action> {
     }
     // An image that Quorate does not know is the user's, and any node may run it.
     let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(inputs, reference);
-    let is_missing =
-        |archive: &&ImageArchive| archive.references.iter().any(|image| is_wanted(image) && !is_loaded(image));
+    let is_missing = |archive: &&ImageArchive| {
+        archive.references.iter().any(|image| is_wanted(image) && is_due(image) && !is_loaded(image))
+    };
     let archives: Vec<ImageArchive> = at_hand.iter().filter(is_missing).cloned().collect();
     let is_archived = |reference: &String| at_hand.iter().any(|archive| archive.references.contains(reference));
-    let pulls: Vec<String> =
-        own.iter().filter(|image| !is_archived(image) && !is_loaded(image) && !is_recorded(image)).cloned().collect();
+    let is_pulled = |image: &&String| is_due(image) && !is_archived(image) && !is_loaded(image) && !is_recorded(image);
+    let pulls: Vec<String> = own.iter().filter(is_pulled).cloned().collect();
     (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
 }
 

@@ -77,6 +77,11 @@ struct Site<'a> {
 }
 
 impl<'a> Inputs<'a> {
+    /// Whether the plan founds a cluster whose API holds no object yet.
+    fn starts_from_nothing(&self) -> bool {
+        self.survey.running().is_none() && self.survey.restored.is_none()
+    }
+
     fn sites(&self) -> Vec<Site<'a>> {
         let settled = upgrade::settled(self);
         let site = |host: &'a Host| {

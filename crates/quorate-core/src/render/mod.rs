@@ -65,17 +65,24 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
         return Vec::new();
     }
     let versions = &cluster.settings.versions;
-    let mut images = vec![pause_image(versions)];
-    if host.has(Role::ControlPlane) {
-        images.extend(StaticPod::ALL.map(|pod| kube_image(pod.name(), versions)));
-        images.extend(kube_vip::image(&cluster.settings));
-    }
+    let mut images = Vec::new();
     if cluster.settings.kube_proxy != KubeProxy::None {
         images.push(kube_image("kube-proxy", versions));
     }
     images.push(dns_image(versions));
     images.extend(cluster.settings.addons.local_dns.map(crate::releases::local_dns_image));
-    images.iter().map(|image| cluster.settings.image(image)).collect()
+    let own = images.iter().map(|image| cluster.settings.image(image));
+    match host.has(Role::ControlPlane) {
+        true => control_plane_images(&cluster.settings).into_iter().chain(own).collect(),
+        false => [cluster.settings.image(&pause_image(versions))].into_iter().chain(own).collect(),
+    }
+}
+
+/// Those that a control plane's static pods need.
+pub fn control_plane_images(settings: &Settings) -> Vec<String> {
+    let pods = StaticPod::ALL.map(|pod| kube_image(pod.name(), &settings.versions));
+    let all = [pause_image(&settings.versions)].into_iter().chain(pods).chain(kube_vip::image(settings));
+    all.map(|image| settings.image(&image)).collect()
 }
 
 /// The folders that a host's services fill with their own data.

@@ -13,7 +13,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use quorate_core::layout::BALANCED_SERVERS;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::copy_bidirectional;
+use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::AbortHandle;
@@ -39,6 +39,10 @@ const FROZEN_AFTER: Duration = Duration::from_secs(15);
 /// Finds connections that a server forgot by rebooting, or that go to one which is no longer checked.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(5)).with_retries(4);
+
+const REQUEST_BUFFER_BYTES: usize = 16 << 10;
+/// Lists are the bulk of the traffic.
+const ANSWER_BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Balancer {
     pool: Arc<Mutex<Pool>>,
@@ -182,7 +186,8 @@ async fn forward(pool: Arc<Mutex<Pool>>, mut client: TcpStream) -> io::Result<()
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     SockRef::from(&server).set_tcp_keepalive(&KEEPALIVE)?;
-    if given_up.run_until_cancelled(copy_bidirectional(&mut client, &mut server)).await.is_none() {
+    let copy = copy_bidirectional_with_sizes(&mut client, &mut server, REQUEST_BUFFER_BYTES, ANSWER_BUFFER_BYTES);
+    if given_up.run_until_cancelled(copy).await.is_none() {
         // A reset, so that nothing still queued reaches the server if it comes back.
         SockRef::from(&server).set_linger(Some(Duration::ZERO))?;
     }

@@ -5,11 +5,12 @@ mod routes;
 mod server;
 
 use std::io::{IsTerminal, stdin, stdout};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use tokio::fs::File;
+use anyhow::{Context, Result, ensure};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use tokio::net::unix::pipe;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -24,8 +25,7 @@ pub async fn serve() -> Result<()> {
         !stdin().is_terminal(),
         "`quorate helper` is what Quorate runs on hosts over SSH, and is not for use by hand"
     );
-    let own = |stream: BorrowedFd| stream.try_clone_to_owned().map(|copy| File::from_std(copy.into()));
-    let (input, output) = (own(stdin().as_fd())?, own(stdout().as_fd())?);
+    let (input, output) = connection().context("standard input and output are neither pipes nor sockets")?;
     // Whatever else prints cannot garble a frame.
     nix::unistd::dup2_stdout(std::io::stderr())?;
 
@@ -43,4 +43,18 @@ pub async fn serve() -> Result<()> {
     // Exiting here stops blocking handlers too, which must not go on writing once the lock is free.
     crate::host::lock::remove_file(&state);
     std::process::exit(i32::from(!matches!(ended, Ended::Closed)))
+}
+
+/// Standard input and output, which sshd makes of pipes or of sockets, served by the connection's own thread.
+fn connection() -> Result<(pipe::Receiver, pipe::Sender)> {
+    let _served_by = wire::runtime()?.enter();
+    crate::pipe::widen(stdin());
+    let input = pipe::Receiver::from_owned_fd_unchecked(without_blocking(stdin())?)?;
+    Ok((input, pipe::Sender::from_owned_fd_unchecked(without_blocking(stdout())?)?))
+}
+
+fn without_blocking(stream: impl AsFd) -> Result<OwnedFd> {
+    let flags = OFlag::from_bits_retain(fcntl(&stream, FcntlArg::F_GETFL)?);
+    fcntl(&stream, FcntlArg::F_SETFL(flags | OFlag::O_NONBLOCK))?;
+    Ok(stream.as_fd().try_clone_to_owned()?)
 }

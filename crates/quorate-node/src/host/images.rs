@@ -65,7 +65,7 @@ pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut arc
     let mut ctr = command::new("ctr");
     let mut ctr =
         ctr.args(NAMESPACE).args(["images", "import", "-"]).stdin(Stdio::piped()).spawn().context("cannot run ctr")?;
-    let mut input = ctr.stdin.take();
+    let mut input = ctr.stdin.take().inspect(|pipe| crate::pipe::widen(pipe));
     let feed = async move {
         while let Some(chunk) = archive.next().await? {
             // Ctr stops reading at the archive's end mark or at an error, and its exit status tells which.

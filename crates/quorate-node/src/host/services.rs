@@ -65,7 +65,12 @@ async fn start(state: &HostState, service: Service, stale: bool) -> Result<()> {
     if service == Service::Etcd && control::is_pod(state) {
         return control::start(state, stale).await;
     }
-    let units = systemd::show(service.units()).await?;
+    let mut units = systemd::show(service.units()).await?;
+    // Enabling through systemd reloads all its units. On a new node, the kubelet's turn does that for these two.
+    if matches!(service, Service::Containerd | Service::Quorate) && !units.iter().any(|unit| unit.enabled) {
+        systemctl(&["enable", "--root=/"], service.units()).await?;
+        units = systemd::show(service.units()).await?;
+    }
     let (main, sockets) = units.split_last().context("it has no unit")?;
     if !units.iter().all(|unit| unit.enabled) {
         systemctl(&["enable"], service.units()).await?;

@@ -1,11 +1,12 @@
 //! Puts an upload where it belongs.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quorate_core::rpc::host::Destination;
-use tokio::io::AsyncWriteExt;
+use tokio::task::spawn_blocking;
 
 use super::{blocking, images, programs};
 use crate::atomic;
@@ -35,15 +36,14 @@ async fn store(
 ) -> Result<()> {
     let target = blocking(state, prepare).await?;
     let failed = || format!("cannot write {}", target.display());
-    let mut staged = tokio::fs::File::from_std(atomic::create_staged(&target)?);
+    let mut staged = atomic::create_staged(&target)?;
     let copy = async {
         while let Some(chunk) = program.next().await? {
-            staged.write_all(&chunk).await.with_context(failed)?;
+            staged = spawn_blocking(move || staged.write_all(&chunk).map(|()| staged)).await?.with_context(failed)?;
         }
-        staged.flush().await.with_context(failed)
+        anyhow::Ok(staged)
     };
     // Half a program may be what fills the disk.
-    copy.await.inspect_err(|_| drop(std::fs::remove_file(atomic::staging_path(&target))))?;
-    let staged = staged.into_std().await;
+    let staged = copy.await.inspect_err(|_| drop(std::fs::remove_file(atomic::staging_path(&target))))?;
     blocking(state, move |_| atomic::commit(staged, &target, 0o755)).await
 }

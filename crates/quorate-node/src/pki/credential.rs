@@ -33,7 +33,7 @@ pub(super) fn make_key(state: &HostState, call: MakeKey) -> Result<String> {
     if let Some(key) = read_if_present(state, &path)?.and_then(|text| x509::private_key(&text).ok()) {
         return Ok(key.public_key_pem());
     }
-    let key = issue::key()?;
+    let key = issue::key_for(&call.credential.profile)?;
     state.write_owned(&path, key.serialize_pem().as_bytes(), PRIVATE, None)?;
     Ok(key.public_key_pem())
 }

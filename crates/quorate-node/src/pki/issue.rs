@@ -5,7 +5,8 @@ use quorate_core::credential::Profile;
 use quorate_core::span::Span;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod,
-    KeyPair, KeyUsagePurpose, PKCS_RSA_SHA256, RsaKeySize, SanType, SerialNumber, SigningKey, SubjectPublicKeyInfo,
+    KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PKCS_RSA_SHA256, PublicKeyData, RsaKeySize, SanType,
+    SerialNumber, SigningKey, SubjectPublicKeyInfo,
 };
 use time::{Duration, OffsetDateTime};
 use x509_parser::asn1_rs::{Any, FromDer};
@@ -19,6 +20,11 @@ const BACKDATING: Duration = Duration::minutes(5);
 
 pub(super) fn key() -> Result<KeyPair> {
     KeyPair::generate_rsa_for(&PKCS_RSA_SHA256, RsaKeySize::_2048).context("cannot make a key")
+}
+
+/// A server's is RSA, as its users may have pinned ciphers that need it. A client's is P-256, which takes no time to make.
+pub(super) fn key_for(profile: &Profile) -> Result<KeyPair> {
+    if profile.server { key() } else { KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).context("cannot make a key") }
 }
 
 /// A self-signed CA certificate, as PEM.
@@ -63,6 +69,9 @@ pub(super) fn leaf(
         }
     }
     let public_key = SubjectPublicKeyInfo::from_pem(public_key).ok().context("the public key is unreadable")?;
+    if public_key.algorithm() == &PKCS_ECDSA_P256_SHA256 {
+        params.key_usages.retain(|usage| *usage != KeyUsagePurpose::KeyEncipherment);
+    }
     let draft = params.signed_by(&public_key, &Issuer::new(issuer, key))?;
     let leaf = with_issuer(draft.der(), authority.subject().as_raw(), key)?;
     chain.retain(|der| x509::parse(der).is_ok_and(|one| one.subject().as_raw() != one.issuer().as_raw()));

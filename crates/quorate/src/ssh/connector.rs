@@ -17,12 +17,12 @@ use super::failure::{self, Failure, Refusal};
 use super::helper_program::HelperProgram;
 use super::login::Login;
 use super::process::{Process, Streams};
+use super::uploads::Uploads;
 use super::{Session, sudo};
 
 const LOGINS: usize = 32;
 /// By default sshd starts dropping connections when ten have not yet logged in.
 const PROXIED_LOGINS: usize = 8;
-const UPLOADS: usize = 12;
 const RETRIES: u32 = 5;
 const SILENCE_SECONDS: u32 = 10;
 /// For an `ssh` that is ending anyway.
@@ -36,7 +36,7 @@ pub struct Connector {
     artifacts_directory: Option<PathBuf>,
     logins: Semaphore,
     proxied_logins: Semaphore,
-    uploads: Arc<Semaphore>,
+    uploads: Arc<Uploads>,
     helpers: Mutex<BTreeMap<Arch, FoundHelper>>,
     password: sudo::Password,
     /// Held by whoever may ask the user something.
@@ -58,7 +58,7 @@ impl Connector {
             artifacts_directory,
             logins: Semaphore::new(LOGINS),
             proxied_logins: Semaphore::new(PROXIED_LOGINS),
-            uploads: Arc::new(Semaphore::new(UPLOADS)),
+            uploads: Arc::default(),
             helpers: Mutex::default(),
             password: sudo::Password::default(),
             terminal: Mutex::default(),
@@ -143,7 +143,7 @@ impl Connector {
             let account = format!("{}@{name}", login.user());
             let password = self.password.get(&account, &self.terminal);
             shell.become_root(&system, &helper, approach.reuse_helper, password).await?;
-            shell.provide(&helper, &self.uploads).await
+            shell.provide(&helper, &self.uploads.turns).await
         };
         let started = started.await;
         let Shell { process, streams: Streams { input, output }, .. } = shell;

@@ -10,6 +10,7 @@ mod session;
 mod sudo;
 #[cfg(test)]
 mod tests;
+mod uploads;
 
 pub use connector::Connector;
 pub use session::{CallError, Session};

@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use quorate_node::wire;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+use tokio::net::UnixStream;
+use tokio::process::{Child, ChildStdout, Command};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -19,7 +21,7 @@ const KEPT_LINES: usize = 60;
 const LINE_BYTES: u64 = 4096;
 
 pub struct Streams {
-    pub input: ChildStdin,
+    pub input: UnixStream,
     pub output: BufReader<ChildStdout>,
 }
 
@@ -35,7 +37,10 @@ pub struct Process {
 impl Process {
     /// Without `may_prompt`, neither this `ssh` nor one that it starts for a jump host can reach the terminal.
     pub fn spawn(mut command: Command, may_prompt: bool) -> io::Result<(Self, Streams)> {
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        // Unlike a pipe, a socket wakes its writer only when much of it is free, and ssh reads little at a time.
+        let (input, theirs) = std::os::unix::net::UnixStream::pair()?;
+        input.set_nonblocking(true)?;
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         #[allow(unsafe_code)]
         // SAFETY: `signal` and `setsid` are safe to call between fork and exec.
         unsafe {
@@ -50,8 +55,8 @@ impl Process {
         }
         let _served_by = wire::runtime()?.enter();
         let mut child = command.spawn()?;
-        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
+        let input = UnixStream::from_std(input)?;
+        let (Some(output), Some(errors)) = (child.stdout.take(), child.stderr.take()) else {
             return Err(io::ErrorKind::BrokenPipe.into());
         };
         let (transcript, password_wanted) = (Transcript::default(), Arc::new(Notify::new()));

@@ -1,22 +1,25 @@
 //! Calls and uploads to one host's helper, any number at once over one connection.
 
 use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use quorate_core::names::NodeName;
 use quorate_core::rpc::Call;
 use quorate_core::rpc::host::Destination;
 use quorate_node::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
-use tokio::fs::File;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
+
+use super::uploads::Uploads;
 
 /// More would share the same link, and only make calls wait longer.
 const UPLOADS_PER_HOST: usize = 2;
@@ -38,7 +41,7 @@ struct Inner {
     next_id: AtomicU64,
     waiting: Arc<Waiting>,
     own_uploads: Semaphore,
-    all_uploads: Arc<Semaphore>,
+    all_uploads: Arc<Uploads>,
     closing: CancellationToken,
     ended: CancellationToken,
 }
@@ -90,7 +93,7 @@ impl Session {
         runtime: &Handle,
         mut receiver: Receiver<impl AsyncRead + Unpin + Send + 'static>,
         input: impl AsyncWrite + Unpin + Send + 'static,
-        all_uploads: Arc<Semaphore>,
+        all_uploads: Arc<Uploads>,
         finish: impl FnOnce(Option<Ended>) -> Finish + Send + 'static,
     ) -> Self {
         let (sender, writing) = Sender::new(input);
@@ -164,10 +167,11 @@ impl Session {
         to: Destination,
         on_progress: impl Fn(u64, u64) + Send + Sync,
     ) -> Result<(), CallError> {
-        let _turns = (self.0.own_uploads.acquire().await, self.0.all_uploads.acquire().await);
+        let _turns = (self.0.own_uploads.acquire().await, self.0.all_uploads.turns.acquire().await);
         let unreadable = |error| self.failed(format!("cannot read {} to upload it: {error}", local.display()));
-        let mut file = File::open(local).await.map_err(unreadable)?;
-        let total = file.metadata().await.map_err(unreadable)?.len();
+        let sha256 = self.0.all_uploads.sha256(local).await.map_err(unreadable)?;
+        let file = Arc::new(File::open(local).map_err(unreadable)?);
+        let total = file.metadata().map_err(unreadable)?.len();
         let mut exchange = self.begin()?;
         let id = exchange.id;
         self.0.sender.send(Header::Upload { id, to });
@@ -175,14 +179,10 @@ impl Session {
 
         let chunks = total.div_ceil(CHUNK_BYTES as u64);
         let bytes_in = |chunks: u64| total.min(chunks * CHUNK_BYTES as u64);
-        let mut hash = Context::new(&SHA256);
         let (mut sent, mut taken) = (0, 0);
         while taken < chunks {
             if sent < chunks && sent - taken < WINDOW as u64 {
-                let mut chunk = vec![0; (bytes_in(sent + 1) - bytes_in(sent)) as usize];
-                file.read_exact(&mut chunk).await.map_err(unreadable)?;
-                hash.update(&chunk);
-                self.0.sender.send_with(Header::Chunk { id }, chunk);
+                self.0.sender.send_with(Header::Chunk { id }, next_chunk(file.clone()).await.map_err(unreadable)?);
                 sent += 1;
             } else if exchange.next().await?.is_some() {
                 return Err(self.failed("the helper ended an upload early".to_owned()));
@@ -191,7 +191,7 @@ impl Session {
                 on_progress(bytes_in(taken), total);
             }
         }
-        self.0.sender.send(Header::End { id, sha256: hex::encode(hash.finish()) });
+        self.0.sender.send(Header::End { id, sha256 });
         exchange.reply().await.map(drop)
     }
 
@@ -209,6 +209,11 @@ impl Session {
     fn failed(&self, message: String) -> CallError {
         CallError::Failed { host: self.name().clone(), message }
     }
+}
+
+async fn next_chunk(file: Arc<File>) -> io::Result<Vec<u8>> {
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    spawn_blocking(move || file.take(CHUNK_BYTES as u64).read_to_end(&mut chunk).map(|_| chunk)).await?
 }
 
 /// One call or upload, from its first frame to its answer.

@@ -38,7 +38,7 @@ async fn pair(add_routes: impl FnOnce(&mut Router)) -> Pair {
     let server = tokio::spawn(server.run(far_input, far_output, std::future::pending()));
     let mut receiver = Receiver::new(near_input, 60);
     assert!(matches!(receiver.next().await.unwrap().header, Header::Hello { .. }));
-    let uploads = Arc::new(Semaphore::new(4));
+    let uploads = Arc::default();
     let session =
         Session::start(testing::name("n1"), &Handle::current(), receiver, near_output, uploads, |_| async { None });
     Pair { session, state, server, root }
