@@ -17,6 +17,9 @@ use crate::names::{NodeName, Role};
 use crate::spec::Plugin;
 use crate::upkeep::Duties;
 
+/// How often the daemon looks for a change in its files.
+pub const REREAD_EVERY: std::time::Duration = std::time::Duration::from_millis(500);
+
 pub const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,6 +5,7 @@
 pub mod addons;
 pub mod adopt;
 pub mod backup;
+pub mod bundle;
 pub mod catalogue;
 pub mod certificate;
 pub mod check;

@@ -77,6 +77,10 @@ impl Node {
         self.0["status"]["nodeInfo"]["kubeletVersion"].as_str()
     }
 
+    pub fn has_our_cordon(&self) -> bool {
+        !self.0["metadata"]["annotations"][CORDONED].is_null()
+    }
+
     pub fn is_cordoned(&self) -> bool {
         self.0["spec"]["unschedulable"] == true
     }
@@ -103,7 +107,7 @@ impl Node {
             annotations.insert(DECLARED.to_owned(), json!(marks.declared).to_string().into());
         }
         let mut spec = Map::new();
-        if !metadata["annotations"][CORDONED].is_null() {
+        if self.has_our_cordon() {
             annotations.insert(CORDONED.to_owned(), Value::Null);
             spec.insert("unschedulable".to_owned(), Value::Null);
         }

@@ -29,7 +29,7 @@ pub struct Upkeep {
 
 impl Default for Upkeep {
     fn default() -> Self {
-        Self { certificate_lifetime: LIFETIME, auto_renew: false, max_unavailable: 1, metrics_port: 0 }
+        Self { auto_renew: false, ..Self::AT_CREATION }
     }
 }
 

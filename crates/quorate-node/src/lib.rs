@@ -3,12 +3,9 @@
 //! This crate is internal to the `quorate` program and offers no library interface.
 
 pub mod adopted;
-pub mod atomic;
 pub mod backup;
 pub mod chore;
-pub mod command;
 pub mod daemon;
-pub mod digest;
 pub mod etcd;
 pub mod helm;
 pub mod helper;
@@ -23,4 +20,5 @@ pub mod registry;
 pub mod router;
 pub mod state;
 pub mod virtual_ip;
-pub mod wire;
+
+use quorate_shared::{atomic, command, digest, wire};

@@ -203,6 +203,7 @@ async fn assess_from(
     report.add(check::offline::even_voters(spec, plan.final_quorum(&survey).voters));
     report.add(store.check(&plan.programs()));
     report.add(artifacts::charts::findings(spec, &plan));
+    report.add(spec.artifacts.directory.iter().flat_map(|root| artifacts::checksums::findings(root.as_ref(), &plan)));
     report.timings.phase("plan", "Plan, and check the artifacts and registries");
     report.gate()?;
     Ok(Assessment { cluster, reasons, survey, store, plan, spec: spec.clone(), contents, limit, reviewed: false })

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use quorate_core::names::NodeName;
+use quorate_core::names::{Arch, NodeName};
 use quorate_core::plan::limit;
 use quorate_core::spec::Spec;
 use quorate_core::waiver::Waiver;
@@ -148,6 +148,8 @@ pub enum Command {
     },
     /// Remove the cluster, with its data, from every host
     Reset(Confirm),
+    /// Gather the cluster's programs, images and charts into a folder, for use without internet
+    Bundle(Bundle),
     /// Print the cluster file's JSON schema
     Schema,
     /// Print a script with which a shell completes these commands
@@ -157,12 +159,26 @@ pub enum Command {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
-    #[command(hide = true)]
-    Helper,
-    #[command(hide = true)]
-    Daemon,
-    #[command(hide = true)]
-    Chore { chore: quorate_node::chore::Chore },
+    #[cfg(target_os = "linux")]
+    #[command(flatten)]
+    OnHost(crate::on_host::Role),
+}
+
+#[derive(Args)]
+pub struct Bundle {
+    /// The folder to fill, for `artifacts.directory`
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    /// For these architectures, without asking the hosts: amd64, arm64
+    #[arg(long, value_name = "ARCH,...", value_delimiter = ',', value_parser = architecture)]
+    pub arch: Vec<Arch>,
+    /// A further image, which every node is then given. May be repeated
+    #[arg(long, value_name = "NAME")]
+    pub image: Vec<String>,
+}
+
+fn architecture(name: &str) -> Result<Arch, &'static str> {
+    Arch::from_machine(name).ok_or("write amd64 or arm64")
 }
 
 #[derive(Args)]

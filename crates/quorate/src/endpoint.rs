@@ -134,7 +134,7 @@ pub async fn dial(
         .map(|host| async { Some((host.name.clone(), call(fleet, &host.name, request.clone()).await?)) });
     let mut answers = Answers { hosts: join_all(calls).await.into_iter().flatten().collect(), operator: None };
     if or_from_here && !answers.any_ours() {
-        answers.operator = Some(quorate_node::virtual_ip::probe::endpoint(request).await);
+        answers.operator = Some(quorate_shared::endpoint::probe(request).await);
     }
     answers
 }

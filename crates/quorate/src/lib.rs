@@ -8,6 +8,7 @@ pub mod api;
 pub mod artifacts;
 pub mod assess;
 mod backups;
+mod bundle;
 pub mod cli;
 pub mod commands;
 mod datagrams;
@@ -22,6 +23,8 @@ pub mod fleet;
 mod host_policy;
 pub mod inventory;
 pub mod observe;
+#[cfg(target_os = "linux")]
+pub mod on_host;
 pub mod outcome;
 pub mod probe;
 pub mod progress;

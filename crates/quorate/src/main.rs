@@ -3,20 +3,23 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use quorate::cli::{Cli, Command};
+use quorate::cli::Cli;
 use tokio::runtime::Builder;
 
 fn main() -> ExitCode {
     quorate::ssh::use_builtin_resolvers();
     let cli = Cli::parse();
-    // The daemon runs on every node for good, so it keeps to one thread.
-    let mut builder = match cli.command {
-        Command::Daemon | Command::Chore { .. } => Builder::new_current_thread(),
-        _ => Builder::new_multi_thread(),
-    };
+    #[cfg(target_os = "linux")]
+    if let quorate::cli::Command::OnHost(role) = cli.command {
+        return run_on(role.runtime(), role.serve());
+    }
+    run_on(Builder::new_multi_thread(), quorate::commands::run(cli))
+}
+
+fn run_on(mut builder: Builder, work: impl Future<Output = ExitCode>) -> ExitCode {
     match builder.enable_all().build() {
         Ok(runtime) => {
-            let status = runtime.block_on(quorate::commands::run(cli));
+            let status = runtime.block_on(work);
             // A read of standard input may still be waiting.
             runtime.shutdown_background();
             status

@@ -15,7 +15,7 @@ use quorate_core::record::Record;
 use quorate_core::rpc::host::Inspect;
 use quorate_core::secret::Secret;
 use quorate_core::spec::{Loaded, Origins, Spec};
-use quorate_node::pki::authority;
+use quorate_shared::authority;
 
 use crate::fleet::Fleet;
 

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::release::{Release, charts, lay_over, releases};
+pub use self::release::{Release, lay_over, releases};
 pub use self::standing::Standing;
 pub use self::state::{Observed, READY_LABEL, Revision, State};
 use crate::cluster::{Cluster, Settings};

@@ -64,18 +64,6 @@ pub fn releases(cluster: &Cluster) -> Vec<Release> {
     releases
 }
 
-/// The published charts that the cluster needs, for an artifacts directory to hold.
-pub fn charts(cluster: &Cluster) -> Vec<Published> {
-    let mut charts = Vec::new();
-    for release in releases(cluster) {
-        match release.chart {
-            Some(Chart::Published(chart)) if !charts.contains(&chart) => charts.push(chart),
-            _ => {}
-        }
-    }
-    charts
-}
-
 fn plain(name: &str, addon: &AddonSpec, namespace: &str) -> Release {
     Release {
         addon: name.to_owned(),

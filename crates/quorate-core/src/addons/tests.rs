@@ -67,7 +67,11 @@ fn the_network_comes_first_and_the_rest_as_declared() {
     assert!(steps.windows(2).all(|pair| pair[1].needs.contains(&pair[0].id)));
     let mut nodes = plan.steps.iter().filter(|step| step.action.kind() == "await-node");
     assert!(nodes.all(|step| step.needs.contains(&steps[1].id)));
-    let files: Vec<String> = charts(&cluster).iter().map(|chart| chart.file_names()[0].clone()).collect();
+    let file_of = |release: Release| match release.chart {
+        Some(crate::rpc::helm::Chart::Published(chart)) => Some(chart.file_names()[0].clone()),
+        _ => None,
+    };
+    let files: Vec<String> = releases(&cluster).into_iter().filter_map(file_of).collect();
     assert_eq!(files, ["flannel-0.28.9.tgz", "z-1.0.0.tgz", "metallb-0.16.1.tgz", "a-2.0.0.tgz"]);
 }
 

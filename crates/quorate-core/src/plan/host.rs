@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::founding::Start;
+use super::images::{Images, missing_images};
 use super::{Action, Inputs, Plan, Site, StepId};
 use crate::credential::{Credential, Issued, Profile, Storage};
 use crate::file::Service;
-use crate::program::{ImageArchive, Program};
+use crate::program::Program;
 use crate::render;
 
 /// The steps that later ones wait for.
@@ -71,12 +72,13 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let leads = inputs.starts_from_nothing() && *site.name() == start.signer;
     let is_early =
         |image: &str| !leads || render::control_plane_images(&inputs.cluster.settings).iter().any(|it| it == image);
-    let mut load = |is_due: &dyn Fn(&str) -> bool, earlier| {
+    let (early, late) = missing_images(inputs, site).split(is_early);
+    let mut load = |images: Images, earlier| {
         let needs = with_claim(&[runtime, containerd, registries, earlier]);
-        load_images(inputs, site, is_due).map(|load| plan.add(Some(site.name()), load, needs))
+        images.load(site).map(|load| plan.add(Some(site.name()), load, needs))
     };
-    let images = load(&is_early, None);
-    let late_images = load(&|image| !is_early(image), images);
+    let images = load(early, None);
+    let late_images = load(late, images);
     // Only people use these, so they travel while the host starts.
     if let Some(tools) = tools {
         let id = plan.add(Some(site.name()), tools, claimed.clone());
@@ -178,44 +180,4 @@ fn prepare_kernel(site: &Site) -> Option<Action> {
     let (files, kernel) = (site.changes(&site.needs.kernel_files), &site.needs.kernel);
     let is_set = kernel.sysctls.iter().all(|(key, value)| site.contents.inspection.sysctls.get(key) == Some(value));
     (!files.is_empty() || !is_set).then(|| Action::PrepareKernel { files, kernel: kernel.clone() })
-}
-
-fn load_images(inputs: &Inputs, site: &Site, is_due: impl Fn(&str) -> bool) -> Option<Action> {
-    let arch = site.host.platform.arch;
-    let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
-    let is_recorded =
-        |reference: &String| site.facts.record.as_ref().is_some_and(|record| record.owned.images.contains(reference));
-    // The kubelet collects images that no pod uses. It can pull one again, but not import it.
-    let held = site.contents.policy.images.as_ref();
-    let is_loaded = |reference: &String| held.map_or_else(|| is_recorded(reference), |held| held.contains(reference));
-    let own = site.needs.fit.images.clone().unwrap_or_else(|| render::images(inputs.cluster, site.host));
-    if own.is_empty() {
-        return None;
-    }
-    // An image that Quorate does not know is the user's, and any node may run it.
-    let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(inputs, reference);
-    let is_missing = |archive: &&ImageArchive| {
-        archive.references.iter().any(|image| is_wanted(image) && is_due(image) && !is_loaded(image))
-    };
-    let archives: Vec<ImageArchive> = at_hand.iter().filter(is_missing).cloned().collect();
-    let is_archived = |reference: &String| at_hand.iter().any(|archive| archive.references.contains(reference));
-    let is_pulled = |image: &&String| is_due(image) && !is_archived(image) && !is_loaded(image) && !is_recorded(image);
-    let pulls: Vec<String> = own.iter().filter(is_pulled).cloned().collect();
-    (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
-}
-
-fn is_cluster_image(inputs: &Inputs, reference: &str) -> bool {
-    const NAMES: [&str; 7] = [
-        "kube-apiserver",
-        "kube-controller-manager",
-        "kube-scheduler",
-        "kube-proxy",
-        "etcd",
-        "pause",
-        "coredns/coredns",
-    ];
-    let mut repositories = inputs.cluster.settings.images.repository.as_deref().into_iter().chain(["registry.k8s.io"]);
-    let name =
-        repositories.find_map(|start| reference.strip_prefix(start)?.strip_prefix('/')?.split([':', '@']).next());
-    name.is_some_and(|name| NAMES.contains(&name))
 }

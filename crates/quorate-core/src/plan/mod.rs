@@ -11,6 +11,7 @@ mod endpoint_tests;
 mod etcd;
 mod founding;
 mod host;
+mod images;
 mod inherited_etcd;
 #[cfg(test)]
 mod inherited_etcd_tests;

@@ -16,7 +16,7 @@ use crate::file::{Service, StaticPod};
 use crate::finding::Finding;
 use crate::installation::{Runner, version_in};
 use crate::names::{NodeName, Role, list};
-use crate::node::{CORDONED, Node};
+use crate::node::Node;
 use crate::program::Program;
 use crate::render::Group;
 use crate::version::Version;
@@ -190,7 +190,7 @@ impl Upgrade {
         // A killed run's node must take pods again before the next one is drained.
         let is_left_cordoned = |site: &&Site| {
             let node = inputs.survey.node(site.name());
-            !is_drained(site) && node.is_some_and(|node| !node.0["metadata"]["annotations"][CORDONED].is_null())
+            !is_drained(site) && node.is_some_and(Node::has_our_cordon)
         };
         for site in sites.iter().filter(is_left_cordoned) {
             plan.then(Some(site.name()), UpkeepStep::AwaitKubelet(None).into(), &mut gate);

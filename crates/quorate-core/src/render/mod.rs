@@ -64,18 +64,23 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
     if !host.is_node() {
         return Vec::new();
     }
-    let versions = &cluster.settings.versions;
-    let mut images = Vec::new();
-    if cluster.settings.kube_proxy != KubeProxy::None {
+    let settings = &cluster.settings;
+    let mut images = control_plane_images(settings);
+    if !host.has(Role::ControlPlane) {
+        images = vec![settings.image(&pause_image(&settings.versions))];
+    }
+    [images, node_images(settings)].concat()
+}
+
+/// Those of the pods that any node may be given.
+pub fn node_images(settings: &Settings) -> Vec<String> {
+    let (versions, mut images) = (&settings.versions, Vec::new());
+    if settings.kube_proxy != KubeProxy::None {
         images.push(kube_image("kube-proxy", versions));
     }
     images.push(dns_image(versions));
-    images.extend(cluster.settings.addons.local_dns.map(crate::releases::local_dns_image));
-    let own = images.iter().map(|image| cluster.settings.image(image));
-    match host.has(Role::ControlPlane) {
-        true => control_plane_images(&cluster.settings).into_iter().chain(own).collect(),
-        false => [cluster.settings.image(&pause_image(versions))].into_iter().chain(own).collect(),
-    }
+    images.extend(settings.addons.local_dns.map(crate::releases::local_dns_image));
+    images.iter().map(|image| settings.image(image)).collect()
 }
 
 /// Those that a control plane's static pods need.

@@ -22,6 +22,7 @@ mod upkeep;
 mod virtual_ip;
 mod write;
 
+pub(crate) use self::manifest::documents;
 pub use addons::*;
 pub use error::SpecError;
 pub(crate) use error::printable;

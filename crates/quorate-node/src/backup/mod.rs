@@ -1,12 +1,8 @@
 //! Backups: etcd's snapshot with the keys and files that make it usable.
 
-pub mod archive;
 mod bucket;
-pub mod file;
 pub mod schedule;
 mod source;
-#[cfg(test)]
-mod tests;
 
 use std::io::{self, PipeReader, Read};
 use std::sync::Arc;
@@ -16,6 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use quorate_core::backup::Standing;
 use quorate_core::rpc::upkeep::{BackUpHere, BackUpOnSchedule, NoteBackup, OpenBackup, ReadBackup, ReadBackupHistory};
 use quorate_core::secret::Secret;
+use quorate_shared::backup::{archive, file};
 use tokio::sync::Mutex;
 use tokio::task::{JoinHandle, spawn_blocking};
 

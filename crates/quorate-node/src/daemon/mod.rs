@@ -18,7 +18,6 @@ mod virtual_ip;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{FromRawFd, RawFd};
-use std::time::Duration;
 use std::{env, fs, process};
 
 use anyhow::{Context, Result};
@@ -35,8 +34,7 @@ use self::api::{Api, Clients, KeyFiles};
 use self::balancer::Balancer;
 use self::log::Trouble;
 use crate::state::HostState;
-
-pub const REREAD_EVERY: Duration = Duration::from_millis(500);
+use quorate_core::daemon::REREAD_EVERY;
 
 /// Runs until it is told to stop. Routes and rules stay, so that pods do not notice a restart.
 pub async fn run() -> Result<()> {

@@ -1,6 +1,7 @@
 //! The whole daemon, on loopback, against stand-in API servers that speak TLS.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use quorate_core::layout::{CLUSTER_CA, DAEMON_CLIENT};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};

@@ -1,6 +1,5 @@
 //! Makes, signs, stores and inspects keys and certificates.
 
-pub mod authority;
 mod credential;
 mod encryption;
 mod issue;
@@ -12,7 +11,6 @@ mod rotation;
 mod shared;
 #[cfg(test)]
 mod tests;
-mod x509;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -24,6 +22,7 @@ use quorate_core::credential::{Authority, Issued};
 use quorate_core::installation::{EtcdLayout, KeyPair};
 use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys, Sign};
 use quorate_core::secret::Secret;
+use quorate_shared::x509;
 
 use crate::router::Router;
 use crate::state::HostState;

@@ -2,9 +2,14 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
-use PullFailure::*;
+use quorate_core::registry::Source;
+use quorate_core::registry::proxy::ProxyVariables;
+use quorate_core::rpc::registry::PullFailure::*;
+use quorate_core::secret::Secret;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
+use reqwest::{Client, RequestBuilder};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -145,12 +150,4 @@ fn each_way_that_a_pull_fails_is_told_apart() {
         }
         assert_eq!(wrong, []);
     });
-}
-
-#[test]
-fn a_challenge_may_have_commas_in_its_values() {
-    let (scheme, fields) =
-        challenge(r#"Bearer realm="https://a.test/t?x=1", Service=lab,scope="repository:a:pull,push""#);
-    let expected = [("realm", "https://a.test/t?x=1"), ("scope", "repository:a:pull,push"), ("service", "lab")];
-    assert_eq!((scheme.as_str(), fields), ("bearer", expected.map(|(a, b)| (a.to_owned(), b.to_owned())).into()));
 }

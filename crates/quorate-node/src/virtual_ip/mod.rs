@@ -4,7 +4,6 @@ pub(crate) mod address;
 mod frames;
 pub(crate) mod kube_vip;
 pub(crate) mod neighbours;
-pub mod probe;
 #[cfg(test)]
 mod tests;
 
@@ -32,7 +31,7 @@ pub fn routes(router: &mut Router) {
     router.add_to_finish(hand_over);
     router.add_to_finish(|state, _: RemoveKubeVip| async move { kube_vip::remove(&state).await });
     router.add_blocking(|_, AskNeighbours { interface, address }| neighbours::ask(&interface, address));
-    router.add(|_, request: ProbeEndpoint| async move { Ok(probe::endpoint(&request).await) });
+    router.add(|_, request: ProbeEndpoint| async move { Ok(quorate_shared::endpoint::probe(&request).await) });
 }
 
 pub(crate) async fn held() -> Result<BTreeSet<IpAddr>> {

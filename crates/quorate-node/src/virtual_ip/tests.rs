@@ -88,7 +88,7 @@ async fn the_clusters_servers_are_told_from_others_with_the_same_name() {
     let (ours, theirs) = (authority(), authority());
     let server = Server::start(&ours).await;
     let answer = async |host: &str, port, ca_pem| {
-        probe::endpoint(&ProbeEndpoint { endpoint: Endpoint { host: host.into(), port }, ca_pem }).await
+        quorate_shared::endpoint::probe(&ProbeEndpoint { endpoint: Endpoint { host: host.into(), port }, ca_pem }).await
     };
     let port = server.address.port();
     assert_eq!(answer("127.0.0.1", port, ours.pem()).await, Answer::Good);

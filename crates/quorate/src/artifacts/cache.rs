@@ -4,7 +4,7 @@
 //! it matches the digest beside it.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Seek};
+use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,9 +13,10 @@ use aws_lc_rs::digest::{self, SHA256};
 use flate2::read::GzDecoder;
 use quorate_core::finding::Finding;
 use quorate_core::program::Program;
-use quorate_node::digest::sha256_of;
+use quorate_shared::digest::sha256_of;
 
 use super::download::MAX_FILE_BYTES;
+use super::partial::Partial;
 use super::upstream::Asset;
 
 const PARTIAL: &str = ".partial-";
@@ -37,7 +38,7 @@ pub fn unwritable(what: &str, error: &io::Error) -> Finding {
 }
 
 /// The folder for the programs of one download.
-pub struct Shelf(PathBuf);
+pub(super) struct Shelf(PathBuf);
 
 impl Shelf {
     /// Named by the URL, so that one mirror's files never stand in for another's or for upstream's.
@@ -53,18 +54,17 @@ impl Shelf {
         (sha256_of(&path).ok()? == recorded).then_some(path)
     }
 
-    /// A file without a name, so that an interrupted download leaves nothing behind.
-    pub fn scratch_file(&self) -> Result<File, Finding> {
-        fs::create_dir_all(&self.0).and_then(|()| tempfile::tempfile_in(&self.0)).map_err(|error| self.failed(&error))
+    pub fn partial(&self) -> Result<Partial, Finding> {
+        Partial::open(&self.0, "download")
     }
 
     /// Keeps every program that a verified download holds, and returns the path of `wanted`.
-    pub fn fill(&self, asset: &Asset, mut download: File, wanted: Program) -> Result<PathBuf, Finding> {
+    pub fn fill(&self, asset: &Asset, download: File, wanted: Program) -> Result<PathBuf, Finding> {
         self.sweep();
-        let kept = download.rewind().and_then(|()| match asset.members {
+        let kept = match asset.members {
             [] => self.keep(wanted, download),
             members => self.unpack(download, members),
-        });
+        };
         let unusable = |fault: String| {
             let fix = format!("check `{}`, and what any mirror serves under this name", asset.field);
             Finding::error("download-failed", format!("{} {fault}", asset.shown(&asset.file)), fix)

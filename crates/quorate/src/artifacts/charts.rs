@@ -11,7 +11,7 @@ use quorate_core::rpc::helm::{Chart, Published};
 use quorate_core::spec::{AddonSpec, Spec};
 use quorate_core::version::Version;
 
-fn at_hand(directory: Option<&Path>, chart: &Published) -> Option<PathBuf> {
+pub fn at_hand(directory: Option<&Path>, chart: &Published) -> Option<PathBuf> {
     let folder = directory?.join("charts");
     chart.file_names().into_iter().map(|name| folder.join(name)).find(|path| path.is_file())
 }

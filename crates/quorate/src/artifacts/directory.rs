@@ -16,6 +16,14 @@ pub fn path(directory: &Path, arch: Arch, program: Program) -> PathBuf {
     directory.join(arch.to_string()).join(if program.is_cni() { "cni" } else { "bin" }).join(program.file_name())
 }
 
+pub fn helper(directory: &Path, arch: Arch) -> PathBuf {
+    directory.join(format!("{arch}/bin/quorate"))
+}
+
+pub fn images(directory: &Path, arch: Arch) -> PathBuf {
+    directory.join(format!("{arch}/images"))
+}
+
 pub fn findings(
     directory: &Path,
     needs: &BTreeSet<(Arch, Program)>,

@@ -31,7 +31,7 @@ struct OciImage {
 }
 
 pub fn archives(directory: &Path, arch: Arch) -> Result<Vec<ImageArchive>, Finding> {
-    let folder = directory.join(arch.to_string()).join("images");
+    let folder = super::directory::images(directory, arch);
     let unusable = |path: &Path, error: anyhow::Error| {
         let fix = "write it again with `docker save NAME:TAG` or `ctr images export`, uncompressed, or remove it";
         Finding::error("artifact-unusable", format!("cannot use the images in {}: {error:#}", path.display()), fix)

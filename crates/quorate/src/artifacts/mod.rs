@@ -1,11 +1,13 @@
 //! The programs and images for the hosts: from the artifacts directory, else from upstream's releases or a mirror.
 
-mod cache;
+pub mod cache;
 pub mod charts;
-mod directory;
+pub mod checksums;
+pub mod directory;
 mod download;
 mod images;
 mod inspect;
+pub mod partial;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -25,6 +27,7 @@ use tokio::sync::Mutex;
 use self::cache::Shelf;
 pub use self::directory::{FoundVersions, lacks_only_dns_cache, versions_in};
 use self::download::{Downloader, Failure};
+pub use self::inspect::native_arch;
 use self::upstream::Asset;
 use crate::progress::Progress;
 
@@ -37,7 +40,6 @@ pub struct Store {
     versions: Versions,
     /// `None` for a user without a home folder.
     cache: Option<PathBuf>,
-    /// How long a server may send nothing. A download that moves may take any time.
     stall: Duration,
     /// What this run has verified. Callers take turns, so that nothing is downloaded or hashed twice.
     verified: Arc<Mutex<Paths>>,
@@ -50,7 +52,7 @@ impl Store {
             mirror: artifacts.mirror.clone(),
             versions,
             cache: cache::root(),
-            stall: Duration::from_secs(60),
+            stall: partial::STALL,
             verified: Arc::default(),
         }
     }
@@ -112,10 +114,13 @@ impl Store {
         progress: &Progress,
     ) -> Result<PathBuf, Failure> {
         let shelf = Shelf::new(root, asset);
-        let file = Downloader::new(asset, self.stall)?.verified(shelf.scratch_file()?, progress).await?;
+        let partial = shelf.partial()?;
+        let file = Downloader::new(asset, self.stall)?.verified(&partial, progress).await?;
         progress.wait(format!("unpacking {}", asset.title));
         let asset = asset.clone();
-        Ok(blocking(move || shelf.fill(&asset, file, program)).await?)
+        let kept = blocking(move || shelf.fill(&asset, file, program)).await;
+        partial.discard();
+        Ok(kept?)
     }
 }
 

@@ -10,7 +10,7 @@ use quorate_core::file::StaticPod;
 use quorate_core::finding::Finding;
 use quorate_core::names::Role;
 use quorate_core::rpc::upkeep::{NoteBackup, OpenBackup, ReadBackup};
-use quorate_node::backup::file;
+use quorate_shared::backup::file;
 use serde_json::json;
 use tokio::runtime::Handle;
 

@@ -12,7 +12,7 @@ use quorate_core::rotation::{FORMAT, Phase, Rotation};
 use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys};
 use quorate_core::rpc::upkeep::{MakeAuthorities, ReadRotation};
 use quorate_core::{check, render};
-use quorate_node::pki::authority;
+use quorate_shared::authority;
 use serde_json::json;
 
 use super::Job;

@@ -5,6 +5,7 @@ mod apply;
 mod as_running;
 mod ask;
 mod backup;
+mod bundle;
 mod carry_out;
 mod certs;
 mod doctor;
@@ -49,29 +50,13 @@ struct Job<'a> {
 }
 
 pub async fn run(cli: Cli) -> ExitCode {
-    let served = match cli.command {
-        Command::Helper => quorate_node::helper::serve().await,
-        Command::Daemon => quorate_node::daemon::run().await,
-        Command::Chore { chore } => {
-            chore.run().await.map(|said| said.iter().for_each(|line| display::note(&format!("{line}\n"))))
-        }
-        command => {
-            let mut report = Report::default();
-            let findings_are_result = matches!(command, Command::Check { .. } | Command::Plan { .. });
-            let outcome = dispatch(command, &cli.options, &mut report).await;
-            let timings = cli.options.timings.then(|| report.conclude_timings());
-            let status = conclude(outcome, report, cli.options.output, findings_are_result);
-            display::note(&timings.unwrap_or_default());
-            return ExitCode::from(status as u8);
-        }
-    };
-    served.map_or_else(
-        |error| {
-            display::note(&format!("error: {error:#}\n"));
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let mut report = Report::default();
+    let findings_are_result = matches!(cli.command, Command::Check { .. } | Command::Plan { .. });
+    let outcome = dispatch(cli.command, &cli.options, &mut report).await;
+    let timings = cli.options.timings.then(|| report.conclude_timings());
+    let status = conclude(outcome, report, cli.options.output, findings_are_result);
+    display::note(&timings.unwrap_or_default());
+    ExitCode::from(status as u8)
 }
 
 async fn dispatch(command: Command, options: &Options, report: &mut Report) -> Outcome {
@@ -116,7 +101,11 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     if matches!(command, Command::Check { .. } | Command::Plan { .. } | Command::Apply { .. }) {
         import::account_for(&source, report);
     }
-    let Source { loaded, findings: lacking, .. } = source;
+    let Source { mut loaded, findings: lacking, .. } = source;
+    if let Command::Bundle(bundle) = &command {
+        // Hosts of another architecture find their helper there.
+        loaded.spec.artifacts.directory = Some(bundle.folder.to_string_lossy().into_owned());
+    }
     let job = Job { options, fleet: source::fleet(options, &loaded.spec)?, loaded, lacking };
     let outcome = match command {
         Command::Check { offline: true, limit } => plan::check_offline(&job, &limit, report),
@@ -136,16 +125,8 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Remove { host } => remove::run(&job, &host, report).await,
         Command::Recover { confirm, .. } => recover::run(&job, &confirm, report).await,
         Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
-        Command::Schema
-        | Command::Completions { .. }
-        | Command::ManPages { .. }
-        | Command::Explain { .. }
-        | Command::Init(_)
-        | Command::Import(_)
-        | Command::Adopt { .. }
-        | Command::Chore { .. }
-        | Command::Helper
-        | Command::Daemon => Err(Stop::input("this command takes no cluster")),
+        Command::Bundle(request) => bundle::run(&job, &request, report).await,
+        _ => Err(Stop::input("this command takes no cluster")),
     };
     job.fleet.close().await;
     if let Some(inventory) = options.inventory.as_ref().and_then(|path| std::path::absolute(path).ok()) {

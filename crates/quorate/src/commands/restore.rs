@@ -18,8 +18,8 @@ use quorate_core::rpc::host::Inspect;
 use quorate_core::rpc::pki::InspectKeys;
 use quorate_core::rpc::upkeep::ReadRevision;
 use quorate_core::secret::Secret;
-use quorate_node::backup::file;
-use quorate_node::pki::authority;
+use quorate_shared::authority;
+use quorate_shared::backup::file;
 use tempfile::NamedTempFile;
 
 use super::as_running::Running;

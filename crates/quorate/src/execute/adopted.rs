@@ -9,6 +9,7 @@ use quorate_core::rpc::host::{CheckHealth, StopContainer, StopService};
 use quorate_core::rpc::kube::Verb;
 
 use super::patience::{Patience, Watch};
+use super::upkeep::workloads::unfinished;
 use super::{Task, services};
 use crate::api::found;
 use crate::progress;
@@ -73,16 +74,11 @@ async fn patch(task: &Task<'_>, Patch { path, body, is_awaited, .. }: &Patch) ->
     let api = &task.context.api;
     found(api.send(Verb::MergePatch(body.clone()), path).await?, path)?.with_context(|| format!("{path} is gone"))?;
     let mut patience = Patience::new(&task.progress);
-    while let Some(pods) = api.get(path).await?.filter(|_| *is_awaited && *path == KUBE_PROXY) {
-        let count = |field: &str| pods["status"][field].as_u64().unwrap_or(0);
-        let (wanted, new, ready) =
-            (count("desiredNumberScheduled"), count("updatedNumberScheduled"), count("numberAvailable"));
-        if pods["status"]["observedGeneration"] == pods["metadata"]["generation"] && new.min(ready) >= wanted {
-            break;
-        }
-        let waited =
-            patience.wait(format!("of {wanted} pods of kube-proxy, {new} are new and {ready} are ready")).await;
-        waited.context("see `quorate logs HOST kube-proxy`")?;
+    while *is_awaited
+        && *path == KUBE_PROXY
+        && let Some(state) = api.get(path).await?.as_ref().and_then(unfinished)
+    {
+        patience.wait(state).await.context("see `quorate logs HOST kube-proxy`")?;
     }
     Ok(())
 }

@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// Evicts, so that disruption budgets hold. If that fails, the node is put back in service.
 pub async fn run(task: &Task<'_>) -> Result<()> {
     let Some(node) = task.context.api.node(task.host()?).await? else { return Ok(()) };
-    let is_our_cordon = !node.is_cordoned() || node.0["metadata"]["annotations"].get(CORDONED).is_some();
+    let is_our_cordon = !node.is_cordoned() || node.has_our_cordon();
     if is_our_cordon {
         cordon(task, json!("drained"), json!(true)).await?;
     }
@@ -36,7 +36,7 @@ pub async fn run(task: &Task<'_>) -> Result<()> {
 /// Undoes only Quorate's own cordon.
 pub async fn uncordon(task: &Task<'_>) -> Result<()> {
     let node = task.context.api.node(task.host()?).await?;
-    if node.is_some_and(|node| node.0["metadata"]["annotations"].get(CORDONED).is_some()) {
+    if node.is_some_and(|node| node.has_our_cordon()) {
         cordon(task, Value::Null, Value::Null).await?;
     }
     Ok(())

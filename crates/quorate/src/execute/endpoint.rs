@@ -71,7 +71,7 @@ async fn release(task: &Task<'_>, address: IpAddr, changes: &[FileChange]) -> Re
     let (session, mut patience) = (task.session()?, Patience::new(&task.progress));
     files::write(task, changes, None).await?;
     // A daemon that has not read its file yet may still take the address from one that has.
-    tokio::time::sleep(quorate_node::daemon::REREAD_EVERY * 2).await;
+    tokio::time::sleep(quorate_core::daemon::REREAD_EVERY * 2).await;
     while session.call(HeldAddresses).await?.contains(&address) {
         if let Err(stall) = patience.wait(format!("the daemon still holds {address}")).await {
             return Err(Watch::new(session, Service::Quorate).with_log(stall).await);

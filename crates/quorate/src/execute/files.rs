@@ -52,7 +52,7 @@ pub async fn install(task: &Task<'_>, arch: Arch, programs: &BTreeSet<Program>) 
 pub async fn load_images(task: &Task<'_>, arch: Arch, archives: &[ImageArchive], pulls: &[String]) -> Result<()> {
     for archive in archives {
         let directory = task.context.artifacts_directory.as_ref().context("there is no artifacts directory")?;
-        let local = directory.join(arch.to_string()).join("images").join(&archive.file_name);
+        let local = crate::artifacts::directory::images(directory, arch).join(&archive.file_name);
         upload(task, &local, &archive.file_name, Destination::Image { references: archive.references.clone() }).await?;
     }
     for reference in pulls {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use quorate_core::finding::Finding;
 use quorate_core::names::{Arch, NodeName};
 use quorate_core::spec::Ssh;
-use quorate_node::wire::{self, Ended, Frame, Header, Receiver};
+use quorate_shared::wire::{self, Ended, Frame, Header, Receiver};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::bootstrap::{PATIENCE, Shell};

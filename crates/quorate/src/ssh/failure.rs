@@ -5,7 +5,7 @@ use std::time::Duration;
 use quorate_core::finding::Finding;
 use quorate_core::layout::STATE_DIR;
 use quorate_core::names::NodeName;
-use quorate_node::wire::VERSION;
+use quorate_shared::wire::VERSION;
 
 use super::login::Login;
 use super::sudo::VARIABLE;

@@ -5,8 +5,12 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use quorate_core::names::Arch;
-use quorate_node::digest::sha256_of;
+use quorate_shared::digest::sha256_of;
 
+use crate::artifacts::{checksums, directory};
+
+/// Where a release keeps its programs for other machines, from the folder of its own.
+const SHIPPED: &str = "../lib/quorate";
 /// Still this program after its file has been replaced. Absent on other systems, whose programs would not fit anyway.
 const RUNNING: &str = "/proc/self/exe";
 
@@ -20,13 +24,30 @@ pub struct HelperProgram {
 impl HelperProgram {
     /// Fails with the reason against each candidate.
     pub fn find(arch: Arch, artifacts: Option<&Path>) -> Result<Self, Vec<String>> {
-        let running = Self::open(Path::new(RUNNING), arch);
-        running.or_else(|unfit| {
-            let reasons = |second| vec![format!("this program: {unfit}"), second];
-            let folder = artifacts.ok_or_else(|| reasons("artifacts.directory is not set".to_owned()))?;
-            let path = folder.join(format!("{arch}/bin/quorate"));
-            Self::open(&path, arch).map_err(|unfit| reasons(format!("{}: {unfit}", path.display())))
-        })
+        let mut reasons = match Self::open(Path::new(RUNNING), arch) {
+            Ok(running) => return Ok(running),
+            Err(unfit) => vec![format!("this program: {unfit}")],
+        };
+        let own = std::env::current_exe().and_then(std::fs::canonicalize).ok();
+        let shipped = own.and_then(|own| Some(own.parent()?.join(SHIPPED))).filter(|folder| folder.is_dir());
+        // The release's own comes first, since a bundle may be of an earlier one.
+        for folder in shipped.as_deref().into_iter().chain(artifacts) {
+            let path = directory::helper(folder, arch);
+            match Self::open(&path, arch).and_then(|found| found.unless_damaged(folder)) {
+                Ok(found) => return Ok(found),
+                Err(unfit) => reasons.push(format!("{}: {unfit}", path.display())),
+            }
+        }
+        reasons.extend(artifacts.is_none().then(|| "artifacts.directory is not set".to_owned()));
+        Err(reasons)
+    }
+
+    fn unless_damaged(self, folder: &Path) -> io::Result<Self> {
+        let list = checksums::read(folder).map_err(|finding| io::Error::other(finding.message))?;
+        match checksums::listed(&list, folder, &self.path) {
+            Some(listed) if *listed != self.sha256 => Err(io::Error::other("damaged: SHA256SUMS has another checksum")),
+            _ => Ok(self),
+        }
     }
 
     fn open(path: &Path, arch: Arch) -> io::Result<Self> {
@@ -99,5 +120,8 @@ mod tests {
         assert!(HelperProgram::find(other, Some(artifacts.path())).unwrap_err()[1].ends_with("not linked statically"));
         std::fs::write(&path, elf(machine, &[1])).unwrap();
         assert_eq!(HelperProgram::find(other, Some(artifacts.path())).unwrap().path, path);
+        let list = format!("{}  {other}/bin/quorate\n", "0".repeat(64));
+        std::fs::write(artifacts.path().join("SHA256SUMS"), list).unwrap();
+        assert!(HelperProgram::find(other, Some(artifacts.path())).unwrap_err()[1].contains("damaged"));
     }
 }

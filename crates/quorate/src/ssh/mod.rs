@@ -9,16 +9,18 @@ mod process;
 mod session;
 mod sudo;
 #[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 mod uploads;
 
 pub use connector::Connector;
+pub use helper_program::HelperProgram;
 pub use session::{CallError, Session};
 
 /// Keeps a statically linked glibc from loading the machine's NSS modules, which belong to another glibc and can
 /// crash it. Call it before any thread starts.
 pub fn use_builtin_resolvers() {
-    #[cfg(all(target_os = "linux", target_env = "gnu", target_feature = "crt-static"))]
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
     #[allow(unsafe_code)]
     {
         use std::ffi::{c_char, c_int};

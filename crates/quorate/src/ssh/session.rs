@@ -11,7 +11,7 @@ use bytes::Bytes;
 use quorate_core::names::NodeName;
 use quorate_core::rpc::Call;
 use quorate_core::rpc::host::Destination;
-use quorate_node::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
+use quorate_shared::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;

@@ -11,11 +11,11 @@ use quorate_core::testing;
 use quorate_node::helper::Server;
 use quorate_node::router::Router;
 use quorate_node::state::HostState;
-use quorate_node::wire::{CHUNK_BYTES, Ended, Header, Receiver, WINDOW};
+use quorate_shared::wire::{CHUNK_BYTES, Ended, Header, Receiver, WINDOW};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 

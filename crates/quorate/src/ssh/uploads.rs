@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use quorate_node::digest::sha256_of;
+use quorate_shared::digest::sha256_of;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
 

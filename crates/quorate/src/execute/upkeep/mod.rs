@@ -2,7 +2,7 @@
 
 mod members;
 mod reboot;
-mod workloads;
+pub mod workloads;
 
 use std::path::Path;
 

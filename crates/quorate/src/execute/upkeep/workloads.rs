@@ -96,7 +96,7 @@ pub async fn await_rolled_out(task: &Task<'_>, which: Workloads) -> Result<()> {
 }
 
 /// One that its owner has paused, or updates by hand, is not waited for.
-fn unfinished(workload: &Value) -> Option<String> {
+pub fn unfinished(workload: &Value) -> Option<String> {
     let (spec, status) = (&workload["spec"], &workload["status"]);
     let count = |field: &str| status[field].as_u64().unwrap_or(0);
     let (wanted, all, new, available) = match spec["replicas"].as_u64() {

@@ -1,5 +1,6 @@
 //! Judges a registry's certificate as Go does, so that the probe refuses nothing that containerd accepts.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -14,14 +15,16 @@ use tokio_rustls::rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
-use crate::state::HostState;
+/// Where the Debian, Red Hat and SUSE families and macOS keep the CAs that they trust.
+const BUNDLES: [&str; 4] = [
+    "etc/ssl/certs/ca-certificates.crt",
+    "etc/pki/tls/certs/ca-bundle.crt",
+    "etc/ssl/ca-bundle.pem",
+    "etc/ssl/cert.pem",
+];
 
-/// Where the Debian, Red Hat and SUSE families keep the CAs that the host trusts.
-const BUNDLES: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"];
-
-pub fn config(state: &HostState, source: &Source) -> Result<ClientConfig> {
-    let mut pem = BUNDLES.iter().find_map(|path| std::fs::read(state.path(path)).ok()).unwrap_or_default();
+pub fn config(root: &Path, source: &Source) -> Result<ClientConfig> {
+    let mut pem = BUNDLES.iter().find_map(|path| std::fs::read(root.join(path)).ok()).unwrap_or_default();
     pem.extend(format!("\n{}", source.ca.as_deref().unwrap_or_default()).bytes());
     let trusted: Vec<CertificateDer<'static>> = CertificateDer::pem_slice_iter(&pem).flatten().collect();
     let mut roots = RootCertStore::empty();

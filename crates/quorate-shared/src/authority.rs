@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use quorate_core::secret::Secret;
 use time::OffsetDateTime;
 
-use super::x509;
+use crate::x509;
 
 /// The certificate and key as hosts store them.
 ///

@@ -11,13 +11,13 @@ use rcgen::KeyPair;
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 /// The first private key in `text`: PKCS#8, or PKCS#1 and SEC 1 as Go writes them.
-pub(super) fn private_key(text: &str) -> Result<KeyPair> {
+pub fn private_key(text: &str) -> Result<KeyPair> {
     let block = blocks(text).find(|block| block.tag().ends_with("PRIVATE KEY")).context("it holds no private key")?;
     KeyPair::try_from(block.contents()).ok().context("its key is damaged, encrypted or of an unknown kind")
 }
 
 /// The DER of each certificate in `text`.
-pub(super) fn certificates(text: &str) -> Vec<Vec<u8>> {
+pub fn certificates(text: &str) -> Vec<Vec<u8>> {
     blocks(text).filter(|block| block.tag() == "CERTIFICATE").map(pem::Pem::into_contents).collect()
 }
 
@@ -25,11 +25,11 @@ fn blocks(text: &str) -> impl Iterator<Item = pem::Pem> {
     pem::parse_many(text).unwrap_or_default().into_iter()
 }
 
-pub(super) fn parse(der: &[u8]) -> Result<X509Certificate<'_>> {
+pub fn parse(der: &[u8]) -> Result<X509Certificate<'_>> {
     Ok(X509Certificate::from_der(der).ok().context("the certificate is damaged")?.1)
 }
 
-pub(super) fn is_for_key(certificate: &X509Certificate, key: &KeyPair) -> bool {
+pub fn is_for_key(certificate: &X509Certificate, key: &KeyPair) -> bool {
     *certificate.public_key().subject_public_key.data == *key.public_key_raw()
 }
 
@@ -47,7 +47,7 @@ fn has_signed(authority: &[u8], certificate: &[u8]) -> bool {
 }
 
 /// `first`, and then each one's signer, as far as `pool` has them.
-pub(super) fn chain_from(first: &[u8], pool: &[Vec<u8>]) -> Vec<Vec<u8>> {
+pub fn chain_from(first: &[u8], pool: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let mut chain = vec![first.to_vec()];
     while let Some(next) =
         pool.iter().find(|one| !chain.contains(one) && chain.last().is_some_and(|last| has_signed(one, last)))
@@ -58,20 +58,20 @@ pub(super) fn chain_from(first: &[u8], pool: &[Vec<u8>]) -> Vec<Vec<u8>> {
 }
 
 /// Whether a kubeconfig's CAs are those of the CA's file. Of an intermediate's file, kubeadm takes only the first.
-pub(super) fn trusts_the_same(trusted: &str, authorities: &str) -> bool {
+pub fn trusts_the_same(trusted: &str, authorities: &str) -> bool {
     let (trusted, all) = (certificates(trusted), certificates(authorities));
     trusted == all || matches!(&trusted[..], [only] if all.contains(only) && chain_from(only, &all).len() == all.len())
 }
 
 /// What a leaf says, if it belongs to the key and one of the authorities signed it. All three are PEM.
-pub(super) fn verify(certificate: &str, key: &str, authorities: &str) -> Result<Issued> {
+pub fn verify(certificate: &str, key: &str, authorities: &str) -> Result<Issued> {
     let first = certificates(certificate).into_iter().next().context("it holds no certificate")?;
     ensure!(is_for_key(&parse(&first)?, &private_key(key)?), "it was made for another key");
     Ok(signed_by(certificate, authorities)?.0)
 }
 
 /// What a leaf says, and its public key as PEM, if one of the authorities signed it.
-pub(super) fn signed_by(certificate: &str, authorities: &str) -> Result<(Issued, String)> {
+pub fn signed_by(certificate: &str, authorities: &str) -> Result<(Issued, String)> {
     let chain = certificates(certificate);
     let first = chain.first().context("it holds no certificate")?;
     let leaf = parse(first)?;

@@ -8,7 +8,7 @@ use reqwest::{Certificate, Client};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 
-pub async fn endpoint(request: &ProbeEndpoint) -> Answer {
+pub async fn probe(request: &ProbeEndpoint) -> Answer {
     let Err(error) = get(request).await else { return Answer::Good };
     // The TLS library's error comes wrapped in several others, so only its text can be had.
     let cause = error.root_cause().to_string();

@@ -1,10 +1,10 @@
-//! Runs the host's own programs.
+//! Runs the system's programs.
 
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 
 use anyhow::{Context, Result, bail};
 use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -26,8 +26,17 @@ pub async fn run(program: &str, args: &[&str]) -> Result<String> {
 }
 
 pub async fn run_with_input(program: &str, args: &[&str], input: &str) -> Result<String> {
-    let mut child =
+    let child =
         new(program).args(args).stdin(Stdio::piped()).spawn().with_context(|| format!("cannot run {program}"))?;
+    let output = feed(child, input).await?;
+    if !output.status.success() {
+        bail!("`{program} {}` failed: {}", args.join(" "), String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Writes `input` to a program, and waits for its end.
+pub async fn feed(mut child: Child, input: &str) -> Result<Output> {
     let stdin = child.stdin.take();
     let feed = async move {
         // A program that exits early explains itself better than the broken pipe does.
@@ -35,9 +44,5 @@ pub async fn run_with_input(program: &str, args: &[&str], input: &str) -> Result
             stdin.write_all(input.as_bytes()).await.ok();
         }
     };
-    let output = tokio::join!(feed, child.wait_with_output()).1?;
-    if !output.status.success() {
-        bail!("`{program} {}` failed: {}", args.join(" "), String::from_utf8_lossy(&output.stderr).trim());
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    Ok(tokio::join!(feed, child.wait_with_output()).1?)
 }

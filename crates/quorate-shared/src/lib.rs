@@ -1,0 +1,14 @@
+//! The input and output that both the operator's side and the hosts do. Nothing here needs Linux.
+//!
+//! This crate is internal to the `quorate` program and offers no library interface.
+
+pub mod atomic;
+pub mod authority;
+pub mod backup;
+pub mod command;
+pub mod digest;
+pub mod endpoint;
+pub mod helm;
+pub mod registry;
+pub mod wire;
+pub mod x509;

@@ -1,0 +1,79 @@
+//! Holds the files of an artifacts directory against its `SHA256SUMS`, if it has one.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use quorate_core::bundle::{CHECKSUMS, Checksums};
+use quorate_core::finding::Finding;
+use quorate_core::plan::{Action, Plan};
+use quorate_core::rpc::helm::Chart;
+use quorate_shared::digest::sha256_of;
+
+use super::{charts, directory};
+
+const MAX_LIST_BYTES: u64 = 1 << 20;
+const FIX: &str = "copy the file again, or run `quorate bundle` on this folder; \
+                   if you replaced it on purpose, delete its line from SHA256SUMS";
+
+pub fn read(directory: &Path) -> Result<Checksums, Finding> {
+    let (path, mut bytes) = (directory.join(CHECKSUMS), Vec::new());
+    let parsed = match File::open(&path).and_then(|file| file.take(MAX_LIST_BYTES + 1).read_to_end(&mut bytes)) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(Checksums::default())
+        }
+        Err(error) => Err(format!(" {error}")),
+        Ok(length) if length as u64 > MAX_LIST_BYTES => Err(" it is over the limit of 1 MiB".to_owned()),
+        Ok(_) => Checksums::parse(&String::from_utf8_lossy(&bytes)),
+    };
+    let fix = "copy it again from where the bundle was made, and use that release of Quorate or a later one";
+    parsed.map_err(|fault| Finding::error("artifact-damaged", format!("cannot use {}:{fault}", path.display()), fix))
+}
+
+/// What the list says of a file below `directory`.
+pub fn listed<'a>(checksums: &'a Checksums, directory: &Path, path: &Path) -> Option<&'a String> {
+    checksums.0.get(path.strip_prefix(directory).ok()?.to_str()?)
+}
+
+/// Names each listed file that `plan` would install and that has changed.
+pub fn findings(directory: &Path, plan: &Plan) -> Vec<Finding> {
+    let files = installed_by(directory, plan);
+    if files.is_empty() {
+        return Vec::new();
+    }
+    read(directory).map_or_else(|finding| vec![finding], |checksums| damaged(&checksums, directory, &files))
+}
+
+pub(super) fn damaged(checksums: &Checksums, directory: &Path, files: &BTreeSet<PathBuf>) -> Vec<Finding> {
+    let check = |path: &PathBuf| {
+        // One that is missing or unreadable has a finding of its own.
+        let (wanted, actual) = (listed(checksums, directory, path)?, sha256_of(path).ok()?);
+        let finding = Finding::error("artifact-damaged", format!("{} is damaged", path.display()), FIX);
+        (actual != *wanted)
+            .then(|| finding.detail(format!("its SHA-256 is {actual}")).detail(format!("{CHECKSUMS} says {wanted}")))
+    };
+    std::thread::scope(|scope| {
+        let checks: Vec<_> = files.iter().map(|path| scope.spawn(move || check(path))).collect();
+        checks
+            .into_iter()
+            .filter_map(|check| check.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}
+
+fn installed_by(root: &Path, plan: &Plan) -> BTreeSet<PathBuf> {
+    let mut files: BTreeSet<PathBuf> =
+        plan.programs().into_iter().map(|(arch, program)| directory::path(root, arch, program)).collect();
+    for step in &plan.steps {
+        if let Action::LoadImages { arch, archives, .. } = &step.action {
+            files.extend(archives.iter().map(|archive| directory::images(root, *arch).join(&archive.file_name)));
+        }
+    }
+    for release in plan.installs() {
+        if let Some(Chart::Published(chart)) = &release.chart {
+            files.extend(charts::at_hand(Some(root), chart));
+        }
+    }
+    files
+}

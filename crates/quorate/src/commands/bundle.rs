@@ -1,0 +1,63 @@
+//! `bundle DIR`: all that the cluster needs, for hosts and operators without internet.
+
+use std::collections::BTreeSet;
+
+use quorate_core::diagnosis::megabytes;
+use quorate_core::names::{counted, list};
+use quorate_core::observed::Survey;
+use quorate_core::plan::Plan;
+use quorate_core::resolve::resolve;
+use quorate_core::spec::Loaded;
+use quorate_core::{bundle, check};
+use serde_json::json;
+
+use super::{Job, carry_out};
+use crate::assess::{Purpose, look};
+use crate::bundle::{Order, gather};
+use crate::cli::Bundle;
+use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::progress::Progress;
+use crate::{display, registries};
+
+pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcome {
+    let Loaded { spec, origins } = &job.loaded;
+    if let Some(image) = request.image.iter().find(|image| bundle::names_of(image).is_none()) {
+        return Err(Stop::Input(format!("--image takes a name such as docker.io/library/nginx:1.29, not {image:?}")));
+    }
+    report.add(check::offline::spec_findings(&job.loaded));
+    report.gate()?;
+    let asks_hosts = request.arch.is_empty();
+    let survey =
+        if asks_hosts { look(&job.loaded, &job.fleet, Purpose::Plan, report).await? } else { Survey::default() };
+    let resolved = resolve(spec, origins, &survey);
+    let mut cluster = resolved.cluster;
+    report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
+    cluster.settings.proxy = None;
+    report.add(registries::complete(&mut cluster.settings, &job.loaded, &job.fleet, &survey).await);
+    report.gate()?;
+    job.fleet.close().await;
+
+    let of_hosts = survey.facts.values().map(|facts| facts.platform.arch);
+    let arches: BTreeSet<_> = request.arch.iter().copied().chain(of_hosts).collect();
+    let images = bundle::images(&cluster, &survey).into_iter().chain(request.image.iter().cloned()).collect();
+    let order = Order { cluster: &cluster, arches: &arches, images, mirror: spec.artifacts.mirror.clone() };
+    let interruption = carry_out::interruption();
+    let work = async |events| {
+        let progress = Progress { events, step: 0, host: None, kind: "download" };
+        interruption.run_until_cancelled(gather(&request.folder, order, &progress)).await
+    };
+    let gathered = display::showing(&Plan::default(), work).await;
+    report.timings.phase("download", "Gather the files");
+    let gathered =
+        gathered.ok_or_else(|| Stop::Failed("interrupted. The same command goes on from here.".to_owned()))?;
+    let checksums = gathered.map_err(|finding| report.refuse(finding))?;
+
+    let size = |path: &String| request.folder.join(path).metadata().map_or(0, |file| file.len());
+    let file = |(path, sha256): (&String, &String)| json!({"path": path, "bytes": size(path), "sha256": sha256});
+    report.set("files", Vec::from_iter(checksums.0.iter().map(file)));
+    let (files, bytes) = (counted(checksums.0.len(), "file"), megabytes(checksums.0.keys().map(size).sum()));
+    let (folder, kubernetes) = (request.folder.display(), cluster.settings.versions.kubernetes);
+    report.say(format!("{folder} holds Kubernetes {kubernetes} for {}: {files}, {bytes}.", list(&arches)));
+    report.say("To use it, name it in `artifacts.directory`.");
+    Ok(Status::Done)
+}
