@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::process::cmd;
+use crate::process::{Run, cmd};
 
 /// With a test among the targets, the dependencies get the same features as in `cargo test`, and are built once.
 const AS_FOR_TESTS: [&str; 2] = ["--test", "command_line"];
@@ -25,6 +25,11 @@ pub fn command() -> Command {
         }
     }
     cargo
+}
+
+pub fn workspace() -> Result<PathBuf> {
+    let manifest = command().args(["locate-project", "--workspace", "--message-format=plain"]).text()?;
+    Ok(Path::new(manifest.trim()).with_file_name(""))
 }
 
 /// Copies `given`, or else a fresh build, to `to`, where no later build can change it under a running test.

@@ -60,6 +60,14 @@ pub struct Credential {
 }
 
 impl Credential {
+    /// With the profile and the server that it was last issued for.
+    pub fn as_issued(mut self, issued: &Issued) -> Self {
+        if let (Storage::Kubeconfig { server, .. }, Some(named)) = (&mut self.storage, &issued.server) {
+            server.clone_from(named);
+        }
+        Self { profile: issued.profile.clone(), ..self }
+    }
+
     /// Whether the kubelet must restart to see a new one.
     pub fn is_kubelets(&self) -> bool {
         self.storage == Storage::Kubelet

@@ -74,7 +74,7 @@ pub enum ConfigError {
 }
 
 impl Config {
-    pub fn of(cluster: &Cluster, host: &Host) -> Self {
+    pub fn of(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Self {
         let node_ip = host.addresses.node_ip();
         let own = OwnServer { advertised: host.addresses.api_server(), local: SocketAddr::new(node_ip, API_PORT) };
         let secondary_pods = cluster.settings.secondary.map(|family| family.pods);
@@ -82,7 +82,7 @@ impl Config {
         Self {
             version: FORMAT,
             node: host.name.clone(),
-            api_servers: cluster.with_role(Role::ControlPlane).map(|host| host.addresses.api_server()).collect(),
+            api_servers: control_planes.iter().map(|host| host.addresses.api_server()).collect(),
             own_server: host.has(Role::ControlPlane).then_some(own),
             virtual_ip: None,
             duties: Duties::of(cluster, host),
@@ -90,6 +90,7 @@ impl Config {
         }
     }
 
+    /// The daemon rereads this file, so a change needs no restart.
     pub fn to_file(&self) -> File {
         File { path: DAEMON_CONFIG.to_owned(), mode: 0o644, text: format!("{:#}\n", serde_json::json!(self)) }
     }
@@ -104,11 +105,6 @@ impl Config {
             _ => serde_json::from_slice(bytes).map_err(ConfigError::Damaged),
         }
     }
-}
-
-/// The daemon rereads this file, so a change needs no restart.
-pub fn config_file(cluster: &Cluster, host: &Host) -> File {
-    Config::of(cluster, host).to_file()
 }
 
 #[cfg(test)]

@@ -33,12 +33,20 @@ pub struct Needs {
 
 impl Needs {
     pub fn of(cluster: &Cluster, host: &Host) -> Self {
-        let mut needs = Self::rendered(cluster, host);
-        crate::adopt::fit(&mut needs, cluster, host);
-        needs
+        Self::within(cluster)(host)
     }
 
-    fn rendered(cluster: &Cluster, host: &Host) -> Self {
+    /// For many hosts: the cluster is searched only once.
+    pub fn within(cluster: &Cluster) -> impl Fn(&Host) -> Self {
+        let control_planes: Vec<&Host> = cluster.with_role(Role::ControlPlane).collect();
+        move |host| {
+            let mut needs = Self::rendered(cluster, host, &control_planes);
+            crate::adopt::fit(&mut needs, cluster, host);
+            needs
+        }
+    }
+
+    fn rendered(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Self {
         let (mut programs, mut services) = (BTreeSet::new(), Vec::new());
         let (mut kernel_files, mut kernel) = Default::default();
         if host.is_node() {
@@ -64,7 +72,7 @@ impl Needs {
             kernel,
             registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
-            daemon_config: host.is_node().then(|| daemon::config_file(cluster, host)),
+            daemon_config: host.is_node().then(|| daemon::Config::of(cluster, host, control_planes).to_file()),
             pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(&cluster.settings, pod))).collect(),
             backup_schedule: cluster.settings.supplied.backups.clone().filter(|_| host.has(Role::ControlPlane)),
             manifests,

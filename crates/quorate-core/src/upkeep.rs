@@ -29,13 +29,14 @@ pub struct Upkeep {
 
 impl Default for Upkeep {
     fn default() -> Self {
-        Self { auto_renew: false, ..Self::AT_CREATION }
+        Self::UNRECORDED
     }
 }
 
 impl Upkeep {
-    pub const AT_CREATION: Self =
-        Self { certificate_lifetime: LIFETIME, auto_renew: true, max_unavailable: 1, metrics_port: 0 };
+    const UNRECORDED: Self =
+        Self { certificate_lifetime: LIFETIME, auto_renew: false, max_unavailable: 1, metrics_port: 0 };
+    pub const AT_CREATION: Self = Self { auto_renew: true, ..Self::UNRECORDED };
 
     pub fn is_default(&self) -> bool {
         *self == Self::default()

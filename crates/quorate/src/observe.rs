@@ -125,7 +125,8 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 /// What the hosts and the API hold of what `cluster` would put there.
 pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
     let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
-    let looks = join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host))));
+    let needs_of = Needs::within(cluster);
+    let looks = join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, host, needs_of(host)))));
     let (servers, wanted) = (api(fleet, survey), addons::releases(cluster));
     let (looks, api, addons) =
         tokio::join!(looks, api_contents(fleet, cluster, survey), releases(&servers, &wanted, &DNS_CACHES));
@@ -141,8 +142,8 @@ pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Su
     (contents, findings)
 }
 
-async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host) -> Result<HostContents, CallError> {
-    let (session, needs) = (fleet.get(&host.name)?, Needs::of(cluster, host));
+async fn host_contents(fleet: &Fleet, host: &Host, needs: Needs) -> Result<HostContents, CallError> {
+    let session = fleet.get(&host.name)?;
     let (inspect, credentials) = (needs.inspect(), needs.credentials);
     let (inspection, keys, policy) = tokio::try_join!(
         session.call(inspect),

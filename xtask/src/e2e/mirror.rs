@@ -13,6 +13,8 @@ use crate::process::{Background, Run, cmd, eventually};
 
 pub const RUNC_VERSION: &str = "1.1.5";
 pub const CNI_VERSION: &str = "1.1.1";
+/// The one that Quorate asks for.
+const HELM_VERSION: &str = "4.2.4";
 
 pub struct Mirror {
     pub url: String,
@@ -61,6 +63,10 @@ impl Mirror {
         let sums =
             pack(&programs.join("cni"), &["bridge", "host-local", "loopback", "portmap"], ".", &cni.join(&name))?;
         write_file(&cni.join(format!("{name}.sha256")), sums)?;
+
+        let helm = folder("get.helm.sh".to_owned())?.join(format!("helm-v{HELM_VERSION}-linux-{ARCH}.tar.gz"));
+        let sums = pack(&bin, &["helm"], &format!("linux-{ARCH}"), &helm)?;
+        write_file(&helm.with_extension("gz.sha256sum"), sums)?;
 
         let address = format!("{OPERATOR}:8080");
         let busybox = world.lab.rootfs().join("usr/bin/busybox");

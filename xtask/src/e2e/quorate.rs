@@ -27,12 +27,13 @@ pub struct Invocation {
     arguments: String,
     ssh_config: PathBuf,
     transcript: PathBuf,
+    limit: Duration,
 }
 
 impl Invocation {
     /// Output is kept in `transcript` with the extensions `stdout` and `stderr`.
     pub fn new(command: Command, arguments: &str, ssh_config: PathBuf, transcript: PathBuf) -> Self {
-        Self { command, arguments: arguments.into(), ssh_config, transcript }
+        Self { command, arguments: arguments.into(), ssh_config, transcript, limit: RUN_LIMIT }
     }
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -42,6 +43,10 @@ impl Invocation {
 
     pub fn ssh_config(self, ssh_config: PathBuf) -> Self {
         Self { ssh_config, ..self }
+    }
+
+    pub fn within(self, limit: Duration) -> Self {
+        Self { limit, ..self }
     }
 
     pub fn start(self) -> Result<Running> {
@@ -129,7 +134,7 @@ impl Running {
                 }
             } else if ended {
                 return Ok(None);
-            } else if heard.elapsed() > SILENCE_LIMIT || self.start.elapsed() > RUN_LIMIT {
+            } else if heard.elapsed() > SILENCE_LIMIT || self.start.elapsed() > self.invocation.limit {
                 bail!("gave up on {}", self.outcome(None)?);
             } else {
                 std::thread::sleep(Duration::from_millis(3));

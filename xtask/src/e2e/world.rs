@@ -21,7 +21,7 @@ pub struct World {
     pub seed: u64,
     /// When set, every run of Quorate takes its hosts from this kubespray inventory.
     pub inventory: Option<PathBuf>,
-    program: PathBuf,
+    pub program: PathBuf,
     start: Instant,
     runs: Cell<u32>,
     figures: RefCell<Vec<String>>,
@@ -147,11 +147,16 @@ impl World {
         self.lab.sh(host, script).map(drop)
     }
 
-    /// The folder of programs and charts that were built from upstream's sources. Without one, the scenario skips.
+    /// The folder of programs and charts that were built from upstream's sources.
     pub fn upstream(&self) -> Option<PathBuf> {
-        let folder = std::env::var_os("QUORATE_UPSTREAM").map(PathBuf::from).filter(|folder| folder.is_dir());
+        self.folder_named_by("QUORATE_UPSTREAM")
+    }
+
+    /// Without one, the scenario skips.
+    pub fn folder_named_by(&self, variable: &str) -> Option<PathBuf> {
+        let folder = std::env::var_os(variable).and_then(|path| fs::canonicalize(path).ok()).filter(|it| it.is_dir());
         if folder.is_none() {
-            self.figure("skipped: QUORATE_UPSTREAM names no folder".to_owned());
+            self.figure(format!("skipped: {variable} names no folder"));
         }
         folder
     }

@@ -29,15 +29,15 @@ pub fn create(lab: &Lab, host: Host) -> Result<()> {
     cmd!("cp", "--archive", &key, key.with_extension("pub"), etc.join("ssh")).run()
 }
 
-fn host_key(lab: &Lab, host: Host) -> PathBuf {
+pub fn host_key(lab: &Lab, host: Host) -> PathBuf {
     lab.host_dir(host).join("ssh_host_ed25519_key")
 }
 
-pub fn write_ssh_files(lab: &Lab, hosts: &[Host]) -> Result<()> {
+pub fn write_ssh_files(lab: &Lab, hosts: &[Host], public_key: impl Fn(Host) -> PathBuf) -> Result<()> {
     let (mut config, mut known) = (String::new(), String::new());
     for &host in hosts {
         config += &format!("Host {host}\n  HostName {}\n", host.lan());
-        let key = fs::read_to_string(host_key(lab, host).with_extension("pub"))?;
+        let key = fs::read_to_string(public_key(host))?;
         known += &format!("{},{} {key}", host.lan(), host.back());
     }
     config += &format!(

@@ -7,6 +7,7 @@ pub mod cli;
 mod disk;
 mod faults;
 mod host;
+mod machine;
 mod network;
 mod topology;
 mod vantage;
@@ -22,6 +23,7 @@ use nix::unistd::Pid;
 pub use claim::Claim;
 pub use faults::Direction;
 pub use host::{Host, OPERATOR};
+pub use machine::Machine;
 
 use crate::process::{Run, cmd, eventually, in_parallel, myself};
 
@@ -90,7 +92,7 @@ impl Lab {
         fs::create_dir_all(self.path("hosts"))?;
         network::create_switch()?;
         in_parallel(&hosts, |&host| disk::create(self, host))?;
-        disk::write_ssh_files(self, &hosts)?;
+        disk::write_ssh_files(self, &hosts, |host| disk::host_key(self, host).with_extension("pub"))?;
         self.on_all(&hosts)
     }
 

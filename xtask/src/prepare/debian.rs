@@ -26,8 +26,12 @@ const PREREQUISITES: [(&str, &str); 8] = [
 ];
 
 pub fn install_prerequisites() -> Result<()> {
-    let missing: Vec<_> =
-        PREREQUISITES.iter().filter(|(name, _)| !on_path(name)).map(|(_, package)| *package).collect();
+    install_missing(&PREREQUISITES)
+}
+
+/// Installs the package of each program that the machine lacks.
+pub fn install_missing(programs: &[(&str, &str)]) -> Result<()> {
+    let missing: Vec<_> = programs.iter().filter(|(name, _)| !on_path(name)).map(|(_, package)| *package).collect();
     if missing.is_empty() {
         return Ok(());
     }

@@ -2,6 +2,7 @@
 
 mod debian;
 mod images;
+mod machine;
 mod other_tools;
 pub mod packages;
 mod programs;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 pub use images::{TEST_IMAGE, pack_image, packet_filters};
+pub use machine::{MACHINE, virtual_machine};
 pub use other_tools::{NGINX_IMAGE, OLD_ETCD_TAG, artifacts_with_etcd_image, nginx_image, old_etcd_image};
 pub use rootfs::{PASSWORD_USER, SUDO_PASSWORD};
 

@@ -54,7 +54,7 @@ pub fn build(lab: &Lab, root: &Path) -> Result<()> {
     write_file(&root.join("etc/resolv.conf"), format!("nameserver {OPERATOR}\n"))
 }
 
-fn add_users(lab: &Lab, root: &Path) -> Result<()> {
+pub fn add_users(lab: &Lab, root: &Path) -> Result<()> {
     if !lab.ssh_key().exists() {
         cmd!("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "quorate-lab", "-f", lab.ssh_key()).run()?;
     }

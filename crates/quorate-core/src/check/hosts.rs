@@ -16,9 +16,10 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
     let subjects = Subject::all(cluster, origins, survey);
     let mut findings = peers::findings(&subjects, survey);
     findings.extend(crate::addons::hosts::findings(cluster, origins, survey));
+    let census = interfaces::Census::of(&subjects);
     for subject in &subjects {
         findings.extend(system::findings(subject));
-        findings.extend(interfaces::findings(subject, &subjects));
+        findings.extend(interfaces::findings(subject, &census));
     }
     let mut nodes = Vec::new();
     for subject @ &Subject { host, facts, .. } in subjects.iter().filter(|subject| subject.host.is_node()) {

@@ -1,6 +1,9 @@
 //! Whether each host's address is its own to keep, and its interface like the others'.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 
 use super::subject::Subject;
 use crate::finding::Finding;
@@ -10,7 +13,31 @@ use crate::spec::KubeProxy;
 /// kube-proxy puts the addresses of Services here, on every node.
 const IPVS_INTERFACE: &str = "kube-ipvs0";
 
-pub fn findings(subject: &Subject, all: &[Subject]) -> Vec<Finding> {
+/// What all hosts have, gathered once, since each host is held against it.
+#[derive(Default)]
+pub struct Census<'a> {
+    holders: BTreeMap<IpAddr, Vec<&'a Subject<'a>>>,
+    /// For each network, how many hosts have each MTU.
+    sizes: BTreeMap<IpNet, BTreeMap<u32, usize>>,
+}
+
+impl<'a> Census<'a> {
+    pub fn of(subjects: &'a [Subject<'a>]) -> Self {
+        let mut census = Self::default();
+        for subject in subjects {
+            for own in subject.facts.addresses.iter().filter(|own| own.interface != IPVS_INTERFACE) {
+                let holders = census.holders.entry(own.network.addr()).or_default();
+                holders.extend(holders.last().is_none_or(|last| last.name != subject.name).then_some(subject));
+            }
+            if let Some(own) = subject.interface() {
+                *census.sizes.entry(own.network.trunc()).or_default().entry(own.mtu).or_default() += 1;
+            }
+        }
+        census
+    }
+}
+
+pub fn findings(subject: &Subject, all: &Census) -> Vec<Finding> {
     [lease(subject), shared_address(subject, all), mtu(subject, all), service_route(subject)]
         .into_iter()
         .flatten()
@@ -31,13 +58,10 @@ fn lease(subject: &Subject) -> Option<Finding> {
 }
 
 /// A host that has another's address, beside the one that it uses, dials itself in that one's place.
-fn shared_address(subject: &Subject, all: &[Subject]) -> Option<Finding> {
+fn shared_address(subject: &Subject, all: &Census) -> Option<Finding> {
     let (name, address) = (subject.name, subject.host.addresses.advertise);
-    let holds = |other: &&Subject| {
-        other.host.addresses.advertise != address
-            && other.facts.addresses.iter().any(|own| own.network.addr() == address && own.interface != IPVS_INTERFACE)
-    };
-    let others: Vec<&Subject> = all.iter().filter(|other| other.name != name).filter(holds).collect();
+    let holders = all.holders.get(&address)?.iter().copied();
+    let others: Vec<&Subject> = holders.filter(|other| other.host.addresses.advertise != address).collect();
     let names = others.iter().map(|other| other.name);
     let is_ahead = subject.is_new() || others.iter().any(|other| other.is_new());
     match others[..] {
@@ -57,14 +81,11 @@ fn shared_address(subject: &Subject, all: &[Subject]) -> Option<Finding> {
 }
 
 /// TCP agrees on the smaller size by itself, so no probe shows this. Tunnels and UDP do not.
-fn mtu(subject: &Subject, all: &[Subject]) -> Option<Finding> {
+fn mtu(subject: &Subject, all: &Census) -> Option<Finding> {
     const ETHERNET: u32 = 1500;
     let (name, own) = (subject.name, subject.interface()?);
-    let on_network =
-        |other: &Subject| other.interface().filter(|its| its.network.trunc() == own.network.trunc()).map(|its| its.mtu);
-    let mut counts: BTreeMap<u32, usize> = BTreeMap::new();
-    all.iter().filter_map(on_network).for_each(|size| *counts.entry(size).or_default() += 1);
-    let (usual, _) = counts.into_iter().max_by_key(|&(size, count)| (count, size == ETHERNET, size))?;
+    let counts = all.sizes.get(&own.network.trunc())?;
+    let (&usual, _) = counts.iter().max_by_key(|&(&size, count)| (count, size == ETHERNET, size))?;
     let message = format!(
         "{} of {name} has an MTU of {}, and the other hosts on {} have {usual}",
         own.interface,
@@ -81,7 +102,7 @@ fn service_route(subject: &Subject) -> Option<Finding> {
     if !subject.becomes_node() || !matches!(settings.kube_proxy, KubeProxy::Nftables | KubeProxy::Iptables) {
         return None;
     }
-    let is_routed = |range: &ipnet::IpNet| subject.facts.routes.iter().any(|route| route.destination.contains(range));
+    let is_routed = |range: &IpNet| subject.facts.routes.iter().any(|route| route.destination.contains(range));
     let range = settings.service_ranges().into_iter().find(|range| !is_routed(range))?;
     let message = format!("{name} has no route that covers {range}, so it and its pods may not reach Services");
     let fix = "give it a default route; the gateway need not lead anywhere";

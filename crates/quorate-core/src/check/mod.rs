@@ -46,11 +46,12 @@ pub fn of_survey(spec: &Spec, origins: &Origins, cluster: &Cluster, survey: &Sur
 
 /// What the hosts' files and keys show.
 pub fn of_contents(cluster: &Cluster, survey: &Survey, contents: &Contents) -> Vec<Finding> {
+    let needs_of = Needs::within(cluster);
     let of_host = |host: &Host| {
         let (facts, seen) = (survey.facts.get(&host.name)?, contents.hosts.get(&host.name)?);
         let rest = survey.adoption.as_ref().map(|adoption| adoption.without_theirs(host, facts, &seen.inspection));
         let (facts, inspection) = rest.as_ref().map_or((facts, &seen.inspection), |(facts, seen)| (facts, seen));
-        Some(foreign::findings(cluster, host, &Needs::of(cluster, host), facts, inspection))
+        Some(foreign::findings(cluster, host, &needs_of(host), facts, inspection))
     };
     cluster.hosts.values().filter_map(of_host).flatten().chain(keys::findings(contents)).collect()
 }

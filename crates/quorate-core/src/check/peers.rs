@@ -82,8 +82,11 @@ fn name_at_boot(subject: &Subject) -> Option<Finding> {
 /// The right time is the one that most hosts agree on. The operator's clock, at offset 0, settles a tie.
 fn clocks(survey: &Survey) -> Vec<Finding> {
     let offsets = || survey.facts.values().map(|facts| facts.clock_ms);
+    let mut sorted = Vec::from_iter(offsets());
+    sorted.sort_unstable();
+    let below = |limit: i64| sorted.partition_point(|other| *other < limit);
     let support = |offset: &i64| {
-        (offsets().filter(|other| (other - offset).abs() < NOTABLE_SKEW_MS).count(), std::cmp::Reverse(offset.abs()))
+        (below(offset + NOTABLE_SKEW_MS) - below(offset - NOTABLE_SKEW_MS + 1), std::cmp::Reverse(offset.abs()))
     };
     let Some(agreed) = offsets().max_by_key(support) else { return Vec::new() };
     let by = |skew: i64| format!("{} s {}", skew.abs() / 1000, if skew > 0 { "ahead of" } else { "behind" });

@@ -27,12 +27,22 @@ pub struct Subject<'a> {
     pub cluster: &'a Cluster,
     pub origins: &'a Origins,
     pub survey: &'a Survey,
+    running: Option<&'a Settings>,
 }
 
 impl<'a> Subject<'a> {
     pub fn all(cluster: &'a Cluster, origins: &'a Origins, survey: &'a Survey) -> Vec<Self> {
+        let running = survey.running().map(|claim| &claim.settings);
         let subject = |host: &'a Host| {
-            Some(Self { name: &host.name, host, facts: survey.facts.get(&host.name)?, cluster, origins, survey })
+            Some(Self {
+                name: &host.name,
+                host,
+                facts: survey.facts.get(&host.name)?,
+                cluster,
+                origins,
+                survey,
+                running,
+            })
         };
         cluster.hosts.values().filter_map(subject).collect()
     }
@@ -61,7 +71,7 @@ impl<'a> Subject<'a> {
     /// Whether this run would start a kubelet here with a value of `field` that it has not run with.
     pub fn kubelet_gets(&self, field: &str) -> bool {
         let own = self.survey.node(self.name).map(|node| node.declared().kubelet).unwrap_or_default();
-        let running = self.survey.running().and_then(|claim| setting(&own, &claim.settings, field));
+        let running = self.running.and_then(|settings| setting(&own, settings, field));
         self.becomes_node() || running != self.kubelet_setting(field)
     }
 

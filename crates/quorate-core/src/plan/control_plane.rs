@@ -61,7 +61,7 @@ pub fn converge(
             plan.steps[id].after.extend(first_server(&awaited).filter(|_| inputs.starts_from_nothing()));
             needs.push(id);
         }
-        started.late_images = started.late_images.or(prepared.late_images);
+        started.late_images = started.late_images.or(prepared.late_images.filter(|id| !needs.contains(id)));
         let early = etcd.kubelets.get(name).copied();
         let kubelet = early.or_else(|| run_kubelet(plan, site, prepared, needs.clone(), rollout));
         started.kubelets.extend(kubelet.map(|id| (name.clone(), id)));

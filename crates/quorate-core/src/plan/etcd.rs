@@ -161,7 +161,7 @@ fn change_members(
         });
         let own = &prepared[site.name()];
         let mut steps = configure(plan, site, files, prepared);
-        steps.extend(own.for_kubelet.iter().chain(&certified));
+        steps.extend(own.for_kubelet.iter().filter(|id| Some(**id) != own.late_images).chain(&certified));
         steps.extend(image.map(|load| plan.add(Some(site.name()), load, own.for_kubelet.clone())));
         if layout == EtcdLayout::Kubeadm {
             let kubelet = run_kubelet(plan, site, own, steps.clone(), &mut Rollout::default());

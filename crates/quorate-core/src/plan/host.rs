@@ -7,6 +7,7 @@ use super::images::{Images, missing_images};
 use super::{Action, Inputs, Plan, Site, StepId};
 use crate::credential::{Credential, Issued, Profile, Storage};
 use crate::file::Service;
+use crate::names::Role;
 use crate::program::Program;
 use crate::render;
 
@@ -17,7 +18,7 @@ pub struct Prepared {
     pub for_etcd: Vec<StepId>,
     /// After these, the kubelet can start.
     pub for_kubelet: Vec<StepId>,
-    /// Loads the images that were put off, which no pod may need before.
+    /// Loads the images that a control plane's own pods do not need, while it joins etcd or starts.
     pub late_images: Option<StepId>,
     /// The names of the credentials that are issued anew.
     pub issued: BTreeSet<String>,
@@ -68,10 +69,15 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let with_claim =
         |steps: &[Option<StepId>]| claimed.iter().chain(steps.iter().flatten()).copied().collect::<Vec<_>>();
     let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel, registries]), rollout);
-    // The first control plane starts while the images of other pods are still on their way.
-    let leads = inputs.starts_from_nothing() && *site.name() == start.signer;
-    let is_early =
-        |image: &str| !leads || render::control_plane_images(&inputs.cluster.settings).iter().any(|it| it == image);
+    // Nothing can be scheduled on the first control plane yet, so even its kubelet need not wait for all images.
+    let leads = *site.name() == start.signer && inputs.starts_from_nothing();
+    let joins_etcd = site.host.has(Role::Etcd)
+        && !inputs.survey.has_etcd_data(site.name())
+        && inputs.survey.etcd.has_quorum()
+        && inputs.cluster.adoption.is_none();
+    let is_early = |image: &str| {
+        !leads && !joins_etcd || render::control_plane_images(&inputs.cluster.settings).iter().any(|it| it == image)
+    };
     let (early, late) = missing_images(inputs, site).split(is_early);
     let mut load = |images: Images, earlier| {
         let needs = with_claim(&[runtime, containerd, registries, earlier]);
@@ -94,7 +100,17 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     );
     Prepared {
         for_etcd,
-        for_kubelet: with_claim(&[keys, issue, rest, kernel, registries, containerd, images, balancer]),
+        for_kubelet: with_claim(&[
+            keys,
+            issue,
+            rest,
+            kernel,
+            registries,
+            containerd,
+            images,
+            balancer,
+            late_images.filter(|_| !leads),
+        ]),
         late_images,
         issued,
     }

@@ -84,10 +84,10 @@ impl<'a> Inputs<'a> {
     }
 
     fn sites(&self) -> Vec<Site<'a>> {
-        let settled = upgrade::settled(self);
+        let (settled, needs_of) = (upgrade::settled(self), Needs::within(self.cluster));
         let site = |host: &'a Host| {
             let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
-            let (needs, outdated) = (Needs::of(self.cluster, host), upgrade::outdated(self, host, settled));
+            let (needs, outdated) = (needs_of(host), upgrade::outdated(self, host, settled));
             Some(Site { host, needs, facts, contents, outdated }.keeping_virtual_ip(self.cluster))
         };
         let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();

@@ -129,15 +129,12 @@ impl Certified<'_> {
         };
         let mut issued = after.to_vec();
         for host in self.hosts() {
-            let as_it_is = |mut credential: Credential| {
+            let as_it_is = |credential: Credential| {
                 let Some(present) = self.keys[&host.name].issued.get(&credential.name) else {
                     // What another tool's host lacks, it does not use.
                     return self.cluster.adoption.is_none().then_some(credential);
                 };
-                if let (Storage::Kubeconfig { server, .. }, Some(named)) = (&mut credential.storage, &present.server) {
-                    server.clone_from(named);
-                }
-                Some(Credential { profile: present.profile.clone(), ..credential })
+                Some(credential.as_issued(present))
             };
             let due = render::credentials(self.cluster, host).into_iter().filter(&is_due);
             let credentials: Vec<Credential> = due.filter_map(as_it_is).collect();

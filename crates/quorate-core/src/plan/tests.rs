@@ -1,4 +1,5 @@
 mod encryption;
+mod overlap;
 mod settings;
 mod upkeep;
 

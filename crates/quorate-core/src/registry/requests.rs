@@ -85,7 +85,8 @@ fn host_requests(
     if images.is_empty() && !is_reconfigured {
         return None;
     }
-    let fit = Needs::of(inputs.cluster, host).fit;
+    // Only an adopted host can differ, and rendering is the dearest part of planning.
+    let fit = inputs.cluster.adoption.as_ref().map(|_| Needs::of(inputs.cluster, host).fit).unwrap_or_default();
     if fit.pulls_otherwise {
         return None;
     }

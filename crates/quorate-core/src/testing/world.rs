@@ -53,7 +53,8 @@ impl World {
         for own in &members {
             world.survey.etcd.hosts.insert(name(&own.name), healthy(own.id, &members));
         }
-        cluster.hosts.values().for_each(|host| world.install(cluster, host));
+        let needs_of = Needs::within(cluster);
+        cluster.hosts.values().for_each(|host| world.install(cluster, host, needs_of(host)));
         let objects = [Group::Access, Group::KubeProxy, Group::Dns]
             .into_iter()
             .flat_map(|group| render::objects(cluster, group, "CA"));
@@ -63,8 +64,8 @@ impl World {
         world
     }
 
-    fn install(&mut self, cluster: &Cluster, host: &Host) {
-        let (needs, mut record) = (Needs::of(cluster, host), super::record(host));
+    fn install(&mut self, cluster: &Cluster, host: &Host, needs: Needs) {
+        let mut record = super::record(host);
         let (facts, has) = (
             self.survey.facts.get_mut(&host.name).expect("it was just put there"),
             self.contents.hosts.get_mut(&host.name).expect("it was just put there"),

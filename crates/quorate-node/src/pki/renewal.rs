@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::credential::{Authority, Credential, Issued, Profile};
+use quorate_core::credential::{Authority, Credential, Profile};
 use quorate_core::file::Service;
 use quorate_core::installation::KeyPair;
 use quorate_core::names::NodeName;
@@ -19,14 +19,8 @@ use crate::state::HostState;
 pub fn due(state: &HostState, renewal: &Renewal) -> Vec<Credential> {
     let now = OffsetDateTime::now_utc().unix_timestamp();
     let due = |place: &Credential| {
-        let Issued { profile, not_after, server } = credential::inspect(state, place).ok()??;
-        let mut credential = Credential { profile, ..place.clone() };
-        if let (quorate_core::credential::Storage::Kubeconfig { server: own, .. }, Some(named)) =
-            (&mut credential.storage, server)
-        {
-            *own = named;
-        }
-        renewal.is_due(not_after, now).then_some(credential)
+        let issued = credential::inspect(state, place).ok()??;
+        renewal.is_due(issued.not_after, now).then(|| place.clone().as_issued(&issued))
     };
     renewal.credentials.iter().filter_map(due).collect()
 }

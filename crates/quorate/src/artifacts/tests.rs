@@ -80,6 +80,8 @@ struct Bench {
 
 /// A file with these contents is announced as longer than it is, and its connection stays open.
 const STALLS: &[u8] = b"stalls";
+/// An answer that starts with this ends after it, and its connection closes.
+const BREAKS: &[u8] = b"#!/bin/sh\n";
 
 impl Bench {
     async fn new(files: BTreeMap<String, Vec<u8>>) -> Self {
@@ -93,12 +95,21 @@ impl Bench {
                 let (mut stream, mut head) = (BufReader::new(stream), String::new());
                 while stream.read_line(&mut head).await.unwrap() > 2 {}
                 let path = head.split(' ').nth(1).unwrap();
-                log.lock().await.push(path.to_owned());
-                let (status, body) = files.get(path).map_or((404, &[][..]), |body| (200, body));
+                let range = head.split_once("range: bytes=").and_then(|(_, rest)| rest.split_once('-'));
+                let from = range.map_or(0, |(from, _)| from.parse().unwrap());
+                log.lock().await.push(if from == 0 { path.to_owned() } else { format!("{path} from {from}") });
+                let (status, body) = match files.get(path) {
+                    None => (404, &[][..]),
+                    Some(body) if from == 0 || body == STALLS => (200, &body[..]),
+                    Some(body) if from >= body.len() => (416, &[][..]),
+                    Some(body) => (206, &body[from..]),
+                };
                 let length = body.len() + usize::from(body == STALLS);
+                let is_cut = body.starts_with(BREAKS);
+                let body = if is_cut { BREAKS } else { body };
                 let reply = format!("HTTP/1.1 {status} X\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
                 stream.write_all(&[reply.as_bytes(), body].concat()).await.unwrap();
-                open.push(stream);
+                open.extend((!is_cut).then_some(stream));
             }
         });
         Self { url, folder: tempfile::tempdir().unwrap(), requests }
@@ -195,9 +206,50 @@ async fn a_bad_download_is_explained_and_not_kept() {
         let shown = format!("{finding:?}");
         assert!(finding.code == code && shown.contains(words) && !shown.contains("hunter2"), "{shown}");
         for shelf in fs::read_dir(bench.folder.path().join("cache/programs")).unwrap() {
-            assert_eq!(fs::read_dir(shelf.unwrap().path()).unwrap().count(), 0);
+            assert_eq!(fs::read_dir(shelf.unwrap().path()).unwrap().count(), usize::from(served == Some(STALLS)));
         }
     }
+}
+
+#[tokio::test]
+async fn a_connection_that_breaks_is_followed_by_a_request_for_the_rest() {
+    let script = [BREAKS, b"exit\n"].concat();
+    let list = hex::encode(digest(&SHA256, &script)).into_bytes();
+    let bench = Bench::new([(KUBELET.to_owned(), script.clone()), (format!("{KUBELET}.sha256"), list)].into()).await;
+    let paths = fetch(bench.store(), &[Program::Kubelet]).await.unwrap();
+    assert_eq!(fs::read(&paths[&(ARM, Program::Kubelet)]).unwrap(), script);
+    assert_eq!(bench.requests().await[1..], [KUBELET.to_owned(), format!("{KUBELET} from 10")]);
+}
+
+#[tokio::test]
+async fn what_an_earlier_run_left_is_used_only_if_it_is_right() {
+    let whole = elf("kubelet");
+    for (left, requests) in [(&whole[..20], vec![20]), (&whole, vec![whole.len()]), (b"another", vec![7, 0])] {
+        let bench = Bench::new(releases()).await;
+        let path = fetch(bench.store(), &[Program::Kubelet]).await.unwrap().into_values().next().unwrap();
+        fs::remove_file(&path).unwrap();
+        fs::write(path.with_file_name("download.partial"), left).unwrap();
+        bench.requests().await;
+        assert_programs(&fetch(bench.store(), &[Program::Kubelet]).await.unwrap(), &[Program::Kubelet]);
+        let offset = |request: &String| request.split_once(" from ").map_or(0, |(_, from)| from.parse().unwrap());
+        assert_eq!(Vec::from_iter(bench.requests().await[1..].iter().map(offset)), requests);
+        assert!(!path.with_file_name("download.partial").exists());
+    }
+}
+
+#[test]
+fn only_a_listed_file_that_has_changed_is_damaged() {
+    let folder = tempfile::tempdir().unwrap();
+    let sum = hex::encode(digest(&SHA256, b"good"));
+    put(&folder, "SHA256SUMS", format!("{sum}  a/good\r\n{sum}  a/bad\r\n{sum}  a/gone\r\n"));
+    [("a/good", "good"), ("a/bad", "goad"), ("a/unlisted", "")]
+        .iter()
+        .for_each(|(path, text)| put(&folder, path, text));
+    let files = ["good", "bad", "gone", "unlisted"].map(|name| folder.path().join("a").join(name)).into();
+    let findings = checksums::damaged(&checksums::read(folder.path()).unwrap(), folder.path(), &files);
+    assert!(findings.len() == 1 && findings[0].message.ends_with("a/bad is damaged"), "{findings:?}");
+    put(&folder, "SHA256SUMS", "#\n".repeat(1 << 20));
+    assert!(checksums::read(folder.path()).unwrap_err().message.contains("1 MiB"));
 }
 
 #[test]

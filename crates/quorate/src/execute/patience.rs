@@ -16,7 +16,9 @@ use crate::ssh::Session;
 
 /// How the error of a wait that has stalled begins.
 pub const STALLED: &str = "no progress for";
-const POLL: Duration = Duration::from_millis(400);
+/// Between looks. Most waits are short, so the pause grows with the wait.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 const STALL: Duration = Duration::from_secs(120);
 /// Asking costs the host a process or two.
 const HEALTH_EVERY: Duration = Duration::from_secs(2);
@@ -30,13 +32,14 @@ pub struct Patience<'a> {
     progress: &'a Progress,
     /// Only a state that was not seen before is progress: going round in circles is not.
     seen: HashSet<String>,
+    began: Instant,
     since: Instant,
     limit: Duration,
 }
 
 impl<'a> Patience<'a> {
     pub fn new(progress: &'a Progress) -> Self {
-        Self { progress, seen: HashSet::new(), since: Instant::now(), limit: STALL }
+        Self { progress, seen: HashSet::new(), began: Instant::now(), since: Instant::now(), limit: STALL }
     }
 
     pub fn allow(&mut self, limit: Duration) {
@@ -52,7 +55,7 @@ impl<'a> Patience<'a> {
         } else if self.since.elapsed() > self.limit {
             return Err(anyhow!("{STALLED} {} s: {state}", self.limit.as_secs()));
         }
-        sleep(POLL).await;
+        sleep((self.began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ mod adopt_layouts;
 mod adopt_settings;
 mod backups;
 pub mod build;
+mod bundle;
 pub mod doctor;
 mod doctor_kubeadm;
 mod doctor_waits;
@@ -21,6 +22,7 @@ mod join_faults;
 mod kube_vip;
 mod kubespray;
 mod large_database;
+mod machine;
 mod power;
 mod probes;
 mod production;
@@ -30,6 +32,7 @@ mod registry;
 mod rescue;
 mod reset;
 mod rolling;
+mod shipping;
 mod shrink;
 mod upgrade;
 mod virtual_ip;
@@ -86,6 +89,15 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("each-plane-off", 4, power::each_plane_off, "Writes go on with each control plane off in turn"),
     extra("init", 1, build::init_then_apply, "The file that `init` writes builds a cluster"),
     extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
+    core("bundle", 1, bundle::builds_alone, "A bundle resumes, names its damaged files, and builds a cluster alone"),
+    extra(
+        "cargo-install",
+        1,
+        shipping::cargo_install,
+        "What `cargo install` gives, from git and from a package, works",
+    ),
+    extra("release", 2, shipping::release, "A release's files work, and amd64 and arm64 hosts each get their own"),
+    extra("virtual-machine", 0, machine::install_and_reboot, "Debian 13 in qemu is installed, and really reboots"),
     extra("mirror", 1, build::from_mirror, "Programs are downloaded, verified and cached"),
     extra("registry", 2, registry::changes, "A running cluster moves from one repository to a mirror"),
     extra("adopt-registry", 2, registry::adopted, "A joiner gets the mirror, CA, login and proxy of kubeadm's node"),
