@@ -65,3 +65,40 @@ fn test(lab: &Lab, all: bool) -> Result<()> {
         .show()?;
     e2e::run(lab, &e2e::Options { all, ..Default::default() })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::path::Path;
+
+    use super::*;
+
+    fn manual() -> String {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        pages.chain([root.join("README.md")]).map(|path| fs::read_to_string(path).unwrap()).collect()
+    }
+
+    #[test]
+    fn the_manual_s_commands_parse_and_name_real_scenarios() {
+        let manual = manual();
+        let lines: Vec<&str> = manual.split("cargo xtask ").skip(1).filter_map(|rest| rest.split(['`', '#', '\n']).next()).collect();
+        assert!(lines.len() > 20);
+        for line in lines {
+            // From its first placeholder on, a line is a pattern.
+            let words = line.split_whitespace().take_while(|word| !word.starts_with(['[', '.']) && *word != "NAME");
+            match Task::try_parse_from(["xtask"].into_iter().chain(words)) {
+                Ok(Task::E2e(options)) => drop(e2e::choose(&options).unwrap()),
+                Ok(_) => {}
+                Err(error) => assert!(line.ends_with("..."), "{line}: {error}"),
+            }
+        }
+    }
+
+    #[test]
+    fn the_manual_lists_every_scenario() {
+        let (manual, all) = (manual(), e2e::choose(&e2e::Options { all: true, ..Default::default() }).unwrap());
+        let names = all.iter().map(|scenario| scenario.name).filter(|name| !name.starts_with("kubernetes-"));
+        assert_eq!(Vec::from_iter(names.filter(|name| !manual.contains(&format!("`{name}`")))), [""; 0]);
+    }
+}

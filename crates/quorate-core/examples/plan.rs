@@ -1,5 +1,7 @@
 //! Times all that Quorate works out between looking at 5,000 simulated hosts and running the first step.
 
+#![allow(clippy::disallowed_macros, clippy::disallowed_types)]
+
 use std::net::Ipv4Addr;
 use std::time::Instant;
 

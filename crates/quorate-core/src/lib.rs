@@ -2,6 +2,8 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
+#![cfg_attr(test, allow(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
+
 pub mod addons;
 pub mod adopt;
 pub mod backup;

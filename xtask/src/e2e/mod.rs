@@ -117,7 +117,7 @@ pub fn measure<T>(lab: &Lab, quorate: &Path, hosts: u8, body: impl FnOnce(&mut W
     Ok(measured)
 }
 
-fn choose(options: &Options) -> Result<Vec<&'static Scenario>> {
+pub fn choose(options: &Options) -> Result<Vec<&'static Scenario>> {
     if options.names.is_empty() {
         return Ok(SCENARIOS.iter().filter(|scenario| options.all || scenario.by_default).collect());
     }

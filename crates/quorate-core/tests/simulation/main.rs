@@ -2,6 +2,8 @@
 //!
 //! `QUORATE_SIM_SCHEDULES` sets the number of schedules. `docs/guarantees.md` says what is checked.
 
+#![allow(clippy::disallowed_macros, clippy::disallowed_methods)]
+
 mod driver;
 mod faults;
 mod referee;
