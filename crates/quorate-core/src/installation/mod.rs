@@ -120,11 +120,6 @@ impl Installation {
         self.control_plane.get(&StaticPod::ApiServer)
     }
 
-    /// The API server's version, else the kubelet's.
-    pub fn kubernetes_version(&self) -> Option<Version> {
-        self.api_server().and_then(|manifest| manifest.version).or(self.kubelet.as_ref()?.version)
-    }
-
     /// The client URLs that the API server has for etcd.
     pub fn etcd_servers(&self) -> Vec<&str> {
         list(self.api_server().and_then(|manifest| manifest.flags.get("etcd-servers")))

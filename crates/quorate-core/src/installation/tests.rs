@@ -48,7 +48,7 @@ const PACKAGES: [(&str, &str); 6] = [
 fn packages_alone_are_no_cluster() {
     assert_eq!(read(&[]), Installation::default());
     let found = read(&PACKAGES);
-    assert_eq!((found.maker, found.kubernetes_version()), (None, Some(Version::new(1, 29, 4))));
+    assert_eq!((found.maker, found.kubelet.as_ref().unwrap().version), (None, Some(Version::new(1, 29, 4))));
     let runtime = found.runtime.unwrap();
     assert_eq!((runtime.version, runtime.cgroup_driver.as_deref()), (Some(Version::new(1, 6, 20)), Some("systemd")));
     assert!(!runtime.cri_disabled);

@@ -162,7 +162,8 @@ fn certificate(pem: &[u8]) -> Result<Vec<String>> {
     let validity = certificate.validity();
     let key = match certificate.public_key().parsed()? {
         PublicKey::RSA(key) => format!("RSA-{}", key.key_size()),
-        _ => "not RSA".to_owned(),
+        PublicKey::EC(point) => format!("P-{}", point.key_size()),
+        _ => "of another kind".to_owned(),
     };
     let mut items = vec![
         format!("subject {}", certificate.subject()),
