@@ -82,7 +82,8 @@ mod tests {
     #[test]
     fn the_manual_s_commands_parse_and_name_real_scenarios() {
         let manual = manual();
-        let lines: Vec<&str> = manual.split("cargo xtask ").skip(1).filter_map(|rest| rest.split(['`', '#', '\n']).next()).collect();
+        let lines: Vec<&str> =
+            manual.split("cargo xtask ").skip(1).filter_map(|rest| rest.split(['`', '#', '\n']).next()).collect();
         assert!(lines.len() > 20);
         for line in lines {
             // From its first placeholder on, a line is a pattern.

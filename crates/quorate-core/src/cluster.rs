@@ -10,6 +10,7 @@ use crate::addons::AddonSettings;
 use crate::endpoint::VirtualIp;
 use crate::etcd::PeerUrl;
 use crate::families::Family;
+use crate::file::StaticPod;
 use crate::installation::EtcdLayout;
 use crate::layout::{API_PORT, ETCD_CLIENT_PORT};
 use crate::names::{Arch, NodeName, Role};
@@ -126,6 +127,16 @@ pub struct Tuning {
     pub audit: Option<Audit>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oidc: Option<Oidc>,
+}
+
+impl Tuning {
+    pub fn of(&self, pod: StaticPod) -> &Overrides {
+        match pod {
+            StaticPod::ApiServer => &self.api_server,
+            StaticPod::ControllerManager => &self.controller_manager,
+            StaticPod::Scheduler => &self.scheduler,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -79,11 +79,6 @@ pub fn family_name(address: IpAddr) -> &'static str {
     if address.is_ipv4() { "IPv4" } else { "IPv6" }
 }
 
-/// One item for each family, as Kubernetes' flags take them.
-pub fn joined(items: Vec<impl ToString>) -> String {
-    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
-}
-
 /// The controller manager's flags for each node's share of the pod ranges, where its defaults will not do.
 pub(crate) fn mask_flags(settings: &Settings) -> Vec<(&'static str, String)> {
     let flag = |family: Family| {

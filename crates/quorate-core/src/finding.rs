@@ -4,6 +4,9 @@ use serde::Serialize;
 
 use crate::names::{NodeName, list};
 
+/// Of paths or names in one finding. `hosts` always has them all.
+pub(crate) const MOST_SHOWN: usize = 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {

@@ -4,6 +4,7 @@ pub const STATE_DIR: &str = "/var/lib/quorate";
 pub const RECORD: &str = "/var/lib/quorate/record.json";
 pub const BIN_DIR: &str = "/usr/local/bin";
 /// Not among the other programs: an operator may keep their own `quorate` there, and a reset must leave it.
+pub const UNIT_DIR: &str = "/etc/systemd/system";
 pub const DAEMON: &str = "/usr/local/libexec/quorate";
 /// Likewise, since the host may have a `helm` of any age.
 pub const HELM: &str = "/usr/local/libexec/quorate-helm";

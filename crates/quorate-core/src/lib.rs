@@ -22,6 +22,7 @@ pub mod families;
 pub mod file;
 pub mod finding;
 pub mod installation;
+pub mod json;
 pub mod layout;
 pub mod log;
 pub mod membership;

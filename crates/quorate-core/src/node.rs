@@ -52,7 +52,7 @@ impl Node {
     }
 
     fn ready_condition(&self) -> Option<&Value> {
-        self.0["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == "Ready")
+        Some(crate::json::condition(&self.0, "Ready")).filter(|ready| !ready.is_null())
     }
 
     pub fn is_ready(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The one file that Quorate keeps on each host: who the host is, and what Quorate owns on it.
+//! The record that Quorate keeps on each host: who the host is, and what Quorate owns on it.
 //!
 //! Users' clusters store this format, so every later release must read every [`FORMAT`] up to its own.
 

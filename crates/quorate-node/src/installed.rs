@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use quorate_core::installation::{Disk, EtcdMember, Installation};
 
+use crate::disk::entries;
 use crate::state::HostState;
 
 /// Of a larger file, such as a program, only the start is read.
@@ -52,7 +53,7 @@ impl Disk for HostDisk<'_> {
     }
 
     fn list(&self, folder: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.state.path(folder)).into_iter().flatten().flatten();
+        let entries = entries(self.state.path(folder));
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 

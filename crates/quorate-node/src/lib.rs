@@ -6,11 +6,13 @@ pub mod adopted;
 pub mod backup;
 pub mod chore;
 pub mod daemon;
+mod disk;
 pub mod etcd;
 pub mod helm;
 pub mod helper;
 pub mod host;
 pub mod installed;
+mod netlink;
 #[cfg(test)]
 mod netns;
 mod pipe;

@@ -5,6 +5,7 @@
 pub mod atomic;
 pub mod authority;
 pub mod backup;
+pub mod bounded;
 pub mod command;
 pub mod digest;
 pub mod endpoint;

@@ -1,12 +1,13 @@
 //! Reads the charts and manifests that a cluster file names by their paths.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use quorate_core::rpc::helm::Chart;
 use quorate_core::spec::{AddonSpec, Content, Manifest};
+use quorate_shared::bounded;
 
 /// Helm keeps a release, compressed, in a Secret of at most 1 MiB, which more than this would never fit.
 const MAX_BYTES: u64 = 16 << 20;
@@ -82,10 +83,7 @@ impl Reader {
         if !fs::metadata(path).map_err(failed)?.is_file() {
             return Err(format!("{} is not a file", path.display()));
         }
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_BYTES + 1 - self.bytes).read_to_end(&mut bytes))
-            .map_err(failed)?;
+        let bytes = bounded::read(path, (MAX_BYTES - self.bytes) as usize).map_err(failed)?;
         self.bytes += bytes.len() as u64;
         if self.bytes > MAX_BYTES {
             return Err(format!("with {}, it is larger than {} MiB", path.display(), MAX_BYTES >> 20));

@@ -175,6 +175,9 @@ pub struct Bundle {
     /// A further image, which every node is then given. May be repeated
     #[arg(long, value_name = "NAME")]
     pub image: Vec<String>,
+    /// Leave out an image, with or without its tag, or all those of an add-on. May be repeated
+    #[arg(long, value_name = "NAME")]
+    pub skip: Vec<String>,
 }
 
 fn architecture(name: &str) -> Result<Arch, &'static str> {

@@ -1,11 +1,11 @@
 //! Reads a kubespray inventory, and finds its vault password if it turns out to need one.
 
-use std::fs::File;
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use quorate_core::secret::Secret;
 pub use quorate_kubespray::{Imported, InventoryError, Outcome, VariableReport};
+use quorate_shared::bounded;
 
 const PASSWORD_FILE_VARIABLE: &str = "ANSIBLE_VAULT_PASSWORD_FILE";
 const PASSWORD_BYTES: usize = 64 << 10;
@@ -35,12 +35,9 @@ fn read_password(path: &Path) -> Result<Secret, InventoryError> {
         fix: fix.to_owned(),
     };
     let in_home = path.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    let mut text = String::new();
-    File::open(in_home.as_deref().unwrap_or(path))
-        .and_then(|file| file.take(PASSWORD_BYTES as u64 + 1).read_to_string(&mut text))
-        .map_err(|cause| {
-            error(format!("cannot read the vault password: {cause}"), "check the path and its permissions")
-        })?;
+    let text = bounded::read_text(in_home.as_deref().unwrap_or(path), PASSWORD_BYTES).map_err(|cause| {
+        error(format!("cannot read the vault password: {cause}"), "check the path and its permissions")
+    })?;
     if text.starts_with("#!") {
         let fix = "run it yourself, as in --vault-password-file <(SCRIPT)";
         return Err(error("the vault password file is a script, and Quorate runs none".to_owned(), fix));

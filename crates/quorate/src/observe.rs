@@ -18,7 +18,7 @@ use quorate_core::observed::{ApiContents, Contents, HostContents, Survey};
 use quorate_core::plan::DNS_CACHES;
 use quorate_core::render::{self, Group};
 use quorate_core::rpc::etcd::ObserveEtcd;
-use quorate_core::rpc::host::{GatherFacts, Inspect};
+use quorate_core::rpc::host::GatherFacts;
 use quorate_core::rpc::kube::ProbeControlPlane;
 use quorate_core::rpc::pki::InspectKeys;
 use quorate_core::rpc::policy::InspectPolicy;
@@ -177,12 +177,5 @@ pub async fn releases(api: &Api, releases: &[Release], also: &[&'static str]) ->
 
 /// The cluster's CA certificate, from the first of `hosts` that has it.
 pub async fn cluster_ca(fleet: &Fleet, hosts: impl Iterator<Item = &NodeName>) -> Option<String> {
-    let sessions: Vec<Session> = hosts.filter_map(|host| fleet.get(host).ok()).collect();
-    for session in sessions {
-        let inspection = session.call(Inspect { read: vec![CLUSTER_CA.to_owned()], ..Inspect::default() }).await;
-        if let Some(file) = inspection.ok().and_then(|mut inspection| inspection.files.remove(CLUSTER_CA)) {
-            return Some(file.text);
-        }
-    }
-    None
+    crate::supplied::first_copy(fleet, hosts, CLUSTER_CA).await
 }

@@ -1,7 +1,6 @@
 //! Reads the CAs and passwords that the spec names, and has each host prove that it can pull.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{ErrorKind, Read};
 
 use futures::StreamExt;
@@ -18,10 +17,11 @@ use quorate_core::rpc::host::Inspect;
 use quorate_core::rpc::policy::InspectPolicy;
 use quorate_core::secret::Secret;
 use quorate_core::spec::{Loaded, Origins};
+use quorate_shared::bounded;
 
 use crate::fleet::Fleet;
 
-const MAX_FILE_KIB: u64 = 256;
+const MAX_FILE_KIB: usize = 256;
 /// A registry may take many logins at once for an attack.
 const PROBES_AT_ONCE: usize = 32;
 
@@ -160,10 +160,9 @@ pub fn password(
 
 /// The text without a byte order mark; `None` if there is no such file.
 fn read(path: &str) -> Result<Option<String>, String> {
-    let mut text = String::new();
-    match File::open(path).and_then(|file| file.take((MAX_FILE_KIB << 10) + 1).read_to_string(&mut text)) {
-        Ok(length) if length as u64 > MAX_FILE_KIB << 10 => Err(format!("is over {MAX_FILE_KIB} KiB")),
-        Ok(_) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
+    match bounded::read_text(path, MAX_FILE_KIB << 10) {
+        Ok(text) if text.len() > MAX_FILE_KIB << 10 => Err(format!("is over {MAX_FILE_KIB} KiB")),
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(format!("cannot be read: {error}")),
     }

@@ -1,12 +1,12 @@
 //! Reads a cluster file from disk.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use quorate_core::secret::Secret;
 use quorate_core::spec::{self, Loaded, MAX_BYTES, SpecError};
+use quorate_shared::bounded;
 
 pub fn load(path: &Path) -> Result<Loaded, SpecError> {
     let name = path.display().to_string();
@@ -27,11 +27,9 @@ pub fn as_written(loaded: &Loaded) -> Secret {
     Secret::new(spec::to_yaml(&afresh.as_ref().unwrap_or(loaded).spec, false))
 }
 
-/// Reads one byte more than the limit, so that the parser refuses an endless file at once.
+/// The parser refuses what is over the limit.
 fn read(name: &str, path: &Path) -> Result<Vec<u8>, SpecError> {
-    let mut bytes = Vec::new();
-    let result = File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
-    result.map(|_| bytes).map_err(|error| unreadable(name, &error))
+    bounded::read(path, MAX_BYTES).map_err(|error| unreadable(name, &error))
 }
 
 fn unreadable(name: &str, error: &io::Error) -> SpecError {

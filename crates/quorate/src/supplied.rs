@@ -1,7 +1,6 @@
 //! Reads the files that settings name: on this machine, or from the hosts where a field is left out.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::Read;
 
 use quorate_core::check::offline::MAX_FILE_BYTES;
@@ -16,14 +15,13 @@ use quorate_core::rpc::host::Inspect;
 use quorate_core::secret::Secret;
 use quorate_core::spec::{Loaded, Origins, Spec};
 use quorate_shared::authority;
+use quorate_shared::bounded;
 
 use crate::fleet::Fleet;
 
 /// The error goes on after "which".
 fn read(path: &str) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let result = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
-    result.map_err(|error| format!("cannot be read: {error}"))?;
+    let bytes = bounded::read(path, MAX_FILE_BYTES).map_err(|error| format!("cannot be read: {error}"))?;
     if bytes.len() > MAX_FILE_BYTES {
         return Err(format!("is over the limit of {} KiB", MAX_FILE_BYTES >> 10));
     }

@@ -52,7 +52,8 @@ impl Page {
 
     fn has_heading(&self, anchor: &str) -> bool {
         let kept = |letter: &char| letter.is_alphanumeric() || " -_".contains(*letter);
-        let slug = |heading: &str| heading.trim().to_lowercase().chars().filter(kept).collect::<String>().replace(' ', "-");
+        let slug =
+            |heading: &str| heading.trim().to_lowercase().chars().filter(kept).collect::<String>().replace(' ', "-");
         self.prose.lines().filter(|line| line.starts_with('#')).any(|line| slug(line.trim_start_matches('#')) == anchor)
     }
 }
@@ -63,7 +64,9 @@ fn assert_each<T>(fewest: usize, things: impl Fn(&Page) -> Vec<T>, check: impl F
     for page in pages() {
         for thing in things(&page) {
             count += 1;
-            faults.extend(check(&page, thing).err().map(|fault| format!("{:?}: {fault}", page.path.file_name().unwrap())));
+            faults.extend(
+                check(&page, thing).err().map(|fault| format!("{:?}: {fault}", page.path.file_name().unwrap())),
+            );
         }
     }
     assert!(faults.is_empty() && count >= fewest, "of {count}:\n{}", faults.join("\n"));
@@ -86,7 +89,8 @@ fn completed(example: &str) -> Result<String, String> {
 
 /// A folder with the files that the examples name.
 fn furnished() -> tempfile::TempDir {
-    let (folder, key, mut authority) = (tempfile::tempdir().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
+    let (folder, key, mut authority) =
+        (tempfile::tempdir().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let certificate = authority.self_signed(&key).unwrap().pem();
     fs::create_dir(folder.path().join("ca")).unwrap();
@@ -118,14 +122,17 @@ fn every_example_file_passes_the_offline_check() {
 
 /// In a sentence, a command may be named without its arguments.
 fn check_command(line: &str, is_whole: bool) -> Result<(), String> {
-    let words = shlex::split(line.trim().trim_matches(['(', ')'])).ok_or_else(|| format!("a shell cannot read {line}"))?;
+    let words =
+        shlex::split(line.trim().trim_matches(['(', ')'])).ok_or_else(|| format!("a shell cannot read {line}"))?;
     let words = words.iter().map(String::as_str).take_while(|word| *word != ">");
     let words: Vec<&str> = words.skip_while(|word| word.contains('=')).collect();
     let value_of = |flag: &str| words.iter().skip_while(|word| **word != flag).nth(1);
     let exists = |path: &str| root().join(path).exists().then_some(()).ok_or(format!("{line} needs {path}"));
     match words[..] {
         ["quorate", ..] => match Cli::try_parse_from(&words) {
-            Err(error) if is_whole || error.kind() != ErrorKind::MissingRequiredArgument => Err(format!("{line}: {error}")),
+            Err(error) if is_whole || error.kind() != ErrorKind::MissingRequiredArgument => {
+                Err(format!("{line}: {error}"))
+            }
             _ => Ok(()),
         },
         ["cargo", "xtask", ..] => Ok(()),
@@ -142,9 +149,17 @@ fn check_command(line: &str, is_whole: bool) -> Result<(), String> {
 
 #[test]
 fn every_command_is_one_that_can_be_run() {
-    let lines = |page: &Page| page.blocks_of("sh").flat_map(|block| block.lines()).flat_map(|line| line.split(" && ")).map(str::to_owned).collect();
+    let lines = |page: &Page| {
+        page.blocks_of("sh")
+            .flat_map(|block| block.lines())
+            .flat_map(|line| line.split(" && "))
+            .map(str::to_owned)
+            .collect()
+    };
     assert_each(40, lines, |_, line: String| check_command(&line, true));
-    let mentions = |page: &Page| page.inline_code().filter(|code| code.starts_with("quorate ") || code.starts_with("cargo ")).collect();
+    let mentions = |page: &Page| {
+        page.inline_code().filter(|code| code.starts_with("quorate ") || code.starts_with("cargo ")).collect()
+    };
     assert_each(100, mentions, |_, code: String| check_command(&code, false));
 }
 
@@ -153,8 +168,11 @@ fn every_command_and_flag_is_in_the_reference() {
     let (page, whole) = (read(&root().join("docs/commands.md")), Cli::command());
     let commands = || whole.get_subcommands().filter(|command| !command.is_hide_set());
     let flags = commands().chain([&whole]).flat_map(clap::Command::get_arguments);
-    let spellings = flags.filter_map(|flag| Some([format!("--{}", flag.get_long()?), format!("-{} ", flag.get_short().unwrap_or('?'))]));
-    let all = commands().map(|command| [format!("`{}", command.get_name()), format!(", `{}", command.get_name())]).chain(spellings);
+    let spellings = flags
+        .filter_map(|flag| Some([format!("--{}", flag.get_long()?), format!("-{} ", flag.get_short().unwrap_or('?'))]));
+    let all = commands()
+        .map(|command| [format!("`{}", command.get_name()), format!(", `{}", command.get_name())])
+        .chain(spellings);
     let missing: Vec<_> = all.filter(|forms| !forms.iter().any(|form| page.prose.contains(form))).collect();
     assert!(missing.is_empty(), "docs/commands.md lacks {missing:?}");
 }
@@ -170,11 +188,14 @@ fn every_finding_that_is_shown_exists() {
 
 #[test]
 fn every_link_and_source_path_leads_somewhere() {
-    let links = |page: &Page| page.prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0.to_owned())).collect();
+    let links = |page: &Page| {
+        page.prose.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0.to_owned())).collect()
+    };
     assert_each(150, links, |page, link: String| {
         let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
         let path = if file.is_empty() { page.path.clone() } else { page.path.with_file_name(file) };
-        let is_there = link.starts_with("https://") || path.exists() && (anchor.is_empty() || read(&path).has_heading(anchor));
+        let is_there =
+            link.starts_with("https://") || path.exists() && (anchor.is_empty() || read(&path).has_heading(anchor));
         is_there.then_some(()).ok_or(link)
     });
     let is_source = |code: &String| ["crates/", "xtask/", "scripts/"].iter().any(|start| code.starts_with(start));
@@ -183,6 +204,7 @@ fn every_link_and_source_path_leads_somewhere() {
 
     let readme = read(&root().join("README.md")).prose;
     let pages = pages().into_iter().map(|page| page.path.file_name().unwrap().to_string_lossy().into_owned());
-    let unlisted: Vec<String> = pages.filter(|name| name != "README.md" && !readme.contains(&format!("(docs/{name})"))).collect();
+    let unlisted: Vec<String> =
+        pages.filter(|name| name != "README.md" && !readme.contains(&format!("(docs/{name})"))).collect();
     assert!(unlisted.is_empty(), "the README does not lead to {unlisted:?}");
 }

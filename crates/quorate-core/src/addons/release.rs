@@ -256,5 +256,5 @@ pub fn lay_over(base: &mut Value, top: &Value) {
 }
 
 fn digest(value: &Value) -> String {
-    Sha256::digest(crate::render::yaml::to_string(value)).iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(crate::render::yaml::to_string(value))[..16])
 }

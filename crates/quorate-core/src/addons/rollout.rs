@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{Builtin, Release};
+use crate::json::{condition, items, text};
 
 /// The API and the resource of each kind that has a condition.
 pub const AWAITED: [(&str, &str); 7] = [
@@ -24,18 +25,6 @@ pub fn made_later(release: &Release) -> &'static [&'static str] {
         ],
         _ => &[],
     }
-}
-
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 pub fn is_workload(object: &Value) -> bool {

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use super::rollout::{condition, items, text};
+use crate::json::condition;
+use crate::json::items;
+use crate::json::text;
 
 /// A pod may exit once or twice while what it talks to is starting too.
 const CRASHES: u64 = 3;

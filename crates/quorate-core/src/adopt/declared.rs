@@ -25,7 +25,7 @@ pub fn of(adoption: &Adoption, name: &NodeName, node: Option<&Node>) -> Declared
     if let Some(Node(node)) = node {
         let labels = node["metadata"]["labels"].as_object().into_iter().flatten().filter(|(key, _)| is_operators(key));
         declared.labels.extend(labels.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))));
-        let taints = items(&node["spec"]["taints"]).filter_map(taint).filter(|taint| is_operators(&taint.key));
+        let taints = items(&node["spec"]["taints"]).iter().filter_map(taint).filter(|taint| is_operators(&taint.key));
         for taint in taints {
             declared.taints.retain(|other| (&other.key, other.effect) != (&taint.key, taint.effect));
             declared.taints.push(taint);

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::inherit::{self, Inheritance};
-use super::merge::{container, flags, lay_over, merge, merge_pod, moved_image, split_image};
+use super::merge::{container, flags, merge, merge_pod, moved_image, split_image};
 use super::objects::{self, KUBE_PROXY};
 use super::{Adoption, Found, parse_yaml};
 use crate::cluster::{Cluster, Host, Overrides, Settings, Tuning};
@@ -14,6 +14,7 @@ use crate::facts::Facts;
 use crate::file::{File, Service, StaticPod};
 use crate::finding::Finding;
 use crate::installation::{EtcdLayout, Manifest};
+use crate::json::merge_patch;
 use crate::layout::{API_PORT, KUBELET_CLIENT, KUBELET_DIR, KUBERNETES_DIR, MANIFEST_DIR, PKI_DIR};
 use crate::names::{Role, list};
 use crate::needs::Needs;
@@ -76,14 +77,6 @@ pub(crate) fn fit(needs: &mut Needs, cluster: &Cluster, host: &Host) {
     fitting.kubelet(needs, is_balanced);
     fitting.system(needs);
     fitting.images(needs);
-}
-
-pub(super) fn overrides(tuning: &Tuning, pod: StaticPod) -> &Overrides {
-    match pod {
-        StaticPod::ApiServer => &tuning.api_server,
-        StaticPod::ControllerManager => &tuning.controller_manager,
-        StaticPod::Scheduler => &tuning.scheduler,
-    }
 }
 
 pub(super) fn rendered_kubelet(cluster: &Cluster, host: &Host) -> Value {
@@ -198,7 +191,7 @@ impl Fitting<'_> {
         let mut is_new = false;
         for (pod, file) in &mut needs.manifests {
             let (old, new) = (document(self.old.manifests.get(pod), &file.path), parse_yaml(&file.text));
-            let user = overrides(&self.cluster.settings.tuning, *pod);
+            let user = self.cluster.settings.tuning.of(*pod);
             match self.found.installation.control_plane.get(pod).filter(|_| self.found.has(Role::ControlPlane)) {
                 Some(theirs) => {
                     needs.fit.findings.extend(self.conflict(theirs, &old, &new, user));
@@ -297,8 +290,8 @@ impl Fitting<'_> {
         let new = document(&files, KUBELET_CONFIG);
         let merged = |mut config: Value| {
             merge(&mut config, &old, &new);
-            lay_over(&mut config, &self.cluster.settings.tuning.kubelet);
-            lay_over(&mut config, &self.host.kubelet);
+            merge_patch(&mut config, &self.cluster.settings.tuning.kubelet);
+            merge_patch(&mut config, &self.host.kubelet);
             config
         };
         match self.found.installation.kubelet.as_ref().filter(|_| self.found.is_node()) {

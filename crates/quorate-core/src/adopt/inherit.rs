@@ -7,14 +7,16 @@ use std::net::IpAddr;
 use serde_json::{Value, json};
 
 use super::fit::{Fit, Fitting, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, insisted, paths_of};
-use super::merge::{container, container_mut, flags, lay_over, merge_pod, set_flag, with_one_command};
+use super::merge::{container, container_mut, flags, merge_pod, set_flag, with_one_command};
 use super::objects::{self, KUBELET_CONFIG_MAP};
 use super::{Found, balancer_url, items, parse_yaml};
 use crate::cluster::Host;
 use crate::file::{File, StaticPod};
 use crate::finding::Finding;
-use crate::installation::{Installation, Maker, Volume, host_of, is_loopback};
+use crate::installation::{Installation, Maker, Volume, host_of};
+use crate::json::merge_patch;
 use crate::layout::{PKI_DIR, SHARED_KEYS};
+use crate::names::is_loopback;
 use crate::names::{NodeName, Role, list};
 use crate::needs::Needs;
 use crate::render::{NOTICE, yaml};
@@ -94,7 +96,9 @@ pub fn manifest(fitting: &Fitting, pod: StaticPod, old: &Value, new: &Value) -> 
             flags.into_iter().map(|(flag, value)| (format!("--{flag}"), value.into())).collect();
         // Any one peer's client of etcd will do.
         all.retain(|flag, _| ETCD_CLIENT_FLAGS[1..].iter().all(|own| *flag != format!("--{own}")));
-        all.extend(items(&own["env"]).map(|variable| (format!("the variable {}", variable["name"]), variable.clone())));
+        all.extend(
+            items(&own["env"]).iter().map(|variable| (format!("the variable {}", variable["name"]), variable.clone())),
+        );
         all.insert("the image".to_owned(), own["image"].clone());
         all
     };
@@ -142,7 +146,8 @@ fn relocated(mut pod: Value, fitting: &Fitting, peer: &Found, rendered: &Value) 
     // The kubelet would wait for ever for a folder, or a log, that only the peer has.
     let mounts = container(&pod)["volumeMounts"].clone();
     for volume in pod.pointer_mut("/spec/volumes").and_then(Value::as_array_mut).into_iter().flatten() {
-        let is_written = items(&mounts).any(|mount| mount["name"] == volume["name"] && mount["readOnly"] != true);
+        let is_written =
+            items(&mounts).iter().any(|mount| mount["name"] == volume["name"] && mount["readOnly"] != true);
         match volume.pointer_mut("/hostPath/type") {
             Some(kind) if *kind == "Directory" => *kind = json!("DirectoryOrCreate"),
             Some(kind) if *kind == "File" && is_written => *kind = json!("FileOrCreate"),
@@ -150,7 +155,7 @@ fn relocated(mut pod: Value, fitting: &Fitting, peer: &Found, rendered: &Value) 
         }
     }
     if let Some(annotations) = rendered["metadata"].get("annotations") {
-        lay_over(&mut pod, &[("metadata".to_owned(), json!({"annotations": annotations}))].into_iter().collect());
+        merge_patch(&mut pod, &[("metadata".to_owned(), json!({"annotations": annotations}))].into_iter().collect());
     }
     pod
 }
@@ -245,7 +250,7 @@ pub fn kubelet_config(fitting: &Fitting, rendered: &Value, fit: &mut Fit) -> Val
         }
         None => drop(theirs.remove("cgroupDriver")),
     }
-    lay_over(&mut config, &theirs);
+    merge_patch(&mut config, &theirs);
     config
 }
 

@@ -31,12 +31,12 @@ fn merge_field(key: &str, theirs: &mut Value, old: &Value, new: &Value) {
         }
     } else if let ("image", Some(own), Some(old), Some(new)) = (key, theirs.as_str(), old.as_str(), new.as_str()) {
         *theirs = json!(moved_image(own, old, new));
-    } else if all(&|list| list.is_array() && items(list).all(|item| item["name"].is_string())) {
+    } else if all(&|list| list.is_array() && items(list).iter().all(|item| item["name"].is_string())) {
         merge_named(theirs, old, new);
     } else if SETS.contains(&key) && all(&Value::is_array) {
-        let has = |list: &Value, item: &Value| items(list).any(|other| other == item);
-        let kept = items(theirs).filter(|item| has(new, item) || !has(old, item));
-        let added = items(new).filter(|item| !has(old, item) && !has(theirs, item));
+        let has = |list: &Value, item: &Value| items(list).iter().any(|other| other == item);
+        let kept = items(theirs).iter().filter(|item| has(new, item) || !has(old, item));
+        let added = items(new).iter().filter(|item| !has(old, item) && !has(theirs, item));
         *theirs = kept.chain(added).cloned().collect();
     } else {
         *theirs = new.clone();
@@ -58,8 +58,8 @@ fn merge_maps(theirs: &mut Value, old: &Value, new: &Value) {
 }
 
 fn merge_named(theirs: &mut Value, old: &Value, new: &Value) {
-    let named = |list: &Value, name: &Value| items(list).find(|item| item["name"] == *name).cloned();
-    let mut list: Vec<Value> = items(theirs).cloned().collect();
+    let named = |list: &Value, name: &Value| items(list).iter().find(|item| item["name"] == *name).cloned();
+    let mut list: Vec<Value> = items(theirs).to_vec();
     list.retain(|item| named(old, &item["name"]).is_none() || named(new, &item["name"]).is_some());
     for wanted in items(new) {
         let before = named(old, &wanted["name"]).unwrap_or_default();
@@ -93,7 +93,7 @@ fn flag_in(word: &Value) -> Option<(&str, &str)> {
 }
 
 pub fn flags(command: &Value) -> BTreeMap<String, String> {
-    items(command).filter_map(flag_in).map(|(flag, value)| (flag.to_owned(), value.to_owned())).collect()
+    items(command).iter().filter_map(flag_in).map(|(flag, value)| (flag.to_owned(), value.to_owned())).collect()
 }
 
 /// Takes the place of every use of the flag, also as `--flag value`. `None` removes it.
@@ -149,20 +149,7 @@ pub fn with_one_command(pod: &Value) -> Value {
     let mut pod = pod.clone();
     if let Some(container) = container_mut(&mut pod) {
         let [command, arguments] = ["command", "args"].map(|field| container.remove(field).unwrap_or_default());
-        container.insert("command".to_owned(), items(&command).chain(items(&arguments)).cloned().collect());
+        container.insert("command".to_owned(), items(&command).iter().chain(items(&arguments)).cloned().collect());
     }
     pod
-}
-
-/// As a JSON merge patch: maps are merged, `null` removes, and anything else replaces.
-pub fn lay_over(target: &mut Value, patch: &Map<String, Value>) {
-    let mut fields = target.as_object().cloned().unwrap_or_default();
-    for (key, value) in patch {
-        match value {
-            Value::Null => drop(fields.remove(key)),
-            Value::Object(inner) => lay_over(fields.entry(key).or_insert(Value::Null), inner),
-            _ => drop(fields.insert(key.clone(), value.clone())),
-        }
-    }
-    *target = fields.into();
 }

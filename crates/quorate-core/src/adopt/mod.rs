@@ -43,11 +43,15 @@ pub use self::describe::describe;
 pub use self::fit::Fit;
 pub(crate) use self::fit::fit;
 pub use self::inherit::{Inheritance, named_files, on_joiner};
-pub use self::objects::{KUBE_PROXY, KUBEADM_CONFIG, KUBELET_CONFIG_MAP, OBJECTS, Patch, Patches, patches, released};
+pub use self::objects::{
+    CLUSTER_INFO, KUBE_PROXY, KUBEADM_CONFIG, KUBELET_CONFIG_MAP, OBJECTS, Patch, Patches, patches, released,
+};
 pub use self::recognise::{Seen, is_candidate, recognise};
 use crate::cluster::{Addresses, Cluster, Host, Platform, Settings};
-use crate::installation::{Installation, Maker, host_of, is_loopback, port_of};
+use crate::installation::{Installation, Maker, host_of, port_of};
+use crate::json::items;
 use crate::layout::{BALANCER_PORT, DAEMON_CONFIG};
+use crate::names::is_loopback;
 use crate::names::{NodeName, Role};
 use crate::record::Record;
 
@@ -221,8 +225,4 @@ pub fn shared_endpoint(cluster: &Cluster) -> Option<String> {
 
 fn parse_yaml(text: &str) -> Value {
     serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default()
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::merge::{lay_over, merge, moved_image};
+use super::merge::{merge, moved_image};
 use super::{Adoption, balancer_url, items, parse_yaml, shared_endpoint};
 use crate::cluster::Cluster;
 use crate::file::File;
-use crate::installation::{host_of, is_loopback};
+use crate::installation::host_of;
+use crate::json::merge_patch;
 use crate::names::Role;
+use crate::names::is_loopback;
 use crate::observed::DNS_DEPLOYMENT;
 use crate::plan::FileChange;
 use crate::redact::{HIDDEN, is_secret_flag};
@@ -197,7 +199,8 @@ fn in_format_of(stored: &Value, rendered: &mut Value) {
     fields.remove("apiVersion");
     let is_map = stored["apiVersion"] == "kubeadm.k8s.io/v1beta3";
     for args in fields.values_mut().filter_map(|component| component.get_mut("extraArgs")) {
-        let listed = items(args).filter_map(|arg| Some((arg["name"].as_str()?.to_owned(), arg["value"].clone())));
+        let listed =
+            items(args).iter().filter_map(|arg| Some((arg["name"].as_str()?.to_owned(), arg["value"].clone())));
         let flags = args.as_object().cloned().unwrap_or_else(|| listed.collect());
         let entry = |(name, value)| json!({"name": name, "value": value});
         *args = if is_map { flags.into() } else { flags.into_iter().map(entry).collect() };
@@ -210,7 +213,7 @@ impl Patcher<'_> {
         let what = "Update kube-proxy's configuration".to_owned();
         edit(self.live, KUBE_PROXY_CONFIG, "config.conf", what, |config| {
             merge(config, &old, &new);
-            lay_over(config, &self.cluster.settings.tuning.kube_proxy);
+            merge_patch(config, &self.cluster.settings.tuning.kube_proxy);
         })
     }
 
@@ -304,11 +307,11 @@ impl Patcher<'_> {
                 return;
             }
             // A control plane that kubeadm joins is behind the balancers too.
-            let mut names: Vec<Value> = items(&config["apiServer"]["certSANs"]).cloned().collect();
+            let mut names: Vec<Value> = items(&config["apiServer"]["certSANs"]).to_vec();
             let missing: Vec<Value> =
                 ["127.0.0.1", "localhost"].map(Value::from).into_iter().filter(|name| !names.contains(name)).collect();
             names.extend(missing);
-            lay_over(config, &[("apiServer".to_owned(), json!({"certSANs": names}))].into_iter().collect());
+            merge_patch(config, &[("apiServer".to_owned(), json!({"certSANs": names}))].into_iter().collect());
         })
     }
 }

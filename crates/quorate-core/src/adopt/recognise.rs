@@ -153,7 +153,9 @@ fn roles(survey: &Survey, name: &NodeName, facts: &Facts, id: &str) -> BTreeSet<
 }
 
 pub(super) fn is_dedicated(node: &Node) -> bool {
-    items(&node.0["spec"]["taints"]).any(|taint| taint["key"] == CONTROL_PLANE && taint["effect"] == "NoSchedule")
+    items(&node.0["spec"]["taints"])
+        .iter()
+        .any(|taint| taint["key"] == CONTROL_PLANE && taint["effect"] == "NoSchedule")
 }
 
 /// Whether an API server of the cluster calls this host's member, or another member of the same etcd.

@@ -137,7 +137,7 @@ impl World {
         for host in self.disks.keys().filter(|host| self.survey.record(host).is_none()) {
             file["hosts"].as_array_mut().unwrap().push(json!({"name": host, "roles": ["control-plane", "etcd"]}));
         }
-        merge::lay_over(&mut file, fields.as_object().unwrap());
+        crate::json::merge_patch(&mut file, fields.as_object().unwrap());
         serde_json::from_value(file).unwrap()
     }
 

@@ -12,13 +12,15 @@ use serde_saphyr::DuplicateKeyPolicy;
 pub use self::checksums::{CHECKSUMS, Checksums};
 use crate::addons::{self, Builtin};
 use crate::cluster::Cluster;
+use crate::finding::Finding;
+use crate::names::list;
 use crate::needs::Needs;
 use crate::observed::Survey;
 use crate::program::Program;
 use crate::registry::probe::repository_and_tag;
 use crate::registry::split;
 use crate::render;
-use crate::spec::documents;
+use crate::spec::{AddonSpec, documents};
 
 /// Calico's operator starts these, so no chart names them.
 const CALICO_IMAGES: [&str; 7] =
@@ -46,6 +48,22 @@ pub fn images(cluster: &Cluster, survey: &Survey) -> BTreeSet<String> {
         images.extend(CALICO_IMAGES.map(|name| settings.image(&format!("quay.io/calico/{name}:v{version}"))));
     }
     images
+}
+
+/// On a running cluster, omitted `values` keep those that run, and only Helm's Secrets have them.
+pub fn unknown_values(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+    let is_bare = |addon: &AddonSpec| addon.is_enabled() && addon.values.is_none() && addon.manifest.is_none();
+    let names = Vec::from_iter(cluster.addons.0.iter().filter(|(_, addon)| is_bare(addon)).map(|(name, _)| name));
+    let message = format!("the file has no `values` for {}, so the images are those of the defaults", list(&names));
+    let fix = "write the values that run, or `values: {}` if there are none";
+    (survey.running().is_some() && !names.is_empty()).then(|| Finding::warning("bundle-doubtful", message, fix))
+}
+
+/// Whether `--skip` with this text means the image.
+pub fn is_meant(text: &str, reference: &str) -> bool {
+    reference
+        .strip_prefix(text)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with([':', '@']) && !rest.contains('/'))
 }
 
 /// The images of the pods that rendered objects describe. The error is the line of an object that cannot be read.

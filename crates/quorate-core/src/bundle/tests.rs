@@ -41,6 +41,14 @@ fn only_the_images_of_containers_count() {
 }
 
 #[test]
+fn an_image_is_skipped_only_by_its_whole_name() {
+    for text in ["r.test:5000/a", "r.test:5000/a:1", "r.test:5000/a:1@sha256:12"] {
+        assert!(is_meant(text, "r.test:5000/a:1@sha256:12"), "{text}");
+    }
+    assert!(!is_meant("r.test", "r.test:5000/a") && !is_meant("r.test/a", "r.test/ab:1") && !is_meant("a:1", "a:12"));
+}
+
+#[test]
 fn an_image_is_named_as_the_kubelet_looks_for_it() {
     let names = |reference| names_of(reference).map(|names| names.join(" "));
     assert_eq!(names("busybox").unwrap(), "docker.io/library/busybox:latest");

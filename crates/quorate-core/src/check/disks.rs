@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::subject::Subject;
 use crate::finding::Finding;
+use crate::layout::UNIT_DIR;
 use crate::layout::{BIN_DIR, CNI_BIN_DIR, KUBELET_DIR};
 use crate::names::{Role, list};
 use crate::rpc::check::{Disk, Examination, SLOW_SYNC_MS, median_ms};
 
-const UNIT_DIR: &str = "/etc/systemd/system";
 const CONTAINERD_DIR: &str = "/var/lib/containerd";
 const MIB: u64 = 1 << 20;
 const INSTALL_SPACE: u64 = 2048 * MIB;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::finding::Finding;
+use crate::finding::MOST_SHOWN;
 use crate::names::{NodeName, list};
 use crate::rpc::probe::{Failure, Verdict};
 
@@ -19,7 +20,6 @@ pub const PORT: u16 = 8080;
 pub const LIFETIME: i64 = 300;
 /// In a larger cluster, each node dials only this many of the next ones.
 const NEIGHBOURS: usize = 5;
-const MOST_SHOWN: usize = 8;
 
 /// It meets the `restricted` Pod Security level. Only a `backend` is behind the Service.
 pub fn pod(run: &str, index: usize, node: &NodeName, image: &str, backend: bool) -> Value {

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Chart, Examination, ExaminedHost, Part, span};
 use crate::certificate::Certificate;
 use crate::finding::{Finding, Severity};
-use crate::installation::{KUBESPRAY_ETCD_SSL, Maker, host_of, is_loopback};
+use crate::installation::{KUBESPRAY_ETCD_SSL, Maker, host_of};
 use crate::layout::{CLUSTER_CA, DAEMON_CLIENT, KUBELET_DIR};
+use crate::names::is_loopback;
 use crate::names::{NodeName, counted, list};
 
 const NOTICE: i64 = 30 * 86_400;

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Chart, Examination, Part};
+use crate::finding::MOST_SHOWN;
 use crate::finding::{Finding, Severity};
-use crate::installation::{Maker, host_of, is_loopback, port_of};
+use crate::installation::{Maker, host_of, port_of};
 use crate::layout::API_PORT;
+use crate::names::is_loopback;
 use crate::names::{NodeName, list};
 use crate::rpc::probe::{Failure, Verdict};
-
-const MOST_SHOWN: usize = 8;
 
 /// `HOST:PORT` of a URL or of kubeadm's `controlPlaneEndpoint`; `None` for a balancer on the host itself.
 fn authority(url: &str) -> Option<String> {

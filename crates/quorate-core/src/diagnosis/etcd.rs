@@ -2,13 +2,15 @@
 
 use std::net::IpAddr;
 
-use super::{Chart, Examination, ExaminedHost, Part, components, megabytes, signature};
+use super::{Chart, Examination, ExaminedHost, Part, components, signature};
 use crate::etcd::{EtcdView, Member, majority};
 use crate::finding::Finding;
-use crate::installation::{host_of, is_loopback};
+use crate::installation::host_of;
 use crate::layout::ETCD_PEER_PORT;
 use crate::log;
 use crate::membership::roster;
+use crate::names::is_loopback;
+use crate::names::megabytes;
 use crate::names::{NodeName, counted, list};
 
 /// etcd logs each sync that takes over a second. This many, in so many seconds, are no accident.

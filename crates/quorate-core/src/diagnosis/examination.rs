@@ -12,6 +12,7 @@ use crate::certificate::{Certificate, Certificates};
 use crate::etcd::{EtcdView, LocalEtcd, Member, MemberId};
 use crate::file::StaticPod;
 use crate::installation::host_of;
+use crate::json::items;
 use crate::membership::roster;
 use crate::names::NodeName;
 use crate::node::Node;
@@ -192,13 +193,9 @@ impl EtcdMetrics {
     }
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
 impl NodeState {
     fn of(node: &Node) -> Self {
-        let raised = items(&node.0["status"]["conditions"]).filter(|condition| condition["status"] == "True");
+        let raised = items(&node.0["status"]["conditions"]).iter().filter(|condition| condition["status"] == "True");
         let kinds = raised.filter_map(|condition| condition["type"].as_str());
         Self {
             address: node.address(),
@@ -219,10 +216,10 @@ impl PodState {
         if is_over || metadata["annotations"]["kubernetes.io/config.mirror"].is_string() {
             return None;
         }
-        let mut containers = items(&status["initContainerStatuses"]).chain(items(&status["containerStatuses"]));
+        let mut containers = items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
         let container = containers.find(|container| container["ready"] != true).unwrap_or(&Value::Null);
         let unscheduled =
-            items(&status["conditions"]).find(|one| one["type"] == "PodScheduled" && one["status"] == "False");
+            items(&status["conditions"]).iter().find(|one| one["type"] == "PodScheduled" && one["status"] == "False");
         let why = unscheduled.or(container["state"].get("waiting")).or(container["state"].get("terminated"));
         let words = |why: &Value| {
             ["reason", "message"].iter().filter_map(|field| why[field].as_str()).collect::<Vec<_>>().join(": ")

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::{Chart, Examination, ExaminedHost, Part, megabytes, span};
+use super::{Chart, Examination, ExaminedHost, Part, span};
 use crate::file::StaticPod;
 use crate::finding::{Finding, Severity};
 use crate::installation::host_of;
+use crate::names::megabytes;
 use crate::names::{NodeName, list};
 
 /// Below this, etcd cannot begin its next log file.

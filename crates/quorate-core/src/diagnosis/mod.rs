@@ -134,7 +134,3 @@ pub fn span(seconds: i64) -> String {
         _ => format!("{} days", seconds / 86_400),
     }
 }
-
-pub fn megabytes(bytes: u64) -> String {
-    format!("{:.1} MB", bytes as f64 / 1e6)
-}

@@ -6,12 +6,11 @@ use super::check::{DNS_INSTEAD, describe};
 use super::moving_to;
 use crate::cluster::{Cluster, Endpoint};
 use crate::finding::Finding;
+use crate::finding::MOST_SHOWN;
 use crate::names::{NodeName, Role, list};
 use crate::observed::Survey;
 use crate::rpc::endpoint::{Answer, Neighbours};
 use crate::spec::Origins;
-
-const MOST_SHOWN: usize = 8;
 
 /// Whether the virtual IP is not yet the cluster's, so that whoever answers for it is a stranger.
 pub fn is_new_address(cluster: &Cluster, survey: &Survey) -> bool {

@@ -64,8 +64,6 @@ pub struct EtcdMember {
     /// The whole of [`KUBESPRAY_ETCD_ENV`], in that layout.
     pub env_text: Option<Secret>,
     pub ca: Option<String>,
-    /// The key that lies beside `ca`, if there is one.
-    pub ca_key: Option<String>,
     pub peer_ca: Option<String>,
     pub server: Option<KeyPair>,
     pub peer: Option<KeyPair>,
@@ -191,7 +189,6 @@ impl EtcdMember {
         ];
         Self {
             has_data: disk.exists(&format!("{data_dir}/member/wal")),
-            ca_key: ca.as_deref().map(|ca| KeyPair::at(ca.trim_end_matches(".crt")).key).filter(|key| disk.exists(key)),
             client: clients.into_iter().flatten().find(|pair| disk.exists(&pair.certificate) && disk.exists(&pair.key)),
             env_text: disk.read(KUBESPRAY_ETCD_ENV).filter(|_| layout == EtcdLayout::Kubespray).map(Secret::new),
             peer_ca: path("peer-trusted-ca-file"),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Flags, parse_flags, parse_yaml, scalar, version_in};
+use crate::json::items;
 use crate::secret::Secret;
 use crate::version::Version;
 
@@ -46,10 +47,12 @@ impl Manifest {
         let pod = parse_yaml(text)?;
         let container = pod["spec"]["containers"].get(0)?;
         let string = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let command: Vec<String> = items(&container["command"]).chain(items(&container["args"])).map(scalar).collect();
+        let command: Vec<String> =
+            items(&container["command"]).iter().chain(items(&container["args"])).map(scalar).collect();
         let variable = |entry: &Value| Some((string(&entry["name"]), Secret::new(scalar(entry.get("value")?))));
         let volume = |mount: &Value| {
-            let source = &items(&pod["spec"]["volumes"]).find(|volume| volume["name"] == mount["name"])?["hostPath"];
+            let source =
+                &items(&pod["spec"]["volumes"]).iter().find(|volume| volume["name"] == mount["name"])?["hostPath"];
             let folder = source["path"].as_str()?;
             Some(Volume {
                 name: string(&mount["name"]),
@@ -69,8 +72,8 @@ impl Manifest {
             image,
             flags: parse_flags(&command),
             command,
-            env: items(&container["env"]).filter_map(variable).collect(),
-            volumes: items(&container["volumeMounts"]).filter_map(volume).collect(),
+            env: items(&container["env"]).iter().filter_map(variable).collect(),
+            volumes: items(&container["volumeMounts"]).iter().filter_map(volume).collect(),
             text: Secret::new(text),
         })
     }
@@ -94,8 +97,4 @@ impl Manifest {
     pub fn file(&self, flag: &str) -> Option<String> {
         self.host_path(self.flags.get(flag)?)
     }
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }

@@ -26,6 +26,7 @@ pub use self::pulling::Pulling;
 pub use self::runtime::Runtime;
 use crate::file::StaticPod;
 use crate::names::NodeName;
+use crate::names::is_loopback;
 use crate::version::Version;
 
 /// A host's file system, as far as reading an installation needs it. Paths are absolute.
@@ -110,8 +111,6 @@ impl fmt::Display for Maker {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NginxProxy {
     pub config_path: String,
-    /// As `ADDRESS:PORT`, like `servers`.
-    pub listen: Option<String>,
     pub servers: Vec<String>,
 }
 
@@ -148,10 +147,6 @@ pub fn host_of(url: &str) -> &str {
 /// The port in a URL or in `HOST:PORT`.
 pub fn port_of(url: &str) -> Option<u16> {
     url.trim_end_matches('/').rsplit_once(':')?.1.parse().ok()
-}
-
-pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 /// The flags among a command's words, written as `--flag=value`, `--flag value` or `--flag`.

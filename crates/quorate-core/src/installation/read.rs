@@ -69,7 +69,7 @@ impl Installation {
             named.iter().flatten().map(String::as_str).chain([CLUSTER_CA]).filter_map(|path| path.rsplit_once('/'));
         let mut found = folders.filter_map(|(folder, _)| Some((folder, disk.read(&format!("{folder}/ca.crt"))?)));
         if let Some((folder, text)) = found.next() {
-            self.cluster_ca = Some(Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect());
+            self.cluster_ca = Some(hex::encode(Sha256::digest(text)));
             self.pki_dir = Some(disk.resolve(folder));
         }
     }
@@ -118,5 +118,5 @@ fn nginx_proxy(disk: &dyn Disk, pod: &Manifest) -> Option<NginxProxy> {
         };
         text.lines().filter_map(value).filter(|value| value.contains(':')).collect()
     };
-    Some(NginxProxy { listen: values("listen").into_iter().next(), servers: values("server"), config_path })
+    Some(NginxProxy { servers: values("server"), config_path })
 }

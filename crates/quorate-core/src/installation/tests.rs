@@ -109,10 +109,10 @@ fn kubespray_is_read_from_its_variables() {
     assert_eq!(found.maker, Some(Maker::Kubespray));
     assert_eq!(found.kubelet.unwrap().flags.into_values().collect::<Vec<_>>(), ["10.0.0.2", "2"]);
     let proxy = found.nginx_proxy.unwrap();
-    assert_eq!((proxy.listen.unwrap(), proxy.servers), ("127.0.0.1:6443".into(), vec!["10.0.0.1:6443".into()]));
+    assert_eq!(proxy.servers, ["10.0.0.1:6443"]);
     let member = found.etcd.unwrap();
     assert_eq!((member.layout, &*member.name, &*member.data_dir), (EtcdLayout::Kubespray, "etcd2", "/d"));
-    assert_eq!((member.ca_key.unwrap(), member.client.unwrap().key), ("/s/ca-key.pem".into(), "/s/k".into()));
+    assert_eq!(member.client.unwrap().key, "/s/k");
     assert_eq!(member.version, Some(Version::new(3, 5, 16)));
 }
 

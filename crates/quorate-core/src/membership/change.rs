@@ -2,6 +2,7 @@
 
 use crate::etcd::{EtcdView, Member, MemberId, PeerUrl};
 use crate::names::NodeName;
+use crate::names::megabytes;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -143,9 +144,4 @@ impl Change {
             _ => None,
         }
     }
-}
-
-/// "163.9 MB", in the decimal units that etcdctl prints.
-pub fn megabytes(bytes: u64) -> String {
-    format!("{:.1} MB", bytes as f64 / 1e6)
 }

@@ -11,7 +11,7 @@ pub(crate) mod roster;
 mod tests;
 mod undo;
 
-pub use change::{Change, Join, Removal, megabytes};
+pub use change::{Change, Join, Removal};
 pub use guard::{Action, Verdict, guard};
 pub use plan::{MembershipPlan, PlannedChange, Wanted, plan};
 pub use undo::{Undo, undo};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::maintenance::{leads, outage};
 use super::{Action, FileChange, Plan, SettingStep, StepId, UpkeepStep, Workloads};
+use crate::adopt::CLUSTER_INFO;
 use crate::cluster::{Cluster, Host};
 use crate::credential::{Credential, Storage};
 use crate::file::{File, Service, StaticPod};
@@ -16,7 +17,6 @@ use crate::rotation::{Phase, Rotation, SIGNER};
 use crate::rpc::pki::KeyInspection;
 use crate::rpc::upkeep::WriteAuthorities;
 
-const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 const SIGNER_FLAG: &str = "cluster-signing-cert-file";
 
 /// A cluster as it runs, with the certificates of each host that answers.

@@ -57,7 +57,7 @@ impl Saved {
             parts.into_iter().for_each(|(name, value)| grouped.entry(name).or_default().push(value));
             let print = |(name, values): (String, Vec<Value>)| {
                 let digest = Sha256::digest(json!([key, name, values]).to_string());
-                (name, digest.iter().take(16).map(|byte| format!("{byte:02x}")).collect())
+                (name, hex::encode(&digest[..16]))
             };
             grouped.into_iter().map(print).collect()
         };

@@ -108,8 +108,10 @@ fn control_planes_join_as_learners_with_everything_in_place_and_restart_nothing(
     assert!(of_kind(&plan, "found-etcd").is_empty() && restarts(&plan).is_empty());
     for add in of_kind(&plan, "add-learner") {
         let kinds = ["install-programs", "load-images", "issue-certificates"];
-        let preparations = plan.steps.iter().filter(|step| step.host == add.host && kinds.contains(&step.action.kind()));
-        let later = Vec::from_iter(preparations.filter(|step| !depends(&plan, add, step)).map(|step| step.action.summary()));
+        let preparations =
+            plan.steps.iter().filter(|step| step.host == add.host && kinds.contains(&step.action.kind()));
+        let later =
+            Vec::from_iter(preparations.filter(|step| !depends(&plan, add, step)).map(|step| step.action.summary()));
         let for_other_pods = "Load registry.k8s.io/kube-proxy:v1.34.3 and registry.k8s.io/coredns/coredns:v1.12.1";
         assert_eq!(later, [for_other_pods, "Install kubectl and etcdctl"]);
     }

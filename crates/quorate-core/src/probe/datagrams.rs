@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use super::report::{MOST_SHOWN, some};
+use super::report::some;
 use crate::addons::hosts::{Port, ports};
 use crate::check::subject::becomes_node;
 use crate::cluster::Cluster;
 use crate::finding::Finding;
+use crate::finding::MOST_SHOWN;
 use crate::names::{NodeName, Role};
 use crate::observed::Survey;
 use crate::spec::Plugin;

@@ -9,11 +9,9 @@ use super::filter::{Direction, Drops, Filter};
 use super::{Path, Purpose, Results};
 use crate::cluster::Cluster;
 use crate::finding::Finding;
+use crate::finding::MOST_SHOWN;
 use crate::names::{NodeName, list};
 use crate::rpc::probe::{Failure, Verdict};
-
-/// Of paths or names in one finding. `hosts` always has them all.
-pub(super) const MOST_SHOWN: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Evidence {

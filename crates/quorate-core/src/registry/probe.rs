@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::proxy::split_password;
 use super::{Source, split};
 use crate::finding::Finding;
+use crate::finding::MOST_SHOWN;
 use crate::names::{NodeName, list};
 use crate::rpc::registry::{Answer, ProbePull, PullFailure};
 use crate::spec::Origins;
-
-const MOST_SHOWN: usize = 8;
 
 /// An image's repository within its registry, and its digest or tag.
 pub fn repository_and_tag(reference: &str) -> (String, String) {

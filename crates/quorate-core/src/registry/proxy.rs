@@ -95,8 +95,8 @@ impl ProxyVariables {
     /// The proxy that a Go program would use for this server.
     pub fn proxy_for(&self, is_https: bool, host: &str, port: u16) -> Option<&Secret> {
         let host = host.trim_matches(['[', ']']).to_ascii_lowercase();
-        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        let is_direct = is_local || self.no_proxy.split(',').any(|entry| covers(entry.trim(), &host, port));
+        let is_direct =
+            crate::names::is_loopback(&host) || self.no_proxy.split(',').any(|entry| covers(entry.trim(), &host, port));
         let proxy = if is_https { &self.https } else { &self.http };
         proxy.as_ref().filter(|_| !is_direct)
     }

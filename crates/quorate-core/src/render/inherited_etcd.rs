@@ -14,9 +14,10 @@ use crate::file::File;
 use crate::installation::edit::{Changes, allow_slow_start, edit_pod, variable};
 use crate::installation::{
     EtcdLayout, EtcdMember, Flags, KUBESPRAY_ETCD_ENV, KUBESPRAY_ETCD_SSL, KeyPair, Manifest, STOPPED_ETCD_MANIFEST,
-    host_of, is_loopback, port_of, variable_for,
+    host_of, port_of, variable_for,
 };
 use crate::layout::{ETCD_CLIENT_PORT, ETCD_PEER_PORT};
+use crate::names::is_loopback;
 use crate::program::Program;
 
 const CLIENT_URLS_ANNOTATION: &str = "kubeadm.kubernetes.io/etcd.advertise-client-urls";

@@ -1,16 +1,17 @@
 //! The kubelet's unit, configuration and kubeconfig, at kubeadm's paths.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::unit::lasting_service;
 use super::{dns_service_address, file, loopback_url, node_taints, yaml};
 use crate::cluster::{Host, Settings};
-use crate::families::joined;
 use crate::file::File;
+use crate::json::merge_patch;
 use crate::layout::{
     BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, KUBELET_CLIENT, KUBELET_DIR, KUBELET_SERVER, KUBERNETES_DIR,
     MANIFEST_DIR,
 };
+use crate::names::joined;
 use crate::program::Program;
 
 const DEFAULT_MAX_OPEN_FILES: u64 = 1_000_000;
@@ -49,7 +50,7 @@ pub(super) fn runtime_endpoint() -> String {
 /// The configuration with nothing of any one host in it.
 pub(super) fn cluster_config(settings: &Settings) -> Value {
     let mut config = base_config(settings);
-    merge(&mut config, &settings.tuning.kubelet);
+    merge_patch(&mut config, &settings.tuning.kubelet);
     config
 }
 
@@ -102,23 +103,9 @@ fn host_config(settings: &Settings, host: &Host) -> Value {
         config["tlsCertFile"] = json!(format!("{KUBELET_SERVER}.crt"));
         config["tlsPrivateKeyFile"] = json!(format!("{KUBELET_SERVER}.key"));
     }
-    merge(&mut config, &settings.tuning.kubelet);
-    merge(&mut config, &host.kubelet);
+    merge_patch(&mut config, &settings.tuning.kubelet);
+    merge_patch(&mut config, &host.kubelet);
     config
-}
-
-/// As a JSON merge patch: maps are merged, `null` removes, and anything else replaces.
-pub(super) fn merge(target: &mut Value, patch: &Map<String, Value>) {
-    if !target.is_object() {
-        *target = json!({});
-    }
-    for (key, value) in patch {
-        match (value, target.as_object_mut()) {
-            (Value::Null, Some(map)) => drop(map.remove(key)),
-            (Value::Object(inner), _) => merge(&mut target[key], inner),
-            _ => target[key] = value.clone(),
-        }
-    }
 }
 
 fn kubeconfig(host: &Host) -> Value {

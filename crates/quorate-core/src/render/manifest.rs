@@ -7,10 +7,11 @@ use sha2::{Digest, Sha256};
 
 use super::{file, loopback_url, pki_path, pod_paths, yaml};
 use crate::cluster::{Cluster, Host, Overrides, Settings};
-use crate::families::{joined, mask_flags};
+use crate::families::mask_flags;
 use crate::file::{File, StaticPod};
 use crate::layout::{API_PORT, AUDIT_DIR, CLUSTER_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
 use crate::names::Role;
+use crate::names::joined;
 use crate::releases::kube_image;
 
 /// How long the kubelet waits for a pod to end, unless its manifest says otherwise.
@@ -98,7 +99,7 @@ fn extra_mounts(settings: &Settings, pod: StaticPod, folders: &[&str]) -> Vec<Mo
     let is_seen = |path: &String| folders.iter().any(|folder| path.starts_with(&format!("{folder}/")));
     // Named after the path, so that one file's coming or going renames no other.
     let mount = |path: String| {
-        let name: String = Sha256::digest(&path).iter().take(6).map(|byte| format!("{byte:02x}")).collect();
+        let name: String = hex::encode(&Sha256::digest(&path)[..6]);
         Mount { name: format!("quorate-{name}"), path, kind: "File" }
     };
     log.into_iter().chain(pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount)).collect()

@@ -10,11 +10,7 @@ use crate::secret::Secret;
 
 impl Settings {
     pub fn overrides(&self, pod: StaticPod) -> &Overrides {
-        match pod {
-            StaticPod::ApiServer => &self.tuning.api_server,
-            StaticPod::ControllerManager => &self.tuning.controller_manager,
-            StaticPod::Scheduler => &self.tuning.scheduler,
-        }
+        self.tuning.of(pod)
     }
 }
 

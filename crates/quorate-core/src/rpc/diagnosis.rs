@@ -10,8 +10,9 @@ use super::probe::{Dialled, Listeners, OpenListeners, Target};
 use crate::certificate::Certificates;
 use crate::diagnosis::EtcdMetrics;
 use crate::etcd::Member;
-use crate::installation::{EtcdMember, KeyPair, host_of, is_loopback};
+use crate::installation::{EtcdMember, KeyPair, host_of};
 use crate::log::Line;
+use crate::names::is_loopback;
 
 calls! {
     ListCertificates => Certificates,

@@ -1,4 +1,4 @@
-//! Calls to the API server on the helper's own host, with its `super-admin.conf`.
+//! Calls to the API server on the helper's own host, with its admin kubeconfig.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

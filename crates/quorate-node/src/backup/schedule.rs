@@ -111,7 +111,7 @@ async fn take(
     let space = nix::sys::statvfs::statvfs(&folder)?;
     let (free, needed) =
         (space.blocks_available() as u64 * space.fragment_size() as u64, source.bytes() + RESERVE_BYTES);
-    ensure!(free >= needed, "{directory} has {} MB free, and a backup needs {} MB", free >> 20, needed >> 20);
+    ensure!(free >= needed, "{directory} has {} MiB free, and a backup needs {} MiB", free >> 20, needed >> 20);
 
     let now = OffsetDateTime::now_utc();
     let ((year, month, day), (hour, minute, second)) = (now.to_calendar_date(), now.to_hms());

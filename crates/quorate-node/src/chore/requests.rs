@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use quorate_core::credential::{Credential, Storage};
+use quorate_core::json::condition;
 use quorate_core::layout::BALANCER_PORT;
 use quorate_core::names::NodeName;
 use quorate_core::node::Node;
@@ -32,8 +33,9 @@ pub async fn ask(state: &HostState, node: &NodeName, credential: &Credential) ->
     let wait = std::time::Duration::from_secs(20);
     let answer = client.get(format!("{url}/{name}")).timeout(wait).send().await?;
     if answer.status() != StatusCode::NOT_FOUND {
-        let status = answer.error_for_status()?.json::<Value>().await?["status"].take();
-        if let Some(denial) = status["conditions"].as_array().into_iter().flatten().find(|it| it["type"] == "Denied") {
+        let request: Value = answer.error_for_status()?.json().await?;
+        let (status, denial) = (&request["status"], condition(&request, "Denied"));
+        if !denial.is_null() {
             bail!("the request {name} was denied: {}", denial["message"].as_str().unwrap_or_default());
         }
         let decode = |text: &str| Ok(String::from_utf8(BASE64_STANDARD.decode(text)?)?);
@@ -53,9 +55,8 @@ pub async fn answer_all(state: &HostState, lifetime: Span) -> Result<()> {
     let call = async |verb, path: String| kube::request(state, KubeRequest { verb, path }).await;
     let listed = call(Verb::Get, format!("{REQUESTS}?fieldSelector=spec.signerName%3D{RENEWAL_SIGNER}")).await?;
     ensure!(listed.status == 200, "the API server answers {}", listed.status);
-    let is_open = |request: &&Value| {
-        request["status"]["certificate"].is_null() && request["status"]["conditions"][0]["type"] != "Denied"
-    };
+    let is_open =
+        |request: &&Value| request["status"]["certificate"].is_null() && condition(request, "Denied").is_null();
     for request in listed.body["items"].as_array().into_iter().flatten().filter(is_open) {
         let path = format!("{REQUESTS}/{}", request["metadata"]["name"].as_str().context("a request has no name")?);
         // The API server itself writes the user's name.

@@ -10,6 +10,7 @@ use quorate_core::layout::ETCD_KEPT_DIR;
 use quorate_core::rpc::etcd::Transfer;
 
 use super::local;
+use crate::disk::{entries, unless_absent};
 use crate::state::HostState;
 
 /// Makes a folder that only root can enter, and that `reset` removes whole.
@@ -108,10 +109,6 @@ pub fn restore_owner(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub fn unless_absent(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
 pub fn transfer(data_dir: &Path) -> Transfer {
     let snapshot = entries(&data_dir.join("member/snap"))
         .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?)))
@@ -135,10 +132,6 @@ pub fn size(folder: &Path) -> u64 {
         entry.metadata().map_or(0, |metadata| if metadata.is_dir() { size(&entry.path()) } else { metadata.len() })
     };
     entries(folder).map(of).sum()
-}
-
-fn entries(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 #[cfg(test)]

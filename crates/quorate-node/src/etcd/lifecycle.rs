@@ -102,7 +102,7 @@ pub async fn clear(state: Arc<HostState>, request: ClearEtcd) -> Result<()> {
     let host = Arc::clone(&state);
     tokio::task::spawn_blocking(move || {
         local::note(&state, |record| record.founders = None)?;
-        data::unless_absent(fs::remove_file(state.path(ETCD_MEMBERSHIP_ENV)))
+        crate::disk::unless_absent(fs::remove_file(state.path(ETCD_MEMBERSHIP_ENV)))
             .with_context(|| format!("cannot remove {ETCD_MEMBERSHIP_ENV}"))?;
         if request.keep_data { data::move_aside(&state) } else { data::remove(&state) }
     })

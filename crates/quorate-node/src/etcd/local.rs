@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result};
 use quorate_core::cluster::Addresses;
-use quorate_core::installation::{EtcdLayout, EtcdMember, host_of, is_loopback, port_of};
+use quorate_core::installation::{EtcdLayout, EtcdMember, host_of, port_of};
 use quorate_core::layout::ETCD_DATA_DIR;
+use quorate_core::names::is_loopback;
 use quorate_core::record::Record;
 
 use crate::installed;

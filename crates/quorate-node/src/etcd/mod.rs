@@ -24,7 +24,6 @@ use quorate_core::rpc::upkeep::{ReadRevision, ReclaimSpace};
 
 use self::client::Client;
 pub(crate) use self::client::channel_to;
-pub(crate) use self::data::unless_absent;
 use crate::router::Router;
 
 pub fn routes(router: &mut Router) {

@@ -13,7 +13,8 @@ use quorate_core::file::Service;
 use quorate_core::installation::{EtcdMember, STOPPED_ETCD_MANIFEST};
 use tokio::time::{Instant, sleep};
 
-use super::{data, local};
+use super::local;
+use crate::disk::entries;
 use crate::host::containers::last_start;
 use crate::host::{processes, revive, systemd};
 use crate::state::HostState;
@@ -42,7 +43,7 @@ pub fn process(state: &HostState, member: &EtcdMember) -> Option<Pid> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let database = identity(&state.path(&member.data_dir).join("member/snap/db"))?;
     let holds_it = |folder: &Path| {
-        let mut open = fs::read_dir(folder.join("fd")).into_iter().flatten().flatten();
+        let mut open = entries(folder.join("fd"));
         open.any(|file| identity(&file.path()) == Some(database))
     };
     let is_etcd = |folder: &Path| fs::read_to_string(folder.join("comm")).is_ok_and(|name| name.starts_with("etcd"));
@@ -75,7 +76,7 @@ pub async fn start(state: &HostState, member: &EtcdMember, stale: bool) -> Resul
         // Written and not renamed, so that the kubelet sees a new file.
         atomic::write(&state.path(&path), &fs::read(state.path(STOPPED_ETCD_MANIFEST))?, 0o600)?;
     }
-    data::unless_absent(fs::remove_file(state.path(STOPPED_ETCD_MANIFEST)))?;
+    crate::disk::unless_absent(fs::remove_file(state.path(STOPPED_ETCD_MANIFEST)))?;
     let is_current = !stale || before > written;
     if runs && is_current {
         return Ok(());

@@ -11,9 +11,10 @@ use quorate_core::layout::{ETCD_MEMBERSHIP_ENV, STATE_DIR};
 use quorate_core::program::Program;
 use quorate_core::rpc::upkeep::{RestorePart, StageRestore, SwapInRestore};
 
-use super::data::{self, unless_absent};
+use super::data::{self};
 use super::{control, lifecycle, local, membership, recovery, wal};
 use crate::command;
+use crate::disk::unless_absent;
 use crate::state::HostState;
 
 /// In the data folder, which may be a disk of its own, so that one rename puts the result in place.

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use quorate_core::rpc::host::{Health, StopContainer};
 use quorate_core::rpc::settings::MarkPod;
 
-use super::entries;
+use crate::disk::entries;
 use crate::state::HostState;
 
 /// Holds `NAMESPACE_POD_UID/CONTAINER/ATTEMPT.log`.

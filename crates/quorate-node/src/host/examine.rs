@@ -36,7 +36,7 @@ pub async fn examine(state: Arc<HostState>, request: Examine) -> Result<Examinat
         None => Vec::new(),
     };
     blocking(&state, move |state| {
-        let mounts = facts::text(state, "/proc/self/mounts");
+        let mounts = crate::disk::text(state, "/proc/self/mounts");
         let with_disk = |folder: String| disk(&state.path(&folder), &mounts).map(|disk| (folder, disk));
         Ok(Examination {
             missing: files.into_iter().filter(|path| !state.path(path).exists()).collect(),
@@ -123,7 +123,7 @@ fn nameless_file(folder: &Path) -> io::Result<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::entries;
+    use crate::disk::entries;
     use crate::host::fixture::host_with;
 
     #[tokio::test]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use quorate_core::file::{File, Service};
 use quorate_core::layout::DAEMON;
+use quorate_core::layout::UNIT_DIR;
 use quorate_core::record::Record;
 use quorate_core::rpc::host::{
     ForgetFounders, Inspect, Inspection, InstallDaemon, RemoveFiles, WriteClaim, WriteFiles,
@@ -30,7 +31,7 @@ pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls }: Ins
     }
     let paths_in = |folder: &String| {
         let path = |entry: fs::DirEntry| format!("{folder}/{}", entry.file_name().display());
-        super::entries(state.path(folder)).map(path).collect::<Vec<_>>()
+        crate::disk::entries(state.path(folder)).map(path).collect::<Vec<_>>()
     };
     Ok(Inspection {
         listed: list.iter().flat_map(paths_in).collect(),
@@ -90,7 +91,7 @@ pub fn write_claim(state: &HostState, WriteClaim { claim, founders, trees }: Wri
 }
 
 pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFiles) -> Result<()> {
-    let has_unit = files.iter().any(|file| file.path.starts_with(systemd::UNIT_DIR));
+    let has_unit = files.iter().any(|file| file.path.starts_with(UNIT_DIR));
     let write_all = move |state: &HostState| {
         state.own(&files.iter().map(|file| file.path.as_str()).collect::<Vec<_>>(), stale)?;
         files.iter().try_for_each(|file| atomic::write(&state.path(&file.path), file.text.as_bytes(), file.mode))

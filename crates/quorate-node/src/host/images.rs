@@ -6,11 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use quorate_core::names::Arch;
 use quorate_core::rpc::host::PullImage;
 use tokio::io::AsyncWriteExt;
 
-use super::{blocking, cri_images, entries};
+use super::{blocking, cri_images};
 use crate::command;
+use crate::disk::entries;
 use crate::helper::Incoming;
 use crate::state::HostState;
 
@@ -62,9 +64,11 @@ async fn stall(state: &HostState) {
 }
 
 pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut archive: Incoming) -> Result<()> {
+    // Unless it is told, ctr also wants the 32-bit images that an index lists, and an archive lacks those.
+    let platform = Arch::from_machine(std::env::consts::ARCH).map(|arch| format!("--platform=linux/{arch}"));
     let mut ctr = command::new("ctr");
-    let mut ctr =
-        ctr.args(NAMESPACE).args(["images", "import", "-"]).stdin(Stdio::piped()).spawn().context("cannot run ctr")?;
+    ctr.args(NAMESPACE).args(["images", "import"]).args(platform).arg("-");
+    let mut ctr = ctr.stdin(Stdio::piped()).spawn().context("cannot run ctr")?;
     let mut input = ctr.stdin.take().inspect(|pipe| crate::pipe::widen(pipe));
     let feed = async move {
         while let Some(chunk) = archive.next().await? {

@@ -17,6 +17,7 @@ mod programs;
 pub(crate) mod reset;
 pub(crate) mod revive;
 pub(crate) mod services;
+mod shell;
 pub(crate) mod systemd;
 pub(crate) mod upload;
 
@@ -69,14 +70,10 @@ async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(move || work(&state)).await?
 }
 
-/// A folder's entries; none if it cannot be read.
-fn entries(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = std::fs::DirEntry> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten()
-}
-
 /// The folders of all processes.
 pub(crate) fn processes(state: &HostState) -> impl Iterator<Item = (i32, std::path::PathBuf)> {
-    entries(state.path("/proc")).filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
+    crate::disk::entries(state.path("/proc"))
+        .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The operator's command, halting the control plane, and reboots.
+//! Halting the control plane, and reboots.
 
 use std::fs;
 use std::sync::Arc;
@@ -6,23 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use quorate_core::file::{Service, StaticPod};
-use quorate_core::rpc::upkeep::{EndContainer, HaltControlPlane, ReadBootMark, Reboot, ResumeControlPlane, RunCommand};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use quorate_core::rpc::upkeep::{EndContainer, HaltControlPlane, ReadBootMark, Reboot, ResumeControlPlane};
 use tokio::time::{Instant, sleep};
 
 use super::containers;
 use super::systemd::{self, systemctl};
-use crate::command;
 use crate::router::Router;
 use crate::state::HostState;
 
 /// Longer than an API server takes to finish its requests.
 const STOPS_WITHIN: Duration = Duration::from_secs(90);
-const SHOWN_LINES: usize = 12;
 
 pub fn routes(router: &mut Router) {
     // A package manager that is stopped halfway leaves more to mend than one that finishes.
-    router.add_to_finish(run);
+    router.add_to_finish(super::shell::run);
     router.add_to_finish(|state, _: HaltControlPlane| async move { halt(&state).await });
     router.add_to_finish(reboot);
     router.add_to_finish(resume);
@@ -31,29 +28,6 @@ pub fn routes(router: &mut Router) {
         state.require_lock()?;
         containers::terminate(state, &name)
     });
-}
-
-async fn run(state: Arc<HostState>, RunCommand { command }: RunCommand) -> Result<()> {
-    state.require_lock()?;
-    let mut shell = command::new("sh");
-    shell.args(["-c", r#"exec 2>&1; eval "$QUORATE_RUN""#]).env("QUORATE_RUN", command.expose());
-    let mut shell =
-        shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
-    let (mut output, mut last) =
-        (BufReader::new(shell.stdout.take().context("sh has no output")?).split(b'\n'), Vec::new());
-    // A daemon that the command starts may keep the output open for good.
-    let status = loop {
-        tokio::select! {
-            biased;
-            Ok(Some(line)) = output.next_segment() => {
-                last.push(format!("\n  | {}", String::from_utf8_lossy(&line[..line.len().min(400)])));
-                last.drain(..last.len().saturating_sub(SHOWN_LINES));
-            }
-            status = shell.wait() => break status?,
-        }
-    };
-    ensure!(status.success(), "the command ended with {status}{}", last.concat());
-    Ok(())
 }
 
 async fn has_kubelet() -> bool {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use quorate_core::rpc::upkeep::{Switch, SwitchPrograms};
 
 use crate::digest::sha256_of;
-use crate::etcd::unless_absent;
+use crate::disk::unless_absent;
 use crate::state::{HostState, check_ownable};
 
 /// Where the next version of the program at `path` goes. A reset then finds what a killed upgrade has left.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::file::Service;
+use quorate_core::layout::UNIT_DIR;
 use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR};
 use quorate_core::rpc::host::{Health, RunService, StopService};
 use tokio::net::UnixStream;
@@ -46,7 +47,7 @@ fn own(state: &HostState, service: Service) -> Result<bool> {
         // Whoever joined the host owns its kubelet, wherever the unit came from.
         let proof = match service {
             Service::Kubelet => format!("{KUBERNETES_DIR}/kubelet.conf"),
-            _ => format!("{}/{service}.service", systemd::UNIT_DIR),
+            _ => format!("{}/{service}.service", UNIT_DIR),
         };
         if !record.is_adopted() || record.owned.files.contains(&proof) {
             record.owned.services.insert(service);

@@ -5,7 +5,6 @@ use quorate_core::file::Service;
 
 use crate::command;
 
-pub const UNIT_DIR: &str = "/etc/systemd/system";
 const PROPERTIES: &str =
     "--property=ActiveState,SubState,UnitFileState,FragmentPath,InvocationID,NRestarts,NeedDaemonReload";
 

@@ -1,7 +1,6 @@
 //! Stores and inspects a host's own certificates. Each one comes into force by a single rename.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
@@ -17,6 +16,7 @@ use time::OffsetDateTime;
 use super::kubeconfig::Kubeconfig;
 use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present, x509};
 use crate::atomic;
+use crate::disk::unless_absent;
 use crate::state::HostState;
 
 /// Where the key waits for its certificate. A pair's key stays there; any other moves in with its certificate.
@@ -91,10 +91,7 @@ fn install_for_kubelet(state: &HostState, certificate: &str, key: &Secret, stale
 }
 
 fn remove_if_present(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other.with_context(|| format!("cannot remove {}", path.display())),
-    }
+    unless_absent(fs::remove_file(path)).with_context(|| format!("cannot remove {}", path.display()))
 }
 
 /// Gives nothing for a credential that is missing or unusable.

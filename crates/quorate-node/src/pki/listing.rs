@@ -15,6 +15,7 @@ use serde_json::Value;
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
 use super::x509;
+use crate::disk::paths_in;
 use crate::state::HostState;
 
 const FOLDERS: [&str; 5] =
@@ -56,11 +57,6 @@ pub(super) fn list(state: &HostState, ListCertificates { also }: ListCertificate
         }
     }
     Ok(certificates)
-}
-
-fn paths_in(state: &HostState, folder: &str) -> Vec<String> {
-    let entries = fs::read_dir(state.path(folder)).into_iter().flatten().flatten();
-    entries.map(|entry| format!("{folder}/{}", entry.file_name().display())).collect()
 }
 
 fn read(state: &HostState, path: &str) -> Option<String> {

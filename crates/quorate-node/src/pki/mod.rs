@@ -90,10 +90,6 @@ fn signing_key(state: &HostState, files: &KeyPair) -> Result<(String, rcgen::Key
     Ok((certificates, key))
 }
 
-pub fn can_sign_for_etcd(state: &HostState) -> bool {
-    signing_key(state, &paths::authority(state, Authority::Etcd)).is_ok()
-}
-
 fn sign(state: &HostState, call: Sign) -> Result<String> {
     let files = paths::authority(state, call.authority);
     let (certificates, key) = signing_key(state, &files)?;

@@ -10,7 +10,7 @@ use quorate_core::secret::Secret;
 
 use super::{PRIVATE, PUBLIC, read_if_present, shared};
 use crate::atomic;
-use crate::etcd::unless_absent;
+use crate::disk::unless_absent;
 use crate::state::HostState;
 
 /// The key that signs service accounts' tokens is no CA, and stays.

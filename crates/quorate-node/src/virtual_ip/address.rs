@@ -6,36 +6,25 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
+use crate::netlink::Netlink;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use futures::future::ready;
 use ipnet::IpNet;
 use nix::errno::Errno;
-use rtnetlink::Handle;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, CacheInfo};
 use rtnetlink::packet_route::link::LinkFlags;
-use tokio::task::JoinHandle;
 
-pub struct Addresses {
-    handle: Handle,
-    connection: JoinHandle<()>,
-}
-
-impl Drop for Addresses {
-    fn drop(&mut self) {
-        self.connection.abort();
-    }
-}
+pub struct Addresses(Netlink);
 
 impl Addresses {
     pub fn open() -> Result<Self> {
-        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
-        Ok(Self { handle, connection: tokio::spawn(connection) })
+        Netlink::open().map(Self)
     }
 
     /// Adds the address, or renews it. The kernel deletes it after `seconds`.
     pub async fn raise(&self, interface: u32, address: IpAddr, seconds: u32) -> Result<()> {
-        let mut request = self.handle.address().add(interface, address, IpNet::from(address).prefix_len()).replace();
+        let mut request = self.0.handle.address().add(interface, address, IpNet::from(address).prefix_len()).replace();
         let mut lifetimes = CacheInfo::default();
         lifetimes.ifa_valid = seconds;
         let attributes = &mut request.message_mut().attributes;
@@ -50,7 +39,7 @@ impl Addresses {
     /// Deletes the address from wherever the host has it as a virtual IP.
     pub async fn withdraw(&self, address: IpAddr) -> Result<()> {
         for (_, message) in self.list().await?.into_iter().filter(|(held, _)| *held == address) {
-            match self.handle.address().del(message).execute().await {
+            match self.0.handle.address().del(message).execute().await {
                 // Its lifetime has just ended.
                 Err(rtnetlink::Error::NetlinkError(refusal))
                     if refusal.to_io().raw_os_error() == Some(Errno::EADDRNOTAVAIL as i32) => {}
@@ -65,14 +54,14 @@ impl Addresses {
     }
 
     async fn list(&self) -> Result<Vec<(IpAddr, AddressMessage)>> {
-        let all = self.handle.address().get().execute();
+        let all = self.0.handle.address().get().execute();
         let held = all.try_filter_map(|message| ready(Ok(virtual_ip(&message).map(|address| (address, message)))));
         held.try_collect().await.context("cannot list the addresses")
     }
 
     /// Whether the interface is up and has a carrier.
     pub async fn is_connected(&self, interface: &str) -> bool {
-        let links: Result<Vec<_>, _> = self.handle.link().get().match_name(interface).execute().try_collect().await;
+        let links: Result<Vec<_>, _> = self.0.handle.link().get().match_name(interface).execute().try_collect().await;
         links.is_ok_and(|links| links.iter().any(|link| link.header.flags.contains(LinkFlags::LowerUp)))
     }
 }

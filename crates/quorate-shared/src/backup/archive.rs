@@ -59,7 +59,7 @@ pub fn read(input: impl BufRead, snapshot: &mut dyn Write) -> Result<Backup> {
             copy_snapshot(&mut data, snapshot)?;
         } else {
             room = room.checked_sub(size.saturating_add(1024)).with_context(|| {
-                format!("it holds over {} MB beside the snapshot, which no backup does", MAX_TEXT_BYTES >> 20)
+                format!("it holds over {} MiB beside the snapshot, which no backup does", MAX_TEXT_BYTES >> 20)
             })?;
             let text = io::read_to_string(&mut data).map_err(damaged)?;
             if name == MANIFEST {

@@ -1,7 +1,6 @@
 //! Downloads a release's file and checks it against the published checksum.
 
 use std::fs::File;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use quorate_core::finding::Finding;
@@ -47,8 +46,7 @@ impl<'a> Downloader<'a> {
     pub fn new(asset: &'a Asset, stall: Duration) -> Result<Self, Finding> {
         let url = Url::parse(&asset.folder)
             .map_err(|error| failed(asset, &asset.file, error.to_string(), "correct `artifacts.mirror`"))?;
-        let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let is_local = host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        let is_local = url.host_str().is_some_and(quorate_core::names::is_loopback);
         let is_https = url.scheme() == "https";
         let builder = || {
             let builder = Client::builder().user_agent(concat!("quorate/", env!("CARGO_PKG_VERSION")));

@@ -24,6 +24,7 @@ pub async fn gather(
     folder: &mut Folder,
     cluster: &Cluster,
     store: &Store,
+    skipped: &[String],
     progress: &Progress,
 ) -> Result<BTreeSet<String>, Finding> {
     let mut images = BTreeSet::new();
@@ -34,7 +35,11 @@ pub async fn gather(
             progress.wait(format!("getting the chart {}", release.title()));
             helm.keep(folder, chart).await?;
         }
-        let fix = format!("correct `addons.{}`", release.addon);
+        if skipped.contains(&release.addon) {
+            continue;
+        }
+        let fix =
+            format!("correct `addons.{0}`; or pass `--skip {0}`, and name its images with `--image`", release.addon);
         let rendered = helm.images(&folder.root, chart).await;
         images.extend(rendered.map_err(|error| helm.failed("cannot tell the images of", &error, &fix))?);
     }
@@ -90,6 +95,8 @@ impl Helm<'_> {
         let mut run = Run::new(scratch.path(), "template", &["template", "--skip-tests", "--values=-"])?;
         let version = self.cluster.settings.versions.kubernetes;
         run.args.extend([format!("--namespace={namespace}"), format!("--kube-version={version}")]);
+        // Charts refuse to render their monitors without these, which a cluster that asks for them has.
+        run.args.push("--api-versions=monitoring.coreos.com/v1,cert-manager.io/v1".to_owned());
         run.on_chart(Some(name), charts::for_helm(Some(root), chart).map_err(|why| anyhow!(why))?, None)?;
         let rendered = self.output(&run, &self.release.all_values().to_string()).await?;
         bundle::images_in(&rendered).map_err(|line| anyhow!("what `helm template` prints from line {line} is not YAML"))

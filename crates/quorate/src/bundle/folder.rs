@@ -56,13 +56,23 @@ impl Folder {
     }
 
     pub fn enter(&mut self, path: &Path) -> Result<(), Finding> {
-        let list = self.root.join(CHECKSUMS);
-        let mut enter = || {
+        let entry = || {
             let name = path.strip_prefix(&self.root)?.to_str().context("its name is not UTF-8")?;
-            self.checksums.0.insert(name.to_owned(), sha256_of(path)?);
-            atomic::write(&list, self.checksums.to_string().as_bytes(), 0o644)
+            Ok((name.to_owned(), sha256_of(path)?))
         };
-        enter().map_err(|error| unwritable(&list, &error))
+        let (name, sha256) = entry().map_err(|error| unwritable(path, &error))?;
+        self.checksums.0.insert(name, sha256);
+        self.save()
+    }
+
+    pub fn forget_deleted(&mut self) -> Result<(), Finding> {
+        self.checksums.0.retain(|path, _| self.root.join(path).exists());
+        self.save()
+    }
+
+    fn save(&self) -> Result<(), Finding> {
+        let list = self.root.join(CHECKSUMS);
+        atomic::write(&list, self.checksums.to_string().as_bytes(), 0o644).map_err(|error| unwritable(&list, &error))
     }
 }
 

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use quorate_core::bundle::names_of;
 use quorate_core::finding::Finding;
@@ -25,8 +25,8 @@ use crate::artifacts::{cache, directory};
 use crate::progress::Progress;
 
 const MAX_MANIFEST_BYTES: usize = 4 << 20;
-const FIX: &str =
-    "check the image's name, this machine's network and HTTPS_PROXY, and any login in `images.registries`";
+const FIX: &str = "check the image's name, this machine's network and HTTPS_PROXY, and any login in `images.registries`; \
+                   or leave it out with `--skip`";
 
 #[derive(Deserialize)]
 struct Descriptor {
@@ -74,7 +74,7 @@ pub async fn gather(
     let title = format!("{reference} ({arch})");
     let failed = Finding::error("download-failed", format!("cannot download {title}"), FIX);
     let Some(names) = names_of(reference) else { return Err(failed.detail("that is not an image's name")) };
-    let path = directory::images(&folder.root, arch).join(file_name(reference));
+    let path = archive_path(&folder.root, reference, arch);
     progress.wait(format!("looking for {title}"));
     if folder.is_intact(&path) == Some(true) {
         return Ok(());
@@ -93,10 +93,14 @@ pub async fn gather(
 }
 
 /// Readable, and with a digest so that no two images share it.
-fn file_name(reference: &str) -> String {
+pub fn archive_path(root: &Path, reference: &str, arch: Arch) -> PathBuf {
     let short = reference.split('@').next().and_then(|named| named.rsplit('/').next()).unwrap_or_default();
     let short: String = short.chars().map(|c| if c == ':' { '-' } else { c }).take(100).collect();
-    format!("{}-{:.12}.tar", short.trim_start_matches('.'), sha256(reference.as_bytes()))
+    directory::images(root, arch).join(format!(
+        "{}-{:.12}.tar",
+        short.trim_start_matches('.'),
+        sha256(reference.as_bytes())
+    ))
 }
 
 fn sha256(bytes: &[u8]) -> String {
@@ -127,7 +131,8 @@ impl<'a> Pull<'a> {
         let config = config.as_ref().ok_or_else(lacks_arch)?;
         let (partial, mut file) = self.blob(config).await?;
         let platform = serde_json::from_reader(std::io::BufReader::new(&file)).unwrap_or_default();
-        if !is_for(&platform, arch) || file.rewind().is_err() {
+        // An index has the last word: upstream has published arm64 images whose own configuration says amd64.
+        if own.is_none() && !is_for(&platform, arch) || file.rewind().is_err() {
             partial.discard();
             return Err(lacks_arch().into());
         }

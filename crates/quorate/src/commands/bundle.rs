@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use quorate_core::diagnosis::megabytes;
+use quorate_core::names::megabytes;
 use quorate_core::names::{counted, list};
 use quorate_core::observed::Survey;
 use quorate_core::plan::Plan;
@@ -40,7 +40,9 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     let of_hosts = survey.facts.values().map(|facts| facts.platform.arch);
     let arches: BTreeSet<_> = request.arch.iter().copied().chain(of_hosts).collect();
     let images = bundle::images(&cluster, &survey).into_iter().chain(request.image.iter().cloned()).collect();
-    let order = Order { cluster: &cluster, arches: &arches, images, mirror: spec.artifacts.mirror.clone() };
+    let order =
+        Order { cluster: &cluster, arches: &arches, images, skipped: &request.skip, artifacts: &spec.artifacts };
+    report.add(bundle::unknown_values(&cluster, &survey));
     let interruption = carry_out::interruption();
     let work = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "download" };
@@ -50,7 +52,8 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     report.timings.phase("download", "Gather the files");
     let gathered =
         gathered.ok_or_else(|| Stop::Failed("interrupted. The same command goes on from here.".to_owned()))?;
-    let checksums = gathered.map_err(|finding| report.refuse(finding))?;
+    let (checksums, warnings) = gathered.map_err(|finding| report.refuse(finding))?;
+    report.add(warnings);
 
     let size = |path: &String| request.folder.join(path).metadata().map_or(0, |file| file.len());
     let file = |(path, sha256): (&String, &String)| json!({"path": path, "bytes": size(path), "sha256": sha256});

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use quorate_core::check::upgrade;
-use quorate_core::diagnosis::megabytes;
 use quorate_core::etcd::EtcdView;
 use quorate_core::finding::Finding;
+use quorate_core::names::megabytes;
 use quorate_core::names::{NodeName, list};
 use quorate_core::plan::{limit, maintenance};
 use quorate_core::secret::Secret;

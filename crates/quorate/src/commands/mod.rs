@@ -103,8 +103,10 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     }
     let Source { mut loaded, findings: lacking, .. } = source;
     if let Command::Bundle(bundle) = &command {
-        // Hosts of another architecture find their helper there.
-        loaded.spec.artifacts.directory = Some(bundle.folder.to_string_lossy().into_owned());
+        // Where the helpers of other architectures are looked for.
+        let directory = &mut loaded.spec.artifacts.directory;
+        directory.take_if(|named| !std::path::Path::new(named).is_dir());
+        directory.get_or_insert(bundle.folder.to_string_lossy().into_owned());
     }
     let job = Job { options, fleet: source::fleet(options, &loaded.spec)?, loaded, lacking };
     let outcome = match command {

@@ -1,10 +1,10 @@
 //! The file of `plan --out` and `apply --plan`.
 
-use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::Path;
 
 use quorate_core::plan::saved::{Basis, Saved};
+use quorate_shared::bounded;
 use serde_json::json;
 
 use super::Job;
@@ -12,7 +12,7 @@ use crate::assess::Assessment;
 use crate::outcome::Stop;
 use crate::source;
 
-const MAX_BYTES: u64 = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
 pub fn of(job: &Job<'_>, assessment: &Assessment) -> Saved {
     let Assessment { spec, cluster, survey, contents, plan, limit, .. } = assessment;
@@ -38,10 +38,9 @@ pub fn write(path: &Path, saved: &Saved) -> Result<(), Stop> {
 }
 
 pub fn read(path: &Path) -> Result<Saved, Stop> {
-    let mut bytes = Vec::new();
-    let saved = match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(size) if size as u64 > MAX_BYTES => Err(format!("it is over the limit of {} MiB", MAX_BYTES >> 20)),
-        Ok(_) => Saved::parse(&bytes),
+    let saved = match bounded::read(path, MAX_BYTES) {
+        Ok(bytes) if bytes.len() > MAX_BYTES => Err(format!("it is over the limit of {} MiB", MAX_BYTES >> 20)),
+        Ok(bytes) => Saved::parse(&bytes),
         Err(error) => Err(error.to_string()),
     };
     let fix = "write one with `quorate plan --out FILE`";

@@ -68,7 +68,7 @@ fn cell(results: &Results, from: &NodeName, to: &NodeName) -> (String, Tone) {
         tried.map(|(path, dialled)| (path.port(), failure(&dialled.verdict))).collect();
     let blocked: BTreeSet<u16> =
         tried.iter().filter(|(_, how)| *how == Some("blocked")).map(|(port, _)| *port).collect();
-    let ports = super::text::joined(&blocked);
+    let ports = quorate_core::names::joined(&blocked);
     match blocked.first() {
         _ if tried.is_empty() => ("-".to_owned(), Tone::Plain),
         None if tried.iter().all(|(_, how)| how.is_none()) => ("ok".to_owned(), Tone::Good),

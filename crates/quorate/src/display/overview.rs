@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use quorate_core::addons::Standing;
-use quorate_core::diagnosis::{megabytes, span};
+use quorate_core::diagnosis::span;
+use quorate_core::names::joined;
+use quorate_core::names::megabytes;
 use quorate_core::names::{Role, counted, list};
 use quorate_core::overview::{HostStatus, MemberStatus, Overview};
 
 use super::style::{Style, Tone};
-use super::text::joined;
 
 /// What the hosts and etcd's members share, beside the headings and the closing lines.
 const ROWS: usize = 12;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use quorate_core::cluster::Cluster;
 pub use quorate_core::names::counted;
+use quorate_core::names::joined;
 use quorate_core::names::{NodeName, list};
 use quorate_core::plan::{Plan, Step};
 
@@ -18,10 +19,6 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         format!("{}\n", cells.trim_end())
     };
     rows.iter().map(line).collect()
-}
-
-pub fn joined<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
 
 /// Each host's address, and why it has that one. On a narrow screen the reasons follow the table.

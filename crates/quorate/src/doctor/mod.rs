@@ -152,7 +152,7 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
     let get = async |path: &str| api.try_get(path).await.ok().flatten().unwrap_or_default();
     let (lists, info, config) = tokio::join!(
         join_all(lists.iter().map(|path| get(path))),
-        get("/api/v1/namespaces/kube-public/configmaps/cluster-info"),
+        get(quorate_core::adopt::CLUSTER_INFO),
         get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config"),
     );
     let field = |text: &Value, pointer: &str| {

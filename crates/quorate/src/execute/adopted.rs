@@ -5,7 +5,7 @@ use quorate_core::adopt::{Inheritance, KUBE_PROXY, Patch};
 use quorate_core::file::{Service, StaticPod};
 use quorate_core::plan::Adopted;
 use quorate_core::rpc::adopt::{PointKubelet, ReadInherited, TryServer, WriteInherited};
-use quorate_core::rpc::host::{CheckHealth, StopContainer, StopService};
+use quorate_core::rpc::host::{StopContainer, StopService};
 use quorate_core::rpc::kube::Verb;
 
 use super::patience::{Patience, Watch};
@@ -89,9 +89,5 @@ async fn retire(task: &Task<'_>) -> Result<()> {
     for pod in StaticPod::ALL {
         session.call(StopContainer { pod }).await?;
     }
-    let mut patience = Patience::new(&task.progress);
-    while session.call(CheckHealth { component: StaticPod::ApiServer.into() }).await?.running {
-        patience.wait("the API server is finishing its requests").await?;
-    }
-    Ok(())
+    super::pods::await_api_server_gone(task).await
 }

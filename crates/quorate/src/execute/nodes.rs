@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, bail};
 use quorate_core::file::Service;
+use quorate_core::json::condition;
 use quorate_core::names::Role;
 use quorate_core::node::{Marks, Node};
 use quorate_core::observed::{DNS_DEPLOYMENT, is_available};
@@ -96,7 +97,7 @@ pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Resu
     let mut proxy = Watch::new(session, Component::Container("kube-proxy".to_owned()));
     loop {
         let pods = task.context.api.list(&query).await?;
-        if pods.iter().any(|pod| condition(pod, "Ready").is_some_and(|ready| ready["status"] == "True")) {
+        if pods.iter().any(|pod| condition(pod, "Ready")["status"] == "True") {
             return Ok(());
         }
         proxy.check().await?;
@@ -129,15 +130,11 @@ pub async fn await_dns(task: &Task<'_>) -> Result<()> {
     Ok(())
 }
 
-fn condition<'a>(pod: &'a Value, kind: &str) -> Option<&'a Value> {
-    pod["status"]["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind)
-}
-
 /// What keeps a pod from being ready, in its own words.
 async fn pod_state(task: &Task<'_>, pod: Option<&Value>) -> Result<String> {
     let Some(pod) = pod else { return Ok("no pod yet".to_owned()) };
     let state = &pod["status"]["containerStatuses"][0]["state"];
-    let unscheduled = condition(pod, "PodScheduled").filter(|scheduled| scheduled["status"] == "False");
+    let unscheduled = Some(condition(pod, "PodScheduled")).filter(|scheduled| scheduled["status"] == "False");
     // Why a pod cannot be created shows only in its events.
     let mut warnings = Vec::new();
     if let (Some(uid), true) = (pod["metadata"]["uid"].as_str(), state["waiting"]["reason"] == "ContainerCreating") {

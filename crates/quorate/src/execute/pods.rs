@@ -9,13 +9,14 @@ use quorate_core::names::Role;
 use quorate_core::plan::FileChange;
 use quorate_core::render::edit;
 use quorate_core::rpc::host::{CheckHealth, Health, Inspect, RemoveFiles, StopContainer, WriteFiles};
-use quorate_core::rpc::kube::ProbeControlPlane;
+use quorate_core::rpc::kube::{self, KubeRequest, ProbeControlPlane};
 use quorate_core::rpc::settings::MarkPod;
 use tokio::time::Instant;
 
 use super::patience::{Patience, Watch};
 use super::{Task, balancers, files};
 use crate::progress::Verb;
+use crate::ssh::Session;
 
 /// The kubelet waits up to five minutes before it tries a crashed container again.
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(330);
@@ -37,7 +38,7 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
         let state = match (is_old, health.running, &health.instance) {
             (true, true, _) => format!("the old {pod} is stopping"),
             (true, false, _) | (_, _, None) => format!("the kubelet has not started {pod} yet"),
-            (false, true, _) => format!("{pod} runs, and is not ready yet"),
+            (false, true, _) => format!("{pod} runs, and is not ready yet{}", failing_checks(&session, pod).await),
             (false, false, Some(_)) => {
                 patience.allow(LONGEST_BACK_OFF);
                 format!("{pod} has exited, and the kubelet will start it again")
@@ -51,6 +52,18 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
             return Err(culprit.with_log(stall).await);
         }
     }
+}
+
+/// On a slow host an API server takes minutes, and only its checks show that it gets on.
+async fn failing_checks(session: &Session, pod: StaticPod) -> String {
+    if pod != StaticPod::ApiServer {
+        return String::new();
+    }
+    let answer = session.call(KubeRequest { verb: kube::Verb::Get, path: "/readyz".to_owned() }).await;
+    let report = answer.map(|answer| answer.body).unwrap_or_default();
+    let lines = report.as_str().unwrap_or_default().lines();
+    let failing: Vec<&str> = lines.filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
+    if failing.is_empty() { String::new() } else { format!(": {}", failing.join(", ").replace("poststarthook/", "")) }
 }
 
 pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) -> Result<()> {
@@ -161,8 +174,12 @@ pub async fn stop(task: &Task<'_>) -> Result<()> {
     session.call(RemoveFiles { paths: StaticPod::ALL.map(StaticPod::manifest_path).into() }).await?;
     // Also where the kubelet is down.
     session.call(StopContainer { pod: StaticPod::ApiServer }).await?;
+    await_api_server_gone(task).await
+}
+
+pub async fn await_api_server_gone(task: &Task<'_>) -> Result<()> {
     let mut patience = Patience::new(&task.progress);
-    while session.call(CheckHealth { component: StaticPod::ApiServer.into() }).await?.running {
+    while health(task, StaticPod::ApiServer).await?.running {
         patience.wait("the API server is finishing its requests").await?;
     }
     Ok(())

@@ -45,7 +45,9 @@ impl HelperProgram {
     fn unless_damaged(self, folder: &Path) -> io::Result<Self> {
         let list = checksums::read(folder).map_err(|finding| io::Error::other(finding.message))?;
         match checksums::listed(&list, folder, &self.path) {
-            Some(listed) if *listed != self.sha256 => Err(io::Error::other("damaged: SHA256SUMS has another checksum")),
+            Some(listed) if *listed != self.sha256 => {
+                Err(io::Error::other("damaged, or else its line in SHA256SUMS must go"))
+            }
             _ => Ok(self),
         }
     }

@@ -160,7 +160,8 @@ async fn a_lost_helper_fails_waiting_and_later_calls() {
 async fn an_upload_of_any_size_arrives_whole_and_is_owned() {
     let Pair { session, state, root, .. } = claimed_host().await;
     for size in [0, 1, CHUNK_BYTES, (2 * WINDOW + 1) * CHUNK_BYTES + 1] {
-        let (local, contents): (_, Vec<u8>) = (root.path().join(format!("local-{size}")), (0..=250).cycle().take(size).collect());
+        let (local, contents): (_, Vec<u8>) =
+            (root.path().join(format!("local-{size}")), (0..=250).cycle().take(size).collect());
         std::fs::write(&local, &contents).unwrap();
         let reports = Mutex::new(Vec::new());
         let to = Destination::Program { path: "/opt/cni/bin/bridge".into() };

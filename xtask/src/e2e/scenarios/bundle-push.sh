@@ -20,12 +20,14 @@ entry() {
   printf '{%s,"platform":{"os":"linux","architecture":"%s"}}' "$(fields manifest oci.image.manifest.v1+json)" "$1"
 }
 
-echo '{"os":"linux","architecture":"s390x"}' >other.json
+# As upstream's indexes do, each lists a processor that the host could run too.
+case $2 in amd64) other=386 ;; *) other=arm ;; esac
+echo "{\"os\":\"linux\",\"architecture\":\"$other\"}" >other.json
 for archive in "$3"/*.tar; do
   tar -xf "$archive"
   image=$(sed -E 's,.*"RepoTags":\["[^/]*/([^"]*)".*,\1,' manifest.json)
   api=http://$1/v2/${image%:*}
-  entries=$(entry s390x other.json),$(entry "$2" config.json)
+  entries=$(entry "$other" other.json),$(entry "$2" config.json)
   printf '{"schemaVersion":2,"mediaType":"application/vnd.oci.image.index.v1+json","manifests":[%s]}' "$entries" >index
   put index index "${image#*:}"
   case $image in library/busybox*) busybox=docker.io/$image@$(digest index) ;; esac

@@ -38,6 +38,15 @@ pub fn builds_alone(world: &mut World) -> Result<()> {
         world.quorate(&format!("bundle bundle --arch {ARCH}")).succeed()?;
         check_sums()
     });
+    world.check("an image that is not there is named, and can be skipped", || {
+        let more = format!("bundle bundle --arch {ARCH} --output json --image docker.io/library/absent:1");
+        let finding = world.quorate(&more).finish()?.refused("download-failed")?;
+        ensure!(finding.text.contains("absent:1") && finding.text.contains("404"), "it is {}", finding.text);
+        let outcome = world.quorate(&format!("{more} --skip docker.io/library/absent --skip sleeper")).succeed()?;
+        let unused = outcome.finding("warning", "bundle-doubtful")?;
+        ensure!(unused.text.contains("busybox-lab"), "it is {}", unused.text);
+        Ok(())
+    });
 
     world.say("the mirror, the registry and the cache are gone");
     drop((mirror, server));

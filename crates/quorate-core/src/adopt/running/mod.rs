@@ -17,8 +17,9 @@ use crate::cluster::{Endpoint, Settings, Tuning, Versions};
 use crate::families::Family;
 use crate::file::StaticPod;
 use crate::finding::any_error;
-use crate::installation::{EtcdLayout, Maker, Manifest, host_of, is_loopback, port_of, version_in};
+use crate::installation::{EtcdLayout, Maker, Manifest, host_of, port_of, version_in};
 use crate::layout::{API_PORT, ETCD_DATA_DIR};
+use crate::names::is_loopback;
 use crate::names::{NodeName, Role};
 use crate::observed::{DNS_DEPLOYMENT, Survey};
 use crate::settings::canonical_name;
@@ -127,7 +128,9 @@ impl<'a> Evidence<'a> {
         if self.config.is_object() {
             (running.versions.dns, running.kube_proxy) = (bare.versions.dns, bare.kube_proxy);
             running.endpoint.clone_from(&bare.endpoint);
-            running.extra_names.retain(|name| items(&self.config["apiServer"]["certSANs"]).any(|other| other == name));
+            running
+                .extra_names
+                .retain(|name| items(&self.config["apiServer"]["certSANs"]).iter().any(|other| other == name));
         }
         running.tuning = tuning::surviving(self, &recorded.tuning);
         features::follow(self, &mut running.tuning);
@@ -226,7 +229,7 @@ impl<'a> Evidence<'a> {
                 || *name == render::api_service_address(settings).to_string()
                 || settings.endpoint.as_ref().is_some_and(|endpoint| endpoint.host == *name)
         };
-        let names = items(&self.config["apiServer"]["certSANs"]).filter_map(Value::as_str).map(canonical_name);
+        let names = items(&self.config["apiServer"]["certSANs"]).iter().filter_map(Value::as_str).map(canonical_name);
         names.filter(|name| !is_usual(name)).collect()
     }
 }

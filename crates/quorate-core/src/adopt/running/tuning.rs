@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Evidence, features};
 use crate::adopt::declared::PER_HOST;
-use crate::adopt::fit::{overrides, rendered_kubelet};
+use crate::adopt::fit::rendered_kubelet;
 use crate::adopt::inherit::OWN_FLAGS;
 use crate::adopt::{Setting, Verdict};
 use crate::check::offline;
@@ -106,7 +106,7 @@ pub fn surviving(evidence: &Evidence, recorded: &Tuning) -> Tuning {
         })
     }
     let of_pod = |pod: StaticPod| {
-        let (manifests, kept): (Vec<&Manifest>, _) = (evidence.manifests(pod).collect(), overrides(recorded, pod));
+        let (manifests, kept): (Vec<&Manifest>, _) = (evidence.manifests(pod).collect(), recorded.of(pod));
         let plain = |value: &str| value.replace("$$", "$");
         let flag = |flag: &str| manifests.iter().filter_map(|own| Some(plain(own.flags.get(flag)?))).collect();
         let variable =

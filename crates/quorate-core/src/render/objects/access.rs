@@ -1,7 +1,6 @@
 //! Who may do what, and the ConfigMaps from which kubeadm and other tools learn about the cluster.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -9,10 +8,10 @@ use serde_json::{Value, json};
 use super::rbac::{bootstrappers, cluster_binding, cluster_grant, config_map_grant, group, rule, user};
 use super::{Object, SYSTEM, config_map};
 use crate::cluster::{Cluster, Endpoint};
-use crate::families::joined;
 use crate::file::StaticPod;
 use crate::layout::{ETCD_CA, PKI_DIR};
 use crate::names::Role;
+use crate::names::joined;
 use crate::render::credentials::{ADMIN_GROUP, DAEMON_GROUP, KUBELET_CLIENT_USER, NODE_GROUP};
 use crate::render::manifest::extra_volumes;
 use crate::render::{kubelet, pki_path, yaml};
@@ -57,11 +56,12 @@ pub(super) fn objects(cluster: &Cluster, ca_pem: &str) -> Vec<Object> {
 
 /// The endpoint, unless it is loopback: a host that is about to join has no balancer there.
 fn shared_endpoint(cluster: &Cluster) -> Option<String> {
-    let is_loopback = |endpoint: &Endpoint| {
-        endpoint.host.eq_ignore_ascii_case("localhost")
-            || endpoint.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    };
-    cluster.settings.endpoint.as_ref().filter(|endpoint| !is_loopback(endpoint)).map(Endpoint::authority)
+    cluster
+        .settings
+        .endpoint
+        .as_ref()
+        .filter(|endpoint| !crate::names::is_loopback(&endpoint.host))
+        .map(Endpoint::authority)
 }
 
 fn cluster_info(cluster: &Cluster, ca_pem: &str) -> Option<Object> {

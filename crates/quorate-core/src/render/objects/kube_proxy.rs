@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::rbac::{account, bootstrappers, cluster_binding, config_map_grant};
 use super::{Object, SYSTEM, hash, object, service_account};
 use crate::cluster::Cluster;
-use crate::families::joined;
 use crate::layout::BALANCER_PORT;
+use crate::names::joined;
 use crate::releases::kube_image;
 use crate::render::{loopback_url, yaml};
 use crate::spec::KubeProxy;
@@ -55,7 +55,7 @@ fn config(cluster: &Cluster) -> Value {
     if cluster.nodes().any(|node| !node.platform.can_raise_limits) {
         config["oomScoreAdj"] = json!(0);
     }
-    crate::render::kubelet::merge(&mut config, &settings.tuning.kube_proxy);
+    crate::json::merge_patch(&mut config, &settings.tuning.kube_proxy);
     config
 }
 

@@ -92,7 +92,7 @@ fn object(api_version: &str, kind: &str, namespace: Option<&str>, name: &str, mu
 }
 
 fn hash(value: &Value) -> String {
-    Sha256::digest(yaml::to_string(value)).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&Sha256::digest(yaml::to_string(value))[..8])
 }
 
 fn config_map(namespace: &str, name: &str, key: &str, text: &str) -> Object {

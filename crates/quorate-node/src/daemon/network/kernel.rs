@@ -3,29 +3,20 @@
 use std::io::ErrorKind;
 use std::net::IpAddr;
 
+use crate::netlink::Netlink;
 use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
 use futures::future::ready;
 use ipnet::IpNet;
+use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::link::LinkAttribute;
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
-use rtnetlink::{Handle, RouteMessageBuilder};
-use tokio::task::JoinHandle;
 
 /// Marks Quorate's routes: `ip route show proto 81`. No routing daemon has registered it.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(81);
 
-pub struct Kernel {
-    handle: Handle,
-    connection: JoinHandle<()>,
-}
-
-impl Drop for Kernel {
-    fn drop(&mut self) {
-        self.connection.abort();
-    }
-}
+pub struct Kernel(Netlink);
 
 pub struct OwnRoute(RouteMessage);
 
@@ -51,12 +42,11 @@ impl OwnRoute {
 
 impl Kernel {
     pub fn open() -> Result<Self> {
-        let (connection, handle, _) = rtnetlink::new_connection().context("cannot open a netlink socket")?;
-        Ok(Self { handle, connection: tokio::spawn(connection) })
+        Netlink::open().map(Self)
     }
 
     pub async fn own_routes(&self) -> Result<Vec<OwnRoute>> {
-        let all = self.handle.route().get(RouteMessage::default()).execute();
+        let all = self.0.handle.route().get(RouteMessage::default()).execute();
         let own = all.try_filter(|route| {
             let is_ip = matches!(route.header.address_family, AddressFamily::Inet | AddressFamily::Inet6);
             ready(is_ip && route.header.protocol == PROTOCOL)
@@ -68,7 +58,7 @@ impl Kernel {
     pub async fn add_route(&self, range: IpNet, gateway: IpAddr) -> Result<()> {
         let route = RouteMessageBuilder::<IpAddr>::new().protocol(PROTOCOL);
         let route = route.destination_prefix(range.network(), range.prefix_len())?.gateway(gateway)?.build();
-        match self.handle.route().add(route).execute().await {
+        match self.0.handle.route().add(route).execute().await {
             Err(rtnetlink::Error::NetlinkError(refusal)) => match refusal.to_io().kind() {
                 ErrorKind::NetworkUnreachable | ErrorKind::HostUnreachable => {
                     bail!("that node is not on this host's network, and the direct plugin needs all nodes on one")
@@ -83,14 +73,14 @@ impl Kernel {
     pub async fn delete_route(&self, OwnRoute(mut route): OwnRoute) -> Result<()> {
         // The kernel reports flags, such as "link down", that it refuses in a request.
         route.header.flags = Default::default();
-        self.handle.route().del(route).execute().await.context("cannot delete a route")
+        self.0.handle.route().del(route).execute().await.context("cannot delete a route")
     }
 
     /// The MTU of the interface that has `address`.
     pub async fn mtu_of(&self, address: IpAddr) -> Result<u32> {
-        let found: Vec<_> = self.handle.address().get().set_address_filter(address).execute().try_collect().await?;
+        let found: Vec<_> = self.0.handle.address().get().set_address_filter(address).execute().try_collect().await?;
         let index = found.first().with_context(|| format!("no interface has the node's address {address}"))?;
-        let links: Vec<_> = self.handle.link().get().match_index(index.header.index).execute().try_collect().await?;
+        let links: Vec<_> = self.0.handle.link().get().match_index(index.header.index).execute().try_collect().await?;
         let mtu = links.iter().flat_map(|link| &link.attributes).find_map(|attribute| match attribute {
             LinkAttribute::Mtu(mtu) => Some(*mtu),
             _ => None,
@@ -100,6 +90,6 @@ impl Kernel {
 
     pub async fn delete_link(&self, name: &str) -> Result<()> {
         let Ok(index) = nix::net::if_::if_nametoindex(name) else { return Ok(()) };
-        self.handle.link().del(index).execute().await.with_context(|| format!("cannot delete the interface {name}"))
+        self.0.handle.link().del(index).execute().await.with_context(|| format!("cannot delete the interface {name}"))
     }
 }

@@ -7,7 +7,6 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::time::Duration;
 use std::{fs, future};
@@ -28,6 +27,7 @@ use super::api::{Api, Objects, Resource};
 use super::discovery;
 use super::log::{Trouble, say};
 use crate::atomic;
+use crate::disk::unless_absent;
 use crate::state::HostState;
 
 pub const BRIDGE: &str = "quorate0";
@@ -230,14 +230,10 @@ async fn remove_all_from(host: &HostState) -> Result<()> {
     }
     kernel.delete_link(BRIDGE).await?;
     firewall::remove().await?;
-    let gone = |result: io::Result<()>| match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other,
-    };
     for path in [CONFLIST, discovery::MEMORY].map(|file| host.path(file)) {
         for path in [atomic::staging_path(&path), path] {
-            gone(fs::remove_file(&path)).with_context(|| format!("cannot remove {}", path.display()))?;
+            unless_absent(fs::remove_file(&path)).with_context(|| format!("cannot remove {}", path.display()))?;
         }
     }
-    gone(fs::remove_dir_all(host.path(LEASES))).with_context(|| format!("cannot remove {LEASES}"))
+    unless_absent(fs::remove_dir_all(host.path(LEASES))).with_context(|| format!("cannot remove {LEASES}"))
 }

@@ -10,7 +10,7 @@ use quorate_core::rpc::recovery::{Journal, Unfinished};
 use serde_json::Value;
 
 use crate::atomic;
-use crate::etcd::data::unless_absent;
+use crate::disk::unless_absent;
 use crate::etcd::local;
 use crate::state::HostState;
 

@@ -74,7 +74,7 @@ async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataRepo
     let member = local::member(&state);
     // Stand-ins need a certificate that the peers trust.
     let text = |path: &Option<String>| fs::read(state.path(path.as_ref()?)).ok();
-    let can_sign = crate::pki::can_sign_for_etcd(&state)
+    let can_sign = crate::pki::renewal::can_sign(&state, quorate_core::credential::Authority::Etcd)
         && member.as_ref().is_none_or(|member| text(&member.peer_ca) == text(&member.ca));
     let folder = state.path(&local::data_dir_of(member.as_ref()));
     if wal::identity(&folder)?.is_none() {
@@ -163,7 +163,8 @@ async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
 async fn take_down(state: &HostState) -> Result<()> {
     stand_in::stop(state).await?;
     fence::lift().await?;
-    data::unless_absent(fs::remove_dir_all(state.path(WORK_DIR))).with_context(|| format!("cannot remove {WORK_DIR}"))
+    crate::disk::unless_absent(fs::remove_dir_all(state.path(WORK_DIR)))
+        .with_context(|| format!("cannot remove {WORK_DIR}"))
 }
 
 /// Removes all that recoveries have left on a host whose member is gone, apart from the kept data.

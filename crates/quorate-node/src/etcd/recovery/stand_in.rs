@@ -147,5 +147,6 @@ pub async fn stop(state: &HostState) -> Result<()> {
         process.kill().await;
     }
     let folder = format!("{WORK_DIR}/members");
-    data::unless_absent(fs::remove_dir_all(state.path(&folder))).with_context(|| format!("cannot remove {folder}"))
+    crate::disk::unless_absent(fs::remove_dir_all(state.path(&folder)))
+        .with_context(|| format!("cannot remove {folder}"))
 }

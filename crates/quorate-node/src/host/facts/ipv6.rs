@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::text;
+use crate::disk::text;
 use crate::state::HostState;
 
 const GLOBAL_SCOPE: &str = "00";

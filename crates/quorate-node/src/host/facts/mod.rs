@@ -7,7 +7,6 @@ mod platform;
 mod system;
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -23,6 +22,7 @@ use quorate_core::system::System;
 pub(super) use self::platform::nameservers;
 use super::{blocking, systemd};
 use crate::command;
+use crate::disk::text;
 use crate::state::HostState;
 use crate::virtual_ip;
 
@@ -86,11 +86,6 @@ async fn services() -> Result<BTreeMap<Service, ServiceState>> {
         Some((service, ServiceState { active, enabled, unit_path }))
     };
     Ok(Service::ALL.into_iter().filter_map(state).collect())
-}
-
-/// Empty if the file cannot be read.
-pub(super) fn text(state: &HostState, path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(state.path(path)).unwrap_or_default()).into_owned()
 }
 
 /// The rest of the first line that starts with `label`.

@@ -7,8 +7,8 @@ use std::io::Read;
 use flate2::read::GzDecoder;
 use quorate_core::system::Absence;
 
-use super::text;
-use crate::host::entries;
+use crate::disk::entries;
+use crate::disk::text;
 use crate::state::HostState;
 
 /// Each with its option in the kernel's configuration.

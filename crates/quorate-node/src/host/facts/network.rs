@@ -15,8 +15,9 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 
-use super::text;
-use crate::host::{entries, processes};
+use crate::disk::entries;
+use crate::disk::text;
+use crate::host::processes;
 use crate::state::HostState;
 
 const ETHERNET_MTU: u32 = 1500;

@@ -7,7 +7,8 @@ use nix::unistd::{AccessFlags, access};
 use quorate_core::cluster::Platform;
 use quorate_core::names::Arch;
 
-use super::{field, text};
+use super::field;
+use crate::disk::text;
 use crate::state::HostState;
 
 const CAP_SYS_RESOURCE: u32 = 24;

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_core::facts::InterfaceAddress;
+use quorate_core::layout::UNIT_DIR;
 use quorate_core::policy::SWAP_SERVICES;
 use quorate_core::system::System;
 
-use super::{after, text};
-use crate::host::entries;
+use super::after;
+use crate::disk::entries;
+use crate::disk::text;
 use crate::state::HostState;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
@@ -54,9 +56,8 @@ fn missing_cgroups(state: &HostState) -> BTreeSet<String> {
 }
 
 fn swap_at_boot(state: &HostState) -> Vec<String> {
-    const UNITS: &str = "/etc/systemd/system";
     // A link to /dev/null, or an empty file.
-    let is_masked = |unit: &str| state.path(&format!("{UNITS}/{unit}")).metadata().is_ok_and(|file| file.len() == 0);
+    let is_masked = |unit: &str| state.path(&format!("{UNIT_DIR}/{unit}")).metadata().is_ok_and(|file| file.len() == 0);
     if is_masked("swap.target") {
         return Vec::new();
     }
@@ -71,10 +72,10 @@ fn swap_at_boot(state: &HostState) -> Vec<String> {
     files.extend(settings(&text(state, "/etc/fstab")).any(is_swap).then(|| "/etc/fstab".to_owned()));
     for folder in ["swap.target.wants", "multi-user.target.wants"] {
         let units =
-            entries(state.path(&format!("{UNITS}/{folder}"))).filter_map(|unit| unit.file_name().into_string().ok());
+            entries(state.path(&format!("{UNIT_DIR}/{folder}"))).filter_map(|unit| unit.file_name().into_string().ok());
         let makes_swap = |unit: &String| unit.ends_with(".swap") || SWAP_SERVICES.contains(&unit.as_str());
         files.extend(
-            units.filter(makes_swap).filter(|unit| !is_masked(unit)).map(|unit| format!("{UNITS}/{folder}/{unit}")),
+            units.filter(makes_swap).filter(|unit| !is_masked(unit)).map(|unit| format!("{UNIT_DIR}/{folder}/{unit}")),
         );
     }
     // An empty file in /etc turns the distribution's own off.

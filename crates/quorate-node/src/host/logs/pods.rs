@@ -15,8 +15,9 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
 use super::super::containers::{CONTAINER_LOGS, POD_LOGS};
-use super::super::{entries, processes};
+use super::super::processes;
 use super::{is_worth_reading, seconds_since};
+use crate::disk::entries;
 use crate::state::HostState;
 
 const BYTES_PER_LINE: u64 = 2048;

@@ -7,7 +7,7 @@ use std::io::Read;
 use quorate_core::layout::{DAEMON_CONFIG, KUBERNETES_DIR, MANIFEST_DIR};
 use quorate_core::redact::Redactor;
 
-use super::super::entries;
+use crate::disk::paths_in;
 use crate::state::HostState;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -76,10 +76,6 @@ pub fn read(state: &HostState) -> (Redactor, BTreeMap<String, String>) {
         shown.into_iter().map(|(path, text)| (path.clone(), redactor.file(&path, &text))).collect();
     once.values_mut().for_each(|text| *text = redactor.hide_known(text));
     (redactor, once)
-}
-
-fn paths_in(state: &HostState, folder: &str) -> Vec<String> {
-    entries(state.path(folder)).map(|entry| format!("{folder}/{}", entry.file_name().display())).collect()
 }
 
 fn text(state: &HostState, path: &str) -> Option<String> {

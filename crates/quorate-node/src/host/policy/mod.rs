@@ -20,8 +20,10 @@ use quorate_core::rpc::policy::{Firewalld, InspectPolicy, PolicyState, SetPolicy
 use tokio::time::timeout;
 
 use super::reset::remove_file;
-use super::{cri_images, entries, files, systemd};
+use super::{cri_images, files, systemd};
 use crate::command;
+use crate::disk::entries;
+use crate::disk::{paths_in, text};
 use crate::state::HostState;
 
 const FIREWALLD: &str = "firewalld.service";
@@ -29,11 +31,6 @@ const NETWORK_MANAGER: &str = "NetworkManager.service";
 /// There from before the policies are written until firewalld has read them. A reboot has it read them too.
 const FIREWALLD_STALE: &str = "/run/quorate-firewalld-stale";
 const LIST_IMAGES_WITHIN: Duration = Duration::from_secs(10);
-
-/// Empty if the file cannot be read.
-fn text(state: &HostState, path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(state.path(path)).unwrap_or_default()).into_owned()
-}
 
 pub async fn inspect(state: Arc<HostState>, _: InspectPolicy) -> Result<PolicyState> {
     let names = [&[FIREWALLD, NETWORK_MANAGER], &SWAP_SERVICES[..]].concat();
@@ -79,11 +76,8 @@ fn containerd_drop_ins(state: &HostState) -> Vec<String> {
 }
 
 fn registry_files(state: &HostState) -> Vec<String> {
-    let within = |folder: &str| -> Vec<String> {
-        entries(state.path(folder)).map(|entry| format!("{folder}/{}", entry.file_name().display())).collect()
-    };
     let proxy = state.path(PROXY_ENV).exists().then(|| PROXY_ENV.to_owned());
-    within(REGISTRIES_DIR).iter().flat_map(|folder| within(folder)).chain(proxy).collect()
+    paths_in(state, REGISTRIES_DIR).iter().flat_map(|folder| paths_in(state, folder)).chain(proxy).collect()
 }
 
 pub async fn set(state: Arc<HostState>, change: SetPolicy) -> Result<()> {

@@ -4,8 +4,8 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
-use super::text;
 use crate::atomic;
+use crate::disk::text;
 use crate::state::HostState;
 
 const CONFIG: &str = "/etc/selinux/config";

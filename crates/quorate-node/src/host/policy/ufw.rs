@@ -6,8 +6,8 @@ use anyhow::Result;
 use quorate_core::policy::firewall::UFW_COMMENT;
 use quorate_core::rpc::policy::Ufw;
 
-use super::text;
 use crate::command;
+use crate::disk::text;
 use crate::state::HostState;
 
 fn says_yes(state: &HostState, path: &str, name: &str) -> bool {

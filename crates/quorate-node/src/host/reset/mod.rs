@@ -12,12 +12,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quorate_core::file::Service;
+use quorate_core::layout::UNIT_DIR;
 use quorate_core::layout::{RECORD, STATE_DIR};
 use quorate_core::record::Owned;
 use quorate_core::rpc::host::Reset;
 
-use super::{blocking, entries, systemd};
+use super::{blocking, systemd};
 use crate::atomic;
+use crate::disk::entries;
 use crate::state::{HostState, check_ownable};
 
 pub async fn reset(state: Arc<HostState>, _: Reset) -> Result<()> {
@@ -40,8 +42,7 @@ async fn stop_everything(state: &Arc<HostState>, owned: &Owned) -> Result<()> {
     let owns = |service| owned.services.contains(&service);
     let stop = async |service: Service| {
         // Someone may have started a unit that Quorate had only written.
-        let wrote_unit =
-            service.units().iter().any(|unit| owned.files.contains(&format!("{}/{unit}", systemd::UNIT_DIR)));
+        let wrote_unit = service.units().iter().any(|unit| owned.files.contains(&format!("{}/{unit}", UNIT_DIR)));
         if owns(service) || wrote_unit {
             systemd::stop_and_disable(service).await?;
             systemd::systemctl(&["reset-failed"], service.units()).await.ok();

@@ -13,8 +13,9 @@ use nix::unistd::Pid;
 
 use super::{remove_file, trees};
 use crate::command;
+use crate::disk::entries;
 use crate::host::containers::BUNDLES;
-use crate::host::{blocking, entries, images, processes, systemd};
+use crate::host::{blocking, images, processes, systemd};
 use crate::state::HostState;
 
 const RUNC_STATE: &str = "/run/containerd/runc/k8s.io";

@@ -116,7 +116,7 @@ mod tests {
             let host = root.path().join("host");
             remove(&host.join("kubelet")).unwrap();
             assert!(host.join("data/file").exists() && host.join("data/disk/file").exists());
-            let left: Vec<_> = crate::host::entries(host.join("kubelet")).map(|entry| entry.file_name()).collect();
+            let left: Vec<_> = crate::disk::entries(host.join("kubelet")).map(|entry| entry.file_name()).collect();
             assert_eq!(left, ["lost+found"]);
         };
         std::thread::scope(|scope| scope.spawn(in_own_namespace).join()).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use quorate_core::membership::megabytes;
+use quorate_core::names::megabytes;
 use quorate_core::rpc::etcd::Transfer;
 use quorate_core::rpc::host::Health;
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Error, Result, anyhow};
 use futures::future::try_join_all;
 use quorate_core::addons::Release;
-use quorate_core::addons::rollout::{self, text};
+use quorate_core::addons::rollout::{self};
 use quorate_core::addons::stuck::{self, Cause, Stuck};
+use quorate_core::json::text;
 use quorate_core::log::{Line, telling};
 use quorate_core::names::NodeName;
 use quorate_core::node::Node;
@@ -87,8 +88,9 @@ impl<'a> Waiter<'a> {
         let nodes = self.api.list("/api/v1/nodes").await?.into_iter().map(Node);
         let nodes: BTreeMap<String, Node> =
             nodes.map(|node| (text(&node.0["metadata"]["name"]).to_owned(), node)).collect();
-        let is_lost =
-            |name: &str| nodes.get(name).is_none_or(|node| rollout::condition(&node.0, "Ready")["status"] == "Unknown");
+        let is_lost = |name: &str| {
+            nodes.get(name).is_none_or(|node| quorate_core::json::condition(&node.0, "Ready")["status"] == "Unknown")
+        };
         let (mut lacks, mut causes, mut served) = (Vec::new(), Vec::new(), BTreeSet::new());
         for path in std::mem::take(&mut self.paths) {
             let object = self.api.get(&path).await?.unwrap_or_default();
