@@ -1,8 +1,7 @@
 //! Reads the charts and manifests that a cluster file names by their paths.
 
 use std::collections::BTreeMap;
-use std::fs::{self};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use quorate_core::rpc::helm::Chart;

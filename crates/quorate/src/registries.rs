@@ -1,7 +1,7 @@
 //! Reads the CAs and passwords that the spec names, and has each host prove that it can pull.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 
 use futures::StreamExt;
 use futures::future::join_all;

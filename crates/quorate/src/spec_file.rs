@@ -1,7 +1,7 @@
 //! Reads a cluster file from disk.
 
 use std::collections::BTreeSet;
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use quorate_core::secret::Secret;

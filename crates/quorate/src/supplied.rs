@@ -1,7 +1,6 @@
 //! Reads the files that settings name: on this machine, or from the hosts where a field is left out.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 
 use quorate_core::check::offline::MAX_FILE_BYTES;
 use quorate_core::cluster::Settings;

@@ -137,6 +137,9 @@ fn check_command(line: &str, is_whole: bool) -> Result<(), String> {
         },
         ["cargo", "xtask", ..] => Ok(()),
         ["cargo", "install", ..] => value_of("--path").map_or(Ok(()), |path| exists(&format!("{path}/src/main.rs"))),
+        ["cargo", "run", "-p", package, "--example", name, ..] => {
+            exists(&format!("crates/{package}/examples/{name}.rs"))
+        }
         ["cargo", "test", ..] => match (value_of("-p"), value_of("--test")) {
             (Some(package), Some(test)) => exists(&format!("crates/{package}/tests/{test}/main.rs")),
             _ => Ok(()),

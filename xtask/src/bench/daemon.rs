@@ -12,7 +12,7 @@ pub const HOSTS: u8 = 2;
 const SERVER: Host = Host(1);
 const CLIENT: Host = Host(2);
 const BALANCERS: [(&str, u16); 2] = [("Quorate", 6445), ("HAProxy", 8445)];
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 /// What is asked for, and wrk's further options.
 const LOADS: [(&str, &str, &str); 3] = [
     ("1 KiB answers", "small", "--connections 32"),

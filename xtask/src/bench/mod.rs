@@ -50,8 +50,8 @@ enum Bench {
     Rolling,
     /// `check` on bare hosts, all well and behind a silent firewall, with its peak memory
     Check {
-        #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(3..=100))]
-        hosts: u8,
+        #[arg(long, default_value = "10,100", value_delimiter = ',', value_parser = clap::value_parser!(u8).range(3..=100))]
+        hosts: Vec<u8>,
     },
     /// `doctor` on three control planes, one of which is down
     Doctor,
@@ -70,7 +70,7 @@ pub fn run(lab: &Lab, options: Options) -> Result<()> {
             measure(lab, &quorate()?, virtual_ip::HOSTS, |world| virtual_ip::run(world, rounds))
         }
         Bench::Rolling => measure(lab, &quorate()?, rolling::HOSTS, |world| rolling::run(world)),
-        Bench::Check { hosts } => check::run(lab, &quorate()?, hosts),
+        Bench::Check { hosts } => check::run(lab, &quorate()?, &hosts),
         Bench::Doctor => measure(lab, &quorate()?, doctor::HOSTS, doctor::run),
     }
 }
