@@ -14,8 +14,8 @@ use crate::render::edit;
 pub struct Started {
     /// The step after which an API server answers; `None` if one does already.
     pub api: Option<StepId>,
-    /// Loads the last images of a host whose kubelet does not wait for them.
-    pub late_images: Option<StepId>,
+    /// They load the last images of hosts whose kubelets do not wait for them.
+    pub late_images: Vec<StepId>,
     /// The step that starts or restarts each kubelet.
     pub kubelets: BTreeMap<NodeName, StepId>,
 }
@@ -56,12 +56,13 @@ pub fn converge(
         }
         // Manifests go in first: a kubelet that finds no folder looks again only after 20 s.
         if !new.is_empty() {
-            let id = plan.add(Some(name), Action::Configure { what: "the control plane", files: new }, needs.clone());
-            // API servers that start together on an empty etcd all try to create the same objects.
-            plan.steps[id].after.extend(first_server(&awaited).filter(|_| inputs.starts_from_nothing()));
-            needs.push(id);
+            needs.push(plan.add(
+                Some(name),
+                Action::Configure { what: "the control plane", files: new },
+                needs.clone(),
+            ));
         }
-        started.late_images = started.late_images.or(prepared.late_images.filter(|id| !needs.contains(id)));
+        started.late_images.extend(prepared.late_images.filter(|id| !needs.contains(id)));
         let early = etcd.kubelets.get(name).copied();
         let kubelet = early.or_else(|| run_kubelet(plan, site, prepared, needs.clone(), rollout));
         started.kubelets.extend(kubelet.map(|id| (name.clone(), id)));
@@ -93,7 +94,8 @@ pub fn converge(
             || plan.steps.iter().any(|step| step.disruption.is_some() && step.action.restarts().is_some())
     };
     if is_interrupted(plan) || upgrades {
-        started.api = previous.or(first_server(&awaited)).or(etcd.all);
+        let first = awaited.iter().find(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id);
+        started.api = previous.or(first).or(etcd.all);
     }
 
     // A kubelet that starts before the API falls into a back-off.
@@ -112,10 +114,6 @@ pub fn converge(
         started.api = last;
     }
     started
-}
-
-fn first_server(awaited: &[(StaticPod, StepId)]) -> Option<StepId> {
-    awaited.iter().find(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id)
 }
 
 pub fn restart_pod(

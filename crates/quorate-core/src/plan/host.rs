@@ -69,8 +69,8 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let with_claim =
         |steps: &[Option<StepId>]| claimed.iter().chain(steps.iter().flatten()).copied().collect::<Vec<_>>();
     let containerd = run(plan, site, Service::Containerd, false, with_claim(&[runtime, kernel, registries]), rollout);
-    // Nothing can be scheduled on the first control plane yet, so even its kubelet need not wait for all images.
-    let leads = *site.name() == start.signer && inputs.starts_from_nothing();
+    // Nothing can be scheduled on the first control planes yet, so even their kubelets need not wait for all images.
+    let leads = site.host.has(Role::ControlPlane) && inputs.starts_from_nothing();
     let joins_etcd = site.host.has(Role::Etcd)
         && !inputs.survey.has_etcd_data(site.name())
         && inputs.survey.etcd.has_quorum()

@@ -21,7 +21,8 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
     if let Some(access) = access {
         tell_kubeadm_last(plan, inputs, access);
     }
-    let proxy = apply(plan, inputs, Group::KubeProxy, started.api.into_iter().chain(started.late_images));
+    let for_pods = || started.api.into_iter().chain(started.late_images.iter().copied());
+    let proxy = apply(plan, inputs, Group::KubeProxy, for_pods());
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
     let mut addons = Addons::new(plan, inputs, sites);
@@ -44,7 +45,7 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
             nodes.push(plan.add(Some(site.name()), Action::MarkNode(marks), needs(site)));
         }
     }
-    let serving: Vec<StepId> = [started.api, started.late_images, access, proxy].into_iter().flatten().collect();
+    let serving: Vec<StepId> = for_pods().chain(access).chain(proxy).collect();
     let network = addons.network(plan, serving.clone(), &nodes);
     for site in &sites {
         let (name, node) = (site.name(), inputs.survey.node(site.name()));
@@ -57,7 +58,7 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
     }
 
     // CoreDNS comes last: started before its node's kube-proxy, it loses 30 s to a dead connection.
-    let dns = apply(plan, inputs, Group::Dns, started.api.into_iter().chain(started.late_images));
+    let dns = apply(plan, inputs, Group::Dns, for_pods());
     let deployment = inputs.contents.api.as_ref().and_then(|api| api.objects.get(DNS_DEPLOYMENT));
     let wait = has_pod_network && (dns.is_some() || !deployment.is_some_and(is_available));
     let wait = wait.then(|| plan.add(None, Action::AwaitDns, dns.into_iter().chain(started.api).chain(network)));

@@ -16,16 +16,16 @@ fn on<'a>(plan: &'a Plan, host: &str, summary: &str) -> &'a Step {
 }
 
 #[test]
-fn only_the_first_control_plane_starts_before_it_has_every_image() {
+fn only_the_first_control_planes_start_before_they_have_every_image() {
     let cluster = testing::cluster();
     let plan = World::blank(&cluster).plan(&cluster);
     for host in ["n1", "n2", "n4"] {
         let (kubelet, proxy) = (on(&plan, host, "Start kubelet"), loading(&plan, host, "kube-proxy")[0]);
         assert!(depends(&plan, kubelet, loading(&plan, host, "pause")[0]));
-        assert_eq!(depends(&plan, kubelet, proxy), host != "n1");
+        assert_eq!(depends(&plan, kubelet, proxy), host == "n4");
     }
     for pods in ["Apply kube-proxy", "Apply CoreDNS"] {
-        assert!(depends(&plan, on(&plan, "n1", pods), loading(&plan, "n1", "coredns")[0]));
+        assert!(depends(&plan, on(&plan, "n1", pods), loading(&plan, "n3", "coredns")[0]));
     }
 }
 
