@@ -70,7 +70,7 @@ impl Rounds {
     }
 }
 
-pub fn timed(work: impl FnOnce() -> Result<()>) -> Result<Cost> {
+fn timed(work: impl FnOnce() -> Result<()>) -> Result<Cost> {
     // What the last run left to write is not this one's work.
     cmd!("sync").run()?;
     let (start, busy) = (Instant::now(), busy_core_seconds()?);
@@ -90,7 +90,7 @@ fn busy_core_seconds() -> Result<f64> {
 }
 
 /// Applies the file that has been written, and shows its critical path.
-fn apply(world: &World) -> Result<Cost> {
+pub fn apply(world: &World) -> Result<Cost> {
     let mut said = String::new();
     let cost = timed(|| world.quorate("apply --yes --timings").succeed().map(|outcome| said = outcome.stderr))?;
     said.lines().skip_while(|line| !line.starts_with("START")).for_each(|line| println!("  {line}"));

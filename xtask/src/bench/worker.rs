@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::install::timed;
+use super::install::apply;
 use super::median;
 use crate::cluster_file::{PLANE, WORKER};
 use crate::e2e::{World, is_complete, leaving_alone};
@@ -22,8 +22,7 @@ pub fn run(world: &mut World) -> Result<()> {
         let mut times = Vec::new();
         for _ in 0..JOINS {
             world.write(&file.clone().with(&[newcomer], WORKER))?;
-            let join = || timed(|| world.quorate("apply --yes").succeed().map(drop));
-            times.push(leaving_alone(world, &nodes, join)?.seconds);
+            times.push(leaving_alone(world, &nodes, || apply(world))?.seconds);
             is_complete(&world.kubectl()?, &[&nodes[..], &[newcomer]].concat())?;
             world.quorate(&format!("remove {newcomer} --yes")).succeed()?;
             world.lab.wipe(newcomer)?;

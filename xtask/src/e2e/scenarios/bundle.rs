@@ -30,14 +30,10 @@ pub fn builds_alone(world: &mut World) -> Result<()> {
     let registries = json!({"registry.k8s.io": mirrored, "docker.io": mirrored, &registry: {"plainHttp": true}});
     world.write(&file.clone().set("artifacts.mirror", &*mirror.url).set("images.registries", registries))?;
 
-    resumes(world)?;
-    let check_sums = || cmd!("sha256sum", "--check", "--strict", "SHA256SUMS").current_dir(world.path("bundle")).run();
-    check_sums()?;
-    world.check("a second run mends a damaged image", || {
-        flip_a_byte(&find(world, &format!("{ARCH}/images/coredns"))?)?;
-        world.quorate(&format!("bundle bundle --arch {ARCH}")).succeed()?;
-        check_sums()
-    });
+    let gathered = world.quorate("bundle bundle").succeed()?.stdout;
+    world.say(gathered.lines().next().unwrap_or_default());
+    world.check("a damaged image is fetched again, and a killed download resumes", || resumes(world));
+    cmd!("sha256sum", "--check", "--strict", "SHA256SUMS").current_dir(world.path("bundle")).run()?;
     world.check("an image that is not there is named, and can be skipped", || {
         let more = format!("bundle bundle --arch {ARCH} --output json --image docker.io/library/absent:1");
         let finding = world.quorate(&more).finish()?.refused("download-failed")?;
@@ -73,27 +69,24 @@ pub fn builds_alone(world: &mut World) -> Result<()> {
 /// Kills a run in the middle of a layer. The next one must ask only for the rest.
 fn resumes(world: &World) -> Result<()> {
     let slow = |verb: &str| world.lab.operator().args(["sh", "-c", &format!("tc qdisc {verb}")]).run();
-    let first = world.quorate("bundle bundle").start()?;
-    let layers = world.path("cache/quorate/layers");
-    eventually("the images' turn", 120, || Ok(fs::metadata(&layers)?))?;
-    slow("add dev lo root tbf rate 80mbit burst 256k latency 1s")?;
-    let partial = eventually("a layer to be under way", 60, || {
+    let (again, layers) = (format!("bundle bundle --arch {ARCH}"), world.path("cache/quorate/layers"));
+    flip_a_byte(&find(world, &format!("{ARCH}/images/kube-apiserver"))?)?;
+    slow("add dev lo root tbf rate 24mbit burst 256k latency 1s")?;
+    let first = world.quorate(&again).start()?;
+    let partial = eventually("a layer to be under way", 120, || {
         let mut all = fs::read_dir(&layers)?.flatten().map(|entry| entry.path());
-        all.find(|path| fs::metadata(path).is_ok_and(|file| file.len() > 5 << 20)).context("none is")
-    })?;
+        all.find(|path| fs::metadata(path).is_ok_and(|file| file.len() > 2 << 20)).context("none is")
+    });
     first.kill()?;
     slow("del dev lo root")?;
+    let partial = partial?;
     let kept = fs::metadata(&partial)?.len();
-    let outcome = world.quorate("bundle bundle").succeed()?;
+    world.quorate(&again).succeed()?;
     let digest = partial.file_stem().context("no name")?.to_string_lossy();
     let log = fs::read_to_string(world.path("registry/log"))?;
     let is_resumed = log.lines().any(|line| line.contains(&*digest) && line.contains("HTTP/1.1\" 206 "));
     ensure!(is_resumed, "the registry was not asked for the rest of {digest}");
-    world.figure(format!(
-        "resumed a layer after {} MB; {}",
-        kept / 1_000_000,
-        outcome.stdout.lines().next().unwrap_or_default()
-    ));
+    world.figure(format!("resumed a layer after {} MB", kept / 1_000_000));
     Ok(())
 }
 
