@@ -9,6 +9,7 @@ use crate::cluster::{Cluster, Host};
 use crate::credential::{Issued, Storage};
 use crate::etcd::{DataIdentity, LocalEtcd, Member, MemberId, MemberStatus};
 use crate::facts::ServiceState;
+use crate::layout::UNIT_DIR;
 use crate::names::Role::Etcd;
 use crate::needs::Needs;
 use crate::node::Node;
@@ -72,10 +73,13 @@ impl World {
         );
         record.owned.trees.clone_from(&needs.trees);
         record.owned.files = needs.files().map(|file| file.path.clone()).collect();
+        record.owned.files.extend(needs.programs.iter().map(|program| program.host_path()));
+        record.owned.services.extend(needs.services.keys());
         record.owned.images = render::images(cluster, host).into_iter().collect();
         facts.record = Some(record);
-        let up = ServiceState { active: true, enabled: true, unit_path: String::new() };
-        facts.services = needs.services.keys().map(|service| (*service, up.clone())).collect();
+        let up =
+            |service| ServiceState { active: true, enabled: true, unit_path: format!("{UNIT_DIR}/{service}.service") };
+        facts.services = needs.services.keys().map(|&service| (service, up(service))).collect();
         has.inspection.files = needs.files().map(|file| (file.path.clone(), file.clone())).collect();
         has.inspection.present = needs.programs.iter().map(|program| program.host_path()).collect();
         (has.inspection.sysctls, has.inspection.daemon_current) = (needs.kernel.sysctls.clone(), true);
