@@ -20,8 +20,7 @@ use crate::names::Role;
 use crate::render::{Group, kube_vip};
 
 /// The objects that name the endpoint.
-const NAMING_OBJECTS: [&str; 2] =
-    [crate::adopt::CLUSTER_INFO, "/api/v1/namespaces/kube-system/configmaps/kubeadm-config"];
+const NAMING_OBJECTS: [&str; 2] = [crate::adopt::CLUSTER_INFO, crate::adopt::KUBEADM_CONFIG];
 
 #[derive(Clone, Debug)]
 pub enum EndpointStep {

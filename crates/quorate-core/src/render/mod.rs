@@ -65,10 +65,10 @@ pub fn images(cluster: &Cluster, host: &Host) -> Vec<String> {
         return Vec::new();
     }
     let settings = &cluster.settings;
-    let mut images = control_plane_images(settings);
-    if !host.has(Role::ControlPlane) {
-        images = vec![settings.image(&pause_image(&settings.versions))];
-    }
+    let images = match host.has(Role::ControlPlane) {
+        true => control_plane_images(settings),
+        false => vec![settings.image(&pause_image(&settings.versions))],
+    };
     [images, node_images(settings)].concat()
 }
 

@@ -14,9 +14,8 @@ use super::{Job, ask, plan, saved_plan};
 use crate::artifacts::Store;
 use crate::assess::{Assessment, Purpose, assess_within};
 use crate::cli::Limit;
-use crate::display::{self, text};
+use crate::display::text;
 use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::progress::Progress;
 
 /// A resumed founding, then stopped members, then the rest.
 const ROUNDS: usize = 3;
@@ -80,12 +79,7 @@ pub async fn fetch(
     plan: &Plan,
     report: &mut Report,
 ) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
-    let (needs, interruption) = (plan.programs(), carry_out::interruption());
-    let fetch = async |events| {
-        let progress = Progress { events, step: 0, host: None, kind: "download" };
-        interruption.run_until_cancelled(store.fetch(&needs, &progress)).await
-    };
-    let fetched = display::showing(&Plan::default(), fetch).await;
+    let fetched = carry_out::downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
     report.timings.phase("download", "Get the programs");
     match fetched {
         Some(fetched) => fetched.map_err(|finding| report.refuse(finding)),

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use quorate_core::names::megabytes;
 use quorate_core::names::{counted, list};
 use quorate_core::observed::Survey;
-use quorate_core::plan::Plan;
 use quorate_core::resolve::resolve;
 use quorate_core::spec::Loaded;
 use quorate_core::{bundle, check};
@@ -16,8 +15,7 @@ use crate::assess::{Purpose, look};
 use crate::bundle::{Order, gather};
 use crate::cli::Bundle;
 use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::progress::Progress;
-use crate::{display, registries};
+use crate::registries;
 
 pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcome {
     let Loaded { spec, origins } = &job.loaded;
@@ -43,12 +41,7 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     let order =
         Order { cluster: &cluster, arches: &arches, images, skipped: &request.skip, artifacts: &spec.artifacts };
     report.add(bundle::unknown_values(&cluster, &survey));
-    let interruption = carry_out::interruption();
-    let work = async |events| {
-        let progress = Progress { events, step: 0, host: None, kind: "download" };
-        interruption.run_until_cancelled(gather(&request.folder, order, &progress)).await
-    };
-    let gathered = display::showing(&Plan::default(), work).await;
+    let gathered = carry_out::downloading(async |progress| gather(&request.folder, order, progress).await).await;
     report.timings.phase("download", "Gather the files");
     let gathered =
         gathered.ok_or_else(|| Stop::Failed("interrupted. The same command goes on from here.".to_owned()))?;

@@ -20,6 +20,7 @@ use crate::display::{self, note};
 use crate::doctor;
 use crate::execute::{self, Context, Ending};
 use crate::outcome::{Report, Status, Stop};
+use crate::progress::Progress;
 
 pub struct Work<'a> {
     pub plan: &'a Plan,
@@ -51,6 +52,15 @@ pub fn interruption() -> CancellationToken {
         token
     };
     TOKEN.get_or_init(listen).clone()
+}
+
+/// Shows the progress of downloads, which are no steps. `None` if they were interrupted.
+pub async fn downloading<T>(work: impl AsyncFnOnce(&Progress) -> T) -> Option<T> {
+    let shown = async |events| {
+        let progress = Progress { events, step: 0, host: None, kind: "download" };
+        interruption().run_until_cancelled(work(&progress)).await
+    };
+    display::showing(&Plan::default(), shown).await
 }
 
 pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(), Stop> {
