@@ -7,6 +7,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use crate::lab::{Lab, remove_tree};
+use crate::prepare::once;
 use crate::process::{Run, cmd};
 
 /// With a test among the targets, the dependencies get the same features as in `cargo test`, and are built once.
@@ -38,6 +40,20 @@ pub fn install_quorate(given: Option<&Path>, to: &Path) -> Result<()> {
     fs::remove_file(to).ok();
     fs::copy(&program, to).with_context(|| format!("cannot copy {} to {}", program.display(), to.display()))?;
     Ok(())
+}
+
+/// The program as it was at a commit of this repository. It is built once, and kept with the lab.
+pub fn build_commit(lab: &Lab, commit: &str) -> Result<PathBuf> {
+    let kept = once(lab, &format!("quorate-{commit}"), |folder| {
+        let sources = folder.join("sources");
+        cmd!("git", "clone", "--quiet", "--no-checkout", workspace()?, &sources).run()?;
+        cmd!("git", "-C", &sources, "checkout", "--quiet", commit).run()?;
+        let mut install = command();
+        install.current_dir(&sources).env_remove("CARGO_TARGET_DIR");
+        install.args(["install", "--locked", "--debug", "--path=crates/quorate", "--root"]).arg(folder).run()?;
+        remove_tree(&sources)
+    })?;
+    Ok(kept.join("bin/quorate"))
 }
 
 pub fn build_quorate(flags: &[&str]) -> Result<PathBuf> {

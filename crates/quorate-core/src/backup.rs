@@ -2,18 +2,18 @@
 //!
 //! Users store these formats, so every later release must read every [`FORMAT`] up to its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Settings;
 use crate::file::File;
 use crate::finding::Finding;
-use crate::names::NodeName;
+use crate::names::{NodeName, list};
 use crate::record::Identity;
 use crate::secret::Secret;
 use crate::span::Span;
-use crate::spec::BackupsSpec;
+use crate::spec::{BackupsSpec, BucketSpec};
 
 pub const FORMAT: u32 = 1;
 pub const DIRECTORY: &str = "/var/backups/quorate";
@@ -91,14 +91,17 @@ pub struct Bucket {
 }
 
 impl Schedule {
+    /// `written` has what it omitted filled in. A bucket that lacks a field or its secret key is left out.
     pub fn new(written: &BackupsSpec, secret_key: Option<Secret>, spec: Secret) -> Self {
-        let bucket = written.s3.as_ref().zip(secret_key).map(|(s3, secret_key)| Bucket {
-            url: s3.url.clone(),
-            name: s3.bucket.clone(),
-            region: s3.region.clone().unwrap_or_else(|| "us-east-1".to_owned()),
-            prefix: s3.prefix.clone().unwrap_or_default(),
-            access_key_id: s3.access_key_id.clone(),
-            secret_key,
+        let bucket = written.bucket().cloned().and_then(|s3| {
+            Some(Bucket {
+                url: s3.url?,
+                name: s3.bucket?,
+                region: s3.region.unwrap_or_else(|| "us-east-1".to_owned()),
+                prefix: s3.prefix.unwrap_or_default(),
+                access_key_id: s3.access_key_id?,
+                secret_key: secret_key?,
+            })
         });
         Self {
             version: FORMAT,
@@ -109,6 +112,20 @@ impl Schedule {
             bucket,
             spec,
         }
+    }
+
+    /// The section that gives this schedule, with every field written but those for the secret key.
+    pub fn as_spec(&self) -> BackupsSpec {
+        let s3 = self.bucket.clone().map(|bucket| BucketSpec {
+            url: Some(bucket.url),
+            bucket: Some(bucket.name),
+            region: Some(bucket.region),
+            prefix: Some(bucket.prefix),
+            access_key_id: Some(bucket.access_key_id),
+            ..BucketSpec::default()
+        });
+        let (directory, recipients) = (Some(self.directory.clone()), Some(self.recipients.clone()));
+        BackupsSpec { enabled: None, every: Some(self.every), keep: Some(self.keep), directory, recipients, s3 }
     }
 
     /// With no schedule, the file stays and says so, so that ending one is a change like any other.
@@ -138,6 +155,8 @@ pub struct History {
     pub last_good: Option<Attempt>,
     /// Since the last good one. Its note is the cause.
     pub failure: Option<Attempt>,
+    /// Each folder that has had one, so that none is overlooked when the host leaves.
+    pub folders: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -188,28 +207,86 @@ impl Standing {
     }
 }
 
-/// The names of one host's backups of one kind, which sort by age.
-pub struct Series(pub String);
+/// The names of one host's backups of one kind, which sort by age. Two clusters of one name differ in their IDs.
+pub struct Series {
+    pub stem: String,
+    id: String,
+}
+
+const ENDS: [&str; 2] = [".tar.gz", ".tar.gz.age"];
 
 impl Series {
-    const STAMP: usize = "20260131T235959Z".len();
-    const ENDS: [&str; 2] = [".tar.gz", ".tar.gz.age"];
-
-    pub fn name(&self, stamp: &str, encrypted: bool) -> String {
-        format!("{}-{stamp}{}", self.0, Self::ENDS[usize::from(encrypted)])
+    pub fn of_host(cluster: &Identity, host: &NodeName) -> Self {
+        Self::new(cluster, host.as_str())
     }
 
-    /// All but `newest` and the `keep` - 1 latest others. A name of any other form is someone else's.
+    pub fn before_upgrades(cluster: &Identity) -> Self {
+        Self::new(cluster, "before-upgrade")
+    }
+
+    fn new(cluster: &Identity, kind: &str) -> Self {
+        let id = cluster.id.chars().filter(char::is_ascii_alphanumeric).take(16).collect();
+        Self { stem: format!("{}-{kind}", cluster.name), id }
+    }
+
+    pub fn name(&self, stamp: &str, encrypted: bool) -> String {
+        format!("{}-{stamp}-{}{}", self.stem, self.id, ENDS[usize::from(encrypted)])
+    }
+
+    /// A name without an ID, as the first release gave, may be any cluster's.
+    pub fn may_hold(&self, name: &str) -> bool {
+        parts(name).is_some_and(|(stem, id)| stem == self.stem && id.is_none_or(|id| id == self.id))
+    }
+
+    /// Whether it may be a backup of the same cluster, from whichever host.
+    pub fn may_share_cluster_with(&self, name: &str) -> bool {
+        parts(name).is_some_and(|(_, id)| id.is_none_or(|id| id == self.id))
+    }
+
+    /// All but `newest` and the `keep` - 1 latest others. A name of any other form may be someone else's.
     pub fn surplus(&self, mut names: Vec<String>, newest: &str, keep: u16) -> Vec<String> {
-        let is_stamp = |text: &str| text.chars().all(|letter| letter.is_ascii_digit() || "TZ".contains(letter));
-        let is_own = |name: &str| {
-            let (stamp, end) = name.strip_prefix(&self.0)?.strip_prefix('-')?.split_at_checked(Self::STAMP)?;
-            Some(is_stamp(stamp) && Self::ENDS.contains(&end))
-        };
-        names.retain(|name| name != newest && is_own(name) == Some(true));
+        names.retain(|name| name != newest && parts(name) == Some((&self.stem, Some(&self.id))));
         names.sort();
         names.truncate(names.len().saturating_sub(usize::from(keep).saturating_sub(1)));
         names
+    }
+}
+
+/// What stands before the time in a backup's name, and any ID after it.
+fn parts(name: &str) -> Option<(&str, Option<&str>)> {
+    let is_stamp = |text: &str| {
+        text.len() == "20260131T235959Z".len()
+            && text.ends_with('Z')
+            && text.chars().all(|letter| letter.is_ascii_digit() || "TZ".contains(letter))
+    };
+    let (rest, last) = ENDS.iter().find_map(|end| name.strip_suffix(end))?.rsplit_once('-')?;
+    if is_stamp(last) {
+        return Some((rest, None));
+    }
+    rest.rsplit_once('-').filter(|(_, stamp)| is_stamp(stamp)).map(|(stem, _)| (stem, Some(last)))
+}
+
+/// The cluster's backups on one host's disk.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shelf {
+    /// Their sizes, by path.
+    pub backups: BTreeMap<String, u64>,
+    /// The bytes that the folder for new ones can take.
+    pub room: u64,
+}
+
+pub type Shelves = BTreeMap<NodeName, Shelf>;
+
+impl Shelf {
+    pub fn bytes(&self) -> u64 {
+        self.backups.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
+    }
+
+    /// As in "3 backups in /var/backups/quorate".
+    pub fn describe(&self) -> String {
+        let folders: BTreeSet<&str> = self.backups.keys().filter_map(|path| Some(path.rsplit_once('/')?.0)).collect();
+        let count = self.backups.len();
+        format!("{count} backup{} in {}", if count == 1 { "" } else { "s" }, list(folders))
     }
 }
 
@@ -219,9 +296,19 @@ mod tests {
 
     #[test]
     fn retention_takes_only_the_hosts_own_oldest_and_never_the_new_one() {
-        let series = Series("prod-n1".into());
+        let of_cluster = |id: &str| Series::new(&Identity { name: "prod".into(), id: id.into() }, "n1");
+        let series = of_cluster("5eed");
         let own = ["20260101T000000Z", "20260102T000000Z", "20260103T000000Z"].map(|stamp| series.name(stamp, false));
-        let others = ["prod-n1-b-20250101T000000Z.tar.gz", "prod-n1-notes.txt", "prod-n1-20250101T000000Z.tar.gz.keep"];
+        let (namesakes, unmarked) =
+            (of_cluster("f00d").name("20250101T000000Z", false), "prod-n1-20250101T000000Z.tar.gz");
+        assert!(series.may_hold(unmarked) && series.may_hold(&own[0]) && !series.may_hold(&namesakes));
+        let others = [
+            &namesakes,
+            unmarked,
+            "prod-n1-b-20250101T000000Z-5eed.tar.gz",
+            "prod-n1-notes.txt",
+            "prod-n1-20250101T000000Z-5eed.tar.gz.keep",
+        ];
         let all: Vec<String> = own.iter().cloned().chain(others.map(str::to_owned)).collect();
         assert_eq!(series.surplus(all.clone(), &own[2], 2), own[..1]);
         assert_eq!(series.surplus(all.clone(), &own[2], 3), own[..0]);

@@ -18,6 +18,7 @@ use crate::node::Declared;
 use crate::registry::Images;
 use crate::registry::proxy::Proxy;
 use crate::security::{Audit, Oidc, Security};
+use crate::settings::kept::Given;
 use crate::spec::{HostPolicy, KubeProxy, Plugin, Taint};
 use crate::tuning::Supplied;
 use crate::upkeep::Upkeep;
@@ -75,6 +76,8 @@ pub struct Settings {
     pub etcd_data_dir: Option<String>,
     #[serde(default, skip_serializing_if = "Upkeep::is_default")]
     pub upkeep: Upkeep,
+    #[serde(default, skip_serializing_if = "Given::is_unknown")]
+    pub given: Given,
     #[serde(skip)]
     pub supplied: Supplied,
     pub tuning: Tuning,
@@ -161,6 +164,7 @@ pub struct Host {
     pub taints: Vec<Taint>,
     /// Laid over the cluster's kubelet settings.
     pub kubelet: serde_json::Map<String, serde_json::Value>,
+    pub omitted: crate::node::Omitted,
 }
 
 impl Host {

@@ -27,7 +27,7 @@ pub const FORMAT: u32 = 1;
 pub struct Config {
     pub version: u32,
     pub node: NodeName,
-    /// The control planes' advertised addresses.
+    /// The control planes' advertised addresses. A host with only etcd has none.
     pub api_servers: BTreeSet<SocketAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_server: Option<OwnServer>,
@@ -82,7 +82,11 @@ impl Config {
         Self {
             version: FORMAT,
             node: host.name.clone(),
-            api_servers: control_planes.iter().map(|host| host.addresses.api_server()).collect(),
+            api_servers: control_planes
+                .iter()
+                .filter(|_| host.is_node())
+                .map(|host| host.addresses.api_server())
+                .collect(),
             own_server: host.has(Role::ControlPlane).then_some(own),
             virtual_ip: None,
             duties: Duties::of(cluster, host),

@@ -103,11 +103,8 @@ pub fn default_node_prefix(pods: IpNet) -> u8 {
 }
 
 /// `None` too while a range is missing, which the offline check reports.
-pub(crate) fn secondary(written: Option<&SecondarySpec>, running: Option<Family>) -> Option<Family> {
-    let Some(written) = written else { return running };
-    let pods = written.pods.or(running.map(|family| family.pods))?;
-    let services = written.services.or(running.map(|family| family.services))?;
-    let node_prefix = written.node_prefix.or(running.map(|family| family.node_prefix));
+pub(crate) fn secondary(spec: Option<&SecondarySpec>) -> Option<Family> {
+    let (pods, services, node_prefix) = (spec?.pods?, spec?.services?, spec?.node_prefix);
     Some(Family { pods, node_prefix: node_prefix.unwrap_or(default_node_prefix(pods)), services })
 }
 

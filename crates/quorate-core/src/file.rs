@@ -15,6 +15,23 @@ pub struct File {
 }
 
 impl File {
+    /// Another spelling of the same TOML is no reason to restart containerd. The order of mirrors has a meaning.
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        let meaning = |file: &Self| {
+            let table: toml::Table = file.text.parse().ok()?;
+            let mirrors: Vec<String> = table
+                .get("host")
+                .and_then(toml::Value::as_table)
+                .into_iter()
+                .flatten()
+                .map(|(url, _)| url.clone())
+                .collect();
+            Some((table, mirrors))
+        };
+        self.text == other.text
+            || self.path.ends_with(".toml") && meaning(self).is_some_and(|own| Some(own) == meaning(other))
+    }
+
     /// The mode that marks a file whose text may be secret.
     const PRIVATE: u32 = 0o400;
 

@@ -62,3 +62,14 @@ pub const ENCRYPTION_CHANGE: &str = "/etc/kubernetes/pki/quorate-encryption-chan
 pub fn shared_key_names() -> impl Iterator<Item = &'static str> {
     SHARED_KEYS.into_iter().chain([ENCRYPTION_KEY])
 }
+
+/// The folders that a node's programs fill, and a reset removes whole.
+pub const NODE_TREES: [&str; 7] = [
+    KUBELET_DIR,
+    "/var/log/pods",
+    "/var/log/containers",
+    "/var/lib/containerd",
+    "/opt/containerd",
+    "/run/containerd",
+    "/var/lib/cni",
+];

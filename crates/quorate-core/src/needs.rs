@@ -47,11 +47,12 @@ impl Needs {
     }
 
     fn rendered(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Self {
-        let (mut programs, mut services) = (BTreeSet::new(), Vec::new());
+        // On a host with only etcd, the daemon renews the certificates.
+        let (mut programs, mut services) = (BTreeSet::new(), vec![Service::Quorate]);
         let (mut kernel_files, mut kernel) = Default::default();
         if host.is_node() {
             programs.extend(Program::RUNTIME.into_iter().chain(Program::CNI).chain([Program::Kubelet]));
-            services.extend([Service::Containerd, Service::Quorate, Service::Kubelet]);
+            services.extend([Service::Containerd, Service::Kubelet]);
             (kernel_files, kernel) = render::kernel(cluster, host);
         }
         if host.has(Role::Etcd) {
@@ -72,7 +73,7 @@ impl Needs {
             kernel,
             registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
-            daemon_config: host.is_node().then(|| daemon::Config::of(cluster, host, control_planes).to_file()),
+            daemon_config: Some(daemon::Config::of(cluster, host, control_planes).to_file()),
             pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(&cluster.settings, pod))).collect(),
             backup_schedule: cluster.settings.supplied.backups.clone().filter(|_| host.has(Role::ControlPlane)),
             manifests,

@@ -5,13 +5,16 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::names::NodeName;
-use crate::spec::Taint;
+use crate::spec::{HostSpec, Taint};
 
 /// The labels and taints that `cluster.yaml` gave the Node. Only these are ever taken away again.
 const DECLARED: &str = "quorate/declared";
-/// Marks a cordon as Quorate's own, which it may undo.
+/// That annotation's digest. A kubelet may write its Node's annotations, and no label with this prefix.
+const SEAL: &str = "node-restriction.kubernetes.io/quorate-declared";
+/// Marks a cordon as Quorate's own. Its value is a [`Cordon`].
 pub const CORDONED: &str = "quorate/cordoned";
 /// A label and a taint.
 pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
@@ -30,6 +33,30 @@ pub struct Declared {
     pub kubelet: Map<String, Value>,
 }
 
+/// Which of a host's labels and taints the file leaves out, so that they stay as the Node has them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Omitted {
+    pub labels: bool,
+    pub taints: bool,
+}
+
+impl From<&HostSpec> for Omitted {
+    fn from(host: &HostSpec) -> Self {
+        let has_no_groups = host.groups.is_none();
+        Self { labels: has_no_groups && host.labels.is_none(), taints: has_no_groups && host.taints.is_none() }
+    }
+}
+
+/// Why Quorate has cordoned a node, which says what may uncordon it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Cordon {
+    /// For an upgrade or a removal. Any `apply` uncordons it.
+    Drained,
+    /// The operator's command may have run halfway, so only a reboot that succeeds uncordons it.
+    Reboot,
+}
+
 /// What a Node should carry.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Marks {
@@ -37,6 +64,7 @@ pub struct Marks {
     pub annotations: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
     pub declared: Declared,
+    pub omitted: Omitted,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,22 +105,49 @@ impl Node {
         self.0["status"]["nodeInfo"]["kubeletVersion"].as_str()
     }
 
-    pub fn has_our_cordon(&self) -> bool {
-        !self.0["metadata"]["annotations"][CORDONED].is_null()
+    /// `None` unless it is cordoned, and by Quorate.
+    pub fn own_cordon(&self) -> Option<Cordon> {
+        Cordon::deserialize(&self.0["metadata"]["annotations"][CORDONED]).ok().filter(|_| self.is_cordoned())
+    }
+
+    /// No kubelet may give its Node this label.
+    pub fn is_control_plane(&self) -> bool {
+        self.0["metadata"]["labels"].get(CONTROL_PLANE).is_some()
     }
 
     pub fn is_cordoned(&self) -> bool {
         self.0["spec"]["unschedulable"] == true
     }
 
-    pub fn declared(&self) -> Declared {
+    fn annotated(&self) -> Declared {
         let annotation = self.0["metadata"]["annotations"][DECLARED].as_str();
         annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// Without its seal, the annotation may be the kubelet's work. It then gains the Node no label and costs it no taint.
+    pub fn declared(&self) -> Declared {
+        let (mut declared, labels) = (self.annotated(), &self.0["metadata"]["labels"]);
+        if labels[SEAL] != seal(&declared) {
+            declared.labels.retain(|key, value| labels[key] == *value);
+            declared.taints.clear();
+        }
+        declared
+    }
+
+    /// The keys of the taints that stay, though the annotation gives them as Quorate's and `marks` lacks them.
+    pub fn unproven_taints(&self, marks: &Marks) -> Vec<String> {
+        let (proven, live) = (self.declared().taints, crate::json::items(&self.0["spec"]["taints"]));
+        let stays = |taint: &Taint| {
+            let is_known = proven.iter().chain(&marks.taints).any(|known| known.key == taint.key);
+            !is_known && live.iter().any(|live| live["key"] == taint.key)
+        };
+        self.annotated().taints.into_iter().filter(stays).map(|taint| taint.key).collect()
     }
 
     /// The merge patch that gives the Node its marks and leaves those of others; `None` if it has them.
     pub fn patch_for(&self, marks: &Marks) -> Option<Value> {
         let (metadata, before) = (&self.0["metadata"], self.declared());
+        let marks = &marks.keeping(&before);
         let mut labels = differing(&metadata["labels"], &marks.labels);
         // A control plane that becomes a worker too goes from Quorate's own exclusion to none.
         let was_dedicated =
@@ -103,14 +158,17 @@ impl Node {
         labels.extend(dropped.map(|key| (key.clone(), Value::Null)));
 
         let mut annotations = differing(&metadata["annotations"], &marks.annotations);
-        if before != marks.declared {
+        if self.annotated() != marks.declared {
             annotations.insert(DECLARED.to_owned(), json!(marks.declared).to_string().into());
         }
-        let mut spec = Map::new();
-        if self.has_our_cordon() {
-            annotations.insert(CORDONED.to_owned(), Value::Null);
-            spec.insert("unschedulable".to_owned(), Value::Null);
+        if metadata["labels"][SEAL] != seal(&marks.declared) {
+            labels.insert(SEAL.to_owned(), seal(&marks.declared));
         }
+        // Someone has uncordoned it, and a later cordon is theirs.
+        if !self.is_cordoned() && !metadata["annotations"][CORDONED].is_null() {
+            annotations.insert(CORDONED.to_owned(), Value::Null);
+        }
+        let mut spec = Map::new();
         let mut patch = json!({"metadata": {"labels": labels, "annotations": annotations}});
         if let Some(taints) = self.taints_for(marks, &before) {
             spec.insert("taints".to_owned(), taints.into());
@@ -138,6 +196,28 @@ impl Node {
     }
 }
 
+impl Marks {
+    /// With what the file leaves out as it is `declared`. The plan may have been made with the API down.
+    fn keeping(&self, declared: &Declared) -> Self {
+        let mut marks = self.clone();
+        if self.omitted.labels && self.declared.labels.is_empty() {
+            marks.labels.extend(declared.labels.clone());
+            marks.declared.labels.clone_from(&declared.labels);
+        }
+        if self.omitted.taints && self.declared.taints.is_empty() {
+            marks.taints.extend(declared.taints.iter().filter(|taint| taint.key != CONTROL_PLANE).cloned());
+            marks.declared.taints.clone_from(&declared.taints);
+        }
+        marks
+    }
+}
+
+/// Null where there is nothing to prove.
+fn seal(declared: &Declared) -> Value {
+    let digest = Sha256::digest(json!([declared.labels, declared.taints]).to_string());
+    json!((!declared.labels.is_empty() || !declared.taints.is_empty()).then(|| hex::encode(&digest[..16])))
+}
+
 fn differing(live: &Value, wanted: &BTreeMap<String, String>) -> Map<String, Value> {
     let changed = wanted.iter().filter(|(key, value)| live[key.as_str()] != **value);
     changed.map(|(key, value)| (key.clone(), value.as_str().into())).collect()
@@ -150,8 +230,9 @@ mod tests {
 
     fn marked_node() -> Node {
         let declared = r#"{"labels":{"zone":"a"},"taints":[{"key":"gpu","effect":"NoSchedule"}]}"#;
+        let sealed = seal(&serde_json::from_str(declared).unwrap());
         Node(json!({
-            "metadata": {"resourceVersion": "7", "labels": {"zone": "a", "theirs": "x"}, "annotations": {DECLARED: declared}},
+            "metadata": {"resourceVersion": "7", "labels": {"zone": "a", "theirs": "x", SEAL: sealed}, "annotations": {DECLARED: declared}},
             "spec": {"taints": [{"key": "theirs", "effect": "NoExecute"}, {"key": "gpu", "effect": "NoSchedule"}]},
         }))
     }
@@ -167,16 +248,23 @@ mod tests {
     #[test]
     fn only_declared_marks_are_taken_away() {
         let patch = marked_node().patch_for(&Marks::default()).unwrap();
-        assert_eq!(patch["metadata"]["labels"], json!({"zone": null}));
+        assert_eq!(patch["metadata"]["labels"], json!({"zone": null, SEAL: null}));
         assert_eq!(patch["spec"]["taints"], json!([{"key": "theirs", "effect": "NoExecute"}]));
         assert_eq!(patch["metadata"]["resourceVersion"], "7");
     }
 
     #[test]
-    fn only_quorates_own_cordon_is_undone() {
-        let theirs = Node(json!({"metadata": {}, "spec": {"unschedulable": true}}));
-        assert_eq!(theirs.patch_for(&Marks::default()), None);
-        let ours = Node(json!({"metadata": {"annotations": {CORDONED: "remove"}}, "spec": {"unschedulable": true}}));
-        assert_eq!(ours.patch_for(&Marks::default()).unwrap()["spec"], json!({"unschedulable": null}));
+    fn an_annotation_that_a_kubelet_forged_gains_no_label_and_costs_no_taint() {
+        let mut node = marked_node();
+        let forged = r#"{"labels":{"admin":"yes"},"taints":[{"key":"theirs","effect":"NoExecute"}]}"#;
+        node.0["metadata"]["annotations"][DECLARED] = json!(forged);
+        assert_eq!(node.declared(), Declared::default());
+        assert_eq!(node.patch_for(&Marks::default()).unwrap()["spec"], json!({}));
+    }
+
+    #[test]
+    fn no_patch_of_marks_uncordons() {
+        let ours = Node(json!({"metadata": {"annotations": {CORDONED: "drained"}}, "spec": {"unschedulable": true}}));
+        assert_eq!((ours.own_cordon(), ours.patch_for(&Marks::default())), (Some(Cordon::Drained), None));
     }
 }

@@ -22,6 +22,8 @@ pub struct Survey {
     pub facts: BTreeMap<NodeName, Facts>,
     /// Set for a cluster that another tool made. Its members' records in `facts` are then those that they would have.
     pub adoption: Option<std::sync::Arc<crate::adopt::Adoption>>,
+    /// The hosts whose word counts only for themselves. See [`crate::trust`].
+    pub workers: BTreeMap<NodeName, crate::trust::Told>,
     /// The listed hosts that have no facts, and why.
     pub unreachable: BTreeMap<NodeName, Finding>,
     /// The settings of a backup that is to found the cluster, which omitted fields then keep.
@@ -38,8 +40,17 @@ impl Survey {
         self.facts.get(host)?.record.as_ref()
     }
 
+    /// Those of the control planes and etcd's members, which alone speak for the cluster.
     pub fn records(&self) -> impl Iterator<Item = (&NodeName, &Record)> {
-        self.facts.iter().filter_map(|(name, facts)| Some((name, facts.record.as_ref()?)))
+        let is_trusted = |(name, record): &(&NodeName, &Record)| {
+            !self.workers.contains_key(*name) && crate::trust::is_trusted(&record.claim.roles)
+        };
+        self.facts.iter().filter_map(|(name, facts)| Some((name, facts.record.as_ref()?))).filter(is_trusted)
+    }
+
+    /// The hosts that have a record, workers too.
+    pub fn joined(&self) -> impl Iterator<Item = &NodeName> {
+        self.facts.iter().filter(|(_, facts)| facts.record.is_some()).map(|(name, _)| name)
     }
 
     /// Whether the host's record is on its disk, so that Quorate may own something there.
@@ -47,7 +58,7 @@ impl Survey {
         self.adoption.as_ref().map_or(self.record(host).is_some(), |adoption| adoption.is_recorded(host))
     }
 
-    /// The claim with the newest settings; `None` when there is no cluster yet.
+    /// The claim with the newest settings; `None` when there is no cluster yet, or only workers of it answer.
     pub fn running(&self) -> Option<&Claim> {
         self.records().map(|(_, record)| &record.claim).max_by_key(|claim| claim.revision)
     }

@@ -18,8 +18,9 @@ use crate::version::Version;
 #[serde(rename_all = "camelCase")]
 pub struct Overview {
     pub name: String,
-    /// Of the oldest API server; `None` when no host that answers belongs to a cluster.
+    /// The old one until an upgrade has ended; `None` when no host that answers belongs to a cluster.
     pub kubernetes: Option<Version>,
+    pub upgrading_to: Option<Version>,
     pub endpoint: Option<String>,
     pub virtual_ip: Option<VirtualIpStatus>,
     pub hosts: Vec<HostStatus>,
@@ -92,9 +93,11 @@ impl Overview {
         members.sort_by(|one, other| one.name.cmp(&other.name));
         let alarms: Vec<_> = ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| view.has_alarm(alarm)).collect();
         let servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+        let (old, upgrading_to) = survey.upgrading().unzip();
         Self {
             name: spec.name.clone(),
-            kubernetes: servers.min().or(settings.map(|settings| settings.versions.kubernetes)),
+            upgrading_to,
+            kubernetes: old.or(servers.min()).or(settings.map(|settings| settings.versions.kubernetes)),
             endpoint: examination.endpoint(),
             virtual_ip: examination.virtual_ip().map(|address| VirtualIpStatus {
                 address,

@@ -11,6 +11,7 @@ use crate::etcd::PeerUrl;
 use crate::file::{Service, StaticPod};
 use crate::names::{NodeName, Role};
 use crate::node::Declared;
+use crate::runs::Runs;
 use crate::secret::Secret;
 
 /// 2 adds settings to 1, and changes nothing in it. A release that knows only 1 would drop them as it rewrote a record.
@@ -40,6 +41,8 @@ pub struct Record {
     /// What a reset gives back to a kubelet that is not Quorate's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub former_server: Option<FormerServer>,
+    #[serde(default, skip_serializing_if = "Runs::is_default")]
+    pub runs: Runs,
 }
 
 /// The server that a kubeconfig named before it was pointed at the local balancer.
@@ -51,8 +54,8 @@ pub struct FormerServer {
 
 impl Record {
     pub fn new(claim: Claim, founders: Option<Founders>) -> Self {
-        let (owned, stale, stale_pods, former_server) = Default::default();
-        Self { version: FORMAT, claim, pending_keys: None, founders, owned, stale, stale_pods, former_server }
+        let (owned, stale, stale_pods, former_server, runs) = Default::default();
+        Self { version: FORMAT, claim, pending_keys: None, founders, owned, stale, stale_pods, former_server, runs }
     }
 
     /// Then a file or service that is there already stays someone else's, also when Quorate changes or restarts it.

@@ -22,18 +22,15 @@ pub struct Security {
 }
 
 impl Security {
-    pub const AT_CREATION: Self = Self { encrypt_secrets: true, kubelet_certificates: false };
-
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
 
     /// `has_other_key` where the API servers get another encryption configuration than Quorate's.
-    pub(crate) fn resolve(written: &SecuritySpec, running: Self, has_other_key: bool) -> Self {
-        let wants_encryption = written.encrypt_secrets.unwrap_or(running.encrypt_secrets);
+    pub(crate) fn of(spec: &SecuritySpec, has_other_key: bool) -> Self {
         Self {
-            encrypt_secrets: wants_encryption && !has_other_key,
-            kubelet_certificates: written.kubelet_certificates.unwrap_or(running.kubelet_certificates),
+            encrypt_secrets: spec.encrypt_secrets.unwrap_or(true) && !has_other_key,
+            kubelet_certificates: spec.kubelet_certificates.unwrap_or_default(),
         }
     }
 }
@@ -80,15 +77,15 @@ impl Default for Audit {
 }
 
 impl Audit {
-    pub(crate) fn resolve(written: Option<&AuditSpec>, running: Option<Self>) -> Option<Self> {
-        let Some(written) = written else { return running };
-        let base = running.unwrap_or_default();
-        (written.enabled != Some(false)).then(|| Self {
-            policy: written.policy.clone().unwrap_or(base.policy),
-            max_age: written.max_age.or(base.max_age),
-            max_backups: written.max_backups.or(base.max_backups),
-            max_size: written.max_size.or(base.max_size),
-            their_policy: base.their_policy.filter(|_| written.policy.is_none()),
+    /// An adopted cluster's limits may be unset, and its files stay where they are until a policy is written.
+    pub(crate) fn of(spec: &AuditSpec, running: Option<&Self>) -> Option<Self> {
+        let base = running.cloned().unwrap_or_default();
+        (spec.enabled != Some(false)).then(|| Self {
+            policy: spec.policy.clone().unwrap_or_default(),
+            max_age: spec.max_age.or(base.max_age),
+            max_backups: spec.max_backups.or(base.max_backups),
+            max_size: spec.max_size.or(base.max_size),
+            their_policy: base.their_policy.filter(|_| spec.policy.is_none()),
             their_log: base.their_log,
         })
     }
@@ -144,18 +141,17 @@ pub struct Oidc {
 }
 
 impl Oidc {
-    pub(crate) fn resolve(written: Option<&OidcSpec>, running: Option<Self>) -> Option<Self> {
-        let Some(written) = written else { return running };
-        let base = running.unwrap_or_default();
-        (written.enabled != Some(false)).then(|| Self {
-            issuer_url: written.issuer_url.clone().unwrap_or(base.issuer_url),
-            client_id: written.client_id.clone().unwrap_or(base.client_id),
-            ca: written.ca.clone().unwrap_or(base.ca),
-            username_claim: written.username_claim.clone().unwrap_or(base.username_claim),
-            username_prefix: written.username_prefix.clone().unwrap_or(base.username_prefix),
-            groups_claim: written.groups_claim.clone().unwrap_or(base.groups_claim),
-            groups_prefix: written.groups_prefix.clone().unwrap_or(base.groups_prefix),
-            their_ca: base.their_ca.filter(|_| written.ca.is_none()),
+    pub(crate) fn of(spec: &OidcSpec, running: Option<&Self>) -> Option<Self> {
+        let text = |field: &Option<String>| field.clone().unwrap_or_default();
+        (spec.enabled != Some(false)).then(|| Self {
+            issuer_url: text(&spec.issuer_url),
+            client_id: text(&spec.client_id),
+            ca: text(&spec.ca),
+            username_claim: text(&spec.username_claim),
+            username_prefix: text(&spec.username_prefix),
+            groups_claim: text(&spec.groups_claim),
+            groups_prefix: text(&spec.groups_prefix),
+            their_ca: running.and_then(|running| running.their_ca.clone()).filter(|_| spec.ca.is_none()),
         })
     }
 

@@ -11,7 +11,7 @@ use crate::layout::ETCD_DATA_DIR;
 use crate::node::Declared;
 use crate::secret::Secret;
 use crate::security::{Audit, Oidc};
-use crate::spec::{Component, Etcd, HostSpec, Spec};
+use crate::spec::{Component, Etcd, HostSpec, SecuritySpec, Spec};
 
 type Texts = BTreeMap<String, String>;
 
@@ -71,38 +71,41 @@ impl Tuning {
 }
 
 /// `None` for the usual folder, so that naming it changes no record.
-pub(crate) fn etcd_data_dir(written: &Etcd, running: Option<String>) -> Option<String> {
-    let written = written.data_dir.as_deref().map(|folder| folder.trim_end_matches('/').to_owned());
-    written.or(running).filter(|folder| folder != ETCD_DATA_DIR)
+pub(crate) fn etcd_data_dir(spec: &Etcd) -> Option<String> {
+    spec.data_dir
+        .as_deref()
+        .map(|folder| folder.trim_end_matches('/').to_owned())
+        .filter(|folder| folder != ETCD_DATA_DIR)
 }
 
-pub(crate) fn resolve(spec: &Spec, running: Tuning) -> Tuning {
-    let Etcd { args, env, files, files_from, .. } = spec.etcd.clone();
+/// `whole` is `written` with what it omits filled in.
+pub(crate) fn resolve(written: &Spec, whole: &Spec, running: Option<&Tuning>) -> Tuning {
+    let Etcd { args, env, files, files_from, .. } = whole.etcd.clone();
+    let SecuritySpec { audit, oidc, .. } = &whole.security;
     let mut tuning = Tuning {
-        api_server: overrides(&spec.api_server, running.api_server),
-        controller_manager: overrides(&spec.controller_manager, running.controller_manager),
-        scheduler: overrides(&spec.scheduler, running.scheduler),
-        etcd: overrides(&Component { args, env, files, files_from }, running.etcd),
-        etcd_limits: running.etcd_limits,
-        kubelet: spec.kubelet.config.clone().unwrap_or(running.kubelet),
-        kube_proxy: spec.kube_proxy.config.clone().unwrap_or(running.kube_proxy),
-        dns_upstreams: spec.dns.upstreams.clone().or(running.dns_upstreams),
-        audit: Audit::resolve(spec.security.audit.as_ref(), running.audit),
-        oidc: Oidc::resolve(spec.security.oidc.as_ref(), running.oidc),
+        api_server: overrides(&whole.api_server),
+        controller_manager: overrides(&whole.controller_manager),
+        scheduler: overrides(&whole.scheduler),
+        etcd: overrides(&Component { args, env, files, files_from }),
+        etcd_limits: etcd_limits(&whole.etcd).map(|(flag, value)| (flag.to_owned(), value)).collect(),
+        kubelet: whole.kubelet.config.clone().unwrap_or_default(),
+        kube_proxy: whole.kube_proxy.config.clone().unwrap_or_default(),
+        dns_upstreams: whole.dns.upstreams.clone(),
+        audit: audit.as_ref().and_then(|audit| Audit::of(audit, running.and_then(|own| own.audit.as_ref()))),
+        oidc: oidc.as_ref().and_then(|oidc| Oidc::of(oidc, running.and_then(|own| own.oidc.as_ref()))),
     };
     // A flag wins over a field; but one that is only kept from an earlier run gives way to a field that is written.
-    for (flag, value) in etcd_limits(&spec.etcd) {
-        if spec.etcd.args.is_none() {
+    for (flag, _) in etcd_limits(&written.etcd) {
+        if written.etcd.args.is_none() {
             tuning.etcd.args.remove(flag);
         }
-        if spec.etcd.env.is_none() {
+        if written.etcd.env.is_none() {
             tuning.etcd.env.remove(&variable_for(flag));
         }
-        tuning.etcd_limits.insert(flag.to_owned(), value);
     }
-    if spec.api_server.args.is_none() {
-        let audit = tuning.audit.iter().filter(|_| spec.security.audit.is_some()).flat_map(Audit::flags);
-        let oidc = tuning.oidc.iter().filter(|_| spec.security.oidc.is_some()).flat_map(Oidc::flags);
+    if written.api_server.args.is_none() {
+        let audit = tuning.audit.iter().filter(|_| written.security.audit.is_some()).flat_map(Audit::flags);
+        let oidc = tuning.oidc.iter().filter(|_| written.security.oidc.is_some()).flat_map(Oidc::flags);
         for (flag, _) in audit.chain(oidc) {
             tuning.api_server.args.remove(flag);
         }
@@ -110,16 +113,9 @@ pub(crate) fn resolve(spec: &Spec, running: Tuning) -> Tuning {
     tuning
 }
 
-fn overrides(written: &Component, running: Overrides) -> Overrides {
-    let files = match [&written.files, &written.files_from] {
-        [None, None] => running.files,
-        maps => maps.into_iter().flatten().flat_map(Texts::keys).cloned().collect(),
-    };
-    Overrides {
-        args: written.args.clone().unwrap_or(running.args),
-        env: written.env.clone().unwrap_or(running.env),
-        files,
-    }
+fn overrides(spec: &Component) -> Overrides {
+    let files = [&spec.files, &spec.files_from].into_iter().flatten().flat_map(Texts::keys).cloned().collect();
+    Overrides { args: spec.args.clone().unwrap_or_default(), env: spec.env.clone().unwrap_or_default(), files }
 }
 
 /// The flags that etcd's written fields stand for.

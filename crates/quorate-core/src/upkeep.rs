@@ -14,6 +14,7 @@ use crate::spec::Spec;
 /// The signer that a node names when it asks the control planes to renew a certificate.
 pub const RENEWAL_SIGNER: &str = "quorate.io/renewal";
 const LIFETIME: Span = Span::days(365);
+const DRAIN_TIMEOUT: Span = Span::minutes(2);
 const LONGEST_MARGIN: Span = Span::days(30);
 
 /// The default is what a cluster has whose record says nothing of these.
@@ -23,31 +24,40 @@ pub struct Upkeep {
     pub certificate_lifetime: Span,
     pub auto_renew: bool,
     pub max_unavailable: u16,
+    #[serde(skip_serializing_if = "is_usual_drain_timeout")]
+    pub drain_timeout: Span,
     /// 0 for none.
     pub metrics_port: u16,
 }
 
+fn is_usual_drain_timeout(span: &Span) -> bool {
+    *span == DRAIN_TIMEOUT
+}
+
 impl Default for Upkeep {
     fn default() -> Self {
-        Self::UNRECORDED
+        Self {
+            certificate_lifetime: LIFETIME,
+            auto_renew: false,
+            max_unavailable: 1,
+            drain_timeout: DRAIN_TIMEOUT,
+            metrics_port: 0,
+        }
     }
 }
 
 impl Upkeep {
-    const UNRECORDED: Self =
-        Self { certificate_lifetime: LIFETIME, auto_renew: false, max_unavailable: 1, metrics_port: 0 };
-    pub const AT_CREATION: Self = Self { auto_renew: true, ..Self::UNRECORDED };
-
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
 
-    pub(crate) fn resolve(spec: &Spec, running: Self) -> Self {
+    pub(crate) fn of(spec: &Spec) -> Self {
         Self {
-            certificate_lifetime: spec.certificates.lifetime.unwrap_or(running.certificate_lifetime),
-            auto_renew: spec.certificates.auto_renew.unwrap_or(running.auto_renew),
-            max_unavailable: spec.upgrade.max_unavailable.unwrap_or(running.max_unavailable),
-            metrics_port: spec.metrics.port.unwrap_or(running.metrics_port),
+            certificate_lifetime: spec.certificates.lifetime.unwrap_or(LIFETIME),
+            auto_renew: spec.certificates.auto_renew.unwrap_or(true),
+            max_unavailable: spec.upgrade.max_unavailable.unwrap_or(1),
+            drain_timeout: spec.upgrade.drain_timeout.unwrap_or(DRAIN_TIMEOUT),
+            metrics_port: spec.metrics.port.unwrap_or(0),
         }
     }
 
@@ -84,8 +94,8 @@ pub struct Renewal {
 impl Duties {
     pub fn of(cluster: &Cluster, host: &Host) -> Self {
         let upkeep = cluster.settings.upkeep;
-        let metrics =
-            (upkeep.metrics_port != 0).then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
+        let metrics = (upkeep.metrics_port != 0 && host.is_node())
+            .then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
         let place = |mut credential: Credential| {
             match &mut credential.storage {
                 // The kubelet renews its own.

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use quorate_core::text::Decoded;
+
 use crate::error::{Place, Result};
 use crate::limits;
 
@@ -21,24 +23,15 @@ pub fn read(path: &Path) -> Result<String> {
         let message = format!("is larger than the limit of {} MiB", limits::FILE_BYTES >> 20);
         return Err(place.error(message, "split it, or move it out of the inventory"));
     }
-    let text = decode(&bytes);
-    if text.contains('\0') {
-        return Err(place.error("is not a text file", "save it as UTF-8, or move it out of the inventory"));
-    }
-    Ok(text)
+    decode(&bytes, &place)
 }
 
-/// Text with `\n` line ends, no byte-order mark, and plain spaces for the no-break ones that web pages leave.
-pub fn decode(bytes: &[u8]) -> String {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
+pub fn decode(bytes: &[u8], place: &Place) -> Result<String> {
+    let Decoded { text, bad_line } = quorate_core::text::decode(bytes);
+    if text.contains('\0') {
+        return Err(place.error("is not UTF-8 text", "save it as UTF-8, or move it out of the inventory"));
+    }
+    bad_line.map_or(Ok(text), |line| Err(place.at(line).error("this line is not UTF-8", "save the file as UTF-8")))
 }
 
 /// Lists folders, and bounds the work that links between them can cause.

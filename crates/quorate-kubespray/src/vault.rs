@@ -33,7 +33,7 @@ impl Vault {
     pub fn read(&self, path: &Path) -> Result<(String, Source)> {
         let (text, place) = (text::read(path)?, Place::file(path.display()));
         let encrypted = text.trim_start().starts_with(HEADER);
-        let text = if encrypted { text::decode(&self.decrypt(&text, &place)?) } else { text };
+        let text = if encrypted { text::decode(&self.decrypt(&text, &place)?, &place)? } else { text };
         Ok((text, Source { place, encrypted }))
     }
 

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use quorate_core::layout::STATE_DIR;
 use quorate_core::program::Program;
-use quorate_core::rpc::helm::{HelmOutcome, InstallRelease, UninstallRelease};
+use quorate_core::rpc::helm::{HelmOutcome, InstallRelease, RenderRelease, UninstallRelease};
 use quorate_core::secret::Secret;
 use quorate_shared::helm::Run;
+use serde_json::Value;
 
 use crate::command;
 use crate::host::kube;
@@ -16,8 +17,15 @@ use crate::router::Router;
 use crate::state::HostState;
 
 pub fn routes(router: &mut Router) {
-    router.add(|state, request: InstallRelease| async move { Helm::of(&state)?.install(request).await });
-    router.add(|state, request: UninstallRelease| async move { Helm::of(&state)?.uninstall(request).await });
+    router.add(|state, request: InstallRelease| async move {
+        state.require_lock()?;
+        Helm::of(&state).install(request).await
+    });
+    router.add(|state, request: UninstallRelease| async move {
+        state.require_lock()?;
+        Helm::of(&state).uninstall(request).await
+    });
+    router.add(|state, RenderRelease(request)| async move { Helm::of(&state).render(request).await });
 }
 
 pub struct Helm {
@@ -30,19 +38,35 @@ pub struct Helm {
 }
 
 impl Helm {
-    fn of(state: &HostState) -> Result<Self> {
-        state.require_lock()?;
-        Ok(Self {
+    fn of(state: &HostState) -> Self {
+        Self {
             program: state.path(&Program::Helm.host_path()),
             kubeconfig: state.path(kube::admin_config(state)),
             server: kube::own_server(state),
             scratch: state.path(STATE_DIR).join("helm"),
-        })
+        }
     }
 
     pub async fn install(&self, request: InstallRelease) -> Result<HelmOutcome> {
+        let folder = request.name.clone();
+        self.upgrade(request, &folder, &[]).await.map(outcome)
+    }
+
+    async fn render(&self, request: InstallRelease) -> Result<Said> {
+        // It runs without the lock, perhaps beside another run.
+        let folder = format!("{}.{}", request.name, std::process::id());
+        let manifest = |release: Secret| {
+            let release: Value =
+                serde_json::from_str(release.expose()).map_err(|_| Secret::new("it printed no release"))?;
+            Ok(Secret::new(release["manifest"].as_str().unwrap_or_default()))
+        };
+        Ok(self.upgrade(request, &folder, &["--dry-run=server", "--output=json"]).await?.and_then(manifest))
+    }
+
+    async fn upgrade(&self, request: InstallRelease, folder: &str, flags: &[&str]) -> Result<Said> {
         let InstallRelease { name, namespace, chart, values, labels, env, server } = request;
-        let mut run = Run::new(&self.scratch, &name, &["upgrade", "--install", "--reset-values", "--values=-"])?;
+        let args = [&["upgrade", "--install", "--reset-values", "--values=-"], flags].concat();
+        let mut run = Run::new(&self.scratch, folder, &args)?;
         let labels: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         run.args.extend([format!("--namespace={namespace}"), format!("--labels={}", labels.join(","))]);
         run.env = env;
@@ -57,16 +81,23 @@ impl Helm {
 
     pub async fn uninstall(&self, UninstallRelease { name, namespace }: UninstallRelease) -> Result<HelmOutcome> {
         let args = ["uninstall", "--ignore-not-found", &format!("--namespace={namespace}"), "--", &name];
-        self.finish(Run::new(&self.scratch, &name, &args)?, "").await
+        self.finish(Run::new(&self.scratch, &name, &args)?, "").await.map(outcome)
     }
 
-    async fn finish(&self, mut run: Run, input: &str) -> Result<HelmOutcome> {
+    async fn finish(&self, mut run: Run, input: &str) -> Result<Said> {
         let target = [
             ("KUBECONFIG", self.kubeconfig.display().to_string()),
             ("HELM_KUBEAPISERVER", format!("https://{}", self.server)),
             ("HELM_KUBETLS_SERVER_NAME", kube::SERVICE_NAME.to_owned()),
         ];
         run.env.extend(target.map(|(name, value)| (name.to_owned(), Secret::new(value))));
-        Ok(run.output(&self.program, input).await?.map_or_else(HelmOutcome::Failed, |_notes| HelmOutcome::Done))
+        run.output(&self.program, input).await
     }
+}
+
+/// What Helm printed, or its error.
+type Said = Result<Secret, Secret>;
+
+fn outcome(said: Said) -> HelmOutcome {
+    said.map_or_else(HelmOutcome::Failed, |_notes| HelmOutcome::Done)
 }

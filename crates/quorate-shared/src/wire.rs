@@ -83,6 +83,8 @@ pub enum Ended {
     Silent(u32),
     #[error("something other than Quorate wrote to the connection")]
     Garbled,
+    #[error("a reply was larger than the limit of {0} MiB")]
+    Oversized(usize),
     #[error("the connection failed: {0}")]
     Io(#[from] io::Error),
 }
@@ -149,10 +151,15 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
 
     /// The next frame that is not a heartbeat. Any byte is a sign of life, so a slow link is not taken for a dead one.
     pub async fn next(&mut self) -> Result<Frame, Ended> {
+        self.next_within(|_| MAX_BLOB_BYTES).await
+    }
+
+    /// Likewise, with the largest blob that each header may have. A larger one is not read.
+    pub async fn next_within(&mut self, limit: impl Fn(&Header) -> usize) -> Result<Frame, Ended> {
         // Counting waits instead of reading a clock keeps a pause of this process from being blamed on the peer.
         let mut silent = 0;
         loop {
-            let wanted = match self.take_frame()? {
+            let wanted = match self.take_frame(&limit)? {
                 Taken::Whole(Frame { header: Header::Beat, .. }) => continue,
                 Taken::Whole(frame) => return Ok(frame),
                 Taken::Lacks(bytes) => bytes + READ_AHEAD_BYTES,
@@ -169,17 +176,23 @@ impl<R: AsyncRead + Unpin> Receiver<R> {
         }
     }
 
-    fn take_frame(&mut self) -> Result<Taken, Ended> {
+    fn take_frame(&mut self, limit: impl Fn(&Header) -> usize) -> Result<Taken, Ended> {
         let Some(mut lengths) = self.buffer.get(..LENGTHS_BYTES) else { return Ok(Taken::Lacks(LENGTHS_BYTES)) };
         let (header, blob) = (lengths.get_u32() as usize, lengths.get_u32() as usize);
         if header > MAX_HEADER_BYTES || blob > MAX_BLOB_BYTES {
             return Err(Ended::Garbled);
         }
-        if let lacking @ 1.. = (LENGTHS_BYTES + header + blob).saturating_sub(self.buffer.len()) {
+        let start = LENGTHS_BYTES + header;
+        let Some(header) = self.buffer.get(LENGTHS_BYTES..start) else {
+            return Ok(Taken::Lacks(start - self.buffer.len()));
+        };
+        let header = serde_json::from_slice(header).map_err(|_| Ended::Garbled)?;
+        if blob > limit(&header) {
+            return Err(Ended::Oversized(limit(&header) >> 20));
+        } else if let lacking @ 1.. = (start + blob).saturating_sub(self.buffer.len()) {
             return Ok(Taken::Lacks(lacking));
         }
-        self.buffer.advance(LENGTHS_BYTES);
-        let header = serde_json::from_slice(&self.buffer.split_to(header)).map_err(|_| Ended::Garbled)?;
+        self.buffer.advance(start);
         Ok(Taken::Whole(Frame { header, blob: self.buffer.split_to(blob).freeze() }))
     }
 }

@@ -9,16 +9,18 @@ use quorate_core::finding::{Finding, any_error};
 use quorate_core::names::{NodeName, Role};
 use quorate_core::observed::{Contents, Survey};
 use quorate_core::plan::{self, Inputs, Plan};
+use quorate_core::program::ImageArchives;
 use quorate_core::resolve::{Resolved, resolve};
+use quorate_core::settings::kept;
 use quorate_core::spec::{Loaded, Spec};
-use quorate_core::{addons, adopt, check, probe, program::ImageArchives};
+use quorate_core::{addons, adopt, check, probe, trust};
 
 use crate::artifacts::{self, Store};
 use crate::display::matrix;
 use crate::display::style::Style;
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
-use crate::{datagrams, examine, host_policy, observe, registries, supplied};
+use crate::{datagrams, examine, host_policy, losses, observe, registries, supplied};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -64,6 +66,7 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
     report.timings.phase("survey", "Look at the hosts, etcd and the Nodes");
     survey.ignore_unrelated_etcd();
     report.add(check::identity::unreachable(&loaded.spec, &survey));
+    report.add(trust::findings(&survey));
     let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
     let is_foreign = !mismatches.is_empty();
     report.add(mismatches);
@@ -131,6 +134,7 @@ async fn assess_from(
     }
     report.add(crate::backups::complete(&mut cluster.settings, loaded, fleet, &survey).await);
     report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
+    let kept = kept::of_settings(spec, &mut cluster.settings);
     report.add(check::of_survey(spec, origins, &cluster, &survey));
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
@@ -152,6 +156,7 @@ async fn assess_from(
     report.timings.phase("probe", "Read files and objects, and probe the paths");
     report.add(examined);
     report.add(unread);
+    report.add(kept::finding(kept, spec, &cluster, &contents.addons));
     report.add(check::of_contents(&cluster, &survey, &contents));
     report.add(quorate_core::policy::findings(&cluster, &survey, &contents, &host_policy::blocked(&probed.findings)));
     for cut_off in probed.findings.iter().filter(|finding| finding.code == "address-unreachable") {
@@ -190,6 +195,8 @@ async fn assess_from(
         Some(hosts) => plan::limit::narrow(plan, &cluster, &survey, hosts),
         None => plan,
     };
+    let directory = spec.artifacts.directory.as_deref().map(Path::new);
+    report.add(losses::weigh(fleet, &cluster, &survey, directory, &mut plan).await);
     report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
     plan.heed_endpoint_waivers(&cluster, &report.findings);
     for finding in plan.findings.iter().cloned() {

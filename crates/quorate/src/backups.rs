@@ -3,42 +3,46 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use quorate_core::backup::{SCHEDULE, Schedule, Standing};
+use quorate_core::backup::{SCHEDULE, Schedule, Shelves, Standing};
 use quorate_core::cluster::Settings;
 use quorate_core::file::File;
 use quorate_core::finding::Finding;
 use quorate_core::names::NodeName;
 use quorate_core::observed::Survey;
-use quorate_core::rpc::upkeep::ReadBackupHistory;
+use quorate_core::rpc::upkeep::{ListStoredBackups, ReadBackupHistory};
 use quorate_core::secret::Secret;
-use quorate_core::spec::Loaded;
+use quorate_core::spec::{BackupsSpec, Loaded, omitted};
 
 use crate::fleet::Fleet;
 use crate::{registries, spec_file, supplied};
 
-/// Gives the settings the cluster file's text and the schedule: the written one, or else the one that runs.
+/// Gives the settings the cluster file's text and the schedule: what is written, over the one that runs.
 pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
     let (spec, mut findings) = (spec_file::as_written(loaded), Vec::new());
     let holders = survey.records().filter(|(_, record)| record.owned.files.contains(SCHEDULE)).map(|(name, _)| name);
     let file =
         supplied::first_copy(fleet, holders, SCHEDULE).await.map(|text| File::private(SCHEDULE, &Secret::new(text)));
     let running = file.as_ref().and_then(Schedule::read);
-    let wanted = match &loaded.spec.backups {
-        None => running.map(|running| Schedule { spec: spec.clone(), ..running }),
-        Some(written) if written.enabled == Some(false) => None,
-        Some(written) => {
-            let kept = running.and_then(|running| running.bucket);
-            let secret = written.s3.as_ref().and_then(|s3| {
-                let kept = kept.filter(|kept| kept.access_key_id == s3.access_key_id).map(|kept| kept.secret_key);
-                let (file, variable) = (s3.secret_key_file.clone(), s3.secret_key_env.clone());
-                let (mut own, place) = (Vec::new(), loaded.origins.describe("backups.s3"));
-                let secret = registries::password(&place, file, variable, kept.as_ref(), &mut own);
-                findings.extend(own.into_iter().map(of_secret_key));
-                secret
-            });
-            Some(Schedule::new(written, secret, spec.clone()))
-        }
-    };
+    let kept = running.as_ref().map(Schedule::as_spec);
+    let whole: Option<BackupsSpec> = omitted::filled(&loaded.spec.backups, &kept);
+    let wanted = whole.filter(|whole| whole.enabled != Some(false)).map(|whole| {
+        let secret = whole.bucket().and_then(|s3| {
+            let place = loaded.origins.describe("backups.s3");
+            let fields = [("url", &s3.url), ("bucket", &s3.bucket), ("accessKeyId", &s3.access_key_id)];
+            for (field, _) in fields.into_iter().filter(|(_, value)| value.is_none()) {
+                findings.push(Finding::error("invalid-setting", format!("{place} has no `{field}`"), "write it"));
+            }
+            let kept = running
+                .and_then(|running| running.bucket)
+                .filter(|kept| Some(&kept.access_key_id) == s3.access_key_id.as_ref());
+            let (file, variable, mut own) = (s3.secret_key_file.clone(), s3.secret_key_env.clone(), Vec::new());
+            let secret =
+                registries::password(&place, file, variable, kept.map(|kept| kept.secret_key).as_ref(), &mut own);
+            findings.extend(own.into_iter().map(of_secret_key));
+            secret
+        });
+        Schedule::new(&whole, secret, spec.clone())
+    });
     settings.supplied.backups = (wanted.is_some() || file.is_some()).then(|| Schedule::file(wanted.as_ref()));
     settings.supplied.spec = Some(spec);
     findings
@@ -54,5 +58,13 @@ pub async fn standings(fleet: &Fleet, survey: &Survey) -> BTreeMap<NodeName, Sta
     let servers = survey.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
     let asked =
         servers.map(async |(name, _)| Some((name.clone(), fleet.get(name).ok()?.call(ReadBackupHistory).await.ok()?)));
+    join_all(asked).await.into_iter().flatten().collect()
+}
+
+/// Of those of `hosts` that answer.
+pub async fn shelves(fleet: &Fleet, hosts: impl IntoIterator<Item = &NodeName>) -> Shelves {
+    let asked = hosts
+        .into_iter()
+        .map(async |name| Some((name.clone(), fleet.get(name).ok()?.call(ListStoredBackups).await.ok()?)));
     join_all(asked).await.into_iter().flatten().collect()
 }

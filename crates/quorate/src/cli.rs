@@ -59,9 +59,9 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn waivers(&self) -> Result<Vec<Waiver>, String> {
+    pub fn waivers(&self) -> impl Iterator<Item = Result<Waiver, String>> {
         let codes = self.waive.iter().flat_map(|codes| codes.split(','));
-        codes.map(|code| code.parse().map_err(|error| format!("in --waive, {error}"))).collect()
+        codes.map(|code| code.parse().map_err(|error| format!("in --waive, {error}")))
     }
 }
 
@@ -111,6 +111,8 @@ pub enum Command {
         plan: Option<PathBuf>,
         #[command(flatten)]
         limit: Limit,
+        #[command(flatten)]
+        confirm: Confirm,
     },
     /// Show the hosts, etcd's members and how many failures the cluster survives
     Status {
@@ -120,7 +122,7 @@ pub enum Command {
     },
     /// Say what is wrong with a running cluster, root causes first. It may be kubeadm's or kubespray's
     Doctor(Doctor),
-    /// Print a kubeconfig: the administrator's, or a short-lived one for a user
+    /// Get a kubeconfig: the administrator's, or a short-lived one for a user
     Kubeconfig(Kubeconfig),
     /// List every certificate, renew them, or replace their CAs
     Certs {
@@ -138,7 +140,11 @@ pub enum Command {
     /// Print a component's log, with the API down too
     Logs(Logs),
     /// Take a host out of the cluster, alive or dead
-    Remove { host: NodeName },
+    Remove {
+        host: NodeName,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
     /// Regain etcd's quorum by the least harmful way
     Recover {
         /// Any host of the cluster, as [USER@]HOST[:PORT]. With it, no cluster file is read
@@ -186,6 +192,9 @@ fn architecture(name: &str) -> Result<Arch, &'static str> {
 
 #[derive(Args)]
 pub struct Kubeconfig {
+    /// Write it to this file, or merge it into one, which then only its owner can read
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
     /// Issue a certificate for this user. It has only the rights that you bind to the user or the group
     #[arg(long, value_name = "NAME")]
     pub user: Option<String>,
@@ -239,6 +248,8 @@ pub struct Reboot {
     /// A shell command to run as root on each drained host before it reboots
     #[arg(long, value_name = "COMMAND")]
     pub run: Option<String>,
+    #[command(flatten)]
+    pub confirm: Confirm,
 }
 
 #[derive(Args)]
@@ -306,7 +317,7 @@ pub enum Import {
     },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Confirm {
     /// Accept that data is lost, by naming the cluster
     #[arg(long, value_name = "CLUSTER_NAME")]

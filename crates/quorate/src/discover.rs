@@ -42,6 +42,8 @@ pub struct Discovery {
     /// The peers that could not be reached, by address, with the first attempt's failure.
     pub unreachable: BTreeMap<String, Finding>,
     sessions: BTreeMap<NodeName, Session>,
+    /// The host that was named, and those that a trusted host gave as a control plane or a member of etcd.
+    trusted: BTreeSet<NodeName>,
     /// The addresses that were tried with a name too.
     tried: BTreeSet<String>,
 }
@@ -53,21 +55,22 @@ impl Discovery {
         let connector = Arc::new(source::connector(options, &Spec::default())?);
         let first = provisional_name(login.host.as_deref().unwrap_or_default()).map_err(Stop::input)?;
         let (session, facts) = reach(&connector, &first, &login).await.map_err(|finding| report.refuse(finding))?;
-        let (facts_by_name, logins, unreachable, sessions, tried) = Default::default();
-        let mut found = Self { connector, first, facts: facts_by_name, logins, unreachable, sessions, tried };
-        found.first = found.enter(session, facts, login);
+        let (facts_by_name, logins, unreachable, sessions, trusted, tried) = Default::default();
+        let mut found = Self { connector, first, facts: facts_by_name, logins, unreachable, sessions, trusted, tried };
+        found.first = found.enter(session, facts, login, true);
         Ok(found)
     }
 
     /// The hosts reached so far. It shares their sessions, so closing one fleet closes all.
     pub fn fleet(&self) -> Fleet {
-        Fleet::connected(self.connector.clone(), self.logins.clone(), &self.sessions)
+        Fleet::connected(self.connector.clone(), self.logins.clone(), self.trusted.clone(), &self.sessions)
     }
 
     /// Reaches the etcd members and API servers that the reached hosts know of, until none is new.
     pub async fn follow_members(&mut self) {
         loop {
-            let lists = join_all(self.sessions.values().map(|session| session.call(ObserveEtcd::Quickly))).await;
+            let sessions = self.fleet().live_trusted();
+            let lists = join_all(sessions.iter().map(|session| session.call(ObserveEtcd::Quickly))).await;
             let members = lists.into_iter().flatten().flat_map(|local| local.members.unwrap_or_default());
             let mut peers: Vec<Peer> = Vec::new();
             for member in members {
@@ -76,42 +79,55 @@ impl Discovery {
             }
             // A member list is the better witness: the files also name members that have left since.
             let has_list = !peers.is_empty();
-            for facts in self.facts.values().filter(|_| !has_list) {
+            for (_, facts) in self.trusted_facts().filter(|_| !has_list) {
                 let installed = &facts.installation;
                 let named = installed.etcd.iter().flat_map(|member| member.initial_cluster());
                 peers.extend(named.map(|(name, url)| Peer { name: name.parse().ok(), address: host_of(url).into() }));
                 peers.extend(installed.known_hosts().into_iter().map(|address| Peer { name: None, address }));
             }
-            let before = self.sessions.len();
+            let before = self.trusted.len();
             self.visit(peers).await;
-            if self.sessions.len() == before {
+            if self.trusted.len() == before {
                 return;
             }
         }
     }
 
-    /// Reaches those of the peers that are new, all at once.
+    pub fn trusted_facts(&self) -> impl Iterator<Item = (&NodeName, &Facts)> {
+        self.facts.iter().filter(|(name, _)| self.trusted.contains(*name))
+    }
+
+    /// Reaches those of these control planes and members that are new, all at once.
     pub async fn visit(&mut self, peers: impl IntoIterator<Item = Peer>) {
-        let mut new: Vec<Peer> = Vec::new();
-        for peer in peers {
+        self.visit_nodes(peers.into_iter().map(|peer| (peer, true))).await;
+    }
+
+    /// Likewise, each with whether it is trusted. Those that are come first.
+    pub async fn visit_nodes(&mut self, peers: impl IntoIterator<Item = (Peer, bool)>) {
+        let mut new: Vec<(Peer, bool)> = Vec::new();
+        for (peer, is_trusted) in peers {
+            // A worker may say that it has any address.
+            let is_reached = self.host_at(&peer.address).is_some_and(|name| !is_trusted || self.trusted.contains(name));
             let has_failed = self.unreachable.contains_key(&peer.address)
                 && (peer.name.is_none() || self.tried.contains(&peer.address));
-            if self.host_at(&peer.address).is_none() && !has_failed && new.iter().all(|one| one.address != peer.address)
-            {
-                new.push(peer);
+            if !is_reached && !has_failed && new.iter().all(|(one, _)| one.address != peer.address) {
+                new.push((peer, is_trusted));
             }
         }
-        let outcomes = join_all(new.iter().map(|peer| self.try_logins(peer))).await;
-        for (peer, outcome) in new.into_iter().zip(outcomes) {
+        let outcomes = join_all(new.iter().map(|(peer, _)| self.try_logins(peer))).await;
+        for ((peer, is_trusted), outcome) in new.into_iter().zip(outcomes) {
             self.tried.extend(peer.name.map(|_| peer.address.clone()));
             match outcome {
                 Ok((session, facts, login)) => {
                     self.unreachable.remove(&peer.address);
                     // A virtual IP or a balancer's name leads to a host that is known already.
-                    if self.facts.values().any(|known| is_same_machine(known, &facts)) {
-                        session.close().await;
-                    } else {
-                        self.enter(session, facts, login);
+                    let known = self.facts.iter().find(|(_, known)| is_same_machine(known, &facts));
+                    match known.map(|(name, _)| name.clone()) {
+                        Some(name) if self.trusted.contains(&name) || !is_trusted => session.close().await,
+                        known => {
+                            self.forget(known).await;
+                            self.enter(session, facts, login, is_trusted);
+                        }
                     }
                 }
                 Err(finding) => drop(self.unreachable.insert(peer.address, finding)),
@@ -122,7 +138,8 @@ impl Discovery {
     /// The reached host that has this address, or is dialled at it.
     pub fn host_at(&self, address: &str) -> Option<&NodeName> {
         let is_login = |name: &NodeName| self.logins.get(name).is_some_and(|ssh| ssh.host.as_deref() == Some(address));
-        self.facts.iter().find(|(name, facts)| answers_to(facts, address) || is_login(name)).map(|(name, _)| name)
+        let mut hosts = self.trusted_facts().chain(&self.facts);
+        hosts.find(|(name, facts)| answers_to(facts, address) || is_login(name)).map(|(name, _)| name)
     }
 
     /// By its address, by its name, and then through the first host, which shares a network with it.
@@ -172,15 +189,25 @@ impl Discovery {
         (named == Some(place), (!is_dead).then_some(jumping))
     }
 
-    fn enter(&mut self, session: Session, facts: Facts, login: Ssh) -> NodeName {
+    async fn forget(&mut self, host: Option<NodeName>) {
+        let Some((name, session)) = host.and_then(|name| self.sessions.remove_entry(&name)) else { return };
+        session.close().await;
+        self.facts.remove(&name);
+        self.logins.remove(&name);
+    }
+
+    fn enter(&mut self, session: Session, facts: Facts, login: Ssh, is_trusted: bool) -> NodeName {
         let recorded = facts.record.as_ref().map(|record| record.claim.name.clone());
         let own = [recorded, facts.installation.node_name.clone(), facts.hostname.parse().ok()];
         let numbered = (1..).filter_map(|number| format!("host-{number}").parse().ok());
-        let mut names = own.into_iter().flatten().chain([session.name().clone()]).chain(numbered);
+        // A worker keeps the name of its Node, and cannot take a control plane's.
+        let mut names =
+            own.into_iter().flatten().filter(|_| is_trusted).chain([session.name().clone()]).chain(numbered);
         let name = names.find(|name| !self.facts.contains_key(name)).unwrap_or_else(|| session.name().clone());
         self.sessions.insert(name.clone(), session.renamed(name.clone()));
         self.facts.insert(name.clone(), facts);
         self.logins.insert(name.clone(), login);
+        self.trusted.extend(is_trusted.then(|| name.clone()));
         name
     }
 }

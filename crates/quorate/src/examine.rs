@@ -8,12 +8,10 @@ use quorate_core::cluster::Cluster;
 use quorate_core::finding::Finding;
 use quorate_core::observed::Survey;
 use quorate_core::spec::Origins;
-use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::api::Api;
 use crate::fleet::Fleet;
-use crate::observe;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 
@@ -30,18 +28,11 @@ pub async fn run(
             let answer = timeout(ANSWER_WITHIN, fleet.get(&name).ok()?.call(question)).await.ok()?.ok()?;
             Some((name, answer))
         });
-    let api = observe::api(fleet, survey);
-    let budgets = async { if upgrade::drains(cluster, survey) { budgets(&api).await } else { Vec::new() } };
-    let (answers, budgets, removed) = tokio::join!(join_all(asked), budgets, removed_apis(fleet, cluster, survey));
+    let (answers, removed) = tokio::join!(join_all(asked), removed_apis(fleet, cluster, survey));
     let mut findings = examined::findings(cluster, origins, survey, &answers.into_iter().flatten().collect());
-    findings.extend(upgrade::findings(cluster, origins, survey, &budgets));
+    findings.extend(upgrade::findings(cluster, origins, survey));
     findings.extend(removed);
     findings
-}
-
-pub async fn budgets(api: &Api) -> Vec<Value> {
-    let list = api.try_get(upgrade::BUDGETS).await.ok().flatten();
-    list.and_then(|list| list["items"].as_array().cloned()).unwrap_or_default()
 }
 
 /// Each API server knows only of the requests that it has had itself.

@@ -18,6 +18,8 @@ pub struct Fleet(Arc<Inner>);
 struct Inner {
     connector: Arc<Connector>,
     hosts: BTreeMap<NodeName, Host>,
+    /// The control planes and etcd's members: first by the operator's word, then by each other's.
+    trusted: Mutex<BTreeSet<NodeName>>,
     /// This run, as others are told when they find a host locked.
     holder: String,
 }
@@ -41,14 +43,15 @@ impl Host {
 }
 
 impl Fleet {
-    pub fn new(connector: Connector, hosts: BTreeMap<NodeName, Ssh>) -> Self {
-        Self::connected(Arc::new(connector), hosts, &BTreeMap::new())
+    pub fn new(connector: Connector, hosts: BTreeMap<NodeName, Ssh>, trusted: BTreeSet<NodeName>) -> Self {
+        Self::connected(Arc::new(connector), hosts, trusted, &BTreeMap::new())
     }
 
     /// With sessions that are open already.
     pub fn connected(
         connector: Arc<Connector>,
         hosts: BTreeMap<NodeName, Ssh>,
+        trusted: BTreeSet<NodeName>,
         open: &BTreeMap<NodeName, Session>,
     ) -> Self {
         let host = |(name, ssh)| {
@@ -56,7 +59,21 @@ impl Fleet {
             let link = Mutex::new(Link { session, wants_lock: false });
             (name, Host { ssh, connecting: tokio::sync::Mutex::default(), link })
         };
-        Self(Arc::new(Inner { connector, hosts: hosts.into_iter().map(host).collect(), holder: describe_this_run() }))
+        let (hosts, trusted) = (hosts.into_iter().map(host).collect(), Mutex::new(trusted));
+        Self(Arc::new(Inner { connector, hosts, trusted, holder: describe_this_run() }))
+    }
+
+    pub fn trusted(&self) -> BTreeSet<NodeName> {
+        self.0.trusted.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn trust_only(&self, hosts: BTreeSet<NodeName>) {
+        *self.0.trusted.lock().unwrap_or_else(PoisonError::into_inner) = hosts;
+    }
+
+    /// The live sessions of the hosts whose word counts for the cluster.
+    pub fn live_trusted(&self) -> Vec<Session> {
+        self.trusted().iter().filter_map(|name| self.get(name).ok()).collect()
     }
 
     /// Connects the hosts that have no live session, and gives the failures.

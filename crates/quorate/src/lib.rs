@@ -22,7 +22,9 @@ pub mod execute;
 pub mod fleet;
 mod host_policy;
 pub mod inventory;
-pub mod observe;
+pub mod kubeconfig_file;
+mod losses;
+mod observe;
 #[cfg(target_os = "linux")]
 pub mod on_host;
 pub mod outcome;

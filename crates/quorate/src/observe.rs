@@ -19,7 +19,7 @@ use quorate_core::plan::DNS_CACHES;
 use quorate_core::render::{self, Group};
 use quorate_core::rpc::etcd::ObserveEtcd;
 use quorate_core::rpc::host::GatherFacts;
-use quorate_core::rpc::kube::ProbeControlPlane;
+use quorate_core::rpc::kube::{ProbeControlPlane, Verb};
 use quorate_core::rpc::pki::InspectKeys;
 use quorate_core::rpc::policy::InspectPolicy;
 use quorate_core::spec::Spec;
@@ -39,7 +39,7 @@ async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<N
     let names = sessions.iter().map(|session| session.name().clone());
     let (looks, etcd) = tokio::join!(
         join_all(sessions.iter().map(|session| in_time(session.name(), look(session)))),
-        crate::etcd::observe_at(pace, fleet, names)
+        crate::etcd::as_told(pace, fleet, names)
     );
     let mut survey = Survey { etcd, ..Survey::default() };
     for (name, look) in sessions.iter().map(Session::name).zip(looks) {
@@ -52,7 +52,11 @@ async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<N
         }
     }
     survey.unreachable = unreachable;
-    survey.nodes = api(fleet, &survey).try_nodes().await.ok();
+    let trusted = survey.vouched_for(&fleet.trusted());
+    let servers = survey.ready_api_servers().filter(|name| trusted.contains(*name)).cloned();
+    survey.nodes = Api::new(fleet, servers).try_nodes().await.ok();
+    fleet.trust_only(survey.vouched_for(&trusted));
+    survey.trust_only(&fleet.trusted());
     survey
 }
 
@@ -126,11 +130,16 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
     let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
     let needs_of = Needs::within(cluster);
-    let looks = join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, host, needs_of(host)))));
+    let looks =
+        join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host, needs_of(host)))));
     let (servers, wanted) = (api(fleet, survey), addons::releases(cluster));
-    let (looks, api, addons) =
-        tokio::join!(looks, api_contents(fleet, cluster, survey), releases(&servers, &wanted, &DNS_CACHES));
-    let addons = addons.unwrap_or_default();
+    let (looks, api, addons, deployed) = tokio::join!(
+        looks,
+        api_contents(fleet, cluster, survey),
+        releases(&servers, &wanted, &DNS_CACHES),
+        servers.try_list(Verb::ListNames, addons::Observed::DEPLOYED)
+    );
+    let addons = addons::Observed { deployed: deployed.unwrap_or_default(), ..addons.unwrap_or_default() };
     let (mut contents, mut findings) =
         (Contents { api, addons, now: now_ms() / 1000, ..Contents::default() }, Vec::new());
     for (host, look) in hosts.into_iter().zip(looks) {
@@ -142,7 +151,7 @@ pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Su
     (contents, findings)
 }
 
-async fn host_contents(fleet: &Fleet, host: &Host, needs: Needs) -> Result<HostContents, CallError> {
+async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host, needs: Needs) -> Result<HostContents, CallError> {
     let session = fleet.get(&host.name)?;
     let (inspect, credentials) = (needs.inspect(), needs.credentials);
     let (inspection, keys, policy) = tokio::try_join!(
@@ -150,7 +159,7 @@ async fn host_contents(fleet: &Fleet, host: &Host, needs: Needs) -> Result<HostC
         session.call(InspectKeys { credentials }),
         session.call(InspectPolicy)
     )?;
-    Ok(HostContents { inspection, keys, policy })
+    Ok(HostContents { inspection, keys: keys.believed(cluster, host), policy })
 }
 
 async fn api_contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<ApiContents> {
@@ -172,7 +181,7 @@ pub async fn releases(api: &Api, releases: &[Release], also: &[&'static str]) ->
         [] => Vec::new(),
         _ => api.list_metadata(&addons::Observed::query(releases)).await?,
     };
-    Ok(addons::Observed { revisions, signs })
+    Ok(addons::Observed { revisions, signs, deployed: Vec::new() })
 }
 
 /// The cluster's CA certificate, from the first of `hosts` that has it.

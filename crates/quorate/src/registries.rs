@@ -50,12 +50,9 @@ async fn running(settings: &Settings, fleet: &Fleet, survey: &Survey) -> Running
     if proxy.is_none() && settings.images.registries.values().all(|registry| registry.username.is_none()) {
         return Running::default();
     }
-    let mut members: Vec<_> =
-        survey.facts.keys().filter(|name| survey.record(name).is_some() || survey.node(name).is_some()).collect();
+    let mut members: Vec<_> = survey.records().collect();
     // The last one counts. A changed password reaches only the containerd that Quorate looks after.
-    members.sort_by_key(|name| {
-        (survey.facts[*name].owns_file(CONTAINERD_CONFIG), survey.record(name).map(|record| record.claim.revision))
-    });
+    members.sort_by_key(|(_, record)| (record.owned.files.contains(CONTAINERD_CONFIG), record.claim.revision));
     let of_member = async |name: &NodeName| {
         let (session, read) = (fleet.get(name).ok()?, [CONTAINERD_CONFIG, PROXY_ENV].map(str::to_owned).into());
         let seen = session.call(Inspect { read, ..Inspect::default() }).await.ok()?;
@@ -70,7 +67,9 @@ async fn running(settings: &Settings, fleet: &Fleet, survey: &Survey) -> Running
         })
     };
     let mut all = Running::default();
-    for Running { logins, proxy } in join_all(members.into_iter().map(of_member)).await.into_iter().flatten() {
+    for Running { logins, proxy } in
+        join_all(members.into_iter().map(|(name, _)| of_member(name))).await.into_iter().flatten()
+    {
         all.logins.extend(logins);
         all.proxy = proxy.or(all.proxy);
     }

@@ -5,18 +5,13 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use quorate_core::secret::Secret;
-use quorate_core::spec::{self, Loaded, MAX_BYTES, SpecError};
+use quorate_core::spec::{self, Faults, Loaded, MAX_BYTES, SpecError};
 use quorate_shared::bounded;
 
-pub fn load(path: &Path) -> Result<Loaded, SpecError> {
+/// With a `base`, which was imported from an inventory, the file is a partial one that is laid over it.
+pub fn load(base: Option<Loaded>, path: &Path, faults: Faults) -> Result<Loaded, SpecError> {
     let name = path.display().to_string();
-    anchor_paths(spec::parse(&name, &read(&name, path)?)?, &name, path)
-}
-
-/// Lays the partial file at `path` over a spec that was imported from an inventory.
-pub fn load_over(base: Loaded, path: &Path) -> Result<Loaded, SpecError> {
-    let name = path.display().to_string();
-    anchor_paths(spec::parse_over(base, &name, &read(&name, path)?)?, &name, path)
+    anchor_paths(spec::parse_with(base, &name, &read(&name, path)?, faults)?, &name, path)
 }
 
 /// The spec for a backup. Read afresh from its one file, it has no path of this machine's, and is the same for everyone.
@@ -104,11 +99,11 @@ mod tests {
         let path = folder.path().join("cluster.yaml");
         let inside = |name: &str| Some(folder.path().join(name).display().to_string());
         std::fs::write(&path, FILE).unwrap();
-        let spec = load(&path).unwrap().spec;
+        let spec = load(None, &path, Faults::Refuse).unwrap().spec;
         assert_eq!((spec.ssh.identity_file, &spec.hosts[0].ssh.identity_file), (inside("shared"), &inside("keys/a")));
 
         std::fs::write(&path, "artifacts: {directory: ./bundle}").unwrap();
-        let spec = load_over(spec::parse("inventory", FILE.as_bytes()).unwrap(), &path).unwrap().spec;
+        let spec = load(spec::parse("inventory", FILE.as_bytes()).ok(), &path, Faults::Refuse).unwrap().spec;
         assert_eq!((spec.artifacts.directory, spec.ssh.identity_file), (inside("bundle"), Some("shared".to_owned())));
     }
 
@@ -121,8 +116,10 @@ mod tests {
     #[test]
     fn missing_and_endless_files_are_explained() {
         let folder = tempfile::tempdir().unwrap();
-        assert!(load(&folder.path().join("cluster.yaml")).unwrap_err().fix.contains("quorate init"));
-        assert!(load(folder.path()).unwrap_err().message.contains("folder"));
-        assert!(load(Path::new("/dev/zero")).unwrap_err().message.contains("1 MiB"));
+        assert!(
+            load(None, &folder.path().join("cluster.yaml"), Faults::Refuse).unwrap_err().fix.contains("quorate init")
+        );
+        assert!(load(None, folder.path(), Faults::Refuse).unwrap_err().message.contains("folder"));
+        assert!(load(None, Path::new("/dev/zero"), Faults::Refuse).unwrap_err().message.contains("1 MiB"));
     }
 }

@@ -13,8 +13,7 @@ use quorate_core::record::Record;
 use quorate_core::rpc::host::Inspect;
 use quorate_core::secret::Secret;
 use quorate_core::spec::{Loaded, Origins, Spec};
-use quorate_shared::authority;
-use quorate_shared::bounded;
+use quorate_shared::{authority, bounded};
 
 use crate::fleet::Fleet;
 
@@ -191,7 +190,9 @@ mod tests {
             b"apiVersion: quorate/v1\nname: a\nhosts: [{name: a, roles: [etcd]}]\napiServer:\n  filesFrom:\n    \
               /etc/a: tokens\n    /etc/b: binary\n    /etc/c: /dev/zero\nsecurity: {audit: {policyFrom: absent}}\n",
         );
-        let Loaded { spec, origins } = crate::spec_file::load(&folder.path().join("cluster.yaml")).unwrap();
+        let Loaded { spec, origins } =
+            crate::spec_file::load(None, &folder.path().join("cluster.yaml"), quorate_core::spec::Faults::Refuse)
+                .unwrap();
         let (spec, findings) = read_into(&spec, &origins);
         assert_eq!(spec.api_server.files, Some([("/etc/a".to_owned(), "a,b\r\n".to_owned())].into()));
         let expected = [(":7", "UTF-8"), (":8", "512 KiB"), (":9", "cannot be read")];

@@ -97,7 +97,7 @@ fn stamp(lab: &Lab, name: &str) -> PathBuf {
 }
 
 /// Builds the lab's folder `name` unless that has been done. A half-built one is started over.
-fn once(lab: &Lab, name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub fn once(lab: &Lab, name: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let (dir, stamp) = (lab.path(name), stamp(lab, name));
     fs::create_dir_all(lab.path("prepared"))?;
     let lock = File::create(lab.path(format!("prepared/{name}.lock")))?;

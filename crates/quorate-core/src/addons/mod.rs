@@ -1,5 +1,6 @@
 //! Add-ons: the Helm releases that a cluster should have, what the API shows of them, and why one is stuck.
 
+pub mod dropped;
 pub mod hosts;
 pub mod metallb;
 mod release;
@@ -107,20 +108,24 @@ impl AddonSettings {
                 settings.charts.remove(builtin.name());
             }
         }
-        // In ipvs mode every node has every Service's address, and would answer ARP for it.
-        let virtual_ip = spec.endpoint.as_ref().and_then(|endpoint| endpoint.virtual_ip.as_ref());
-        let announces = spec.addons.get(Builtin::MetalLb.name()).is_some_and(AddonSpec::is_enabled)
-            || virtual_ip.and_then(|own| own.kube_vip.as_ref()?.services) == Some(true)
-            || virtual_ip.is_some() && running.is_none();
         settings.strict_arp =
-            kube_proxy == KubeProxy::Ipvs && spec.network.strict_arp.unwrap_or(settings.strict_arp || announces);
-        settings.local_dns = match spec.dns.local_cache {
-            Some(true) => settings.local_dns.or(Some(releases::LOCAL_DNS)),
-            Some(false) => None,
-            None => settings.local_dns,
-        };
+            kube_proxy == KubeProxy::Ipvs && spec.network.strict_arp.unwrap_or(announces(spec, running));
+        let local_dns = settings.local_dns.unwrap_or(releases::LOCAL_DNS);
+        settings.local_dns = (spec.dns.local_cache == Some(true)).then_some(local_dns);
         settings
     }
+}
+
+/// Whether the file brings in something that announces addresses. In ipvs mode every node has every Service's address,
+/// and would answer ARP for it too.
+pub(crate) fn announces(spec: &Spec, running: Option<&Settings>) -> bool {
+    let (metallb, virtual_ip) =
+        (Builtin::MetalLb.name(), spec.endpoint.as_ref().and_then(|own| own.virtual_ip.as_ref()));
+    let has_metallb = running.is_some_and(|running| running.addons.charts.contains_key(metallb));
+    let holds_services = running.and_then(Settings::kube_vip).is_some_and(|kube_vip| kube_vip.services);
+    spec.addons.get(metallb).is_some_and(AddonSpec::is_enabled) && !has_metallb
+        || virtual_ip.and_then(|own| own.kube_vip.as_ref()?.services) == Some(true) && !holds_services
+        || virtual_ip.is_some() && running.is_none()
 }
 
 impl Settings {
@@ -148,9 +153,12 @@ pub fn drop_default_dns_cache(
 
 /// Lowers the pod network's MTU to that of each node's own interface.
 pub(crate) fn measure_mtu(cluster: &mut Cluster, survey: &Survey) {
+    /// What IPv6 asks of every link. No one node may take the whole network below it.
+    const LOWEST_MTU: u32 = 1280;
     if cluster.settings.network_chart().is_some() {
         let seen =
             cluster.nodes().filter_map(|host| survey.facts.get(&host.name)?.interface_with(host.addresses.node_ip()));
-        cluster.settings.addons.mtu = seen.map(|interface| interface.mtu).chain(cluster.settings.addons.mtu).min();
+        cluster.settings.addons.mtu =
+            seen.map(|interface| interface.mtu.max(LOWEST_MTU)).chain(cluster.settings.addons.mtu).min();
     }
 }

@@ -16,6 +16,7 @@ use crate::spec::{AddonSpec, Content};
 
 /// Shorter values are words such as `true` or `info`, without which a message cannot be read.
 const SHORTEST_SECRET: usize = 6;
+const OBJECTS: &str = "objects.yaml";
 
 #[derive(Clone, PartialEq)]
 pub struct Release {
@@ -27,6 +28,8 @@ pub struct Release {
     /// `None` for a release that is to be uninstalled.
     pub chart: Option<Chart>,
     pub privileged: bool,
+    /// Its chart is made around a manifest.
+    is_plain: bool,
     /// Those that Quorate works out.
     pub(super) values: Map<String, Value>,
     /// The user's. `None` keeps those that run.
@@ -72,6 +75,7 @@ fn plain(name: &str, addon: &AddonSpec, namespace: &str) -> Release {
         builtin: None,
         chart: None,
         privileged: addon.privileged == Some(true),
+        is_plain: addon.manifest.is_some(),
         values: Map::new(),
         own_values: addon.values.clone(),
         secrets: Vec::new(),
@@ -128,6 +132,7 @@ fn pools(metallb: &Release, addon: &AddonSpec) -> Option<Release> {
     Some(Release {
         addon: metallb.addon.clone(),
         chart,
+        is_plain: true,
         secrets: passwords.map(Secret::new).collect(),
         ..plain(name, &AddonSpec::default(), &metallb.namespace)
     })
@@ -162,13 +167,23 @@ fn around(name: &str, documents: impl Iterator<Item = String>) -> Chart {
     Chart::files([
         ("Chart.yaml".to_owned(), format!("apiVersion: v2\nname: \"{name}\"\nversion: 1.0.0\n")),
         ("templates/objects.yaml".to_owned(), "{{ .Files.Get \"objects.yaml\" }}\n".to_owned()),
-        ("objects.yaml".to_owned(), documents.map(|document| format!("---\n{document}")).collect()),
+        (OBJECTS.to_owned(), documents.map(|document| format!("---\n{document}")).collect()),
     ])
 }
 
 impl Release {
     pub fn is_network(&self) -> bool {
         self.builtin.is_some_and(Builtin::is_network)
+    }
+
+    pub(crate) fn omits_values(&self) -> bool {
+        self.own_values.is_none() && self.chart.is_some()
+    }
+
+    /// Its objects, if it has no templates for Helm to run.
+    pub fn plain_manifest(&self) -> Option<String> {
+        let Some(Chart::Files(files)) = self.chart.as_ref().filter(|_| self.is_plain) else { return None };
+        String::from_utf8(STANDARD.decode(files.get(OBJECTS)?.expose()).ok()?).ok()
     }
 
     /// Its name, with the version of a published chart.
@@ -220,6 +235,11 @@ impl Release {
             env: BTreeMap::new(),
             server: None,
         }
+    }
+
+    /// Helm's error, fit to be shown. One about a large object may quote all of it.
+    pub fn quoted(&self, said: &str) -> String {
+        self.without_secrets(said).chars().take(1500).collect::<String>().replace('\n', "\n  ")
     }
 
     /// Hides each of the user's values that `text` quotes, plainly or in base64.

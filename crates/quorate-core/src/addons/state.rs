@@ -18,6 +18,8 @@ pub const READY_LABEL: &str = "quorate/ready";
 pub struct Observed {
     /// What `query` lists.
     pub revisions: Vec<Value>,
+    /// What [`Self::DEPLOYED`] lists.
+    pub deployed: Vec<Value>,
     /// Those of `signs` that exist, by path.
     pub signs: BTreeMap<String, Value>,
 }
@@ -84,6 +86,17 @@ impl Revision {
 }
 
 impl Observed {
+    /// The running revision of every release that Quorate has installed.
+    pub const DEPLOYED: &str = "/api/v1/secrets?labelSelector=owner%3Dhelm,status%3Ddeployed,quorate/digest";
+
+    /// Each one's name and namespace, and whether it has values of the user's.
+    pub(crate) fn deployed(&self) -> impl Iterator<Item = (&str, &str, bool)> {
+        self.deployed.iter().filter_map(|secret| {
+            let (metadata, labels) = (&secret["metadata"], &secret["metadata"]["labels"]);
+            Some((labels["name"].as_str()?, metadata["namespace"].as_str()?, labels[VALUES_LABEL] != NO_VALUES))
+        })
+    }
+
     /// The revisions of releases with these names, in any namespace.
     pub fn query(releases: &[Release]) -> String {
         let names: Vec<&str> = releases.iter().map(|release| release.name.as_str()).collect();
@@ -123,7 +136,7 @@ impl Observed {
         }
         let worked = here.iter().rfind(|revision| revision.is_marked(READY_LABEL));
         let kept = worked.map(|revision| &revision.labels[VALUES_LABEL]).filter(|digest| **digest != NO_VALUES);
-        let kept = kept.filter(|_| release.own_values.is_none() && release.chart.is_some());
+        let kept = kept.filter(|_| release.omits_values());
         let is_as_wanted = release.chart.is_some()
             && pending.is_empty()
             && last.status == "deployed"
@@ -138,6 +151,15 @@ impl Observed {
                 State::Outdated { pending, half_removed: last.status == "uninstalling", runs: worked.is_some(), next }
             }
         }
+    }
+
+    /// The Secrets of the revisions whose objects Helm may delete: the last that was deployed, and all after it.
+    pub fn current_revisions(&self, release: &Release) -> Vec<String> {
+        let named = self.revisions.iter().filter(|secret| secret["metadata"]["labels"]["name"] == release.name);
+        let mut here: Vec<Revision> = named.filter_map(Revision::read).collect();
+        here.retain(|revision| revision.namespace == release.namespace && revision.status != "uninstalled");
+        let deployed = here.iter().filter(|revision| revision.status == "deployed").map(|it| it.number).max();
+        here.into_iter().filter(|revision| Some(revision.number) >= deployed).map(|revision| revision.path).collect()
     }
 
     fn foreign_sign(&self, release: &Release) -> Option<&'static str> {

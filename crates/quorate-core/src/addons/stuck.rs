@@ -2,9 +2,7 @@
 
 use serde_json::Value;
 
-use crate::json::condition;
-use crate::json::items;
-use crate::json::text;
+use crate::json::{condition, items, text};
 
 /// A pod may exit once or twice while what it talks to is starting too.
 const CRASHES: u64 = 3;

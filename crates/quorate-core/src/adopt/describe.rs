@@ -9,7 +9,7 @@ use super::{Adoption, Verdict};
 use crate::cluster::{Overrides, Settings};
 use crate::etcd::Member;
 use crate::names::{NodeName, Role};
-use crate::node::{CONTROL_PLANE, Node};
+use crate::node::Node;
 use crate::observed::Survey;
 use crate::security::{Audit, Oidc};
 use crate::spec::{API_VERSION, AuditSpec, OidcSpec, SecuritySpec, Spec, Ssh};
@@ -159,7 +159,7 @@ fn roles_from_afar(survey: &Survey, name: &NodeName) -> BTreeSet<Role> {
         member.name == name.as_str() || peers.any(|peer| Some(peer.ip()) == address)
     });
     let held = [
-        (Role::ControlPlane, node.is_some_and(|node| node.0["metadata"]["labels"].get(CONTROL_PLANE).is_some())),
+        (Role::ControlPlane, node.is_some_and(Node::is_control_plane)),
         (Role::Etcd, is_member || node.is_none()),
         (Role::Worker, node.is_some_and(|node| !super::recognise::is_dedicated(node))),
     ];

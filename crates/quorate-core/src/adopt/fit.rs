@@ -15,7 +15,7 @@ use crate::file::{File, Service, StaticPod};
 use crate::finding::Finding;
 use crate::installation::{EtcdLayout, Manifest};
 use crate::json::merge_patch;
-use crate::layout::{API_PORT, KUBELET_CLIENT, KUBELET_DIR, KUBERNETES_DIR, MANIFEST_DIR, PKI_DIR};
+use crate::layout::{API_PORT, DAEMON_CONFIG, KUBELET_CLIENT, KUBELET_DIR, KUBERNETES_DIR, MANIFEST_DIR, PKI_DIR};
 use crate::names::{Role, list};
 use crate::needs::Needs;
 use crate::observed::DNS_DEPLOYMENT;
@@ -67,7 +67,8 @@ pub(crate) fn fit(needs: &mut Needs, cluster: &Cluster, host: &Host) {
     let (old, bare) = (Needs::of(&before, &earlier), Needs::of(&adoption.before(cluster, &adoption.bare), &earlier));
     let fitting = Fitting { adoption, cluster, host, found, old, bare, before };
     let is_balanced = adoption.is_balanced(cluster);
-    if !is_balanced {
+    let renews = cluster.settings.upkeep.auto_renew && !fitting.has_outside_etcd();
+    if !(is_balanced && (host.is_node() || renews || found.owns(DAEMON_CONFIG))) {
         needs.services.remove(&Service::Quorate);
         needs.daemon_config = None;
     }

@@ -16,8 +16,7 @@ use crate::finding::Finding;
 use crate::installation::{Installation, Maker, Volume, host_of};
 use crate::json::merge_patch;
 use crate::layout::{PKI_DIR, SHARED_KEYS};
-use crate::names::is_loopback;
-use crate::names::{NodeName, Role, list};
+use crate::names::{NodeName, Role, is_loopback, list};
 use crate::needs::Needs;
 use crate::render::{NOTICE, yaml};
 use crate::rpc::adopt::SOCKET;
@@ -219,10 +218,9 @@ pub fn files(fitting: &Fitting, needs: &mut Needs) {
     needs.fit.inherited.extend(copies.into_iter().map(|(from, files)| Inheritance { from: from.clone(), files }));
 }
 
-/// The node that is most like the joiner.
+/// A control plane, also for a worker: what one worker has must not reach the next.
 fn model<'a>(fitting: &Fitting<'a>) -> Option<(&'a NodeName, &'a Found)> {
-    let nodes = fitting.adoption.hosts.iter().filter(|(_, found)| found.is_node());
-    nodes.min_by_key(|(_, found)| found.has(Role::ControlPlane) != fitting.host.has(Role::ControlPlane))
+    fitting.adoption.control_planes().next()
 }
 
 /// kubeadm's nodes start from the ConfigMap, and kubespray's from a file of their own. `rendered` fills the gaps.

@@ -43,6 +43,7 @@ pub use self::describe::describe;
 pub use self::fit::Fit;
 pub(crate) use self::fit::fit;
 pub use self::inherit::{Inheritance, named_files, on_joiner};
+pub(crate) use self::merge::split_image;
 pub use self::objects::{
     CLUSTER_INFO, KUBE_PROXY, KUBEADM_CONFIG, KUBELET_CONFIG_MAP, OBJECTS, Patch, Patches, patches, released,
 };
@@ -51,8 +52,7 @@ use crate::cluster::{Addresses, Cluster, Host, Platform, Settings};
 use crate::installation::{Installation, Maker, host_of, port_of};
 use crate::json::items;
 use crate::layout::{BALANCER_PORT, DAEMON_CONFIG};
-use crate::names::is_loopback;
-use crate::names::{NodeName, Role};
+use crate::names::{NodeName, Role, is_loopback};
 use crate::record::Record;
 
 /// All that is known of an adopted cluster before anything is resolved.
@@ -187,14 +187,13 @@ impl Adoption {
 
     /// The cluster's control planes and etcd members as they run now, with these settings.
     fn before(&self, cluster: &Cluster, settings: &Settings) -> Cluster {
-        let is_core = |roles: &BTreeSet<Role>| roles.contains(&Role::ControlPlane) || roles.contains(&Role::Etcd);
-        let silent = cluster.hosts.values().filter(|host| is_core(&host.roles) && !self.hosts.contains_key(&host.name));
+        let silent = cluster.hosts.values().filter(|host| host.is_trusted() && !self.hosts.contains_key(&host.name));
         let member = |(name, found): (&NodeName, &Found)| {
             let like = cluster.hosts.get(name).or(cluster.hosts.values().next())?;
             let (name, roles, platform) = (name.clone(), found.roles.clone(), found.platform.clone());
             Some(Host { name, roles, platform, addresses: found.addresses?, ..like.clone() })
         };
-        let members = self.hosts.iter().filter(|(_, found)| is_core(&found.roles)).filter_map(member);
+        let members = self.hosts.iter().filter(|(_, found)| crate::trust::is_trusted(&found.roles)).filter_map(member);
         let hosts = silent.cloned().chain(members).map(|host| (host.name.clone(), host)).collect();
         let settings = with_own_programs(settings, &cluster.settings);
         Cluster::plain(cluster.name.clone(), settings, hosts)

@@ -8,10 +8,9 @@ use super::merge::{merge, moved_image};
 use super::{Adoption, balancer_url, items, parse_yaml, shared_endpoint};
 use crate::cluster::Cluster;
 use crate::file::File;
-use crate::installation::host_of;
+use crate::installation::{etcd_tag, host_of};
 use crate::json::merge_patch;
-use crate::names::Role;
-use crate::names::is_loopback;
+use crate::names::{Role, is_loopback};
 use crate::observed::DNS_DEPLOYMENT;
 use crate::plan::FileChange;
 use crate::redact::{HIDDEN, is_secret_flag};
@@ -83,6 +82,7 @@ pub fn patches(adoption: &Adoption, cluster: &Cluster) -> Patches {
     };
     let all = |cluster: &Cluster| Group::ALL.into_iter().flat_map(|group| rendered(cluster, group)).collect();
     let before = adoption.before(cluster, adoption.recorded.as_ref().unwrap_or(&adoption.running));
+    let moves_etcd = before.settings.versions.etcd != cluster.settings.versions.etcd;
     let mut old: Objects = all(&before);
     // It depends on every node's system, and a joiner is no reason to change it.
     old.extend(rendered(&Cluster { hosts: cluster.hosts.clone(), ..before }, Group::KubeProxy));
@@ -99,7 +99,7 @@ pub fn patches(adoption: &Adoption, cluster: &Cluster) -> Patches {
         patcher.corefile(),
         patcher.kubelet_config(),
         patcher.cluster_info(),
-        patcher.kubeadm_config(),
+        patcher.kubeadm_config(moves_etcd),
     ];
     Patches {
         proxy_server: server.filter(|_| pointed.is_some()),
@@ -293,7 +293,7 @@ impl Patcher<'_> {
         point(self.live, CLUSTER_INFO, "kubeconfig", "cluster-info", &server)
     }
 
-    fn kubeadm_config(&self) -> Option<Patch> {
+    fn kubeadm_config(&self, moves_etcd: bool) -> Option<Patch> {
         let [mut old, mut new] = self.renderings(KUBEADM_CONFIG, "ClusterConfiguration");
         edit(self.live, KUBEADM_CONFIG, "ClusterConfiguration", "Update kubeadm-config".to_owned(), |config| {
             let other = if config["etcd"].get("external").is_some() { "local" } else { "external" };
@@ -303,6 +303,13 @@ impl Patcher<'_> {
             in_format_of(config, &mut old);
             in_format_of(config, &mut new);
             merge(config, &old, &new);
+            // Or a member that kubeadm joins would get the old one.
+            if let Some(local) = config.pointer_mut("/etcd/local").filter(|local| moves_etcd && local.is_object()) {
+                local["imageTag"] = json!(etcd_tag(
+                    self.cluster.settings.versions.etcd,
+                    local["imageTag"].as_str().unwrap_or_default()
+                ));
+            }
             if !self.is_balanced {
                 return;
             }

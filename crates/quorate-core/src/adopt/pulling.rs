@@ -20,13 +20,12 @@ fn of(found: &Found) -> Pulling {
     found.installation.runtime.as_ref().map(|runtime| runtime.pulling.clone()).unwrap_or_default()
 }
 
-/// Gives `settings` what the members' own containerd has. Where they differ, the first control plane counts.
+/// Gives `settings` what the control planes' own containerd has. Where they differ, the first counts.
 pub(super) fn carry(hosts: &BTreeMap<NodeName, Found>, settings: &mut Settings) -> Vec<Setting> {
-    let mut members: Vec<&Found> = hosts.values().filter(|host| host.is_node() && host.has_their_runtime()).collect();
-    members.sort_by_key(|member| !member.has(Role::ControlPlane));
+    let members = hosts.values().filter(|host| host.has(Role::ControlPlane) && host.has_their_runtime());
     let mut report = Vec::new();
     let mut add = |verdict, name: String, note: String| report.push(Setting { verdict, name, note });
-    for Pulling { registries, proxy, lost, .. } in members.into_iter().map(of) {
+    for Pulling { registries, proxy, lost, .. } in members.map(of) {
         for (name, registry) in registries {
             settings.images.registries.entry(name).or_insert(registry);
         }

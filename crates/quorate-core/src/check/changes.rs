@@ -11,14 +11,13 @@ use crate::spec::Origins;
 use crate::tuning::{QUOTA_FLAG, size};
 
 pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
-    let Some(running) = survey.running() else { return Vec::new() };
+    let told = survey.as_told();
+    let lost_roles = cluster.hosts.values().filter_map(|host| lost_role(host, origins, &told));
+    let Some(running) = survey.running() else { return lost_roles.collect() };
     let adopted = survey.adoption.as_ref().map(|adoption| adoption.fixed(&cluster.settings));
     let mut findings = fixed_settings(adopted.as_ref().unwrap_or(&running.settings), &cluster.settings, origins);
     findings.extend(outgrown_quota(&running.settings, &cluster.settings, origins, survey));
-    for host in cluster.hosts.values() {
-        findings.extend(lost_role(host, origins, survey));
-        findings.extend(taken_name(host, survey));
-    }
+    findings.extend(lost_roles.chain(cluster.hosts.values().filter_map(|host| taken_name(host, survey))));
     findings
 }
 

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::subject::Subject;
 use crate::finding::Finding;
-use crate::layout::UNIT_DIR;
-use crate::layout::{BIN_DIR, CNI_BIN_DIR, KUBELET_DIR};
+use crate::layout::{BIN_DIR, CNI_BIN_DIR, KUBELET_DIR, UNIT_DIR};
 use crate::names::{Role, list};
 use crate::rpc::check::{Disk, Examination, SLOW_SYNC_MS, median_ms};
 

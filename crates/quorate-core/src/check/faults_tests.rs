@@ -14,8 +14,7 @@ use crate::resolve::resolve;
 use crate::rpc::check::{Disk, Examination};
 use crate::spec::{Loaded, parse};
 use crate::system::Absence;
-use crate::testing::World;
-use crate::testing::{self, name};
+use crate::testing::{self, World, name};
 
 const FILE: &str = "apiVersion: quorate/v1
 name: prod
@@ -110,7 +109,7 @@ impl Scene {
             offline::settings_findings(spec, origins, &cluster.settings),
             of_survey(spec, origins, cluster, survey),
             examined::findings(cluster, origins, survey, &answer.into_iter().collect()),
-            upgrade::findings(cluster, origins, survey, &[]),
+            upgrade::findings(cluster, origins, survey),
             of_contents(cluster, survey, contents),
         ]
         .concat();

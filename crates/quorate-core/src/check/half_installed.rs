@@ -13,6 +13,7 @@ use crate::observed::Survey;
 
 /// One finding for each command.
 pub fn findings(survey: &Survey) -> Vec<Finding> {
+    let survey = &*survey.as_told();
     let mut groups: BTreeMap<(Maker, String), Vec<(&NodeName, String)>> = BTreeMap::new();
     for (name, facts) in &survey.facts {
         if let Some((maker, why)) = facts.installation.maker.zip(unfinished(name, facts, survey)) {
@@ -177,7 +178,8 @@ mod tests {
             survey.nodes = nodes;
             assert_eq!(findings(&survey).len(), count);
         }
-        survey.facts.get_mut(&name("n2")).unwrap().record = Some(crate::testing::record(&crate::testing::host(2, &[])));
+        survey.facts.get_mut(&name("n2")).unwrap().record =
+            Some(crate::testing::record(&crate::testing::host(2, &[crate::names::Role::Etcd])));
         assert_eq!(findings(&survey), []);
     }
 

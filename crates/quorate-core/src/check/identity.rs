@@ -20,7 +20,7 @@ pub fn weigh(spec: &Spec, survey: &Survey, name: &NodeName, finding: Finding) ->
         spec.hosts.iter().any(|host| host.name == *name && host.roles.iter().all(|role| *role == Role::Worker));
     let may_have_joined = survey.nodes.is_none() || survey.node(name).is_some();
     let can_do_without = finding.code == "host-unreachable" || (is_worker && may_have_joined);
-    if survey.running().is_some() && can_do_without {
+    if survey.joined().next().is_some() && can_do_without {
         Finding { severity: Severity::Warning, ..finding }
     } else {
         finding

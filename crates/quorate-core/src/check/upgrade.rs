@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
-
+use crate::adopt::Found;
 use crate::cluster::{Cluster, Versions};
-use crate::finding::Finding;
+use crate::finding::{Finding, Severity};
 use crate::installation::{EtcdLayout, flag_for};
 use crate::names::{NodeName, list};
 use crate::node::Node;
@@ -13,14 +12,12 @@ use crate::observed::Survey;
 use crate::spec::Origins;
 use crate::version::Version;
 
-pub const BUDGETS: &str = "/apis/policy/v1/poddisruptionbudgets";
 /// The patch that every member must run before any moves to the next minor release.
 const ETCD_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
 /// By how many minor releases a kubelet may be older than the API servers.
 const KUBELET_SKEW: u32 = 3;
 
-/// `budgets` are the cluster's PodDisruptionBudgets, which matter only if it [`drains`].
-pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey, budgets: &[Value]) -> Vec<Finding> {
+pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
     let Some(running) = survey.running() else { return Vec::new() };
     let (mut old, new) = (running.settings.versions, &cluster.settings.versions);
     let members = survey.etcd.hosts.iter().filter_map(|(name, local)| Some((name, local.status.as_ref()?.version?)));
@@ -41,14 +38,38 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey, budgets: 
         findings.extend(removed_flags(cluster, survey));
     }
     findings.extend(turning_back(new.kubernetes, origins, survey));
-    findings.extend(budgets.iter().filter(|_| drains(cluster, survey)).filter_map(blocking_budget));
+    findings.extend(theirs(cluster, &old, origins, survey));
     findings
 }
 
-/// Whether the wanted versions replace a program under running pods.
-pub fn drains(cluster: &Cluster, survey: &Survey) -> bool {
-    let on_nodes = |versions: &Versions| (versions.kubernetes, versions.containerd);
-    survey.running().is_some_and(|running| on_nodes(&running.settings.versions) != on_nodes(&cluster.settings.versions))
+/// Quorate replaces a runtime only where it has installed one.
+fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+    let Some(adoption) = &survey.adoption else { return Vec::new() };
+    let nodes = cluster.nodes().filter_map(|host| adoption.hosts.get_key_value(&host.name));
+    let (theirs, ours): (Vec<_>, Vec<_>) = nodes.partition(|(_, found)| found.has_their_runtime());
+    let new = &cluster.settings.versions;
+    // Only containerd's version is read from the hosts. Of the others, a record must say what the file asked before.
+    let is_recorded = adoption.recorded.is_some();
+    let fields = [
+        ("containerd.version", new.containerd, old.containerd != new.containerd),
+        ("runc.version", new.runc, old.runc != new.runc && is_recorded),
+        ("cni.version", new.cni, old.cni != new.cni && is_recorded),
+    ];
+    let finding = |(field, version, is_changed): (&str, Version, bool)| {
+        let runs_it = |found: &Found| {
+            field == "containerd.version"
+                && found.installation.runtime.as_ref().is_some_and(|own| own.version == Some(version))
+        };
+        let hosts: Vec<&NodeName> = theirs.iter().filter(|(_, found)| !runs_it(found)).map(|(name, _)| *name).collect();
+        let place = origins.describe(field);
+        let message =
+            format!("{place} asks for {version}, but Quorate did not install the runtime of {}", list(&hosts));
+        let fix = "upgrade it there with the tool that installed it, or leave the field out";
+        let severity = if ours.is_empty() { Severity::Error } else { Severity::Warning };
+        (is_changed && origins.0.contains_key(field) && !hosts.is_empty())
+            .then(|| Finding { severity, ..Finding::error("version-theirs", message, fix).on_all(hosts) })
+    };
+    fields.into_iter().filter_map(finding).collect()
 }
 
 /// What forbids the step from `old` to `new`. Within a minor release, any patch may follow any other.
@@ -129,17 +150,6 @@ fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
     };
     let message = format!("the kubelet of {name} is {kubelet}, which would be {relation} API servers of {wanted}");
     Some(Finding::error("upgrade-skew", message, fix).on(name))
-}
-
-/// A warning, since a budget that is used up now may have room by the time of the drain.
-pub fn blocking_budget(budget: &Value) -> Option<Finding> {
-    let (metadata, status) = (&budget["metadata"], &budget["status"]);
-    let (namespace, name) = (metadata["namespace"].as_str()?, metadata["name"].as_str()?);
-    let (healthy, wanted) = (status["currentHealthy"].as_u64()?, status["desiredHealthy"].as_u64()?);
-    let message = format!("the disruption budget {namespace}/{name} lets no pod go, so a drain would wait for it");
-    let finding = Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget meanwhile");
-    (status["disruptionsAllowed"] == 0 && healthy > 0)
-        .then(|| finding.detail(format!("it wants {wanted} healthy, and has {healthy}")))
 }
 
 #[cfg(test)]

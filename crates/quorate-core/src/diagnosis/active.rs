@@ -7,8 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::finding::Finding;
-use crate::finding::MOST_SHOWN;
+use crate::finding::{Finding, MOST_SHOWN};
 use crate::names::{NodeName, list};
 use crate::rpc::probe::{Failure, Verdict};
 

@@ -7,8 +7,7 @@ use crate::certificate::Certificate;
 use crate::finding::{Finding, Severity};
 use crate::installation::{KUBESPRAY_ETCD_SSL, Maker, host_of};
 use crate::layout::{CLUSTER_CA, DAEMON_CLIENT, KUBELET_DIR};
-use crate::names::is_loopback;
-use crate::names::{NodeName, counted, list};
+use crate::names::{NodeName, counted, is_loopback, list};
 
 const NOTICE: i64 = 30 * 86_400;
 

@@ -3,12 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Chart, Examination, Part};
-use crate::finding::MOST_SHOWN;
-use crate::finding::{Finding, Severity};
+use crate::finding::{Finding, MOST_SHOWN, Severity};
 use crate::installation::{Maker, host_of, port_of};
 use crate::layout::API_PORT;
-use crate::names::is_loopback;
-use crate::names::{NodeName, list};
+use crate::names::{NodeName, is_loopback, list};
 use crate::rpc::probe::{Failure, Verdict};
 
 /// `HOST:PORT` of a URL or of kubeadm's `controlPlaneEndpoint`; `None` for a balancer on the host itself.

@@ -9,9 +9,7 @@ use crate::installation::host_of;
 use crate::layout::ETCD_PEER_PORT;
 use crate::log;
 use crate::membership::roster;
-use crate::names::is_loopback;
-use crate::names::megabytes;
-use crate::names::{NodeName, counted, list};
+use crate::names::{NodeName, counted, is_loopback, list, megabytes};
 
 /// etcd logs each sync that takes over a second. This many, in so many seconds, are no accident.
 const SLOW_LINES: (usize, u64) = (3, 600);

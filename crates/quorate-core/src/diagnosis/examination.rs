@@ -40,6 +40,9 @@ pub struct Examination {
     pub published_server: Option<String>,
     /// `controlPlaneEndpoint` in `kubeadm-config`.
     pub configured_endpoint: Option<String>,
+    /// Of the Ready nodes that failed to reach the `kubernetes` Service or cluster DNS.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub services: BTreeMap<NodeName, crate::rpc::diagnosis::ServiceFaults>,
     pub paths: Vec<(Path, Dialled)>,
     pub filters: BTreeMap<NodeName, Vec<Filter>>,
 }

@@ -7,8 +7,7 @@ use super::{Chart, Examination, ExaminedHost, Part, span};
 use crate::file::StaticPod;
 use crate::finding::{Finding, Severity};
 use crate::installation::host_of;
-use crate::names::megabytes;
-use crate::names::{NodeName, list};
+use crate::names::{NodeName, list, megabytes};
 
 /// Below this, etcd cannot begin its next log file.
 const LEAST_DISK: u64 = 128_000_000;

@@ -11,6 +11,7 @@ mod etcd;
 mod examination;
 mod hosts;
 mod paths;
+mod services;
 mod setup;
 pub mod signature;
 #[cfg(test)]
@@ -41,6 +42,7 @@ pub fn diagnose(examination: &Examination, unreachable: &BTreeMap<NodeName, Find
     virtual_ip::diagnose(examination, &mut chart);
     endpoint::diagnose(examination, &mut chart);
     workloads::diagnose(examination, &mut chart);
+    services::diagnose(examination, &mut chart);
     versions::diagnose(examination, &view, &mut chart);
     chart.in_order()
 }

@@ -36,6 +36,7 @@ impl Examination {
                 labels: Default::default(),
                 taints: Vec::new(),
                 kubelet: Default::default(),
+                omitted: Default::default(),
             };
             Some((name.clone(), host))
         };

@@ -9,7 +9,7 @@ use crate::names::{NodeName, list};
 const SETTLING: i64 = 120;
 const MOST_SHOWN: usize = 3;
 
-fn beneath(name: &NodeName) -> Vec<Part> {
+pub(super) fn beneath(name: &NodeName) -> Vec<Part> {
     let mut parts = vec![Part::Host(name.clone()), Part::Node(name.clone())];
     parts.extend(components::under_pods(name));
     let balancers = ["quorate", "nginx-proxy"].map(|balancer| Part::of(name, balancer));

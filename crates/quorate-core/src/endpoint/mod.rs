@@ -20,7 +20,7 @@ use crate::layout::API_PORT;
 use crate::names::NodeName;
 use crate::observed::Survey;
 use crate::settings::canonical_name;
-use crate::spec::{Bgp, EndpointSpec, KubeVipSpec, VirtualIpProvider, VirtualIpSpec};
+use crate::spec::{BgpPeer, EndpointSpec, KubeVipSpec, VirtualIpProvider, VirtualIpSpec};
 use crate::version::Version;
 
 pub const KUBE_VIP_VERSION: Version = Version::new(1, 2, 3);
@@ -40,6 +40,13 @@ pub struct KubeVip {
     pub services: bool,
     pub bgp: Option<Bgp>,
     pub env: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bgp {
+    #[serde(rename = "as")]
+    pub system: u32,
+    pub peers: Vec<BgpPeer>,
 }
 
 impl VirtualIp {
@@ -93,46 +100,28 @@ pub fn moving_to<'a>(wanted: &'a Settings, survey: &Survey) -> Option<&'a Endpoi
     wanted.endpoint.as_ref().filter(|_| wanted.endpoint != running.endpoint)
 }
 
-/// The virtual IP as written, over the one that runs.
-pub(crate) fn virtual_ip(written: Option<&EndpointSpec>, running: Option<&VirtualIp>) -> Option<VirtualIp> {
-    let Some(VirtualIpSpec { address, provider, kube_vip }) = written.and_then(|written| written.virtual_ip.as_ref())
-    else {
-        return running.cloned();
-    };
-    let running_kube_vip = running.and_then(|running| running.kube_vip.as_ref());
-    let is_kube_vip = match provider {
-        Some(VirtualIpProvider::None) => return None,
-        Some(provider) => *provider == VirtualIpProvider::KubeVip,
-        None => running_kube_vip.is_some(),
-    };
-    Some(VirtualIp {
-        address: address.or(running.map(|running| running.address))?,
-        kube_vip: is_kube_vip.then(|| KubeVip::resolve(kube_vip.clone().unwrap_or_default(), running_kube_vip)),
-    })
+pub(crate) fn virtual_ip(spec: Option<&EndpointSpec>) -> Option<VirtualIp> {
+    let VirtualIpSpec { address, provider, kube_vip } = spec?.virtual_ip.clone()?;
+    let kube_vip = (provider == Some(VirtualIpProvider::KubeVip)).then(|| KubeVip::of(kube_vip.unwrap_or_default()));
+    Some(VirtualIp { address: address.filter(|_| provider != Some(VirtualIpProvider::None))?, kube_vip })
 }
 
 impl KubeVip {
-    fn resolve(written: KubeVipSpec, running: Option<&Self>) -> Self {
-        let defaults = || Self { version: KUBE_VIP_VERSION, services: false, bgp: None, env: BTreeMap::new() };
-        let base = running.map_or_else(defaults, Self::clone);
+    fn of(spec: KubeVipSpec) -> Self {
+        let bgp = spec.bgp.map(|bgp| Bgp { system: bgp.system.unwrap_or(65000), peers: bgp.peers.unwrap_or_default() });
         Self {
-            version: written.version.unwrap_or(base.version),
-            services: written.services.unwrap_or(base.services),
-            bgp: written.bgp.or(base.bgp).filter(|bgp| !bgp.peers.is_empty()),
-            env: written.env.unwrap_or(base.env),
+            version: spec.version.unwrap_or(KUBE_VIP_VERSION),
+            services: spec.services.unwrap_or_default(),
+            bgp: bgp.filter(|bgp| !bgp.peers.is_empty()),
+            env: spec.env.unwrap_or_default(),
         }
     }
 }
 
-/// The endpoint as written, over the one that runs. One that is the virtual IP follows that, and goes with it.
-pub(crate) fn endpoint(written: Option<&EndpointSpec>, running: &Settings) -> Option<Endpoint> {
-    let Some(spec) = written else { return running.endpoint.clone() };
-    let old = running.virtual_ip.as_ref();
-    let kept = running.endpoint.as_ref().filter(|endpoint| old.is_none_or(|old| !endpoint.is(old.address)));
-    let host = (spec.host.as_deref().map(canonical_name))
-        .or(kept.map(|endpoint| endpoint.host.clone()))
-        .or(virtual_ip(written, old).map(|new| new.address.to_string()))?;
-    Some(Endpoint { host, port: spec.port.or(kept.map(|endpoint| endpoint.port)).unwrap_or(API_PORT) })
+/// Without a host of its own, the endpoint follows the virtual IP, and goes with it.
+pub(crate) fn endpoint(spec: Option<&EndpointSpec>) -> Option<Endpoint> {
+    let host = spec?.host.as_deref().map(canonical_name).or(virtual_ip(spec).map(|own| own.address.to_string()))?;
+    Some(Endpoint { host, port: spec?.port.unwrap_or(API_PORT) })
 }
 
 impl Endpoint {

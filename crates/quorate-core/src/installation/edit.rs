@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use super::unit::environment;
 use super::{EtcdMember, KUBESPRAY_ETCD_ENV, Manifest, Runner, variable_for};
 use crate::file::File;
-use crate::render::{unit::assignment, yaml};
+use crate::render::unit::assignment;
+use crate::render::yaml;
 
 /// A day, with kubeadm's period of 10 s. Its own 24 would restart a learner in the middle of a long snapshot.
 const STARTUP_FAILURES: u32 = 8640;
@@ -28,13 +29,16 @@ impl EtcdMember {
         }
     }
 
-    /// That file with these flags and variables.
-    pub fn edited(&self, flags: &Changes, env: &Changes) -> Option<File> {
+    /// That file with these flags and variables, and a pod's with any new image.
+    pub fn edited(&self, flags: &Changes, env: &Changes, image: Option<&str>) -> Option<File> {
         let file = self.settings_file()?;
         let text = match self.manifest() {
             Some(manifest) => {
                 let mut pod = manifest.pod();
                 edit_pod(&mut pod, flags, env);
+                if let Some((own, image)) = pod.pointer_mut("/spec/containers/0/image").zip(image) {
+                    *own = json!(image);
+                }
                 yaml::to_string(&pod)
             }
             None => {
@@ -55,7 +59,7 @@ impl EtcdMember {
         ];
         let flags: Changes = flags.into_iter().map(|(flag, value)| (flag.to_owned(), value)).collect();
         let env = Changes::from([(variable_for("force-new-cluster"), None)]);
-        let Some(mut pod) = self.manifest().map(Manifest::pod) else { return self.edited(&flags, &env) };
+        let Some(mut pod) = self.manifest().map(Manifest::pod) else { return self.edited(&flags, &env, None) };
         edit_pod(&mut pod, &flags, &env);
         allow_slow_start(&mut pod);
         Some(File { text: yaml::to_string(&pod), ..self.settings_file()? })

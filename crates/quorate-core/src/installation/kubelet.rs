@@ -62,6 +62,13 @@ impl Kubelet {
         keys.try_fold(top, |value, key| value.get(key))?.as_str()
     }
 
+    /// The name server that it gives pods, and the cluster's domain.
+    pub fn cluster_dns(&self) -> Option<(std::net::IpAddr, String)> {
+        let flagged = self.flags.get("cluster-dns").and_then(|list| list.split(',').next());
+        let server = flagged.or_else(|| self.config.get("clusterDNS")?[0].as_str())?.parse().ok()?;
+        Some((server, self.setting("cluster-domain", "/clusterDomain")?.to_owned()))
+    }
+
     pub fn missing_files(&self) -> impl Iterator<Item = &NamedFile> {
         self.files.iter().filter(|file| !file.exists)
     }

@@ -25,8 +25,7 @@ pub use self::manifest::{Manifest, Volume};
 pub use self::pulling::Pulling;
 pub use self::runtime::Runtime;
 use crate::file::StaticPod;
-use crate::names::NodeName;
-use crate::names::is_loopback;
+use crate::names::{NodeName, is_loopback};
 use crate::version::Version;
 
 /// A host's file system, as far as reading an installation needs it. Paths are absolute.
@@ -179,4 +178,9 @@ fn parse_yaml(text: &str) -> Option<serde_json::Value> {
 
 fn scalar(value: &serde_json::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// The tag of etcd's image for `version`, in the form of `like`: the etcd project's own, or else Kubernetes'.
+pub(crate) fn etcd_tag(version: Version, like: &str) -> String {
+    if like.starts_with('v') { format!("v{version}") } else { format!("{version}-0") }
 }

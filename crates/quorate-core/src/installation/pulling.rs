@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use toml::Value;
 
 use super::Disk;
-use crate::registry::installed::{Table, logins, tables};
+use crate::registry::installed::{entries, is_on, logins, parse, registry_tables, texts};
 use crate::registry::proxy::{Proxy, ProxyVariables, is_exclusion, split_password};
 use crate::registry::{REGISTRIES_DIR, Registry, authority, is_name, mirror_url, server_of};
 
@@ -23,9 +24,8 @@ pub struct Pulling {
 
 impl Pulling {
     pub(super) fn read(disk: &dyn Disk, config: &str, environment: &BTreeMap<String, String>) -> Self {
-        let sections = tables(config);
-        let mut of_registry = sections.iter().filter(|table| table.header.ends_with(".registry"));
-        let folders = of_registry.find_map(|table| table.text("config_path")).unwrap_or_default();
+        let parsed = parse(config);
+        let folders = registry_tables(&parsed).find_map(|table| texts(table, "config_path").next()).unwrap_or_default();
         let reads_registries_dir = folders.split(':').any(|folder| folder == REGISTRIES_DIR);
         let mut found = Self { reads_registries_dir, proxy: proxy(environment), ..Self::default() };
         for folder in folders.split(':').filter(|folder| !folder.is_empty()) {
@@ -34,11 +34,17 @@ impl Pulling {
             }
         }
         // The form before containerd 1.5, which it still reads.
-        for table in &sections {
-            if let Some(name) = table.key_between(".registry.mirrors.", "") {
-                table.texts("endpoint").iter().for_each(|url| found.add_source(name, url));
-            } else if let Some(server) = table.key_between(".registry.configs.", ".tls") {
-                found.add_trust(disk, server, table.text("ca_file"), table.is_on("insecure_skip_verify"));
+        for table in registry_tables(&parsed) {
+            for (name, mirror) in entries(table, "mirrors") {
+                texts(mirror, "endpoint").for_each(|url| found.add_source(name, url));
+            }
+            for (server, tls) in entries(table, "configs").filter_map(|(server, own)| Some((server, own.get("tls")?))) {
+                found.add_trust(
+                    disk,
+                    server,
+                    texts(tls, "ca_file").next().map(str::to_owned),
+                    is_on(tls, "insecure_skip_verify"),
+                );
             }
         }
         for (server, (user, _)) in logins(config) {
@@ -62,18 +68,21 @@ impl Pulling {
             let ca = disk.list(folder).into_iter().find(|file| file.ends_with(".crt"));
             return self.add_trust(disk, name, ca.map(|file| format!("{folder}/{file}")), false);
         };
-        let sections = tables(&hosts);
-        let mirrors = sections.iter().filter_map(|table| Some((table.key_between("host.", "")?.to_owned(), table)));
-        let server = |top: &Table| top.text("server").unwrap_or_else(|| server_of(name).to_owned());
-        for (url, table) in mirrors.chain(sections.first().map(|top| (server(top), top))) {
-            let url = if url.contains("://") { url } else { format!("https://{url}") };
+        let Ok(top) = hosts.parse().map(Value::Table) else {
+            return self.lost.push(format!("{folder}/hosts.toml, which is not valid TOML"));
+        };
+        let server = texts(&top, "server").next().unwrap_or(server_of(name));
+        let mut has_more = false;
+        for (url, table) in entries(&top, "host").map(|(url, table)| (url.as_str(), table)).chain([(server, &top)]) {
+            let url = if url.contains("://") { url.to_owned() } else { format!("https://{url}") };
             self.add_source(name, &url);
-            let ca = table.text("ca").map(|path| if path.starts_with('/') { path } else { format!("{folder}/{path}") });
-            self.add_trust(disk, &authority(&url).unwrap_or_default(), ca, table.is_on("skip_verify"));
+            let ca = texts(table, "ca")
+                .next()
+                .map(|path| if path.starts_with('/') { path.to_owned() } else { format!("{folder}/{path}") });
+            self.add_trust(disk, &authority(&url).unwrap_or_default(), ca, is_on(table, "skip_verify"));
+            has_more |= table.get("header").or(table.get("client")).is_some();
         }
-        if sections.iter().any(|table| table.header.ends_with("header") || table.has("client")) {
-            self.lost.push(format!("the headers or client certificate for {name}"));
-        }
+        self.lost.extend(has_more.then(|| format!("the headers or client certificate for {name}")));
     }
 
     fn add_source(&mut self, registry: &str, url: &str) {
@@ -128,9 +137,12 @@ mod tests {
     username = "me"
 "#;
     const HUB: &str = r#"server = "https://docker.io"
-[host."https://m.test:5000"]
+[host."https://m.test:5000"] # ours
   capabilities = ["pull","resolve"]
-  ca = ["/etc/ca.pem"]
+  skip_verify = true
+  ca = [
+    "/etc/ca.pem",
+  ]
 [host."https://registry-1.docker.io"]
   skip_verify = false
 "#;
@@ -174,7 +186,7 @@ mod tests {
         let expected = json!({
             "registries": {
                 "docker.io": {"mirrors": ["https://m.test:5000"]},
-                "m.test:5000": {"ca": CA, "username": "me"},
+                "m.test:5000": {"ca": CA, "skipVerify": true, "username": "me"},
                 "r.test": {"plainHttp": true},
             },
             "proxy": {"url": "http://me@p.test:3128", "noProxy": ["n1", "10.0.0.0/8"]},

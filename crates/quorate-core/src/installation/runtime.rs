@@ -1,10 +1,12 @@
 //! The container runtime that the kubelet uses, or would use.
 
 use serde::{Deserialize, Serialize};
+use toml::Value;
 
 use super::unit::Unit;
 use super::{Disk, Kubelet, parse_flags, parse_yaml, version_in};
 use crate::layout::CONTAINERD_SOCKET;
+use crate::registry::installed::{parse, texts};
 use crate::version::Version;
 
 /// Each one's unit, a word of its socket's path, and its usual socket. containerd comes last, since Docker brings it.
@@ -60,8 +62,11 @@ impl Runtime {
             "crio" => {
                 let parts = disk.list("/etc/crio/crio.conf.d").into_iter().map(|file| format!("crio.conf.d/{file}"));
                 let files = ["crio.conf".to_owned()].into_iter().chain(parts);
-                let text: Vec<_> = files.filter_map(|file| disk.read(&format!("/etc/crio/{file}"))).collect();
-                runtime.cgroup_driver = values(&text.join("\n"), "cgroup_manager").last().or(Some("systemd".into()));
+                let files: Vec<Value> =
+                    files.filter_map(|file| disk.read(&format!("/etc/crio/{file}"))).map(|text| parse(&text)).collect();
+                let last =
+                    files.iter().flat_map(|file| values(file, "cgroup_manager")).filter_map(Value::as_str).next_back();
+                runtime.cgroup_driver = Some(last.unwrap_or("systemd").to_owned());
             }
             _ => {}
         }
@@ -74,26 +79,22 @@ impl Runtime {
         let text = disk.read(path);
         self.config_path = text.is_some().then(|| path.to_owned());
         let text = text.unwrap_or_default();
-        let systemd: Vec<String> = values(&text, "SystemdCgroup").collect();
+        let config = parse(&text);
+        let systemd = values(&config, "SystemdCgroup");
         // An imported file may set it.
-        if !systemd.is_empty() || values(&text, "imports").all(|list| list == "[]") {
-            let driver = if systemd.iter().any(|value| value == "true") { "systemd" } else { "cgroupfs" };
+        if !systemd.is_empty() || texts(&config, "imports").next().is_none() {
+            let driver = if systemd.iter().any(|value| value.as_bool() == Some(true)) { "systemd" } else { "cgroupfs" };
             self.cgroup_driver = Some(driver.to_owned());
         }
         self.pulling = super::Pulling::read(disk, &text, &unit.env);
-        self.sandbox_image = values(&text, "sandbox_image").chain(values(&text, "sandbox")).next();
-        self.cri_disabled =
-            values(&text, "disabled_plugins").any(|list| list.contains("cri\"") || list.contains("cri'"));
+        let named = ["sandbox_image", "sandbox"].into_iter().flat_map(|key| values(&config, key));
+        self.sandbox_image = named.into_iter().find_map(Value::as_str).map(str::to_owned);
+        self.cri_disabled = texts(&config, "disabled_plugins").any(|plugin| plugin.ends_with("cri"));
     }
 }
 
-/// The values of a TOML key, in whichever table, as far as they are on one line.
-fn values<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = String> + 'a {
-    text.lines().filter_map(move |line| {
-        let (before, after) = line.split('#').next()?.split_once(key)?;
-        let value = after.trim_start().strip_prefix('=')?.trim();
-        let value = if value.starts_with('[') { value } else { value.split([',', '}']).next()?.trim() };
-        let is_whole = !before.ends_with(|letter: char| letter.is_alphanumeric() || letter == '_');
-        is_whole.then(|| value.trim_matches(['"', '\'']).to_owned())
-    })
+/// The values of a key, in whichever table.
+fn values<'a>(table: &'a Value, key: &str) -> Vec<&'a Value> {
+    let entries = table.as_table().into_iter().flatten();
+    entries.flat_map(|(name, value)| if name == key { vec![value] } else { values(value, key) }).collect()
 }

@@ -1,8 +1,7 @@
 //! The steps of a membership plan.
 
 use crate::etcd::{EtcdView, Member, MemberId, PeerUrl};
-use crate::names::NodeName;
-use crate::names::megabytes;
+use crate::names::{NodeName, megabytes};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {

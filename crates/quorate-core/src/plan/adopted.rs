@@ -173,7 +173,7 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started
         on_host.entry(step.host.clone()).or_default().push(step.id);
     }
     let steps_on = |host: Option<&NodeName>| on_host.get(&host.cloned()).into_iter().flatten().copied();
-    let core = inputs.cluster.hosts.values().filter(|host| host.has(Role::ControlPlane) || host.has(Role::Etcd));
+    let core = inputs.cluster.hosts.values().filter(|host| host.is_trusted());
     let base: Vec<StepId> =
         core.flat_map(|host| steps_on(Some(&host.name))).chain(steps_on(None)).chain(started.api).collect();
     let patches = adopt::patches(adoption, inputs.cluster);
@@ -247,7 +247,10 @@ pub(super) fn claim_sparingly(plan: &mut Plan, inputs: &Inputs) {
             let unnoted = Marks { declared: Declared::default(), ..marks.clone() };
             node.patch_for(&unnoted).is_none()
         }),
-        Action::Claim { .. } => true,
+        Action::Claim { claim, .. } => inputs.survey.stored_claim(&claim.name).is_none_or(|stored| {
+            !stored.holds_too_much()
+                && crate::trust::is_trusted(&stored.roles) == crate::trust::is_trusted(&claim.roles)
+        }),
         Action::RecordSettings { .. } => adoption.recorded.is_none(),
         _ => false,
     };

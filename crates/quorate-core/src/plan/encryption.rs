@@ -12,7 +12,6 @@ use crate::finding::Finding;
 use crate::installation::Manifest;
 use crate::layout::{ENCRYPTION_CHANGE, ENCRYPTION_KEY, PKI_DIR};
 use crate::names::{NodeName, Role, list};
-use crate::node::CONTROL_PLANE;
 use crate::render::edit;
 use crate::security::ENCRYPTION_FLAG;
 
@@ -189,9 +188,11 @@ fn is_changing(site: &Site) -> bool {
 /// A server that is left behind would come back unable to read Secrets, or holding another key.
 fn out_of_reach(inputs: &Inputs, servers: &[&Site]) -> Option<Finding> {
     let survey = inputs.survey;
+    // A founding needs every host anyway, and says so itself.
+    survey.running()?;
     let listed = inputs.cluster.with_role(Role::ControlPlane).map(|host| &host.name);
     let nodes = survey.nodes.iter().flatten();
-    let labelled = nodes.filter(|(_, node)| node.0["metadata"]["labels"].get(CONTROL_PLANE).is_some());
+    let labelled = nodes.filter(|(_, node)| node.is_control_plane());
     // Without the API, nothing says what a silent host is.
     let unknown =
         survey.unreachable.keys().filter(|name| survey.nodes.is_none() && !inputs.cluster.hosts.contains_key(*name));

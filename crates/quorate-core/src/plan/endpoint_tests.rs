@@ -8,8 +8,7 @@ use crate::endpoint::{KUBE_VIP_VERSION, KubeVip, VirtualIp};
 use crate::installation::Manifest;
 use crate::layout::DAEMON_CONFIG;
 use crate::names::Role::{ControlPlane, Etcd};
-use crate::testing::World;
-use crate::testing::{self, name};
+use crate::testing::{self, World, name};
 
 fn address() -> IpAddr {
     [198, 18, 1, 100].into()
@@ -26,7 +25,7 @@ fn with_virtual_ip(mut cluster: Cluster, by_kube_vip: bool) -> Cluster {
 fn holding(cluster: &Cluster) -> World {
     let mut world = World::running(cluster);
     for record in world.survey.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
-        record.claim.settings = cluster.settings.clone();
+        record.claim = crate::record::Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
     }
     for step in world.plan(cluster).steps {
         for change in step.action.files() {
@@ -145,7 +144,7 @@ fn removing_a_host_leaves_the_others_standing() {
     let mut cluster = with_virtual_ip(testing::cluster(), false);
     let world = holding(&cluster);
     let leaving = cluster.hosts.remove(&name("n1")).unwrap();
-    let plan = remove(&world.inputs(&cluster), &leaving.name, Some(leaving.addresses.peer_url()));
+    let plan = remove(&world.inputs(&cluster), &leaving.name, Some(leaving.addresses.peer_url()), &world.shelves());
     let stands =
         |step: &&Step| Config::parse(step.action.files()[0].after.text.as_bytes()).unwrap().virtual_ip.is_some();
     assert_eq!(of_kind(&plan, "configure").iter().map(stands).collect::<Vec<_>>(), [true, true, false]);

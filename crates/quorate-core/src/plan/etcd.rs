@@ -182,10 +182,19 @@ fn change_members(
 
     let quorum = changes.changes.last().map_or_else(|| inputs.survey.etcd.quorum(), |planned| planned.quorum_after);
     voters.sort_by_key(|site| voter(inputs, site).map(|member| Some(member.id) == inputs.survey.etcd.leader()));
+    // No member moves before every host has the new image.
+    let load = |site: &&Site| {
+        Some(plan.add(
+            Some(site.name()),
+            inherited_etcd::load_new_image(inputs, site)?,
+            prepared[site.name()].for_etcd.clone(),
+        ))
+    };
+    let images: Vec<StepId> = voters.iter().filter_map(load).collect();
     for site in voters {
         let files = inherited_etcd::staying(inputs, site);
         if !files.is_empty() || site.is_stale(Service::Etcd) {
-            let needs = prepared[site.name()].for_etcd.iter().copied().chain(serving.all);
+            let needs = prepared[site.name()].for_etcd.iter().chain(&images).copied().chain(serving.all);
             let id = plan.add(Some(site.name()), Action::Restart { service: Service::Etcd, files }, needs);
             plan.steps[id].quorum = Some(quorum);
             plan.steps[id].disruption = (quorum.voters <= 2).then(|| {

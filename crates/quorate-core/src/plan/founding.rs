@@ -24,6 +24,7 @@ pub struct Start {
 pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> {
     let control_planes = || sites.iter().filter(|site| site.host.has(Role::ControlPlane));
     let mut start = match inputs.survey.running() {
+        None if inputs.survey.joined().next().is_some() => return without_keys(plan),
         None => found(plan, inputs, control_planes().next()?.host),
         Some(running) => {
             let unstarted = unstarted_founders(plan, inputs);
@@ -32,31 +33,31 @@ pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> 
                 .find(|site| SHARED_KEYS.iter().all(|key| site.contents.keys.shared.contains_key(*key)));
             let holder = holder.or_else(|| super::adopted::best_signer(inputs, sites));
             let Some(signer) = pending.map(|(name, _)| name).or(holder.map(Site::name)) else {
-                let fix = "bring a control plane back, or restore /etc/kubernetes/pki on one; Quorate never makes a second CA";
-                plan.findings.push(Finding::error(
-                    "keys-missing",
-                    "no control plane that answers holds the cluster's keys",
-                    fix,
-                ));
-                return None;
+                return without_keys(plan);
             };
             let found = pending.map(|(name, record)| {
                 let (claim, founders) = (Box::new(record.claim.clone()), record.founders.clone().unwrap_or_default());
                 plan.add(Some(name), Action::Found { claim, founders }, [])
             });
             let mut base = running.clone();
-            if !inputs.survey.records().any(|(name, _)| inputs.survey.is_recorded(name)) {
+            if !inputs.survey.joined().any(|name| inputs.survey.is_recorded(name)) {
                 base.cluster.name.clone_from(&inputs.cluster.name);
             }
             Start { base, signer: signer.clone(), found, claims: BTreeMap::new(), unstarted }
         }
     };
     for site in sites {
-        if let Some(action) = claim(&start, site, inputs.survey.is_recorded(site.name())) {
+        if let Some(action) = claim(&start, site, inputs.survey.stored_claim(site.name())) {
             start.claims.insert(site.name().clone(), plan.add(Some(site.name()), action, start.found));
         }
     }
     Some(start)
+}
+
+fn without_keys(plan: &mut Plan) -> Option<Start> {
+    let fix = "bring a control plane back, or restore /etc/kubernetes/pki on one; Quorate never makes a second CA";
+    plan.findings.push(Finding::error("keys-missing", "no control plane that answers holds the cluster's keys", fix));
+    None
 }
 
 fn found(plan: &mut Plan, inputs: &Inputs, signer: &Host) -> Start {
@@ -111,9 +112,10 @@ fn claim_of(host: &Host, base: &Claim) -> Claim {
         declared: host.declared(),
         ..base.clone()
     }
+    .to_store()
 }
 
-fn claim(start: &Start, site: &Site, is_recorded: bool) -> Option<Action> {
+fn claim(start: &Start, site: &Site, stored: Option<&Claim>) -> Option<Action> {
     let (claim, record) = (claim_of(site.host, &start.base), site.facts.record.as_ref());
     // A folder that someone else has filled stays theirs.
     let is_free = |tree: &&String| {
@@ -122,7 +124,7 @@ fn claim(start: &Start, site: &Site, is_recorded: bool) -> Option<Action> {
     };
     let trees: std::collections::BTreeSet<String> = site.needs.trees.iter().filter(is_free).cloned().collect();
     let founders = start.unstarted.clone().filter(|founders| founders.contains_key(site.name()));
-    let is_current = is_recorded && record.is_some_and(|record| record.claim == claim) && trees.is_empty();
+    let is_current = stored == Some(&claim) && trees.is_empty();
     (!is_current).then(|| Action::Claim { claim: Box::new(claim), founders, trees })
 }
 
@@ -141,7 +143,7 @@ pub fn record_settings(plan: &mut Plan, inputs: &Inputs, start: &Start, sites: &
     }
     let steps_on = |host: Option<&NodeName>| by_host.get(&host.cloned()).into_iter().flatten().copied();
     // One dead worker must not keep the others' settings from being recorded.
-    let core = sites.iter().filter(|site| site.host.has(Role::ControlPlane) || site.host.has(Role::Etcd));
+    let core = sites.iter().filter(|site| site.host.is_trusted());
     let proof: Vec<StepId> = core.flat_map(|site| steps_on(Some(site.name()))).chain(steps_on(None)).collect();
     let mut first = None;
     for site in sites
@@ -149,6 +151,9 @@ pub fn record_settings(plan: &mut Plan, inputs: &Inputs, start: &Start, sites: &
         .filter(|site| *site.name() == start.signer)
         .chain(sites.iter().filter(|site| *site.name() != start.signer))
     {
+        if claim_of(site.host, &base) == claim_of(site.host, &start.base) {
+            continue;
+        }
         let needs = first.map_or_else(|| proof.clone(), |first| steps_on(Some(site.name())).chain([first]).collect());
         let id =
             plan.add(Some(site.name()), Action::RecordSettings { claim: Box::new(claim_of(site.host, &base)) }, needs);

@@ -40,6 +40,7 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let mut credentials =
         outdated_credentials(site, inputs.contents.now, inputs.cluster.settings.upkeep.renewal_margin());
     credentials.retain(|credential| !super::endpoint::credential_waits(inputs, site, credential));
+    credentials.extend(renewed_by_upgrade(inputs, start, site, &credentials));
     let issued: BTreeSet<String> = credentials.iter().map(|credential| credential.name.clone()).collect();
     let unsignable = super::adopted::unsignable(inputs, &start.signer, site, &credentials);
     let keys = add(share_keys(inputs, start, site), &[]);
@@ -52,17 +53,19 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let rest = add(install(site, |program| *program == Program::Kubelet || program.is_cni()), &[]);
     let tools = install(site, |program| [Program::Kubectl, Program::Etcdctl].contains(program));
     let for_etcd = claimed.iter().copied().chain([keys, issue, etcd].into_iter().flatten()).collect();
-    if !site.host.is_node() {
-        add(tools, &[etcd]);
-        plan.findings.extend(unsignable);
-        return Prepared { for_etcd, issued, ..Prepared::default() };
-    }
-
     let kernel = add(prepare_kernel(site), &[]);
     let lacks_daemon = site.needs.daemon_config.is_some() && !site.contents.inspection.daemon_current;
     let daemon = add(lacks_daemon.then_some(Action::InstallDaemon), &[]);
     let files = site.changes(&site.needs.daemon_config);
     let config = add((!files.is_empty()).then_some(Action::Configure { what: "the daemon", files }), &[]);
+    if !site.host.is_node() {
+        add(tools, &[etcd]);
+        plan.findings.extend(unsignable);
+        let needs = claimed.iter().copied().chain([daemon, config].into_iter().flatten()).collect();
+        run(plan, site, Service::Quorate, daemon.is_some(), needs, rollout);
+        return Prepared { for_etcd, issued, ..Prepared::default() };
+    }
+
     let files = site.changes(&site.needs.registry_files);
     let registries = add((!files.is_empty()).then_some(Action::Configure { what: "registries", files }), &[]);
     plan.findings.extend(unsignable);
@@ -169,6 +172,23 @@ fn outdated_credentials(site: &Site, now: i64, margin: i64) -> Vec<Credential> {
         None => Some(wanted.clone()),
     };
     site.needs.credentials.iter().filter(|own| !site.needs.fit.kept.contains(&own.name)).filter_map(outdated).collect()
+}
+
+/// kubeadm renews a control plane's certificates with each upgrade, and a cluster that does not renew its own relies on it.
+fn renewed_by_upgrade(inputs: &Inputs, start: &Start, site: &Site, outdated: &[Credential]) -> Vec<Credential> {
+    let settings = &inputs.cluster.settings;
+    let is_behind =
+        site.facts.installation.api_server().is_some_and(|own| own.version != Some(settings.versions.kubernetes));
+    if settings.upkeep.auto_renew || !is_behind || !super::upgrade::moves_kubernetes(inputs) {
+        return Vec::new();
+    }
+    let is_due = |own: &&Credential| {
+        !own.is_kubelets()
+            && !outdated.iter().any(|other| other.name == own.name)
+            && super::adopted::unsignable(inputs, &start.signer, site, std::slice::from_ref(own)).is_none()
+    };
+    let as_issued = |own: &Credential| Some(own.clone().as_issued(site.contents.keys.issued.get(&own.name)?));
+    site.needs.credentials.iter().filter(is_due).filter_map(as_issued).collect()
 }
 
 fn serves(issued: &Issued, wanted: &Credential, now: i64, margin: i64) -> bool {

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::{Action, FileChange, Inputs, Site};
+use crate::adopt::split_image;
 use crate::cluster::{Settings, Tuning};
 use crate::credential::{Authority, Credential, Profile, Storage};
 use crate::file::{File, Service};
 use crate::finding::Finding;
 use crate::installation::edit::Changes;
-use crate::installation::{EtcdLayout, EtcdMember, KeyPair, STOPPED_ETCD_MANIFEST};
+use crate::installation::{EtcdLayout, EtcdMember, KeyPair, STOPPED_ETCD_MANIFEST, etcd_tag};
 use crate::names::{NodeName, list};
 use crate::render;
 
@@ -26,18 +27,34 @@ pub fn staying(inputs: &Inputs, site: &Site) -> Vec<FileChange> {
     }
     let change = |member: &EtcdMember| {
         let (flags, env) = tuning(inputs, member);
-        let after = member.edited(&flags, &env).filter(|_| !flags.is_empty() || !env.is_empty())?;
+        let image = new_image(inputs, member);
+        let after = member
+            .edited(&flags, &env, image.as_deref())
+            .filter(|_| !flags.is_empty() || !env.is_empty() || image.is_some())?;
         Some(FileChange { before: member.settings_file(), after })
     };
     member(site).and_then(change).into_iter().collect()
 }
 
+/// The image to which a static pod moves for `etcd.version`: from its own repository, with a tag of the same form.
+fn new_image(inputs: &Inputs, member: &EtcdMember) -> Option<String> {
+    let (old, new) = (inputs.survey.running()?.settings.versions.etcd, inputs.cluster.settings.versions.etcd);
+    let (name, tag) = split_image(&member.manifest()?.image);
+    (old != new && member.version != Some(new)).then(|| format!("{name}:{}", etcd_tag(new, tag)))
+}
+
+/// Loads that image before the member stops.
+pub fn load_new_image(inputs: &Inputs, site: &Site) -> Option<Action> {
+    load_image(inputs, site, &new_image(inputs, member(site)?)?)
+}
+
 /// What the cluster file asks of etcd, and Quorate can do only in its own layout.
 pub fn unusable_settings(inputs: &Inputs) -> Option<Finding> {
     let Settings { etcd_layout: layout, tuning, .. } = &inputs.cluster.settings;
-    let running = &inputs.survey.running()?.settings.tuning;
-    if *layout == EtcdLayout::Other && (&running.etcd, &running.etcd_limits) != (&tuning.etcd, &tuning.etcd_limits) {
-        let message = "this cluster's etcd is a service of its own, so Quorate cannot change its settings";
+    let of_etcd = |own: &Settings| (own.versions.etcd, own.tuning.etcd.clone(), own.tuning.etcd_limits.clone());
+    if *layout == EtcdLayout::Other && of_etcd(&inputs.survey.running()?.settings) != of_etcd(&inputs.cluster.settings)
+    {
+        let message = "this cluster's etcd is a service of its own, so Quorate cannot change its version or settings";
         let fix = "leave the `etcd` section as `quorate adopt` prints it, and make the change on the members";
         return Some(Finding::error("setting-fixed", message, fix));
     }

@@ -4,8 +4,7 @@ use crate::credential::{Issued, Profile, Storage};
 use crate::installation::tests::read;
 use crate::installation::{EtcdLayout, Installation, STOPPED_ETCD_MANIFEST};
 use crate::names::Role::{ControlPlane, Etcd};
-use crate::testing::World;
-use crate::testing::{cluster_of, name};
+use crate::testing::{World, cluster_of, name};
 
 const PLANE: &[Role] = &[ControlPlane, Etcd];
 const POD: &str = "metadata: {name: etcd}

@@ -7,6 +7,7 @@ use crate::cluster::{Cluster, Host};
 use crate::file::StaticPod;
 use crate::finding::Finding;
 use crate::names::{NodeName, Role, list};
+use crate::node::Cordon;
 use crate::observed::Survey;
 use crate::rpc::upkeep::ReclaimSpace;
 use crate::secret::Secret;
@@ -15,7 +16,7 @@ pub fn reboot(cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<NodeName>, co
     let mut plan = Plan::default();
     let mut hosts: Vec<&Host> = cluster.hosts.values().filter(|host| hosts.contains(&host.name)).collect();
     // A worker tries the command first.
-    hosts.sort_by_key(|host| (host.has(Role::ControlPlane) || host.has(Role::Etcd), leads(survey, &host.name)));
+    hosts.sort_by_key(|host| (host.is_trusted(), leads(survey, &host.name)));
     let members = hosts.iter().map(|host| &host.name).filter(|name| survey.has_etcd_data(name));
     plan.findings.extend(cannot_spare(survey, members, "a reboot"));
     let mut last: Vec<StepId> = Vec::new();
@@ -24,7 +25,7 @@ pub fn reboot(cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<NodeName>, co
         let mut then = |plan: &mut Plan, action: Action| plan.then(Some(name), action, &mut last);
         let is_node = survey.node(name).is_some();
         if is_node {
-            let drain = then(&mut plan, Action::Drain);
+            let drain = then(&mut plan, Action::Drain { cordon: Cordon::Reboot, is_abandoned: false });
             plan.steps[drain].disruption = Some(evicts(name));
         }
         let reboot = then(&mut plan, UpkeepStep::Reboot { command: command.cloned() }.into());
@@ -41,7 +42,7 @@ pub fn reboot(cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<NodeName>, co
         }
         if is_node {
             then(&mut plan, UpkeepStep::AwaitKubelet(None).into());
-            then(&mut plan, UpkeepStep::Uncordon.into());
+            then(&mut plan, UpkeepStep::Uncordon(Cordon::Reboot).into());
         }
     }
     plan.checked()
@@ -75,7 +76,7 @@ pub fn defragment(survey: &Survey) -> Plan {
 }
 
 pub(super) fn evicts(host: &NodeName) -> String {
-    format!("the pods on {host} are evicted, and their local data is deleted")
+    format!("the pods on {host} are evicted")
 }
 
 pub(super) fn leads(survey: &Survey, host: &NodeName) -> bool {

@@ -38,7 +38,7 @@ pub use endpoint::EndpointStep;
 pub use policy::PolicyAction;
 pub use remove::{remove, reset};
 pub use setting_step::SettingStep;
-pub use step::{Action, FileChange, Step, StepId};
+pub use step::{Action, FileChange, Loss, Step, StepId};
 pub use upkeep_step::{Placed, UpkeepStep, Workloads};
 
 use crate::cluster::{Cluster, Host};
@@ -110,7 +110,7 @@ impl Site<'_> {
         let change = |file: &File| {
             let before = self.contents.inspection.files.get(&file.path);
             before
-                .is_none_or(|before| before.text != file.text)
+                .is_none_or(|before| !before.says_the_same(file))
                 .then(|| FileChange { before: before.cloned(), after: file.clone() })
         };
         files.into_iter().filter_map(change).collect()
@@ -156,6 +156,8 @@ impl Plan {
             after: BTreeSet::new(),
             quorum: None,
             disruption: None,
+            deletes: Vec::new(),
+            losses: Vec::new(),
         });
         id
     }
@@ -207,6 +209,10 @@ impl Plan {
     /// etcd as it will be once the plan has run.
     pub fn final_quorum(&self, survey: &Survey) -> Quorum {
         self.steps.iter().rev().find_map(|step| step.quorum).unwrap_or_else(|| survey.etcd.quorum())
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = &Loss> {
+        self.steps.iter().flat_map(|step| &step.losses)
     }
 
     pub fn disruptions(&self) -> BTreeSet<&str> {

@@ -10,8 +10,9 @@ use super::{Action, Inputs, Plan, Site, StepId};
 use crate::addons::hosts;
 use crate::adopt::{KUBEADM_CONFIG, KUBELET_CONFIG_MAP};
 use crate::cluster::Host;
-use crate::names::{NodeName, Role};
-use crate::node::Marks;
+use crate::finding::Finding;
+use crate::names::{NodeName, Role, list};
+use crate::node::{Marks, Node};
 use crate::observed::{DNS_DEPLOYMENT, is_available};
 use crate::render::{self, Group, Object};
 use crate::spec::Plugin;
@@ -41,6 +42,7 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
         if let Some(adoption) = adoption {
             marks = super::adopted::marks(adoption, site, node, marks);
         }
+        plan.findings.extend(node.and_then(|node| unproven_taints(site.name(), node, &marks)));
         if node.is_none_or(|node| node.patch_for(&marks).is_some()) {
             nodes.push(plan.add(Some(site.name()), Action::MarkNode(marks), needs(site)));
         }
@@ -105,6 +107,13 @@ pub fn apply(
     (!paths.is_empty()).then(|| plan.add(None, Action::ApplyObjects { group, paths }, needs))
 }
 
+fn unproven_taints(name: &NodeName, node: &Node, marks: &Marks) -> Option<Finding> {
+    let keys = node.unproven_taints(marks);
+    let message = format!("{name} keeps the taint {}, since only its own word says that the file gave it", list(&keys));
+    let fix = format!("write it in the file, or take it off with `kubectl taint node {name} KEY-`");
+    (!keys.is_empty()).then(|| Finding::warning("record-disagrees", message, fix).on(name))
+}
+
 fn marks(inputs: &Inputs, host: &Host) -> Marks {
     let Inputs { cluster, survey, .. } = inputs;
     Marks {
@@ -115,6 +124,7 @@ fn marks(inputs: &Inputs, host: &Host) -> Marks {
             .collect(),
         taints: render::node_taints(host),
         declared: host.declared(),
+        omitted: host.omitted,
     }
 }
 

@@ -1,16 +1,18 @@
 //! Taking one host out, or everything down.
 
 use super::{Action, Inputs, Plan, StepId, adopted, control_plane, etcd, objects};
+use crate::backup::Shelves;
 use crate::etcd::PeerUrl;
 use crate::file::StaticPod;
 use crate::finding::Finding;
 use crate::membership::{self, Change, Wanted};
 use crate::names::{NodeName, Role};
+use crate::node::Cordon;
 use crate::observed::Survey;
 use crate::render::Group;
 
 /// `inputs.cluster` is the running cluster without the host; `peer_url` is the host's, where it is known.
-pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Plan {
+pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>, backups: &Shelves) -> Plan {
     let (mut plan, survey) = (Plan::default(), inputs.survey);
     let staying = inputs.cluster.with_role(Role::Etcd).map(|host| (host.name.clone(), host.addresses.peer_url()));
     let members = staying.chain(peer_url.map(|url| (name.clone(), url))).collect();
@@ -33,9 +35,10 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
     }
 
     let (node, mut last) = (survey.node(name), None);
-    if node.is_some_and(|node| node.is_ready()) {
-        last = Some(plan.add(Some(name), Action::Drain, last));
-        plan.steps[0].disruption = Some(format!("the pods on {name} are evicted, and their local data is deleted"));
+    let answers = survey.facts.contains_key(name);
+    if node.is_some_and(|node| node.is_ready() || answers) {
+        last = Some(plan.add(Some(name), Action::Drain { cordon: Cordon::Drained, is_abandoned: !answers }, last));
+        plan.steps[0].disruption = Some(super::maintenance::evicts(name));
     }
     // Its API server leaves the balancers before the member under it goes.
     if let Some(retired) = adopted::retire(&mut plan, inputs, name, last) {
@@ -48,6 +51,7 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
         last = Some(etcd::add_change(&mut plan, planned, Vec::from_iter(last)));
     }
     last = adopted::stop_etcd(&mut plan, inputs, name, last).or(last);
+    last = super::backups::take_off(&mut plan, inputs, name, backups, last);
     if survey.record(name).is_some() && (survey.is_recorded(name) || node.is_some()) {
         let reset = plan.add(Some(name), Action::Reset, last);
         plan.steps[reset].disruption = adopted::is_theirs(inputs, name)
@@ -56,7 +60,10 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>) -> Pl
         last = Some(reset);
     }
     if node.is_some() {
-        last = Some(plan.add(Some(name), Action::DeleteNode, last));
+        let deleted = plan.add(Some(name), Action::DeleteNode, last);
+        plan.steps[deleted].disruption = (!answers)
+            .then(|| format!("{name} does not answer, so its pods may still run as they start elsewhere: keep it off"));
+        last = Some(deleted);
     }
     forget(&mut plan, inputs, last);
     plan.checked()
@@ -87,7 +94,7 @@ pub fn reset(survey: &Survey) -> Plan {
     let mut plan = Plan::default();
     let released =
         adopted::patch(&mut plan, survey.adoption.iter().flat_map(|it| crate::adopt::released(it)), Vec::new());
-    for (name, _) in survey.records().filter(|(name, _)| survey.is_recorded(name)) {
+    for name in survey.joined().filter(|name| survey.is_recorded(name)) {
         plan.add(Some(name), Action::Reset, released.clone());
     }
     plan

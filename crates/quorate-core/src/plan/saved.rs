@@ -174,5 +174,6 @@ fn planned(step: &Step) -> (String, Value) {
         _ => Value::Null,
     };
     let place = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
-    (format!("\"{summary}\"{place}"), json!([files, objects, step.disruption]))
+    let losses = step.losses.iter().map(|loss| json!(loss.id));
+    (format!("\"{summary}\"{place}"), [files, objects, json!(step.disruption)].into_iter().chain(losses).collect())
 }

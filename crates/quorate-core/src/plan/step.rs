@@ -6,9 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 use similar::TextDiff;
 
-use super::EndpointStep;
-use super::PolicyAction;
-use super::SettingStep;
+use super::{EndpointStep, PolicyAction, SettingStep};
 use crate::credential::Credential;
 use crate::etcd::Quorum;
 use crate::file::{File, Service, StaticPod};
@@ -37,6 +35,18 @@ pub struct Step {
     pub quorum: Option<Quorum>,
     /// What users of the cluster will notice.
     pub disruption: Option<String>,
+    /// What else it deletes, which is made again or holds no data.
+    pub deletes: Vec<String>,
+    /// It runs only with `--confirm`, and may lose nothing but these.
+    pub losses: Vec<Loss>,
+}
+
+/// Data that is gone for good.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Loss {
+    /// Tells the object from all others, and stays the same while its counts change.
+    pub id: String,
+    pub what: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -133,7 +143,11 @@ pub enum Action {
     MarkNode(Marks),
     AwaitDns,
     Addon(super::AddonAction),
-    Drain,
+    Drain {
+        cordon: crate::node::Cordon,
+        /// The host does not answer and is to be removed, so nothing can show that its pods have ended.
+        is_abandoned: bool,
+    },
     StopControlPlane,
     DeleteNode,
     Reset,
@@ -170,7 +184,7 @@ impl Action {
             Self::MarkNode(_) => "mark-node",
             Self::AwaitDns => "await-dns",
             Self::Addon(action) => action.kind(),
-            Self::Drain => "drain",
+            Self::Drain { .. } => "drain",
             Self::StopControlPlane => "stop-control-plane",
             Self::DeleteNode => "delete-node",
             Self::Reset => "reset",
@@ -220,7 +234,7 @@ impl Action {
             Self::AwaitNode { .. } => "Wait for the node".to_owned(),
             Self::MarkNode(_) => "Set the node's labels and taints".to_owned(),
             Self::AwaitDns => "Wait for cluster DNS".to_owned(),
-            Self::Drain => "Cordon the node and evict its pods".to_owned(),
+            Self::Drain { .. } => "Cordon the node and evict its pods".to_owned(),
             Self::StopControlPlane => "Stop the control plane".to_owned(),
             Self::DeleteNode => "Delete the Node".to_owned(),
             Self::Reset => "Remove all that Quorate put on the host".to_owned(),
@@ -268,6 +282,8 @@ impl Serialize for Step {
             "files": Vec::from_iter(self.action.files().iter().map(file)),
             "quorum": self.quorum,
             "disruption": self.disruption,
+            "deletes": self.deletes,
+            "losses": Vec::from_iter(self.losses.iter().map(|loss| &loss.what)),
         });
         step.serialize(serializer)
     }

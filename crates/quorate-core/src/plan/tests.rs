@@ -185,7 +185,7 @@ fn a_removal_drains_and_stops_the_api_server_before_its_member_goes() {
     let mut cluster = testing::cluster();
     let world = World::running(&cluster);
     let leaving = cluster.hosts.remove(&name("n1")).unwrap();
-    let plan = remove(&world.inputs(&cluster), &leaving.name, Some(leaving.addresses.peer_url()));
+    let plan = remove(&world.inputs(&cluster), &leaving.name, Some(leaving.addresses.peer_url()), &world.shelves());
     let order = ["drain", "stop-control-plane", "move-leader", "remove-member", "reset", "delete-node"]
         .map(|kind| of_kind(&plan, kind)[0]);
     assert!(order.windows(2).all(|pair| depends(&plan, pair[1], pair[0])));
@@ -196,7 +196,7 @@ fn the_last_control_plane_is_not_removed() {
     let mut cluster = cluster_of(&[&[ControlPlane], &[Etcd], &[Worker]]);
     let world = World::running(&cluster);
     cluster.hosts.remove(&name("n1"));
-    let plan = remove(&world.inputs(&cluster), &name("n1"), None);
+    let plan = remove(&world.inputs(&cluster), &name("n1"), None, &world.shelves());
     assert_eq!((plan.findings[0].code, plan.steps.len()), ("last-control-plane", 0));
 }
 

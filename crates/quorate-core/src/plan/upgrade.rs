@@ -16,7 +16,7 @@ use crate::file::{Service, StaticPod};
 use crate::finding::Finding;
 use crate::installation::{Runner, version_in};
 use crate::names::{NodeName, Role, list};
-use crate::node::Node;
+use crate::node::{Cordon, Node};
 use crate::program::Program;
 use crate::render::Group;
 use crate::version::Version;
@@ -179,7 +179,11 @@ impl Upgrade {
         started: &mut Started,
     ) {
         replace_etcd(plan, sites);
-        if !moves_kubernetes(inputs) && sites.iter().all(|site| site.outdated.is_empty()) {
+        let cordon = |site: &Site| inputs.survey.node(site.name())?.own_cordon();
+        let held = sites.iter().filter(|site| cordon(site) == Some(Cordon::Reboot));
+        plan.findings.extend(held.map(|site| crate::drain::left_by_reboot(site.name())));
+        let is_left_cordoned = |site: &&Site| !is_drained(site) && cordon(site) == Some(Cordon::Drained);
+        if !moves_kubernetes(inputs) && sites.iter().all(|site| site.outdated.is_empty() && !is_left_cordoned(&site)) {
             return;
         }
         let restarts = plan
@@ -188,13 +192,10 @@ impl Upgrade {
             .filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
         let mut gate: Vec<StepId> = restarts.map(|step| step.id).chain(self.backup).chain(started.api).collect();
         // A killed run's node must take pods again before the next one is drained.
-        let is_left_cordoned = |site: &&Site| {
-            let node = inputs.survey.node(site.name());
-            !is_drained(site) && node.is_some_and(Node::has_our_cordon)
-        };
         for site in sites.iter().filter(is_left_cordoned) {
+            gate.extend(started.kubelets.get(site.name()));
             plan.then(Some(site.name()), UpkeepStep::AwaitKubelet(None).into(), &mut gate);
-            plan.then(Some(site.name()), UpkeepStep::Uncordon.into(), &mut gate);
+            plan.then(Some(site.name()), UpkeepStep::Uncordon(Cordon::Drained).into(), &mut gate);
         }
         let due = sites.iter().filter(|site| site.outdated.keys().any(|service| *service != Some(Service::Etcd)));
         let (servers, workers): (Vec<&Site>, Vec<&Site>) = due.partition(|site| site.host.has(Role::ControlPlane));
@@ -250,7 +251,7 @@ fn is_drained(site: &Site) -> bool {
 fn upgrade_node(plan: &mut Plan, inputs: &Inputs, site: &Site, mut last: Vec<StepId>) -> Vec<StepId> {
     let mut then = |plan: &mut Plan, action: Action| plan.then(Some(site.name()), action, &mut last);
     if is_drained(site) {
-        let drain = then(plan, Action::Drain);
+        let drain = then(plan, Action::Drain { cordon: Cordon::Drained, is_abandoned: false });
         plan.steps[drain].disruption = Some(evicts(site.name()));
     }
     for (&service, programs) in site.outdated.iter().filter(|(service, _)| **service != Some(Service::Etcd)) {
@@ -266,7 +267,7 @@ fn upgrade_node(plan: &mut Plan, inputs: &Inputs, site: &Site, mut last: Vec<Ste
         if inputs.survey.has_etcd_data(site.name()) {
             then(plan, Action::AwaitQuorum { members: [site.name().clone()].into() });
         }
-        then(plan, UpkeepStep::Uncordon.into());
+        then(plan, UpkeepStep::Uncordon(Cordon::Drained).into());
     }
     last
 }
@@ -274,15 +275,19 @@ fn upgrade_node(plan: &mut Plan, inputs: &Inputs, site: &Site, mut last: Vec<Ste
 /// A control plane that is left behind would come back too old, and a joiner would start too new.
 fn unfit(inputs: &Inputs, sites: &[Site]) -> Vec<Finding> {
     let survey = inputs.survey;
-    let is_core = |host: &&Host| host.has(Role::ControlPlane) || host.has(Role::Etcd);
     let has_joined = |host: &Host| {
         let installation = survey.facts.get(&host.name).map(|facts| &facts.installation);
         sites.iter().any(|site| *site.name() == host.name)
             && (!host.has(Role::Etcd) || survey.has_etcd_data(&host.name))
             && (!host.has(Role::ControlPlane) || installation.is_some_and(|own| own.api_server().is_some()))
     };
-    let absent: Vec<&NodeName> =
-        inputs.cluster.hosts.values().filter(is_core).filter(|host| !has_joined(host)).map(|host| &host.name).collect();
+    let absent: Vec<&NodeName> = inputs
+        .cluster
+        .hosts
+        .values()
+        .filter(|host| host.is_trusted() && !has_joined(host))
+        .map(|host| &host.name)
+        .collect();
     let mut findings = Vec::from_iter(cannot_spare(survey, survey.etcd.hosts.keys(), "an upgrade"));
     if !absent.is_empty() {
         let message = format!("an upgrade needs every control plane and etcd member, and lacks {}", list(&absent));

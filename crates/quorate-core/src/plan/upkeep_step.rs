@@ -21,6 +21,11 @@ pub enum UpkeepStep {
     BackUp(Box<Subject>),
     /// Takes the first backup of a new schedule.
     TryBackup,
+    /// Copies the host's backups to one that stays, and then deletes them.
+    MoveBackups {
+        to: NodeName,
+    },
+    DeleteBackups(BTreeSet<String>),
     /// Puts new programs beside those that run.
     SendPrograms {
         arch: Arch,
@@ -40,7 +45,8 @@ pub enum UpkeepStep {
     },
     /// Until these Deployments and DaemonSets of `kube-system` run their newest revision.
     AwaitWorkloads(Workloads),
-    Uncordon,
+    /// Only a node that Quorate has cordoned for this reason.
+    Uncordon(crate::node::Cordon),
     /// Hands the host's duties over, and runs any command first.
     Reboot {
         command: Option<Secret>,
@@ -98,9 +104,11 @@ impl UpkeepStep {
             Self::AwaitKubelet(_) => "await-kubelet",
             Self::ConfirmUpgrade { .. } => "confirm-upgrade",
             Self::AwaitWorkloads(_) => "await-workloads",
-            Self::Uncordon => "uncordon",
+            Self::Uncordon(_) => "uncordon",
             Self::Reboot { .. } => "reboot",
             Self::TryBackup => "try-backup",
+            Self::MoveBackups { .. } => "move-backups",
+            Self::DeleteBackups(_) => "delete-backups",
             Self::RestartKubeVip => "restart-kube-vip",
             Self::Reclaim(ReclaimSpace::Compact) => "compact",
             Self::Reclaim(ReclaimSpace::Disarm) => "clear-alarm",
@@ -125,11 +133,13 @@ impl UpkeepStep {
             Self::AwaitKubelet(Some(version)) => return format!("Wait for the kubelet of {version}"),
             Self::ConfirmUpgrade { version, .. } => return format!("See that the nodes run {version}"),
             Self::Refound { claim, .. } => return format!("Found {} with the backup's keys", claim.cluster.name),
+            Self::MoveBackups { to } => return format!("Move the backups to {to}"),
+            Self::DeleteBackups(_) => "Delete the backups",
             Self::BackUp(_) => "Take a backup",
             Self::AwaitKubelet(None) => "Wait for the kubelet",
             Self::AwaitWorkloads(Workloads::KubeProxy) => "Wait for the new kube-proxy",
             Self::AwaitWorkloads(Workloads::All) => "Wait for the pods of kube-system",
-            Self::Uncordon => "Uncordon the node",
+            Self::Uncordon(_) => "Uncordon the node",
             Self::Reboot { command: Some(_) } => "Run the command, and reboot",
             Self::Reboot { command: None } => "Reboot",
             Self::TryBackup => "Take the schedule's first backup",

@@ -34,15 +34,6 @@ impl HostPolicy {
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
-
-    pub(crate) fn over(self, running: Self) -> Self {
-        Self {
-            firewall: self.firewall.or(running.firewall),
-            selinux: self.selinux.or(running.selinux),
-            swap: self.swap.or(running.swap),
-            network_manager: self.network_manager.or(running.network_manager),
-        }
-    }
 }
 
 /// Every file that a policy may write.

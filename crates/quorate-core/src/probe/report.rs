@@ -8,8 +8,7 @@ use super::blame::{Judge, Probe, nothing_got_through, wrong_host};
 use super::filter::{Direction, Drops, Filter};
 use super::{Path, Purpose, Results};
 use crate::cluster::Cluster;
-use crate::finding::Finding;
-use crate::finding::MOST_SHOWN;
+use crate::finding::{Finding, MOST_SHOWN};
 use crate::names::{NodeName, list};
 use crate::rpc::probe::{Failure, Verdict};
 

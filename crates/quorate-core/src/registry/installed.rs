@@ -4,72 +4,48 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use toml::Value;
 
 use super::proxy::{ProxyVariables, split_password};
 use crate::secret::Secret;
 
-/// One table of a TOML file, with those of its values that are on one line.
-pub struct Table<'a> {
-    pub header: &'a str,
-    values: BTreeMap<&'a str, &'a str>,
+/// A file that containerd could not read counts as empty. Tables keep their order, which it gives a meaning.
+pub fn parse(text: &str) -> Value {
+    Value::Table(text.parse().unwrap_or_default())
 }
 
-impl Table<'_> {
-    /// The first string of a value, which may be a list.
-    pub fn text(&self, key: &str) -> Option<String> {
-        let value = self.values.get(key)?.trim_start_matches(['[', ' ']);
-        match value.strip_prefix('\'') {
-            Some(literal) => Some(literal.split_once('\'')?.0.to_owned()),
-            None => serde_json::Deserializer::from_str(value).into_iter().next()?.ok(),
-        }
-    }
-
-    /// The strings of a list in which none has a comma.
-    pub fn texts(&self, key: &str) -> Vec<String> {
-        let items = self.values.get(key).into_iter().flat_map(|list| list.split(','));
-        items.filter_map(|item| Some(item.split(['"', '\'']).nth(1)?.to_owned())).collect()
-    }
-
-    pub fn has(&self, key: &str) -> bool {
-        self.values.contains_key(key)
-    }
-
-    pub fn is_on(&self, key: &str) -> bool {
-        self.values.get(key).is_some_and(|value| value.starts_with("true"))
-    }
-
-    /// The quoted key between these parts of the header.
-    pub fn key_between(&self, before: &str, after: &str) -> Option<&str> {
-        let key = self.header.split_once(before)?.1.strip_suffix(after)?;
-        key.strip_prefix(['"', '\''])?.strip_suffix(['"', '\''])
-    }
+/// The entries of the table under `key`.
+pub fn entries<'a>(table: &'a Value, key: &str) -> impl Iterator<Item = (&'a String, &'a Value)> + use<'a> {
+    table.get(key).and_then(Value::as_table).into_iter().flatten()
 }
 
-/// In the file's order, which containerd gives a meaning. The first one is the top level.
-pub fn tables(text: &str) -> Vec<Table<'_>> {
-    let mut all = vec![Table { header: "", values: BTreeMap::new() }];
-    for line in text.lines().map(str::trim).filter(|line| !line.starts_with('#')) {
-        if let Some(header) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-            all.push(Table { header, values: BTreeMap::new() });
-        } else if let (Some((key, value)), Some(table)) = (line.split_once('='), all.last_mut()) {
-            table.values.insert(key.trim(), value.trim());
-        }
-    }
-    all
+/// The string under `key`, or those of a list.
+pub fn texts<'a>(table: &'a Value, key: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    let items = table.get(key).map(|value| value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice));
+    items.into_iter().flatten().filter_map(Value::as_str)
+}
+
+pub fn is_on(table: &Value, key: &str) -> bool {
+    table.get(key).and_then(Value::as_bool) == Some(true)
+}
+
+/// The `registry` table of each plugin that has one: its name differs between containerd's releases.
+pub fn registry_tables(config: &Value) -> impl Iterator<Item = &Value> {
+    entries(config, "plugins").filter_map(|(_, plugin)| plugin.get("registry"))
 }
 
 /// The user and password for each server in containerd's configuration.
 pub fn logins(config: &str) -> BTreeMap<String, (String, Secret)> {
-    let joined = |table: &Table| {
-        let pair = String::from_utf8(BASE64_STANDARD.decode(table.text("auth")?).ok()?).ok()?;
-        pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
+    let login = |(server, settings): (&String, &Value)| {
+        let text = |key| Some(texts(settings.get("auth")?, key).next()?.to_owned());
+        let joined = || {
+            let pair = String::from_utf8(BASE64_STANDARD.decode(text("auth")?).ok()?).ok()?;
+            pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
+        };
+        let (user, password) = text("username").zip(text("password")).or_else(joined)?;
+        Some((server.clone(), (user, Secret::new(password))))
     };
-    let login = |table: &Table| {
-        let server = table.key_between(".registry.configs.", ".auth")?.to_owned();
-        let (user, password) = table.text("username").zip(table.text("password")).or_else(|| joined(table))?;
-        Some((server, (user, Secret::new(password))))
-    };
-    tables(config).iter().filter_map(login).collect()
+    registry_tables(&parse(config)).flat_map(|table| entries(table, "configs")).filter_map(login).collect()
 }
 
 /// The password that these variables hold for the proxy at `url`.

@@ -67,15 +67,14 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// The files that `written` names are read later, and until then the running CA stands in.
-    fn resolve(written: &RegistrySpec, running: Self) -> Self {
-        let mirror = |url: &String| mirror_url(url);
+    /// The files that `spec` names are read later, and until then the running CA stands in.
+    fn of(spec: &RegistrySpec, running: Option<&Self>) -> Self {
         Self {
-            mirrors: written.mirrors.as_ref().map_or(running.mirrors, |urls| urls.iter().map(mirror).collect()),
-            ca: running.ca.filter(|_| written.ca_file.as_deref() != Some("")),
-            plain_http: written.plain_http.unwrap_or(running.plain_http),
-            skip_verify: written.skip_verify.unwrap_or(running.skip_verify),
-            username: written.username.clone().or(running.username).filter(|name| !name.is_empty()),
+            mirrors: spec.mirrors.iter().flatten().map(|url| mirror_url(url)).collect(),
+            ca: running.and_then(|running| running.ca.clone()).filter(|_| spec.ca_file.as_deref() != Some("")),
+            plain_http: spec.plain_http.unwrap_or_default(),
+            skip_verify: spec.skip_verify.unwrap_or_default(),
+            username: spec.username.clone().filter(|name| !name.is_empty()),
             password: Unrecorded::default(),
         }
     }
@@ -141,15 +140,14 @@ impl Images {
         *self == Self::default()
     }
 
-    pub(crate) fn resolve(written: &ImagesSpec, running: Self) -> Self {
-        let repository = written.repository.as_deref().map(|text| text.trim().trim_end_matches('/').to_owned());
-        let resolved = |(name, registry): (&String, &RegistrySpec)| {
-            (name.clone(), Registry::resolve(registry, running.registries.get(name).cloned().unwrap_or_default()))
+    pub(crate) fn of(spec: &ImagesSpec, running: Option<&Self>) -> Self {
+        let repository = spec.repository.as_deref().map(|text| text.trim().trim_end_matches('/').to_owned());
+        let registry = |(name, registry): (&String, &RegistrySpec)| {
+            (name.clone(), Registry::of(registry, running.and_then(|running| running.registries.get(name))))
         };
-        let registries = written.registries.as_ref().map(|all| all.iter().map(resolved).collect());
         Self {
-            repository: repository.or(running.repository).filter(|repository| !repository.is_empty()),
-            registries: registries.unwrap_or(running.registries),
+            repository: repository.filter(|repository| !repository.is_empty()),
+            registries: spec.registries.iter().flatten().map(registry).collect(),
         }
     }
 

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::proxy::split_password;
 use super::{Source, split};
-use crate::finding::Finding;
-use crate::finding::MOST_SHOWN;
+use crate::finding::{Finding, MOST_SHOWN};
 use crate::names::{NodeName, list};
 use crate::rpc::registry::{Answer, ProbePull, PullFailure};
 use crate::spec::Origins;

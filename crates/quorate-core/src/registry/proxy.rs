@@ -23,11 +23,9 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub(crate) fn resolve(written: &ProxySpec, running: Option<Self>) -> Option<Self> {
-        let running = running.unwrap_or_default();
-        let (url, password) = written.url.as_ref().map_or((running.url, None), |url| split_password(url.expose()));
-        let tidy = |entries: &Vec<String>| entries.iter().map(|entry| entry.trim().to_ascii_lowercase()).collect();
-        let no_proxy = written.no_proxy.as_ref().map_or(running.no_proxy, tidy);
+    pub(crate) fn of(spec: &ProxySpec) -> Option<Self> {
+        let (url, password) = split_password(spec.url.as_ref()?.expose());
+        let no_proxy = spec.no_proxy.iter().flatten().map(|entry| entry.trim().to_ascii_lowercase()).collect();
         (!url.is_empty()).then_some(Self { url, no_proxy, password: Unrecorded(password) })
     }
 

@@ -61,9 +61,9 @@ fn a_mirror_has_its_own_trust() {
     let expected = r#"server = "https://registry-1.docker.io"
 
 [host."https://r.test:5000/v2/hub"]
+ca = "/etc/containerd/certs.d/r.test:5000/ca.crt"
 capabilities = ["pull", "resolve"]
 override_path = true
-ca = "/etc/containerd/certs.d/r.test:5000/ca.crt"
 
 [host."http://m.test"]
 capabilities = ["pull", "resolve"]
@@ -239,4 +239,12 @@ fn each_cause_is_one_finding() {
     assert_eq!(codes(&[Some(Login), None]), ["mirror-unusable"]);
     assert_eq!(codes(&[Some(Missing), Some(Missing), Some(Login)]), ["registry-login-refused"]);
     assert_eq!(codes(&[Some(Missing); 3]), ["image-not-found"]);
+}
+
+#[test]
+fn another_spelling_of_a_file_is_the_same_but_another_order_of_mirrors_is_not() {
+    let file = |text: &str| crate::file::File { path: "hosts.toml".into(), mode: 0o644, text: text.into() };
+    let written = file("[host.a]\nx = 1\ny = 2\n[host.b]\n");
+    assert!(written.says_the_same(&file("# ours\nhost.a = {y = 2, x = 1}\nhost.b = {}\n")));
+    assert!(!written.says_the_same(&file("[host.b]\n[host.a]\nx = 1\ny = 2\n")));
 }

@@ -1,13 +1,14 @@
 //! containerd's unit and configuration.
 
 use super::unit::{lasting_service, limits};
-use super::{file, registries, yaml};
+use super::{registries, toml_file};
 use crate::cluster::{Host, Settings};
 use crate::file::File;
 use crate::layout::{CNI_BIN_DIR, CNI_CONFIG_DIR};
 use crate::program::Program;
 use crate::registry::{CONTAINERD_CONFIG, REGISTRIES_DIR};
 use crate::releases::pause_image;
+use serde_json::{Value, json};
 
 pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     let proxy = registries::proxy_file(settings, host);
@@ -21,40 +22,33 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     );
     let files = [
         lasting_service("containerd.service", "containerd", "After=network.target local-fs.target\n", &service),
-        file(CONTAINERD_CONFIG, if has_login { 0o600 } else { 0o644 }, &config(settings, host)),
+        toml_file(CONTAINERD_CONFIG, if has_login { 0o600 } else { 0o644 }, &config(settings, host)),
     ];
     proxy.into_iter().chain(files).collect()
 }
 
-fn config(settings: &Settings, host: &Host) -> String {
-    let pause = yaml::quoted(&settings.image(&pause_image(&settings.versions)));
-    let restrict = format!("restrict_oom_score_adj = {}", !host.platform.can_raise_limits);
-    // containerd 2 split the CRI plugin in two. Releases with a later format convert this one as they start.
-    let (head, images, runtime) = if settings.versions.containerd.major < 2 {
-        let cri = r#"plugins."io.containerd.grpc.v1.cri""#;
-        (format!("version = 2\n\n[{cri}]\nsandbox_image = {pause}\n{restrict}"), cri, cri)
-    } else {
-        let (images, runtime) =
-            (r#"plugins."io.containerd.cri.v1.images""#, r#"plugins."io.containerd.cri.v1.runtime""#);
-        (
-            format!("version = 3\n\n[{images}.pinned_images]\nsandbox = {pause}\n\n[{runtime}]\n{restrict}"),
-            images,
-            runtime,
-        )
-    };
+fn config(settings: &Settings, host: &Host) -> Value {
+    let (containerd, pause) = (settings.versions.containerd, settings.image(&pause_image(&settings.versions)));
+    let mut runtime = json!({
+        "restrict_oom_score_adj": !host.platform.can_raise_limits,
+        "cni": {"conf_dir": CNI_CONFIG_DIR},
+        "containerd": {"runtimes": {"runc": {"runtime_type": "io.containerd.runc.v2", "options": {"SystemdCgroup": true}}}},
+    });
     // Distributions' builds have other defaults. From 2.1 on, the setting is a list.
-    let containerd = settings.versions.containerd;
-    let plugins = if (containerd.major, containerd.minor) < (2, 1) {
-        format!("bin_dir = \"{CNI_BIN_DIR}\"")
+    if (containerd.major, containerd.minor) < (2, 1) {
+        runtime["cni"]["bin_dir"] = json!(CNI_BIN_DIR);
     } else {
-        format!("bin_dirs = [\"{CNI_BIN_DIR}\"]")
-    };
-    format!(
-        "{head}\n\n\
-         [{runtime}.cni]\n{plugins}\nconf_dir = \"{CNI_CONFIG_DIR}\"\n\n\
-         [{runtime}.containerd.runtimes.runc]\nruntime_type = \"io.containerd.runc.v2\"\n\n\
-         [{runtime}.containerd.runtimes.runc.options]\nSystemdCgroup = true\n\n\
-         [{images}.registry]\nconfig_path = \"{REGISTRIES_DIR}\"\n{}",
-        registries::logins(&settings.images, images)
-    )
+        runtime["cni"]["bin_dirs"] = json!([CNI_BIN_DIR]);
+    }
+    let mut registry = json!({"config_path": REGISTRIES_DIR});
+    for (server, login) in registries::logins(&settings.images) {
+        registry["configs"][server]["auth"] = login;
+    }
+    // containerd 2 split the CRI plugin in two. Releases with a later format convert this one as they start.
+    if containerd.major < 2 {
+        (runtime["sandbox_image"], runtime["registry"]) = (json!(pause), registry);
+        return json!({"version": 2, "plugins": {"io.containerd.grpc.v1.cri": runtime}});
+    }
+    let images = json!({"pinned_images": {"sandbox": pause}, "registry": registry});
+    json!({"version": 3, "plugins": {"io.containerd.cri.v1.images": images, "io.containerd.cri.v1.runtime": runtime}})
 }

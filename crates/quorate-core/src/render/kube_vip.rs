@@ -9,10 +9,10 @@ use serde_json::{Value, json};
 use super::{file, loopback_url, yaml};
 use crate::cluster::{Host, Settings};
 use crate::credential::{Authority, Credential, Profile, Storage};
-use crate::endpoint::KubeVip;
+use crate::endpoint::{Bgp, KubeVip};
 use crate::file::File;
 use crate::layout::{ADMIN_CONFIG, API_PORT, CLUSTER_CA, KUBE_VIP_CONFIG, KUBE_VIP_DIR, KUBE_VIP_MANIFEST};
-use crate::spec::{Bgp, BgpPeer};
+use crate::spec::BgpPeer;
 
 pub const NAME: &str = "kube-vip";
 /// The group in its client certificates, and the name of its roles.

@@ -10,8 +10,7 @@ use crate::cluster::{Cluster, Host, Overrides, Settings};
 use crate::families::mask_flags;
 use crate::file::{File, StaticPod};
 use crate::layout::{API_PORT, AUDIT_DIR, CLUSTER_CA, ETCD_CLIENT_PORT, KUBERNETES_DIR, PKI_DIR};
-use crate::names::Role;
-use crate::names::joined;
+use crate::names::{Role, joined};
 use crate::releases::kube_image;
 
 /// How long the kubelet waits for a pod to end, unless its manifest says otherwise.

@@ -38,7 +38,7 @@ pub use self::pod_files::{encryption_config, encryption_key, pod_files, pod_path
 pub use self::registries::{files_for_registry, is_for_registry, registry_files};
 use crate::cluster::{Cluster, Host, Settings};
 use crate::file::{File, Service, StaticPod};
-use crate::layout::KUBELET_DIR;
+use crate::layout::NODE_TREES;
 use crate::names::Role;
 use crate::releases::{dns_image, kube_image, pause_image};
 use crate::spec::KubeProxy;
@@ -97,8 +97,7 @@ pub fn trees(settings: &Settings, host: &Host) -> BTreeSet<String> {
         trees.push(settings.etcd_data_dir());
     }
     if host.is_node() {
-        trees.extend([KUBELET_DIR, "/var/log/pods", "/var/log/containers"]);
-        trees.extend(["/var/lib/containerd", "/opt/containerd", "/run/containerd", "/var/lib/cni"]);
+        trees.extend(NODE_TREES);
     }
     trees.into_iter().map(str::to_owned).collect()
 }
@@ -126,6 +125,10 @@ fn loopback_url(port: u16) -> String {
 
 fn pki_path(name: &str) -> String {
     format!("{}/{name}", crate::layout::PKI_DIR)
+}
+
+fn toml_file(path: impl Into<String>, mode: u32, table: &impl serde::Serialize) -> File {
+    file(path, mode, &toml::to_string(table).expect("a table without nulls is TOML"))
 }
 
 fn file(path: impl Into<String>, mode: u32, body: &str) -> File {

@@ -1,9 +1,11 @@
 //! containerd's files for registries and the proxy.
 
+use serde_json::{Value, json};
 use std::collections::BTreeSet;
+use toml::Table;
 
-use super::file;
 use super::unit::assignment;
+use super::{file, toml_file};
 use crate::cluster::{Host, Settings};
 use crate::file::File;
 use crate::registry::{Images, PROXY_ENV, REGISTRIES_DIR, Source, server_of};
@@ -18,7 +20,7 @@ pub fn registry_files(images: &Images) -> Vec<File> {
 /// Its `hosts.toml` goes last, so that no pull meets one that names a missing CA.
 pub fn files_for_registry(images: &Images, registry: &str) -> Vec<File> {
     let authority = |source: Source| Some(File { path: ca_path(&source.name), mode: 0o644, text: source.ca? });
-    let hosts = file(format!("{REGISTRIES_DIR}/{registry}/hosts.toml"), 0o644, &hosts(images, registry));
+    let hosts = toml_file(format!("{REGISTRIES_DIR}/{registry}/hosts.toml"), 0o644, &hosts(images, registry));
     images.sources(registry).into_iter().filter_map(authority).chain([hosts]).collect()
 }
 
@@ -30,38 +32,33 @@ fn ca_path(registry: &str) -> String {
     format!("{REGISTRIES_DIR}/{registry}/ca.crt")
 }
 
-/// JSON's strings are TOML's too.
-fn quoted(text: &str) -> String {
-    serde_json::json!(text).to_string()
-}
-
-fn hosts(images: &Images, registry: &str) -> String {
-    let trust = |source: &Source| {
-        let ca = source.ca.as_ref().map(|_| format!("ca = {}\n", quoted(&ca_path(&source.name))));
-        ca.unwrap_or_default() + if source.skip_verify { "skip_verify = true\n" } else { "" }
-    };
-    let (mut server, mut mirrors) = (String::new(), String::new());
+/// The mirrors are tried in the order of their tables.
+fn hosts(images: &Images, registry: &str) -> Table {
+    let (mut top, mut mirrors) = (Table::new(), Table::new());
     for source in images.sources(registry) {
-        let (url, trust) = (quoted(&source.url), trust(&source));
+        let mut own = Table::new();
+        own.extend(source.ca.as_ref().map(|_| ("ca".to_owned(), ca_path(&source.name).into())));
+        own.extend(source.skip_verify.then(|| ("skip_verify".to_owned(), true.into())));
         if source.is_mirror {
-            let path = if source.has_own_path() { "override_path = true\n" } else { "" };
-            mirrors += &format!("\n[host.{url}]\ncapabilities = [\"pull\", \"resolve\"]\n{path}{trust}");
+            own.insert("capabilities".to_owned(), vec!["pull", "resolve"].into());
+            own.extend(source.has_own_path().then(|| ("override_path".to_owned(), true.into())));
+            mirrors.insert(source.url, own.into());
         } else {
-            server = format!("server = {url}\n{trust}");
+            top.insert("server".to_owned(), source.url.into());
+            top.extend(own);
         }
     }
     // Early patches of containerd 1.7 ignore a file that has no `host` table.
-    server + if mirrors.is_empty() { "\n[host]\n" } else { &mirrors }
+    top.insert("host".to_owned(), mirrors.into());
+    top
 }
 
-/// Logins in containerd's own configuration serve the sandbox image too, which the kubelet does not pull.
-pub(super) fn logins(images: &Images, plugin: &str) -> String {
-    let tables = images.registries.iter().filter_map(|(name, registry)| {
-        let (user, password) = (quoted(registry.username.as_ref()?), quoted(registry.password.0.as_ref()?.expose()));
-        let server = quoted(server_of(name));
-        Some(format!("\n[{plugin}.registry.configs.{server}.auth]\nusername = {user}\npassword = {password}\n"))
-    });
-    tables.collect()
+/// By server. Logins in containerd's own configuration serve the sandbox image too, which the kubelet does not pull.
+pub(super) fn logins(images: &Images) -> impl Iterator<Item = (&str, Value)> {
+    images.registries.iter().filter_map(|(name, registry)| {
+        let (user, password) = (registry.username.as_ref()?, registry.password.0.as_ref()?.expose());
+        Some((server_of(name), json!({"username": user, "password": password})))
+    })
 }
 
 pub(super) fn proxy_file(settings: &Settings, host: &Host) -> Option<File> {

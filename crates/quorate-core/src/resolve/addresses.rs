@@ -1,15 +1,16 @@
 //! One address a host: from the file, else its record, else the network.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use super::network::{self, Candidates};
-use crate::cluster::{Addresses, Settings};
+use crate::cluster::{Addresses, Cluster, Settings};
 use crate::facts::Facts;
 use crate::file::Service;
 use crate::finding::Finding;
 use crate::names::{NodeName, list};
 use crate::observed::Survey;
+use crate::render;
 use crate::spec::{HostSpec, Origins, Spec};
 
 type Choices = BTreeMap<NodeName, (Addresses, String)>;
@@ -29,7 +30,7 @@ pub fn choose(spec: &Spec, origins: &Origins, survey: &Survey, settings: &Settin
     let candidates: Vec<Candidates> =
         open.iter().map(|(host, facts)| Candidates::of(&host.name, facts, settings)).collect();
     // A member says more about the network in use than a host that is only listed.
-    let settled = choices.iter().min_by_key(|(name, _)| !is_pinned(name, survey));
+    let settled = choices.iter().min_by_key(|(name, _)| (!is_pinned(name, survey), survey.workers.contains_key(*name)));
     let anchor = settled.and_then(|(name, (addresses, _))| {
         Some((name.clone(), survey.facts.get(name)?.interface_with(addresses.node_ip())?.clone()))
     });
@@ -122,4 +123,26 @@ fn duplicates(choices: &Choices) -> Vec<Finding> {
         Finding::error("address-duplicate", format!("{} share the address {address}", list(&hosts)), fix).on_all(hosts)
     };
     holders.into_iter().filter(|(_, hosts)| hosts.len() > 1).map(finding).collect()
+}
+
+/// Leaves out each worker that says it has an address of the API or of etcd. With a certificate for that, it could pose
+/// as either.
+pub fn refuse_borrowed(cluster: &mut Cluster, known: &[Finding]) -> Vec<Finding> {
+    let trusted = || cluster.hosts.values().filter(|host| host.is_trusted());
+    let certified = trusted().flat_map(|host| render::credentials(cluster, host));
+    let mut reserved: BTreeSet<IpAddr> = certified.flat_map(|credential| credential.profile.addresses).collect();
+    reserved.extend(trusted().flat_map(|host| host.addresses.certified()));
+    let mut findings = Vec::new();
+    cluster.hosts.retain(|name, host| {
+        let own = [host.addresses.address, host.addresses.advertise].into_iter().chain(host.addresses.secondary);
+        let borrowed = own.into_iter().find(|address| reserved.contains(address) || address.is_loopback());
+        let Some(address) = borrowed.filter(|_| !host.is_trusted()) else { return true };
+        if !known.iter().any(|finding| finding.code == "address-duplicate" && finding.hosts.contains(name)) {
+            let message = format!("{name} is a worker, and would have {address}, at which the API or etcd is reached");
+            let fix = format!("give {name} an `address` of its own; if it has joined, `quorate remove {name}` first");
+            findings.push(Finding::error("address-duplicate", message, fix).on(name));
+        }
+        false
+    });
+    findings
 }

@@ -10,6 +10,7 @@ use std::net::SocketAddr;
 use crate::cluster::{Addresses, Cluster, Host};
 use crate::finding::Finding;
 use crate::names::NodeName;
+use crate::node::Omitted;
 use crate::observed::Survey;
 use crate::settings;
 use crate::spec::{Origins, Spec};
@@ -33,11 +34,15 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         // Nothing is written to a host that does not answer, so another's platform serves for it.
         let facts = survey.facts.get(name).or_else(|| survey.facts.values().next());
         let (Some((addresses, reason)), Some(facts)) = (choice, facts) else { continue };
-        let recorded = survey.record(name).map(|record| record.claim.declared.clone());
+        // A worker's record could name any label, and the operator may set any.
+        let recorded = survey.record(name).filter(|_| !survey.workers.contains_key(name));
+        let recorded = recorded.map(|record| record.claim.declared.clone());
         let mut declared = recorded.or_else(|| survey.node(name).map(|node| node.declared())).unwrap_or_default();
         // The record has what was tried, and the Node what the kubelet came up with.
         if let Some(node) = survey.node(name) {
             declared.kubelet = node.declared().kubelet;
+        } else if let Some(record) = survey.record(name) {
+            declared.kubelet.clone_from(&record.claim.declared.kubelet);
         }
         let declared = crate::tuning::declared(spec, listed, declared);
         let host = Host {
@@ -49,6 +54,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
             labels: declared.labels,
             taints: declared.taints,
             kubelet: declared.kubelet,
+            omitted: Omitted::from(listed),
         };
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);
@@ -57,6 +63,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
     let mut cluster = Cluster { name: spec.name.clone(), adoption, settings, addons, hosts };
     crate::addons::measure_mtu(&mut cluster, survey);
     findings.extend(secondary::assign(&mut cluster, spec, origins, survey));
+    findings.extend(addresses::refuse_borrowed(&mut cluster, &findings));
     Resolved { cluster, reasons, findings }
 }
 

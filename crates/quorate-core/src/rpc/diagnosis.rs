@@ -16,13 +16,14 @@ use crate::names::is_loopback;
 
 calls! {
     ListCertificates => Certificates,
-    FollowLog => LogPart,
+    FollowLog => LogPart [64 << 20],
     ListComponents => Vec<ComponentState>,
     ReadConfiguration => BTreeMap<String, String>,
     ReadEtcdMetrics => EtcdMetrics,
     ReadStoredMembers => Vec<Member>,
     ListenInPod => Listeners,
     DialFromPod => Vec<Dialled>,
+    DialServices => ServiceFaults,
     ResolveInPod => Option<String>,
 }
 
@@ -119,4 +120,17 @@ pub struct DialFromPod {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ResolveInPod {
     pub uid: String,
+}
+
+/// Connects to the `kubernetes` Service, and asks the kubelet's cluster DNS for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DialServices {
+    pub api: std::net::SocketAddr,
+}
+
+/// Why each failed, if it did.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ServiceFaults {
+    pub api: Option<String>,
+    pub dns: Option<String>,
 }

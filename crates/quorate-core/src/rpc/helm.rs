@@ -1,4 +1,4 @@
-//! Calls that run Helm on a control plane, against its own API server. They need the lock.
+//! Calls that run Helm on a control plane, against its own API server. Those that change something need the lock.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +12,7 @@ use crate::secret::Secret;
 calls! {
     InstallRelease => HelmOutcome,
     UninstallRelease => HelmOutcome,
+    RenderRelease => Result<Secret, Secret>,
 }
 
 /// Installs or upgrades a release, and waits for nothing but the chart's own hooks.
@@ -28,6 +29,10 @@ pub struct InstallRelease {
     /// The chart's server, if the cluster's registries list it.
     pub server: Option<crate::registry::Source>,
 }
+
+/// The manifest that this would install, or Helm's error. It changes nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RenderRelease(pub InstallRelease);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct UninstallRelease {

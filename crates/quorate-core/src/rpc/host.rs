@@ -10,12 +10,14 @@ use crate::facts::Facts;
 use crate::file::{File, Service, StaticPod};
 use crate::names::NodeName;
 use crate::record::{Claim, Founders};
+use crate::runs::Runs;
 
 calls! {
     GatherFacts => Facts,
     TakeLock => LockOutcome,
     Inspect => Inspection,
     WriteClaim => (),
+    NoteRuns => (),
     ForgetFounders => (),
     WriteFiles => (),
     RemoveFiles => (),
@@ -26,7 +28,7 @@ calls! {
     StopContainer => (),
     PullImage => (),
     CheckHealth => Health,
-    ReadLogs => Vec<String>,
+    ReadLogs => Vec<String> [64 << 20],
     Reset => (),
 }
 
@@ -87,7 +89,13 @@ pub struct WriteClaim {
     pub founders: Option<Founders>,
     /// Data folders to own, from now on. They are not made here.
     pub trees: BTreeSet<String>,
+    /// Kept only by a control plane or a member of etcd.
+    pub runs: Runs,
 }
+
+/// Does nothing on a host without a record.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NoteRuns(pub Runs);
 
 /// Drops the list of first members from the record of a host that is not one of them.
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::calls;
 
 calls! {
-    KubeRequest => KubeResponse,
+    KubeRequest => KubeResponse [256 << 20],
     ProbeControlPlane => bool,
 }
 
@@ -35,6 +35,8 @@ pub enum Verb {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct KubeResponse {
     pub status: u16,
+    /// The seconds in its `Retry-After`.
+    pub retry_after: Option<u64>,
     /// JSON without `managedFields`; a string if the answer was not JSON.
     pub body: Value,
 }

@@ -19,17 +19,22 @@ pub mod upkeep;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub const USUAL_LARGEST_REPLY: usize = 16 << 20;
+
 /// A request, and the type of its reply.
 pub trait Call: Serialize + DeserializeOwned + Send + 'static {
     const METHOD: &'static str;
+    /// In bytes. A larger one ends the session, since any host may send it.
+    const LARGEST_REPLY: usize;
     type Reply: Serialize + DeserializeOwned + Send + 'static;
 }
 
-/// Declares `Request => Reply` pairs.
+/// Declares `Request => Reply` pairs, with `[LARGEST_REPLY]` after those that are not usual.
 macro_rules! calls {
-    ($($request:ident => $reply:ty),* $(,)?) => {$(
+    ($($request:ident => $reply:ty $([$largest:expr])?),* $(,)?) => {$(
         impl $crate::rpc::Call for $request {
             const METHOD: &'static str = stringify!($request);
+            const LARGEST_REPLY: usize = [$($largest,)? $crate::rpc::USUAL_LARGEST_REPLY][0];
             type Reply = $reply;
         }
     )*};

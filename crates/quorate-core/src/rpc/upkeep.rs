@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::calls;
 use super::etcd::EtcdError;
-use crate::backup::{Standing, Subject};
+use crate::backup::{Shelf, Standing, Subject};
 use crate::etcd::PeerUrl;
 use crate::file::Service;
+use crate::names::NodeName;
 use crate::rotation::Rotation;
 use crate::secret::Secret;
 use crate::span::Span;
@@ -28,6 +29,11 @@ calls! {
     HaltControlPlane => (),
     ResumeControlPlane => (),
     ReclaimSpace => Result<(), EtcdError>,
+    SignalPods => BTreeSet<String>,
+    ListStoredBackups => Shelf,
+    ReadStoredBackup => Secret,
+    WriteStoredBackup => (),
+    DeleteStoredBackups => (),
     RunCommand => (),
     ReadBootMark => String,
     Reboot => (),
@@ -62,6 +68,42 @@ pub struct BackUpOnSchedule;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadBackupHistory;
+
+/// The cluster's backups on the host's disk.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListStoredBackups;
+
+/// The part from `offset` on, in base64; empty at the end.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadStoredBackup {
+    pub path: String,
+    pub offset: u64,
+}
+
+/// Stores the next part of a backup from a host that leaves.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WriteStoredBackup {
+    pub from: NodeName,
+    pub name: String,
+    pub offset: u64,
+    pub part: Secret,
+    /// With the last part: the SHA-256 that the file must have to get its name.
+    pub sha256: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DeleteStoredBackups(pub BTreeSet<String>);
+
+/// Sends each pod, known by its UID, any signal that it is given. Gives those that had a process.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SignalPods(pub BTreeMap<String, Option<PodSignal>>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PodSignal {
+    /// To each container's first process.
+    Terminate,
+    Kill,
+}
 
 /// The revision that the host's member has reached. It needs no quorum.
 #[derive(Debug, Serialize, Deserialize)]

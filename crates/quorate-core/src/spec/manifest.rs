@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use super::text::{self, Text};
+use super::text;
 use crate::secret::Secret;
+use crate::text::Decoded;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifest {
@@ -17,9 +18,10 @@ pub struct Manifest {
 impl Manifest {
     /// Adds a file's objects. The error names the file and line, and quotes nothing.
     pub fn add(&mut self, file_name: &str, bytes: &[u8]) -> Result<(), String> {
-        let Ok(Text { text, lossy: false }) = text::decode(bytes) else {
-            return Err(format!("{file_name} is neither UTF-8 nor UTF-16"));
-        };
+        let Decoded { text, bad_line } = text::decode(bytes).map_err(|_| format!("{file_name} is not UTF-8 text"))?;
+        if let Some(line) = bad_line {
+            return Err(format!("{file_name}:{line}: this line is not UTF-8"));
+        }
         for (start, document) in documents(&text) {
             let at = |line: usize, fault: &str| format!("{file_name}:{}: {fault}", start + line);
             let (document, object) = read(document).map_err(|line| at(line, "this is not valid YAML"))?;

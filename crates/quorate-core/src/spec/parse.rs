@@ -8,11 +8,11 @@ use super::error::{Fault, SpecError};
 use super::fields::COMPONENTS;
 use super::model::{API_VERSION, Spec};
 use super::origin::{Origin, Origins};
-use super::text::{self, Text};
 use super::tree::{self, Node, Shape};
 use super::typed::Field;
-use super::{overlay, write};
+use super::{overlay, text, write};
 use crate::names::NodeName;
+use crate::text::Decoded;
 
 pub const MAX_BYTES: usize = 1 << 20;
 
@@ -22,26 +22,47 @@ pub struct Loaded {
     pub origins: Origins,
 }
 
+/// What becomes of a file with a fault in a part that no login depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Faults {
+    Refuse,
+    Drop,
+}
+
 pub fn parse(file_name: &str, bytes: &[u8]) -> Result<Loaded, SpecError> {
-    read(file_name, bytes, |root| {
-        let root = root.ok_or_else(|| Fault::new("the file is empty", "write one with `quorate init HOST...`"))?;
-        let spec = Spec::deserialize(Field { name: "", node: &root })?;
-        require_fields(&spec)?;
-        Ok(Loaded { spec, origins: origins(file_name, &root) })
-    })
+    parse_with(None, file_name, bytes, Faults::Refuse)
 }
 
 /// Lays a file that needs no `apiVersion`, `name` or `hosts` over `base`. Maps merge by key and hosts by name.
 pub fn parse_over(base: Loaded, file_name: &str, bytes: &[u8]) -> Result<Loaded, SpecError> {
-    read(file_name, bytes, |top| {
-        let Some(top) = top else { return Ok(base.clone()) };
-        let mut root = Node::from_json(write::tidy(&base.spec));
-        overlay::lay_over(&mut root, top.clone())?;
-        let spec = Spec::deserialize(Field { name: "", node: &root })?;
-        let mut merged = base.origins.clone();
-        merged.0.extend(origins(file_name, &top).0);
-        Ok(Loaded { spec, origins: merged })
+    parse_with(Some(base), file_name, bytes, Faults::Refuse)
+}
+
+pub fn parse_with(base: Option<Loaded>, file_name: &str, bytes: &[u8], faults: Faults) -> Result<Loaded, SpecError> {
+    read(file_name, bytes, |mut root| {
+        root.iter_mut().filter(|_| faults == Faults::Drop).for_each(super::salvage::drop_faulty);
+        match &base {
+            None => whole(file_name, root),
+            Some(base) => partial(base, file_name, root),
+        }
     })
+}
+
+fn whole(file_name: &str, root: Option<Node>) -> Result<Loaded, Fault> {
+    let root = root.ok_or_else(|| Fault::new("the file is empty", "write one with `quorate init HOST...`"))?;
+    let spec = Spec::deserialize(Field { name: "", node: &root })?;
+    require_fields(&spec)?;
+    Ok(Loaded { spec, origins: origins(file_name, &root) })
+}
+
+fn partial(base: &Loaded, file_name: &str, top: Option<Node>) -> Result<Loaded, Fault> {
+    let Some(top) = top else { return Ok(base.clone()) };
+    let mut root = Node::from_json(write::tidy(&base.spec));
+    overlay::lay_over(&mut root, top.clone())?;
+    let spec = Spec::deserialize(Field { name: "", node: &root })?;
+    let mut merged = base.origins.clone();
+    merged.0.extend(origins(file_name, &top).0);
+    Ok(Loaded { spec, origins: merged })
 }
 
 fn read(
@@ -53,12 +74,13 @@ fn read(
         let message = format!("the file is larger than {} MiB, the limit for a cluster file", MAX_BYTES >> 20);
         return Err(SpecError::new(file_name, message, "check that this is the right file"));
     }
-    let Text { text, lossy } = text::decode(bytes).map_err(|fault| fault.in_file(file_name, ""))?;
+    let Decoded { text, bad_line } = text::decode(bytes).map_err(|fault| fault.in_file(file_name, ""))?;
     if text.starts_with("```") {
         let fault = Fault::at(1, "this is a Markdown code fence, not YAML", "delete the lines that start with ```");
         return Err(fault.in_file(file_name, &text));
     }
-    let load = |text: &str| load(tree::read(text, lossy)?.map(prepare).transpose()?);
+    // Another encoding is harmless in a comment, and nowhere else.
+    let load = |text: &str| load(tree::read(text, bad_line.is_some())?.map(prepare).transpose()?);
     let loaded = load(&text).or_else(|fault| match text::first_tab(&text) {
         Some(line) => at_any_tab_width(&text, line, load),
         None => Err(fault),

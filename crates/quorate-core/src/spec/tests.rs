@@ -39,7 +39,7 @@ fn any_editor_and_spelling_gives_the_same_spec() {
     let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
     let marked = format!("\u{feff}{FILE}");
     let mut files = vec![utf16(&marked, u16::to_le_bytes), utf16(&marked, u16::to_be_bytes), marked.into_bytes()];
-    files.extend([utf16(FILE, u16::to_le_bytes), FILE.chars().map(|latin1| latin1 as u8).collect()]);
+    files.push(FILE.chars().map(|latin1| latin1 as u8).collect());
     let changes = [
         ("\n", "\r\n"),
         ("\n", "\r"),
@@ -110,7 +110,7 @@ fn errors_give_the_line_and_a_fix() {
         ("apiVersion", "```yaml\napiVersion", Some(1), "Markdown"),
         (FILE, "# nothing", None, "quorate init"),
         (FILE, "all: {hosts: {n1: {}}}", None, "with -i"),
-        (FILE, "\x7fELF\x02\x01\0\0", None, "not a text file"),
+        (FILE, "\x7fELF\x02\x01\0\0", None, "not UTF-8 text"),
     ];
     for (from, to, line, words) in cases {
         let error = error(&FILE.replace(from, to));

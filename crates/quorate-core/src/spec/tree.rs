@@ -142,7 +142,7 @@ impl Reader<'_> {
 
     fn scalar(&self, text: &str, plain: bool, line: usize) -> Result<Shape, Fault> {
         if self.lossy && text.contains(char::REPLACEMENT_CHARACTER) {
-            return Err(Fault::at(line, "this line is neither UTF-8 nor UTF-16", "save the file as UTF-8"));
+            return Err(Fault::at(line, "this line is not UTF-8", "save the file as UTF-8"));
         }
         if !plain {
             return Ok(Shape::Quoted(text.to_owned()));

@@ -17,32 +17,37 @@ pub struct BackupsSpec {
     pub keep: Option<u16>,
     /// The folder on each control plane. Default: /var/backups/quorate.
     pub directory: Option<String>,
-    /// Public keys to which backups are encrypted. The control planes need the `age` program for this.
+    /// Public keys to which backups are encrypted. The control planes need the `age` program. `[]` ends that.
     pub recipients: Option<Vec<String>>,
     /// A bucket that gets the backups, in place of the folder.
     pub s3: Option<BucketSpec>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+impl BackupsSpec {
+    /// `s3`, unless it is switched off.
+    pub fn bucket(&self) -> Option<&BucketSpec> {
+        self.s3.as_ref().filter(|s3| s3.enabled != Some(false))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct BucketSpec {
+    /// `false` goes back to the folder. The backups in the bucket stay.
+    pub enabled: Option<bool>,
     /// The server, as in https://s3.eu-west-1.amazonaws.com.
-    pub url: String,
+    pub url: Option<String>,
     /// The bucket's name.
-    pub bucket: String,
+    pub bucket: Option<String>,
     /// Default: us-east-1.
-    #[serde(default)]
     pub region: Option<String>,
     /// What the backups' names start with, such as a folder.
-    #[serde(default)]
     pub prefix: Option<String>,
     /// The public half of the credentials.
-    pub access_key_id: String,
+    pub access_key_id: Option<String>,
     /// A file that holds the secret key, relative to this file.
-    #[serde(default)]
     pub secret_key_file: Option<String>,
     /// An environment variable that holds the secret key.
-    #[serde(default)]
     pub secret_key_env: Option<String>,
 }
 
@@ -61,6 +66,9 @@ pub struct CertificatesSpec {
 pub struct UpgradeSpec {
     /// How many workers are drained at a time, once a first one has gone well. Default: 1.
     pub max_unavailable: Option<u16>,
+    /// How long a drain waits while nothing moves, in upgrades, reboots and removals. Default: 2m.
+    #[schemars(with = "Option<String>")]
+    pub drain_timeout: Option<Span>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -38,20 +38,20 @@ pub struct KubeVipSpec {
     /// Whether it holds the addresses of LoadBalancer Services too. Default: false.
     pub services: Option<bool>,
     /// Announces by BGP and not by ARP. `{peers: []}` goes back to ARP.
-    pub bgp: Option<Bgp>,
+    pub bgp: Option<BgpSpec>,
     /// Laid over kube-vip's environment variables. `{}` removes them all.
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub env: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Bgp {
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct BgpSpec {
     /// The control planes' autonomous system. Default: 65000.
-    #[serde(rename = "as", default = "private_system")]
-    pub system: u32,
+    #[serde(rename = "as")]
+    pub system: Option<u32>,
     /// The routers that are told of the address.
-    pub peers: Vec<BgpPeer>,
+    pub peers: Option<Vec<BgpPeer>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -66,8 +66,4 @@ pub struct BgpPeer {
     /// Whether the router is on another network. Default: false.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub multihop: bool,
-}
-
-fn private_system() -> u32 {
-    65000
 }

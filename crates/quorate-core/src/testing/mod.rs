@@ -47,6 +47,7 @@ pub fn host(number: u8, roles: &[Role]) -> Host {
         labels: BTreeMap::new(),
         taints: Vec::new(),
         kubelet: Default::default(),
+        omitted: Default::default(),
     }
 }
 
@@ -79,6 +80,7 @@ pub fn settings() -> Settings {
         security: Default::default(),
         etcd_data_dir: None,
         upkeep: Default::default(),
+        given: Default::default(),
         supplied: Default::default(),
         tuning: Tuning::default(),
     }
@@ -152,5 +154,5 @@ pub fn record(host: &Host) -> Record {
         declared: Default::default(),
     };
     let owned = Owned { services: [Service::Kubelet].into(), ..Owned::default() };
-    Record { owned, ..Record::new(claim, None) }
+    Record { owned, ..Record::new(claim.to_store(), None) }
 }

@@ -102,6 +102,11 @@ impl World {
         Inputs { cluster, survey: &self.survey, contents: &self.contents, archives: &NO_ARCHIVES, fresh_id: "fresh" }
     }
 
+    /// No host has a backup.
+    pub fn shelves(&self) -> crate::backup::Shelves {
+        self.survey.facts.keys().map(|name| (name.clone(), Default::default())).collect()
+    }
+
     pub fn plan(&self, cluster: &Cluster) -> Plan {
         converge(&self.inputs(cluster))
     }

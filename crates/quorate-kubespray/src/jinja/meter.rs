@@ -1,7 +1,8 @@
 //! Counts the work that templates do, and stops them at the limits.
 
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Value};

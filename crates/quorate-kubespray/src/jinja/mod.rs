@@ -169,7 +169,8 @@ impl Evaluator {
             return Ok(text.clone());
         }
         let bytes = self.variables.vault.decrypt(envelope, &variable.place).map_err(Failure::Fatal)?;
-        let text = String::from_utf8_lossy(&bytes).into_owned();
+        let not_text = |_| variable.place.error("the encrypted value is not UTF-8", "encrypt it again as UTF-8");
+        let text = String::from_utf8(bytes).map_err(not_text).map_err(Failure::Fatal)?;
         decrypted.insert(envelope.to_owned(), text.clone());
         Ok(text)
     }

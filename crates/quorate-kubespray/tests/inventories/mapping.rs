@@ -183,7 +183,7 @@ fn every_field_of_the_spec_has_a_variable_or_is_known_to_have_none() {
         "backups",
         "certificates.lifetime",
         "metrics.port",
-        "upgrade.maxUnavailable",
+        "upgrade.",
         "network.nodes",
         ".groups",
         ".authorities",

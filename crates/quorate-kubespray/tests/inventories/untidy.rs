@@ -78,3 +78,17 @@ fn tabs_whose_width_matters_are_refused() {
     let error = with_variables("a:\n    b:\n\tc: 1\n").unwrap_err();
     assert_eq!((error.line, error.fix.as_str()), (Some(3), "indent with spaces only"));
 }
+
+#[test]
+fn a_byte_of_another_encoding_is_refused_with_its_line() {
+    let variables = b"# fine\nkube_oidc_username_prefix: caf\xe9\n".to_vec();
+    let folder = write(&[("hosts.yml", ONE_HOST.into()), ("group_vars/all.yml", variables)]);
+    let error = import(&folder.path().join("hosts.yml")).unwrap_err();
+    assert_eq!((error.line, error.fix.as_str()), (Some(2), "save the file as UTF-8"));
+}
+
+#[test]
+fn a_no_break_space_in_a_value_stays() {
+    let imported = with_variables("kube_kubeadm_apiserver_extra_args:\u{a0}{a: \"x:\u{a0}y\"}\n").unwrap();
+    assert_eq!(field(&imported, "/apiServer/args/a"), "x:\u{a0}y");
+}

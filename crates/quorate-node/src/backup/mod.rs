@@ -2,6 +2,7 @@
 
 mod bucket;
 pub mod schedule;
+mod shelf;
 mod source;
 
 use std::io::{self, PipeReader, Read};
@@ -42,6 +43,10 @@ pub fn routes(router: &mut Router) {
     router.add(|state, BackUpHere(subject)| schedule::before_upgrade(state, subject));
     router.add(|state, _: BackUpOnSchedule| schedule::run(state));
     router.add_blocking(|state, NoteBackup { place }| schedule::note(state, &Ok(place)));
+    router.add_blocking(shelf::list);
+    router.add_blocking(shelf::read);
+    router.add_blocking(shelf::write);
+    router.add_blocking(shelf::delete);
     router.add_blocking(|state, _: ReadBackupHistory| {
         Ok(Standing { history: schedule::history(state), every: schedule::schedule(state)?.map(|own| own.every) })
     });

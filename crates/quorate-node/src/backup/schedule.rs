@@ -14,6 +14,7 @@ use time::OffsetDateTime;
 use super::bucket::Bucket;
 use super::{Source, file};
 use crate::atomic;
+use crate::host::blocking;
 use crate::state::HostState;
 
 /// Left free on the backups' disk, which may be etcd's too.
@@ -37,31 +38,35 @@ pub fn history(state: &HostState) -> History {
 pub(super) fn note(state: &HostState, outcome: &Result<String>) -> Result<()> {
     let now = |note: String| Some(Attempt { time: OffsetDateTime::now_utc().unix_timestamp(), note });
     let history = match outcome {
-        Ok(place) => History { version: FORMAT, last_good: now(place.clone()), failure: None },
+        Ok(place) => History { version: FORMAT, last_good: now(place.clone()), failure: None, ..history(state) },
         Err(error) => History { version: FORMAT, failure: now(format!("{error:#}")), ..history(state) },
     };
-    atomic::write(&state.path(HISTORY), &serde_json::to_vec_pretty(&history)?, 0o600)
+    store(state, &history)
+}
+
+fn store(state: &HostState, history: &History) -> Result<()> {
+    atomic::write(&state.path(HISTORY), &serde_json::to_vec_pretty(history)?, 0o600)
 }
 
 /// Takes the next backup of the schedule, and gives its place.
 pub async fn run(state: Arc<HostState>) -> Result<String> {
-    let _turn = take_turn(&state).await?;
+    let _turn = blocking(&state, wait_for_turn).await?;
     let outcome = take_scheduled(&state).await;
     let noted = note(&state, &outcome);
     outcome.and_then(|place| noted.map(|()| place))
 }
 
 /// The daemon and an operator's run would take each other's unfinished file for a leftover.
-async fn take_turn(state: &HostState) -> Result<fs::File> {
-    let schedule = fs::File::open(state.path(STATE_DIR))?;
-    Ok(tokio::task::spawn_blocking(move || schedule.lock().map(|()| schedule)).await??)
+pub(super) fn wait_for_turn(state: &HostState) -> Result<fs::File> {
+    let folder = fs::File::open(state.path(STATE_DIR))?;
+    Ok(folder.lock().map(|()| folder)?)
 }
 
 async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
     let Schedule { directory, recipients, keep, bucket, spec, .. } =
         schedule(state)?.context("no backups are scheduled")?;
     let claim = state.record()?.context("the host belongs to no cluster")?.claim;
-    let series = Series(format!("{}-{}", claim.cluster.name, claim.name));
+    let series = Series::of_host(&claim.cluster, &claim.name);
     let subject = Subject { host: claim.name, cluster: claim.cluster, settings: claim.settings, spec };
     let (path, name) = take(state, subject, &directory, &series, recipients).await?;
     prune(&path, &name, &series, keep)?;
@@ -71,7 +76,7 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
         let bucket = Bucket::new(&bucket)?;
         let place = bucket.put(&name, &path).await?;
         fs::remove_file(&path)?;
-        for old in series.surplus(bucket.list(&series.0).await?, &name, keep) {
+        for old in series.surplus(bucket.list(&series.stem).await?, &name, keep) {
             bucket.delete(&old).await?;
         }
         Ok(place)
@@ -80,7 +85,7 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
 }
 
 pub(super) async fn before_upgrade(state: Arc<HostState>, subject: Subject) -> Result<String> {
-    let series = Series(format!("{}-before-upgrade", subject.cluster.name));
+    let series = Series::before_upgrades(&subject.cluster);
     let (directory, recipients) =
         schedule(&state)?.map_or((DIRECTORY.to_owned(), Vec::new()), |own| (own.directory, own.recipients));
     let (path, name) = take(&state, subject, &directory, &series, recipients).await?;
@@ -95,23 +100,25 @@ async fn take(
     series: &Series,
     recipients: Vec<String>,
 ) -> Result<(PathBuf, String)> {
-    let folder = state.path(directory);
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&folder)
-        .with_context(|| format!("cannot create {directory}"))?;
-    let is_leftover = |name: &String| name.starts_with(&format!(".{}-", series.0)) && name.ends_with(".quorate-new");
+    let folder = make_folder(state, directory)?;
+    let mut history = history(state);
+    if history.folders.insert(directory.to_owned()) {
+        store(state, &History { version: FORMAT, ..history })?;
+    }
+    let is_leftover = |name: &String| unstaged(name).is_some_and(|name| series.may_hold(name));
     names_in(&folder)
         .iter()
         .filter(|name| is_leftover(name))
         .try_for_each(|name| fs::remove_file(folder.join(name)))?;
 
     let source = Source::open(state, subject).await?;
-    let space = nix::sys::statvfs::statvfs(&folder)?;
-    let (free, needed) =
-        (space.blocks_available() as u64 * space.fragment_size() as u64, source.bytes() + RESERVE_BYTES);
-    ensure!(free >= needed, "{directory} has {} MiB free, and a backup needs {} MiB", free >> 20, needed >> 20);
+    let (free, needed) = (room_in(&folder)?, source.bytes());
+    ensure!(
+        free >= needed,
+        "{directory} has {} MiB to spare, and a backup needs {} MiB",
+        free >> 20,
+        needed.div_ceil(1 << 20)
+    );
 
     let now = OffsetDateTime::now_utc();
     let ((year, month, day), (hour, minute, second)) = (now.to_calendar_date(), now.to_hms());
@@ -130,7 +137,27 @@ fn prune(newest: &Path, name: &str, series: &Series, keep: u16) -> Result<()> {
     series.surplus(names_in(folder), name, keep).iter().try_for_each(remove)
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
+pub(super) fn make_folder(state: &HostState, directory: &str) -> Result<PathBuf> {
+    let folder = state.path(directory);
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&folder)
+        .with_context(|| format!("cannot create {directory}"))?;
+    Ok(folder)
+}
+
+pub(super) fn room_in(folder: &Path) -> Result<u64> {
+    let space = nix::sys::statvfs::statvfs(folder)?;
+    Ok((space.blocks_available() as u64 * space.fragment_size() as u64).saturating_sub(RESERVE_BYTES))
+}
+
+/// The name that a file which is still being written is to get.
+pub(super) fn unstaged(name: &str) -> Option<&str> {
+    name.strip_prefix('.')?.strip_suffix(".quorate-new")
+}
+
+pub(super) fn names_in(folder: &Path) -> Vec<String> {
     fs::read_dir(folder)
         .into_iter()
         .flatten()

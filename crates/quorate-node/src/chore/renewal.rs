@@ -11,6 +11,7 @@ use quorate_core::names::list;
 use quorate_core::rpc::host::{LockOutcome, RunService, StopContainer, TakeLock};
 
 use super::requests;
+use crate::etcd::renewals;
 use crate::host::{containers, lock, services};
 use crate::pki::renewal;
 use crate::state::HostState;
@@ -47,6 +48,11 @@ pub async fn run(state: Arc<HostState>) -> Result<Option<String>> {
         }
         lock::remove_file(&state);
         said = Some(format!("renewed {names}"));
+    }
+    if renewal::can_sign(&state, Authority::Etcd) {
+        let answered =
+            renewals::answer_all(&state, |old| renewal::extend_for_etcd(&state, old, settings.lifetime)).await;
+        outcome = outcome.and(answered.context("cannot answer etcd's hosts"));
     }
     if renewal::can_sign(&state, Authority::Cluster) {
         requests::answer_all(&state, settings.lifetime).await.context("cannot answer the workers")?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::credential::{Credential, Storage};
+use quorate_core::credential::{Authority, Credential, Storage};
 use quorate_core::json::condition;
 use quorate_core::layout::BALANCER_PORT;
 use quorate_core::names::NodeName;
@@ -28,6 +28,9 @@ const RENEWS: &str = "quorate/renews";
 pub async fn ask(state: &HostState, node: &NodeName, credential: &Credential) -> Result<Option<String>> {
     let Storage::Pair { stem } = &credential.storage else { bail!("the host lacks its CA's key") };
     let (old, request) = renewal::request_for(state, stem)?;
+    if credential.authority == Authority::Etcd {
+        return crate::etcd::renewals::ask(state, &old).await;
+    }
     let name = format!("quorate-{}", &hex::encode(digest(&SHA256, old.as_bytes()))[..20]);
     let (client, url) = (own_client(state)?, format!("https://127.0.0.1:{BALANCER_PORT}{REQUESTS}"));
     let wait = std::time::Duration::from_secs(20);

@@ -30,7 +30,7 @@ const LATER_RETRY: Duration = Duration::from_secs(2);
 
 #[derive(PartialEq)]
 pub struct KeyFiles {
-    ca: Option<Vec<u8>>,
+    pub ca: Option<Vec<u8>>,
     /// The client's certificate and key.
     pair: Option<Vec<u8>>,
 }

@@ -111,7 +111,10 @@ async fn reread(
             config.send_replace(Some(read));
         }
         let files = KeyFiles::read(host);
-        if loaded.as_ref() != Some(&files) {
+        // A host with only etcd has no way to the API, and waits for none.
+        let is_node =
+            files.ca.is_some() || config.borrow().as_ref().is_none_or(|config| !config.api_servers.is_empty());
+        if is_node && loaded.as_ref() != Some(&files) {
             clients.send_modify(|clients| _ = key_trouble.check(clients.reload(&files)));
             loaded = Some(files);
         }

@@ -98,15 +98,12 @@ fn copy_tree(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Gives what a process of root's has written back to the user that the member runs as.
-pub fn restore_owner(folder: &Path) -> io::Result<()> {
-    let owner = fs::metadata(folder)?;
-    for entry in entries(folder) {
-        lchown(entry.path(), Some(owner.uid()), Some(owner.gid()))?;
-        if entry.file_type()?.is_dir() {
-            restore_owner(&entry.path())?;
-        }
+pub fn restore_owner(data_dir: &Path) -> io::Result<()> {
+    fn give(path: &Path, owner: &fs::Metadata) -> io::Result<()> {
+        lchown(path, Some(owner.uid()), Some(owner.gid()))?;
+        if path.is_symlink() { Ok(()) } else { entries(path).try_for_each(|entry| give(&entry.path(), owner)) }
     }
-    Ok(())
+    give(&data_dir.join("member"), &fs::metadata(data_dir)?)
 }
 
 pub fn transfer(data_dir: &Path) -> Transfer {

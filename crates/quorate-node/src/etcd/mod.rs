@@ -4,6 +4,7 @@ mod backend;
 mod client;
 pub mod control;
 mod data;
+pub mod kv;
 mod lifecycle;
 pub mod local;
 mod membership;
@@ -11,6 +12,7 @@ mod observe;
 mod pod;
 mod proto;
 pub mod recovery;
+pub mod renewals;
 pub mod restore;
 pub mod snapshot;
 mod space;
@@ -25,6 +27,9 @@ use quorate_core::rpc::upkeep::{ReadRevision, ReclaimSpace};
 use self::client::Client;
 pub(crate) use self::client::channel_to;
 use crate::router::Router;
+
+/// All that etcd and Quorate put in a member's data folder.
+pub const DATA_ENTRIES: [&str; 3] = ["member", "member.removed", "restoring"];
 
 pub fn routes(router: &mut Router) {
     router.add(|state, pace: ObserveEtcd| async move { observe::observe(&state, pace).await });

@@ -11,8 +11,7 @@ use quorate_core::layout::{ETCD_MEMBERSHIP_ENV, STATE_DIR};
 use quorate_core::program::Program;
 use quorate_core::rpc::upkeep::{RestorePart, StageRestore, SwapInRestore};
 
-use super::data;
-use super::{control, lifecycle, local, membership, recovery, wal};
+use super::{control, data, lifecycle, local, membership, recovery, wal};
 use crate::command;
 use crate::disk::unless_absent;
 use crate::state::HostState;

@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use quorate_core::file::{File, Service};
-use quorate_core::layout::DAEMON;
-use quorate_core::layout::UNIT_DIR;
+use quorate_core::layout::{DAEMON, UNIT_DIR};
 use quorate_core::record::Record;
 use quorate_core::rpc::host::{
-    ForgetFounders, Inspect, Inspection, InstallDaemon, RemoveFiles, WriteClaim, WriteFiles,
+    ForgetFounders, Inspect, Inspection, InstallDaemon, NoteRuns, RemoveFiles, WriteClaim, WriteFiles,
 };
+use quorate_core::trust::is_trusted;
 
 use super::{blocking, kernel, systemd};
 use crate::atomic;
@@ -78,12 +78,15 @@ fn same_contents(one: &Path, other: &Path) -> io::Result<bool> {
     }
 }
 
-pub fn write_claim(state: &HostState, WriteClaim { claim, founders, trees }: WriteClaim) -> Result<()> {
+pub fn write_claim(state: &HostState, WriteClaim { claim, founders, trees, runs }: WriteClaim) -> Result<()> {
     trees.iter().try_for_each(|tree| check_ownable(tree))?;
     state.replace_record(|record| {
         let mut record = record.unwrap_or_else(|| Record::new(claim.clone(), founders));
         let theirs = &record.claim.cluster;
         ensure!(*theirs == claim.cluster, "the host belongs to another cluster: {} ({})", theirs.name, theirs.id);
+        if is_trusted(&claim.roles) && runs.is_newer_than(&record.runs) {
+            record.runs = runs;
+        }
         record.claim = claim;
         record.owned.trees.extend(trees);
         Ok(record)
@@ -104,6 +107,10 @@ pub fn remove(state: &HostState, RemoveFiles { paths }: RemoveFiles) -> Result<(
     state.require_lock()?;
     let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
     paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| super::reset::remove_file(&state.path(path)))
+}
+
+pub fn note_runs(state: &HostState, NoteRuns(runs): NoteRuns) -> Result<()> {
+    crate::etcd::local::note(state, |record| record.runs = runs)
 }
 
 pub fn forget_founders(state: &HostState, _: ForgetFounders) -> Result<()> {

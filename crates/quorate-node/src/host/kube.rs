@@ -12,7 +12,7 @@ use quorate_core::file::StaticPod;
 use quorate_core::installation::Manifest;
 use quorate_core::layout::{ADMIN_CONFIG, API_PORT, SUPER_ADMIN_CONFIG};
 use quorate_core::rpc::kube::{KubeRequest, KubeResponse, ProbeControlPlane, Verb};
-use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use reqwest::{Certificate, Client, ClientBuilder, Identity, Method, Url};
 use serde_json::Value;
 
@@ -146,7 +146,12 @@ async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Resu
     };
     let request = request.header(ACCEPT, accept).timeout(REQUEST_TIMEOUT);
     let answer = request.send().await.map_err(unanswered)?;
-    Ok(KubeResponse { status: answer.status().as_u16(), body: body_of(&answer.bytes().await.map_err(unanswered)?) })
+    let retry_after = answer.headers().get(RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+    Ok(KubeResponse {
+        status: answer.status().as_u16(),
+        retry_after,
+        body: body_of(&answer.bytes().await.map_err(unanswered)?),
+    })
 }
 
 fn body_of(bytes: &[u8]) -> Value {

@@ -11,6 +11,7 @@ pub(crate) mod kube;
 pub(crate) mod lock;
 mod logs;
 mod metrics;
+pub mod pods;
 mod policy;
 mod power;
 mod programs;
@@ -38,6 +39,8 @@ pub fn routes(router: &mut Router) {
     router.add_to_finish(files::write);
     router.add_blocking(files::remove);
     router.add_blocking(files::forget_founders);
+    router.add_blocking(files::note_runs);
+    router.add_blocking(pods::signal);
     router.add_blocking(files::install_daemon);
     router.add_blocking(containers::stop);
     router.add_blocking(containers::mark);
@@ -62,7 +65,7 @@ pub fn routes(router: &mut Router) {
     kube::routes(router);
 }
 
-async fn blocking<T: Send + 'static>(
+pub(crate) async fn blocking<T: Send + 'static>(
     state: &Arc<HostState>,
     work: impl FnOnce(&HostState) -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use quorate_core::file::Service;
-use quorate_core::layout::UNIT_DIR;
-use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR};
+use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR, UNIT_DIR};
 use quorate_core::rpc::host::{Health, RunService, StopService};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};

@@ -51,11 +51,26 @@ pub fn request_for(state: &HostState, stem: &str) -> Result<(String, String)> {
 
 /// Signs `old` again for the same key, if it is one of `node`'s own and still valid. So a node gains nothing but time.
 pub fn extend(state: &HostState, node: &NodeName, old: &str, lifetime: Span) -> Result<String> {
-    let authorities = read(state, &paths::authority(state, Authority::Cluster).certificate)?;
+    sign_again(state, Authority::Cluster, old, lifetime, |profile| is_own(profile, node))
+}
+
+/// The same for a certificate of etcd's CA.
+pub fn extend_for_etcd(state: &HostState, old: &str, lifetime: Span) -> Result<String> {
+    sign_again(state, Authority::Etcd, old, lifetime, |_| true)
+}
+
+fn sign_again(
+    state: &HostState,
+    authority: Authority,
+    old: &str,
+    lifetime: Span,
+    is_askers: impl Fn(&Profile) -> bool,
+) -> Result<String> {
+    let authorities = read(state, &paths::authority(state, authority).certificate)?;
     let (issued, public_key) = x509::signed_by(old, &authorities)?;
     ensure!(issued.not_after > OffsetDateTime::now_utc().unix_timestamp(), "its certificate has expired");
-    is_own(&issued.profile, node).then_some(()).context("the certificate is not that node's own")?;
-    super::sign(state, Sign { authority: Authority::Cluster, profile: issued.profile, public_key, lifetime })
+    is_askers(&issued.profile).then_some(()).context("the certificate is not that node's own")?;
+    super::sign(state, Sign { authority, profile: issued.profile, public_key, lifetime })
 }
 
 /// The daemon's client certificate, or the kubelet's serving one.

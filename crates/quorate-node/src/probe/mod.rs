@@ -4,6 +4,7 @@ mod datagrams;
 mod dial;
 mod listen;
 mod pod;
+mod services;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -24,6 +25,7 @@ const LIST_WITHIN: Duration = Duration::from_secs(2);
 
 pub fn routes(router: &mut Router) {
     pod::routes(router);
+    router.add(services::dial);
     let opening = Arc::new(Registry::default());
     let closing = Arc::clone(&opening);
     router.add(move |_, request: OpenListeners| {

@@ -3,11 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use quorate_core::addons::{Builtin, Release};
+use quorate_core::cluster::Cluster;
 use quorate_core::finding::Finding;
+use quorate_core::names::NodeName;
 use quorate_core::plan::Plan;
 use quorate_core::releases;
-use quorate_core::rpc::helm::{Chart, Published};
+use quorate_core::rpc::helm::{Chart, InstallRelease, Published};
 use quorate_core::spec::{AddonSpec, Spec};
 use quorate_core::version::Version;
 
@@ -72,4 +75,22 @@ pub fn pin_versions(directory: &Path, spec: &mut Spec) {
             addon.version.get_or_insert(newest.to_string());
         }
     }
+}
+
+/// The call that has Helm on `host` make this revision of a release.
+pub fn request(
+    cluster: &Cluster,
+    host: &NodeName,
+    directory: Option<&Path>,
+    release: &Release,
+    revision: u64,
+) -> anyhow::Result<InstallRelease> {
+    let chart = release.chart.as_ref().context("the release has no chart")?;
+    let mut request = release.request(for_helm(directory, chart).map_err(anyhow::Error::msg)?, revision);
+    let proxy = cluster.hosts.get(host).and_then(|host| cluster.settings.proxy_variables(host));
+    request.env.extend(proxy.into_iter().flat_map(|proxy| proxy.pairs()));
+    if let Chart::Published(chart) = &request.chart {
+        request.server = cluster.settings.images.server_for_chart(chart);
+    }
+    Ok(request)
 }

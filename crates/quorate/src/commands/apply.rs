@@ -2,25 +2,38 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use quorate_core::names::{Arch, Role};
+use quorate_core::finding::Finding;
+use quorate_core::names::{Arch, NodeName, Role};
 use quorate_core::plan::Plan;
 use quorate_core::program::Program;
+use quorate_core::runs;
 use quorate_core::spec::Plugin;
 
 use super::carry_out::{self, Work};
 use super::{Job, ask, plan, saved_plan};
+use crate::api::Api;
 use crate::artifacts::Store;
 use crate::assess::{Assessment, Purpose, assess_within};
-use crate::cli::Limit;
-use crate::display::text;
+use crate::cli::{Confirm, Limit};
+use crate::display::{note, text};
+use crate::doctor;
 use crate::outcome::{Outcome, Report, Status, Stop};
 
 /// A resumed founding, then stopped members, then the rest.
 const ROUNDS: usize = 3;
+/// Outlasts the time in which a Service still leads to the pods of a node that has just died.
+const SERVICES_SETTLE: Duration = Duration::from_secs(60);
 
-pub async fn run(job: &Job<'_>, saved: Option<&Path>, limit: &Limit, report: &mut Report) -> Outcome {
+pub async fn run(
+    job: &Job<'_>,
+    saved: Option<&Path>,
+    limit: &Limit,
+    confirm: &Confirm,
+    report: &mut Report,
+) -> Outcome {
+    ask::check_name(confirm, &job.loaded.spec.name)?;
     let saved = saved.map(saved_plan::read).transpose()?;
     let limit = saved.as_ref().map_or_else(|| limit.hosts(&job.loaded.spec), |saved| Ok(saved.limit.clone()))?;
     let mut first = assess_within(&job.loaded, &job.fleet, Purpose::Change, limit, report).await?;
@@ -28,24 +41,31 @@ pub async fn run(job: &Job<'_>, saved: Option<&Path>, limit: &Limit, report: &mu
         return Err(report.refuse(moved));
     }
     first.reviewed = saved.is_some();
-    converge(job, first, job.options.yes, report).await
+    converge(job, first, job.options.yes, confirm, report).await
 }
 
-pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut Report) -> Outcome {
+pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Confirm, report: &mut Report) -> Outcome {
     let mut accepted: Option<BTreeSet<String>> = None;
+    let again = if first.limit.is_some() { "quorate apply --limit HOST,..." } else { runs::APPLY };
     let (mut assessment, mut began) = (first, Instant::now());
     for round in 1..=ROUNDS {
         let Assessment { plan, cluster, survey, store, .. } = &assessment;
         if plan.steps.is_empty() {
+            carry_out::end_run(job, &survey.runs(), again).await;
             break;
         }
         let is_first = accepted.is_none();
-        let yes = yes || assessment.reviewed;
-        let disruptions: BTreeSet<String> = plan.disruptions().into_iter().map(str::to_owned).collect();
+        let yes = yes || assessment.reviewed || confirm.confirm.is_some();
+        let disruptions: BTreeSet<String> = plan
+            .disruptions()
+            .into_iter()
+            .chain(plan.losses().map(|loss| loss.id.as_str()))
+            .map(str::to_owned)
+            .collect();
         if accepted.as_ref().is_none_or(|accepted| !disruptions.is_subset(accepted)) {
             // With --yes nobody weighs the steps, and the progress names each one anyway.
             ask::announce(report, &plan::describe(&assessment, !yes));
-            ask::to_go_on(yes)
+            ask::to_run(plan, confirm, yes, &cluster.name)
                 .await
                 .map_err(|stop| if is_first { stop } else { halfway("the rest was not confirmed") })?;
             if !yes {
@@ -60,7 +80,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
         let programs = fetch(store, plan, report).await;
         let programs =
             programs.map_err(|stop| if is_first { stop } else { halfway("the programs were not fetched") })?;
-        carry_out::run(job, Work { plan, cluster, survey, programs, again: "quorate apply" }, report).await?;
+        carry_out::run(job, Work { plan, cluster, survey, programs, again }, report).await?;
         if !plan.partial {
             break;
         }
@@ -70,8 +90,41 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, report: &mut 
         let next = assess_within(&job.loaded, &job.fleet, Purpose::Change, assessment.limit.clone(), report).await;
         assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
     }
+    prove_services(job, &assessment, accepted.is_some(), report).await?;
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)
+}
+
+/// Ready nodes and ready pods do not show that a Service leads anywhere.
+async fn prove_services(
+    job: &Job<'_>,
+    assessment: &Assessment,
+    has_changed: bool,
+    report: &mut Report,
+) -> Result<(), Stop> {
+    let servers = assessment.cluster.with_role(Role::ControlPlane).map(|host| host.name.clone());
+    let (api, began) = (Api::new(&job.fleet, servers), Instant::now());
+    let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.survey.nodes.clone() };
+    let is_chosen = |name: &NodeName| assessment.limit.as_ref().is_none_or(|hosts| hosts.contains(name));
+    nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
+    let findings = loop {
+        let faults = doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await;
+        let findings: Vec<Finding> = faults.iter().filter_map(|(name, faults)| faults.finding(name)).collect();
+        let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
+        if !has_changed || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
+            break findings;
+        }
+        note(&format!("Waiting, since {}.\n", first.message));
+        nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| faults.contains_key(name)));
+    };
+    report.timings.phase("prove", "Dial the kubernetes Service and cluster DNS from each node");
+    report.add(findings);
+    report.gate().map_err(|refused| match has_changed {
+        true => Stop::Failed(
+            "every step is done, but the cluster does not work.\n`quorate doctor` looks for the cause.".into(),
+        ),
+        false => refused,
+    })
 }
 
 pub async fn fetch(
@@ -118,6 +171,6 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     ));
     report.say(format!("etcd has {quorum}."));
     if survey.running().is_none() {
-        report.say("To reach it: quorate kubeconfig > admin.conf");
+        report.say("To reach it: quorate kubeconfig --out ~/.kube/config");
     }
 }

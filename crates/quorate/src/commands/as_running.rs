@@ -11,7 +11,9 @@ use quorate_core::spec::{HostSpec, Loaded, Spec};
 use super::carry_out::{self, Work};
 use super::{Job, ask};
 use crate::assess::{Purpose, look};
+use crate::cli::Confirm;
 use crate::display::text;
+use crate::losses;
 use crate::outcome::{Report, Stop};
 
 pub struct Running {
@@ -32,9 +34,17 @@ impl Running {
     }
 
     /// Shows the plan, asks, and runs it.
-    pub async fn carry_out(&self, job: &Job<'_>, plan: Plan, again: &str, report: &mut Report) -> Result<(), Stop> {
+    pub async fn carry_out(
+        &self,
+        job: &Job<'_>,
+        mut plan: Plan,
+        confirm: &Confirm,
+        again: &str,
+        report: &mut Report,
+    ) -> Result<(), Stop> {
+        report.add(losses::weigh(&job.fleet, &self.cluster, &self.survey, None, &mut plan).await);
         let plan = self.propose(plan, report)?;
-        ask::to_go_on(job.options.yes).await?;
+        ask::to_run(&plan, confirm, job.options.yes, &job.loaded.spec.name).await?;
         let work = Work { plan: &plan, cluster: &self.cluster, survey: &self.survey, programs: [].into(), again };
         carry_out::run(job, work, report).await
     }
@@ -59,7 +69,7 @@ pub fn cluster(
     report: &mut Report,
 ) -> Result<Cluster, Stop> {
     if survey.running().is_none() {
-        let message = "no host that answers belongs to a cluster";
+        let message = "no control plane or member of etcd that answers belongs to a cluster";
         return Err(report.refuse(Finding::error("no-cluster", message, "check the file and the hosts")));
     }
     let as_recorded = |host: &HostSpec| {
@@ -71,5 +81,8 @@ pub fn cluster(
         Some(HostSpec { roles, address: None, advertise: None, ..host.clone() })
     };
     let hosts = loaded.spec.hosts.iter().filter(|host| Some(&host.name) != without).filter_map(as_recorded).collect();
-    Ok(resolve(&Spec { name: loaded.spec.name.clone(), hosts, ..Spec::default() }, &loaded.origins, survey).cluster)
+    let mut spec = Spec { name: loaded.spec.name.clone(), hosts, ..Spec::default() };
+    // It says how to do the work, and changes nothing that runs.
+    spec.upgrade.drain_timeout = loaded.spec.upgrade.drain_timeout;
+    Ok(resolve(&spec, &loaded.origins, survey).cluster)
 }

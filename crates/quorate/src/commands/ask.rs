@@ -1,5 +1,6 @@
 //! Getting the operator's consent.
 
+use quorate_core::plan::Plan;
 use std::io::IsTerminal;
 
 use crate::cli::Confirm;
@@ -19,6 +20,15 @@ pub async fn to_go_on(yes: bool) -> Result<(), Stop> {
     }
     let answer = answer("Go on? [y/N] ", "pass --yes to make these changes").await?;
     if matches!(answer.to_lowercase().as_str(), "y" | "yes") { Ok(()) } else { Err(declined()) }
+}
+
+/// `--yes` does for a plan that loses no data.
+pub async fn to_run(plan: &Plan, confirm: &Confirm, yes: bool, cluster: &str) -> Result<(), Stop> {
+    check_name(confirm, cluster)?;
+    match plan.losses().next() {
+        Some(_) => to_lose_data(confirm, cluster).await,
+        None => to_go_on(yes || confirm.confirm.is_some()).await,
+    }
 }
 
 /// A name that was given must be right, whether or not it turns out to be needed.

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use quorate_core::names::megabytes;
-use quorate_core::names::{counted, list};
+use quorate_core::names::{counted, list, megabytes};
 use quorate_core::observed::Survey;
 use quorate_core::resolve::resolve;
 use quorate_core::spec::Loaded;

@@ -4,12 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use futures::future::join_all;
 use quorate_core::cluster::Cluster;
 use quorate_core::names::{Arch, NodeName, Role};
 use quorate_core::observed::Survey;
 use quorate_core::plan::{Action, Plan, Step};
 use quorate_core::program::Program;
 use quorate_core::rpc::etcd::ObserveEtcd;
+use quorate_core::rpc::host::NoteRuns;
+use quorate_core::runs::Runs;
 use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -67,6 +70,8 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
     let Work { plan, cluster, survey, programs, again } = work;
     let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
     servers.sort_by_key(|name| !survey.ready_api_servers().any(|ready| ready == name));
+    let runs = survey.runs().begin(again, doctor::now());
+    note_runs(job, &runs).await;
     let context = Context {
         fleet: &job.fleet,
         cluster,
@@ -74,11 +79,13 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
         programs,
         artifacts_directory: job.loaded.spec.artifacts.directory.as_ref().map(PathBuf::from),
         cancel: interruption(),
+        runs,
     };
     let (endings, times) = display::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
     report.timings.steps(&plan.steps, &times);
     record(plan, &endings, report);
     if endings.iter().all(|ending| *ending == Ending::Done) {
+        end_run(job, &context.runs, again).await;
         return Ok(());
     }
 
@@ -109,6 +116,17 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
     let done = endings.iter().filter(|ending| **ending == Ending::Done).count();
     let state = state_and_next(job, survey, again).await;
     Err(Stop::Failed(format!("{}\n{done} of {} steps are done. {state}", failures.join("\n"), endings.len())))
+}
+
+pub async fn end_run(job: &Job<'_>, runs: &Runs, command: &str) {
+    if let Some(ended) = runs.end(command) {
+        note_runs(job, &ended).await;
+    }
+}
+
+/// A full disk must not keep a run from mending it, so a host that cannot note this is passed over.
+async fn note_runs(job: &Job<'_>, runs: &Runs) {
+    join_all(job.fleet.live_trusted().iter().map(|session| session.call(NoteRuns(runs.clone())))).await;
 }
 
 /// Appends the steps, with their endings, to those of any earlier plan of this command.

@@ -18,7 +18,7 @@ use serde_json::json;
 use super::Job;
 use super::as_running::Running;
 use crate::assess::{Purpose, look};
-use crate::cli::Certs;
+use crate::cli::{Certs, Confirm};
 use crate::display::text;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::ssh::{CallError, Session};
@@ -70,7 +70,8 @@ async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTree
     let hosts = running.cluster.hosts.values().filter(|host| running.survey.facts.contains_key(&host.name));
     let looks = hosts.map(async |host| {
         let credentials = render::credentials(&running.cluster, host);
-        Ok((host.name.clone(), job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?))
+        let keys = job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?;
+        Ok((host.name.clone(), keys.believed(&running.cluster, host)))
     });
     let keys = try_join_all(looks).await.map_err(|error| unreadable(&error, report))?;
     Ok((running, keys.into_iter().collect()))
@@ -83,10 +84,10 @@ fn unreadable(error: &CallError, report: &mut Report) -> Stop {
 async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
     let (running, keys) = certified(job, report).await?;
     let plan = Certified { cluster: &running.cluster, survey: &running.survey, keys: &keys }.renew();
-    running.carry_out(job, plan, "quorate certs renew", report).await?;
+    running.carry_out(job, plan, &Confirm::default(), "quorate certs renew", report).await?;
     let (hosts, lifetime) = (text::counted(keys.len(), "host"), running.cluster.settings.upkeep.certificate_lifetime);
     report.say(format!("The certificates of {hosts} are renewed for {lifetime}."));
-    report.say("Kubeconfigs that you have handed out are not: `quorate kubeconfig` prints a new one.");
+    report.say("Kubeconfigs that you have handed out are not: `quorate kubeconfig --out FILE` gives a new one.");
     Ok(Status::Done)
 }
 
@@ -111,7 +112,7 @@ async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
     };
     crate::display::note(&format!("Phase {}.\n", rotation.phase));
     let plan = Certified { cluster, survey, keys: &keys }.rotate(&rotation);
-    running.carry_out(job, plan, "quorate certs rotate-ca", report).await?;
+    running.carry_out(job, plan, &Confirm::default(), "quorate certs rotate-ca", report).await?;
     report.set("phase", rotation.phase);
     report.text = match rotation.phase {
         Phase::Trust => {
@@ -122,7 +123,7 @@ async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
             "The new CAs sign everything. Hand out new kubeconfigs once more, since the old client certificates end next.\n\
              Then run `quorate certs rotate-ca` again.\n"
         }
-        Phase::Retire => "The old CAs are gone. `quorate kubeconfig` prints a kubeconfig for the new ones. Take a new backup.\n",
+        Phase::Retire => "The old CAs are gone. `quorate kubeconfig --out FILE` gives a kubeconfig for the new ones. Take a new backup.\n",
     }
     .to_owned();
     Ok(rotation.phase)

@@ -59,6 +59,8 @@ async fn run(
     report.add(loaded.into_iter().flat_map(|loaded| check::identity::findings(&loaded.spec, &loaded.origins, survey)));
     report.add(diagnose(&examination, &survey.unreachable));
     report.add(loaded.into_iter().flat_map(|loaded| check::identity::unlisted(&loaded.spec, survey)).chain(gaps));
+    report.add(quorate_core::trust::findings(survey));
+    report.add(doctor::unfinished(fleet, survey).await);
     let trial = if doctor.active { try_pods(fleet, survey, &examination, report).await? } else { None };
     report.findings = errors_first(&report.findings);
 

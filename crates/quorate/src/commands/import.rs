@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use quorate_core::check;
-use quorate_core::spec;
+use quorate_core::{check, spec};
 
 use crate::cli::{Format, Options};
 use crate::display::{note, printable};

@@ -3,11 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
-use quorate_core::check::{self, hosts::kernel_release};
+use quorate_core::check::hosts::kernel_release;
+use quorate_core::check::{self};
+use quorate_core::finding::{Finding, Severity};
 use quorate_core::names::{NodeName, Role};
 use quorate_core::observed::Survey;
 use quorate_core::resolve::resolve;
 use quorate_core::spec::{self, API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec};
+use quorate_core::trust;
 
 use crate::cli::{Init, Options};
 use crate::discover::parse_target;
@@ -25,12 +28,18 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
         )));
     }
     let mut spec = first_spec(init)?;
-    let fleet = source::fleet(options, &spec)?;
-    let mut survey = observe::survey(&fleet, fleet.connect_all().await).await;
-    fleet.close().await;
-    report.add(survey.unreachable.values().cloned());
-    report.gate()?;
+    let all = spec.hosts.iter().map(|host| host.name.clone()).collect();
+    let mut survey = look(&spec, all, options, report).await?;
     take_own_names(&mut spec, &mut survey);
+    // Of a cluster that exists, the first control plane that is named says which the others are.
+    if let Some(first) = spec.hosts.iter().find(|host| survey.records().any(|(name, _)| *name == host.name)) {
+        survey = look(&spec, [first.name.clone()].into(), options, report).await?;
+        report
+            .add(trust::findings(&survey).into_iter().map(|finding| Finding { severity: Severity::Error, ..finding }));
+    }
+    for host in &mut spec.hosts {
+        survey.record(&host.name).into_iter().for_each(|record| host.roles.clone_from(&record.claim.roles));
+    }
     if let Some(running) = survey.running() {
         spec.name.clone_from(&running.cluster.name);
     } else if survey.facts.values().any(|facts| kernel_release(&facts.kernel).is_some_and(|release| release < (5, 13)))
@@ -59,6 +68,20 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     report.set("file", path);
     report.set("cluster", spec::to_json(&loaded.spec));
     Ok(Status::Done)
+}
+
+async fn look(
+    spec: &Spec,
+    trusted: BTreeSet<NodeName>,
+    options: &Options,
+    report: &mut Report,
+) -> Result<Survey, Stop> {
+    let fleet = source::fleet(options, spec)?;
+    fleet.trust_only(trusted);
+    let survey = observe::survey(&fleet, fleet.connect_all().await).await;
+    fleet.close().await;
+    report.add(survey.unreachable.values().cloned());
+    report.gate().map(|()| survey)
 }
 
 fn first_spec(init: &Init) -> Result<Spec, Stop> {
@@ -108,9 +131,6 @@ fn take_own_names(spec: &mut Spec, survey: &mut Survey) {
         };
         let facts = survey.facts.remove(&host.name);
         host.name = own[index].as_ref().filter(is_unique).unwrap_or(&listed[index]).clone();
-        if let Some(record) = facts.as_ref().and_then(|facts| facts.record.as_ref()) {
-            host.roles.clone_from(&record.claim.roles);
-        }
         renamed.extend(facts.map(|facts| (host.name.clone(), facts)));
     }
     survey.facts = renamed;

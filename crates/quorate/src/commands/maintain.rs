@@ -3,11 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use quorate_core::check::upgrade;
 use quorate_core::etcd::EtcdView;
 use quorate_core::finding::Finding;
-use quorate_core::names::megabytes;
-use quorate_core::names::{NodeName, list};
+use quorate_core::names::{NodeName, list, megabytes};
 use quorate_core::plan::{limit, maintenance};
 use quorate_core::secret::Secret;
 use serde_json::json;
@@ -15,14 +13,13 @@ use serde_json::json;
 use super::Job;
 use super::as_running::Running;
 use crate::assess::Purpose;
-use crate::cli::Reboot;
+use crate::cli::{Confirm, Reboot};
 use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::{examine, observe};
 
 /// The control plane writes several times in this, and a write to a full database raises the alarm again.
 const ALARM_RETURNS_WITHIN: Duration = Duration::from_secs(4);
 
-pub async fn reboot(job: &Job<'_>, Reboot { hosts, run }: &Reboot, report: &mut Report) -> Outcome {
+pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, confirm }: &Reboot, report: &mut Report) -> Outcome {
     let chosen =
         (!hosts.is_empty()).then(|| limit::select(&job.loaded.spec, hosts)).transpose().map_err(Stop::Input)?;
     let running = Running::find(job, Purpose::Change, report).await?;
@@ -37,9 +34,8 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run }: &Reboot, report: &mut 
         let message = "no API server answers, so no node can be drained";
         return Err(report.refuse(Finding::error("api-unavailable", message, "see `quorate doctor`")));
     }
-    report.add(examine::budgets(&observe::api(&job.fleet, survey)).await.iter().filter_map(upgrade::blocking_budget));
     let plan = maintenance::reboot(cluster, survey, &hosts, run.as_deref().map(Secret::new).as_ref());
-    running.carry_out(job, plan, "quorate reboot HOST...", report).await?;
+    running.carry_out(job, plan, confirm, "quorate reboot HOST...", report).await?;
     report.say(format!("Rebooted {}.", list(&hosts)));
     Ok(Status::Done)
 }
@@ -47,7 +43,9 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run }: &Reboot, report: &mut 
 pub async fn defrag(job: &Job<'_>, report: &mut Report) -> Outcome {
     let running = Running::find(job, Purpose::Change, report).await?;
     let before = &running.survey.etcd;
-    running.carry_out(job, maintenance::defragment(&running.survey), "quorate defrag", report).await?;
+    running
+        .carry_out(job, maintenance::defragment(&running.survey), &Confirm::default(), "quorate defrag", report)
+        .await?;
     let was_full = before.has_alarm("NOSPACE");
     if was_full {
         tokio::time::sleep(ALARM_RETURNS_WITHIN).await;

@@ -74,7 +74,14 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     ) {
         report.set("steps", json!([]));
     }
-    report.waivers.add(&options.waivers().map_err(Stop::Input)?);
+    let is_diagnosis = matches!(command, Command::Status { .. } | Command::Doctor(_) | Command::Logs(_));
+    for waiver in options.waivers() {
+        match waiver {
+            Ok(waiver) => report.waivers.add(&[waiver]),
+            Err(fault) if is_diagnosis => report.add([source::ignored(&fault)]),
+            Err(fault) => return Err(Stop::Input(fault)),
+        }
+    }
     if matches!(command, Command::Status { watch: true } | Command::Logs(Logs { follow: true, .. }))
         && options.output == Format::Json
     {
@@ -95,6 +102,11 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Logs(logs) if !one_host::is_in_a_file(&logs.host, options) => {
             return logs::of_host(logs, options, report).await;
         }
+        _ if is_diagnosis => {
+            let (source, fault) = source::load_to_look(options)?;
+            report.add(fault);
+            source
+        }
         _ => source::load(options)?,
     };
     report.waivers.add_from(&source.loaded.spec);
@@ -113,7 +125,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Check { offline: true, limit } => plan::check_offline(&job, &limit, report),
         Command::Check { offline: false, limit } => plan::check(&job, &limit, report).await,
         Command::Plan { exit_code, out, limit } => plan::plan(&job, exit_code, out.as_deref(), &limit, report).await,
-        Command::Apply { plan, limit } => apply::run(&job, plan.as_deref(), &limit, report).await,
+        Command::Apply { plan, limit, confirm } => apply::run(&job, plan.as_deref(), &limit, &confirm, report).await,
         Command::Status { watch: false } => status::run(&job, report).await,
         Command::Status { watch: true } => status::watch(&job, report).await,
         Command::Doctor(doctor) => doctor::of_file(&job, &doctor, report).await,
@@ -124,7 +136,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Reboot(request) => maintain::reboot(&job, &request, report).await,
         Command::Defrag => maintain::defrag(&job, report).await,
         Command::Logs(logs) => logs::of_file(&job, &logs, report).await,
-        Command::Remove { host } => remove::run(&job, &host, report).await,
+        Command::Remove { host, confirm } => remove::run(&job, &host, &confirm, report).await,
         Command::Recover { confirm, .. } => recover::run(&job, &confirm, report).await,
         Command::Reset(confirm) => reset::run(&job, &confirm, report).await,
         Command::Bundle(request) => bundle::run(&job, &request, report).await,

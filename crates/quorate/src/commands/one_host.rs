@@ -8,8 +8,8 @@ use quorate_core::etcd::Member;
 use quorate_core::finding::Finding;
 use quorate_core::installation::host_of;
 use quorate_core::layout::DAEMON_CONFIG;
-use quorate_core::names::is_loopback;
-use quorate_core::names::{NodeName, list};
+use quorate_core::names::{NodeName, is_loopback, list};
+use quorate_core::node::Node;
 use quorate_core::observed::Survey;
 use quorate_core::rpc::diagnosis::ReadStoredMembers;
 use quorate_core::rpc::host::Inspect;
@@ -28,7 +28,7 @@ const NODES_WITHIN: Duration = Duration::from_secs(3);
 /// Whether a file is to say how `target` is reached: one was named, or `cluster.yaml` lists it.
 pub fn is_in_a_file(target: &str, options: &Options) -> bool {
     let is_named = options.file.is_some() || options.inventory.is_some();
-    is_named || source::load(options).is_ok_and(|source| listed(target, &source.loaded.spec).is_ok())
+    is_named || source::load_to_look(options).is_ok_and(|(source, _)| listed(target, &source.loaded.spec).is_ok())
 }
 
 pub fn listed(target: &str, spec: &Spec) -> Result<NodeName, Stop> {
@@ -48,7 +48,7 @@ pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report)
     }
     // Nodes first, so that a dead worker and a dead member are waited for together.
     let mut nodes = nodes_of(&found).await;
-    found.visit(nodes.clone()).await;
+    found.visit_nodes(nodes.clone()).await;
     let reached = found.facts.len();
     if nodes.is_empty() {
         let members = stored_members(&found).await;
@@ -57,7 +57,7 @@ pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report)
     found.follow_members().await;
     if nodes.is_empty() && found.facts.len() > reached {
         nodes = nodes_of(&found).await;
-        found.visit(nodes).await;
+        found.visit_nodes(nodes).await;
     }
     let silent = found.unreachable.iter().filter(|(address, _)| found.host_at(address).is_none());
     let silent = silent.filter_map(|(_, finding)| Some((finding.hosts.first()?.clone(), finding.clone())));
@@ -86,12 +86,15 @@ async fn stored_members(found: &Discovery) -> Vec<Peer> {
     members.into_iter().filter_map(peer).filter(|peer| !is_loopback(&peer.address)).collect()
 }
 
-async fn nodes_of(found: &Discovery) -> Vec<Peer> {
-    let planes = found.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
+/// The control planes first, each with whether it is one.
+async fn nodes_of(found: &Discovery) -> Vec<(Peer, bool)> {
+    let planes = found.trusted_facts().filter(|(_, facts)| facts.installation.api_server().is_some());
     let api = Api::new(&found.fleet(), planes.map(|(name, _)| name.clone()));
     let nodes = tokio::time::timeout(NODES_WITHIN, api.try_nodes()).await.ok().and_then(Result::ok).unwrap_or_default();
-    nodes
-        .into_iter()
-        .filter_map(|(name, node)| Some(Peer { name: Some(name), address: node.address()?.to_string() }))
-        .collect()
+    let peer = |(name, node): (NodeName, Node)| {
+        Some((Peer { name: Some(name), address: node.address()?.to_string() }, node.is_control_plane()))
+    };
+    let mut peers: Vec<(Peer, bool)> = nodes.into_iter().filter_map(peer).collect();
+    peers.sort_by_key(|(_, is_control_plane)| !is_control_plane);
+    peers
 }

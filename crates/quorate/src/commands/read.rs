@@ -11,6 +11,7 @@ use quorate_core::spec;
 use super::Job;
 use crate::assess::{Purpose, look};
 use crate::cli::Kubeconfig;
+use crate::kubeconfig_file;
 use crate::outcome::{Outcome, Report, Status, Stop};
 
 pub fn schema(report: &mut Report) -> Outcome {
@@ -20,7 +21,11 @@ pub fn schema(report: &mut Report) -> Outcome {
     Ok(Status::Done)
 }
 
-pub async fn kubeconfig(job: &Job<'_>, Kubeconfig { user, group, ttl }: Kubeconfig, report: &mut Report) -> Outcome {
+pub async fn kubeconfig(
+    job: &Job<'_>,
+    Kubeconfig { out, user, group, ttl }: Kubeconfig,
+    report: &mut Report,
+) -> Outcome {
     let is_name = |name: &String| !name.trim().is_empty() && name.len() <= 256 && !name.contains(char::is_control);
     if !user.iter().chain(&group).all(is_name) {
         return Err(Stop::input("--user and --group each take a name of at most 256 bytes, on one line"));
@@ -45,10 +50,16 @@ pub async fn kubeconfig(job: &Job<'_>, Kubeconfig { user, group, ttl }: Kubeconf
         }
     };
     let config = config.await.map_err(|error| Stop::Failed(error.to_string()))?;
-    report.document = Some(
-        serde_saphyr::from_str(config.expose())
-            .map_err(|_| Stop::Failed(format!("admin.conf on {name} is damaged")))?,
-    );
+    let document = serde_saphyr::from_str(config.expose())
+        .map_err(|_| Stop::Failed(format!("admin.conf on {name} is damaged")))?;
+    if let Some(path) = out {
+        let context = kubeconfig_file::merge_into(&path, document, job.options.yes)?;
+        report.say(format!("{} has the context {context}, and uses it.", path.display()));
+        report.set("file", path.to_string_lossy());
+        report.set("context", context);
+        return Ok(Status::Done);
+    }
+    report.document = Some(document);
     report.text = config.expose().to_owned();
     Ok(Status::Done)
 }

@@ -6,8 +6,7 @@ use quorate_core::cluster::Cluster;
 use quorate_core::facts::Facts;
 use quorate_core::finding::Severity;
 use quorate_core::installation::host_of;
-use quorate_core::names::NodeName;
-use quorate_core::names::is_loopback;
+use quorate_core::names::{NodeName, is_loopback};
 use quorate_core::plan::Plan;
 use quorate_core::recovery::Recovery;
 use quorate_core::resolve::resolve;
@@ -46,8 +45,9 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     }
 
     report.add(job.lacking.iter().cloned());
+    // `confirm` was for etcd's writes, and accepts no other loss.
     match assess(&job.loaded, &job.fleet, Purpose::Change, report).await {
-        Ok(assessment) => match apply::converge(job, assessment, yes, report).await {
+        Ok(assessment) => match apply::converge(job, assessment, yes, &Confirm::default(), report).await {
             Err(Stop::Input(_) | Stop::Refused) => {}
             outcome => return outcome,
         },

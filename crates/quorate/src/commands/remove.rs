@@ -8,13 +8,15 @@ use quorate_core::spec::{HostSpec, Ssh};
 use super::carry_out::{self, Work};
 use super::{Job, ask};
 use crate::assess::{Purpose, look};
+use crate::cli::Confirm;
 use crate::display::text;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::{observe, source};
 
-pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome {
+pub async fn run(job: &Job<'_>, name: &NodeName, confirm: &Confirm, report: &mut Report) -> Outcome {
+    ask::check_name(confirm, &job.loaded.spec.name)?;
     if job.loaded.spec.hosts.iter().any(|host| host.name == *name) {
-        return take_out(job, name, true, report).await;
+        return take_out(job, name, true, confirm, report).await;
     }
     let mut loaded = job.loaded.clone();
     let ssh = login_of_unlisted(job, name).await?;
@@ -22,7 +24,7 @@ pub async fn run(job: &Job<'_>, name: &NodeName, report: &mut Report) -> Outcome
     loaded.spec.hosts.push(unlisted);
     let job =
         Job { options: job.options, fleet: source::fleet(job.options, &loaded.spec)?, loaded, lacking: Vec::new() };
-    let outcome = take_out(&job, name, false, report).await;
+    let outcome = take_out(&job, name, false, confirm, report).await;
     job.fleet.close().await;
     outcome
 }
@@ -38,7 +40,7 @@ async fn login_of_unlisted(job: &Job<'_>, name: &NodeName) -> Result<Ssh, Stop> 
     Ok(Ssh { host: address.or(by_name.host), ..Ssh::default() })
 }
 
-async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut Report) -> Outcome {
+async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Confirm, report: &mut Report) -> Outcome {
     let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
     // Whatever keeps us off the host itself, the cluster can still be rid of it.
     for finding in report
@@ -59,7 +61,10 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
         .get(name)
         .map(|host| host.addresses.peer_url());
     let inputs = Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &[].into(), fresh_id: "" };
-    let plan = plan::remove(&inputs, name, peer_url);
+    let staying = cluster.with_role(Role::ControlPlane).map(|host| &host.name);
+    let shelves = crate::backups::shelves(&job.fleet, staying.chain([name])).await;
+    let mut plan = plan::remove(&inputs, name, peer_url, &shelves);
+    report.add(crate::losses::weigh(&job.fleet, &cluster, &survey, None, &mut plan).await);
     report.add(plan.findings.iter().cloned());
     report.gate()?;
     if plan.steps.is_empty() {
@@ -68,7 +73,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, report: &mut 
     }
 
     ask::announce(report, &format!("{}\n{}", text::steps(&plan), text::summary(&plan)));
-    ask::to_go_on(job.options.yes).await?;
+    ask::to_run(&plan, confirm, job.options.yes, &job.loaded.spec.name).await?;
     let again = format!("quorate remove {name}");
     carry_out::run(
         job,

@@ -25,7 +25,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
         });
         return Ok(Status::Done);
     }
-    let hosts = list(survey.records().map(|(name, _)| name).filter(|name| survey.is_recorded(name)));
+    let hosts = list(survey.joined().filter(|name| survey.is_recorded(name)));
     let warning = match &left {
         None => {
             format!("This deletes the cluster {}, with its keys, etcd's data and all pods, from {hosts}.\n", spec.name)
@@ -35,6 +35,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
              The rest may lose its quorum and its endpoint; to keep it working, use `quorate remove HOST` instead.\n{left}\n"
         ),
     };
+    let shelves = crate::backups::shelves(&job.fleet, survey.joined()).await;
     ask::announce(report, &warning);
     ask::to_lose_data(confirm, &spec.name).await?;
 
@@ -49,6 +50,9 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
         None => format!("{} is gone from {hosts}.", spec.name),
         Some(left) => format!("All that Quorate put on {hosts} is gone.\n{left}"),
     });
+    for (name, shelf) in shelves.iter().filter(|(_, shelf)| !shelf.backups.is_empty()) {
+        report.say(format!("{name} still has {}, with the cluster's keys and data.", shelf.describe()));
+    }
     if !survey.unreachable.is_empty() {
         report.say(format!("Not reached: {}. Run `{again}` again once they answer.", list(survey.unreachable.keys())));
     }

@@ -27,7 +27,7 @@ use super::carry_out::{self, Work};
 use super::{Job, apply, ask};
 use crate::artifacts::Store;
 use crate::assess::{Assessment, Purpose, assess, assess_for_restore, fresh_id, look};
-use crate::cli::Restore;
+use crate::cli::{Confirm, Restore};
 use crate::doctor;
 use crate::outcome::{Outcome, Report, Status, Stop};
 
@@ -37,7 +37,7 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
     report.add(check::restore::members_answer(&job.loaded.spec, &survey));
     let revisions =
-        join_all(job.fleet.live().into_iter().map(|session| async move { session.call(ReadRevision).await }));
+        join_all(job.fleet.live_trusted().into_iter().map(|session| async move { session.call(ReadRevision).await }));
     let revision = revisions.await.into_iter().flatten().max().unwrap_or(0);
     let source = Source { snapshot: snapshot.path().display().to_string(), token: fresh_id()?, revision };
     let restoring = Restoring { job, request, source, backup };
@@ -79,7 +79,7 @@ impl Restoring<'_> {
     async fn in_place(&self, running: Running, report: &mut Report) -> Outcome {
         let (Running { cluster, survey }, fleet) = (&running, &self.job.fleet);
         let (mut lacking_tool, mut keys) = (BTreeSet::<NodeName>::new(), None);
-        for session in fleet.live() {
+        for session in fleet.live_trusted() {
             let look = Inspect { look_for: vec![Program::Etcdutl.host_path()], ..Inspect::default() };
             let (seen, own) =
                 tokio::try_join!(session.call(look), session.call(InspectKeys { credentials: Vec::new() })).map_err(
@@ -136,7 +136,11 @@ impl Restoring<'_> {
                 "the data is restored, but the findings above stop the rest.\n`quorate apply` finishes the job.".into(),
             )
         })?;
-        if rest.plan.steps.is_empty() { Ok(Status::Done) } else { apply::converge(self.job, rest, true, report).await }
+        if rest.plan.steps.is_empty() {
+            Ok(Status::Done)
+        } else {
+            apply::converge(self.job, rest, true, &Confirm::default(), report).await
+        }
     }
 
     /// Gives the time at which the operator agreed.

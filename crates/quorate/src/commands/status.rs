@@ -59,32 +59,43 @@ pub async fn watch(job: &Job<'_>, outer: &Report) -> Outcome {
     Ok(Status::Done)
 }
 
-/// Takes the paths and certificates from `earlier`, if there is one.
+/// Takes the paths, Services and certificates from `earlier`, if there is one.
 async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report: &mut Report) -> Examination {
     let (spec, origins, fleet) = (&job.loaded.spec, &job.loaded.origins, &job.fleet);
     let survey = observe::survey(fleet, fleet.connect_all().await).await;
     report.add(check::identity::unreachable(spec, &survey));
     report.add(check::identity::findings(spec, origins, &survey));
+    report.add(quorate_core::trust::findings(&survey));
     report.add(check::identity::unlisted(spec, &survey));
     report.add(no_quorum(&survey.etcd));
     report.add(check::offline::even_voters(spec, survey.etcd.quorum().voters));
 
     let mut examination = Examination::of(&survey, doctor::now());
-    examination.addons = doctor::addons(&observe::api(fleet, &survey)).await;
+    let api = observe::api(fleet, &survey);
+    examination.addons = doctor::addons(&api).await;
     if let Some(earlier) = earlier {
         for (name, host) in &earlier.hosts {
             examination.hosts.entry(name.clone()).and_modify(|now| now.certificates = host.certificates.clone());
         }
+        examination.services.clone_from(&earlier.services);
         let is_seen = |name: &NodeName| survey.facts.contains_key(name);
         examination
             .paths
             .extend(earlier.paths.iter().filter(|(path, _)| is_seen(&path.from) && is_seen(&path.to)).cloned());
     } else {
         let mut network = examination.clone();
-        tokio::join!(doctor::list_certificates(fleet, &mut examination), doctor::probe_paths(fleet, &mut network));
+        let services = doctor::dial_services(fleet, &api, survey.nodes.as_ref());
+        examination.services = tokio::join!(
+            services,
+            doctor::list_certificates(fleet, &mut examination),
+            doctor::probe_paths(fleet, &mut network)
+        )
+        .0;
         // As they are judged now, since a server that was stopped may run at the next look.
         examination.paths = network.path_results().into_iter().collect();
     }
+    report.add(examination.services.iter().filter_map(|(name, faults)| faults.finding(name)));
+    report.add(doctor::unfinished(fleet, &survey).await);
     let backups = crate::backups::standings(fleet, &survey).await;
     report.add(backups.iter().filter_map(|(host, own)| own.finding(host, doctor::now())));
     let last_backup = quorate_core::backup::latest(&backups);

@@ -5,9 +5,7 @@ use std::collections::BTreeMap;
 
 use quorate_core::addons::Standing;
 use quorate_core::diagnosis::span;
-use quorate_core::names::joined;
-use quorate_core::names::megabytes;
-use quorate_core::names::{Role, counted, list};
+use quorate_core::names::{Role, counted, joined, list, megabytes};
 use quorate_core::overview::{HostStatus, MemberStatus, Overview};
 
 use super::style::{Style, Tone};
@@ -23,9 +21,10 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
     // A node that has just died is still Ready.
     let ready = hosts.iter().filter(|host| host.ready && host.reachable).count();
     let ready = format!("{ready} of {} ready", counted(hosts.len(), "host"));
-    let title = match overview.kubernetes {
-        Some(version) => format!("Kubernetes {version}, {ready}"),
-        None => "no host that answers belongs to a cluster".to_owned(),
+    let title = match (overview.kubernetes, overview.upgrading_to) {
+        (Some(version), None) => format!("Kubernetes {version}, {ready}"),
+        (Some(old), Some(new)) => format!("Kubernetes {old}, halfway to {new}, {ready}"),
+        (None, _) => "no control plane that answers belongs to a cluster".to_owned(),
     };
     let mut text = style.wrapped(&style.paint(&format!("{name}: "), Tone::Strong), &title, "  ") + "\n";
     text += &host_table(hosts, ROWS.saturating_sub(etcd.members.len()).max(4), style);

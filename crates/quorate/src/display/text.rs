@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use quorate_core::cluster::Cluster;
 pub use quorate_core::names::counted;
-use quorate_core::names::joined;
-use quorate_core::names::{NodeName, list};
+use quorate_core::names::{NodeName, joined, list};
 use quorate_core::plan::{Plan, Step};
 
 use super::style::Style;
@@ -72,5 +71,8 @@ pub fn summary(plan: &Plan) -> String {
     if plan.partial {
         text += "The rest is planned once etcd runs.\n";
     }
-    plan.disruptions().into_iter().fold(text, |text, disruption| format!("{text}Disruption: {disruption}\n"))
+    text.extend(plan.disruptions().into_iter().map(|disruption| format!("Disruption: {disruption}\n")));
+    text.extend(plan.steps.iter().flat_map(|step| &step.deletes).map(|what| format!("Deletes: {what}\n")));
+    text.extend(plan.losses().map(|loss| format!("Data loss, only with --confirm: {}\n", loss.what)));
+    text
 }

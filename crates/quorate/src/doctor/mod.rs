@@ -4,6 +4,7 @@ pub mod active;
 pub mod bundle;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -13,15 +14,19 @@ use quorate_core::finding::Finding;
 use quorate_core::installation::{host_of, port_of};
 use quorate_core::log::SYSTEM_NAMESPACES;
 use quorate_core::names::NodeName;
+use quorate_core::node::Node;
 use quorate_core::observed::Survey;
 use quorate_core::probe::{self, Path};
 use quorate_core::redact::Redactor;
 use quorate_core::rpc::Call;
-use quorate_core::rpc::diagnosis::{ListCertificates, ListComponents, ReadEtcdMetrics, ReadStoredMembers};
+use quorate_core::rpc::diagnosis::{
+    DialServices, ListCertificates, ListComponents, ReadEtcdMetrics, ReadStoredMembers, ServiceFaults,
+};
 use quorate_core::rpc::endpoint::HeldAddresses;
 use quorate_core::rpc::host::Inspect;
 use quorate_core::rpc::kube::Verb;
 use quorate_core::rpc::probe::{CloseListeners, Dial, Dialled, Failure, OpenListeners, ReadFilters, Target, Verdict};
+use quorate_core::{rotation, runs};
 use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
@@ -41,7 +46,7 @@ pub fn now() -> i64 {
 }
 
 /// Seconds since an object of the API was made.
-fn age(object: &Value) -> i64 {
+pub fn age(object: &Value) -> i64 {
     let made =
         object["metadata"]["creationTimestamp"].as_str().and_then(|time| OffsetDateTime::parse(time, &Rfc3339).ok());
     made.map_or(0, |made| now() - made.unix_timestamp())
@@ -63,12 +68,17 @@ pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Findin
         ask_api(&api, &mut reach).await;
         dial_endpoints(fleet, &reach).await
     };
-    let (gaps, (), endpoints) = tokio::join!(hosts, probe_paths(fleet, &mut network), through_api);
+    let (gaps, (), endpoints, services) = tokio::join!(
+        hosts,
+        probe_paths(fleet, &mut network),
+        through_api,
+        dial_services(fleet, &api, survey.nodes.as_ref())
+    );
     for (name, verdicts) in endpoints {
         examination.hosts.entry(name).and_modify(|host| host.endpoints = verdicts);
     }
     let mut examination =
-        Examination { hosts: examination.hosts, paths: network.paths, filters: network.filters, ..reach };
+        Examination { hosts: examination.hosts, paths: network.paths, filters: network.filters, services, ..reach };
     confirm_holders(fleet, &mut examination).await;
     (examination, gaps.into_iter().flatten().collect())
 }
@@ -136,8 +146,7 @@ pub async fn list_certificates(fleet: &Fleet, examination: &mut Examination) {
 
 /// Empty when no API server answers.
 pub async fn addons(api: &Api) -> Vec<Standing> {
-    let list = api.try_send(Verb::ListNames, &Standing::query()).await.map(|answer| answer.body).unwrap_or_default();
-    Standing::of(list["items"].as_array().map_or(&[], Vec::as_slice))
+    Standing::of(&api.try_list(Verb::ListNames, &Standing::query()).await.unwrap_or_default())
 }
 
 async fn ask_api(api: &Api, examination: &mut Examination) {
@@ -151,7 +160,7 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
         of_addons.chain(SYSTEM_NAMESPACES).map(|namespace| format!("/api/v1/namespaces/{namespace}/pods")).collect();
     let get = async |path: &str| api.try_get(path).await.ok().flatten().unwrap_or_default();
     let (lists, info, config) = tokio::join!(
-        join_all(lists.iter().map(|path| get(path))),
+        join_all(lists.iter().map(|path| api.try_list(Verb::Get, path))),
         get(quorate_core::adopt::CLUSTER_INFO),
         get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config"),
     );
@@ -161,11 +170,40 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
     };
     examination.published_server = field(&info["data"]["kubeconfig"], "/clusters/0/cluster/server");
     examination.configured_endpoint = field(&config["data"]["ClusterConfiguration"], "/controlPlaneEndpoint");
-    let pods = lists.iter().filter_map(|list| list["items"].as_array()).flatten();
+    let pods = lists.iter().flatten().flatten();
     let pods = pods.filter_map(|pod| PodState::of(pod, age(pod)));
     // A container's last message is its own text.
     let clean = |pod: PodState| PodState { trouble: pod.trouble.map(|why| Redactor::default().line(&why)), ..pod };
     examination.pods = pods.map(clean).collect();
+}
+
+/// From each of `nodes` that is Ready and answers. Gives those that failed.
+pub async fn dial_services(
+    fleet: &Fleet,
+    api: &Api,
+    nodes: Option<&BTreeMap<NodeName, Node>>,
+) -> BTreeMap<NodeName, ServiceFaults> {
+    let address = async {
+        nodes?;
+        let service = api.try_get("/api/v1/namespaces/default/services/kubernetes").await.ok()??;
+        let port = service["spec"]["ports"][0]["port"].as_u64()?.try_into().ok()?;
+        Some(SocketAddr::new(service["spec"]["clusterIP"].as_str()?.parse().ok()?, port))
+    };
+    let Some(api) = address.await else { return BTreeMap::new() };
+    let dials = nodes.into_iter().flatten().filter(|(_, node)| node.is_ready()).map(async |(name, _)| {
+        let faults = call(fleet, name, DialServices { api }).await.ok()?;
+        (faults != ServiceFaults::default()).then(|| (name.clone(), faults))
+    });
+    join_all(dials).await.into_iter().flatten().collect()
+}
+
+/// The runs that have begun and not ended, a rotation of the CAs among them.
+pub async fn unfinished(fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
+    let journals = survey.records().map(async |(name, _)| {
+        let look = Inspect { look_for: vec![rotation::JOURNAL.to_owned()], ..Inspect::default() };
+        call(fleet, name, look).await.is_ok_and(|seen| !seen.present.is_empty())
+    });
+    runs::findings(survey, join_all(journals).await.contains(&true), now())
 }
 
 async fn dial_endpoints(fleet: &Fleet, examination: &Examination) -> Vec<(NodeName, BTreeMap<String, Verdict>)> {

@@ -12,12 +12,18 @@ use crate::fleet::Fleet;
 /// A helper answers within about two seconds, whatever state its member is in.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(3500);
 
-/// A host that does not answer in time is absent from the view.
+/// A host that does not answer in time is absent from the view. So is a worker, whatever it would say.
 pub async fn observe(fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
     observe_at(ObserveEtcd::Quickly, fleet, hosts).await
 }
 
 pub async fn observe_at(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
+    let trusted = fleet.trusted();
+    as_told(pace, fleet, hosts.into_iter().filter(|host| trusted.contains(host))).await
+}
+
+/// With what workers say, for a survey to judge.
+pub async fn as_told(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
     let ask = |host: NodeName| async move {
         let session = fleet.get(&host).ok()?;
         let local = tokio::time::timeout(pace.stretch(ANSWER_TIMEOUT), session.call(pace)).await.ok()?.ok()?;

@@ -1,90 +1,153 @@
 //! Steps that empty a node and delete it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use quorate_core::node::{CORDONED, Node};
+use quorate_core::drain::{Pod, pods_on};
+use quorate_core::node::{CORDONED, Cordon, Node};
 use quorate_core::rpc::kube::Verb;
-use serde_json::{Value, json};
+use quorate_core::rpc::upkeep::{PodSignal, SignalPods};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
 
 use super::Task;
 use super::patience::Patience;
 use crate::api::{explain, found};
-use crate::progress;
+use crate::{doctor, progress};
 
-/// Pods get their own grace period and this much more.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// Each round asks for every eviction again.
+const ROUND: Duration = Duration::from_millis(600);
 
-/// Evicts, so that disruption budgets hold. If that fails, the node is put back in service.
-pub async fn run(task: &Task<'_>) -> Result<()> {
+/// Evicts, so that disruption budgets hold. If that fails, a node that was in service is put back in it.
+pub async fn run(task: &Task<'_>, reason: Cordon, is_abandoned: bool) -> Result<()> {
     let Some(node) = task.context.api.node(task.host()?).await? else { return Ok(()) };
-    let is_our_cordon = !node.is_cordoned() || node.has_our_cordon();
-    if is_our_cordon {
-        cordon(task, json!("drained"), json!(true)).await?;
+    let is_ours = !node.is_cordoned() || node.own_cordon() == Some(Cordon::Drained);
+    if is_ours {
+        cordon(task, Some(reason)).await?;
     }
     let evicted = tokio::select! {
-        evicted = evict_all(task) => evicted,
+        evicted = evict_all(task, is_abandoned) => evicted,
         () = task.context.cancel.cancelled() => Err(anyhow!("interrupted")),
     };
-    if evicted.is_err() && is_our_cordon {
+    if evicted.is_err() && is_ours {
         task.progress.report(progress::Verb::Undo, "Uncordon the node");
-        cordon(task, Value::Null, Value::Null).await?;
+        cordon(task, None).await?;
     }
     evicted
 }
 
-/// Undoes only Quorate's own cordon.
-pub async fn uncordon(task: &Task<'_>) -> Result<()> {
+/// Undoes only Quorate's own cordon, and only one that was made for this reason.
+pub async fn uncordon(task: &Task<'_>, reason: Cordon) -> Result<()> {
     let node = task.context.api.node(task.host()?).await?;
-    if node.is_some_and(|node| node.has_our_cordon()) {
-        cordon(task, Value::Null, Value::Null).await?;
+    if node.is_some_and(|node| node.own_cordon() == Some(reason)) {
+        cordon(task, None).await?;
     }
     Ok(())
 }
 
-async fn cordon(task: &Task<'_>, mark: Value, unschedulable: Value) -> Result<()> {
-    let patch = json!({"metadata": {"annotations": {CORDONED: mark}}, "spec": {"unschedulable": unschedulable}});
+async fn cordon(task: &Task<'_>, reason: Option<Cordon>) -> Result<()> {
+    let patch =
+        json!({"metadata": {"annotations": {CORDONED: reason}}, "spec": {"unschedulable": reason.map(|_| true)}});
     let path = Node::path(task.host()?);
     found(task.context.api.send(Verb::MergePatch(patch), &path).await?, &path).map(drop)
 }
 
-async fn evict_all(task: &Task<'_>) -> Result<()> {
-    let (api, mut patience) = (&task.context.api, Patience::new(&task.progress));
+/// Only the pods that are there at first: one that tolerates the cordon comes back under another UID.
+async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
+    let (api, host, mut patience) = (&task.context.api, task.host()?, Patience::new(&task.progress));
+    let timeout = task.context.cluster.settings.upkeep.drain_timeout.seconds;
+    let (mut first, mut signalled) = (None, BTreeMap::new());
     loop {
-        let mut pods = api.list(&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", task.host()?)).await?;
-        pods.retain(must_leave);
-        let Some(first) = pods.first() else { return Ok(()) };
-        // A dead kubelet never confirms that a pod has ended.
-        if !api.node(task.host()?).await?.is_some_and(|node| node.is_ready()) {
-            return Ok(());
+        let mut pods: Vec<Pod> = api.list(&pods_on(host)).await?.into_iter().map(Pod).filter(Pod::must_leave).collect();
+        let first: &BTreeSet<String> =
+            first.get_or_insert_with(|| pods.iter().map(|pod| pod.uid().to_owned()).collect());
+        pods.retain(|pod| first.contains(pod.uid()));
+        if !pods.is_empty() && !api.node(host).await?.is_some_and(|node| node.is_ready()) {
+            if is_abandoned {
+                return Ok(());
+            }
+            let running = stand_in_for_kubelet(task, &pods, &mut signalled).await?;
+            pods.retain(|pod| running.contains(pod.uid()));
         }
-        let grace = pods.iter().filter_map(|pod| pod["spec"]["terminationGracePeriodSeconds"].as_u64()).max();
-        patience.allow(PATIENCE + Duration::from_secs(grace.unwrap_or(0)));
-        let mut state = format!("{}/{} is ending", text(first, "namespace"), text(first, "name"));
-        for pod in pods.iter().filter(|pod| pod["metadata"]["deletionTimestamp"].is_null()) {
-            let (namespace, name) = (text(pod, "namespace"), text(pod, "name"));
-            let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
-            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}});
-            let response = api.send(Verb::Create(eviction), &path).await?;
-            if response.status == 429 {
-                state = format!("{namespace}/{name} may not go: {}", explain(&response));
-            } else {
-                found(response, &path)?;
+        let Some(next) = pods.first() else { return Ok(()) };
+        let (mut state, mut refused) = (format!("{next} is ending"), Vec::new());
+        for pod in pods.iter().filter(|pod| !pod.is_ending()) {
+            if pod.is_unmanaged() && !task.may_lose(pod.uid()) {
+                state = format!("{pod} has no controller, and was not in the plan, so it must end by itself");
+            } else if let Some(why) = evict(task, pod).await? {
+                state = format!("{pod} may not go: {why}");
+                refused.push(pod);
             }
         }
-        patience.wait(format!("{} left; {state}", pods.len())).await?;
+        if let Some(starting) = starting_beside(task, &refused).await? {
+            state += &format!("; {starting} is starting");
+            patience.note_progress();
+        }
+        let grace = pods.iter().filter(|pod| pod.is_ending()).map(Pod::grace_seconds).max().unwrap_or(0);
+        patience.allow(Duration::from_secs(timeout.saturating_add(grace)));
+        let waited = patience.wait(format!("{} left; {state}", pods.len())).await;
+        waited.map_err(|stall| anyhow!("{stall}\n  `upgrade.drainTimeout` sets how long a drain waits"))?;
+        if !refused.is_empty() {
+            sleep(ROUND).await;
+        }
     }
 }
 
-fn text<'a>(pod: &'a Value, field: &str) -> &'a str {
-    pod["metadata"][field].as_str().unwrap_or_default()
+/// Gives the reason if a budget forbids it.
+async fn evict(task: &Task<'_>, pod: &Pod) -> Result<Option<String>> {
+    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", pod.namespace(), pod.name());
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name(), "namespace": pod.namespace()},
+        "deleteOptions": {"preconditions": {"uid": pod.uid()}},
+    });
+    let response = task.context.api.send(Verb::Create(eviction), &path).await?;
+    match response.status {
+        429 => Ok(Some(explain(&response))),
+        // Another pod has its name by now.
+        409 => Ok(None),
+        _ => found(response, &path).map(|_| None),
+    }
 }
 
-/// Static pods and those of DaemonSets belong to the node, and go with it.
-fn must_leave(pod: &Value) -> bool {
-    let owners = pod["metadata"]["ownerReferences"].as_array().map(Vec::as_slice).unwrap_or_default();
-    let is_finished = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
-    !is_finished && !owners.iter().any(|owner| owner["kind"] == "DaemonSet" || owner["kind"] == "Node")
+/// A pod on its way to being ready, under a budget that holds one of these back.
+async fn starting_beside(task: &Task<'_>, refused: &[&Pod]) -> Result<Option<Pod>> {
+    let api = &task.context.api;
+    for namespace in BTreeSet::from_iter(refused.iter().map(|pod| pod.namespace())) {
+        let mut budgets = api.list(&format!("/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")).await?;
+        budgets.retain(|budget| refused.iter().any(|pod| pod.is_under(budget)));
+        let mut pods = api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?.into_iter().map(Pod);
+        let counts =
+            |pod: &Pod| budgets.iter().any(|budget| pod.is_under(budget)) && pod.is_starting(doctor::age(&pod.0));
+        if let Some(starting) = pods.find(counts) {
+            return Ok(Some(starting));
+        }
+    }
+    Ok(None)
+}
+
+/// A kubelet that is down neither ends an evicted pod nor says that it has. Gives the pods that still run on the host.
+async fn stand_in_for_kubelet(
+    task: &Task<'_>,
+    pods: &[Pod],
+    signalled: &mut BTreeMap<String, Instant>,
+) -> Result<BTreeSet<String>> {
+    let signal = |pod: &Pod| {
+        let signal = match signalled.get(pod.uid()) {
+            _ if !pod.is_ending() => None,
+            Some(since) => (since.elapsed().as_secs() >= pod.grace_seconds()).then_some(PodSignal::Kill),
+            None => Some(PodSignal::Terminate),
+        };
+        if signal == Some(PodSignal::Terminate) {
+            signalled.insert(pod.uid().to_owned(), Instant::now());
+        }
+        (pod.uid().to_owned(), signal)
+    };
+    let request = SignalPods(pods.iter().map(signal).collect());
+    let running = async { anyhow::Ok(task.session()?.call(request).await?) }.await;
+    running.map_err(|error| error.context("the node is not Ready, and its pods may still run"))
 }
 
 pub async fn delete_node(task: &Task<'_>) -> Result<()> {

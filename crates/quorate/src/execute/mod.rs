@@ -27,9 +27,10 @@ use futures::stream::FuturesUnordered;
 use quorate_core::cluster::Cluster;
 use quorate_core::membership::Change;
 use quorate_core::names::{Arch, NodeName};
-use quorate_core::plan::{Action, Plan, Step};
+use quorate_core::plan::{Action, Loss, Plan, Step};
 use quorate_core::program::Program;
 use quorate_core::rpc::host::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
+use quorate_core::runs::Runs;
 use serde::Serialize;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
@@ -48,6 +49,8 @@ pub struct Context<'a> {
     pub programs: BTreeMap<(Arch, Program), PathBuf>,
     pub artifacts_directory: Option<PathBuf>,
     pub cancel: CancellationToken,
+    /// With this one open, for the hosts that get their record only now.
+    pub runs: Runs,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -72,12 +75,18 @@ struct Task<'a> {
     host: Option<&'a NodeName>,
     /// The operator has accepted a disruption for it.
     may_disrupt: bool,
+    /// What the operator has confirmed that it may lose.
+    losses: &'a [Loss],
     progress: Progress,
 }
 
 impl Task<'_> {
     fn host(&self) -> Result<&NodeName> {
         self.host.context("the step names no host")
+    }
+
+    fn may_lose(&self, id: &str) -> bool {
+        self.losses.iter().any(|loss| loss.id == id)
     }
 
     fn session(&self) -> Result<Session> {
@@ -138,9 +147,15 @@ async fn attempt(step: &Step, context: &Context<'_>, events: &UnboundedSender<Ev
     }
     let progress =
         Progress { events: events.clone(), step: step.id, host: step.host.clone(), kind: step.action.kind() };
-    let task = Task { context, host: step.host.as_ref(), may_disrupt: step.disruption.is_some(), progress };
+    let task = Task {
+        context,
+        host: step.host.as_ref(),
+        may_disrupt: step.disruption.is_some(),
+        losses: &step.losses,
+        progress,
+    };
     task.progress.report(Verb::Start, step.action.summary());
-    let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain);
+    let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain { .. });
     let result = tokio::select! {
         result = Box::pin(perform(&step.action, &task)) => result,
         () = context.cancel.cancelled(), if !undoes_itself => {
@@ -162,9 +177,13 @@ async fn attempt(step: &Step, context: &Context<'_>, events: &UnboundedSender<Ev
 }
 
 async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
-    let Context { fleet, cluster, cancel, .. } = task.context;
-    let claim_with =
-        |claim: &quorate_core::record::Claim, founders, trees| WriteClaim { claim: claim.clone(), founders, trees };
+    let Context { fleet, cluster, cancel, runs, .. } = task.context;
+    let claim_with = |claim: &quorate_core::record::Claim, founders, trees| WriteClaim {
+        claim: claim.clone().to_store(),
+        runs: runs.clone(),
+        founders,
+        trees,
+    };
     match action {
         Action::Found { claim, founders } => settings::found_cluster(task, claim, founders).await,
         Action::Claim { claim, founders, trees } => {
@@ -197,7 +216,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::MarkNode(marks) => nodes::mark(task, marks).await,
         Action::AwaitDns => nodes::await_dns(task).await,
         Action::Addon(action) => addons::perform(task, action).await,
-        Action::Drain => drain::run(task).await,
+        Action::Drain { cordon, is_abandoned } => drain::run(task, *cordon, *is_abandoned).await,
         Action::DeleteNode => drain::delete_node(task).await,
         Action::Reset => task.session()?.call(Reset).await.map_err(|error| anyhow!(error)),
     }
@@ -209,7 +228,8 @@ pub(crate) mod tests {
 
     pub fn step(id: usize, needs: &[usize], after: &[usize]) -> Step {
         let (needs, after) = (needs.iter().copied().collect(), after.iter().copied().collect());
-        Step { id, host: None, action: Action::Reset, needs, after, quorum: None, disruption: None }
+        let (deletes, losses) = Default::default();
+        Step { id, host: None, action: Action::Reset, needs, after, quorum: None, disruption: None, deletes, losses }
     }
 
     #[tokio::test]

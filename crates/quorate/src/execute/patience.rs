@@ -46,6 +46,11 @@ impl<'a> Patience<'a> {
         self.limit = limit;
     }
 
+    /// For progress that no state shows.
+    pub fn note_progress(&mut self) {
+        self.since = Instant::now();
+    }
+
     /// Shows `state` and pauses before the next look; fails once nothing new has happened for too long.
     pub async fn wait(&mut self, state: impl Into<String>) -> Result<()> {
         let state = state.into();

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
 use quorate_core::names::NodeName;
-use quorate_core::rpc::Call;
 use quorate_core::rpc::host::Destination;
+use quorate_core::rpc::{Call, USUAL_LARGEST_REPLY};
 use quorate_shared::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
@@ -58,17 +58,28 @@ enum Answer {
     Fail(String),
 }
 
-/// Who waits for which answer, or why none will come.
-struct Waiting(Mutex<Result<HashMap<Id, UnboundedSender<Answer>>, String>>);
+struct Waiter {
+    answers: UnboundedSender<Answer>,
+    largest_reply: usize,
+}
+
+/// Who waits for which answer, or why none will come; and the limit for a reply whose caller has given up.
+struct Waiting(Mutex<Result<HashMap<Id, Waiter>, String>>, AtomicUsize);
 
 impl Waiting {
-    fn lock(&self) -> MutexGuard<'_, Result<HashMap<Id, UnboundedSender<Answer>>, String>> {
+    fn lock(&self) -> MutexGuard<'_, Result<HashMap<Id, Waiter>, String>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn deliver(&self, receiver: &mut Receiver<impl AsyncRead + Unpin>) -> Ended {
+        let limit = |header: &Header| match header {
+            Header::Reply { id } if let Ok(waiters) = &*self.lock() => {
+                waiters.get(id).map_or(self.1.load(Ordering::Relaxed), |waiter| waiter.largest_reply)
+            }
+            _ => USUAL_LARGEST_REPLY,
+        };
         loop {
-            let frame = match receiver.next().await {
+            let frame = match receiver.next_within(limit).await {
                 Ok(frame) => frame,
                 Err(ended) => return ended,
             };
@@ -79,7 +90,7 @@ impl Waiting {
                 _ => return Ended::Garbled,
             };
             if let Some(waiter) = self.lock().as_ref().ok().and_then(|waiters| waiters.get(&id)) {
-                waiter.send(answer).ok();
+                waiter.answers.send(answer).ok();
             }
         }
     }
@@ -97,7 +108,7 @@ impl Session {
         finish: impl FnOnce(Option<Ended>) -> Finish + Send + 'static,
     ) -> Self {
         let (sender, writing) = Sender::new(input);
-        let waiting = Arc::new(Waiting(Mutex::new(Ok(HashMap::new()))));
+        let waiting = Arc::new(Waiting(Mutex::new(Ok(HashMap::new())), AtomicUsize::new(USUAL_LARGEST_REPLY)));
         let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
         let session = Self(
             Arc::new(Inner {
@@ -155,7 +166,7 @@ impl Session {
         // Serde's messages quote values, which may be keys.
         let unreadable = |part| self.failed(format!("the {part} of {} is malformed", C::METHOD));
         let request = serde_json::to_vec(&request).map_err(|_| unreadable("request"))?;
-        let mut exchange = self.begin()?;
+        let mut exchange = self.begin(C::LARGEST_REPLY)?;
         self.0.sender.send_with(Header::Call { id: exchange.id, method: C::METHOD.to_owned() }, request);
         serde_json::from_slice(&exchange.reply().await?).map_err(|_| unreadable("reply"))
     }
@@ -172,7 +183,7 @@ impl Session {
         let sha256 = self.0.all_uploads.sha256(local).await.map_err(unreadable)?;
         let file = Arc::new(File::open(local).map_err(unreadable)?);
         let total = file.metadata().map_err(unreadable)?.len();
-        let mut exchange = self.begin()?;
+        let mut exchange = self.begin(USUAL_LARGEST_REPLY)?;
         let id = exchange.id;
         self.0.sender.send(Header::Upload { id, to });
         on_progress(0, total);
@@ -195,10 +206,16 @@ impl Session {
         exchange.reply().await.map(drop)
     }
 
-    fn begin(&self) -> Result<Exchange<'_>, CallError> {
+    fn begin(&self, largest_reply: usize) -> Result<Exchange<'_>, CallError> {
         let id = self.0.next_id.fetch_add(1, Ordering::Relaxed);
         let (waiter, answers) = mpsc::unbounded_channel();
-        self.0.waiting.lock().as_mut().map_err(|why| self.lost(why))?.insert(id, waiter);
+        self.0
+            .waiting
+            .lock()
+            .as_mut()
+            .map_err(|why| self.lost(why))?
+            .insert(id, Waiter { answers: waiter, largest_reply });
+        self.0.waiting.1.fetch_max(largest_reply, Ordering::Relaxed);
         Ok(Exchange { session: self, id, answers, answered: false })
     }
 

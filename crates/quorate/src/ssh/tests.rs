@@ -57,7 +57,7 @@ fn claim(id: &str) -> WriteClaim {
         revision: 1,
         declared: Default::default(),
     };
-    WriteClaim { claim, founders: None, trees: BTreeSet::new() }
+    WriteClaim { claim, founders: None, trees: BTreeSet::new(), runs: Default::default() }
 }
 
 async fn claimed_host() -> Pair {
@@ -71,6 +71,7 @@ async fn claimed_host() -> Pair {
 struct Echo(u32);
 
 impl Call for Echo {
+    const LARGEST_REPLY: usize = 1 << 20;
     const METHOD: &'static str = "Echo";
     type Reply = u32;
 }

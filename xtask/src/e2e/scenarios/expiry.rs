@@ -69,6 +69,24 @@ pub fn expiry(world: &mut World) -> Result<()> {
     workload::verify(&world.kubectl()?, 60)
 }
 
+/// n2 has no kubelet and no CA's key.
+pub fn etcd_host(world: &mut World) -> Result<()> {
+    let file = world.file().with(&[N1], &["control-plane", "worker"]).with(&[N2], &["etcd"]);
+    world.build(&file)?;
+    world.apply(&file.set("certificates.lifetime", "90s"))?;
+    world.quorate("certs renew --yes").succeed()?;
+    let digests =
+        || world.lab.sh(N2, "cd /etc/kubernetes/pki/etcd; sha256sum server.crt peer.crt healthcheck-client.crt");
+    let before = digests()?;
+    world.say("the first certificates run out");
+    std::thread::sleep(std::time::Duration::from_secs(95));
+    let now = digests()?;
+    ensure!(before.lines().all(|line| !now.contains(line)), "some are as they were");
+    world.lab.sh(N2, "test ! -e /etc/kubernetes/pki/etcd/ca.key")?;
+    world.etcd(N2).has_voters(&[N2])?;
+    world.kubectl()?.await_writable(30)
+}
+
 /// Replaces the CAs, with a kill on the way. `old` is a client from before.
 pub(super) fn rotates(world: &World, old: &Kubectl, hosts: &[Host]) -> Result<()> {
     world.say("the CAs are replaced");

@@ -11,6 +11,7 @@ mod bundle;
 pub mod doctor;
 mod doctor_kubeadm;
 mod doctor_waits;
+mod drains;
 mod endpoint;
 mod expiry;
 mod families;
@@ -22,6 +23,8 @@ mod join_faults;
 mod kube_vip;
 mod kubespray;
 mod large_database;
+mod leaving;
+mod losses;
 mod machine;
 mod power;
 mod probes;
@@ -29,11 +32,14 @@ mod production;
 mod reconfigure;
 mod recover;
 mod registry;
+mod released;
 mod rescue;
 mod reset;
 mod rolling;
 mod shipping;
 mod shrink;
+mod trust;
+mod truthful;
 mod upgrade;
 mod virtual_ip;
 
@@ -178,6 +184,20 @@ pub const SCENARIOS: &[Scenario] = &[
         version: VERSIONS[4],
         ..extra("upgrade-adopted", 2, upgrade::adopted, "kubeadm's cluster goes from 1.33 to 1.34")
     },
+    Scenario {
+        version: VERSIONS[0],
+        ..extra("upgrade-adopted-etcd", 3, upgrade::adopted_etcd, "kubeadm's etcd goes from 3.4 to 3.5")
+    },
+    extra("etcd-renewal", 2, expiry::etcd_host, "A host with only etcd renews its certificates by itself"),
+    core("lying-worker", 2, trust::lying_worker, "Nothing that a worker forges changes another host, or gets it a key"),
+    core("addon-losses", 1, losses::addons, "Add-ons delete data only with --confirm, and omitted fields are named"),
+    extra("leaving", 2, leaving::backups_and_data, "Schedules keep their fields; a leaving host's backups move"),
+    extra("drains", 3, drains::drains, "Returning pods, slow budgets, dead kubelets and pods without a controller"),
+    Scenario {
+        version: VERSIONS[4],
+        ..extra("truthful", 2, truthful::reports, "Dead Services and a half-done upgrade are named; a flaky API is not")
+    },
+    extra("released", 4, released::carries_on, "The first release's cluster converges, and its backup restores"),
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
     minor("kubernetes-1.29", VERSIONS[0]),

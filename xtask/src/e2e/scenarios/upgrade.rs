@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::adopt::{adopt, has_no_steps};
 use super::production::settles;
@@ -17,11 +17,14 @@ use crate::e2e::workload;
 use crate::e2e::world::World;
 use crate::e2e::writer::Writer;
 use crate::lab::Host;
-use crate::prepare::{DEFAULT_VERSION, TEST_IMAGE, VERSIONS, prepare};
+use crate::prepare::{DEFAULT_VERSION, ETCD_VERSION, OLD_ETCD_TAG, TEST_IMAGE, VERSIONS, old_etcd_image, prepare};
 use crate::process::{Run, eventually};
 
 const PLANES: [Host; 3] = [N1, N2, N3];
 const VIRTUAL_IP: &str = "198.18.1.100";
+const SERIALS: &str = "cd /etc/kubernetes
+    for one in pki/apiserver*.crt pki/front-proxy-client.crt pki/etcd/[sph]*.crt; do echo $one $(openssl x509 -noout -serial -in $one); done
+    for one in admin.conf scheduler.conf controller-manager.conf; do echo $one $(grep client-certificate-data $one | sha256sum); done";
 
 pub fn two_minors(world: &mut World) -> Result<()> {
     let hosts = [N1, N2, N3, N4, N5];
@@ -72,7 +75,14 @@ pub fn adopted(world: &mut World) -> Result<()> {
     prepare(&world.lab, new.version)?;
     let file = adopt(world, &old, N1, &[N1, N2])?.0;
     let file = file.set("kubernetes.version", new.version).set("artifacts.directory", json!(new.artifacts()?));
+    let serials = || world.lab.sh(N1, SERIALS);
+    let before = serials()?;
     let outcome = world.apply(&file)?;
+    world.check("the upgrade renews the control plane's certificates, as kubeadm's does", || {
+        let now = serials()?;
+        ensure!(before.lines().all(|line| !now.contains(line)), "they were\n{before}and are\n{now}");
+        Ok(())
+    });
     world.figure(format!("to {} in {:.0} s", new.version, outcome.seconds));
     outcome.finding("warning", "program-theirs")?;
     are_upgraded(&kubectl, new.version)?;
@@ -91,6 +101,57 @@ pub fn adopted(world: &mut World) -> Result<()> {
         world.quorate("certs renew --yes").succeed()?;
         ensure!(serial()? != before, "the API server's is as it was");
         world.kubectl()?.has_ready_nodes(&[N1, N2])
+    });
+    Ok(())
+}
+
+/// Three of kubeadm's control planes, with etcd as static pods and a containerd of the operator's.
+pub fn adopted_etcd(world: &mut World) -> Result<()> {
+    let cluster = json!({"etcd": {"local": {"imageTag": OLD_ETCD_TAG}}});
+    let kubeadm = Kubeadm { cluster, ..Kubeadm::new(world) };
+    kubeadm.install(&PLANES, &[])?;
+    for host in PLANES {
+        kubeadm.import_image(host, &old_etcd_image(&world.lab)?)?;
+        world.lab.sh(host, &format!("ctr -n k8s.io images delete registry.k8s.io/etcd:{ETCD_VERSION}-0"))?;
+    }
+    let kubectl = kubeadm.init()?;
+    [N2, N3].into_iter().try_for_each(|host| kubeadm.join_control_plane(host))?;
+    eventually("the nodes to be Ready", 90, || kubectl.are_ready(&PLANES))?;
+    let adopted = || anyhow::Ok(serde_saphyr::from_str::<Value>(&world.quorate("adopt n1").finish()?.stdout)?);
+    let file = ClusterFile::from(adopted()?).set("artifacts.directory", json!(kubeadm.artifacts()?));
+    let file = file.set("etcd.version", ETCD_VERSION);
+
+    world.check("a version of containerd that no host would get is refused", || {
+        world.write(&file.clone().set("containerd.version", "1.7.25"))?;
+        world.quorate("plan --output json").finish()?.refused("version-theirs")?.names(&PLANES)
+    });
+    let writer = Writer::api(world, &kubectl, &PLANES)?;
+    world.figure(format!("to etcd {ETCD_VERSION} in {:.0} s", world.apply(&file)?.seconds));
+    writer.verify(world, N1)?;
+    world.check("every member runs the new etcd, and kubeadm knows", || {
+        let members = world.quorate("status --output json").succeed()?.json()?["etcd"]["members"].take();
+        let versions: Vec<&Value> = members.as_array().into_iter().flatten().map(|one| &one["version"]).collect();
+        ensure!(versions == [ETCD_VERSION; 3], "they run {versions:?}");
+        let config = kubectl.get("configmap kubeadm-config --namespace=kube-system")?["data"].to_string();
+        ensure!(config.contains(&format!("{ETCD_VERSION}-0")), "kubeadm has {config}");
+        has_no_steps(world)
+    });
+    world.check("containerd's files are read as TOML", || {
+        let hosts = "server = 'https://r.example'\n[host.\"https://m.example\"] # ours\nskip_verify = true\n";
+        let config = "[plugins.\"io.containerd.grpc.v1.cri\".registry]\nconfig_path = '/etc/containerd/certs.d'
+            mirrors.'o.example'.endpoint = [\n  'https://a.example',\n  'https://b.example',\n]\n";
+        world.lab.sh(N1, "mkdir -p /etc/containerd/certs.d/r.example")?;
+        for (path, text) in [("certs.d/r.example/hosts.toml", hosts), ("config.toml", config)] {
+            world.lab.exec(N1).args(["tee", "--append", &format!("/etc/containerd/{path}")]).feed(text.as_bytes())?;
+        }
+        let registries = adopted()?["images"]["registries"].take();
+        let wanted = json!({
+            "m.example": {"skipVerify": true},
+            "o.example": {"mirrors": ["https://a.example", "https://b.example"]},
+            "r.example": {"mirrors": ["https://m.example"]},
+        });
+        ensure!(registries == wanted, "the file has {registries}");
+        Ok(())
     });
     Ok(())
 }

@@ -19,8 +19,7 @@ use crate::file::StaticPod;
 use crate::finding::any_error;
 use crate::installation::{EtcdLayout, Maker, Manifest, host_of, port_of, version_in};
 use crate::layout::{API_PORT, ETCD_DATA_DIR};
-use crate::names::is_loopback;
-use crate::names::{NodeName, Role};
+use crate::names::{NodeName, Role, is_loopback};
 use crate::observed::{DNS_DEPLOYMENT, Survey};
 use crate::settings::canonical_name;
 use crate::spec::{KubeProxy, Origins, Plugin, Spec};
@@ -91,7 +90,7 @@ impl<'a> Evidence<'a> {
     fn settings(&self, maker: Maker) -> Option<Settings> {
         let (primary, secondary) = self.families();
         let domain = self
-            .nodes()
+            .with_role(Role::ControlPlane)
             .find_map(|(_, found)| found.installation.kubelet.as_ref()?.setting("cluster-domain", "/clusterDomain"));
         let domain = domain.or(self.config["networking"]["dnsDomain"].as_str()).unwrap_or("cluster.local");
         let first_format = json!({
@@ -150,7 +149,7 @@ impl<'a> Evidence<'a> {
         let kubernetes = self.manifests(StaticPod::ApiServer).filter_map(|manifest| manifest.version).min();
         let kubernetes = kubernetes.or_else(|| version_in(self.config["kubernetesVersion"].as_str()?))?;
         let mut versions = releases::default_versions(Some(kubernetes));
-        let runtimes = self.nodes().filter_map(|(_, found)| found.installation.runtime.as_ref());
+        let runtimes = self.with_role(Role::ControlPlane).filter_map(|(_, found)| found.installation.runtime.as_ref());
         let containerd = runtimes.filter(|runtime| runtime.name == "containerd").filter_map(|runtime| runtime.version);
         let is_supported = |containerd: &_| {
             !any_error(&releases::findings(&Versions { containerd: *containerd, ..versions }, &Origins::default()))
@@ -200,7 +199,7 @@ impl<'a> Evidence<'a> {
 
     /// With the API down, the server of a kubelet tells, unless it is a control plane's own.
     fn endpoint(&self) -> Option<Endpoint> {
-        let mut servers = self.nodes().filter_map(|(_, found)| found.kubelet_server());
+        let mut servers = self.with_role(Role::ControlPlane).filter_map(|(_, found)| found.kubelet_server());
         let authority = match self.config.is_object() {
             true => self.config["controlPlaneEndpoint"].as_str().filter(|text| !text.is_empty())?,
             false => servers.find(|server| !is_loopback(host_of(server)) && !self.is_a_host(host_of(server)))?,

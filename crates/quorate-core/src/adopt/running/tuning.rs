@@ -157,6 +157,7 @@ fn sample(evidence: &Evidence, settings: &Settings) -> Option<(Cluster, Host)> {
         labels: BTreeMap::new(),
         taints: Vec::new(),
         kubelet: Map::new(),
+        omitted: Default::default(),
     };
     let hosts = [(name.clone(), host.clone())].into();
     Some((Cluster::plain(String::new(), settings.clone(), hosts), host))

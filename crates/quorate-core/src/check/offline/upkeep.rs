@@ -84,10 +84,13 @@ fn backups(backups: &BackupsSpec, spec: &Spec) -> Vec<Fault> {
 
 fn bucket(s3: &BucketSpec) -> Vec<Fault> {
     let is_plain = |text: &str, also: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || also.contains(it));
-    let server = ["https://", "http://"].into_iter().find_map(|scheme| s3.url.strip_prefix(scheme));
+    let is_server = |url: &str| {
+        let server = ["https://", "http://"].into_iter().find_map(|scheme| url.strip_prefix(scheme));
+        server.is_some_and(|rest| !rest.is_empty() && is_plain(rest.trim_end_matches('/'), ".-:[]"))
+    };
     let checks = [
         (
-            server.is_some_and(|rest| !rest.is_empty() && is_plain(rest.trim_end_matches('/'), ".-:[]")),
+            s3.url.as_deref().is_none_or(is_server),
             (
                 "backups.s3.url",
                 "is not a server's URL",
@@ -95,7 +98,7 @@ fn bucket(s3: &BucketSpec) -> Vec<Fault> {
             ),
         ),
         (
-            !s3.bucket.is_empty() && is_plain(&s3.bucket, ".-_"),
+            s3.bucket.as_deref().is_none_or(|name| !name.is_empty() && is_plain(name, ".-_")),
             ("backups.s3.bucket", "is not a bucket's name", "write the name alone, and any folder as `prefix`"),
         ),
         (

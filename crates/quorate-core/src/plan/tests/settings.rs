@@ -20,7 +20,7 @@ fn with_file(text: &str) -> Cluster {
 fn running(cluster: &Cluster) -> World {
     let mut world = World::running(cluster);
     for record in world.survey.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
-        record.claim.settings = cluster.settings.clone();
+        record.claim = crate::record::Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
     }
     world
 }

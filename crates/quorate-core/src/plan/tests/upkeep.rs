@@ -22,7 +22,7 @@ fn running(cluster: &Cluster) -> World {
         let seen = &world.contents.hosts[name].inspection;
         facts.installation = read(&Vec::from_iter(seen.files.values().map(|file| (&*file.path, &*file.text))));
         let record = facts.record.as_mut().unwrap();
-        record.claim.settings = cluster.settings.clone();
+        record.claim = crate::record::Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
         record.owned.files.extend(seen.present.iter().cloned());
     }
     for node in world.survey.nodes.as_mut().unwrap().values_mut() {
@@ -81,7 +81,8 @@ fn a_resumed_upgrade_takes_no_second_backup_and_drains_only_what_is_left() {
     let node = world.survey.nodes.as_mut().unwrap().get_mut(&name("n6")).unwrap();
     node.0["status"]["nodeInfo"]["kubeletVersion"] = json!(format!("v{OLD}"));
     let cordoned = world.survey.nodes.as_mut().unwrap().get_mut(&name("n5")).unwrap();
-    cordoned.0["metadata"]["annotations"][crate::node::CORDONED] = json!("upgrade");
+    cordoned.0["metadata"]["annotations"][crate::node::CORDONED] = json!("drained");
+    cordoned.0["spec"]["unschedulable"] = json!(true);
     let plan = world.plan(&cluster(NEW));
     assert_eq!((hosts_of(&plan, "drain"), of_kind(&plan, "back-up").len()), (vec!["n6".to_owned()], 0));
     assert_eq!(hosts_of(&plan, "uncordon"), ["n5", "n6"]);

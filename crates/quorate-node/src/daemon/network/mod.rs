@@ -41,8 +41,16 @@ const REPAIR_RULES_EVERY: Duration = Duration::from_secs(10);
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Node {
+    metadata: NodeMetadata,
     spec: NodeSpec,
     status: NodeStatus,
+}
+
+#[derive(Default, Deserialize)]
+struct NodeMetadata {
+    /// The API server writes it, in a form that sorts by age.
+    #[serde(rename = "creationTimestamp")]
+    created: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -87,6 +95,21 @@ impl Node {
     }
 }
 
+/// A kubelet may register its Node with any range, so of two that overlap, the older Node's counts.
+fn shares_of(nodes: &Objects<Node>, pods: IpNet) -> Objects<Share> {
+    let mut by_age = Vec::from_iter(nodes);
+    by_age.sort_by_key(|(_, node)| &node.metadata.created);
+    let (mut shares, mut taken) = (Objects::new(), BTreeMap::<IpAddr, IpNet>::new());
+    for (name, share) in by_age.into_iter().filter_map(|(name, node)| Some((name, node.share(pods)?))) {
+        let before = taken.range(..=share.range.broadcast()).next_back();
+        if before.is_none_or(|(_, other)| other.broadcast() < share.range.network()) {
+            taken.extend(pods.contains(&share.range).then_some((share.range.network(), share.range)));
+            shares.insert(name.clone(), share);
+        }
+    }
+    shares
+}
+
 fn is_same_family(one: IpNet, other: IpNet) -> bool {
     one.addr().is_ipv4() == other.addr().is_ipv4()
 }
@@ -112,10 +135,7 @@ pub(super) async fn run(host: &HostState, api: &Api, mut config: watch::Receiver
 async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: Direct) -> Infallible {
     let (publish, mut shares) = watch::channel(None);
     let learn = api.follow::<Node>(|nodes| {
-        let of_family = |pods: IpNet| -> (IpNet, Objects<Share>) {
-            (pods, nodes.iter().filter_map(|(name, node)| Some((name.clone(), node.share(pods)?))).collect())
-        };
-        let all: Vec<_> = direct.ranges().into_iter().map(of_family).collect();
+        let all: Vec<_> = direct.ranges().into_iter().map(|pods| (pods, shares_of(nodes, pods))).collect();
         if publish.borrow().as_ref() != Some(&all) {
             publish.send_replace(Some(all));
         }

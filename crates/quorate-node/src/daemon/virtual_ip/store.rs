@@ -12,6 +12,7 @@ use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::Channel;
 use tonic_prost::ProstCodec;
 
+use crate::etcd::kv::*;
 use crate::state::HostState;
 
 /// A request that is on its way as etcd's leader dies gets no answer for many seconds.
@@ -35,8 +36,9 @@ impl<'a> Store<'a> {
 
     /// Answered by the member alone. An old answer is harmless, since a claim names the revision.
     pub async fn look(&mut self) -> Result<Outcome> {
-        let found: Found =
-            self.call("/etcdserverpb.KV/Range", Range { key: self.key.clone(), serializable: true }).await?;
+        let found: Found = self
+            .call("/etcdserverpb.KV/Range", Range { key: self.key.clone(), serializable: true, ..Range::default() })
+            .await?;
         let entry = found.entries.into_iter().next().unwrap_or_default();
         Ok(Outcome::Seen { revision: entry.mod_revision, own: entry.value == self.node.as_str().as_bytes() })
     }
@@ -100,97 +102,4 @@ impl<'a> Store<'a> {
         let url = servers.get(self.failures % servers.len().max(1)).context("no server is configured")?;
         crate::etcd::channel_to(self.host, self.access, url)
     }
-}
-
-// The messages of etcd's API, with only the fields that are used.
-
-#[derive(Clone, Message)]
-struct Nothing {}
-
-#[derive(Clone, Message)]
-struct Range {
-    #[prost(bytes = "vec", tag = "1")]
-    key: Vec<u8>,
-    #[prost(bool, tag = "7")]
-    serializable: bool,
-}
-
-#[derive(Clone, Message)]
-struct Found {
-    #[prost(message, repeated, tag = "2")]
-    entries: Vec<Entry>,
-}
-
-#[derive(Clone, Message)]
-struct Entry {
-    #[prost(int64, tag = "3")]
-    mod_revision: i64,
-    #[prost(bytes = "vec", tag = "5")]
-    value: Vec<u8>,
-}
-
-#[derive(Clone, Message)]
-struct Grant {
-    #[prost(int64, tag = "1")]
-    seconds: i64,
-}
-
-#[derive(Clone, Message)]
-struct LeaseId {
-    #[prost(int64, tag = "1")]
-    id: i64,
-}
-
-#[derive(Clone, Message)]
-struct LeaseState {
-    #[prost(int64, tag = "2")]
-    id: i64,
-    #[prost(int64, tag = "3")]
-    seconds: i64,
-}
-
-const MOD_REVISION: i32 = 2;
-const LEASE: i32 = 4;
-
-/// Tests for equality, which is the default.
-#[derive(Clone, Message)]
-struct Compare {
-    #[prost(int32, tag = "2")]
-    target: i32,
-    #[prost(bytes = "vec", tag = "3")]
-    key: Vec<u8>,
-    #[prost(int64, optional, tag = "6")]
-    mod_revision: Option<i64>,
-    #[prost(int64, optional, tag = "8")]
-    lease: Option<i64>,
-}
-
-#[derive(Clone, Message)]
-struct Put {
-    #[prost(bytes = "vec", tag = "1")]
-    key: Vec<u8>,
-    #[prost(bytes = "vec", tag = "2")]
-    value: Vec<u8>,
-    #[prost(int64, tag = "3")]
-    lease: i64,
-}
-
-#[derive(Clone, Message)]
-struct Operation {
-    #[prost(message, optional, tag = "2")]
-    put: Option<Put>,
-}
-
-#[derive(Clone, Message)]
-struct Transaction {
-    #[prost(message, repeated, tag = "1")]
-    compare: Vec<Compare>,
-    #[prost(message, repeated, tag = "2")]
-    success: Vec<Operation>,
-}
-
-#[derive(Clone, Message)]
-struct Verdict {
-    #[prost(bool, tag = "2")]
-    succeeded: bool,
 }

@@ -21,10 +21,9 @@ use quorate_core::system::System;
 
 pub(super) use self::platform::nameservers;
 use super::{blocking, systemd};
-use crate::command;
 use crate::disk::text;
 use crate::state::HostState;
-use crate::virtual_ip;
+use crate::{command, virtual_ip};
 
 const TOOLS: [&str; 7] = ["age", "nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
 

@@ -7,8 +7,7 @@ use std::io::Read;
 use flate2::read::GzDecoder;
 use quorate_core::system::Absence;
 
-use crate::disk::entries;
-use crate::disk::text;
+use crate::disk::{entries, text};
 use crate::state::HostState;
 
 /// Each with its option in the kernel's configuration.

@@ -15,8 +15,7 @@ use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 
-use crate::disk::entries;
-use crate::disk::text;
+use crate::disk::{entries, text};
 use crate::host::processes;
 use crate::state::HostState;
 

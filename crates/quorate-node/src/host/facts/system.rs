@@ -8,8 +8,7 @@ use quorate_core::policy::SWAP_SERVICES;
 use quorate_core::system::System;
 
 use super::after;
-use crate::disk::entries;
-use crate::disk::text;
+use crate::disk::{entries, text};
 use crate::state::HostState;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];

@@ -22,8 +22,7 @@ use tokio::time::timeout;
 use super::reset::remove_file;
 use super::{cri_images, files, systemd};
 use crate::command;
-use crate::disk::entries;
-use crate::disk::{paths_in, text};
+use crate::disk::{entries, paths_in, text};
 use crate::state::HostState;
 
 const FIREWALLD: &str = "firewalld.service";

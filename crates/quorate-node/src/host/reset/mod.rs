@@ -12,8 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quorate_core::file::Service;
-use quorate_core::layout::UNIT_DIR;
-use quorate_core::layout::{RECORD, STATE_DIR};
+use quorate_core::layout::{NODE_TREES, RECORD, STATE_DIR, UNIT_DIR};
 use quorate_core::record::Owned;
 use quorate_core::rpc::host::Reset;
 
@@ -71,7 +70,14 @@ async fn stop_everything(state: &Arc<HostState>, owned: &Owned) -> Result<()> {
 fn remove_owned(state: &HostState, owned: &Owned) -> Result<()> {
     owned.trees.iter().chain(&owned.files).try_for_each(|path| check_ownable(path))?;
     for tree in &owned.trees {
-        trees::remove(&state.path(tree))?;
+        if NODE_TREES.contains(&tree.as_str()) || Path::new(tree).starts_with(STATE_DIR) {
+            trees::remove(&state.path(tree))?;
+        } else {
+            // The user chose etcd's folder, and may keep more in it.
+            let folder = state.path(tree);
+            crate::etcd::DATA_ENTRIES.iter().try_for_each(|entry| trees::remove(&folder.join(entry)))?;
+            fs::remove_dir(folder).ok();
+        }
     }
     for file in owned.files.iter().map(|file| state.path(file)) {
         remove_file(&atomic::staging_path(&file))?;
@@ -116,28 +122,33 @@ mod tests {
 
     #[test]
     fn only_what_is_owned_goes_however_often_it_is_run() {
-        let kept = ["/etc/kubernetes/notes.txt", "/var/lib/etcd-backup/db", "/data/volume/file"];
+        let kept = ["/etc/kubernetes/notes.txt", "/srv/etcd/notes.txt", "/var/lib/etcd-backup/db", "/data/volume/file"];
         let gone = [
             "/etc/kubernetes/pki/ca.key",
             "/etc/kubernetes/pki/.sa.key.quorate-new",
             "/var/lib/etcd/member/wal",
+            "/srv/etcd/member/wal",
             RECORD,
         ];
         let files: Vec<_> = kept.iter().chain(&gone).map(|&path| (path, "")).collect();
         let (_root, state) = crate::host::fixture::host_with(&files);
-        std::os::unix::fs::symlink(state.path("/data/volume"), state.path("/var/lib/etcd/link")).unwrap();
+        std::os::unix::fs::symlink(state.path("/data/volume"), state.path("/var/lib/etcd/member/link")).unwrap();
         let set = |paths: &[&str]| paths.iter().map(|&path| path.to_owned()).collect();
         let owned = Owned {
             files: set(&["/etc/kubernetes/pki/ca.key", "/etc/kubernetes/pki/sa.key"]),
             folders: set(&["/etc/kubernetes", "/etc/kubernetes/pki"]),
-            trees: set(&["/var/lib/etcd", "/var/lib/kubelet"]),
+            trees: set(&["/var/lib/etcd", "/srv/etcd", "/var/lib/kubelet"]),
             ..Owned::default()
         };
         for _ in 0..2 {
             remove_owned(&state, &owned).unwrap();
             forget(&state).unwrap();
             assert!(kept.iter().all(|path| state.path(path).exists()));
-            assert!(!["/etc/kubernetes/pki", "/var/lib/etcd", STATE_DIR].iter().any(|path| state.path(path).exists()));
+            assert!(
+                !["/etc/kubernetes/pki", "/var/lib/etcd", "/srv/etcd/member", STATE_DIR]
+                    .iter()
+                    .any(|path| state.path(path).exists())
+            );
         }
         for tree in ["/", "/data", "/var/lib/../../data", "data/volume"] {
             assert!(remove_owned(&state, &Owned { trees: set(&[tree]), ..Owned::default() }).is_err(), "{tree}");

@@ -4,12 +4,14 @@ mod wait;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, bail, ensure};
 use quorate_core::addons::{READY_LABEL, Release, Revision, State, rollout};
-use quorate_core::plan::{AddonAction, obstacle};
+use quorate_core::names::list;
+use quorate_core::plan::{AddonAction, Loss, obstacle};
 use quorate_core::render::LOCAL_DNS_DAEMON_SET;
-use quorate_core::rpc::helm::{Chart, HelmOutcome, InstallRelease, UninstallRelease};
+use quorate_core::rpc::helm::{HelmOutcome, UninstallRelease};
 use quorate_core::rpc::kube::Verb;
+use quorate_core::secret::Secret;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
@@ -17,12 +19,10 @@ use self::wait::Waiter;
 use super::Task;
 use crate::api::found;
 use crate::artifacts::charts;
+use crate::losses::Preview;
 use crate::observe::releases;
 
 const RETRY_EVERY: Duration = Duration::from_secs(3);
-/// Of Helm's error. One about a large object may quote all of it.
-const MOST_QUOTED: usize = 1500;
-
 pub async fn perform(task: &Task<'_>, action: &AddonAction) -> Result<()> {
     match action {
         AddonAction::Install { release, .. } => install(task, release).await,
@@ -63,13 +63,12 @@ async fn state(task: &Task<'_>, release: &Release) -> Result<State> {
 }
 
 async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
-    let chart = release.chart.as_ref().context("the release has no chart")?;
-    let chart = charts::for_helm(task.context.artifacts_directory.as_deref(), chart).map_err(|why| anyhow!(why))?;
     let mut failing_since = None;
     loop {
         let State::Outdated { pending, half_removed, next, .. } = state(task, release).await? else { return Ok(()) };
         if half_removed {
-            uninstall(task, release).await?;
+            // That loss was confirmed when the uninstall began.
+            run_uninstall(task, release).await?;
             continue;
         }
         // This run holds the lock, so the Helm that made them is gone. The next one takes over their objects.
@@ -79,15 +78,21 @@ async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
         prepare_namespace(task, release).await?;
         let again = if pending.is_empty() { "" } else { " again, since an interrupted run left it pending" };
         task.progress.wait(format!("running Helm for {}{again}", release.name));
-        let HelmOutcome::Failed(said) = helm(task, release, release.request(chart.clone(), next)).await? else {
-            return Ok(());
+        let said = match preview(task, release).await {
+            Ok(losses) => {
+                refuse_unconfirmed(task, release, &losses)?;
+                let HelmOutcome::Failed(said) = helm(task, release, next).await? else { return Ok(()) };
+                said
+            }
+            // The chart may fail to render for a cause that passes.
+            Err(error) => Secret::new(format!("{error:#}")),
         };
         let failed_for = failing_since.get_or_insert_with(Instant::now).elapsed();
         if rollout::retry_for(said.expose()).is_none_or(|seconds| failed_for.as_secs() >= seconds) {
-            bail!("Helm cannot install {}: {}", release.name, quoted(release, said.expose()));
+            bail!("Helm cannot install {}: {}", release.name, release.quoted(said.expose()));
         }
         task.progress
-            .wait(format!("trying again: {}", quoted(release, said.expose().lines().next().unwrap_or_default())));
+            .wait(format!("trying again: {}", release.quoted(said.expose().lines().next().unwrap_or_default())));
         // A chart may wait for a webhook of its own, whose pod is stuck.
         Waiter::of_release(task, release).await?.look(&[].into()).await?;
         sleep(RETRY_EVERY).await;
@@ -95,13 +100,9 @@ async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
 }
 
 /// Helm waits for a chart's hooks in silence, so their pods are watched meanwhile.
-async fn helm(task: &Task<'_>, release: &Release, mut request: InstallRelease) -> Result<HelmOutcome> {
-    let cluster = task.context.cluster;
-    let proxy = cluster.hosts.get(task.host()?).and_then(|host| cluster.settings.proxy_variables(host));
-    request.env.extend(proxy.into_iter().flat_map(|proxy| proxy.pairs()));
-    if let Chart::Published(chart) = &request.chart {
-        request.server = cluster.settings.images.server_for_chart(chart);
-    }
+async fn helm(task: &Task<'_>, release: &Release, revision: u64) -> Result<HelmOutcome> {
+    let (cluster, artifacts) = (task.context.cluster, task.context.artifacts_directory.as_deref());
+    let request = charts::request(cluster, task.host()?, artifacts, release, revision)?;
     let (session, mut waiter) = (task.session()?, Waiter::new(task, Some(release), Vec::new()));
     let earlier = waiter.hooks(&release.namespace).await?;
     tokio::select! {
@@ -110,19 +111,37 @@ async fn helm(task: &Task<'_>, release: &Release, mut request: InstallRelease) -
     }
 }
 
+async fn preview(task: &Task<'_>, release: &Release) -> Result<Vec<Loss>> {
+    let super::Context { api, cluster, artifacts_directory, .. } = task.context;
+    let preview = Preview { api, helm: task.session()?, cluster, artifacts: artifacts_directory.as_deref(), release };
+    Ok(preview.run().await?.1)
+}
+
+fn refuse_unconfirmed(task: &Task<'_>, release: &Release, losses: &[Loss]) -> Result<()> {
+    let new: Vec<&String> = losses.iter().filter(|loss| !task.may_lose(&loss.id)).map(|loss| &loss.what).collect();
+    ensure!(
+        new.is_empty(),
+        "{} is left as it is, since this would delete what the plan did not name: {}",
+        release.name,
+        list(new)
+    );
+    Ok(())
+}
+
 async fn uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
+    refuse_unconfirmed(task, release, &preview(task, release).await?)?;
+    run_uninstall(task, release).await
+}
+
+async fn run_uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
     task.progress.wait(format!("running Helm to uninstall {}", release.name));
     let request = UninstallRelease { name: release.name.clone(), namespace: release.namespace.clone() };
     match task.session()?.call(request).await? {
         HelmOutcome::Done => Ok(()),
         HelmOutcome::Failed(said) => {
-            bail!("Helm cannot uninstall {}: {}", release.name, quoted(release, said.expose()))
+            bail!("Helm cannot uninstall {}: {}", release.name, release.quoted(said.expose()))
         }
     }
-}
-
-fn quoted(release: &Release, said: &str) -> String {
-    release.without_secrets(said).chars().take(MOST_QUOTED).collect::<String>().replace('\n', "\n  ")
 }
 
 async fn prepare_namespace(task: &Task<'_>, release: &Release) -> Result<()> {

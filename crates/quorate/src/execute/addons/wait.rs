@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use futures::future::try_join_all;
-use quorate_core::addons::Release;
-use quorate_core::addons::rollout;
 use quorate_core::addons::stuck::{self, Cause, Stuck};
+use quorate_core::addons::{Release, rollout};
 use quorate_core::json::text;
 use quorate_core::log::{Line, telling};
 use quorate_core::names::NodeName;

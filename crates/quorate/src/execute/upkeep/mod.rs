@@ -1,5 +1,6 @@
 //! The steps of upgrades, reboots, restores, defragmenting and the rotation of the CAs.
 
+mod backups;
 mod members;
 mod reboot;
 pub mod workloads;
@@ -9,13 +10,14 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use quorate_core::file::Service;
 use quorate_core::names::{Arch, Role};
+use quorate_core::node::Cordon;
 use quorate_core::plan::{FileChange, Placed, UpkeepStep};
 use quorate_core::program::Program;
 use quorate_core::render::kube_vip;
 use quorate_core::rpc::host::{Component, Destination};
 use quorate_core::rpc::pki::Found;
 use quorate_core::rpc::settings::FoundWithAuthorities;
-use quorate_core::rpc::upkeep::*;
+use quorate_core::rpc::upkeep::{DeleteStoredBackups, *};
 
 use super::patience::{Patience, Watch};
 use super::{Task, balancers, drain, endpoint, files, services};
@@ -44,7 +46,9 @@ pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
         UpkeepStep::RestartSystemPods => workloads::restart_all(task).await?,
         UpkeepStep::RepublishAuthorities => workloads::republish_authorities(task).await?,
         UpkeepStep::KeepNodes(kept) => workloads::keep_nodes(task, kept).await?,
-        UpkeepStep::Uncordon => drain::uncordon(task).await?,
+        UpkeepStep::Uncordon(reason) => drain::uncordon(task, *reason).await?,
+        UpkeepStep::MoveBackups { to } => backups::move_to(task, to).await?,
+        UpkeepStep::DeleteBackups(backups) => task.session()?.call(DeleteStoredBackups(backups.clone())).await?,
         UpkeepStep::Reboot { command } => reboot::run(task, command.as_ref()).await?,
         UpkeepStep::Reclaim(how) => task.session()?.call(*how).await??,
         UpkeepStep::Defragment { is_full } => members::defragment(task, *is_full).await?,
@@ -82,7 +86,7 @@ async fn replace(task: &Task<'_>, service: Service, programs: &Placed, files: &[
     let replaced = services::restart_with(task, service, files, programs).await;
     if replaced.is_err() && service != Service::Etcd {
         // The node has its old programs back.
-        drain::uncordon(task).await.ok();
+        drain::uncordon(task, Cordon::Drained).await.ok();
     }
     replaced?;
     switch(task, programs, Switch::Keep, None).await

@@ -1,0 +1,186 @@
+//! Whose word counts for what.
+//!
+//! The cluster file, the control planes and etcd's members decide. What any other host says is a fact about that host
+//! alone, so each observation passes through here before anything reads it.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::mem::take;
+
+use crate::cluster::{Cluster, Host, Settings};
+use crate::endpoint::VirtualIp;
+use crate::etcd::LocalEtcd;
+use crate::finding::Finding;
+use crate::installation::Installation;
+use crate::names::{NodeName, Role, list};
+use crate::observed::Survey;
+use crate::record::Claim;
+use crate::render;
+use crate::rpc::pki::KeyInspection;
+use crate::spec::Spec;
+
+/// What a worker told, of which the survey keeps only a part. It may stop a run, and never steers one.
+#[derive(Clone, Debug, Default)]
+pub struct Told {
+    pub claim: Option<Claim>,
+    /// Only if it shows a control plane or a member of etcd.
+    installation: Option<Installation>,
+    etcd: LocalEtcd,
+}
+
+/// Whether root on a host with these roles is root on the cluster anyway.
+pub fn is_trusted(roles: &BTreeSet<Role>) -> bool {
+    roles.contains(&Role::ControlPlane) || roles.contains(&Role::Etcd)
+}
+
+impl Host {
+    pub fn is_trusted(&self) -> bool {
+        is_trusted(&self.roles)
+    }
+}
+
+impl Spec {
+    pub fn trusted_hosts(&self) -> BTreeSet<NodeName> {
+        self.hosts.iter().filter(|host| is_trusted(&host.roles)).map(|host| host.name.clone()).collect()
+    }
+}
+
+impl Settings {
+    /// What a worker needs for a reset and a diagnosis. A field that is not named here never reaches one.
+    fn for_worker(&self) -> Self {
+        Self {
+            adopted_from: self.adopted_from,
+            versions: self.versions,
+            pods: self.pods,
+            node_prefix: self.node_prefix,
+            services: self.services,
+            secondary: self.secondary,
+            plugin: self.plugin,
+            kube_proxy: self.kube_proxy,
+            etcd_layout: self.etcd_layout,
+            addons: self.addons.clone(),
+            dns_domain: self.dns_domain.clone(),
+            endpoint: self.endpoint.clone(),
+            virtual_ip: self.virtual_ip.as_ref().map(|own| VirtualIp { address: own.address, kube_vip: None }),
+            ..crate::settings::resolve(&Spec::default(), None)
+        }
+    }
+}
+
+impl Claim {
+    /// As its host may store it. A worker's has revision 0, so that no release takes its settings for the cluster's.
+    #[must_use]
+    pub fn to_store(self) -> Self {
+        if is_trusted(&self.roles) { self } else { Self { settings: self.settings.for_worker(), revision: 0, ..self } }
+    }
+
+    /// Whether a worker stores settings that it has no need of.
+    pub fn holds_too_much(&self) -> bool {
+        !is_trusted(&self.roles) && self.revision > 0
+    }
+}
+
+impl KeyInspection {
+    /// Leaves a worker neither a key to sign with, nor a name for its next certificate that the file does not give it.
+    #[must_use]
+    pub fn believed(mut self, cluster: &Cluster, host: &Host) -> Self {
+        if host.is_trusted() {
+            return self;
+        }
+        let (shared, wanted) = (render::shared_keys(host), render::credentials(cluster, host));
+        self.shared.retain(|name, _| shared.contains(name));
+        self.issued.retain(|name, issued| {
+            let Some(wanted) = wanted.iter().find(|credential| credential.name == *name) else { return false };
+            let (has, wants) = (&issued.profile, &wanted.profile);
+            let is_as_wanted = (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
+                && has.dns_names.is_superset(&wants.dns_names)
+                && has.addresses.is_superset(&wants.addresses);
+            issued.profile = wants.clone();
+            is_as_wanted
+        });
+        Self { etcd_peer: None, ..self }
+    }
+}
+
+impl Survey {
+    /// `trusted`, and the hosts that those know as members of etcd or as control planes. `nodes` must be from them.
+    pub fn vouched_for(&self, trusted: &BTreeSet<NodeName>) -> BTreeSet<NodeName> {
+        let members = trusted.iter().filter_map(|name| self.etcd.hosts.get(name)?.members.as_ref()).flatten();
+        let labelled = self.nodes.iter().flatten().filter(|(_, node)| node.is_control_plane()).map(|(name, _)| name);
+        members.filter_map(|member| member.name.parse().ok()).chain(labelled.chain(trusted).cloned()).collect()
+    }
+
+    /// Takes from every other host all that it says of a control plane, of etcd and of the cluster's settings.
+    pub fn trust_only(&mut self, trusted: &BTreeSet<NodeName>) {
+        let others = self.facts.keys().filter(|name| !trusted.contains(*name));
+        self.workers = others.map(|name| (name.clone(), Told::default())).collect();
+        self.ready_pods.retain(|(name, _)| trusted.contains(name));
+        let settings = self.running().map(|claim| claim.settings.for_worker());
+        for (name, told) in &mut self.workers {
+            told.etcd = self.etcd.hosts.get_mut(name).map(take).unwrap_or_default();
+            let Some(facts) = self.facts.get_mut(name) else { continue };
+            let installation = &mut facts.installation;
+            if !installation.control_plane.is_empty() || installation.etcd.is_some() {
+                told.installation = Some(installation.clone());
+                installation.control_plane.clear();
+                installation.etcd = None;
+            }
+            let Some(record) = &mut facts.record else { continue };
+            told.claim = Some(record.claim.clone());
+            (record.pending_keys, record.founders, record.claim.revision) = (None, None, 0);
+            record.claim.roles = [Role::Worker].into();
+            record.claim.settings = settings.clone().unwrap_or_else(|| record.claim.settings.for_worker());
+        }
+    }
+
+    /// With the control planes and etcd members that workers say they run, for checks that can only refuse.
+    pub fn as_told(&self) -> Cow<'_, Self> {
+        let mut survey = Cow::Borrowed(self);
+        for (name, told) in self.workers.iter().filter(|(_, it)| it.installation.is_some() || it.etcd.data.is_some()) {
+            let survey = survey.to_mut();
+            survey.etcd.hosts.insert(name.clone(), told.etcd.clone());
+            if let Some((facts, installation)) = survey.facts.get_mut(name).zip(told.installation.clone()) {
+                facts.installation = installation;
+            }
+            survey.ignore_unrelated_etcd();
+        }
+        survey
+    }
+
+    /// The claim on the host's disk.
+    pub fn stored_claim(&self, host: &NodeName) -> Option<&Claim> {
+        match self.workers.get(host) {
+            Some(told) => told.claim.as_ref(),
+            None => self.record(host).filter(|_| self.is_recorded(host)).map(|record| &record.claim),
+        }
+    }
+}
+
+/// The workers whose records say more than the file and the control planes do.
+pub fn findings(survey: &Survey) -> Vec<Finding> {
+    let running = survey.running();
+    let settings = match &survey.adoption {
+        Some(adoption) => adoption.recorded.as_ref(),
+        None => running.map(|claim| &claim.settings),
+    };
+    let of_worker = |(name, told): (&NodeName, &Told)| {
+        let claim = told.claim.as_ref()?;
+        let roles = claim.roles.iter().filter(|role| **role != Role::Worker);
+        let mut lines = Vec::from_iter(is_trusted(&claim.roles).then(|| format!("it has the role {}", list(roles))));
+        // One that is merely behind was away during a change.
+        let is_ahead = running.is_some_and(|running| match claim.revision {
+            0 => claim.settings.tuning != Default::default(),
+            own => own > running.revision || own == running.revision && Some(&claim.settings) != settings,
+        });
+        lines.extend(is_ahead.then(|| "it has settings that no control plane which answers has".to_owned()));
+        let message = format!("the record on {name} disagrees with the cluster, and is not believed");
+        let fix = format!(
+            "if the file lacks a role of {name}, write it; if not, find out who changed the record, which `quorate apply` rewrites"
+        );
+        (!lines.is_empty()).then(|| Finding::warning("record-disagrees", message, fix).on(name).details(lines))
+    };
+    survey.workers.iter().filter_map(of_worker).collect()
+}
+
+#[cfg(test)]
+mod tests;
