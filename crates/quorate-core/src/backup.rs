@@ -13,7 +13,7 @@ use crate::names::{NodeName, list};
 use crate::record::Identity;
 use crate::secret::Secret;
 use crate::span::Span;
-use crate::spec::{BackupsSpec, BucketSpec};
+use crate::spec::{BackupsSpec, BucketSpec, Spec};
 
 pub const FORMAT: u32 = 1;
 pub const DIRECTORY: &str = "/var/backups/quorate";
@@ -33,12 +33,16 @@ pub struct Manifest {
     pub settings: Settings,
     /// Whether the API server was given keys for Secrets.
     pub encrypted: bool,
+    /// The schedule that ran, without the bucket's secret key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backups: Option<BackupsSpec>,
 }
 
 impl Manifest {
     /// The settings with which blank hosts take the cluster up. They get Quorate's own layout, whoever made it.
-    pub fn settings_anew(&self) -> Settings {
-        Settings { adopted_from: None, etcd_layout: Default::default(), ..self.settings.clone() }
+    pub fn settings_anew(&self, restore_id: &str) -> Settings {
+        let restore_id = Some(restore_id.to_owned());
+        Settings { adopted_from: None, etcd_layout: Default::default(), restore_id, ..self.settings.clone() }
     }
 }
 
@@ -58,6 +62,21 @@ pub struct Backup {
     pub files: BTreeMap<String, Secret>,
 }
 
+impl Backup {
+    /// The cluster file with which it was taken.
+    pub fn file(&self) -> Option<Spec> {
+        Some(crate::spec::parse("cluster.yaml", self.spec.expose().as_bytes()).ok()?.spec)
+    }
+
+    /// The schedule that omitted fields keep in a restore. A manifest of the first release lacks it.
+    pub fn schedule(&self) -> Option<BackupsSpec> {
+        let mut kept =
+            self.manifest.backups.clone().or_else(|| self.file()?.backups).filter(|own| own.enabled != Some(false))?;
+        kept.s3.iter_mut().for_each(|s3| s3.secret_key_file = None);
+        Some(kept)
+    }
+}
+
 /// What only the operator's side can say of a cluster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Subject {
@@ -71,6 +90,9 @@ pub struct Subject {
 #[serde(rename_all = "camelCase")]
 pub struct Schedule {
     pub version: u32,
+    /// Rises with each change, so that a control plane which was away does not bring an old schedule back.
+    #[serde(default)]
+    pub serial: u64,
     pub every: Span,
     pub keep: u16,
     pub directory: String,
@@ -105,6 +127,7 @@ impl Schedule {
         });
         Self {
             version: FORMAT,
+            serial: 0,
             every: written.every.unwrap_or(Span::minutes(6 * 60)),
             keep: written.keep.unwrap_or(14),
             directory: written.directory.clone().unwrap_or_else(|| DIRECTORY.to_owned()),
@@ -210,23 +233,27 @@ impl Standing {
 /// The names of one host's backups of one kind, which sort by age. Two clusters of one name differ in their IDs.
 pub struct Series {
     pub stem: String,
+    cluster_id: String,
     id: String,
 }
 
 const ENDS: [&str; 2] = [".tar.gz", ".tar.gz.age"];
 
 impl Series {
-    pub fn of_host(cluster: &Identity, host: &NodeName) -> Self {
-        Self::new(cluster, host.as_str())
+    pub fn of_host(cluster: &Identity, settings: &Settings, host: &NodeName) -> Self {
+        Self::new(cluster, settings.restore_id.as_deref(), host.as_str())
     }
 
-    pub fn before_upgrades(cluster: &Identity) -> Self {
-        Self::new(cluster, "before-upgrade")
+    pub fn before_upgrades(cluster: &Identity, settings: &Settings) -> Self {
+        Self::new(cluster, settings.restore_id.as_deref(), "before-upgrade")
     }
 
-    fn new(cluster: &Identity, kind: &str) -> Self {
-        let id = cluster.id.chars().filter(char::is_ascii_alphanumeric).take(16).collect();
-        Self { stem: format!("{}-{kind}", cluster.name), id }
+    /// A cluster that was restored on other hosts may run beside its original, so it has series of its own.
+    fn new(cluster: &Identity, restore_id: Option<&str>, kind: &str) -> Self {
+        let plain = |id: &str, most| id.chars().filter(char::is_ascii_alphanumeric).take(most).collect::<String>();
+        let cluster_id = plain(&cluster.id, 16);
+        let id = format!("{cluster_id}{}", plain(restore_id.unwrap_or_default(), 6));
+        Self { stem: format!("{}-{kind}", cluster.name), cluster_id, id }
     }
 
     pub fn name(&self, stamp: &str, encrypted: bool) -> String {
@@ -235,12 +262,12 @@ impl Series {
 
     /// A name without an ID, as the first release gave, may be any cluster's.
     pub fn may_hold(&self, name: &str) -> bool {
-        parts(name).is_some_and(|(stem, id)| stem == self.stem && id.is_none_or(|id| id == self.id))
+        parts(name).is_some_and(|(stem, id)| stem == self.stem && id.is_none_or(|id| id.starts_with(&self.cluster_id)))
     }
 
     /// Whether it may be a backup of the same cluster, from whichever host.
     pub fn may_share_cluster_with(&self, name: &str) -> bool {
-        parts(name).is_some_and(|(_, id)| id.is_none_or(|id| id == self.id))
+        parts(name).is_some_and(|(_, id)| id.is_none_or(|id| id.starts_with(&self.cluster_id)))
     }
 
     /// All but `newest` and the `keep` - 1 latest others. A name of any other form may be someone else's.
@@ -296,7 +323,7 @@ mod tests {
 
     #[test]
     fn retention_takes_only_the_hosts_own_oldest_and_never_the_new_one() {
-        let of_cluster = |id: &str| Series::new(&Identity { name: "prod".into(), id: id.into() }, "n1");
+        let of_cluster = |id: &str| Series::new(&Identity { name: "prod".into(), id: id.into() }, None, "n1");
         let series = of_cluster("5eed");
         let own = ["20260101T000000Z", "20260102T000000Z", "20260103T000000Z"].map(|stamp| series.name(stamp, false));
         let (namesakes, unmarked) =
@@ -304,6 +331,8 @@ mod tests {
         assert!(series.may_hold(unmarked) && series.may_hold(&own[0]) && !series.may_hold(&namesakes));
         let others = [
             &namesakes,
+            &Series::new(&Identity { name: "prod".into(), id: "5eed".into() }, Some("copy"), "n1")
+                .name("20250101T000000Z", false),
             unmarked,
             "prod-n1-b-20250101T000000Z-5eed.tar.gz",
             "prod-n1-notes.txt",

@@ -76,6 +76,9 @@ pub struct Settings {
     pub etcd_data_dir: Option<String>,
     #[serde(default, skip_serializing_if = "Upkeep::is_default")]
     pub upkeep: Upkeep,
+    /// New with each restore on blank hosts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restore_id: Option<String>,
     #[serde(default, skip_serializing_if = "Given::is_unknown")]
     pub given: Given,
     #[serde(skip)]

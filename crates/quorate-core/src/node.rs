@@ -154,7 +154,10 @@ impl Node {
             metadata["labels"].get(WORKER_LABEL).is_none() && metadata["labels"].get(NOT_BALANCED_LABEL).is_some();
         let outgrown =
             (was_dedicated && marks.labels.contains_key(WORKER_LABEL)).then(|| NOT_BALANCED_LABEL.to_owned());
-        let dropped = before.labels.keys().chain(&outgrown).filter(|key| !marks.labels.contains_key(*key));
+        // A restore may have brought it back to a host that has joined again as a worker.
+        let former = self.is_control_plane().then(|| CONTROL_PLANE.to_owned());
+        let dropped =
+            before.labels.keys().chain(&outgrown).chain(&former).filter(|key| !marks.labels.contains_key(*key));
         labels.extend(dropped.map(|key| (key.clone(), Value::Null)));
 
         let mut annotations = differing(&metadata["annotations"], &marks.annotations);

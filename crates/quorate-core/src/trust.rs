@@ -103,11 +103,37 @@ impl KeyInspection {
 }
 
 impl Survey {
-    /// `trusted`, and the hosts that those know as members of etcd or as control planes. `nodes` must be from them.
+    /// `trusted`, and the hosts that those know as members of etcd. A Node's label proves nothing: a restore brings old ones back.
     pub fn vouched_for(&self, trusted: &BTreeSet<NodeName>) -> BTreeSet<NodeName> {
         let members = trusted.iter().filter_map(|name| self.etcd.hosts.get(name)?.members.as_ref()).flatten();
-        let labelled = self.nodes.iter().flatten().filter(|(_, node)| node.is_control_plane()).map(|(name, _)| name);
-        members.filter_map(|member| member.name.parse().ok()).chain(labelled.chain(trusted).cloned()).collect()
+        members.filter_map(|member| member.name.parse().ok()).chain(trusted.iter().cloned()).collect()
+    }
+
+    /// Takes a worker of the cluster for silent if its record is unreadable or another's, so that it stops no rescue and
+    /// not its own removal.
+    pub fn set_strangers_aside(&mut self) {
+        let Some(cluster) = self.running().map(|claim| claim.cluster.clone()) else { return };
+        let may_have_joined = |name: &&NodeName| self.nodes.is_none() || self.node(name).is_some();
+        let stranger = |name: &NodeName| {
+            let facts = self.facts.get(name)?;
+            let claim = facts.record.as_ref().map(|record| &record.claim);
+            let other = claim.filter(|claim| claim.cluster != cluster || claim.name != *name);
+            let why = facts
+                .record_fault
+                .clone()
+                .or(other.map(|it| format!("it is of {} in {} ({})", it.name, it.cluster.name, it.cluster.id)))?;
+            let fix =
+                format!("see that this is the right machine; `quorate remove {name}` takes it out of the cluster");
+            let message = format!("{name} is left alone, since its record does not fit: {why}");
+            Some((name.clone(), Finding::error("record-disagrees", message, fix).on(name)))
+        };
+        let strangers: Vec<_> = self.workers.keys().filter(may_have_joined).filter_map(stranger).collect();
+        for (name, finding) in strangers {
+            self.facts.remove(&name);
+            self.workers.remove(&name);
+            self.etcd.hosts.remove(&name);
+            self.unreachable.insert(name, finding);
+        }
     }
 
     /// Takes from every other host all that it says of a control plane, of etcd and of the cluster's settings.

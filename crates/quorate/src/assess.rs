@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use quorate_core::backup::Backup;
 use quorate_core::cluster::{Cluster, Host};
@@ -32,6 +33,7 @@ pub enum Purpose {
     Change,
 }
 
+const API_RESTART: Duration = Duration::from_secs(30);
 /// With one of these, logging in could reach the wrong machine.
 const NO_LOGIN: [&str; 4] = ["invalid-ssh", "control-character", "duplicate-name", "duplicate-ssh-target"];
 /// With one of these, the planner would only report what follows from it.
@@ -62,9 +64,20 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
             .await
             .map_err(|busy| report.refuse(busy))?;
     }
-    let mut survey = observe::survey(fleet, unreachable).await;
+    let mut survey = observe::survey(fleet, unreachable.clone()).await;
+    // A new kubelet restarts the static pods, so the only API server may be away just after an upgrade was killed.
+    let deadline = Instant::now() + API_RESTART;
+    while purpose == Purpose::Change
+        && survey.upgrading().is_some()
+        && survey.nodes.is_none()
+        && Instant::now() < deadline
+    {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        survey = observe::survey(fleet, unreachable.clone()).await;
+    }
     report.timings.phase("survey", "Look at the hosts, etcd and the Nodes");
     survey.ignore_unrelated_etcd();
+    survey.set_strangers_aside();
     report.add(check::identity::unreachable(&loaded.spec, &survey));
     report.add(trust::findings(&survey));
     let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
@@ -114,7 +127,8 @@ async fn assess_from(
     if purpose != Purpose::Check || has_error(report, &NO_LOGIN) {
         report.gate()?;
     }
-    let restored = backup.map(|backup| backup.manifest.settings_anew());
+    let fresh_id = fresh_id()?;
+    let restored = backup.map(|backup| backup.manifest.settings_anew(&fresh_id));
     let survey = Survey { restored, ..look(loaded, fleet, purpose, report).await? };
     if let Some(blocker) = adopt::blockers(&survey).pop() {
         return Err(report.refuse(blocker));
@@ -132,9 +146,9 @@ async fn assess_from(
     if let Some(backup) = backup {
         report.add(check::restore::take_up(backup, &spec.name, &mut cluster.settings));
     }
-    report.add(crate::backups::complete(&mut cluster.settings, loaded, fleet, &survey).await);
+    report.add(crate::backups::complete(&mut cluster.settings, loaded, fleet, &survey, backup).await);
     report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
-    let kept = kept::of_settings(spec, &mut cluster.settings);
+    let kept = kept::of_settings(spec, origins, &mut cluster.settings);
     report.add(check::of_survey(spec, origins, &cluster, &survey));
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
@@ -144,7 +158,6 @@ async fn assess_from(
     let to_probe = without_shared_addresses(&cluster, report);
     let mut flows = probe::datagrams::flows(&to_probe, &survey);
     flows.retain(|flow| !closed.contains(&flow.to));
-    let fresh_id = fresh_id()?;
     let ((contents, unread), probed, mut lost, examined) = tokio::join!(
         observe::contents(fleet, spec, &cluster, &survey),
         host_policy::probe(fleet, &to_probe, &scope, &closed),

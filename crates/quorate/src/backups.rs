@@ -3,27 +3,37 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use quorate_core::backup::{SCHEDULE, Schedule, Shelves, Standing};
+use quorate_core::backup::{Backup, SCHEDULE, Schedule, Shelves, Standing};
 use quorate_core::cluster::Settings;
-use quorate_core::file::File;
 use quorate_core::finding::Finding;
 use quorate_core::names::NodeName;
 use quorate_core::observed::Survey;
 use quorate_core::rpc::upkeep::{ListStoredBackups, ReadBackupHistory};
-use quorate_core::secret::Secret;
 use quorate_core::spec::{BackupsSpec, Loaded, omitted};
 
 use crate::fleet::Fleet;
 use crate::{registries, spec_file, supplied};
 
 /// Gives the settings the cluster file's text and the schedule: what is written, over the one that runs.
-pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
+pub async fn complete(
+    settings: &mut Settings,
+    loaded: &Loaded,
+    fleet: &Fleet,
+    survey: &Survey,
+    restored: Option<&Backup>,
+) -> Vec<Finding> {
     let (spec, mut findings) = (spec_file::as_written(loaded), Vec::new());
     let holders = survey.records().filter(|(_, record)| record.owned.files.contains(SCHEDULE)).map(|(name, _)| name);
-    let file =
-        supplied::first_copy(fleet, holders, SCHEDULE).await.map(|text| File::private(SCHEDULE, &Secret::new(text)));
-    let running = file.as_ref().and_then(Schedule::read);
-    let kept = running.as_ref().map(Schedule::as_spec);
+    let copies = join_all(holders.map(|name| supplied::first_copy(fleet, [name].into_iter(), SCHEDULE))).await;
+    let parsed: Vec<Option<Schedule>> =
+        copies.iter().flatten().filter_map(|text| serde_json::from_str(text).ok()).collect();
+    let has_file = copies.iter().any(Option::is_some);
+    if has_file && parsed.is_empty() && loaded.spec.backups.is_none() {
+        let fix = "write the whole `backups` section, or `backups: {enabled: false}`";
+        findings.push(Finding::error("file-lost", format!("{SCHEDULE} is damaged on every control plane"), fix));
+    }
+    let running = parsed.into_iter().flatten().max_by_key(|own| own.serial);
+    let kept = running.as_ref().map(Schedule::as_spec).or_else(|| restored?.schedule());
     let whole: Option<BackupsSpec> = omitted::filled(&loaded.spec.backups, &kept);
     let wanted = whole.filter(|whole| whole.enabled != Some(false)).map(|whole| {
         let secret = whole.bucket().and_then(|s3| {
@@ -33,6 +43,7 @@ pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, s
                 findings.push(Finding::error("invalid-setting", format!("{place} has no `{field}`"), "write it"));
             }
             let kept = running
+                .clone()
                 .and_then(|running| running.bucket)
                 .filter(|kept| Some(&kept.access_key_id) == s3.access_key_id.as_ref());
             let (file, variable, mut own) = (s3.secret_key_file.clone(), s3.secret_key_env.clone(), Vec::new());
@@ -41,9 +52,12 @@ pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, s
             findings.extend(own.into_iter().map(of_secret_key));
             secret
         });
-        Schedule::new(&whole, secret, spec.clone())
+        let new = Schedule::new(&whole, secret, spec.clone());
+        let serial =
+            |old: &Schedule| old.serial + u64::from((old.as_spec(), &old.bucket) != (new.as_spec(), &new.bucket));
+        Schedule { serial: running.as_ref().map_or(0, serial), ..new }
     });
-    settings.supplied.backups = (wanted.is_some() || file.is_some()).then(|| Schedule::file(wanted.as_ref()));
+    settings.supplied.backups = (wanted.is_some() || has_file).then(|| Schedule::file(wanted.as_ref()));
     settings.supplied.spec = Some(spec);
     findings
 }

@@ -64,13 +64,18 @@ fn merge(old: Value, mut new: Value, may_replace: bool) -> Result<Value, String>
         return Err("is not a kubeconfig".to_owned());
     }
     let own = &new["clusters"][0];
-    let is_another = |other: &Value| {
-        let differs = |field: &str| other["cluster"][field] != own["cluster"][field];
-        other["name"] == own["name"] && differs("server") && differs("certificate-authority-data")
+    let has_other_ca = |other: &Value| {
+        other["name"] == own["name"]
+            && other["cluster"]["certificate-authority-data"] != own["cluster"]["certificate-authority-data"]
     };
-    if !may_replace && items(&old["clusters"]).iter().any(is_another) {
+    let is_anothers = |other: &Value| {
+        other["context"]["cluster"] != own["name"] && (other["name"] == context || other["context"]["user"] == context)
+    };
+    if !may_replace
+        && (items(&old["clusters"]).iter().any(has_other_ca) || items(&old["contexts"]).iter().any(is_anothers))
+    {
         return Err(format!(
-            "has another cluster named {}: name another file, or replace that with --yes",
+            "has {} with another CA, or its names for another cluster: name another file, or replace them with --yes",
             own["name"]
         ));
     }

@@ -87,8 +87,10 @@ pub struct Preview<'a> {
 impl Preview<'_> {
     /// A count of all the objects, and those that hold data.
     pub async fn run(&self) -> Result<(Option<String>, Vec<Loss>)> {
-        let (api, dropped) = (self.api, self.dropped().await?);
+        let (api, mut dropped) = (self.api, self.dropped().await?);
         let Some(summary) = dropped.summary() else { return Ok((None, Vec::new())) };
+        dropped.add_dependants("v1", "Namespace", &api.list_metadata("/api/v1/namespaces").await?);
+        dropped.add_dependants("apps/v1", "StatefulSet", &api.list_metadata("/apis/apps/v1/statefulsets").await?);
         let mut losses = dropped.lost_claims(&api.list_metadata("/api/v1/persistentvolumeclaims").await?);
         for object in &dropped.0 {
             if object.is_volume() && api.get(&format!("/api/v1/persistentvolumes/{}", object.name)).await?.is_some() {

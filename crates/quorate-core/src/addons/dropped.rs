@@ -84,15 +84,34 @@ impl Dropped {
         tally(self.0.iter().map(|object| object.kind.as_str()))
     }
 
+    /// Adds those of `objects` that the cluster deletes with their owner.
+    pub fn add_dependants(&mut self, version: &str, kind: &str, objects: &[Value]) {
+        let name =
+            |metadata: &Value| ObjectName::new(version, kind, text(&metadata["namespace"]), text(&metadata["name"]));
+        let owned =
+            objects.iter().map(|object| &object["metadata"]).filter(|metadata| self.owner_of(metadata).is_some());
+        self.0.extend(owned.map(name).collect::<Vec<_>>());
+    }
+
+    /// A manifest does not show which kinds have no namespace, so an owner of that name in any namespace counts, unless
+    /// it is a StatefulSet.
+    fn owner_of(&self, metadata: &Value) -> Option<&ObjectName> {
+        items(&metadata["ownerReferences"]).iter().find_map(|owner| {
+            let namespace = text(&metadata["namespace"]);
+            let named =
+                ObjectName::new(text(&owner["apiVersion"]), text(&owner["kind"]), namespace, text(&owner["name"]));
+            let is_namesake =
+                |own: &&ObjectName| (&own.kind, &own.group, &own.name) == (&named.kind, &named.group, &named.name);
+            self.0.iter().filter(is_namesake).find(|own| own.namespace == named.namespace || own.kind != "StatefulSet")
+        })
+    }
+
     /// The claims among them, and those that the cluster deletes with them. `claims` are all that exist.
     pub fn lost_claims(&self, claims: &[Value]) -> Vec<Loss> {
         let lost = |claim: &Value| {
-            let (metadata, namespace) = (&claim["metadata"], text(&claim["metadata"]["namespace"]));
-            let name = ObjectName::new("v1", CLAIM, namespace, text(&metadata["name"]));
-            let mut owners = items(&metadata["ownerReferences"]).iter().map(|owner| {
-                ObjectName::new(text(&owner["apiVersion"]), text(&owner["kind"]), namespace, text(&owner["name"]))
-            });
-            let why = match owners.find(|owner| self.0.contains(owner)) {
+            let metadata = &claim["metadata"];
+            let name = ObjectName::new("v1", CLAIM, text(&metadata["namespace"]), text(&metadata["name"]));
+            let why = match self.owner_of(metadata) {
                 Some(owner) => format!(", which belongs to the {owner}"),
                 None => self.0.contains(&name).then(String::new)?,
             };
@@ -164,6 +183,15 @@ items:
             [object("default", "own", None), object("team", "data", Some("db")), object("default", "x", Some("db"))];
         let lost = Vec::from_iter(dropped().lost_claims(&claims).into_iter().map(|loss| loss.id));
         assert_eq!(lost, ["PersistentVolumeClaim default/own", "PersistentVolumeClaim team/data"]);
+    }
+
+    #[test]
+    fn a_claim_is_lost_with_the_owner_of_its_stateful_set() {
+        let mut dropped = Dropped([ObjectName::new("db.test/v1", "Database", "default", "main")].into());
+        let owners = json!([{"apiVersion": "db.test/v1", "kind": "Database", "name": "main"}]);
+        let set = json!({"metadata": {"namespace": "team", "name": "db", "ownerReferences": owners}});
+        dropped.add_dependants("apps/v1", "StatefulSet", &[set]);
+        assert_eq!(dropped.lost_claims(&[object("team", "data", Some("db"))]).len(), 1);
     }
 
     #[test]

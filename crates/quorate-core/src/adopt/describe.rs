@@ -153,7 +153,8 @@ fn entry(adoption: &Adoption, survey: &Survey, name: &NodeName, mut ssh: Ssh) ->
 
 fn roles_from_afar(survey: &Survey, name: &NodeName) -> BTreeSet<Role> {
     let node = survey.node(name);
-    let address = node.and_then(Node::address);
+    // A worker may report any address.
+    let address = node.filter(|node| node.is_control_plane()).and_then(Node::address);
     let is_member = survey.etcd.members().iter().any(|member| {
         let mut peers = member.peer_urls.iter().filter_map(|url| url.socket());
         member.name == name.as_str() || peers.any(|peer| Some(peer.ip()) == address)

@@ -52,8 +52,8 @@ fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, survey: &Survey)
     let is_recorded = adoption.recorded.is_some();
     let fields = [
         ("containerd.version", new.containerd, old.containerd != new.containerd),
-        ("runc.version", new.runc, old.runc != new.runc && is_recorded),
-        ("cni.version", new.cni, old.cni != new.cni && is_recorded),
+        ("runc.version", new.runc, old.runc != new.runc || !is_recorded),
+        ("cni.version", new.cni, old.cni != new.cni || !is_recorded),
     ];
     let finding = |(field, version, is_changed): (&str, Version, bool)| {
         let runs_it = |found: &Found| {
@@ -65,7 +65,11 @@ fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, survey: &Survey)
         let message =
             format!("{place} asks for {version}, but Quorate did not install the runtime of {}", list(&hosts));
         let fix = "upgrade it there with the tool that installed it, or leave the field out";
-        let severity = if ours.is_empty() { Severity::Error } else { Severity::Warning };
+        let severity = if ours.is_empty() && (is_recorded || field == "containerd.version") {
+            Severity::Error
+        } else {
+            Severity::Warning
+        };
         (is_changed && origins.0.contains_key(field) && !hosts.is_empty())
             .then(|| Finding { severity, ..Finding::error("version-theirs", message, fix).on_all(hosts) })
     };

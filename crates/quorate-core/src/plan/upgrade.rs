@@ -10,7 +10,7 @@ use super::maintenance::{cannot_spare, evicts};
 use super::upkeep_step::Placed;
 use super::{Action, Inputs, Plan, Site, StepId, UpkeepStep, Workloads};
 use crate::adopt::KUBEADM_CONFIG;
-use crate::backup::Subject;
+use crate::backup::{Schedule, Subject};
 use crate::cluster::{Host, Versions};
 use crate::file::{Service, StaticPod};
 use crate::finding::Finding;
@@ -19,6 +19,7 @@ use crate::names::{NodeName, Role, list};
 use crate::node::{Cordon, Node};
 use crate::program::Program;
 use crate::render::Group;
+use crate::rpc::upkeep::BackUpHere;
 use crate::version::Version;
 
 /// A host's programs that are to be replaced, by the service that restarts for them.
@@ -135,6 +136,14 @@ impl Upgrade {
             let source = inputs.survey.ready_api_servers().next().filter(|_| !has_begun(inputs, &old));
             upgrade.backup = source.map(|host| {
                 let (cluster, settings) = (running.cluster.clone(), running.settings.clone());
+                let recipients = inputs
+                    .cluster
+                    .settings
+                    .supplied
+                    .backups
+                    .as_ref()
+                    .and_then(Schedule::read)
+                    .map(|own| own.recipients);
                 let subject = Subject {
                     host: host.clone(),
                     cluster,
@@ -149,7 +158,7 @@ impl Upgrade {
                 };
                 plan.add(
                     Some(host),
-                    UpkeepStep::BackUp(Box::new(subject)).into(),
+                    UpkeepStep::BackUp(Box::new(BackUpHere { subject, recipients })).into(),
                     prepared.get(host).into_iter().flat_map(|own| own.for_etcd.clone()),
                 )
             });

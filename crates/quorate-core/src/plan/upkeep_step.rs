@@ -3,13 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Action, FileChange};
-use crate::backup::Subject;
 use crate::file::Service;
 use crate::names::{Arch, NodeName, list};
 use crate::program::Program;
 use crate::record::{Claim, Founders};
 use crate::rotation::Rotation;
-use crate::rpc::upkeep::{ReclaimSpace, StageRestore, WriteAuthorities};
+use crate::rpc::upkeep::{BackUpHere, ReclaimSpace, StageRestore, WriteAuthorities};
 use crate::secret::Secret;
 use crate::version::Version;
 
@@ -18,7 +17,7 @@ pub type Placed = BTreeMap<Program, String>;
 
 #[derive(Clone, Debug)]
 pub enum UpkeepStep {
-    BackUp(Box<Subject>),
+    BackUp(Box<BackUpHere>),
     /// Takes the first backup of a new schedule.
     TryBackup,
     /// Copies the host's backups to one that stays, and then deletes them.

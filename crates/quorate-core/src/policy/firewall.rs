@@ -43,7 +43,9 @@ fn node_ports(cluster: &Cluster) -> Vec<(u16, &'static str)> {
 pub fn openings(cluster: &Cluster, host: &Host, survey: &Survey) -> BTreeSet<Opening> {
     let own = host.addresses.certified();
     let listed = |role| cluster.with_role(role).flat_map(|other| [other.addresses.address, other.addresses.advertise]);
-    let nodes = || survey.nodes.iter().flat_map(|nodes| nodes.values());
+    // A listed host's address comes from the file, whatever its Node says.
+    let nodes =
+        || survey.nodes.iter().flatten().filter(|(name, _)| !cluster.hosts.contains_key(*name)).map(|(_, node)| node);
     let mut all = BTreeSet::new();
     if host.has(Role::Etcd) {
         let urls = survey.etcd.members().iter().flat_map(|member| &member.peer_urls);

@@ -104,9 +104,19 @@ fn extra_mounts(settings: &Settings, pod: StaticPod, folders: &[&str]) -> Vec<Mo
     log.into_iter().chain(pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount)).collect()
 }
 
+const ADMISSION_FLAG: &str = "enable-admission-plugins";
+const NODE_RESTRICTION: &str = "NodeRestriction";
+
 fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
     let mut flags: BTreeMap<&str, &String> = parts.flags.iter().map(|(flag, value)| (*flag, value)).collect();
     flags.extend(parts.user.args.iter().map(|(flag, value)| (flag.as_str(), value)));
+    // Without it a kubelet could change any Node, so the user's plugins add to it.
+    let plugins =
+        flags.get(ADMISSION_FLAG).filter(|own| !own.split(',').any(|plugin| plugin.trim() == NODE_RESTRICTION));
+    let plugins = plugins
+        .filter(|_| settings.adopted_from.is_none())
+        .map(|own| format!("{NODE_RESTRICTION},{own}").trim_end_matches(',').to_owned());
+    flags.extend(plugins.iter().map(|plugins| (ADMISSION_FLAG, plugins)));
     let arguments = flags.iter().map(|(flag, value)| literal(&format!("--{flag}={value}")));
 
     let port = flags.get("secure-port").and_then(|port| port.parse().ok()).unwrap_or(parts.port);
@@ -162,7 +172,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
         ("allow-privileged", "true".into()),
         ("authorization-mode", "Node,RBAC".into()),
         ("client-ca-file", CLUSTER_CA.into()),
-        ("enable-admission-plugins", "NodeRestriction".into()),
+        (ADMISSION_FLAG, NODE_RESTRICTION.into()),
         ("enable-bootstrap-token-auth", "true".into()),
         ("etcd-servers", etcd_servers.join(",")),
         ("kubelet-client-certificate", pki_path("apiserver-kubelet-client.crt")),

@@ -233,3 +233,11 @@ fn a_server_that_refuses_anonymous_requests_is_probed_by_its_port() {
     let probe = &yaml_of(&cluster, first(&cluster), "kube-apiserver.yaml")["spec"]["containers"][0]["livenessProbe"];
     assert_eq!((probe.get("httpGet"), &probe["tcpSocket"]["port"]), (None, &json!(6443)));
 }
+
+#[test]
+fn the_users_admission_plugins_add_to_node_restriction() {
+    let mut cluster = testing::cluster();
+    cluster.settings.tuning.api_server.args.insert("enable-admission-plugins".into(), "AlwaysPullImages".into());
+    let text = manifest(&cluster, &cluster.hosts[&testing::name("n1")], crate::file::StaticPod::ApiServer).text;
+    assert!(text.contains("--enable-admission-plugins=NodeRestriction,AlwaysPullImages"), "{text}");
+}

@@ -125,20 +125,29 @@ fn duplicates(choices: &Choices) -> Vec<Finding> {
     holders.into_iter().filter(|(_, hosts)| hosts.len() > 1).map(finding).collect()
 }
 
-/// Leaves out each worker that says it has an address of the API or of etcd. With a certificate for that, it could pose
-/// as either.
+/// Leaves out each worker that says it has an address of the API, of etcd or of another host. With a certificate for
+/// that, it could pose as it.
 pub fn refuse_borrowed(cluster: &mut Cluster, known: &[Finding]) -> Vec<Finding> {
     let trusted = || cluster.hosts.values().filter(|host| host.is_trusted());
     let certified = trusted().flat_map(|host| render::credentials(cluster, host));
     let mut reserved: BTreeSet<IpAddr> = certified.flat_map(|credential| credential.profile.addresses).collect();
     reserved.extend(trusted().flat_map(|host| host.addresses.certified()));
     let mut findings = Vec::new();
+    let mut holders: BTreeMap<IpAddr, Vec<NodeName>> = BTreeMap::new();
+    for host in cluster.hosts.values() {
+        let dialled = [host.addresses.advertise].into_iter().chain(host.addresses.secondary);
+        dialled.for_each(|address| holders.entry(address).or_default().push(host.name.clone()));
+    }
     cluster.hosts.retain(|name, host| {
+        let is_anothers = |address: &IpAddr| holders.get(address).into_iter().flatten().any(|other| other != name);
         let own = [host.addresses.address, host.addresses.advertise].into_iter().chain(host.addresses.secondary);
-        let borrowed = own.into_iter().find(|address| reserved.contains(address) || address.is_loopback());
+        let borrowed =
+            own.into_iter().find(|address| reserved.contains(address) || address.is_loopback() || is_anothers(address));
         let Some(address) = borrowed.filter(|_| !host.is_trusted()) else { return true };
         if !known.iter().any(|finding| finding.code == "address-duplicate" && finding.hosts.contains(name)) {
-            let message = format!("{name} is a worker, and would have {address}, at which the API or etcd is reached");
+            let message = format!(
+                "{name} is a worker, and would have {address}, at which the API, etcd or another host is reached"
+            );
             let fix = format!("give {name} an `address` of its own; if it has joined, `quorate remove {name}` first");
             findings.push(Finding::error("address-duplicate", message, fix).on(name));
         }

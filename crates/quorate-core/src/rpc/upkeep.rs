@@ -59,8 +59,12 @@ pub struct NoteBackup {
 }
 
 /// Takes a backup before an upgrade, and keeps it on the host. Gives its path.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct BackUpHere(pub Subject);
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BackUpHere {
+    pub subject: Subject,
+    /// Those of the schedule that is wanted, which the host may not have yet.
+    pub recipients: Option<Vec<String>>,
+}
 
 /// Takes the schedule's next backup now. Gives its place.
 #[derive(Debug, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, Settings};
 use crate::finding::Finding;
 use crate::names::list;
 use crate::secret::Secret;
-use crate::spec::{Spec, inline, omitted};
+use crate::spec::{Origins, Spec, inline, omitted};
 
 /// The fields that the file has given. `None` in a record that does not say. It makes no two settings differ.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -105,13 +105,15 @@ pub fn differing(written: &Spec, settings: &Settings) -> Vec<Kept> {
 }
 
 /// Those of the differing settings that a file once gave. Notes in `settings` which fields have been given.
-pub fn of_settings(written: &Spec, settings: &mut Settings) -> Vec<Kept> {
+pub fn of_settings(written: &Spec, origins: &Origins, settings: &mut Settings) -> Vec<Kept> {
     let mut kept = differing(written, settings);
+    // `adopt` prints all that it carries, while an inventory says only a part of it.
+    let is_whole = settings.adopted_from.is_none() || origins.0.get("name").is_some_and(|origin| origin.key == "name");
     kept.retain(|kept| match &settings.given.0 {
         // The schedule changes without the record, and only ever by a file.
         _ if kept.path[0] == "backups" => true,
         Some(given) => given.contains(&kept.field()),
-        None => settings.adopted_from.is_none() && !UNWRITTEN.contains(&kept.field().as_str()),
+        None => is_whole && !UNWRITTEN.contains(&kept.field().as_str()),
     });
     let mut given: BTreeSet<String> = kept.iter().map(Kept::field).collect();
     omitted::written_paths(&json!(written.only_settings()), "", &mut given);

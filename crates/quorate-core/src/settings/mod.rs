@@ -66,6 +66,7 @@ pub fn resolve(written: &Spec, running: Option<&Settings>) -> Settings {
         security: Security::of(&spec.security, has_other_key),
         etcd_data_dir: tuning::etcd_data_dir(&spec.etcd),
         upkeep: Upkeep::of(spec),
+        restore_id: running.and_then(|running| running.restore_id.clone()),
         given: running.map(|running| running.given.clone()).unwrap_or_default(),
         supplied: Supplied { theirs, ..Supplied::written(written) },
         tuning,

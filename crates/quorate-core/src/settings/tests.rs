@@ -153,21 +153,24 @@ fn each_kept_setting_is_named_until_its_line_has_been_applied() {
         json!({"backups": {}, "security": {"audit": {}}, "endpoint": {"virtualIp": {"address": "10.0.1.1"}}});
     for file in [json!({}), sections] {
         let mut first = applied(&sample(1), None);
-        assert_eq!(kept::of_settings(&spec(sample(1)), &mut first), []);
+        assert_eq!(kept::of_settings(&spec(sample(1)), &Default::default(), &mut first), []);
         let mut running = applied(&file, Some(&first));
-        let named = kept::of_settings(&spec(file.clone()), &mut running);
+        let named = kept::of_settings(&spec(file.clone()), &Default::default(), &mut running);
         assert!(named.len() > 30 && named.iter().any(|kept| kept.path == ["security", "oidc"]), "{named:?}");
-        assert_eq!(kept::of_settings(&spec(file.clone()), &mut running.clone()), named);
+        assert_eq!(kept::of_settings(&spec(file.clone()), &Default::default(), &mut running.clone()), named);
         let mut removing = file.clone();
         named.into_iter().for_each(|kept| set(&mut removing, kept.path, kept.removal));
         let mut after = applied(&file, Some(&applied(&removing, Some(&running))));
-        assert_eq!(kept::of_settings(&spec(file), &mut after), []);
+        assert_eq!(kept::of_settings(&spec(file), &Default::default(), &mut after), []);
     }
 }
 
 #[test]
-fn what_no_file_gave_is_not_named() {
+fn what_only_another_tool_gave_is_named_beside_a_file_and_not_beside_an_inventory() {
     let mut adopted = Settings { adopted_from: Some(crate::installation::Maker::Kubeadm), ..running() };
-    assert_eq!(kept::of_settings(&Spec::default(), &mut adopted), []);
-    assert_eq!(kept::of_settings(&Spec::default(), &mut running()).len(), 5);
+    let file =
+        crate::spec::parse("c.yaml", b"{apiVersion: quorate/v1, name: a, hosts: [{name: a, roles: [etcd]}]}").unwrap();
+    assert_eq!(kept::of_settings(&file.spec, &file.origins, &mut adopted.clone()).len(), 5);
+    assert_eq!(kept::of_settings(&Spec::default(), &Default::default(), &mut adopted), []);
+    assert_eq!(kept::of_settings(&Spec::default(), &Default::default(), &mut running()).len(), 5);
 }

@@ -81,6 +81,7 @@ pub fn settings() -> Settings {
         etcd_data_dir: None,
         upkeep: Default::default(),
         given: Default::default(),
+        restore_id: None,
         supplied: Default::default(),
         tuning: Tuning::default(),
     }

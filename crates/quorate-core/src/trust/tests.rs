@@ -58,3 +58,15 @@ fn a_workers_certificate_gives_the_next_one_no_name() {
     assert_eq!(Vec::from_iter(believed.issued.keys()), ["quorate-daemon"]);
     assert!(believed.issued["quorate-daemon"].profile.dns_names.is_empty());
 }
+
+#[test]
+fn a_worker_with_anothers_record_is_only_silent_whatever_its_label() {
+    let (cluster, worker) = (testing::cluster(), name("n4"));
+    let mut survey = World::running(&cluster).survey;
+    survey.nodes.as_mut().unwrap().get_mut(&worker).unwrap().0["metadata"]["labels"][crate::node::CONTROL_PLANE] =
+        "".into();
+    survey.facts.get_mut(&worker).unwrap().record.as_mut().unwrap().claim.cluster.id = "other".into();
+    survey.trust_only(&survey.vouched_for(&trusted(&cluster)));
+    survey.set_strangers_aside();
+    assert_eq!(Vec::from_iter(survey.unreachable.keys()), [&worker]);
+}

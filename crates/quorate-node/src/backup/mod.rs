@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use quorate_core::backup::Standing;
-use quorate_core::rpc::upkeep::{BackUpHere, BackUpOnSchedule, NoteBackup, OpenBackup, ReadBackup, ReadBackupHistory};
+use quorate_core::rpc::upkeep::{BackUpOnSchedule, NoteBackup, OpenBackup, ReadBackup, ReadBackupHistory};
 use quorate_core::secret::Secret;
 use quorate_shared::backup::{archive, file};
 use tokio::sync::Mutex;
@@ -40,7 +40,7 @@ pub fn routes(router: &mut Router) {
         }
     });
     router.add(move |_, _: ReadBackup| next_part(read.clone()));
-    router.add(|state, BackUpHere(subject)| schedule::before_upgrade(state, subject));
+    router.add(schedule::before_upgrade);
     router.add(|state, _: BackUpOnSchedule| schedule::run(state));
     router.add_blocking(|state, NoteBackup { place }| schedule::note(state, &Ok(place)));
     router.add_blocking(shelf::list);

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use quorate_core::backup::{Attempt, DIRECTORY, FORMAT, HISTORY, History, SCHEDULE, Schedule, Series, Subject};
 use quorate_core::layout::STATE_DIR;
+use quorate_core::rpc::upkeep::BackUpHere;
 use time::OffsetDateTime;
 
 use super::bucket::Bucket;
@@ -32,7 +33,16 @@ pub fn schedule(state: &HostState) -> Result<Option<Schedule>> {
 }
 
 pub fn history(state: &HostState) -> History {
-    fs::read(state.path(HISTORY)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+    let mut history: History =
+        fs::read(state.path(HISTORY)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    // The first release noted no folders.
+    let last = history
+        .last_good
+        .as_ref()
+        .and_then(|good| good.note.rsplit_once('/'))
+        .filter(|(folder, _)| folder.starts_with('/'));
+    history.folders.extend(last.map(|(folder, _)| folder.to_owned()));
+    history
 }
 
 pub(super) fn note(state: &HostState, outcome: &Result<String>) -> Result<()> {
@@ -66,7 +76,7 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
     let Schedule { directory, recipients, keep, bucket, spec, .. } =
         schedule(state)?.context("no backups are scheduled")?;
     let claim = state.record()?.context("the host belongs to no cluster")?.claim;
-    let series = Series::of_host(&claim.cluster, &claim.name);
+    let series = Series::of_host(&claim.cluster, &claim.settings, &claim.name);
     let subject = Subject { host: claim.name, cluster: claim.cluster, settings: claim.settings, spec };
     let (path, name) = take(state, subject, &directory, &series, recipients).await?;
     prune(&path, &name, &series, keep)?;
@@ -84,11 +94,14 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
     tokio::time::timeout(LONGEST_UPLOAD, upload).await.context("the upload to the bucket did not end")?
 }
 
-pub(super) async fn before_upgrade(state: Arc<HostState>, subject: Subject) -> Result<String> {
-    let series = Series::before_upgrades(&subject.cluster);
+pub(super) async fn before_upgrade(
+    state: Arc<HostState>,
+    BackUpHere { subject, recipients: wanted }: BackUpHere,
+) -> Result<String> {
+    let series = Series::before_upgrades(&subject.cluster, &subject.settings);
     let (directory, recipients) =
         schedule(&state)?.map_or((DIRECTORY.to_owned(), Vec::new()), |own| (own.directory, own.recipients));
-    let (path, name) = take(&state, subject, &directory, &series, recipients).await?;
+    let (path, name) = take(&state, subject, &directory, &series, wanted.unwrap_or(recipients)).await?;
     prune(&path, &name, &series, KEPT_BEFORE_UPGRADES)?;
     Ok(path.display().to_string())
 }

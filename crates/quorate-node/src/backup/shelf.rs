@@ -29,7 +29,10 @@ fn folder_for_new(state: &HostState) -> String {
 pub fn list(state: &HostState, _: ListStoredBackups) -> Result<Shelf> {
     let Some(claim) = state.record()?.map(|record| record.claim) else { return Ok(Shelf::default()) };
     let _turn = schedule::wait_for_turn(state)?;
-    let own = [Series::of_host(&claim.cluster, &claim.name), Series::before_upgrades(&claim.cluster)];
+    let own = [
+        Series::of_host(&claim.cluster, &claim.settings, &claim.name),
+        Series::before_upgrades(&claim.cluster, &claim.settings),
+    ];
     let (current, mut folders) = (folder_for_new(state), schedule::history(state).folders);
     folders.extend([DIRECTORY.to_owned(), current.clone()]);
     let mut paths = BTreeSet::new();

@@ -45,7 +45,8 @@ impl Source {
         let files: BTreeMap<String, Secret> = paths.filter_map(read).collect();
         let taken = OffsetDateTime::now_utc().unix_timestamp();
         let encrypted = installation.api_server().is_some_and(|own| own.flags.contains_key(ENCRYPTION_FLAG));
-        let manifest = Manifest { version: FORMAT, taken, host, cluster, settings, encrypted };
+        let backups = super::schedule::schedule(state).ok().flatten().map(|own| own.as_spec());
+        let manifest = Manifest { version: FORMAT, taken, host, cluster, settings, encrypted, backups };
         Ok(Self { backup: Backup { manifest, spec, keys: crate::pki::shared_keys(state)?, files }, snapshot })
     }
 

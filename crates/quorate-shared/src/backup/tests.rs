@@ -23,7 +23,15 @@ fn backup() -> Backup {
     let (host, settings) = (testing::name("n1"), testing::settings());
     let texts = |name: &str| BTreeMap::from([(name.to_owned(), Secret::new("hunter2\n"))]);
     Backup {
-        manifest: Manifest { version: FORMAT, taken: 1_800_000_000, host, cluster, settings, encrypted: true },
+        manifest: Manifest {
+            version: FORMAT,
+            taken: 1_800_000_000,
+            host,
+            cluster,
+            settings,
+            encrypted: true,
+            backups: None,
+        },
         spec: Secret::new("name: prod\n"),
         keys: texts("etcd/ca.key"),
         files: texts(&format!("/etc/{}/policy.yaml", "long ".repeat(30))),

@@ -104,18 +104,23 @@ async fn prove_services(
 ) -> Result<(), Stop> {
     let servers = assessment.cluster.with_role(Role::ControlPlane).map(|host| host.name.clone());
     let (api, began) = (Api::new(&job.fleet, servers), Instant::now());
-    let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.survey.nodes.clone() };
     let is_chosen = |name: &NodeName| assessment.limit.as_ref().is_none_or(|hosts| hosts.contains(name));
-    nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
+    let mut told = String::new();
     let findings = loop {
-        let faults = doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await;
-        let findings: Vec<Finding> = faults.iter().filter_map(|(name, faults)| faults.finding(name)).collect();
+        let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.survey.nodes.clone() };
+        nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
+        let findings: Vec<Finding> = match doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await {
+            Ok(faults) => faults.iter().filter_map(|(name, faults)| faults.finding(name)).collect(),
+            Err(why) => vec![Finding::error("api-unavailable", why, "see `quorate doctor`")],
+        };
         let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
         if !has_changed || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
             break findings;
         }
-        note(&format!("Waiting, since {}.\n", first.message));
-        nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| faults.contains_key(name)));
+        if std::mem::replace(&mut told, first.message.clone()) != first.message {
+            note(&format!("Waiting, since {told}.\n"));
+        }
+        tokio::time::sleep(Duration::from_millis(300)).await;
     };
     report.timings.phase("prove", "Dial the kubernetes Service and cluster DNS from each node");
     report.add(findings);

@@ -34,8 +34,9 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, confirm }: &Reboot, repo
         let message = "no API server answers, so no node can be drained";
         return Err(report.refuse(Finding::error("api-unavailable", message, "see `quorate doctor`")));
     }
+    let again = hosts.iter().fold("quorate reboot".to_owned(), |command, name| format!("{command} {name}"));
     let plan = maintenance::reboot(cluster, survey, &hosts, run.as_deref().map(Secret::new).as_ref());
-    running.carry_out(job, plan, confirm, "quorate reboot HOST...", report).await?;
+    running.carry_out(job, plan, confirm, &again, report).await?;
     report.say(format!("Rebooted {}.", list(&hosts)));
     Ok(Status::Done)
 }

@@ -19,9 +19,7 @@ pub async fn run(job: &Job<'_>, name: &NodeName, confirm: &Confirm, report: &mut
         return take_out(job, name, true, confirm, report).await;
     }
     let mut loaded = job.loaded.clone();
-    let ssh = login_of_unlisted(job, name).await?;
-    let unlisted = HostSpec::new(name.clone(), [Role::Worker].into(), ssh);
-    loaded.spec.hosts.push(unlisted);
+    loaded.spec.hosts.push(entry_of_unlisted(job, name).await?);
     let job =
         Job { options: job.options, fleet: source::fleet(job.options, &loaded.spec)?, loaded, lacking: Vec::new() };
     let outcome = take_out(&job, name, false, confirm, report).await;
@@ -29,15 +27,17 @@ pub async fn run(job: &Job<'_>, name: &NodeName, confirm: &Confirm, report: &mut
     outcome
 }
 
-/// By its name if SSH knows that, else at the address that the cluster remembers.
-async fn login_of_unlisted(job: &Job<'_>, name: &NodeName) -> Result<Ssh, Stop> {
+/// It is reached by its name if SSH knows that, else at the address that the cluster remembers.
+async fn entry_of_unlisted(job: &Job<'_>, name: &NodeName) -> Result<HostSpec, Stop> {
     let spec = &job.loaded.spec;
     let by_name = Ssh { host: Some(name.to_string()), ..spec.ssh.clone() };
     let connector = source::connector(job.options, spec)?;
     let survey = async { observe::survey(&job.fleet, job.fleet.connect_all().await).await };
     let (survey, session) = tokio::join!(survey, connector.connect(name, &by_name));
     let address = remembered(name, &survey).filter(|_| session.is_err()).map(|(own, _)| own.advertise.to_string());
-    Ok(Ssh { host: address.or(by_name.host), ..Ssh::default() })
+    let role =
+        if survey.node(name).is_some_and(|node| node.is_control_plane()) { Role::ControlPlane } else { Role::Worker };
+    Ok(HostSpec::new(name.clone(), [role].into(), Ssh { host: address.or(by_name.host), ..Ssh::default() }))
 }
 
 async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Confirm, report: &mut Report) -> Outcome {

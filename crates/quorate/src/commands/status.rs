@@ -90,7 +90,8 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
             doctor::list_certificates(fleet, &mut examination),
             doctor::probe_paths(fleet, &mut network)
         )
-        .0;
+        .0
+        .unwrap_or_default();
         // As they are judged now, since a server that was stopped may run at the next look.
         examination.paths = network.path_results().into_iter().collect();
     }

@@ -77,6 +77,7 @@ pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Findin
     for (name, verdicts) in endpoints {
         examination.hosts.entry(name).and_modify(|host| host.endpoints = verdicts);
     }
+    let services = services.unwrap_or_default();
     let mut examination =
         Examination { hosts: examination.hosts, paths: network.paths, filters: network.filters, services, ..reach };
     confirm_holders(fleet, &mut examination).await;
@@ -177,24 +178,26 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
     examination.pods = pods.map(clean).collect();
 }
 
-/// From each of `nodes` that is Ready and answers. Gives those that failed.
+/// From each of `nodes` that is Ready and answers. Gives those that failed, or why nothing is known.
 pub async fn dial_services(
     fleet: &Fleet,
     api: &Api,
     nodes: Option<&BTreeMap<NodeName, Node>>,
-) -> BTreeMap<NodeName, ServiceFaults> {
+) -> Result<BTreeMap<NodeName, ServiceFaults>, String> {
+    let nodes = nodes.ok_or("the API does not list the nodes")?;
     let address = async {
-        nodes?;
         let service = api.try_get("/api/v1/namespaces/default/services/kubernetes").await.ok()??;
         let port = service["spec"]["ports"][0]["port"].as_u64()?.try_into().ok()?;
         Some(SocketAddr::new(service["spec"]["clusterIP"].as_str()?.parse().ok()?, port))
     };
-    let Some(api) = address.await else { return BTreeMap::new() };
-    let dials = nodes.into_iter().flatten().filter(|(_, node)| node.is_ready()).map(async |(name, _)| {
-        let faults = call(fleet, name, DialServices { api }).await.ok()?;
-        (faults != ServiceFaults::default()).then(|| (name.clone(), faults))
-    });
-    join_all(dials).await.into_iter().flatten().collect()
+    let api = address.await.ok_or("the API does not give the `kubernetes` Service")?;
+    let dials =
+        nodes.iter().filter(|(name, node)| node.is_ready() && fleet.get(name).is_ok()).map(async |(name, _)| {
+            let unasked = |why| ServiceFaults { api: Some(format!("it could not be dialled: {why}")), dns: None };
+            let faults = call(fleet, name, DialServices { api }).await.unwrap_or_else(unasked);
+            (faults != ServiceFaults::default()).then(|| (name.clone(), faults))
+        });
+    Ok(join_all(dials).await.into_iter().flatten().collect())
 }
 
 /// The runs that have begun and not ended, a rotation of the CAs among them.

@@ -150,7 +150,14 @@ async fn stand_in_for_kubelet(
     running.map_err(|error| error.context("the node is not Ready, and its pods may still run"))
 }
 
+/// The cluster then deletes the pods that are left on it.
 pub async fn delete_node(task: &Task<'_>) -> Result<()> {
+    let mut pods = task.context.api.list(&pods_on(task.host()?)).await?.into_iter().map(Pod);
+    if let Some(pod) =
+        pods.find(|pod| pod.must_leave() && pod.is_unmanaged() && !pod.is_ending() && !task.may_lose(pod.uid()))
+    {
+        anyhow::bail!("{pod} has no controller, and was not in the plan; the next plan names it");
+    }
     let path = Node::path(task.host()?);
     found(task.context.api.send(Verb::Delete, &path).await?, &path).map(drop)
 }

@@ -27,7 +27,7 @@ use futures::stream::FuturesUnordered;
 use quorate_core::cluster::Cluster;
 use quorate_core::membership::Change;
 use quorate_core::names::{Arch, NodeName};
-use quorate_core::plan::{Action, Loss, Plan, Step};
+use quorate_core::plan::{Action, Plan, Step};
 use quorate_core::program::Program;
 use quorate_core::rpc::host::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
 use quorate_core::runs::Runs;
@@ -75,8 +75,8 @@ struct Task<'a> {
     host: Option<&'a NodeName>,
     /// The operator has accepted a disruption for it.
     may_disrupt: bool,
-    /// What the operator has confirmed that it may lose.
-    losses: &'a [Loss],
+    /// Its losses are those that the operator has confirmed.
+    plan: &'a Plan,
     progress: Progress,
 }
 
@@ -86,7 +86,7 @@ impl Task<'_> {
     }
 
     fn may_lose(&self, id: &str) -> bool {
-        self.losses.iter().any(|loss| loss.id == id)
+        self.plan.losses().any(|loss| loss.id == id)
     }
 
     fn session(&self) -> Result<Session> {
@@ -99,7 +99,7 @@ pub async fn run(plan: &Plan, context: &Context<'_>, events: &UnboundedSender<Ev
     let times = RefCell::new(StepTimes::new());
     let timed = async |step: &Step| {
         let began = Instant::now();
-        let ending = attempt(step, context, events).await;
+        let ending = attempt(plan, step, context, events).await;
         times.borrow_mut().insert(step.id, began..Instant::now());
         ending
     };
@@ -139,7 +139,7 @@ async fn schedule<'a, F: Future<Output = Ending>>(steps: &'a [Step], attempt: im
     endings
 }
 
-async fn attempt(step: &Step, context: &Context<'_>, events: &UnboundedSender<Event>) -> Ending {
+async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &UnboundedSender<Event>) -> Ending {
     // A join that has begun must get to roll itself back.
     let continues_join = matches!(&step.action, Action::Membership(change) if change.join().is_some() && !matches!(change, Change::AddLearner(_)));
     if context.cancel.is_cancelled() && !continues_join {
@@ -147,13 +147,7 @@ async fn attempt(step: &Step, context: &Context<'_>, events: &UnboundedSender<Ev
     }
     let progress =
         Progress { events: events.clone(), step: step.id, host: step.host.clone(), kind: step.action.kind() };
-    let task = Task {
-        context,
-        host: step.host.as_ref(),
-        may_disrupt: step.disruption.is_some(),
-        losses: &step.losses,
-        progress,
-    };
+    let task = Task { context, host: step.host.as_ref(), may_disrupt: step.disruption.is_some(), plan, progress };
     task.progress.report(Verb::Start, step.action.summary());
     let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain { .. });
     let result = tokio::select! {

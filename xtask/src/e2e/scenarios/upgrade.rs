@@ -140,9 +140,15 @@ pub fn adopted_etcd(world: &mut World) -> Result<()> {
         let hosts = "server = 'https://r.example'\n[host.\"https://m.example\"] # ours\nskip_verify = true\n";
         let config = "[plugins.\"io.containerd.grpc.v1.cri\".registry]\nconfig_path = '/etc/containerd/certs.d'
             mirrors.'o.example'.endpoint = [\n  'https://a.example',\n  'https://b.example',\n]\n";
-        world.lab.sh(N1, "mkdir -p /etc/containerd/certs.d/r.example")?;
-        for (path, text) in [("certs.d/r.example/hosts.toml", hosts), ("config.toml", config)] {
-            world.lab.exec(N1).args(["tee", "--append", &format!("/etc/containerd/{path}")]).feed(text.as_bytes())?;
+        for host in PLANES {
+            world.lab.sh(host, "mkdir -p /etc/containerd/certs.d/r.example")?;
+            for (path, text) in [("certs.d/r.example/hosts.toml", hosts), ("config.toml", config)] {
+                world
+                    .lab
+                    .exec(host)
+                    .args(["tee", "--append", &format!("/etc/containerd/{path}")])
+                    .feed(text.as_bytes())?;
+            }
         }
         let registries = adopted()?["images"]["registries"].take();
         let wanted = json!({

@@ -214,7 +214,9 @@ impl<'a> Evidence<'a> {
                 || facts.hostname == text
                 || addresses.is_some_and(|own| text.parse().is_ok_and(|ip| own.certified().contains(&ip)))
         };
-        self.survey.facts.iter().any(is_it)
+        let is_workers_name = self.survey.workers.keys().any(|name| name.as_str() == text);
+        is_workers_name
+            || self.survey.facts.iter().filter(|(name, _)| !self.survey.workers.contains_key(*name)).any(is_it)
     }
 
     /// Without those that every certificate gets anyway.

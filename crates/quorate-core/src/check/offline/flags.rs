@@ -167,6 +167,9 @@ fn reserved(section: &str, flag: &str, value: &str, place: &str) -> Option<Findi
         | ("etcd", "initial-advertise-peer-urls" | "advertise-client-urls")
         | ("apiServer", "advertise-address") => ADDRESSES,
         ("apiServer", "bind-address") if !["0.0.0.0", "::"].contains(&value) => ADDRESSES,
+        ("apiServer", "disable-admission-plugins") if value.contains("NodeRestriction") => {
+            ("would let every kubelet change other Nodes", "`NodeRestriction` stays on")
+        }
         ("apiServer", "etcd-servers") => (DERIVED, "the API servers use the hosts with the etcd role"),
         ("apiServer", "secure-port") => {
             (DERIVED, "API servers listen on 6443, and `endpoint.port` is a balancer's port")

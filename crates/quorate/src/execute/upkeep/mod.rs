@@ -26,7 +26,7 @@ use crate::progress::Verb;
 pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
     let saved = |place: String| task.progress.wait(format!("saved {place}"));
     match step {
-        UpkeepStep::BackUp(subject) => saved(task.session()?.call(BackUpHere((**subject).clone())).await?),
+        UpkeepStep::BackUp(request) => saved(task.session()?.call((**request).clone()).await?),
         UpkeepStep::TryBackup => saved(task.session()?.call(BackUpOnSchedule).await?),
         UpkeepStep::SendPrograms { arch, programs } => {
             for (&program, path) in programs {
