@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{N1, N2, N3};
 use crate::cluster_file::{ALL_ROLES, ClusterFile, PLANE};
-use crate::e2e::kubeadm::Kubeadm;
+use crate::e2e::kubeadm::{KUBECTL, Kubeadm};
 use crate::e2e::kubectl::Kubectl;
 use crate::e2e::workload;
 use crate::e2e::world::World;
@@ -27,6 +27,9 @@ fn state(world: &World, host: Host) -> Result<String> {
 
 /// Takes the printed file as it is, and sees that it asks for nothing. Gives it with the lab's artifacts.
 pub(super) fn adopt(world: &World, kubeadm: &Kubeadm, from: Host, members: &[Host]) -> Result<(ClusterFile, String)> {
+    // `apply` asks cluster DNS, which a cluster of a few seconds' age does not have yet.
+    let servers = "-n kube-system get endpoints kube-dns -o 'jsonpath={.subsets[0].addresses[0].ip}' | grep .";
+    eventually("cluster DNS to serve", 90, || world.lab.sh(from, &format!("{KUBECTL} {servers}")))?;
     world.say(format!("adopting from {from}"));
     let states = || members.iter().map(|&host| state(world, host)).collect::<Result<Vec<_>>>();
     let before = states()?;
