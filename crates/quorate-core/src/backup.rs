@@ -36,6 +36,9 @@ pub struct Manifest {
     /// The schedule that ran, without the bucket's secret key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backups: Option<BackupsSpec>,
+    /// The control planes' addresses. The first release did not note them.
+    #[serde(default)]
+    pub servers: BTreeSet<std::net::IpAddr>,
 }
 
 impl Manifest {

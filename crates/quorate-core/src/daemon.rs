@@ -31,6 +31,9 @@ pub struct Config {
     pub api_servers: BTreeSet<SocketAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_server: Option<OwnServer>,
+    /// Whom a host with etcd asks for a newer [epoch](crate::epoch), beside the control planes.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub witnesses: BTreeSet<IpAddr>,
     /// Present when the daemon stands for the virtual IP. The planner fills it in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub virtual_ip: Option<Candidacy>,
@@ -73,6 +76,15 @@ pub enum ConfigError {
     Later(u32),
 }
 
+/// The virtual IP leads to the control planes of a cluster that was restored on other hosts.
+fn witnesses(cluster: &Cluster) -> BTreeSet<IpAddr> {
+    const WORKERS: usize = 5;
+    let workers = cluster.hosts.values().filter(|host| !host.is_trusted()).take(WORKERS);
+    let hosts =
+        cluster.hosts.values().filter(|host| host.is_trusted()).chain(workers).map(|host| host.addresses.advertise);
+    hosts.chain(cluster.settings.virtual_ip.as_ref().map(|own| own.address)).collect()
+}
+
 impl Config {
     pub fn of(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Self {
         let node_ip = host.addresses.node_ip();
@@ -88,10 +100,16 @@ impl Config {
                 .map(|host| host.addresses.api_server())
                 .collect(),
             own_server: host.has(Role::ControlPlane).then_some(own),
+            witnesses: if host.has(Role::Etcd) { witnesses(cluster) } else { BTreeSet::new() },
             virtual_ip: None,
             duties: Duties::of(cluster, host),
             direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),
         }
+    }
+
+    /// The hosts that are asked for a newer epoch.
+    pub fn peers(&self) -> BTreeSet<IpAddr> {
+        self.api_servers.iter().map(SocketAddr::ip).chain(self.witnesses.iter().copied()).collect()
     }
 
     /// The daemon rereads this file, so a change needs no restart.

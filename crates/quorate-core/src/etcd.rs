@@ -152,10 +152,49 @@ impl EtcdView {
         })
     }
 
+    /// Members that were not seen may have a quorum among themselves.
+    pub fn writable(&self) -> Writable {
+        let voters = || self.members().iter().filter(|member| !member.learner);
+        let is_seen = |member: &&Member| {
+            let holds = |(name, local): (&NodeName, &LocalEtcd)| {
+                name.as_str() == member.name || local.data.is_some_and(|data| data.id == member.id)
+            };
+            member.name.is_empty() || self.hosts.iter().any(holds)
+        };
+        let (all, seen) = (voters().count(), voters().filter(is_seen).count());
+        match self.has_quorum() {
+            true => Writable::Yes(self.quorum()),
+            false if all > 0 && all - seen < majority(all) => Writable::No,
+            false => Writable::Unknown,
+        }
+    }
+
     pub fn quorum(&self) -> Quorum {
         let (learners, voters): (Vec<_>, Vec<_>) = self.members().iter().partition(|member| member.learner);
         let healthy = voters.iter().filter(|member| self.is_healthy(member)).count();
         Quorum::new(voters.len(), healthy, learners.len())
+    }
+}
+
+/// Whether etcd takes writes, as far as it was seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writable {
+    Yes(Quorum),
+    No,
+    Unknown,
+}
+
+impl Writable {
+    /// For the end of a failed run. `again` finishes the job. Only what was seen leads to `recover`.
+    pub fn account(self, again: &str) -> String {
+        match self {
+            Self::Yes(quorum) => format!("etcd takes writes: {quorum}.\nNext: mend any cause, then run `{again}`."),
+            Self::No => "etcd has no quorum and takes no writes.\nNext: bring the failed members back, or run `quorate recover`.".to_owned(),
+            Self::Unknown => format!(
+                "Whether etcd takes writes is unknown, since too few of its members were seen.\n\
+                 Next: once they can be reached, run `{again}`; `quorate doctor` shows how they stand."
+            ),
+        }
     }
 }
 

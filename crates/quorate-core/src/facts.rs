@@ -47,6 +47,12 @@ pub struct Facts {
     pub record: Option<Record>,
     /// Why a record that is there cannot be read, such as a format from a later release.
     pub record_fault: Option<String>,
+    /// Likewise for the daemon's configuration.
+    pub daemon_fault: Option<String>,
+    /// Free space where a member has its data.
+    pub etcd_free_bytes: Option<u64>,
+    /// When the host got the service accounts' key, which is never replaced. Seconds since 1970.
+    pub keyed_at: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +79,11 @@ pub struct ServiceState {
 }
 
 impl Facts {
+    /// As against one that is whole, and from a later release.
+    pub fn has_damaged_record(&self) -> bool {
+        self.record_fault.as_ref().is_some_and(|fault| fault.ends_with("is damaged"))
+    }
+
     pub fn interface_with(&self, address: IpAddr) -> Option<&InterfaceAddress> {
         self.addresses.iter().find(|own| own.network.addr() == address)
     }

@@ -73,3 +73,6 @@ pub const NODE_TREES: [&str; 7] = [
     "/run/containerd",
     "/var/lib/cni",
 ];
+
+/// Where each daemon tells the newest [epoch](crate::epoch).
+pub const EPOCH_PORT: u16 = 6446;

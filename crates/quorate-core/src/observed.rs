@@ -29,6 +29,9 @@ pub struct Survey {
     /// The settings of a backup that is to found the cluster, which omitted fields then keep.
     pub restored: Option<crate::cluster::Settings>,
     pub etcd: EtcdView,
+    pub epochs: crate::epoch::Epochs,
+    /// The hosts whose member a recovery or a restore has left behind, each with whether its data has diverged.
+    pub dropped: BTreeMap<NodeName, bool>,
     /// The control plane's pods that answer as ready.
     pub ready_pods: BTreeSet<(NodeName, StaticPod)>,
     /// `None` when no API server answers.

@@ -18,6 +18,7 @@ use crate::version::Version;
 #[serde(rename_all = "camelCase")]
 pub struct Overview {
     pub name: String,
+    pub id: Option<String>,
     /// The old one until an upgrade has ended; `None` when no host that answers belongs to a cluster.
     pub kubernetes: Option<Version>,
     pub upgrading_to: Option<Version>,
@@ -96,6 +97,7 @@ impl Overview {
         let (old, upgrading_to) = survey.upgrading().unzip();
         Self {
             name: spec.name.clone(),
+            id: survey.running().map(|claim| claim.cluster.id.clone()),
             upgrading_to,
             kubernetes: old.or(servers.min()).or(settings.map(|settings| settings.versions.kubernetes)),
             endpoint: examination.endpoint(),

@@ -43,6 +43,8 @@ pub struct Record {
     pub former_server: Option<FormerServer>,
     #[serde(default, skip_serializing_if = "Runs::is_default")]
     pub runs: Runs,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restoring: Option<crate::restoring::Restoring>,
 }
 
 /// The server that a kubeconfig named before it was pointed at the local balancer.
@@ -54,8 +56,19 @@ pub struct FormerServer {
 
 impl Record {
     pub fn new(claim: Claim, founders: Option<Founders>) -> Self {
-        let (owned, stale, stale_pods, former_server, runs) = Default::default();
-        Self { version: FORMAT, claim, pending_keys: None, founders, owned, stale, stale_pods, former_server, runs }
+        let (owned, stale, stale_pods, former_server, runs, restoring) = Default::default();
+        Self {
+            version: FORMAT,
+            claim,
+            pending_keys: None,
+            founders,
+            owned,
+            stale,
+            stale_pods,
+            former_server,
+            runs,
+            restoring,
+        }
     }
 
     /// Then a file or service that is there already stays someone else's, also when Quorate changes or restarts it.

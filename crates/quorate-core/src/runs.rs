@@ -11,6 +11,7 @@ use crate::observed::Survey;
 use crate::version::Version;
 
 pub const APPLY: &str = "quorate apply";
+pub const RECOVER: &str = "quorate recover";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -30,6 +31,10 @@ impl Runs {
         self.serial > other.serial
     }
 
+    pub fn is_open(&self, command: &str) -> bool {
+        self.open.contains_key(command)
+    }
+
     #[must_use]
     pub fn begin(mut self, command: &str, now: i64) -> Self {
         self.open.entry(command.to_owned()).or_insert(now);
@@ -38,9 +43,8 @@ impl Runs {
 
     /// Once `command` has succeeded. `None` if that ends no run.
     pub fn end(&self, command: &str) -> Option<Self> {
-        let is_restore = |command: &str| command.starts_with("quorate restore ");
-        // A whole `apply` leaves the hosts as the file says, whatever was tried before; only etcd's data is not its job.
-        let is_ended = |open: &str| open == command || is_restore(command) || command == APPLY && !is_restore(open);
+        // A whole `apply` leaves the hosts as the file says, whatever was tried before.
+        let is_ended = |open: &str| open == command || command == APPLY;
         let mut open = self.open.clone();
         open.retain(|other, _| !is_ended(other));
         (open != self.open).then_some(Self { serial: self.serial + 1, open })
@@ -77,6 +81,10 @@ pub fn findings(survey: &Survey, is_rotating: bool, now: i64) -> Vec<Finding> {
         open.remove(APPLY);
         findings.push(finding(format!("the upgrade from Kubernetes {old} to {new} is unfinished"), APPLY));
     }
+    if let Some(restoring) = survey.restoring() {
+        open.remove(&restoring.command);
+        findings.push(restoring.finding());
+    }
     if is_rotating {
         let command = "quorate certs rotate-ca";
         open.remove(command);
@@ -105,12 +113,5 @@ mod tests {
         assert_eq!(note("n1", begun.clone()), ["`quorate remove n5` began 10 minutes ago, and has not finished"]);
         assert_eq!(begun.end("quorate defrag"), None);
         assert_eq!(note("n2", begun.end(APPLY).unwrap()), [""; 0]);
-    }
-
-    #[test]
-    fn only_a_restore_ends_a_restore() {
-        let begun = Runs::default().begin("quorate restore a.tar.gz --confirm prod", 0);
-        assert_eq!(begun.end(APPLY), None);
-        assert!(begun.end("quorate restore b.tar.gz --confirm prod").unwrap().open.is_empty());
     }
 }

@@ -7,6 +7,7 @@ pub mod backup;
 pub mod chore;
 pub mod daemon;
 mod disk;
+mod epoch;
 pub mod etcd;
 pub mod helm;
 pub mod helper;

@@ -74,6 +74,14 @@ impl HostState {
         Ok(())
     }
 
+    /// Only in place of one that cannot be read.
+    pub fn mend_record(&self, record: Record) -> Result<()> {
+        self.require_lock()?;
+        ensure!(self.record().is_err(), "{RECORD} is not damaged");
+        fs::copy(self.path(RECORD), self.path(&format!("{RECORD}.damaged")))?;
+        atomic::write(&self.path(RECORD), &serde_json::to_vec_pretty(&record)?, 0o600)
+    }
+
     pub fn update_record(&self, change: impl FnOnce(&mut Record)) -> Result<()> {
         self.replace_record(|record| {
             let mut record = record.context("the host has no record: it belongs to no cluster")?;

@@ -12,16 +12,17 @@ use quorate_core::observed::{Contents, Survey};
 use quorate_core::plan::{self, Inputs, Plan};
 use quorate_core::program::ImageArchives;
 use quorate_core::resolve::{Resolved, resolve};
+use quorate_core::restoring::Restoring;
 use quorate_core::settings::kept;
 use quorate_core::spec::{Loaded, Spec};
-use quorate_core::{addons, adopt, check, probe, trust};
+use quorate_core::{addons, adopt, check, probe, runs, trust};
 
 use crate::artifacts::{self, Store};
 use crate::display::matrix;
 use crate::display::style::Style;
 use crate::fleet::Fleet;
 use crate::outcome::{Report, Stop};
-use crate::{datagrams, examine, host_policy, losses, observe, registries, supplied};
+use crate::{datagrams, doctor, examine, host_policy, losses, observe, registries, supplied};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -31,6 +32,8 @@ pub enum Purpose {
     Plan,
     /// As `Plan`, under the lock.
     Change,
+    /// As `Change`, for the commands that can end a restore which was interrupted.
+    Rescue,
 }
 
 const API_RESTART: Duration = Duration::from_secs(30);
@@ -58,7 +61,8 @@ pub struct Assessment {
 pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Survey, Stop> {
     let unreachable = fleet.connect_all().await;
     report.timings.phase("connect", "Log in and start the helpers");
-    if purpose == Purpose::Change {
+    let is_locked = matches!(purpose, Purpose::Change | Purpose::Rescue);
+    if is_locked {
         fleet
             .lock(fleet.live().iter().map(|session| session.name().clone()))
             .await
@@ -77,7 +81,18 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
     }
     report.timings.phase("survey", "Look at the hosts, etcd and the Nodes");
     survey.ignore_unrelated_etcd();
+    report.add(crate::records::rebuild(fleet, loaded, &mut survey, is_locked).await);
     survey.set_strangers_aside();
+    report.cluster = check::identity::introduction(&survey, doctor::now());
+    if purpose != Purpose::Rescue {
+        if let Some(unfinished) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
+            return Err(report.refuse(unfinished));
+        }
+        // An `apply` that is unfinished shows in the next one's plan.
+        let open = runs::findings(&survey, false, doctor::now()).into_iter();
+        report.add(open.filter(|finding| !finding.fix.contains(runs::APPLY)));
+        report.add(quorate_core::epoch::findings(&survey, doctor::now()));
+    }
     report.add(check::identity::unreachable(&loaded.spec, &survey));
     report.add(trust::findings(&survey));
     let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
@@ -108,7 +123,7 @@ pub async fn assess_for_restore(
     backup: &Backup,
     report: &mut Report,
 ) -> Result<Assessment, Stop> {
-    assess_from(loaded, fleet, Purpose::Change, None, Some(backup), report).await
+    assess_from(loaded, fleet, Purpose::Rescue, None, Some(backup), report).await
 }
 
 async fn assess_from(
@@ -129,7 +144,8 @@ async fn assess_from(
     }
     let fresh_id = fresh_id()?;
     let restored = backup.map(|backup| backup.manifest.settings_anew(&fresh_id));
-    let survey = Survey { restored, ..look(loaded, fleet, purpose, report).await? };
+    let mut survey = Survey { restored, ..look(loaded, fleet, purpose, report).await? };
+    survey.forget_swaps();
     if let Some(blocker) = adopt::blockers(&survey).pop() {
         return Err(report.refuse(blocker));
     }

@@ -17,6 +17,7 @@ use quorate_core::needs::Needs;
 use quorate_core::observed::{ApiContents, Contents, HostContents, Survey};
 use quorate_core::plan::DNS_CACHES;
 use quorate_core::render::{self, Group};
+use quorate_core::restoring::Stage;
 use quorate_core::rpc::etcd::ObserveEtcd;
 use quorate_core::rpc::host::GatherFacts;
 use quorate_core::rpc::kube::{ProbeControlPlane, Verb};
@@ -37,11 +38,12 @@ const HUNG: Duration = Duration::from_secs(45);
 async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Survey {
     let sessions = fleet.live();
     let names = sessions.iter().map(|session| session.name().clone());
-    let (looks, etcd) = tokio::join!(
+    let (looks, etcd, epochs) = tokio::join!(
         join_all(sessions.iter().map(|session| in_time(session.name(), look(session)))),
-        crate::etcd::as_told(pace, fleet, names)
+        crate::etcd::as_told(pace, fleet, names),
+        crate::epoch::gather(fleet)
     );
-    let mut survey = Survey { etcd, ..Survey::default() };
+    let mut survey = Survey { etcd, epochs, ..Survey::default() };
     for (name, look) in sessions.iter().map(Session::name).zip(looks) {
         match look {
             Ok((facts, ready)) => {
@@ -52,6 +54,13 @@ async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<N
         }
     }
     survey.unreachable = unreachable;
+    // Halfway through a restore, the members have data that no epoch names yet.
+    let mut marks = fleet.trusted().into_iter().filter_map(|name| survey.record(&name)?.restoring.clone());
+    if marks.all(|restoring| restoring.stage == Stage::Serving) {
+        let mut dropped = crate::epoch::dropped(fleet, &survey.epochs, &survey.etcd).await;
+        dropped.retain(|name, _| fleet.trusted().contains(name));
+        survey.drop_hosts(dropped);
+    }
     let trusted = survey.vouched_for(&fleet.trusted());
     let servers = survey.ready_api_servers().filter(|name| trusted.contains(*name)).cloned();
     survey.nodes = Api::new(fleet, servers).try_nodes().await.ok();

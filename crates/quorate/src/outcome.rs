@@ -54,6 +54,8 @@ pub struct Report {
     /// They apply to findings as those are added.
     pub waivers: Waivers,
     pub timings: Timings,
+    /// Which cluster the hosts are, in a sentence.
+    pub cluster: Option<String>,
 }
 
 impl Report {
@@ -67,6 +69,12 @@ impl Report {
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
         }
+    }
+
+    /// For warnings that say nothing in this command.
+    pub fn forget(&mut self, codes: &[&str]) {
+        self.shown -= self.findings[..self.shown].iter().filter(|finding| codes.contains(&finding.code)).count();
+        self.findings.retain(|finding| !codes.contains(&finding.code));
     }
 
     /// The findings that are still to be shown, merged across hosts.

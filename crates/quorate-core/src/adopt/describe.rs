@@ -40,6 +40,7 @@ pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spe
     let mut fields = json!({
         "apiVersion": API_VERSION,
         "name": survey.running()?.cluster.name,
+        "id": survey.running()?.cluster.id,
         "kubernetes": {"version": settings.versions.kubernetes},
         "etcd": {
             "version": if_seen("etcd.version", json!(settings.versions.etcd)),

@@ -88,7 +88,7 @@ fn document<'a>(files: impl IntoIterator<Item = &'a File>, path: &str) -> Value 
     files.into_iter().find(|file| file.path == path).map(|file| parse_yaml(&file.text)).unwrap_or_default()
 }
 
-pub(super) fn paths_of(credential: &Credential) -> Vec<String> {
+pub(crate) fn paths_of(credential: &Credential) -> Vec<String> {
     match &credential.storage {
         Storage::Kubeconfig { path, .. } => vec![path.clone()],
         Storage::Kubelet => vec![KUBELET_CLIENT.to_owned()],

@@ -41,7 +41,7 @@ pub use self::callers::{endpoint_needed, stranded_without};
 pub use self::checks::{blockers, findings, leftovers, nothing_to_adopt, to_supply, without_api};
 pub use self::describe::describe;
 pub use self::fit::Fit;
-pub(crate) use self::fit::fit;
+pub(crate) use self::fit::{fit, paths_of};
 pub use self::inherit::{Inheritance, named_files, on_joiner};
 pub(crate) use self::merge::split_image;
 pub use self::objects::{

@@ -83,7 +83,7 @@ fn ports_to_open(needs: &Needs, facts: &Facts) -> Vec<(u16, &'static str)> {
         match service {
             Service::Etcd => &[ETCD_CLIENT_PORT, ETCD_PEER_PORT, ETCD_METRICS_PORT],
             Service::Kubelet => &[KUBELET_PORT, 10248],
-            Service::Quorate => &[BALANCER_PORT],
+            Service::Quorate => &[BALANCER_PORT, crate::layout::EPOCH_PORT],
             Service::Containerd => &[],
         }
     };

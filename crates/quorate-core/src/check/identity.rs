@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::etcd::Member;
 use crate::finding::{Finding, Severity};
+use crate::installation::host_of;
 use crate::names::{NodeName, Role, list};
 use crate::observed::Survey;
 use crate::record::Identity;
@@ -32,7 +34,10 @@ pub fn findings(spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding>
     let mut clusters: BTreeMap<&Identity, Vec<&NodeName>> = BTreeMap::new();
     for (name, facts) in &survey.facts {
         if let Some(fault) = &facts.record_fault {
-            let fix = "use the release of Quorate that wrote it, or put the file back from a backup";
+            let fix = match facts.has_damaged_record() {
+                true => "let another control plane answer: `quorate apply` then rebuilds the record",
+                false => "use the release of Quorate that wrote it",
+            };
             findings.push(Finding::error("record-unreadable", format!("on {name}, {fault}"), fix).on(name));
         }
         let Some(record) = &facts.record else { continue };
@@ -62,8 +67,55 @@ pub fn findings(spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding>
         );
         let fix = format!("check that this is the right file, and write `name: {}`", cluster.name);
         findings.push(Finding::error("other-cluster", message, fix).on_all(hosts.iter().copied()));
+    } else if let Some((cluster, hosts)) =
+        clusters.first_key_value().filter(|(own, _)| spec.id.as_ref().is_some_and(|id| *id != own.id))
+    {
+        let message =
+            format!("the hosts' cluster has the ID {}, and {} gives another", cluster.id, origins.describe("id"));
+        findings.push(
+            Finding::error("other-cluster", message, "check that this is the right file").on_all(hosts.iter().copied()),
+        );
     }
     findings
+}
+
+/// A file with an ID is of a cluster that exists.
+pub fn founding_with_id(spec: &Spec, origins: &Origins, survey: &Survey) -> Option<Finding> {
+    let message = format!("{} names a cluster, and these hosts have none", origins.describe("id"));
+    let fix = "check the hosts, or `quorate restore` its backup; to found a new cluster, delete the field";
+    (spec.id.is_some() && survey.joined().next().is_none() && survey.restored.is_none())
+        .then(|| Finding::error("other-cluster", message, fix))
+}
+
+/// For a command that replaces or deletes etcd's data: a voter that it leaves out would go on alone, or lose its quorum.
+pub fn members_left_out(spec: &Spec, survey: &Survey, members: &[Member]) -> Option<Finding> {
+    let is_listed = |member: &Member| {
+        let is_at = |text: &str| member.peer_urls.iter().any(|url| host_of(url.as_str()) == text);
+        spec.hosts.iter().any(|host| {
+            let mut addresses =
+                host.address.iter().chain(&host.advertise).map(ToString::to_string).chain(spec.ssh_for(host).host);
+            let data = survey.etcd.hosts.get(&host.name).and_then(|local| local.data);
+            member.name.eq_ignore_ascii_case(host.name.as_str())
+                || data.is_some_and(|data| data.id == member.id)
+                || addresses.any(|own| is_at(&own))
+        })
+    };
+    let lacking: Vec<&Member> =
+        members.iter().filter(|member| !member.learner && !member.name.is_empty() && !is_listed(member)).collect();
+    let message = format!("etcd has voters that the file lacks: {}", list(lacking.iter().map(|member| &member.name)));
+    let fix = "list them, even if they are dead; while etcd has its quorum, `quorate remove` takes one out";
+    let details = lacking.iter().map(|member| format!("{} is at {}", member.name, list(&member.peer_urls)));
+    (!lacking.is_empty()).then(|| Finding::error("members-left-out", message, fix).details(details))
+}
+
+/// Which cluster this is, for whoever is asked to confirm a loss.
+pub fn introduction(survey: &Survey, now: i64) -> Option<String> {
+    let Identity { name, id } = &survey.running()?.cluster;
+    let keyed = survey.records().filter_map(|(name, _)| survey.facts[name].keyed_at).min();
+    let age = keyed.map(|time| format!(", set up {} ago", crate::diagnosis::span(now - time))).unwrap_or_default();
+    let hosts: BTreeSet<&NodeName> = survey.joined().chain(survey.nodes.iter().flat_map(BTreeMap::keys)).collect();
+    let more = hosts.len().checked_sub(8).filter(|more| *more > 0).map(|more| format!("{more} more"));
+    Some(format!("This is {name} ({id}){age}, on {}.", list(hosts.iter().take(8).map(ToString::to_string).chain(more))))
 }
 
 /// Nodes that the file does not list. They are reported, and never removed.

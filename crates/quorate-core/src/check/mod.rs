@@ -35,6 +35,7 @@ pub fn of_survey(spec: &Spec, origins: &Origins, cluster: &Cluster, survey: &Sur
     [
         changes::findings(cluster, origins, survey),
         identity::unlisted(spec, survey),
+        Vec::from_iter(identity::founding_with_id(spec, origins, survey)),
         half_installed::findings(survey),
         hosts::findings(cluster, origins, survey),
         running::etcd(cluster, survey),

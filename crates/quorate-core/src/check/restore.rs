@@ -1,25 +1,26 @@
 //! Whether a backup fits the hosts and the file that it is to be restored with.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
 use sha2::{Digest, Sha256};
 
+use crate::addons::{Builtin, metallb};
 use crate::backup::Backup;
 use crate::cluster::Settings;
 use crate::finding::Finding;
-use crate::layout::{ENCRYPTION_KEY, SHARED_KEYS};
+use crate::layout::{API_PORT, ENCRYPTION_KEY, SHARED_KEYS};
 use crate::names::{NodeName, Role, list};
 use crate::observed::Survey;
 use crate::security::ENCRYPTION_FLAG;
-use crate::spec::Spec;
+use crate::spec::{BackupsSpec, Spec, omitted};
 
-/// An old member that is left out could go on with a majority of its own.
+/// An old member that is left out is fenced only once it hears of the restore.
 pub fn members_answer(spec: &Spec, survey: &Survey) -> Option<Finding> {
     let members = spec.hosts.iter().filter(|host| host.roles.contains(&Role::Etcd)).map(|host| &host.name);
     let silent: Vec<&NodeName> = members.filter(|name| !survey.facts.contains_key(*name)).collect();
     let message = format!("a restore needs every listed etcd member, and lacks {}", list(&silent));
-    let fix = "let it answer; or see that it stays off, and take it out of the file";
+    let fix = "let it answer; or see that it stays off, and pass --waive restore-needs-all";
     (!silent.is_empty()).then(|| Finding::error("restore-needs-all", message, fix).on_all(silent))
 }
 
@@ -98,4 +99,120 @@ pub fn fits_hosts(backup: &Backup, running: &Settings, keys: &BTreeMap<String, S
     };
     let fix = "`quorate reset` the hosts, and restore on them blank: they then take the backup's keys and settings";
     Some(Finding::error("backup-mismatch", format!("the backup {why}"), fix))
+}
+
+/// The file for a restore on blank hosts: where the cluster now is, and nothing else that was edited since the backup.
+pub fn where_it_goes(written: &Spec, backup: &Backup, is_copy: bool) -> Spec {
+    let Spec {
+        api_version,
+        name,
+        id,
+        kubernetes,
+        containerd,
+        runc,
+        cni,
+        artifacts,
+        images,
+        proxy,
+        host_policy,
+        ssh,
+        endpoint,
+        network,
+        backups,
+        groups,
+        waive,
+        hosts,
+        ..
+    } = written.clone();
+    let mut spec = Spec {
+        api_version,
+        name,
+        id,
+        kubernetes,
+        containerd,
+        runc,
+        cni,
+        artifacts,
+        images,
+        proxy,
+        host_policy,
+        ssh,
+        endpoint,
+        network,
+        backups,
+        groups,
+        waive,
+        hosts,
+        ..Spec::default()
+    };
+    (spec.etcd.version, spec.etcd.data_dir, spec.dns.domain) =
+        (written.etcd.version, written.etcd.data_dir.clone(), written.dns.domain.clone());
+    // Another tool's key for Secrets is in no setting of the backup.
+    if backup.manifest.settings.adopted_from.is_some() {
+        (spec.api_server, spec.security) = (written.api_server.clone(), written.security.clone());
+    }
+    let is_needed =
+        |name: &str| Builtin::named(name).is_some_and(|own| own.is_network() || own == Builtin::MetalLb && is_copy);
+    spec.addons.0 = written.addons.0.iter().filter(|(name, _)| is_needed(name)).cloned().collect();
+    spec
+}
+
+/// Where the cluster of a backup would answer, if it still ran.
+pub fn old_endpoints(backup: &Backup) -> BTreeSet<(String, u16)> {
+    let (settings, file) = (&backup.manifest.settings, backup.file().unwrap_or_default());
+    let planes =
+        file.hosts.iter().filter(|host| host.roles.contains(&Role::ControlPlane) && backup.manifest.servers.is_empty());
+    let written = planes
+        .filter_map(|host| host.advertise.or(host.address).map(|own| own.to_string()).or(file.ssh_for(host).host));
+    let servers = backup
+        .manifest
+        .servers
+        .iter()
+        .chain(settings.virtual_ip.as_ref().map(|own| &own.address))
+        .map(ToString::to_string);
+    let endpoint = settings.endpoint.iter().map(|own| (own.host.clone(), own.port));
+    servers.chain(written).map(|host| (host, API_PORT)).chain(endpoint).collect()
+}
+
+/// What a copy would take from its original, which answers `at` there.
+pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &str) -> Option<Finding> {
+    let (old, file) = (&backup.manifest.settings, backup.file().unwrap_or_default());
+    let new = crate::settings::resolve(written, Some(old));
+    let metallb = Builtin::MetalLb.name();
+    let spans = |spec: &Spec| {
+        let addon = spec.addons.get(metallb)?;
+        let all = metallb::pools(addon)
+            .flat_map(|(_, pool)| Vec::from_iter(metallb::spans(&pool)))
+            .filter(|_| addon.is_enabled());
+        (addon.pools.is_some() || !addon.is_enabled()).then(|| Vec::from_iter(all))
+    };
+    let has_own_pools = spans(written)
+        .is_some_and(|own| !own.iter().any(|one| spans(&file).iter().flatten().any(|other| one.overlaps(*other))));
+    let place = |backups: Option<BackupsSpec>| {
+        let s3 = backups.filter(|own| own.enabled != Some(false))?.bucket()?.clone();
+        Some((s3.url, s3.bucket, s3.prefix.unwrap_or_default()))
+    };
+    let (kept, address) = (backup.schedule(), |own: &Settings| own.virtual_ip.as_ref().map(|own| own.address));
+    let taken = [
+        (old.endpoint.is_some() && new.endpoint == old.endpoint, "its endpoint: write another `endpoint.host`"),
+        (address(old).is_some() && address(&new) == address(old), "its virtual IP: write another, or `provider: none`"),
+        (
+            old.addons.charts.contains_key(metallb) && !has_own_pools,
+            "its MetalLB pools: write other `addons.metallb.pools`",
+        ),
+        (
+            place(kept.clone()).is_some() && place(omitted::filled(&written.backups, &kept)) == place(kept),
+            "its place for backups: write another `backups.s3.prefix`, or `backups: {enabled: false}`",
+        ),
+        (written.id.is_some(), "its ID: delete `id`"),
+        (survey.joined().next().is_some(), "its workers: list only blank hosts"),
+    ];
+    let taken: Vec<String> = taken
+        .into_iter()
+        .filter(|(is_taken, _)| *is_taken)
+        .map(|(_, what)| format!("the copy would take {what}"))
+        .collect();
+    let message = format!("the cluster of this backup still answers at {at}");
+    let fix = "to replace it, restore on its own hosts, or switch those off; for a copy, change the file";
+    (!taken.is_empty()).then(|| Finding::error("original-running", message, fix).details(taken))
 }

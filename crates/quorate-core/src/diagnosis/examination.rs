@@ -26,6 +26,9 @@ use crate::version::Version;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Examination {
+    /// Of the hosts that a recovery or a restore has left behind.
+    #[serde(skip)]
+    pub dropped: Vec<crate::finding::Finding>,
     /// Seconds since 1970, by the operator's clock.
     pub now: i64,
     pub hosts: BTreeMap<NodeName, ExaminedHost>,
@@ -127,6 +130,7 @@ impl Examination {
             hosts: survey.facts.iter().map(|(name, facts)| (name.clone(), host(name, facts))).collect(),
             silent: silent.collect(),
             nodes: survey.nodes.as_ref().map(states),
+            dropped: crate::epoch::findings(survey, now),
             ..Self::default()
         }
     }

@@ -7,6 +7,7 @@ use super::{Chart, Examination, ExaminedHost, Part, span};
 use crate::file::StaticPod;
 use crate::finding::{Finding, Severity};
 use crate::installation::host_of;
+use crate::layout::DAEMON_CONFIG;
 use crate::names::{NodeName, list, megabytes};
 
 /// Below this, etcd cannot begin its next log file.
@@ -56,6 +57,18 @@ pub fn examined(examination: &Examination, chart: &mut Chart) {
         disk(name, host, chart);
         drift(name, host, chart);
         files(name, host, chart);
+        if let Some(fault) = &host.setup.daemon_fault {
+            let finding = Finding::error(
+                "daemon-config-damaged",
+                format!("{DAEMON_CONFIG} on {name} cannot be used"),
+                "run `quorate apply`",
+            );
+            chart.add(finding.on(name).detail(fault)).breaking([Part::of(name, "quorate")]);
+        }
+        if let Some(finding) = examination.dropped.iter().find(|finding| finding.hosts.contains(name)) {
+            let finding = Finding { severity: Severity::Error, ..finding.clone() };
+            chart.add(finding).breaking(["etcd", "kube-apiserver"].map(|component| Part::of(name, component)));
+        }
     }
 }
 
@@ -74,6 +87,11 @@ fn disk(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
         let message = format!("{name} has {} free in /var/lib", megabytes(host.setup.free_disk_bytes));
         let finding = Finding::error("disk-full", message, "free at least 2 GiB there").on(name);
         chart.add(finding).breaking(["etcd", "kubelet", "containerd"].map(|component| Part::of(name, component)));
+    } else if let Some(free) = host.setup.etcd_free_bytes.filter(|free| *free < LEAST_DISK) {
+        let message = format!("{name} has {} free where etcd has its data", megabytes(free));
+        chart
+            .add(Finding::error("disk-full", message, "free at least 512 MiB there").on(name))
+            .breaking([Part::of(name, "etcd")]);
     }
 }
 

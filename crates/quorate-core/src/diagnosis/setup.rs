@@ -27,6 +27,8 @@ pub struct Setup {
     /// How far its clock is ahead of the operator's.
     pub clock_ms: i64,
     pub free_disk_bytes: u64,
+    pub etcd_free_bytes: Option<u64>,
+    pub daemon_fault: Option<String>,
     pub listening: BTreeMap<u16, Option<String>>,
     /// The endpoint in its record, as `HOST:PORT`.
     pub endpoint: Option<String>,
@@ -110,6 +112,8 @@ impl Setup {
             addresses: facts.addresses.clone(),
             clock_ms: facts.clock_ms,
             free_disk_bytes: facts.free_disk_bytes,
+            etcd_free_bytes: facts.etcd_free_bytes,
+            daemon_fault: facts.daemon_fault.clone(),
             listening: facts.listening.clone(),
             endpoint: settings.and_then(|settings| Some(settings.endpoint.as_ref()?.authority())),
             runtime: installation.runtime.as_ref().map(|runtime| runtime.name.clone()),

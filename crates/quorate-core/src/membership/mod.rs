@@ -6,7 +6,7 @@
 mod change;
 mod guard;
 mod plan;
-pub(crate) mod roster;
+pub mod roster;
 #[cfg(test)]
 mod tests;
 mod undo;

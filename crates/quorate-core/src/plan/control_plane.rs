@@ -145,7 +145,7 @@ pub fn run_kubelet(
 ) -> Option<StepId> {
     let mut own = site.needs.credentials.iter().filter(|credential| credential.is_kubelets());
     let reissued = own.any(|credential| prepared.issued.contains(&credential.name));
-    host::run(plan, site, Service::Kubelet, reissued, needs, rollout)
+    host::run(plan, site, Service::Kubelet, reissued || site.is_unregistered, needs, rollout)
 }
 
 impl Site<'_> {

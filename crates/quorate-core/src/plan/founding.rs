@@ -24,7 +24,10 @@ pub struct Start {
 pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> {
     let control_planes = || sites.iter().filter(|site| site.host.has(Role::ControlPlane));
     let mut start = match inputs.survey.running() {
-        None if inputs.survey.joined().next().is_some() => return without_keys(plan),
+        // Workers without a control plane have a cluster, whose keys only a backup can bring.
+        None if inputs.survey.joined().next().is_some() && inputs.survey.restored.is_none() => {
+            return without_keys(plan);
+        }
         None => found(plan, inputs, control_planes().next()?.host),
         Some(running) => {
             let unstarted = unstarted_founders(plan, inputs);
@@ -55,7 +58,7 @@ pub fn begin(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) -> Option<Start> 
 }
 
 fn without_keys(plan: &mut Plan) -> Option<Start> {
-    let fix = "bring a control plane back, or restore /etc/kubernetes/pki on one; Quorate never makes a second CA";
+    let fix = "bring one back, restore /etc/kubernetes/pki on one, or `quorate restore` a backup; Quorate never makes a second CA";
     plan.findings.push(Finding::error("keys-missing", "no control plane that answers holds the cluster's keys", fix));
     None
 }

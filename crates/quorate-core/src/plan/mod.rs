@@ -8,6 +8,7 @@ mod encryption;
 mod endpoint;
 #[cfg(test)]
 mod endpoint_tests;
+mod epoch;
 mod etcd;
 mod founding;
 mod host;
@@ -75,6 +76,8 @@ struct Site<'a> {
     facts: &'a Facts,
     contents: &'a HostContents,
     outdated: upgrade::Outdated,
+    /// The API lacks its Node. A kubelet registers only as it starts.
+    is_unregistered: bool,
 }
 
 impl<'a> Inputs<'a> {
@@ -88,7 +91,8 @@ impl<'a> Inputs<'a> {
         let site = |host: &'a Host| {
             let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
             let (needs, outdated) = (needs_of(host), upgrade::outdated(self, host, settled));
-            Some(Site { host, needs, facts, contents, outdated }.keeping_virtual_ip(self.cluster))
+            let is_unregistered = self.survey.nodes.is_some() && self.survey.node(&host.name).is_none();
+            Some(Site { host, needs, facts, contents, outdated, is_unregistered }.keeping_virtual_ip(self.cluster))
         };
         let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
         if self.cluster.adoption.is_none() {
@@ -120,7 +124,8 @@ impl Site<'_> {
 /// The steps that make the hosts what the file says.
 pub fn converge(inputs: &Inputs) -> Plan {
     let (mut plan, sites) = (Plan::default(), inputs.sites());
-    let Some(start) = founding::begin(&mut plan, inputs, &sites) else { return plan.checked() };
+    let Some(mut start) = founding::begin(&mut plan, inputs, &sites) else { return plan.checked() };
+    epoch::converge(&mut plan, inputs, &mut start, &sites);
     let mut rollout = host::Rollout::default();
     let mut prepared: BTreeMap<NodeName, host::Prepared> = sites
         .iter()

@@ -57,6 +57,7 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>, backu
         plan.steps[reset].disruption = adopted::is_theirs(inputs, name)
             .is_none()
             .then(|| format!("{name} loses its keys, and any etcd data, kept copies included"));
+        plan.steps[reset].losses.extend(super::epoch::second_history(survey, name, "are deleted"));
         last = Some(reset);
     }
     if node.is_some() {

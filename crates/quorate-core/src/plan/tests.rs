@@ -90,12 +90,16 @@ fn a_cluster_that_is_as_wanted_has_no_steps() {
 }
 
 #[test]
-fn a_new_worker_touches_no_other_host() {
+fn a_new_worker_restarts_nothing_elsewhere() {
     let grown = cluster_of(&[PLANE, PLANE, PLANE, &[Worker], &[Worker]]);
     let mut world = World::running(&testing::cluster());
     world.wipe(&grown.hosts[&name("n5")]);
     let plan = world.plan(&grown);
-    assert_eq!(plan.steps.iter().map(|step| step.host.clone()).collect::<BTreeSet<_>>(), [Some(name("n5"))].into());
+    // The first few workers are whom etcd's hosts ask for an epoch.
+    for step in plan.steps.iter().filter(|step| step.host != Some(name("n5"))) {
+        let paths = Vec::from_iter(step.action.files().iter().map(|file| file.after.path.as_str()));
+        assert!(matches!(step.action, Action::Configure { .. }) && paths == [crate::layout::DAEMON_CONFIG], "{step:?}");
+    }
 }
 
 #[test]

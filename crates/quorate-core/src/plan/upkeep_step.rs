@@ -1,13 +1,16 @@
 //! The steps of upgrades, reboots, restores, defragmenting and the rotation of the CAs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use super::{Action, FileChange};
 use crate::file::Service;
 use crate::names::{Arch, NodeName, list};
 use crate::program::Program;
 use crate::record::{Claim, Founders};
+use crate::restoring::Restoring;
 use crate::rotation::Rotation;
+use crate::rpc::epoch::TellEpoch;
 use crate::rpc::upkeep::{BackUpHere, ReclaimSpace, StageRestore, WriteAuthorities};
 use crate::secret::Secret;
 use crate::version::Version;
@@ -60,6 +63,7 @@ pub enum UpkeepStep {
         claim: Box<Claim>,
         founders: Founders,
         keys: BTreeMap<String, Secret>,
+        restoring: Restoring,
     },
     /// With an architecture, the host lacks `etcdutl` and gets it for this.
     StageSnapshot {
@@ -67,6 +71,20 @@ pub enum UpkeepStep {
         stage: StageRestore,
         tool: Option<Arch>,
     },
+    /// On every trusted host that has a record. `None` ends the restore.
+    NoteRestore(Option<Restoring>),
+    /// Drops every member but those on these hosts.
+    RaiseEpoch {
+        members: BTreeSet<NodeName>,
+        fenced: BTreeSet<IpAddr>,
+    },
+    TellEpoch(Box<TellEpoch>),
+    /// Lets the balancers use these API servers again.
+    Admit(BTreeSet<IpAddr>),
+    /// Stops a member that was dropped, and keeps its data.
+    SetAside,
+    /// Keeps a copy's MetalLB from announcing the addresses of its original.
+    WithdrawPools,
     Halt,
     SwapData,
     Resume,
@@ -114,6 +132,12 @@ impl UpkeepStep {
             Self::Defragment { .. } => "defragment",
             Self::Refound { .. } => "found",
             Self::StageSnapshot { .. } => "stage-snapshot",
+            Self::NoteRestore(_) => "note-restore",
+            Self::RaiseEpoch { .. } => "raise-epoch",
+            Self::TellEpoch(_) => "tell-epoch",
+            Self::Admit(_) => "admit",
+            Self::SetAside => "set-aside",
+            Self::WithdrawPools => "withdraw-pools",
             Self::Halt => "halt",
             Self::SwapData => "swap-data",
             Self::Resume => "resume",
@@ -147,6 +171,13 @@ impl UpkeepStep {
             Self::Reclaim(ReclaimSpace::Disarm) => "Clear etcd's space alarm",
             Self::Defragment { .. } => "Defragment etcd",
             Self::StageSnapshot { .. } => "Unpack the snapshot beside etcd's data",
+            Self::Admit(addresses) => return format!("Let the balancers use {} again", list(addresses)),
+            Self::NoteRestore(Some(_)) => "Record how far the restore is",
+            Self::NoteRestore(None) => "Record that the restore has ended",
+            Self::RaiseEpoch { .. } => "Fence every other member",
+            Self::TellEpoch(_) => "Tell the host of the last recovery or restore",
+            Self::SetAside => "Stop the dropped member, and move its data aside",
+            Self::WithdrawPools => "Delete MetalLB's announcements",
             Self::Halt => "Stop the kubelet and the control plane",
             Self::SwapData => "Put the snapshot in place, and keep the old data",
             Self::Resume => "Start etcd and the kubelet",

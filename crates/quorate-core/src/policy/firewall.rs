@@ -36,7 +36,7 @@ fn node_ports(cluster: &Cluster) -> Vec<(u16, &'static str)> {
     let of_addons = crate::addons::hosts::ports(cluster).into_iter();
     let of_addons = of_addons.map(|port| (port.number, if port.udp { "udp" } else { "tcp" }));
     let metrics = Some((cluster.settings.upkeep.metrics_port, "tcp")).filter(|(port, _)| *port != 0);
-    [(KUBELET_PORT, "tcp")].into_iter().chain(metrics).chain(of_addons).collect()
+    [(KUBELET_PORT, "tcp"), (crate::layout::EPOCH_PORT, "tcp")].into_iter().chain(metrics).chain(of_addons).collect()
 }
 
 /// Members and Nodes that the file leaves out count too: closing a port on them would cut them off.
@@ -54,7 +54,8 @@ pub fn openings(cluster: &Cluster, host: &Host, survey: &Survey) -> BTreeSet<Ope
         let members: Vec<IpAddr> = listed(Role::Etcd).chain(known).collect();
         let planes = nodes().filter(|node| !node.0["metadata"]["labels"][CONTROL_PLANE].is_null());
         let clients = listed(Role::ControlPlane).chain(planes.filter_map(|node| node.address()));
-        let wanted = members.iter().map(|from| (ETCD_PEER_PORT, *from));
+        let peer_ports = [ETCD_PEER_PORT].into_iter().chain((!host.is_node()).then_some(crate::layout::EPOCH_PORT));
+        let wanted = peer_ports.flat_map(|port| members.iter().map(move |from| (port, *from)));
         let wanted = wanted.chain(clients.chain(members.iter().copied()).map(|from| (ETCD_CLIENT_PORT, from)));
         let opening = |(port, from): (u16, IpAddr)| Opening::Port { port, protocol: "tcp", from: Some(from.into()) };
         all.extend(wanted.filter(|(_, from)| !own.contains(from)).map(opening));

@@ -66,6 +66,7 @@ fn etcd_is_opened_to_its_peers_alone_and_others_rules_stay() {
         "allow from 198.18.1.13 to any port 2379 proto tcp",
         "allow from 198.18.1.12 to any port 2380 proto tcp",
         "allow from 198.18.1.13 to any port 2380 proto tcp",
+        "allow from 198.18.1.0/24 to any port 6446 proto tcp",
         "allow from 198.18.1.0/24 to any port 10250 proto tcp",
         "allow from 10.244.0.0/16",
         "route allow from 10.244.0.0/16",

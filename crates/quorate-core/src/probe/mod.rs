@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::report::{Evidence, findings, not_probed};
 use crate::cluster::{Cluster, Host};
-use crate::layout::{API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT};
+use crate::layout::{API_PORT, EPOCH_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, KUBELET_PORT};
 use crate::names::{NodeName, Role};
 use crate::rpc::probe::{Dialled, Listeners, OpenListeners, Target, Verdict};
 
@@ -28,6 +28,8 @@ pub enum Purpose {
     Hairpin,
     /// A control plane dials the private address of a node behind NAT.
     KubeletBehindNat,
+    /// A member's host asks another whether the cluster has gone on without it.
+    Epoch,
 }
 
 impl Purpose {
@@ -37,12 +39,13 @@ impl Purpose {
             Self::EtcdClient => ETCD_CLIENT_PORT,
             Self::Api | Self::Hairpin => API_PORT,
             Self::Kubelet | Self::KubeletBehindNat => KUBELET_PORT,
+            Self::Epoch => EPOCH_PORT,
         }
     }
 
     /// Without the others, nodes still become Ready.
     fn is_required(self) -> bool {
-        !matches!(self, Self::Hairpin | Self::KubeletBehindNat)
+        !matches!(self, Self::Hairpin | Self::KubeletBehindNat | Self::Epoch)
     }
 }
 
@@ -84,6 +87,7 @@ pub fn paths(cluster: &Cluster, scope: &BTreeSet<NodeName>) -> Vec<Path> {
         for other in cluster.hosts.values().filter(|other| other.name != member.name) {
             if other.has(Role::Etcd) {
                 add(Purpose::EtcdPeer, other, member, member.addresses.advertise);
+                add(Purpose::Epoch, other, member, member.addresses.advertise);
             } else if other.has(Role::ControlPlane) {
                 add(Purpose::EtcdClient, other, member, member.addresses.advertise);
             }

@@ -42,9 +42,14 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
     for (host, its) in group(undecided, |path| &path.to) {
         findings.push(not_probed(host).details(report.lines(&its)));
     }
-    let failed = optional.into_iter().filter(|(_, verdict)| **verdict != Verdict::Passed);
+    // Where etcd's own port fails too, that is the one to name.
+    let is_named = |path: &Path| {
+        let peer = evidence.results.get(&Path { purpose: Purpose::EtcdPeer, ..path.clone() });
+        path.purpose == Purpose::Epoch && peer.is_some_and(|dialled| dialled.verdict != Verdict::Passed)
+    };
+    let failed = optional.into_iter().filter(|(path, verdict)| **verdict != Verdict::Passed && !is_named(path));
     for ((purpose, host), its) in group(failed, |path| (path.purpose, &path.to)) {
-        findings.push(report.behind_nat(host, purpose, &its));
+        findings.push(report.optional_path(host, purpose, &its));
     }
     findings
 }
@@ -146,7 +151,7 @@ impl Report<'_> {
             .details(filter_lines(host, self.judge.filters_of(host).filter(|filter| filter.drops == Drops::BySize)))
     }
 
-    fn behind_nat(&self, host: &NodeName, purpose: Purpose, failed: &[Probe]) -> Finding {
+    fn optional_path(&self, host: &NodeName, purpose: Purpose, failed: &[Probe]) -> Finding {
         let (address, port) = (some(failed.iter().map(|(path, _)| path.address).collect()), purpose.port());
         let finding = if purpose == Purpose::Hairpin {
             Finding::warning(
@@ -156,6 +161,12 @@ impl Report<'_> {
                     "turn on hairpin NAT for {address}; until then, pods on {host} fail to reach the API \
                      whenever the kubernetes Service picks this host"
                 ),
+            )
+        } else if purpose == Purpose::Epoch {
+            Finding::warning(
+                "fencing-blocked",
+                format!("{host} cannot be reached at {address} on {port}/tcp ({})", use_of(purpose)),
+                format!("allow {port}/tcp between the hosts; until then, a member may not hear that it was dropped"),
             )
         } else {
             Finding::warning(
@@ -226,6 +237,7 @@ fn use_of(purpose: Purpose) -> &'static str {
         Purpose::EtcdClient => "etcd clients",
         Purpose::Api | Purpose::Hairpin => "the API server",
         Purpose::Kubelet | Purpose::KubeletBehindNat => "the kubelet",
+        Purpose::Epoch => "fencing",
     }
 }
 

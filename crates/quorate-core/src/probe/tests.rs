@@ -59,7 +59,7 @@ fn the_number_of_probes_grows_in_line_with_the_hosts() {
         let cluster = cluster_of(&[vec![PLANE; 3], vec![WORKER; workers]].concat());
         paths(&cluster, &everyone(&cluster)).len()
     };
-    assert_eq!([0, 1, 20, 200].map(count), [0, 1, 20, 200].map(|workers| 24 + 6 * workers));
+    assert_eq!([0, 1, 20, 200].map(count), [0, 1, 20, 200].map(|workers| 30 + 6 * workers));
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn only_paths_with_an_end_in_scope_are_probed() {
         let paths = paths(&cluster, &[name(host)].into());
         paths.iter().map(|path| format!("{}>{}:{}", path.from, path.to, path.port())).collect()
     };
-    assert_eq!(probed("n3"), ["n3>n2:2380", "n1>n3:2379", "n2>n3:2380"]);
+    assert_eq!(probed("n3"), ["n3>n2:2380", "n3>n2:6446", "n1>n3:2379", "n2>n3:2380", "n2>n3:6446"]);
     assert_eq!(probed("n4"), ["n4>n1:6443", "n1>n4:10250"]);
     assert_eq!(Scene::new(cluster, &[]).findings(), []);
 }
@@ -112,6 +112,13 @@ fn one_host_is_blamed_for_a_port_whichever_way_it_is_blocked() {
 fn a_member_s_firewall_outweighs_suspicion_of_the_newcomer() {
     let scene = Scene::new(cluster_of(&[PLANE, WORKER]), &["n2"]).fail(ALL_DROPPED, |_, to, _| to == "n1");
     assert_eq!(scene.filter("n1", Direction::Incoming, Drops::Anything).blamed(), ["port-blocked n1"]);
+}
+
+#[test]
+fn the_port_for_fencing_is_named_only_where_etcd_s_own_is_open() {
+    let closed = |ports: &[u16]| Scene::new(cluster(), &[]).fail(PORT_DROPPED, |_, to, port| to == "n2" && ports.contains(&port));
+    assert_eq!(closed(&[6446]).blamed(), ["fencing-blocked n2"]);
+    assert_eq!(closed(&[2380, 6446]).blamed(), ["port-blocked n2"]);
 }
 
 #[test]

@@ -89,6 +89,10 @@ pub enum Loss {
     Forced(Obstacle),
     /// These hosts have had a quorum apart from the cluster that goes on.
     Rivals(Vec<NodeName>),
+    /// The cluster has gone on from these hosts, which do not answer, without any that does.
+    Superseded(Vec<NodeName>),
+    /// It may have gone on from these members while the survivor's host was off.
+    Unproven(Vec<String>),
 }
 
 impl Recovery {

@@ -58,12 +58,23 @@ fn rivals(hosts: Vec<NodeName>) -> Option<Loss> {
 /// `None` when there is a quorum and nothing is left to tidy.
 pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Finding> {
     let all = holders(view, reports);
-    refuse_two_clusters(&all)?;
-    let (retired, current): (Vec<Holder>, Vec<Holder>) =
-        all.iter().partition(|holder| all.iter().any(|other| other.has_retired(holder)));
+    // An epoch has settled which side goes on.
+    refuse_two_clusters(&Vec::from_iter(all.iter().copied().filter(|holder| holder.report.dropped_for.is_none())))?;
+    // With none but dropped members left, the operator may choose their history after all.
+    let successors = all
+        .iter()
+        .map(|holder| holder.report.dropped_for.clone())
+        .collect::<Option<Vec<_>>>()
+        .and_then(|mut all| all.pop());
+    let is_dropped = |holder: &Holder| holder.report.dropped_for.is_some() && successors.is_none();
+    let is_retired = |holder: &&Holder| {
+        is_dropped(holder) || all.iter().any(|other| !is_dropped(other) && other.has_retired(holder))
+    };
+    let (retired, current): (Vec<Holder>, Vec<Holder>) = all.iter().partition(is_retired);
     let mut set_aside = hosts(&retired, |_| true);
-    let mut losses: Vec<Loss> = rivals(hosts(&retired, |holder| holder.local.has_quorum)).into_iter().collect();
-
+    let mut losses =
+        Vec::from_iter(rivals(hosts(&retired, |holder| holder.local.has_quorum || holder.report.has_diverged)));
+    losses.extend(successors.clone().map(Loss::Superseded));
     let interrupted = current
         .iter()
         .filter_map(|holder| Some((holder, holder.report.journal.unfinished.as_ref()?)))
@@ -73,7 +84,7 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
     let way = if let Some((survivor, unfinished)) = interrupted {
         resume(survivor, unfinished, &current, reports, &mut set_aside, &mut losses)?
     } else if current.iter().any(|holder| holder.local.has_quorum) {
-        if set_aside.is_empty() {
+        if set_aside.is_empty() && losses.is_empty() {
             return Ok(None);
         }
         Way::Tidy { unfinished: None }
@@ -87,7 +98,7 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
             refuse_while_founding(reports)?;
             let survivor = choose_survivor(&current, view)?;
             let leaving = survivor.peers().unwrap_or_default();
-            losses.extend(lost_majority(survivor, &leaving, &current));
+            losses.extend(lost_majority(survivor, &leaving, &current).or_else(|| unproven(&leaving, &current)));
             set_aside.extend(hosts(&current, |holder| holder.host != survivor.host));
             Way::Rebuild(rebuild(survivor, leaving, &current, reports, &mut losses)?)
         } else {
@@ -145,7 +156,9 @@ fn resume(
         return Ok(Way::Tidy { unfinished: None });
     }
     set_aside.extend(hosts(current, is_other));
-    losses.extend(unfinished.losses.iter().filter(|loss| matches!(loss, Loss::Majority { .. })).cloned());
+    losses.extend(
+        unfinished.losses.iter().filter(|loss| matches!(loss, Loss::Majority { .. } | Loss::Unproven(_))).cloned(),
+    );
     losses.extend(rivals(hosts(current, |holder| {
         is_other(holder) && (holder.local.has_quorum || holder.report.journal.unfinished.is_some())
     })));
@@ -186,6 +199,15 @@ fn lost_majority(survivor: &Holder, leaving: &[Member], current: &[Holder]) -> O
     };
     // The others may have committed a promotion that the survivor has only logged.
     loss(false).or_else(|| loss(true))
+}
+
+/// A host that has been up would have been told of a recovery, unless it was cut off.
+fn unproven(leaving: &[Member], current: &[Holder]) -> Option<Loss> {
+    let is_unseen = |member: &&Member| {
+        !member.learner && !member.name.is_empty() && current.iter().all(|held| held.data.id != member.id)
+    };
+    let unseen: Vec<String> = leaving.iter().filter(is_unseen).map(label).collect();
+    (!unseen.is_empty() && current.iter().all(|holder| holder.report.was_away)).then_some(Loss::Unproven(unseen))
 }
 
 fn rebuild(

@@ -225,3 +225,14 @@ fn a_lost_learner_may_have_been_a_voter() {
     world.local(1).members.as_mut().unwrap()[2].learner = true;
     assert!(world.plan().lossy);
 }
+
+#[test]
+fn a_recovery_is_lossless_only_if_nobody_can_have_gone_on_without_the_survivor() {
+    let losses = |world: &World| plan(&world.view, &world.reports).unwrap().unwrap().losses;
+    let mut world = World::new(2, &[(2, 3, 9)]);
+    assert_eq!(losses(&world), []);
+    world.report(2).was_away = true;
+    assert_eq!(losses(&world), [Loss::Unproven(vec!["n1".into()])]);
+    world.report(2).dropped_for = Some(vec![name(1)]);
+    assert_eq!(losses(&world)[0], Loss::Superseded(vec![name(1)]));
+}

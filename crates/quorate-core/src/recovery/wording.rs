@@ -51,8 +51,8 @@ impl Recovery {
         {
             let unseen = list(unseen);
             sentences.push(format!(
-                "Quorate cannot see the data of {unseen}: be sure that etcd is down there, and has not gone on without \
-                 {survivor}, as it would have after an earlier recovery. An old member that comes back exits as soon as it reaches {survivor}."
+                "Quorate cannot see the data of {unseen}: be sure that etcd is down there, and was not recovered while \
+                 {survivor} was cut off. An old member that comes back stops once it reaches any host that answers now."
             ));
         }
         sentences.join(" ")
@@ -103,6 +103,18 @@ impl std::fmt::Display for Loss {
                 "etcd on {} may have accepted writes apart from the cluster that goes on. \
                  Those stay only in the data that is moved aside.",
                 list(hosts)
+            ),
+            Self::Superseded(hosts) => write!(
+                f,
+                "An earlier recovery or restore dropped the members that answer, and went on from {0}. All that was written \
+                 since is lost. Bringing {0} back avoids that.",
+                list(hosts)
+            ),
+            Self::Unproven(unseen) => write!(
+                f,
+                "The survivor's host has been off, and the cluster may have been recovered from {} meanwhile. \
+                 All that was written after that would be lost.",
+                list(unseen)
             ),
             Self::Forced(obstacle) => {
                 f.write_str("--force-new-cluster drops the last writes, which the survivor has not seen committed. ")?;

@@ -12,7 +12,9 @@ pub(super) fn files(host: &Host) -> Vec<File> {
          [Socket]\nListenStream=127.0.0.1:{BALANCER_PORT}\nNoDelay=true\nTriggerLimitIntervalSec=0\n\n\
          [Install]\nWantedBy=sockets.target\n"
     );
-    let order = "Requires=quorate.socket\nAfter=quorate.socket network.target\nBefore=kubelet.service\n";
-    let service = format!("Type=exec\nExecStart={DAEMON} daemon\n{}", limits(&host.platform));
+    // etcd starts only once the host has asked whether the cluster has gone on without it.
+    let order = "Requires=quorate.socket\nWants=network-online.target\nAfter=quorate.socket network-online.target\nBefore=etcd.service kubelet.service\n";
+    let service =
+        format!("Type=exec\nExecStartPre=-{DAEMON} chore hear\nExecStart={DAEMON} daemon\n{}", limits(&host.platform));
     vec![unit_file("quorate.socket", &socket), lasting_service("quorate.service", "Quorate's daemon", order, &service)]
 }

@@ -4,6 +4,7 @@ pub mod adopt;
 pub mod check;
 pub mod diagnosis;
 pub mod endpoint;
+pub mod epoch;
 pub mod etcd;
 pub mod helm;
 pub mod host;

@@ -36,6 +36,13 @@ pub struct InspectData {
 pub struct DataReport {
     /// `None` without a readable log.
     pub log_end: Option<LogPosition>,
+    pub committed: Option<u64>,
+    /// The host has booted since its member is last known to have served, so the others may have gone on meanwhile.
+    pub was_away: bool,
+    /// The hosts from which an epoch has gone on without this member. The operator's side fills this in.
+    pub dropped_for: Option<Vec<NodeName>>,
+    /// Likewise: it may hold writes that those lack.
+    pub has_diverged: bool,
     pub data_bytes: u64,
     /// Where copies and stand-ins are kept.
     pub free_bytes: u64,

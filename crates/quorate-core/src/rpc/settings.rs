@@ -21,6 +21,8 @@ calls! {
 pub struct FoundWithAuthorities {
     pub found: Found,
     pub keys: BTreeMap<String, Secret>,
+    /// Recorded with the identity, so that no other command takes the founding for its own.
+    pub restoring: Option<crate::restoring::Restoring>,
 }
 
 /// Makes [`crate::layout::ENCRYPTION_KEY`], unless the host has it.

@@ -22,6 +22,9 @@ calls! {
     ReadBackupHistory => Standing,
     StageRestore => (),
     SwapInRestore => (),
+    NoteRestore => (),
+    MeasureRoom => Vec<Shortfall>,
+    MendRecord => (),
     BackUpOnSchedule => String,
     ReadRevision => u64,
     EndContainer => (),
@@ -147,6 +150,37 @@ pub struct StageRestore {
     /// What is added to the snapshot's revision.
     pub leap: u64,
 }
+
+/// `None` ends the restore.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NoteRestore(pub Option<crate::restoring::Restoring>);
+
+/// Gives the file systems that cannot take all of this.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MeasureRoom(pub Vec<Write>);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Write {
+    /// A folder or a file, and the bytes.
+    At(String, u64),
+    InEtcdFolder(u64),
+    /// The member's data is moved aside, which takes room only on another file system.
+    KeptData,
+    /// A second copy of the member's database.
+    Defragmented,
+    Daemon,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Shortfall {
+    pub mount: String,
+    pub needed: u64,
+    pub free: u64,
+}
+
+/// Replaces a record that is damaged, and keeps that one beside it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MendRecord(pub crate::record::Record);
 
 /// Stops the member, moves its data aside, and puts the staged data in place.
 #[derive(Debug, Serialize, Deserialize)]

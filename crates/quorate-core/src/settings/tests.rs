@@ -53,7 +53,7 @@ fn an_empty_map_or_list_clears_only_itself() {
 }
 
 /// Fields that say how to do the work, or where to read a value from. Hosts and add-ons keep theirs in the API.
-const NO_SETTINGS: &str = "apiVersion name artifacts ssh groups addons waive hosts authorities nodes enabled filesFrom \
+const NO_SETTINGS: &str = "apiVersion name id artifacts ssh groups addons waive hosts authorities nodes enabled filesFrom \
     policyFrom caFrom passwordFile passwordEnv secretKeyFile secretKeyEnv";
 
 /// Every setting, with no default for a value. The two samples differ wherever they can.

@@ -28,6 +28,8 @@ pub struct Spec {
     pub api_version: String,
     /// The cluster's name, in kubeconfigs and for `--confirm`.
     pub name: String,
+    /// The cluster's ID, as `quorate status` shows it. With it, no command takes another cluster of that name for this one.
+    pub id: Option<String>,
     /// The control plane, the kubelets, kubectl and kube-proxy.
     pub kubernetes: Pinned,
     /// The cluster's database, on the hosts with the `etcd` role.

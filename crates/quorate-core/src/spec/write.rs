@@ -7,7 +7,7 @@ use super::model::{API_VERSION, Spec, Ssh};
 use super::typed::boolean;
 
 /// Quorate's fields, in the order in which they are written within any section.
-const ORDER: &str = "apiVersion name roles kubernetes etcd dns containerd runc cni artifacts images proxy hostPolicy host key value effect \
+const ORDER: &str = "apiVersion name id roles kubernetes etcd dns containerd runc cni artifacts images proxy hostPolicy host key value effect \
     address advertise secondaryAddress provider ssh endpoint network apiServer controllerManager scheduler kubelet security certificates backups upgrade metrics addons groups \
     version domain user port identityFile jump nodes pods nodePrefix services plugin kubeProxy hosts";
 

@@ -140,6 +140,9 @@ pub fn facts(interfaces: &[(&str, &str)]) -> Facts {
         installation: Default::default(),
         record: None,
         record_fault: None,
+        daemon_fault: None,
+        etcd_free_bytes: None,
+        keyed_at: None,
     }
 }
 

@@ -184,6 +184,7 @@ fn every_field_of_the_spec_has_a_variable_or_is_known_to_have_none() {
         "certificates.lifetime",
         "metrics.port",
         "upgrade.",
+        "id",
         "network.nodes",
         ".groups",
         ".authorities",

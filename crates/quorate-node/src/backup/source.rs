@@ -7,9 +7,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quorate_core::backup::{Backup, FORMAT, Manifest, Subject};
+use quorate_core::daemon::Config;
 use quorate_core::endpoint::EtcdAccess;
 use quorate_core::file::StaticPod;
 use quorate_core::installation::Installation;
+use quorate_core::layout::DAEMON_CONFIG;
 use quorate_core::secret::Secret;
 use quorate_core::security::ENCRYPTION_FLAG;
 use time::OffsetDateTime;
@@ -46,7 +48,11 @@ impl Source {
         let taken = OffsetDateTime::now_utc().unix_timestamp();
         let encrypted = installation.api_server().is_some_and(|own| own.flags.contains_key(ENCRYPTION_FLAG));
         let backups = super::schedule::schedule(state).ok().flatten().map(|own| own.as_spec());
-        let manifest = Manifest { version: FORMAT, taken, host, cluster, settings, encrypted, backups };
+        let config = fs::read(state.path(DAEMON_CONFIG)).ok().and_then(|bytes| Config::parse(&bytes).ok());
+        let own = installation.api_server().and_then(|own| own.flags.get("advertise-address")?.parse().ok());
+        let servers =
+            config.into_iter().flat_map(|config| config.api_servers).map(|server| server.ip()).chain(own).collect();
+        let manifest = Manifest { version: FORMAT, taken, host, cluster, settings, encrypted, backups, servers };
         Ok(Self { backup: Backup { manifest, spec, keys: crate::pki::shared_keys(state)?, files }, snapshot })
     }
 

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::Result;
+use quorate_core::daemon::Config;
+use quorate_core::layout::DAEMON_CONFIG;
 
 use crate::state::HostState;
 
@@ -14,6 +16,8 @@ use crate::state::HostState;
 pub enum Chore {
     BackUp,
     Renew,
+    /// Before etcd starts at a boot.
+    Hear,
 }
 
 impl Chore {
@@ -21,6 +25,7 @@ impl Chore {
         match self {
             Self::BackUp => "back-up",
             Self::Renew => "renew",
+            Self::Hear => "hear",
         }
     }
 
@@ -30,14 +35,27 @@ impl Chore {
         match self {
             Self::BackUp => crate::backup::schedule::run(state).await.map(|place| Some(format!("saved {place}"))),
             Self::Renew => renewal::run(state).await,
+            Self::Hear => hear_once(&state).await,
         }
     }
+}
+
+/// Once for each boot, so that a restart of the daemon waits for no dead peer.
+async fn hear_once(state: &HostState) -> Result<Option<String>> {
+    let config = Config::parse(&std::fs::read(state.path(DAEMON_CONFIG))?)?;
+    let is_first = std::fs::File::create_new(state.path("/run/quorate-heard")).is_ok();
+    // At a first start there is no member to drop, and the others may not listen yet.
+    let has_member = state.path(&crate::etcd::local::data_dir(state)).join("member").exists();
+    if is_first && has_member { crate::epoch::hear(state, config.peers()).await } else { Ok(None) }
 }
 
 impl FromStr for Chore {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        [Self::BackUp, Self::Renew].into_iter().find(|chore| chore.name() == name).ok_or_else(|| "no such chore".into())
+        [Self::BackUp, Self::Renew, Self::Hear]
+            .into_iter()
+            .find(|chore| chore.name() == name)
+            .ok_or_else(|| "no such chore".into())
     }
 }

@@ -94,6 +94,11 @@ impl Balancer {
         }
     }
 
+    /// Closes the connections to a server whose cluster has gone on without it.
+    pub fn cut_off(&self, address: SocketAddr) {
+        lock(&self.pool).servers.get(&address).into_iter().for_each(|server| server.connections.cancel());
+    }
+
     /// Keeps the ready servers in a file, so that a rolling change can wait until one is back.
     pub async fn publish(&self, host: &HostState) -> Infallible {
         let (path, mut published) = (host.path(BALANCED_SERVERS), None);

@@ -110,10 +110,16 @@ pub async fn run(
                 servers.remove(&own.advertised);
                 servers.insert(own.local);
             }
+            let fenced = crate::epoch::read(host).map(|heard| heard.signed.epoch.fenced).unwrap_or_default();
+            let is_fenced = |server: &SocketAddr| {
+                fenced.contains(&own.filter(|own| own.local == *server).map_or(*server, |own| own.advertised).ip())
+            };
+            servers.extract_if(.., is_fenced).for_each(|server| balancer.cut_off(server));
             balancer.set_servers(&servers, own.map(|own| own.local));
             tokio::select! {
                 Ok(()) = config.changed() => {}
                 Ok(()) = memory.changed() => {}
+                () = tokio::time::sleep(quorate_core::daemon::REREAD_EVERY) => {}
             }
         }
     };

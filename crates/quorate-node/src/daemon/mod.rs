@@ -7,6 +7,7 @@ mod api;
 mod balancer;
 mod chores;
 mod discovery;
+mod epoch;
 mod health;
 mod log;
 mod metrics;
@@ -86,6 +87,8 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
         never = discovery::run(host, &api, config.clone(), &balancer) => never,
         () = virtual_ip::run(host, config.clone(), clients, stop) => return Ok(()),
         never = balancer.serve(&listener) => never,
+        never = epoch::tell(host) => never,
+        never = epoch::listen(host, config.clone()) => never,
         never = chores::back_up(host) => never,
         never = chores::renew(config.clone()) => never,
         never = metrics::run(host, config.clone(), &balancer) => never,

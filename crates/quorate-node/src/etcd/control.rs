@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use quorate_core::file::Service;
-use quorate_core::installation::EtcdMember;
+use quorate_core::installation::{EtcdMember, STOPPED_ETCD_MANIFEST};
 use quorate_core::rpc::host::Component;
 
 use super::{local, pod, unit};
@@ -29,6 +29,16 @@ pub async fn is_active(state: &HostState, member: Option<&EtcdMember>) -> bool {
         Some(member) if member.manifest().is_some() => pod::is_active(state, member).await,
         Some(_) => unit::is_active().await,
         None => false,
+    }
+}
+
+/// It runs, or is about to at this boot or the next.
+pub async fn would_run(state: &HostState, member: &EtcdMember) -> bool {
+    match member.manifest() {
+        Some(manifest) => manifest.path != STOPPED_ETCD_MANIFEST || pod::process(state, member).is_some(),
+        None => crate::host::systemd::show(Service::Etcd.units())
+            .await
+            .is_ok_and(|units| units.iter().any(|unit| unit.active || unit.enabled)),
     }
 }
 

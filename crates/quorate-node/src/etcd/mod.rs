@@ -3,7 +3,7 @@
 mod backend;
 mod client;
 pub mod control;
-mod data;
+pub mod data;
 pub mod kv;
 mod lifecycle;
 pub mod local;

@@ -10,6 +10,7 @@ use quorate_core::etcd::{DataIdentity, LogPosition, MemberId};
 
 const METADATA: i64 = 1;
 const ENTRY: i64 = 2;
+const STATE: i64 = 3;
 const CHECKSUM: i64 = 4;
 const SNAPSHOT: i64 = 5;
 /// Far above any request that etcd accepts, so a longer record is a damaged length.
@@ -48,6 +49,22 @@ struct Snapshot {
     index: u64,
     #[prost(uint64, tag = "2")]
     term: u64,
+}
+
+#[derive(Clone, Message)]
+struct State {
+    #[prost(uint64, tag = "3")]
+    commit: u64,
+}
+
+/// The last index that the member knew to be committed.
+pub fn committed(data_dir: &Path) -> Result<u64> {
+    for segment in segments(data_dir)?.iter().rev() {
+        if let Some(record) = records(segment)?.filter(|record| record.kind == STATE).last() {
+            return Ok(State::decode(&record.data[..])?.commit);
+        }
+    }
+    Ok(0)
 }
 
 /// Whose data this is. `None` without a log, which is also how etcd decides that a member is new.

@@ -9,6 +9,7 @@ pub fn all() -> Router {
     crate::backup::routes(&mut router);
     crate::helm::routes(&mut router);
     crate::pki::routes(&mut router);
+    crate::epoch::routes(&mut router);
     crate::etcd::routes(&mut router);
     crate::probe::routes(&mut router);
     router.add(crate::registry::probe);

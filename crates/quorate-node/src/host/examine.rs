@@ -53,7 +53,7 @@ fn nearest_existing(folder: &Path) -> PathBuf {
     folder.ancestors().find_map(|path| path.canonicalize().ok()).unwrap_or_default()
 }
 
-fn disk(folder: &Path, mounts: &str) -> Option<Disk> {
+pub(super) fn disk(folder: &Path, mounts: &str) -> Option<Disk> {
     let folder = nearest_existing(folder);
     let numbers = statvfs(&folder).ok()?;
     let holding = mounts.lines().filter_map(|line| {

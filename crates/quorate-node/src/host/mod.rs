@@ -13,10 +13,11 @@ mod logs;
 mod metrics;
 pub mod pods;
 mod policy;
-mod power;
+pub mod power;
 mod programs;
 pub(crate) mod reset;
 pub(crate) mod revive;
+mod room;
 pub(crate) mod services;
 mod shell;
 pub(crate) mod systemd;
@@ -26,11 +27,17 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use quorate_core::rpc::host::{CheckHealth, Component};
+use quorate_core::rpc::upkeep::{MendRecord, NoteRestore};
 
 use crate::router::Router;
 use crate::state::HostState;
 
 pub fn routes(router: &mut Router) {
+    router.add_blocking(room::measure);
+    router.add_blocking(|state, NoteRestore(restoring)| {
+        crate::etcd::local::note(state, |record| record.restoring = restoring)
+    });
+    router.add_blocking(|state, MendRecord(record)| state.mend_record(record));
     router.add(facts::gather);
     router.add(examine::examine);
     router.add(lock::take);

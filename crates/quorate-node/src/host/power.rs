@@ -74,11 +74,20 @@ async fn reboot(state: Arc<HostState>, _: Reboot) -> Result<()> {
 
 /// A system container shares the machine's boot, and has a first process of its own.
 fn boot_mark(state: &HostState, _: ReadBootMark) -> Result<String> {
+    let boot = fs::read_to_string(state.path("/proc/sys/kernel/random/boot_id"))?;
+    Ok(format!("{} {}", boot.trim(), first_process_start(state)?))
+}
+
+/// Since the host's first process started.
+pub fn uptime(state: &HostState) -> Result<Duration> {
+    let kernels: f64 = fs::read_to_string(state.path("/proc/uptime"))?.split(' ').next().unwrap_or_default().parse()?;
+    Ok(Duration::try_from_secs_f64(kernels)?.saturating_sub(Duration::from_millis(10 * first_process_start(state)?)))
+}
+
+/// In hundredths of a second since the kernel's boot.
+fn first_process_start(state: &HostState) -> Result<u64> {
     const STARTED_FIELD: usize = 19;
-    let (boot, first) = (
-        fs::read_to_string(state.path("/proc/sys/kernel/random/boot_id"))?,
-        fs::read_to_string(state.path("/proc/1/stat"))?,
-    );
+    let first = fs::read_to_string(state.path("/proc/1/stat"))?;
     let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(STARTED_FIELD));
-    Ok(format!("{} {}", boot.trim(), started.context("the first process has no start time")?))
+    Ok(started.context("the first process has no start time")?.parse()?)
 }

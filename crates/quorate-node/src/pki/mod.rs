@@ -6,6 +6,7 @@ mod issue;
 mod kubeconfig;
 mod listing;
 mod paths;
+pub mod proof;
 pub mod renewal;
 mod rotation;
 mod shared;

@@ -19,11 +19,11 @@ use crate::{atomic, digest};
 type Keys = BTreeMap<String, Secret>;
 
 pub(super) fn found(state: &HostState, found: Found) -> Result<()> {
-    found_with(state, FoundWithAuthorities { found, keys: Keys::new() })
+    found_with(state, FoundWithAuthorities { found, keys: Keys::new(), restoring: None })
 }
 
 pub(super) fn found_with(state: &HostState, request: FoundWithAuthorities) -> Result<()> {
-    let FoundWithAuthorities { found: call, keys: supplied } = request;
+    let FoundWithAuthorities { found: call, keys: supplied, restoring } = request;
     state.replace_record(|record| match record {
         Some(record) => {
             let (own, wanted) = (&record.claim.cluster, &call.claim.cluster);
@@ -35,7 +35,7 @@ pub(super) fn found_with(state: &HostState, request: FoundWithAuthorities) -> Re
                 anyhow::bail!("{PKI_DIR}/{name} is left from another cluster: move it away, or adopt that cluster");
             }
             let keys = generate()?.into_iter().chain(supplied).collect();
-            Ok(Record { pending_keys: Some(keys), ..Record::new(call.claim, Some(call.founders)) })
+            Ok(Record { pending_keys: Some(keys), restoring, ..Record::new(call.claim, Some(call.founders)) })
         }
     })?;
     if let Some(keys) = state.record()?.and_then(|record| record.pending_keys) {

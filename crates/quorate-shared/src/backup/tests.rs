@@ -31,6 +31,7 @@ fn backup() -> Backup {
             settings,
             encrypted: true,
             backups: None,
+            servers: [].into(),
         },
         spec: Secret::new("name: prod\n"),
         keys: texts("etcd/ca.key"),

@@ -65,7 +65,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
         if accepted.as_ref().is_none_or(|accepted| !disruptions.is_subset(accepted)) {
             // With --yes nobody weighs the steps, and the progress names each one anyway.
             ask::announce(report, &plan::describe(&assessment, !yes));
-            ask::to_run(plan, confirm, yes, &cluster.name)
+            ask::to_run(plan, confirm, yes, &cluster.name, report)
                 .await
                 .map_err(|stop| if is_first { stop } else { halfway("the rest was not confirmed") })?;
             if !yes {
@@ -91,6 +91,9 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
         assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
     }
     prove_services(job, &assessment, accepted.is_some(), report).await?;
+    if assessment.survey.restoring().is_some() && assessment.limit.is_none() {
+        crate::records::note_restore(&job.fleet, None).await.map_err(|error| Stop::Failed(format!("{error:#}")))?;
+    }
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)
 }

@@ -44,7 +44,7 @@ impl Running {
     ) -> Result<(), Stop> {
         report.add(losses::weigh(&job.fleet, &self.cluster, &self.survey, None, &mut plan).await);
         let plan = self.propose(plan, report)?;
-        ask::to_run(&plan, confirm, job.options.yes, &job.loaded.spec.name).await?;
+        ask::to_run(&plan, confirm, job.options.yes, &job.loaded.spec.name, report).await?;
         let work = Work { plan: &plan, cluster: &self.cluster, survey: &self.survey, programs: [].into(), again };
         carry_out::run(job, work, report).await
     }
@@ -72,17 +72,23 @@ pub fn cluster(
         let message = "no control plane or member of etcd that answers belongs to a cluster";
         return Err(report.refuse(Finding::error("no-cluster", message, "check the file and the hosts")));
     }
+    Ok(resolve(&spec(&loaded.spec, survey, without), &loaded.origins, survey).cluster)
+}
+
+/// The file without any setting, and with only the hosts and roles that have joined.
+pub fn spec(written: &Spec, survey: &Survey, without: Option<&NodeName>) -> Spec {
     let as_recorded = |host: &HostSpec| {
         let roles = match survey.record(&host.name) {
             Some(record) => record.claim.roles.clone(),
             None if survey.unreachable.contains_key(&host.name) => host.roles.clone(),
             None => return None,
         };
-        Some(HostSpec { roles, address: None, advertise: None, ..host.clone() })
+        Some(HostSpec { waive: host.waive.clone(), ..HostSpec::new(host.name.clone(), roles, written.ssh_for(host)) })
     };
-    let hosts = loaded.spec.hosts.iter().filter(|host| Some(&host.name) != without).filter_map(as_recorded).collect();
-    let mut spec = Spec { name: loaded.spec.name.clone(), hosts, ..Spec::default() };
+    let hosts = written.hosts.iter().filter(|host| Some(&host.name) != without).filter_map(as_recorded).collect();
+    let Spec { api_version, name, id, artifacts, .. } = written.clone();
+    let mut spec = Spec { api_version, name, id, artifacts, hosts, ..Spec::default() };
     // It says how to do the work, and changes nothing that runs.
-    spec.upgrade.drain_timeout = loaded.spec.upgrade.drain_timeout;
-    Ok(resolve(&spec, &loaded.origins, survey).cluster)
+    spec.upgrade.drain_timeout = written.upgrade.drain_timeout;
+    spec
 }

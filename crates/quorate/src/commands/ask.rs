@@ -23,10 +23,10 @@ pub async fn to_go_on(yes: bool) -> Result<(), Stop> {
 }
 
 /// `--yes` does for a plan that loses no data.
-pub async fn to_run(plan: &Plan, confirm: &Confirm, yes: bool, cluster: &str) -> Result<(), Stop> {
+pub async fn to_run(plan: &Plan, confirm: &Confirm, yes: bool, cluster: &str, report: &Report) -> Result<(), Stop> {
     check_name(confirm, cluster)?;
     match plan.losses().next() {
-        Some(_) => to_lose_data(confirm, cluster).await,
+        Some(_) => to_lose_data(confirm, cluster, report).await,
         None => to_go_on(yes || confirm.confirm.is_some()).await,
     }
 }
@@ -42,8 +42,9 @@ pub fn check_name(confirm: &Confirm, cluster: &str) -> Result<(), Stop> {
 }
 
 /// `--yes` is not enough for this.
-pub async fn to_lose_data(confirm: &Confirm, cluster: &str) -> Result<(), Stop> {
+pub async fn to_lose_data(confirm: &Confirm, cluster: &str, report: &Report) -> Result<(), Stop> {
     check_name(confirm, cluster)?;
+    report.cluster.iter().for_each(|sentence| note(&printable(&format!("{sentence}\n"))));
     if confirm.confirm.is_some() {
         return Ok(());
     }

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use futures::future::join_all;
 use quorate_core::cluster::Cluster;
+use quorate_core::etcd::Writable;
 use quorate_core::names::{Arch, NodeName, Role};
 use quorate_core::observed::Survey;
 use quorate_core::plan::{Action, Plan, Step};
@@ -20,10 +21,11 @@ use tokio_util::sync::CancellationToken;
 use super::Job;
 use crate::api::Api;
 use crate::display::{self, note};
-use crate::doctor;
 use crate::execute::{self, Context, Ending};
+use crate::fleet::Fleet;
 use crate::outcome::{Report, Status, Stop};
 use crate::progress::Progress;
+use crate::{doctor, room};
 
 pub struct Work<'a> {
     pub plan: &'a Plan,
@@ -70,14 +72,17 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
     let Work { plan, cluster, survey, programs, again } = work;
     let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
     servers.sort_by_key(|name| !survey.ready_api_servers().any(|ready| ready == name));
+    let artifacts_directory = job.loaded.spec.artifacts.directory.as_ref().map(PathBuf::from);
+    report.add(room::for_plan(&job.fleet, plan, &programs, artifacts_directory.as_deref()).await);
+    report.gate()?;
     let runs = survey.runs().begin(again, doctor::now());
-    note_runs(job, &runs).await;
+    note_runs(&job.fleet, &runs).await;
     let context = Context {
         fleet: &job.fleet,
         cluster,
         api: Api::new(&job.fleet, servers),
         programs,
-        artifacts_directory: job.loaded.spec.artifacts.directory.as_ref().map(PathBuf::from),
+        artifacts_directory,
         cancel: interruption(),
         runs,
     };
@@ -120,13 +125,13 @@ pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(
 
 pub async fn end_run(job: &Job<'_>, runs: &Runs, command: &str) {
     if let Some(ended) = runs.end(command) {
-        note_runs(job, &ended).await;
+        note_runs(&job.fleet, &ended).await;
     }
 }
 
 /// A full disk must not keep a run from mending it, so a host that cannot note this is passed over.
-async fn note_runs(job: &Job<'_>, runs: &Runs) {
-    join_all(job.fleet.live_trusted().iter().map(|session| session.call(NoteRuns(runs.clone())))).await;
+pub async fn note_runs(fleet: &Fleet, runs: &Runs) {
+    join_all(fleet.live_trusted().iter().map(|session| session.call(NoteRuns(runs.clone())))).await;
 }
 
 /// Appends the steps, with their endings, to those of any earlier plan of this command.
@@ -154,13 +159,11 @@ async fn state_and_next(job: &Job<'_>, before: &Survey, again: &str) -> String {
         job.fleet.live().iter().map(|session| session.name().clone()),
     )
     .await;
-    let is_down_on_purpose = again.starts_with("quorate reset");
-    match (view.has_quorum(), before.etcd.has_quorum() && !is_down_on_purpose) {
-        (true, _) => format!(
-            "The cluster is writable: etcd has {}.\nOnce the cause is mended, `{again}` finishes the job.",
-            view.quorum()
-        ),
-        (false, true) => "etcd has no quorum, so the cluster is not writable.\nRun `quorate recover`.".to_owned(),
-        (false, false) => format!("No cluster is serving.\nOnce the cause is mended, `{again}` finishes the job."),
+    let is_down_on_purpose = ["quorate reset", "quorate restore"].iter().any(|command| again.starts_with(command));
+    match view.writable() {
+        Writable::No | Writable::Unknown if is_down_on_purpose || !before.etcd.has_quorum() => {
+            format!("Once the cause is mended, `{again}` finishes the job.")
+        }
+        writable => writable.account(again),
     }
 }

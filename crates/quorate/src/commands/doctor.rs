@@ -9,6 +9,7 @@ use quorate_core::finding::{Finding, any_error, merged};
 use quorate_core::names::{NodeName, counted};
 use quorate_core::observed::Survey;
 use quorate_core::plan::Plan;
+use quorate_core::restoring::Restoring;
 use quorate_core::spec::{self, Loaded};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -62,6 +63,12 @@ async fn run(
     report.add(quorate_core::trust::findings(survey));
     report.add(doctor::unfinished(fleet, survey).await);
     let trial = if doctor.active { try_pods(fleet, survey, &examination, report).await? } else { None };
+    // Halfway through a restore the cluster is down on purpose, and any other advice would do harm.
+    if let Some(cause) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
+        report.findings.retain(|finding| {
+            finding.code == cause.code || finding.code == "host-unreachable" || finding.code == "disk-full"
+        });
+    }
     report.findings = errors_first(&report.findings);
 
     let (found, results) = (merged(&report.findings), examination.path_results());

@@ -49,6 +49,14 @@ struct Job<'a> {
     fleet: Fleet,
 }
 
+impl Job<'_> {
+    /// The same hosts, with only a part of what the file says.
+    fn with(&self, spec: quorate_core::spec::Spec) -> Self {
+        let loaded = Loaded { spec, origins: self.loaded.origins.clone() };
+        Self { options: self.options, loaded, lacking: Vec::new(), fleet: self.fleet.clone() }
+    }
+}
+
 pub async fn run(cli: Cli) -> ExitCode {
     let mut report = Report::default();
     let findings_are_result = matches!(cli.command, Command::Check { .. } | Command::Plan { .. });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use quorate_core::check::identity;
 use quorate_core::cluster::Cluster;
 use quorate_core::facts::Facts;
 use quorate_core::finding::Severity;
@@ -10,33 +11,42 @@ use quorate_core::names::{NodeName, is_loopback};
 use quorate_core::plan::Plan;
 use quorate_core::recovery::Recovery;
 use quorate_core::resolve::resolve;
+use quorate_core::rpc::upkeep::Write;
+use quorate_core::runs::RECOVER;
 
-use super::{Job, apply, ask, carry_out};
+use super::{Job, apply, as_running, ask, carry_out};
 use crate::assess::{Purpose, assess, look};
 use crate::cli::Confirm;
-use crate::display;
 use crate::etcd::recover;
 use crate::fleet::Fleet;
 use crate::outcome::{Outcome, Report, Status, Stop};
 use crate::progress::{Progress, Verb};
+use crate::{display, doctor, room};
 
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
     let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+    report.add(identity::members_left_out(spec, &survey, &crate::etcd::members(&job.fleet, &survey).await));
     // A host that refuses the login is alive, and may hold the longest log.
     report.gate()?;
     let cluster = resolve(spec, origins, &survey).cluster;
-    let yes = job.options.yes || confirm.confirm.is_some();
-
-    let Some(recovery) = recover::survey(&job.fleet, &cluster).await.map_err(|finding| report.refuse(finding))? else {
-        report.say(format!(
-            "Nothing to do: etcd has its quorum, with {}. `quorate apply` brings hosts back.",
-            survey.etcd.quorum()
-        ));
-        return Ok(Status::Done);
-    };
-    regain(&recovery, &job.fleet, &cluster, confirm, yes, report).await?;
+    let (yes, runs) = (job.options.yes || confirm.confirm.is_some(), survey.runs().begin(RECOVER, doctor::now()));
+    match recover::survey(&job.fleet, &cluster).await.map_err(|finding| report.refuse(finding))? {
+        Some(recovery) => {
+            agree(&recovery, &job.fleet, &cluster, confirm, yes, report).await?;
+            carry_out::note_runs(&job.fleet, &runs).await;
+            regain(&recovery, &job.fleet, &cluster).await?;
+        }
+        None if survey.runs().is_open(RECOVER) => ask::to_go_on(yes).await?,
+        None => {
+            let quorum = survey.etcd.quorum();
+            report
+                .say(format!("Nothing to do: etcd has its quorum, with {quorum}. `quorate apply` brings hosts back."));
+            return Ok(Status::Done);
+        }
+    }
+    report.forget(&["member-dropped"]);
     report.say("etcd has its quorum again.");
     // The steps that follow may be what an API server lacks.
     let servers = with_etcd(&job.fleet, &survey.facts).await;
@@ -45,23 +55,27 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     }
 
     report.add(job.lacking.iter().cloned());
-    // `confirm` was for etcd's writes, and accepts no other loss.
-    match assess(&job.loaded, &job.fleet, Purpose::Change, report).await {
-        Ok(assessment) => match apply::converge(job, assessment, yes, &Confirm::default(), report).await {
+    // Halfway through an upgrade, only the file says which versions are wanted.
+    if survey.upgrading().is_none() {
+        let mut rest = job.with(as_running::spec(spec, &survey, None));
+        rest.loaded.spec.upgrade = Default::default();
+        let assessed = assess(&rest.loaded, &job.fleet, Purpose::Change, report).await;
+        report.forget(&["setting-kept", "run-unfinished"]);
+        // `confirm` was for etcd's writes, and accepts no other loss.
+        match async { apply::converge(&rest, assessed?, yes, &Confirm::default(), report).await }.await {
             Err(Stop::Input(_) | Stop::Refused) => {}
             outcome => return outcome,
-        },
-        Err(Stop::Refused) => {}
-        Err(stop) => return Err(stop),
+        }
     }
+    carry_out::end_run(job, &runs, RECOVER).await;
     // The rescue itself has succeeded.
     report.findings.iter_mut().for_each(|finding| finding.severity = Severity::Warning);
     report.say("The other hosts are not back yet: `quorate apply` joins them as learners.");
     Ok(Status::Done)
 }
 
-/// Shows the recovery, asks, and carries it out.
-pub async fn regain(
+/// Shows the recovery, and asks.
+pub async fn agree(
     recovery: &Recovery,
     fleet: &Fleet,
     cluster: &Cluster,
@@ -73,11 +87,12 @@ pub async fn regain(
     let steps = recovery.summary().into_iter().chain([recover::api::STEP.to_owned()]);
     let steps: String = steps.enumerate().map(|(index, step)| format!("{:>4}  {step}\n", index + 1)).collect();
     ask::announce(report, &format!("{steps}\n{}\n", recovery.risk()));
-    if recovery.lossy {
-        ask::to_lose_data(confirm, &cluster.name).await?;
-    } else {
-        ask::to_go_on(yes).await?;
-    }
+    report.add(room::measure(fleet, recovery.set_aside.iter().map(|name| (name.clone(), vec![Write::KeptData]))).await);
+    report.gate()?;
+    if recovery.lossy { ask::to_lose_data(confirm, &cluster.name, report).await } else { ask::to_go_on(yes).await }
+}
+
+pub async fn regain(recovery: &Recovery, fleet: &Fleet, cluster: &Cluster) -> Result<(), Stop> {
     let regain = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "recover" };
         progress.report(Verb::Start, "Regain the quorum");

@@ -73,7 +73,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
     }
 
     ask::announce(report, &format!("{}\n{}", text::steps(&plan), text::summary(&plan)));
-    ask::to_run(&plan, confirm, job.options.yes, &job.loaded.spec.name).await?;
+    ask::to_run(&plan, confirm, job.options.yes, &job.loaded.spec.name, report).await?;
     let again = format!("quorate remove {name}");
     carry_out::run(
         job,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quorate_core::check::half_installed;
+use quorate_core::check::{half_installed, identity};
 use quorate_core::cluster::Cluster;
 use quorate_core::etcd::EtcdView;
 use quorate_core::file::StaticPod;
@@ -10,10 +10,11 @@ use quorate_core::finding::{Finding, Severity};
 use quorate_core::names::list;
 use quorate_core::observed::Survey;
 use quorate_core::recovery::{Recovery, Way};
+use quorate_core::restoring::Restoring;
 use quorate_core::settings;
 use quorate_core::spec::Spec;
 
-use super::recover::{regain, revive_api, with_etcd};
+use super::recover::{agree, regain, revive_api, with_etcd};
 use super::{ask, one_host};
 use crate::cli::{Confirm, Options};
 use crate::discover::Discovery;
@@ -48,6 +49,9 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
         let mut view = etcd::observe(&fleet, found.facts.keys().cloned()).await;
         report.add(leave_other_clusters(found, &mut view).await);
         let survey = Survey { facts: found.facts.clone(), etcd: view, ..Survey::default() };
+        if let Some(unfinished) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
+            return Err(report.refuse(unfinished));
+        }
         let warn = |finding| Finding { severity: Severity::Warning, ..finding };
         let unreached = found.unreachable.values().cloned();
         report.add(unreached.chain(half_installed::findings(&survey)).map(warn));
@@ -61,7 +65,9 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
             }
             Err(finding) => return Err(report.refuse(finding)),
         };
-        let outcome = regain(&recovery, &fleet, &cluster, confirm, yes, report).await;
+        report.cluster = identity::introduction(&survey, crate::doctor::now());
+        let agreed = agree(&recovery, &fleet, &cluster, confirm, yes, report).await;
+        let outcome = if agreed.is_ok() { regain(&recovery, &fleet, &cluster).await } else { agreed };
         (has_changed, set_aside) = (true, [set_aside, recovery.set_aside].concat());
         match outcome {
             Ok(()) => break,

@@ -13,7 +13,14 @@ use crate::outcome::{Outcome, Report, Status};
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
-    let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+    let survey = look(&job.loaded, &job.fleet, Purpose::Rescue, report).await?;
+    if survey.facts.keys().any(|name| survey.is_recorded(name) && survey.has_etcd_data(name)) {
+        report.add(quorate_core::check::identity::members_left_out(
+            spec,
+            &survey,
+            &crate::etcd::members(&job.fleet, &survey).await,
+        ));
+    }
     report.gate()?;
     report.add(quorate_core::check::identity::unlisted(spec, &survey));
     let plan = plan::reset(&survey);
@@ -37,7 +44,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     };
     let shelves = crate::backups::shelves(&job.fleet, survey.joined()).await;
     ask::announce(report, &warning);
-    ask::to_lose_data(confirm, &spec.name).await?;
+    ask::to_lose_data(confirm, &spec.name, report).await?;
 
     let (cluster, again) = (resolve(spec, origins, &survey).cluster, format!("quorate reset --confirm {}", spec.name));
     carry_out::run(

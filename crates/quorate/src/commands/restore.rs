@@ -1,50 +1,75 @@
 //! `restore FILE`: verifies everything, and only then stops anything.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Instant;
 
 use futures::future::join_all;
-use quorate_core::backup::Backup;
-use quorate_core::check;
+use quorate_core::backup::{Backup, Manifest};
+use quorate_core::cluster::Endpoint;
 use quorate_core::credential::Authority;
 use quorate_core::diagnosis::span;
+use quorate_core::etcd::Member;
 use quorate_core::finding::Finding;
-use quorate_core::layout::ETCD_KEPT_DIR;
-use quorate_core::names::{NodeName, Role};
+use quorate_core::layout::{ENCRYPTION_KEY, ETCD_KEPT_DIR, PKI_DIR};
+use quorate_core::membership::roster;
+use quorate_core::names::{NodeName, Role, list};
+use quorate_core::observed::Survey;
 use quorate_core::plan::Plan;
 use quorate_core::plan::restore::{self, Source};
 use quorate_core::program::Program;
+use quorate_core::record::Identity;
+use quorate_core::restoring::{Restoring, Stage};
+use quorate_core::rpc::endpoint::ProbeEndpoint;
 use quorate_core::rpc::host::Inspect;
 use quorate_core::rpc::pki::InspectKeys;
 use quorate_core::rpc::upkeep::ReadRevision;
 use quorate_core::secret::Secret;
-use quorate_shared::authority;
+use quorate_core::{check, render};
 use quorate_shared::backup::file;
+use quorate_shared::{authority, digest};
 use tempfile::NamedTempFile;
 
 use super::as_running::Running;
 use super::carry_out::{self, Work};
 use super::{Job, apply, ask};
 use crate::artifacts::Store;
-use crate::assess::{Assessment, Purpose, assess, assess_for_restore, fresh_id, look};
+use crate::assess::{Assessment, Purpose, assess_for_restore, fresh_id, look};
 use crate::cli::{Confirm, Restore};
-use crate::doctor;
 use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::{doctor, snapshot, supplied};
 
 pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outcome {
     ask::check_name(&request.confirm, &job.loaded.spec.name)?;
     let (backup, snapshot) = open(request, report).await?;
-    let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
-    report.add(check::restore::members_answer(&job.loaded.spec, &survey));
+    let (spec, fleet) = (&job.loaded.spec, &job.fleet);
+    let survey = look(&job.loaded, fleet, Purpose::Rescue, report).await?;
+    report.add(check::restore::members_answer(spec, &survey));
+    let digest = digest::sha256_of(snapshot.path())
+        .map_err(|error| Stop::Failed(format!("cannot read the snapshot: {error}")))?;
+    let identity = request.identity.as_ref().map(|path| format!(" --identity {}", path.display())).unwrap_or_default();
+    let command = format!("quorate restore {}{identity} --confirm {}", request.path.display(), spec.name);
+    let (is_founding, stage) = match survey.restoring() {
+        Some(begun) if begun.snapshot == digest => (begun.is_founding, begun.stage),
+        Some(begun) if begun.is_founding && begun.stage < Stage::Serving => return Err(report.refuse(begun.finding())),
+        _ => (restore::is_founding(&survey), Stage::Begun),
+    };
     let revisions =
-        join_all(job.fleet.live_trusted().into_iter().map(|session| async move { session.call(ReadRevision).await }));
+        join_all(fleet.live_trusted().into_iter().map(|session| async move { session.call(ReadRevision).await }));
     let revision = revisions.await.into_iter().flatten().max().unwrap_or(0);
-    let source = Source { snapshot: snapshot.path().display().to_string(), token: fresh_id()?, revision };
-    let restoring = Restoring { job, request, source, backup };
-    if restore::is_founding(&survey) {
-        restoring.on_blank_hosts(report).await
+    let restoring = Restoring { command, snapshot: digest, is_founding, stage };
+    let source = Source {
+        snapshot: snapshot.path().display().to_string(),
+        token: fresh_id()?,
+        revision,
+        restoring,
+        fenced: [].into(),
+    };
+    let run = Run { job, request, source, backup };
+    if is_founding {
+        run.on_blank_hosts(survey, report).await
     } else {
-        restoring.in_place(Running::of(job, survey, report)?, report).await
+        run.in_place(Running::of(job, survey, report)?, report).await
     }
 }
 
@@ -68,15 +93,15 @@ async fn open(
     })
 }
 
-struct Restoring<'a> {
+struct Run<'a> {
     job: &'a Job<'a>,
     request: &'a Restore,
     source: Source,
     backup: Option<Backup>,
 }
 
-impl Restoring<'_> {
-    async fn in_place(&self, running: Running, report: &mut Report) -> Outcome {
+impl Run<'_> {
+    async fn in_place(mut self, running: Running, report: &mut Report) -> Outcome {
         let (Running { cluster, survey }, fleet) = (&running, &self.job.fleet);
         let (mut lacking_tool, mut keys) = (BTreeSet::<NodeName>::new(), None);
         for session in fleet.live_trusted() {
@@ -90,14 +115,30 @@ impl Restoring<'_> {
             lacking_tool.extend(seen.present.is_empty().then(|| session.name().clone()));
             keys = keys.or(own.shared.contains_key("sa.key").then_some(own.shared));
         }
-        if let Some(backup) = &self.backup {
-            report.add(check::restore::fits_hosts(backup, &cluster.settings, &keys.unwrap_or_default()));
+        match &self.backup {
+            Some(backup) => {
+                report.add(check::restore::fits_hosts(backup, &cluster.settings, &keys.unwrap_or_default()))
+            }
+            None => report.add(self.unreadable_secrets(&running).await?),
         }
-        report.add(check::identity::unlisted(&self.job.loaded.spec, survey));
+        let (spec, members) = (&self.job.loaded.spec, crate::etcd::members(fleet, survey).await);
+        report.add(check::identity::members_left_out(spec, survey, &members));
+        report.add(check::identity::unlisted(spec, survey));
+        let is_silent = |member: &&Member| {
+            !survey
+                .facts
+                .keys()
+                .any(|name| name.as_str() == member.name || roster::holds(&survey.etcd, name, member.id))
+        };
+        self.source.fenced = members
+            .iter()
+            .filter(is_silent)
+            .flat_map(|member| &member.peer_urls)
+            .filter_map(|url| Some(url.socket()?.ip()))
+            .collect();
         let plan = running.propose(restore::in_place(cluster, survey, &lacking_tool, &self.source), report)?;
-        let began = self
-            .carry_out(&plan, &running, &Store::new(&self.job.loaded.spec.artifacts, cluster.settings.versions), report)
-            .await?;
+        let began = self.agree(report).await?;
+        self.carry_out(&plan, &running, &Store::new(&spec.artifacts, cluster.settings.versions), report).await?;
         report.say(format!("{} is restored after {:.0} s.", cluster.name, began.elapsed().as_secs_f64()));
         report.say(format!("Each member keeps the data that it had, in {ETCD_KEPT_DIR}."));
         let has_joined = |host: &quorate_core::spec::HostSpec| survey.record(&host.name).is_some();
@@ -109,8 +150,27 @@ impl Restoring<'_> {
         Ok(Status::Done)
     }
 
-    async fn on_blank_hosts(mut self, report: &mut Report) -> Outcome {
-        let Some(mut backup) = self.backup.take() else {
+    /// Compaction leaves old values in the file, so one that opens is enough.
+    async fn unreadable_secrets(&self, Running { cluster, survey }: &Running) -> Result<Option<Finding>, Stop> {
+        let (holders, path) = (survey.records().map(|(name, _)| name), format!("{PKI_DIR}/{ENCRYPTION_KEY}"));
+        let config = supplied::first_copy(&self.job.fleet, holders, &path)
+            .await
+            .filter(|_| cluster.settings.security.encrypt_secrets);
+        let key = config.and_then(|text| render::encryption_key(&Secret::new(text)));
+        let found = snapshot::ciphertexts(self.source.snapshot.as_ref(), key.as_ref())
+            .map_err(|error| Stop::Failed(error.to_string()))?;
+        let is_locked = found.opened == 0 && found.locked + found.others > 0 && !cluster.settings.has_other_key();
+        let message = format!(
+            "{} holds Secrets that are encrypted with a key which these API servers lack",
+            self.request.path.display()
+        );
+        let fix = "restore a backup, which has its key, or a snapshot of this cluster";
+        Ok(is_locked.then(|| Finding::error("secrets-unreadable", message, fix)))
+    }
+
+    /// In three plans: up to etcd's quorum, up to Ready nodes, and the rest of what `apply` would do.
+    async fn on_blank_hosts(mut self, survey: Survey, report: &mut Report) -> Outcome {
+        let Some(mut backup) = self.backup.clone() else {
             let message = "a plain snapshot of etcd holds no keys, and the hosts have no cluster";
             return Err(report.refuse(Finding::error(
                 "backup-mismatch",
@@ -119,51 +179,127 @@ impl Restoring<'_> {
             )));
         };
         keep_only_signers(&mut backup);
-        let Job { loaded, fleet, .. } = self.job;
-        let Assessment { cluster, survey, store, plan, .. } =
-            assess_for_restore(loaded, fleet, &backup, report).await?;
-        if survey.running().is_some_and(|claim| claim.cluster != backup.manifest.cluster) {
-            let message = "the hosts belong to another cluster, whose founding was interrupted";
-            return Err(report.refuse(Finding::error("backup-mismatch", message, "run `quorate reset` first")));
-        }
-        let running = Running { cluster, survey };
-        let plan = running.propose(restore::founding(&plan, &running.cluster, &backup, &self.source), report)?;
-        self.backup = Some(backup);
-        let began = self.carry_out(&plan, &running, &store, report).await?;
-        report.say(format!("{} is restored after {:.0} s.", running.cluster.name, began.elapsed().as_secs_f64()));
-        let rest = assess(loaded, fleet, Purpose::Change, report).await.map_err(|_| {
-            Stop::Failed(
-                "the data is restored, but the findings above stop the rest.\n`quorate apply` finishes the job.".into(),
-            )
-        })?;
-        if rest.plan.steps.is_empty() {
-            Ok(Status::Done)
+        let identity = self.identity(&backup, &survey, report).await?;
+        let is_copy = identity != backup.manifest.cluster;
+        let job = self.job.with(check::restore::where_it_goes(&self.job.loaded.spec, &backup, is_copy));
+        let assess_next = async |report: &mut Report| {
+            let assessed = assess_for_restore(&job.loaded, &job.fleet, &backup, report).await;
+            report.forget(&["setting-kept", "host-unlisted"]);
+            assessed
+        };
+        let (stage, again) = (self.source.restoring.stage, self.source.restoring.command.clone());
+        let halfway = |_| {
+            Stop::Failed(format!(
+                "the data is restored, but the findings above stop the rest.\n`{again}` finishes the job."
+            ))
+        };
+        let own: BTreeSet<IpAddr> =
+            survey.facts.values().flat_map(|facts| &facts.addresses).map(|own| own.network.addr()).collect();
+        self.source.fenced = &backup.manifest.servers - &own;
+        let (plan, running, store) = if stage == Stage::Begun {
+            let Assessment { cluster, survey, store, plan, .. } = assess_next(report).await?;
+            (restore::found_etcd(&plan, &cluster, &identity, &backup, &self.source), Running { cluster, survey }, store)
         } else {
-            apply::converge(self.job, rest, true, &Confirm::default(), report).await
+            let (plan, running) = (restore::resume_etcd(&survey, &self.source), Running::of(&job, survey, report)?);
+            let store = Store::new(&job.loaded.spec.artifacts, running.cluster.settings.versions);
+            (plan, running, store)
+        };
+        let plan = running.propose(plan, report)?;
+        let began = self.agree(report).await?;
+        self.carry_out(&plan, &running, &store, report).await?;
+        if stage < Stage::Serving {
+            let Assessment { cluster, survey, store, plan, .. } = assess_next(report).await.map_err(halfway)?;
+            let plan = restore::start_nodes(&plan, &cluster, &survey, is_copy, &self.source);
+            self.carry_out(&plan, &Running { cluster, survey }, &store, report).await?;
         }
+        report.say(format!("{} is restored after {:.0} s.", identity.name, began.elapsed().as_secs_f64()));
+        if is_copy {
+            report.say(format!("Its original still runs, so it has an ID of its own: {}.", identity.id));
+        }
+        report.say("Settings and add-ons are the backup's. `quorate plan` shows where the file differs.");
+        let rest = assess_next(report).await.map_err(halfway)?;
+        apply::converge(&job, rest, true, &Confirm::default(), report).await
+    }
+
+    /// The backup's, unless its cluster still runs: then the hosts become a copy, if the file lets them.
+    async fn identity(&self, backup: &Backup, survey: &Survey, report: &mut Report) -> Result<Identity, Stop> {
+        let (original, spec) = (&backup.manifest.cluster, &self.job.loaded.spec);
+        if let Some(begun) = survey.running().filter(|_| survey.restoring().is_some()) {
+            return Ok(begun.cluster.clone());
+        }
+        let others =
+            survey.joined().filter(|name| survey.record(name).is_some_and(|record| record.claim.cluster != *original));
+        let others: Vec<&NodeName> = others.collect();
+        if !others.is_empty() {
+            let message = format!(
+                "{} belong to another cluster than the backup, which is of {} ({})",
+                list(&others),
+                original.name,
+                original.id
+            );
+            let fix = "check the backup, or take those hosts out of the file";
+            return Err(report.refuse(Finding::error("backup-mismatch", message, fix).on_all(others)));
+        } else if spec.id.as_ref().is_some_and(|id| *id != original.id) {
+            let message = format!(
+                "the backup is of the cluster {}, and {} gives another",
+                original.id,
+                self.job.loaded.origins.describe("id")
+            );
+            return Err(report.refuse(Finding::error("backup-mismatch", message, "check the backup and the file")));
+        }
+        let Some(at) = self.original_at(backup).await else { return Ok(original.clone()) };
+        report.add(check::restore::beside_original(backup, spec, survey, &at));
+        report.gate()?;
+        Ok(Identity { id: fresh_id()?, ..original.clone() })
+    }
+
+    /// Where an API server with the backup's CA answers, to this machine or to a host that is to be trusted.
+    async fn original_at(&self, backup: &Backup) -> Option<String> {
+        let (ca_pem, sessions) = (backup.keys.get("ca.crt")?.expose(), self.job.fleet.live_trusted());
+        let probes = check::restore::old_endpoints(backup).into_iter().map(async |(host, port)| {
+            let request = ProbeEndpoint { endpoint: Endpoint { host, port }, ca_pem: ca_pem.to_owned() };
+            let from_hosts = join_all(sessions.iter().map(|session| session.call(request.clone())));
+            let (from_hosts, from_here) = tokio::join!(from_hosts, quorate_shared::endpoint::probe(&request));
+            from_hosts
+                .into_iter()
+                .flatten()
+                .chain([from_here])
+                .any(|answer| answer.is_ours())
+                .then(|| request.endpoint.authority())
+        });
+        join_all(probes).await.into_iter().flatten().next()
     }
 
     /// Gives the time at which the operator agreed.
-    async fn carry_out(
-        &self,
-        plan: &Plan,
-        running: &Running,
-        store: &Store,
-        report: &mut Report,
-    ) -> Result<Instant, Stop> {
-        let (name, path) = (&self.job.loaded.spec.name, self.request.path.display());
+    async fn agree(&self, report: &mut Report) -> Result<Instant, Stop> {
         let what = match &self.backup {
-            Some(Backup { manifest, .. }) => {
-                format!("was taken {} ago on {}", span(doctor::now() - manifest.taken), manifest.host)
+            Some(Backup { manifest: Manifest { cluster, taken, host, .. }, .. }) => {
+                format!(
+                    "is of {} ({}), and was taken {} ago on {host}",
+                    cluster.name,
+                    cluster.id,
+                    span(doctor::now() - taken)
+                )
             }
             None => "is a plain snapshot, which does not say of what cluster it is".to_owned(),
         };
-        ask::announce(report, &format!("{path} is whole. It {what}.\n"));
-        ask::to_lose_data(&self.request.confirm, name).await?;
-        let (began, programs) = (Instant::now(), apply::fetch(store, plan, report).await?);
-        let again = format!("quorate restore {path} --confirm {name}");
-        let work = Work { plan, cluster: &running.cluster, survey: &running.survey, programs, again: &again };
-        carry_out::run(self.job, work, report).await.map(|()| began)
+        let resumed = if self.source.restoring.stage > Stage::Begun {
+            " An earlier run has put it in place, and this one finishes that."
+        } else {
+            ""
+        };
+        ask::announce(report, &format!("{} is whole. It {what}.{resumed}\n", self.request.path.display()));
+        ask::to_lose_data(&self.request.confirm, &self.job.loaded.spec.name, report).await.map(|()| Instant::now())
+    }
+
+    async fn carry_out(&self, plan: &Plan, running: &Running, store: &Store, report: &mut Report) -> Result<(), Stop> {
+        let (programs, again) = (apply::fetch(store, plan, report).await?, &self.source.restoring.command);
+        carry_out::run(
+            self.job,
+            Work { plan, cluster: &running.cluster, survey: &running.survey, programs, again },
+            report,
+        )
+        .await
     }
 }
 

@@ -97,6 +97,7 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
     }
     report.add(examination.services.iter().filter_map(|(name, faults)| faults.finding(name)));
     report.add(doctor::unfinished(fleet, &survey).await);
+    report.add(examination.dropped.clone());
     let backups = crate::backups::standings(fleet, &survey).await;
     report.add(backups.iter().filter_map(|(host, own)| own.finding(host, doctor::now())));
     let last_backup = quorate_core::backup::latest(&backups);

@@ -26,7 +26,8 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
         (Some(old), Some(new)) => format!("Kubernetes {old}, halfway to {new}, {ready}"),
         (None, _) => "no control plane that answers belongs to a cluster".to_owned(),
     };
-    let mut text = style.wrapped(&style.paint(&format!("{name}: "), Tone::Strong), &title, "  ") + "\n";
+    let id = overview.id.as_ref().map(|id| format!(" ({id})")).unwrap_or_default();
+    let mut text = style.wrapped(&style.paint(&format!("{name}{id}: "), Tone::Strong), &title, "  ") + "\n";
     text += &host_table(hosts, ROWS.saturating_sub(etcd.members.len()).max(4), style);
     if !etcd.members.is_empty() {
         let header = ["MEMBER", "ID", "ROLE", "STATE", "LAG", "DATABASE", "VERSION"];

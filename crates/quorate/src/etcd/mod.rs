@@ -4,4 +4,4 @@ pub mod change;
 mod observe;
 pub mod recover;
 
-pub use observe::{as_told, observe, observe_at};
+pub use observe::{as_told, members, observe, observe_at};

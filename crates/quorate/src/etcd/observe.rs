@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use quorate_core::etcd::EtcdView;
+use quorate_core::etcd::{EtcdView, Member};
 use quorate_core::names::NodeName;
+use quorate_core::observed::Survey;
+use quorate_core::rpc::diagnosis::ReadStoredMembers;
 use quorate_core::rpc::etcd::ObserveEtcd;
 
 use crate::fleet::Fleet;
@@ -30,4 +32,14 @@ pub async fn as_told(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<
         Some((host, local))
     };
     EtcdView { hosts: join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect() }
+}
+
+/// As a member that runs has them, else as the databases on the disks do.
+pub async fn members(fleet: &Fleet, survey: &Survey) -> Vec<Member> {
+    let mut members = survey.etcd.members().to_vec();
+    for name in survey.facts.keys().filter(|name| survey.etcd.members().is_empty() && survey.has_etcd_data(name)) {
+        let stored = async { fleet.get(name)?.call(ReadStoredMembers).await }.await.unwrap_or_default();
+        members.extend(Vec::from_iter(stored.into_iter().filter(|member| !members.contains(member))));
+    }
+    members
 }

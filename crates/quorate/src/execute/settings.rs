@@ -45,7 +45,7 @@ pub async fn found_cluster(task: &Task<'_>, claim: &Claim, founders: &Founders) 
     if keys.is_empty() {
         session.call(found).await?;
     } else {
-        session.call(FoundWithAuthorities { found, keys }).await?;
+        session.call(FoundWithAuthorities { found, keys, restoring: None }).await?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The list of scenarios. Each starts on bare hosts.
 
 mod access;
+mod account;
 mod addons;
 mod adopt;
 mod adopt_layouts;
@@ -8,6 +9,7 @@ mod adopt_settings;
 mod backups;
 pub mod build;
 mod bundle;
+mod disasters;
 pub mod doctor;
 mod doctor_kubeadm;
 mod doctor_waits;
@@ -35,6 +37,7 @@ mod registry;
 mod released;
 mod rescue;
 mod reset;
+mod resumed;
 mod rolling;
 mod shipping;
 mod shrink;
@@ -197,6 +200,13 @@ pub const SCENARIOS: &[Scenario] = &[
         version: VERSIONS[4],
         ..extra("truthful", 2, truthful::reports, "Dead Services and a half-done upgrade are named; a flaky API is not")
     },
+    extra("fencing", 4, disasters::fencing, "Members that a recovery dropped never serve as a second cluster"),
+    extra("planes-lost", 3, disasters::planes_lost, "A backup makes a copy, and then gives a live worker a new plane"),
+    extra("true-account", 3, account::true_account, "Unsafe restores and resets are refused, and damage is named"),
+    extra("restore-killed", 3, resumed::restore_in_place, "A restore in place is killed at each kind of step"),
+    extra("refound-killed", 4, resumed::restore_on_blank_hosts, "A restore on blank hosts is killed likewise"),
+    extra("recover-killed", 2, resumed::recover, "A recovery is killed likewise"),
+    extra("rotation-killed", 2, resumed::rotate_ca, "Each phase of a rotation of the CAs is killed likewise"),
     extra("released", 4, released::carries_on, "The first release's cluster converges, and its backup restores"),
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),

@@ -3,8 +3,9 @@
 use anyhow::{Result, ensure};
 
 use super::build::has_voters;
+use super::disasters::rejoin;
 use super::{N1, N2, N3};
-use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME, ClusterFile};
+use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME};
 use crate::e2e::kubectl::Kubectl;
 use crate::e2e::world::World;
 use crate::e2e::writer::Writer;
@@ -28,7 +29,7 @@ pub fn partition(world: &mut World) -> Result<()> {
     etcd_writer.verify(world, survivor)?;
     api_writer.await_writes(90)?;
 
-    bring_back(world, &kubectl, &file, survivor, &[leader])?;
+    bring_back(world, &kubectl, survivor, &[leader])?;
     api_writer.verify(world, leader)
 }
 
@@ -52,7 +53,7 @@ pub fn majority(world: &mut World) -> Result<()> {
     writer.await_writes(90)?;
 
     // Together, the two old members are a majority of the cluster that they remember.
-    bring_back(world, &kubectl, &file, N3, &[N1, N2])?;
+    bring_back(world, &kubectl, N3, &[N1, N2])?;
     writer.verify(world, N1)
 }
 
@@ -82,18 +83,18 @@ fn recover(world: &World, survivor: Host, consent: &str) -> Result<()> {
 }
 
 /// Old members boot with their old data, disturb nothing, and join as new ones.
-fn bring_back(world: &World, kubectl: &Kubectl, file: &ClusterFile, survivor: Host, returning: &[Host]) -> Result<()> {
+fn bring_back(world: &World, kubectl: &Kubectl, survivor: Host, returning: &[Host]) -> Result<()> {
     world.say("the dead come back, and do no harm");
     world.lab.on_all(returning)?;
     for &host in returning {
-        let has_tried = "journalctl --boot --unit=etcd | grep -Eq 'starting a new election|removed from the cluster|elected leader'";
-        eventually(&format!("{host}'s old member to speak up"), 30, || world.lab.sh(host, has_tried))?;
+        let has_heard = "journalctl --boot | grep 'its member was dropped'";
+        eventually(&format!("{host}'s old member to be stopped"), 30, || world.lab.sh(host, has_heard))?;
     }
     world.etcd(survivor).has_voters(&[survivor])?;
     kubectl.via(survivor).await_writable(10)?;
 
     world.say("apply joins them again");
-    world.apply(file)?;
+    rejoin(world)?;
     let hosts = world.lab.hosts();
     has_voters(world, &hosts)?;
     kubectl.via(survivor).has_ready_nodes(&hosts)

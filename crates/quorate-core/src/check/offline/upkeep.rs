@@ -9,8 +9,9 @@ const SHORTEST_LIFETIME: Span = Span::minutes(1);
 /// That of a CA which Quorate makes.
 const LONGEST_LIFETIME: Span = Span::days(3650);
 const SHORTEST_PERIOD: Span = Span { seconds: 10 };
-const TAKEN_PORTS: [u16; 11] = [
+const TAKEN_PORTS: [u16; 12] = [
     22,
+    crate::layout::EPOCH_PORT,
     ETCD_CLIENT_PORT,
     ETCD_PEER_PORT,
     ETCD_METRICS_PORT,

@@ -18,6 +18,11 @@ fn condition(view: &EtcdView, host: &NodeName) -> &'static str {
 }
 
 pub fn no_quorum(wanted: &Wanted, view: &EtcdView) -> Finding {
+    if wanted.members.keys().all(|host| !view.hosts.contains_key(host)) {
+        let message = "no member of etcd was seen, so it is unknown whether it has a quorum";
+        return Finding::error("quorum-unknown", message, "let the hosts with etcd answer over SSH")
+            .on_all(wanted.members.keys());
+    }
     let unstarted = roster::voters(view).filter(|voter| voter.name.is_empty());
     let mut hosts: Vec<_> = wanted.members.keys().collect();
     hosts.sort_by_key(|host| view.hosts.get(host).is_some_and(|local| local.status.is_some()));

@@ -3,6 +3,7 @@
 use super::*;
 use crate::installation::tests::read;
 use crate::plan::{maintenance, restore};
+use crate::restoring::{Restoring, Stage};
 use crate::version::Version;
 
 /// n1 leads etcd, and n4 to n7 are workers.
@@ -116,7 +117,15 @@ fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
 #[test]
 fn a_restore_stops_nothing_until_every_member_has_the_snapshot() {
     let cluster = cluster(NEW);
-    let source = restore::Source { snapshot: "etcd.db".into(), token: "token".into(), revision: 7 };
+    let restoring =
+        Restoring { command: String::new(), snapshot: String::new(), is_founding: false, stage: Stage::Begun };
+    let source = restore::Source {
+        snapshot: "etcd.db".into(),
+        token: "token".into(),
+        revision: 7,
+        restoring,
+        fenced: BTreeSet::new(),
+    };
     let plan = restore::in_place(&cluster, &running(&cluster).survey, &BTreeSet::new(), &source);
     let stages = ["stage-snapshot", "halt", "swap-data", "resume"].map(|kind| of_kind(&plan, kind));
     assert_eq!(stages.each_ref().map(Vec::len), [3, 7, 3, 7]);

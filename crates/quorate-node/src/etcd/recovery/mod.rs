@@ -95,6 +95,10 @@ async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataRepo
         let failed_at = fs::metadata(state.path(FAILED_START)).and_then(|marker| marker.modified());
         Ok(DataReport {
             log_end: request.read_log.then(|| wal::last_position(&folder).ok()).flatten(),
+            committed: request.read_log.then(|| wal::committed(&folder).ok()).flatten(),
+            was_away: !has_served_since_boot(&state, &folder),
+            dropped_for: None,
+            has_diverged: false,
             data_bytes: data::size(&folder),
             // What an interrupted run left is removed before it is needed again.
             free_bytes: u64::try_from(free)? + data::size(&state.path(WORK_DIR)),
@@ -107,6 +111,15 @@ async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataRepo
         })
     })
     .await?
+}
+
+/// A start touches the log and the database. Only a member that serves makes its folder, or a snapshot of its log.
+fn has_served_since_boot(state: &HostState, folder: &std::path::Path) -> bool {
+    let Ok(uptime) = crate::host::power::uptime(state) else { return false };
+    let snapshots = crate::disk::entries(folder.join("member/snap")).map(|entry| entry.path());
+    let made =
+        snapshots.filter(|path| path.extension().is_some_and(|end| end == "snap")).chain([folder.join("member")]);
+    made.filter_map(|path| path.metadata().ok()?.modified().ok()?.elapsed().ok()).any(|age| age < uptime)
 }
 
 async fn wake(state: Arc<HostState>, _: WakeEtcd) -> Result<()> {

@@ -7,14 +7,17 @@ mod platform;
 mod system;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use nix::sys::utsname::uname;
+use quorate_core::daemon::Config;
 use quorate_core::facts::{Facts, ServiceState};
 use quorate_core::file::Service;
+use quorate_core::layout::{DAEMON_CONFIG, PKI_DIR};
 use quorate_core::names::Arch;
 use quorate_core::rpc::host::GatherFacts;
 use quorate_core::system::System;
@@ -51,7 +54,13 @@ fn from_files(state: &HostState) -> Result<Facts> {
     record.iter_mut().filter_map(|record| record.pending_keys.as_mut()).for_each(BTreeMap::clear);
     let (addresses, kernel) = (network::addresses(state)?, system.release().to_string_lossy().into_owned());
     let missing_modules = modules::missing(state, &kernel, platform.owns_kernel);
+    let installation = crate::installed::installation(state);
+    let etcd_disk = installation.etcd.as_ref().and_then(|member| statvfs(&state.path(&member.data_dir)).ok());
+    let daemon_config = std::fs::read(state.path(DAEMON_CONFIG)).ok();
     Ok(Facts {
+        daemon_fault: daemon_config.and_then(|bytes| Some(Config::parse(&bytes).err()?.to_string())),
+        etcd_free_bytes: etcd_disk.map(|disk| disk.blocks_available() * disk.fragment_size()),
+        keyed_at: state.path(&format!("{PKI_DIR}/sa.key")).metadata().ok().map(|file| file.mtime()),
         hostname: system.nodename().to_string_lossy().into_owned(),
         machine_id: text(state, "/etc/machine-id").trim().to_owned(),
         os: after(&release, "PRETTY_NAME=").unwrap_or("Linux").trim().trim_matches(['"', '\'']).to_owned(),
@@ -70,7 +79,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
         nameservers: platform::nameservers(state, &platform.resolv_conf),
         platform,
         services: BTreeMap::new(),
-        installation: crate::installed::installation(state),
+        installation,
         record,
         record_fault,
     })

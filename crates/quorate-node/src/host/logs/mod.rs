@@ -85,7 +85,12 @@ async fn components(state: Arc<HostState>, ListComponents { lines }: ListCompone
     all.extend(containers);
     blocking(&state, move |state| {
         let (redactor, _) = secrets::read(state);
-        all.iter_mut().for_each(|component| clean(&redactor, &mut component.log));
+        // What a component said before a power cut is no fault of today's.
+        let uptime = super::power::uptime(state).map_or(u64::MAX, |time| time.as_secs());
+        for component in &mut all {
+            component.log.retain(|line| line.age <= uptime);
+            clean(&redactor, &mut component.log);
+        }
         Ok(all)
     })
     .await

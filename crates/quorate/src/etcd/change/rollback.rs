@@ -9,8 +9,8 @@ use quorate_core::membership::{Change, Join, Removal, Undo, undo};
 use quorate_core::names::NodeName;
 use tokio_util::sync::CancellationToken;
 
+use super::drive;
 use super::watch::{Allowance, Watch};
-use super::{INTERRUPTED, drive};
 use crate::etcd::recover::drop_dead_second_voter;
 use crate::progress::{Progress, Verb};
 
@@ -28,15 +28,15 @@ pub async fn after(
 ) -> Result<()> {
     let mut view = settled_look(watch, progress).await;
     let Some(join) = change.join() else {
-        bail!("cannot {}: {cause:#}\n{}", change.summary(), standing(cause, &view, &command_for(change)));
+        bail!("cannot {}: {cause:#}\n{}", change.summary(), view.writable().account(&command_for(change)));
     };
     let host = &join.host;
     let remove_it = format!("quorate remove {host}");
     let undone = match undo(join, &view) {
         Undo::Joined if matches!(change, Change::ConfirmVoter(_)) => return Ok(()),
-        Undo::Joined => bail!("{cause:#}\n{host} has joined etcd, and stays.\n{}", standing(cause, &view, APPLY)),
+        Undo::Joined => bail!("{cause:#}\n{host} has joined etcd, and stays.\n{}", view.writable().account(APPLY)),
         Undo::Nothing => Ok(format!("{host} was not added to etcd.")),
-        Undo::NoQuorum => Ok("The join cannot be undone without a quorum.".to_owned()),
+        Undo::NoQuorum => Ok("The join was not undone, since no quorum was seen.".to_owned()),
         Undo::Unsafe(risk) => Err(format!("{host} is a voter that does not answer, and it stays: {risk}.")),
         Undo::Remove { remove, clear } => take_back(host, &remove, clear.as_ref(), watch, progress).await,
         Undo::DropSecondVoter { survivor, dead } => drop_second(join, &survivor, &dead, watch, cluster, progress).await,
@@ -47,7 +47,7 @@ pub async fn after(
     let (Ok(outcome) | Err(outcome)) = undone;
     bail!(
         "{host} did not join etcd: {cause:#}\n{outcome}\n{}",
-        standing(cause, &view, if stuck { &remove_it } else { APPLY })
+        view.writable().account(if stuck { &remove_it } else { APPLY })
     )
 }
 
@@ -58,7 +58,7 @@ async fn settled_look(watch: &mut Watch, progress: &Progress) -> EtcdView {
         if view.has_quorum() || patience.spent().is_some() {
             return view;
         }
-        progress.wait("etcd has no quorum");
+        progress.wait("no quorum of etcd is seen");
         watch.pause(&CancellationToken::new()).await;
     }
 }
@@ -108,16 +108,5 @@ fn command_for(change: &Change) -> String {
         }
         Change::RemoveMember { why: Removal::Asked, id, .. } => format!("quorate remove {id}"),
         _ => APPLY.to_owned(),
-    }
-}
-
-/// The state of the cluster, and the one command to run next.
-fn standing(cause: &Error, view: &EtcdView, command: &str) -> String {
-    if view.has_quorum() {
-        let first = if cause.to_string() == INTERRUPTED { "" } else { "mend the cause, then " };
-        format!("etcd takes writes: {}.\nNext: {first}run `{command}`.", view.quorum())
-    } else {
-        "etcd has no quorum and takes no writes.\nNext: bring the failed members back, or run `quorate recover`."
-            .to_owned()
     }
 }

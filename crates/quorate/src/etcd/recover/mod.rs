@@ -13,13 +13,14 @@ use quorate_core::etcd::{EtcdView, Member, majority};
 use quorate_core::file::Service;
 use quorate_core::finding::Finding;
 use quorate_core::names::{NodeName, Role, list};
-use quorate_core::recovery::{self, Recovery, Reports, Way};
+use quorate_core::recovery::{self, Loss, Recovery, Reports, Way};
 use quorate_core::rpc::etcd::{ChangeMembers, ClearEtcd, EtcdError};
 use quorate_core::rpc::host::StopService;
 use quorate_core::rpc::recovery::{FinishRecovery, InspectData, YieldTo};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::observe;
+use crate::epoch;
 use crate::fleet::Fleet;
 use crate::progress::Progress;
 use crate::ssh::CallError;
@@ -57,6 +58,13 @@ pub async fn run(recovery: &Recovery, fleet: &Fleet, cluster: &Cluster, progress
             && fresh.losses.iter().all(|loss| recovery.losses.contains(loss)));
     let recovery = &fresh;
     ensure!(same, "etcd has changed since the plan was made, so nothing was done: run `quorate recover`");
+    if recovery.losses.iter().any(|loss| matches!(loss, Loss::Superseded(_))) {
+        let holders =
+            view.hosts.iter().filter(|(name, local)| local.data.is_some() && !recovery.set_aside.contains(name));
+        let holders = holders.map(|(name, _)| name.clone()).collect();
+        let others = cluster.with_role(Role::ControlPlane).filter(|host| !view.hosts.contains_key(&host.name));
+        epoch::raise(fleet, &holders, None, others.map(|host| host.addresses.advertise).collect()).await?;
+    }
     match &recovery.way {
         Way::Tidy { unfinished } => {
             if let Some(host) = unfinished {
@@ -144,7 +152,16 @@ async fn inspect(fleet: &Fleet, view: &EtcdView) -> Result<Reports, Finding> {
         };
         Ok((host.clone(), report.map_err(unreadable)?))
     };
-    join_all(view.hosts.keys().cloned().map(ask)).await.into_iter().collect()
+    let mut reports: Reports =
+        join_all(view.hosts.keys().cloned().map(ask)).await.into_iter().collect::<Result<_, Finding>>()?;
+    let epochs = epoch::gather(fleet).await;
+    let successors = epochs.epoch().map(|epoch| epoch.members.keys().cloned().collect());
+    for (name, has_diverged) in epoch::dropped(fleet, &epochs, view).await {
+        reports
+            .entry(name)
+            .and_modify(|report| (report.dropped_for, report.has_diverged) = (successors.clone(), has_diverged));
+    }
+    Ok(reports)
 }
 
 fn refused(finding: Finding) -> anyhow::Error {

@@ -12,7 +12,8 @@ use quorate_core::recovery::{Loss, Method, Rebuild, label, next_removal, stand_i
 use quorate_core::rpc::etcd::{ChangeMembers, ObserveEtcd};
 use quorate_core::rpc::pki::Sign;
 use quorate_core::rpc::recovery::{
-    BeginRecovery, FinishRecovery, ForceNewCluster, MakeStandInKey, NoteStall, RunStandIns, StandIns, WatchStandIns,
+    BeginRecovery, FinishRecovery, ForceNewCluster, InspectData, MakeStandInKey, NoteStall, RunStandIns, StandIns,
+    WatchStandIns,
 };
 use tokio::time::{Instant, sleep};
 
@@ -39,6 +40,8 @@ pub async fn rebuild(
     let steps = async {
         progress.wait(format!("copying etcd's data on {}", plan.survivor));
         session.call(BeginRecovery { leaving: plan.leaving.clone(), losses: losses.to_vec() }).await?;
+        progress.wait("fencing the members that are left behind");
+        fence(plan, fleet, &session).await?;
         if let Method::Force(_) = plan.method {
             progress.wait(format!("starting etcd on {} with --force-new-cluster", plan.survivor));
             session.call(ForceNewCluster).await?;
@@ -54,6 +57,16 @@ pub async fn rebuild(
     steps
         .await
         .with_context(|| format!("the recovery of etcd on {} is unfinished: run `quorate recover`", plan.survivor))
+}
+
+/// Before the survivor takes a write. Members that answer are stopped, so only the others' API servers are fenced.
+async fn fence(plan: &Rebuild, fleet: &Fleet, session: &Session) -> Result<()> {
+    let report = session.call(InspectData { read_log: true }).await?;
+    let unseen = plan.leaving.iter().filter(|member| plan.unseen.contains(&label(member)));
+    let fenced = unseen.flat_map(|member| &member.peer_urls).filter_map(|url| Some(url.socket()?.ip())).collect();
+    // A resumed run's log has grown past the point at which the histories parted.
+    let earlier = crate::epoch::gather(fleet).await.epoch().filter(|_| plan.resumed).map(|epoch| epoch.fork);
+    crate::epoch::raise(fleet, &[plan.survivor.clone()].into(), earlier.unwrap_or(report.log_end), fenced).await
 }
 
 struct Shrinking<'a> {

@@ -14,6 +14,7 @@ use quorate_core::node::Cordon;
 use quorate_core::plan::{FileChange, Placed, UpkeepStep};
 use quorate_core::program::Program;
 use quorate_core::render::kube_vip;
+use quorate_core::rpc::etcd::ClearEtcd;
 use quorate_core::rpc::host::{Component, Destination};
 use quorate_core::rpc::pki::Found;
 use quorate_core::rpc::settings::FoundWithAuthorities;
@@ -21,7 +22,9 @@ use quorate_core::rpc::upkeep::{DeleteStoredBackups, *};
 
 use super::patience::{Patience, Watch};
 use super::{Task, balancers, drain, endpoint, files, services};
+use crate::epoch;
 use crate::progress::Verb;
+use crate::records::note_restore;
 
 pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
     let saved = |place: String| task.progress.wait(format!("saved {place}"));
@@ -52,9 +55,11 @@ pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
         UpkeepStep::Reboot { command } => reboot::run(task, command.as_ref()).await?,
         UpkeepStep::Reclaim(how) => task.session()?.call(*how).await??,
         UpkeepStep::Defragment { is_full } => members::defragment(task, *is_full).await?,
-        UpkeepStep::Refound { claim, founders, keys } => {
+        UpkeepStep::Refound { claim, founders, keys, restoring } => {
             let found = Found { claim: (**claim).clone(), founders: founders.clone() };
-            task.session()?.call(FoundWithAuthorities { found, keys: keys.clone() }).await?;
+            task.session()?
+                .call(FoundWithAuthorities { found, keys: keys.clone(), restoring: Some(restoring.clone()) })
+                .await?;
         }
         UpkeepStep::StageSnapshot { snapshot, stage, tool } => {
             files::upload(task, Path::new(snapshot), "the snapshot", Destination::Restore(RestorePart::Snapshot))
@@ -65,6 +70,14 @@ pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
             task.progress.wait("unpacking the snapshot");
             task.session()?.call(stage.clone()).await?;
         }
+        UpkeepStep::NoteRestore(restoring) => note_restore(task.context.fleet, restoring.as_ref()).await?,
+        UpkeepStep::RaiseEpoch { members, fenced } => {
+            epoch::raise(task.context.fleet, members, None, fenced.clone()).await?
+        }
+        UpkeepStep::TellEpoch(request) => task.session()?.call((**request).clone()).await?,
+        UpkeepStep::Admit(addresses) => epoch::admit(task.context.fleet, addresses).await?,
+        UpkeepStep::SetAside => task.session()?.call(ClearEtcd { keep_data: true }).await?,
+        UpkeepStep::WithdrawPools => workloads::withdraw_pools(task).await?,
         UpkeepStep::Halt => task.session()?.call(HaltControlPlane).await?,
         UpkeepStep::SwapData => task.session()?.call(SwapInRestore).await?,
         UpkeepStep::Resume => task.session()?.call(ResumeControlPlane).await?,

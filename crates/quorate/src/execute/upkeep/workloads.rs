@@ -139,6 +139,17 @@ pub async fn republish_authorities(task: &Task<'_>) -> Result<()> {
     Ok(())
 }
 
+pub async fn withdraw_pools(task: &Task<'_>) -> Result<()> {
+    for kind in ["l2advertisements", "bgpadvertisements"] {
+        for object in task.context.api.list_metadata(&format!("/apis/metallb.io/v1beta1/{kind}")).await? {
+            let field = |name: &str| quorate_core::json::text(&object["metadata"][name]);
+            let path = format!("/apis/metallb.io/v1beta1/namespaces/{}/{kind}/{}", field("namespace"), field("name"));
+            found(task.context.api.send(Verb::Delete, &path).await?, &path)?;
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
