@@ -54,6 +54,8 @@ pub fn most(spec: &Spec, origins: &Origins, survey: &Survey, name: &NodeName) ->
         owned.folders.extend(peer.owned.folders.iter().cloned());
     }
     owned.services = needs.services.keys().copied().filter(|service| facts.services.contains_key(service)).collect();
-    owned.trees = needs.trees;
+    // Other software may have filled these before the host joined.
+    let is_shared = |tree: &String| tree.ends_with("/containerd") || tree.ends_with("/cni");
+    owned.trees = needs.trees.into_iter().filter(|tree| !is_shared(tree)).collect();
     Some(record)
 }

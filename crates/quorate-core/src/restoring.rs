@@ -17,6 +17,8 @@ pub struct Restoring {
     /// The hosts were blank.
     pub is_founding: bool,
     pub stage: Stage,
+    /// No epoch from before it has this number or a higher one.
+    pub since: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,9 +52,15 @@ impl Restoring {
 }
 
 impl Survey {
-    /// A stage is noted only once every host has reached it, so the furthest holds.
+    /// A stage is noted only once every host has reached it, so the furthest holds. A host that a later epoch has left out
+    /// still has the mark of a restore that ended without it.
     pub fn restoring(&self) -> Option<&Restoring> {
-        self.records().filter_map(|(_, record)| record.restoring.as_ref()).max_by_key(|restoring| restoring.stage)
+        let is_over = |name, own: &Restoring| {
+            self.epochs.epoch().is_some_and(|epoch| epoch.number >= own.since && !epoch.members.contains_key(name))
+        };
+        let marks =
+            self.records().filter_map(|(name, record)| record.restoring.as_ref().filter(|own| !is_over(name, own)));
+        marks.max_by_key(|restoring| restoring.stage)
     }
 
     /// Shows blank hosts whose restore was killed amid the swaps as they were before the first.

@@ -61,8 +61,11 @@ fn keep(state: &HostState, signed: Signed, is_member: bool) -> Result<()> {
     ensure!(is_own(state, &signed), "the host does not belong to that cluster");
     let lock = fs::File::create(state.path(LOCK))?;
     lock.lock()?;
+    // With a damaged file the host has heard before, and then stopped its member if that was dropped.
+    let before = read(state);
+    let is_member = is_member || before.is_none() && state.path(FILE).exists();
     let data = wal::identity(&state.path(&local::data_dir(state)))?.filter(|_| !is_member);
-    let Some(heard) = Heard::after(read(state).as_ref(), signed, data) else { return Ok(()) };
+    let Some(heard) = Heard::after(before.as_ref(), signed, data) else { return Ok(()) };
     atomic::write(&state.path(FILE), &serde_json::to_vec_pretty(&heard)?, 0o644)
 }
 

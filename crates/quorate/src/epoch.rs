@@ -63,11 +63,12 @@ pub async fn raise(
     fork: Option<LogPosition>,
     mut fenced: BTreeSet<IpAddr>,
 ) -> Result<()> {
-    let (mut members, mut cluster) = (BTreeMap::<NodeName, DataIdentity>::new(), None);
+    let (mut members, mut cluster, mut own) = (BTreeMap::<NodeName, DataIdentity>::new(), None, BTreeSet::new());
     for name in hosts {
         let session = fleet.get(name)?;
         let (local, facts) = tokio::try_join!(session.call(ObserveEtcd::Quickly), session.call(GatherFacts))?;
         members.insert(name.clone(), local.data.with_context(|| format!("{name} has no data of etcd"))?);
+        own.extend(facts.record.as_ref().map(|record| record.claim.addresses.advertise));
         cluster = cluster.or(facts.record.map(|record| record.claim.cluster.id));
     }
     let (Some(cluster), epochs) = (cluster, gather(fleet).await) else { return Ok(()) };
@@ -75,6 +76,7 @@ pub async fn raise(
     // What was fenced stays so, unless this history is the one that was dropped.
     let carries_on = epochs.dropped(&crate::etcd::observe(fleet, hosts.iter().cloned()).await).is_empty();
     fenced.extend(before.filter(|_| carries_on).into_iter().flat_map(|epoch| epoch.fenced.iter().copied()));
+    let fenced = &fenced - &own;
     let number = now().max(before.map_or(0, |epoch| epoch.number + 1));
     tell_all(fleet, sign(fleet, Epoch { cluster, number, revision: 0, members, fork, fenced }).await, hosts).await
 }

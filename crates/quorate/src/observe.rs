@@ -55,8 +55,9 @@ async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<N
     }
     survey.unreachable = unreachable;
     // Halfway through a restore, the members have data that no epoch names yet.
-    let mut marks = fleet.trusted().into_iter().filter_map(|name| survey.record(&name)?.restoring.clone());
-    if marks.all(|restoring| restoring.stage == Stage::Serving) {
+    let mut believed = survey.clone();
+    believed.trust_only(&fleet.trusted());
+    if believed.restoring().is_none_or(|restoring| restoring.stage == Stage::Serving) {
         let mut dropped = crate::epoch::dropped(fleet, &survey.epochs, &survey.etcd).await;
         dropped.retain(|name, _| fleet.trusted().contains(name));
         survey.drop_hosts(dropped);

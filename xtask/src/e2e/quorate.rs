@@ -166,9 +166,14 @@ impl Running {
         Ok(killpg(self.pid(), Signal::SIGINT)?)
     }
 
+    /// Leaves the outcome to [`finish`](Self::finish), since the run may have ended first.
+    pub fn kill_now(&mut self) -> Result<()> {
+        Ok(self.child.kill()?)
+    }
+
     /// `kill -9` of Quorate alone: its SSH clients are left to notice.
     pub fn kill(mut self) -> Result<()> {
-        self.child.kill()?;
+        self.kill_now()?;
         self.child.wait()?;
         self.note("killed")
     }

@@ -162,13 +162,17 @@ impl Writer {
         })
     }
 
+    pub fn stop(&mut self) -> Result<()> {
+        self.log.stop.store(true, Ordering::Relaxed);
+        self.threads
+            .drain(..)
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+
     /// Stops writing, and looks on `host` for everything that was acknowledged.
     pub fn verify(mut self, world: &World, host: Host) -> Result<()> {
         world.say("every acknowledged write is there");
-        self.log.stop.store(true, Ordering::Relaxed);
-        for thread in self.threads.drain(..) {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        }
+        self.stop()?;
         let stored: BTreeSet<String> = eventually("the writes to be read back", 60, || match &self.kubectl {
             Some(kubectl) => Ok(kubectl.via(host).list("configmaps --chunk-size=0")?.into_keys().collect()),
             None => {

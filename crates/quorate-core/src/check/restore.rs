@@ -174,8 +174,8 @@ pub fn old_endpoints(backup: &Backup) -> BTreeSet<(String, u16)> {
     servers.chain(written).map(|host| (host, API_PORT)).chain(endpoint).collect()
 }
 
-/// What a copy would take from its original, which answers `at` there.
-pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &str) -> Option<Finding> {
+/// What a copy would take from its original, which answers `at` there. Without the backup's CA, that is not proven.
+pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &str, is_proven: bool) -> Option<Finding> {
     let (old, file) = (&backup.manifest.settings, backup.file().unwrap_or_default());
     let new = crate::settings::resolve(written, Some(old));
     let metallb = Builtin::MetalLb.name();
@@ -212,7 +212,12 @@ pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &st
         .filter(|(is_taken, _)| *is_taken)
         .map(|(_, what)| format!("the copy would take {what}"))
         .collect();
-    let message = format!("the cluster of this backup still answers at {at}");
+    let (code, message) = match is_proven {
+        true => ("original-running", format!("the cluster of this backup still answers at {at}")),
+        false => {
+            ("original-in-doubt", format!("a server answers at {at}, and may be this backup's cluster with new CAs"))
+        }
+    };
     let fix = "to replace it, restore on its own hosts, or switch those off; for a copy, change the file";
-    (!taken.is_empty()).then(|| Finding::error("original-running", message, fix).details(taken))
+    (!taken.is_empty()).then(|| Finding::error(code, message, fix).details(taken))
 }

@@ -2,7 +2,7 @@
 
 use super::change::{Change, Join, Removal};
 use super::roster;
-use crate::etcd::{EtcdView, Member, MemberId, PeerUrl, majority};
+use crate::etcd::{EtcdView, Member, MemberId, PeerUrl, Writable, majority};
 use crate::names::{NodeName, list};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +39,10 @@ impl Action {
 pub fn guard(change: &Change, view: &EtcdView) -> Verdict {
     // Without a quorum the member list may be stale, and nothing can be concluded from it.
     if !view.has_quorum() {
-        return Verdict::Wait("etcd has no quorum".to_owned());
+        let is_lost = view.writable() == Writable::No;
+        return Verdict::Wait(
+            if is_lost { "etcd has no quorum" } else { "too few of etcd's members are seen" }.to_owned(),
+        );
     }
     if let Some(rival) = roster::rival(view) {
         return Verdict::Wait(format!("etcd on {rival} has a quorum apart from the other members"));

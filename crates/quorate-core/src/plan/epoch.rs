@@ -24,8 +24,9 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, start: &mut Start, site
             let id = then(plan, UpkeepStep::SetAside);
             plan.steps[id].losses.extend(second_history(survey, name, &format!("stay only in {ETCD_KEPT_DIR}")));
         }
-        // An adopted host gets no record for this alone.
-        if survey.epochs.is_behind(name) && (survey.is_recorded(name) || site.facts.record.is_none()) {
+        // An adopted host gets no record for this alone. But a daemon that heard it first would take its member for dropped.
+        let can_keep = survey.is_recorded(name) || site.facts.record.is_none() || site.needs.daemon_config.is_some();
+        if survey.epochs.is_behind(name) && can_keep {
             then(
                 plan,
                 UpkeepStep::TellEpoch(Box::new(TellEpoch {

@@ -206,7 +206,7 @@ pub fn start_nodes(whole: &Plan, cluster: &Cluster, survey: &Survey, is_copy: bo
         !host.is_trusted() && survey.facts[&host.name].services.get(&Service::Kubelet).is_some_and(|own| own.active)
     };
     let restart = |host: &Host| {
-        plan.add(Some(&host.name), Action::Start { service: Service::Kubelet, files: Vec::new() }, last.clone())
+        plan.add(Some(&host.name), Action::Restart { service: Service::Kubelet, files: Vec::new() }, last.clone())
     };
     let restarted: Vec<StepId> = nodes().filter(is_old).map(restart).collect();
     last.extend(restarted);

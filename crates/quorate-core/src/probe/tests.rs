@@ -116,7 +116,9 @@ fn a_member_s_firewall_outweighs_suspicion_of_the_newcomer() {
 
 #[test]
 fn the_port_for_fencing_is_named_only_where_etcd_s_own_is_open() {
-    let closed = |ports: &[u16]| Scene::new(cluster(), &[]).fail(PORT_DROPPED, |_, to, port| to == "n2" && ports.contains(&port));
+    let closed = |ports: &[u16]| {
+        Scene::new(cluster(), &[]).fail(PORT_DROPPED, |_, to, port| to == "n2" && ports.contains(&port))
+    };
     assert_eq!(closed(&[6446]).blamed(), ["fencing-blocked n2"]);
     assert_eq!(closed(&[2380, 6446]).blamed(), ["port-blocked n2"]);
 }

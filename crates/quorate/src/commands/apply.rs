@@ -91,7 +91,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
         assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
     }
     prove_services(job, &assessment, accepted.is_some(), report).await?;
-    if assessment.survey.restoring().is_some() && assessment.limit.is_none() {
+    if assessment.survey.records().any(|(_, record)| record.restoring.is_some()) && assessment.limit.is_none() {
         crate::records::note_restore(&job.fleet, None).await.map_err(|error| Stop::Failed(format!("{error:#}")))?;
     }
     conclude(&assessment, accepted.map(|_| began), report);

@@ -20,7 +20,7 @@ use quorate_core::plan::restore::{self, Source};
 use quorate_core::program::Program;
 use quorate_core::record::Identity;
 use quorate_core::restoring::{Restoring, Stage};
-use quorate_core::rpc::endpoint::ProbeEndpoint;
+use quorate_core::rpc::endpoint::{Answer, ProbeEndpoint};
 use quorate_core::rpc::host::Inspect;
 use quorate_core::rpc::pki::InspectKeys;
 use quorate_core::rpc::upkeep::ReadRevision;
@@ -57,7 +57,8 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     let revisions =
         join_all(fleet.live_trusted().into_iter().map(|session| async move { session.call(ReadRevision).await }));
     let revision = revisions.await.into_iter().flatten().max().unwrap_or(0);
-    let restoring = Restoring { command, snapshot: digest, is_founding, stage };
+    let since = doctor::now().max(survey.epochs.epoch().map_or(0, |epoch| epoch.number + 1));
+    let restoring = Restoring { command, snapshot: digest, is_founding, stage, since };
     let source = Source {
         snapshot: snapshot.path().display().to_string(),
         token: fresh_id()?,
@@ -193,8 +194,10 @@ impl Run<'_> {
                 "the data is restored, but the findings above stop the rest.\n`{again}` finishes the job."
             ))
         };
-        let own: BTreeSet<IpAddr> =
-            survey.facts.values().flat_map(|facts| &facts.addresses).map(|own| own.network.addr()).collect();
+        let own: BTreeSet<IpAddr> = (self.job.fleet.trusted().iter().filter_map(|name| survey.facts.get(name)))
+            .flat_map(|facts| &facts.addresses)
+            .map(|own| own.network.addr())
+            .collect();
         self.source.fenced = &backup.manifest.servers - &own;
         let (plan, running, store) = if stage == Stage::Begun {
             let Assessment { cluster, survey, store, plan, .. } = assess_next(report).await?;
@@ -247,14 +250,18 @@ impl Run<'_> {
             );
             return Err(report.refuse(Finding::error("backup-mismatch", message, "check the backup and the file")));
         }
-        let Some(at) = self.original_at(backup).await else { return Ok(original.clone()) };
-        report.add(check::restore::beside_original(backup, spec, survey, &at));
+        let Some((is_proven, at)) = self.original_at(backup).await else { return Ok(original.clone()) };
+        let taken = check::restore::beside_original(backup, spec, survey, &at, is_proven);
+        // If that is waived, the server is another cluster's, and the original is gone.
+        let is_copy = taken.is_none();
+        report.add(taken);
         report.gate()?;
-        Ok(Identity { id: fresh_id()?, ..original.clone() })
+        Ok(if is_copy { Identity { id: fresh_id()?, ..original.clone() } } else { original.clone() })
     }
 
-    /// Where an API server with the backup's CA answers, to this machine or to a host that is to be trusted.
-    async fn original_at(&self, backup: &Backup) -> Option<String> {
+    /// Where a server answers at an old address, to this machine or to a host that is to be trusted, and whether it has the
+    /// backup's CA. With another, it may be the original after a rotation.
+    async fn original_at(&self, backup: &Backup) -> Option<(bool, String)> {
         let (ca_pem, sessions) = (backup.keys.get("ca.crt")?.expose(), self.job.fleet.live_trusted());
         let probes = check::restore::old_endpoints(backup).into_iter().map(async |(host, port)| {
             let request = ProbeEndpoint { endpoint: Endpoint { host, port }, ca_pem: ca_pem.to_owned() };
@@ -264,10 +271,11 @@ impl Run<'_> {
                 .into_iter()
                 .flatten()
                 .chain([from_here])
-                .any(|answer| answer.is_ours())
-                .then(|| request.endpoint.authority())
+                .filter(|answer| answer.is_ours() || *answer == Answer::Stranger)
+                .map(|answer| (answer.is_ours(), request.endpoint.authority()))
+                .max()
         });
-        join_all(probes).await.into_iter().flatten().next()
+        join_all(probes).await.into_iter().flatten().max()
     }
 
     /// Gives the time at which the operator agreed.

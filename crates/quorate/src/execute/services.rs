@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use quorate_core::file::Service;
 use quorate_core::plan::{FileChange, Placed};
-use quorate_core::rpc::host::{CheckHealth, Component, RunService};
+use quorate_core::rpc::host::{CheckHealth, Component, RunService, WriteFiles};
 use quorate_core::rpc::upkeep::Switch;
 use tokio::time::sleep;
 
@@ -47,7 +47,9 @@ pub async fn restart_with(task: &Task<'_>, service: Service, changes: &[FileChan
 
 async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &Placed) -> Result<()> {
     upkeep::switch(task, programs, Switch::Uploaded, Some(service)).await?;
-    files::write(task, changes, Some(service)).await?;
+    // Even with no file to write, this marks the service as one that must restart.
+    let files = changes.iter().map(|change| change.after.clone()).collect();
+    task.session()?.call(WriteFiles { files, stale: Some(service) }).await?;
     let Err(error) = run_and_prove(task, service).await else { return Ok(()) };
     if changes.is_empty() && programs.is_empty() || task.session().is_err() {
         return Err(error);

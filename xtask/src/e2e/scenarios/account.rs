@@ -68,14 +68,14 @@ pub fn true_account(world: &mut World) -> Result<()> {
         outcome?.refused("disk-full")?.names(&[N2])
     });
     world.check("a plain snapshot whose Secrets the hosts cannot open is refused", || {
-        // The same snapshot, as if another cluster's key had sealed its Secrets.
-        let seal = "put /registry/secrets/default/kept k8s:enc:secretbox:v1:key1:0123456789012345678901234567890123456789abcdef";
+        let seal = "put /registry/secrets/default/kept k8s:enc:secretbox:v1:quorate-1:0123456789012345678901234567890123456789abcdef";
         foreign_snapshot(world, seal)?;
         let snapshot = world.lab.var_lib(N1).join("foreign.db");
         let outcome = leaving_alone(world, &hosts, || run(&format!("restore {} --confirm lab", snapshot.display())))?;
         outcome.refused("secrets-unreadable").map(drop)
     });
     world.check("a file that lacks members is refused, with their names", || partial_files(world, &file));
+    world.write(&file)?;
     has_voters(world, &hosts)?;
     kubectl.await_writable(5)
 }

@@ -41,6 +41,7 @@ mod resumed;
 mod rolling;
 mod shipping;
 mod shrink;
+mod soak;
 mod trust;
 mod truthful;
 mod upgrade;
@@ -207,6 +208,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("refound-killed", 4, resumed::restore_on_blank_hosts, "A restore on blank hosts is killed likewise"),
     extra("recover-killed", 2, resumed::recover, "A recovery is killed likewise"),
     extra("rotation-killed", 2, resumed::rotate_ca, "Each phase of a rotation of the CAs is killed likewise"),
+    extra("soak", 4, soak::soak, "An hour of random jobs and faults under a writer loses no write"),
     extra("released", 4, released::carries_on, "The first release's cluster converges, and its backup restores"),
     extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),

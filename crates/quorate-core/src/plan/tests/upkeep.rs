@@ -117,8 +117,13 @@ fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
 #[test]
 fn a_restore_stops_nothing_until_every_member_has_the_snapshot() {
     let cluster = cluster(NEW);
-    let restoring =
-        Restoring { command: String::new(), snapshot: String::new(), is_founding: false, stage: Stage::Begun };
+    let restoring = Restoring {
+        command: String::new(),
+        snapshot: String::new(),
+        is_founding: false,
+        stage: Stage::Begun,
+        since: 0,
+    };
     let source = restore::Source {
         snapshot: "etcd.db".into(),
         token: "token".into(),

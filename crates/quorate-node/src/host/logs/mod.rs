@@ -79,16 +79,16 @@ fn is_worth_reading(component: &ComponentState) -> bool {
 }
 
 async fn components(state: Arc<HostState>, ListComponents { lines }: ListComponents) -> Result<Vec<ComponentState>> {
+    // What a component said before a power cut is no fault of today's.
+    let uptime = super::power::uptime(&state).map_or(u64::MAX, |time| time.as_secs());
     let lines = lines.min(MAX_LINES);
     let containers = blocking(&state, move |state| Ok(pods::components(state, lines)));
     let (mut all, containers) = tokio::try_join!(services(&state, lines), containers)?;
     all.extend(containers);
     blocking(&state, move |state| {
         let (redactor, _) = secrets::read(state);
-        // What a component said before a power cut is no fault of today's.
-        let uptime = super::power::uptime(state).map_or(u64::MAX, |time| time.as_secs());
         for component in &mut all {
-            component.log.retain(|line| line.age <= uptime);
+            component.log.retain(|line| line.age < uptime);
             clean(&redactor, &mut component.log);
         }
         Ok(all)

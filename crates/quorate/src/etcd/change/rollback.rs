@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
 use quorate_core::cluster::Cluster;
-use quorate_core::etcd::{EtcdView, Member};
+use quorate_core::etcd::{EtcdView, Member, Writable};
 use quorate_core::membership::{Change, Join, Removal, Undo, undo};
 use quorate_core::names::NodeName;
 use tokio_util::sync::CancellationToken;
@@ -36,7 +36,7 @@ pub async fn after(
         Undo::Joined if matches!(change, Change::ConfirmVoter(_)) => return Ok(()),
         Undo::Joined => bail!("{cause:#}\n{host} has joined etcd, and stays.\n{}", view.writable().account(APPLY)),
         Undo::Nothing => Ok(format!("{host} was not added to etcd.")),
-        Undo::NoQuorum => Ok("The join was not undone, since no quorum was seen.".to_owned()),
+        Undo::NoQuorum => Ok("The join was not undone: that takes a quorum that Quorate can reach.".to_owned()),
         Undo::Unsafe(risk) => Err(format!("{host} is a voter that does not answer, and it stays: {risk}.")),
         Undo::Remove { remove, clear } => take_back(host, &remove, clear.as_ref(), watch, progress).await,
         Undo::DropSecondVoter { survivor, dead } => drop_second(join, &survivor, &dead, watch, cluster, progress).await,
@@ -45,8 +45,9 @@ pub async fn after(
     // The next apply deals with a learner by itself, but removes no voter unasked.
     let stuck = undone.is_err() && join.newcomer(&view).is_some_and(|member| !member.learner);
     let (Ok(outcome) | Err(outcome)) = undone;
+    let ending = if view.writable() == Writable::Unknown { "was not seen to join" } else { "did not join" };
     bail!(
-        "{host} did not join etcd: {cause:#}\n{outcome}\n{}",
+        "{host} {ending} etcd: {cause:#}\n{outcome}\n{}",
         view.writable().account(if stuck { &remove_it } else { APPLY })
     )
 }
@@ -58,7 +59,7 @@ async fn settled_look(watch: &mut Watch, progress: &Progress) -> EtcdView {
         if view.has_quorum() || patience.spent().is_some() {
             return view;
         }
-        progress.wait("no quorum of etcd is seen");
+        progress.wait("looking for etcd's quorum");
         watch.pause(&CancellationToken::new()).await;
     }
 }
