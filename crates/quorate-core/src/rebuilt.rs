@@ -1,5 +1,6 @@
 //! A record for a host whose own is damaged, from the cluster file, what is installed, and its peers' records.
 
+use crate::finding::Finding;
 use crate::layout::PKI_DIR;
 use crate::names::{NodeName, Role};
 use crate::needs::Needs;
@@ -7,6 +8,7 @@ use crate::observed::Survey;
 use crate::record::{Claim, Record};
 use crate::resolve::{remembered, resolve};
 use crate::spec::{HostSpec, Origins, Spec};
+use crate::waiver::Waivers;
 
 /// With every file that the host may own. Those that it lacks are to be taken out.
 pub fn most(spec: &Spec, origins: &Origins, survey: &Survey, name: &NodeName) -> Option<Record> {
@@ -54,8 +56,11 @@ pub fn most(spec: &Spec, origins: &Origins, survey: &Survey, name: &NodeName) ->
         owned.folders.extend(peer.owned.folders.iter().cloned());
     }
     owned.services = needs.services.keys().copied().filter(|service| facts.services.contains_key(service)).collect();
-    // Other software may have filled these before the host joined.
-    let is_shared = |tree: &String| tree.ends_with("/containerd") || tree.ends_with("/cni");
+    // Only with this waiver can other software have filled these before the host joined.
+    let mut waivers = Waivers::default();
+    waivers.add_from(spec);
+    let may_share = waivers.cover(&Finding::error("foreign-state", "", "").on(name));
+    let is_shared = |tree: &String| may_share && (tree.ends_with("/containerd") || tree.ends_with("/cni"));
     owned.trees = needs.trees.into_iter().filter(|tree| !is_shared(tree)).collect();
     Some(record)
 }

@@ -31,6 +31,10 @@ impl Runs {
         self.serial > other.serial
     }
 
+    pub fn has_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
     pub fn is_open(&self, command: &str) -> bool {
         self.open.contains_key(command)
     }

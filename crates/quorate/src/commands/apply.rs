@@ -24,7 +24,7 @@ use crate::outcome::{Outcome, Report, Status, Stop};
 /// A resumed founding, then stopped members, then the rest.
 const ROUNDS: usize = 3;
 /// Outlasts the time in which a Service still leads to the pods of a node that has just died.
-const SERVICES_SETTLE: Duration = Duration::from_secs(60);
+const SERVICES_SETTLE: Duration = Duration::from_secs(90);
 
 pub async fn run(
     job: &Job<'_>,
@@ -108,6 +108,8 @@ async fn prove_services(
     let servers = assessment.cluster.with_role(Role::ControlPlane).map(|host| host.name.clone());
     let (api, began) = (Api::new(&job.fleet, servers), Instant::now());
     let is_chosen = |name: &NodeName| assessment.limit.as_ref().is_none_or(|hosts| hosts.contains(name));
+    // A run that was killed has left DNS to come up too.
+    let is_settling = has_changed || assessment.survey.restoring().is_some() || assessment.survey.runs().has_open();
     let mut told = String::new();
     let findings = loop {
         let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.survey.nodes.clone() };
@@ -117,7 +119,7 @@ async fn prove_services(
             Err(why) => vec![Finding::error("api-unavailable", why, "see `quorate doctor`")],
         };
         let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
-        if !has_changed || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
+        if !is_settling || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
             break findings;
         }
         if std::mem::replace(&mut told, first.message.clone()) != first.message {

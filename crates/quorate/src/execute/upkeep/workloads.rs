@@ -66,8 +66,13 @@ pub async fn confirm(task: &Task<'_>, nodes: &BTreeSet<NodeName>, version: Versi
 
 pub async fn keep_nodes(task: &Task<'_>, kept: &BTreeSet<NodeName>) -> Result<()> {
     let all = task.context.api.list_metadata("/api/v1/nodes").await?.into_iter().filter_map(|node| Node(node).name());
-    for path in all.filter(|name| !kept.contains(name)).map(|name| Node::path(&name)) {
-        found(task.context.api.send(Verb::Delete, &path).await?, &path)?;
+    for name in all.filter(|name| !kept.contains(name)) {
+        // Kubernetes would delete these a minute later, and until then the cluster would have no DNS.
+        let pods =
+            format!("/api/v1/namespaces/kube-system/pods?fieldSelector=spec.nodeName%3D{name}&gracePeriodSeconds=0");
+        for path in [Node::path(&name), pods] {
+            found(task.context.api.send(Verb::Delete, &path).await?, &path)?;
+        }
     }
     Ok(())
 }
