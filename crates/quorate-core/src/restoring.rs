@@ -78,3 +78,26 @@ impl Survey {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::epoch::{Epoch, Signed};
+    use crate::etcd::{DataIdentity, MemberId};
+    use crate::testing::{self, World, name};
+
+    #[test]
+    fn the_mark_of_a_host_that_a_restore_went_on_without_is_void() {
+        let mut survey = World::running(&testing::cluster()).survey;
+        let (command, snapshot) = Default::default();
+        let mark = Restoring { command, snapshot, is_founding: false, stage: Stage::Begun, since: 10 };
+        survey.facts.get_mut(&name("n3")).unwrap().record.as_mut().unwrap().restoring = Some(mark);
+        let mut counts = |number, member| {
+            let members = [(name(member), DataIdentity { cluster_id: 1, id: MemberId(1) })].into();
+            let epoch = Epoch { cluster: "id".into(), number, revision: 0, members, fork: None, fenced: [].into() };
+            survey.epochs.newest = Some(Signed { epoch, proofs: Vec::new() });
+            survey.restoring().is_some()
+        };
+        assert_eq!([counts(9, "n1"), counts(10, "n3"), counts(10, "n1")], [true, true, false]);
+    }
+}
