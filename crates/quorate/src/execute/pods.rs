@@ -10,6 +10,7 @@ use quorate_core::plan::FileChange;
 use quorate_core::render::edit;
 use quorate_core::rpc::host::{CheckHealth, Health, Inspect, RemoveFiles, StopContainer, WriteFiles};
 use quorate_core::rpc::kube::{self, KubeRequest, ProbeControlPlane};
+use quorate_core::rpc::recovery::ReviveApi;
 use quorate_core::rpc::settings::MarkPod;
 use tokio::time::Instant;
 
@@ -20,6 +21,8 @@ use crate::ssh::Session;
 
 /// The kubelet waits up to five minutes before it tries a crashed container again.
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(330);
+/// Longer than the kubelet's first two delays.
+const HELD_BACK: Duration = Duration::from_secs(25);
 /// Several rounds of the kubelet's housekeeping.
 const CLEARED_WITHIN: Duration = Duration::from_secs(8);
 
@@ -28,10 +31,17 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
     let session = task.session()?;
     let (mut container, mut kubelet) =
         (Watch::new(session.clone(), pod), Watch::new(session.clone(), Service::Kubelet));
-    let mut patience = Patience::new(&task.progress);
+    let (mut patience, mut last_ran) = (Patience::new(&task.progress), Instant::now());
     loop {
         let health = container.check().await?;
         let is_old = replaced.is_some() && health.instance.as_deref() == replaced;
+        // To the kubelet each stop is a crash, and doubles its delay. A new kubelet has none.
+        if health.running || !is_old {
+            last_ran = Instant::now();
+        } else if last_ran.elapsed() > HELD_BACK {
+            session.call(ReviveApi::StartPods).await?;
+            (kubelet, last_ran) = (Watch::new(session.clone(), Service::Kubelet), Instant::now());
+        }
         if !is_old && session.call(ProbeControlPlane { pod }).await? {
             return Ok(());
         }
