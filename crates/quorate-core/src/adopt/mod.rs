@@ -30,7 +30,7 @@ mod pulling;
 mod recognise;
 mod running;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

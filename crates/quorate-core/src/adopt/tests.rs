@@ -36,7 +36,7 @@ impl Files {
     }
 }
 
-fn packages() -> Files {
+pub(crate) fn packages() -> Files {
     let unit = "[Service]\nEnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env\nEnvironmentFile=-/etc/default/kubelet\n\
                 ExecStart=/usr/bin/kubelet --config=/var/lib/kubelet/config.yaml \
                 --kubeconfig=/etc/kubernetes/kubelet.conf $KUBELET_KUBEADM_ARGS $EXTRA\n";
@@ -49,7 +49,7 @@ fn packages() -> Files {
     ])
 }
 
-fn control_plane(number: u8) -> Files {
+pub(crate) fn control_plane(number: u8) -> Files {
     let fixture: Value = serde_json::from_str(KUBEADM).unwrap();
     let mut files = packages().with(&[
         ("/etc/kubernetes/kubelet.conf", "clusters: [{cluster: {server: 'https://198.18.2.11:6443'}}]"),
@@ -64,13 +64,13 @@ fn control_plane(number: u8) -> Files {
 }
 
 /// Hosts `n1` and on, with these disks. Those with a control plane are the cluster.
-struct World {
+pub(crate) struct World {
     disks: BTreeMap<NodeName, Files>,
     survey: Survey,
 }
 
 impl World {
-    fn of(disks: impl IntoIterator<Item = Files>) -> Self {
+    pub(crate) fn of(disks: impl IntoIterator<Item = Files>) -> Self {
         Self::with_objects(disks, |_| ())
     }
 
@@ -141,7 +141,7 @@ impl World {
         serde_json::from_value(file).unwrap()
     }
 
-    fn plan(&self, fields: Value) -> Plan {
+    pub(crate) fn plan(&self, fields: Value) -> Plan {
         let cluster = resolve(&self.spec(fields), &Origins::default(), &self.survey).cluster;
         let look = |host: &Host| {
             let (disk, mut has) = (&self.disks[&host.name], HostContents::default());

@@ -1,6 +1,7 @@
 mod encryption;
 mod overlap;
 mod settings;
+mod snapshots;
 mod upkeep;
 
 use super::*;

@@ -13,11 +13,11 @@ fn cluster(kubernetes: Version) -> Cluster {
     cluster
 }
 
-const OLD: Version = Version::new(1, 33, 4);
-const NEW: Version = Version::new(1, 34, 3);
+pub(super) const OLD: Version = Version::new(1, 33, 4);
+pub(super) const NEW: Version = Version::new(1, 34, 3);
 
 /// With the versions that the hosts and the API would report.
-fn running(cluster: &Cluster) -> World {
+pub(super) fn running(cluster: &Cluster) -> World {
     let (mut world, versions) = (World::running(cluster), cluster.settings.versions);
     for (name, facts) in &mut world.survey.facts {
         let seen = &world.contents.hosts[name].inspection;
@@ -43,7 +43,7 @@ fn codes(plan: &Plan) -> Vec<&str> {
     plan.findings.iter().map(|finding| finding.code).collect()
 }
 
-fn stop_member(world: &mut World, host: &str) {
+pub(super) fn stop_member(world: &mut World, host: &str) {
     let local = world.survey.etcd.hosts.get_mut(&name(host)).unwrap();
     (local.status, local.has_quorum, local.unit_active) = (None, false, false);
 }
