@@ -13,7 +13,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-
 use lab::Lab;
 use process::Run;
 

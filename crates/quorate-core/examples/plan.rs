@@ -54,7 +54,7 @@ fn timed(file: &str, world: &World) -> (f64, usize) {
     findings.extend(resolved.findings);
     findings.extend(check::offline::settings_findings(spec, origins, &cluster.settings));
     findings.extend(check::of_survey(spec, origins, cluster, survey));
-    let looks: Vec<_> = cluster.hosts.values().map(Needs::within(cluster)).map(|needs| needs.inspect()).collect();
+    let looks: Vec<_> = cluster.hosts.values().map(Needs::within(cluster, None)).map(|needs| needs.inspect()).collect();
     let paths = probe::paths(cluster, &cluster.hosts.keys().cloned().collect());
     findings.extend(check::of_contents(cluster, survey, &world.contents));
     let inputs = world.inputs(cluster);

@@ -27,8 +27,7 @@ use crate::version::Version;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cluster {
     pub name: String,
-    /// Set if another tool made it.
-    pub adoption: Option<std::sync::Arc<crate::adopt::Adoption>>,
+
     pub settings: Settings,
     /// As written. They may hold secrets, so no record has them.
     pub addons: crate::spec::Addons,
@@ -253,9 +252,9 @@ pub struct Platform {
 }
 
 impl Cluster {
-    /// Without add-ons, and not adopted.
+    /// Without add-ons.
     pub fn plain(name: String, settings: Settings, hosts: BTreeMap<NodeName, Host>) -> Self {
-        Self { name, adoption: None, settings, addons: Default::default(), hosts }
+        Self { name, settings, addons: Default::default(), hosts }
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Host> {

@@ -86,27 +86,6 @@ fn witnesses(cluster: &Cluster) -> BTreeSet<IpAddr> {
 }
 
 impl Config {
-    pub fn of(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Self {
-        let node_ip = host.addresses.node_ip();
-        let own = OwnServer { advertised: host.addresses.api_server(), local: SocketAddr::new(node_ip, API_PORT) };
-        let secondary_pods = cluster.settings.secondary.map(|family| family.pods);
-        let direct = Direct { pods: cluster.settings.pods, secondary_pods, node_ip };
-        Self {
-            version: FORMAT,
-            node: host.name.clone(),
-            api_servers: control_planes
-                .iter()
-                .filter(|_| host.is_node())
-                .map(|host| host.addresses.api_server())
-                .collect(),
-            own_server: host.has(Role::ControlPlane).then_some(own),
-            witnesses: if host.has(Role::Etcd) { witnesses(cluster) } else { BTreeSet::new() },
-            virtual_ip: None,
-            duties: Duties::of(cluster, host),
-            direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),
-        }
-    }
-
     /// The hosts that are asked for a newer epoch.
     pub fn peers(&self) -> BTreeSet<IpAddr> {
         self.api_servers.iter().map(SocketAddr::ip).chain(self.witnesses.iter().copied()).collect()
@@ -126,6 +105,23 @@ impl Config {
             later if later > FORMAT => Err(ConfigError::Later(later)),
             _ => serde_json::from_slice(bytes).map_err(ConfigError::Damaged),
         }
+    }
+}
+
+pub fn config(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Config {
+    let node_ip = host.addresses.node_ip();
+    let own = OwnServer { advertised: host.addresses.api_server(), local: SocketAddr::new(node_ip, API_PORT) };
+    let secondary_pods = cluster.settings.secondary.map(|family| family.pods);
+    let direct = Direct { pods: cluster.settings.pods, secondary_pods, node_ip };
+    Config {
+        version: FORMAT,
+        node: host.name.clone(),
+        api_servers: control_planes.iter().filter(|_| host.is_node()).map(|host| host.addresses.api_server()).collect(),
+        own_server: host.has(Role::ControlPlane).then_some(own),
+        witnesses: if host.has(Role::Etcd) { witnesses(cluster) } else { BTreeSet::new() },
+        virtual_ip: None,
+        duties: crate::upkeep::duties(cluster, host),
+        direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),
     }
 }
 

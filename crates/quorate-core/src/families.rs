@@ -128,7 +128,8 @@ mod tests {
 
     fn has_all(Resolved { cluster, findings, .. }: Resolved, parts: &[&str]) {
         assert_eq!(findings, []);
-        let text: String = Needs::of(&cluster, &cluster.hosts[&name("n1")]).files().map(|file| &*file.text).collect();
+        let text: String =
+            Needs::of(&cluster, None, &cluster.hosts[&name("n1")]).files().map(|file| &*file.text).collect();
         parts.iter().for_each(|part| assert!(text.contains(part), "no {part} in {text}"));
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::adopt::Adoption;
 use crate::check::foreign::CLUSTER_FOLDERS;
 use crate::cluster::{Cluster, Host};
 use crate::credential::Credential;
@@ -32,16 +33,18 @@ pub struct Needs {
 }
 
 impl Needs {
-    pub fn of(cluster: &Cluster, host: &Host) -> Self {
-        Self::within(cluster)(host)
+    pub fn of(cluster: &Cluster, adoption: Option<&Adoption>, host: &Host) -> Self {
+        Self::within(cluster, adoption)(host)
     }
 
     /// For many hosts: the cluster is searched only once.
-    pub fn within(cluster: &Cluster) -> impl Fn(&Host) -> Self {
+    pub fn within(cluster: &Cluster, adoption: Option<&Adoption>) -> impl Fn(&Host) -> Self {
         let control_planes: Vec<&Host> = cluster.with_role(Role::ControlPlane).collect();
         move |host| {
             let mut needs = Self::rendered(cluster, host, &control_planes);
-            crate::adopt::fit(&mut needs, cluster, host);
+            if let Some(adoption) = adoption {
+                crate::adopt::fit(&mut needs, adoption, cluster, host);
+            }
             needs
         }
     }
@@ -73,7 +76,7 @@ impl Needs {
             kernel,
             registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
-            daemon_config: Some(daemon::Config::of(cluster, host, control_planes).to_file()),
+            daemon_config: Some(daemon::config(cluster, host, control_planes).to_file()),
             pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(&cluster.settings, pod))).collect(),
             backup_schedule: cluster.settings.supplied.backups.clone().filter(|_| host.has(Role::ControlPlane)),
             manifests,

@@ -43,7 +43,7 @@ pub fn most(spec: &Spec, origins: &Origins, survey: &Survey, name: &NodeName) ->
     if record.is_adopted() {
         return Some(record);
     }
-    let (needs, owned) = (Needs::of(&cluster, host), &mut record.owned);
+    let (needs, owned) = (Needs::of(&cluster, None, host), &mut record.owned);
     owned.files.extend(
         needs.files().map(|file| file.path.clone()).chain(needs.programs.iter().map(|program| program.host_path())),
     );

@@ -80,28 +80,6 @@ impl Claim {
     }
 }
 
-impl KeyInspection {
-    /// Leaves a worker neither a key to sign with, nor a name for its next certificate that the file does not give it.
-    #[must_use]
-    pub fn believed(mut self, cluster: &Cluster, host: &Host) -> Self {
-        if host.is_trusted() {
-            return self;
-        }
-        let (shared, wanted) = (render::shared_keys(host), render::credentials(cluster, host));
-        self.shared.retain(|name, _| shared.contains(name));
-        self.issued.retain(|name, issued| {
-            let Some(wanted) = wanted.iter().find(|credential| credential.name == *name) else { return false };
-            let (has, wants) = (&issued.profile, &wanted.profile);
-            let is_as_wanted = (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
-                && has.dns_names.is_superset(&wants.dns_names)
-                && has.addresses.is_superset(&wants.addresses);
-            issued.profile = wants.clone();
-            is_as_wanted
-        });
-        Self { etcd_peer: None, ..self }
-    }
-}
-
 impl Survey {
     /// `trusted`, and the hosts that those know as members of etcd. A Node's label proves nothing: a restore brings old ones back.
     pub fn vouched_for(&self, trusted: &BTreeSet<NodeName>) -> BTreeSet<NodeName> {
@@ -210,3 +188,22 @@ pub fn findings(survey: &Survey) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests;
+
+/// Leaves a worker neither a key to sign with, nor a name for its next certificate that the file does not give it.
+pub fn believed(mut keys: KeyInspection, cluster: &Cluster, host: &Host) -> KeyInspection {
+    if host.is_trusted() {
+        return keys;
+    }
+    let (shared, wanted) = (render::shared_keys(host), render::credentials(cluster, host));
+    keys.shared.retain(|name, _| shared.contains(name));
+    keys.issued.retain(|name, issued| {
+        let Some(wanted) = wanted.iter().find(|credential| credential.name == *name) else { return false };
+        let (has, wants) = (&issued.profile, &wanted.profile);
+        let is_as_wanted = (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
+            && has.dns_names.is_superset(&wants.dns_names)
+            && has.addresses.is_superset(&wants.addresses);
+        issued.profile = wants.clone();
+        is_as_wanted
+    });
+    KeyInspection { etcd_peer: None, ..keys }
+}

@@ -92,26 +92,6 @@ pub struct Renewal {
 }
 
 impl Duties {
-    pub fn of(cluster: &Cluster, host: &Host) -> Self {
-        let upkeep = cluster.settings.upkeep;
-        let metrics = (upkeep.metrics_port != 0 && host.is_node())
-            .then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
-        let place = |mut credential: Credential| {
-            match &mut credential.storage {
-                // The kubelet renews its own.
-                Storage::Kubelet => return None,
-                Storage::Kubeconfig { server, .. } => server.clear(),
-                Storage::Pair { .. } => {}
-            }
-            Some(Credential { profile: Profile::default(), ..credential })
-        };
-        let renewal = upkeep.auto_renew.then(|| Renewal {
-            lifetime: upkeep.certificate_lifetime,
-            credentials: render::credentials(cluster, host).into_iter().filter_map(place).collect(),
-        });
-        Self { metrics, renewal }
-    }
-
     pub fn is_default(&self) -> bool {
         *self == Self::default()
     }
@@ -126,4 +106,24 @@ impl Renewal {
     pub fn is_due(&self, not_after: i64, now: i64) -> bool {
         not_after - now < (self.lifetime.seconds / 3).cast_signed()
     }
+}
+
+pub fn duties(cluster: &Cluster, host: &Host) -> Duties {
+    let upkeep = cluster.settings.upkeep;
+    let metrics = (upkeep.metrics_port != 0 && host.is_node())
+        .then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
+    let place = |mut credential: Credential| {
+        match &mut credential.storage {
+            // The kubelet renews its own.
+            Storage::Kubelet => return None,
+            Storage::Kubeconfig { server, .. } => server.clear(),
+            Storage::Pair { .. } => {}
+        }
+        Some(Credential { profile: Profile::default(), ..credential })
+    };
+    let renewal = upkeep.auto_renew.then(|| Renewal {
+        lifetime: upkeep.certificate_lifetime,
+        credentials: render::credentials(cluster, host).into_iter().filter_map(place).collect(),
+    });
+    Duties { metrics, renewal }
 }

@@ -139,7 +139,7 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 /// What the hosts and the API hold of what `cluster` would put there.
 pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
     let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
-    let needs_of = Needs::within(cluster);
+    let needs_of = Needs::within(cluster, survey.adoption.as_deref());
     let looks =
         join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host, needs_of(host)))));
     let (servers, wanted) = (api(fleet, survey), addons::releases(cluster));
@@ -169,7 +169,7 @@ async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host, needs: Nee
         session.call(InspectKeys { credentials }),
         session.call(InspectPolicy)
     )?;
-    Ok(HostContents { inspection, keys: keys.believed(cluster, host), policy })
+    Ok(HostContents { inspection, keys: quorate_core::trust::believed(keys, cluster, host), policy })
 }
 
 async fn api_contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<ApiContents> {

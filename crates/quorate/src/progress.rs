@@ -1,8 +1,7 @@
 //! What a running step tells the person who waits for it.
 
-use tokio::sync::mpsc::UnboundedSender;
-
 use quorate_core::names::NodeName;
+use tokio::sync::mpsc::UnboundedSender;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {

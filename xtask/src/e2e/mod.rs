@@ -18,17 +18,17 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::cargo::install_quorate;
-use crate::lab::{Claim, Lab, remove_tree, write_file};
-use crate::prepare::{DEFAULT_VERSION, prepare};
-use crate::process::{Run, cmd};
 pub use kubeadm::{Kubeadm, Transport};
 pub use kubectl::Kubectl;
 pub use scenarios::build::{idle_apply, is_complete, leaving_alone};
 pub use scenarios::doctor::{BY_HOST, host_down, is_well};
 use scenarios::{SCENARIOS, Scenario};
 pub use world::World;
+
+use crate::cargo::install_quorate;
+use crate::lab::{Claim, Lab, remove_tree, write_file};
+use crate::prepare::{DEFAULT_VERSION, prepare};
+use crate::process::{Run, cmd};
 
 #[derive(clap::Args, Default)]
 pub struct Options {

@@ -17,13 +17,12 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-
 pub use claim::Claim;
 pub use faults::Direction;
 pub use host::{Host, OPERATOR};
 pub use machine::Machine;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::process::{Run, cmd, eventually, in_parallel, myself};
 

@@ -83,7 +83,7 @@ pub fn kernel_modules(settings: &Settings) -> impl Iterator<Item = &'static str>
     settings.network_chart().map(|_| "vxlan").into_iter().chain(settings.addons.local_dns.map(|_| "dummy"))
 }
 
-pub fn node_labels(cluster: &Cluster, survey: &Survey, host: &Host) -> BTreeMap<String, String> {
+pub fn pool_labels(cluster: &Cluster, survey: &Survey, host: &Host) -> BTreeMap<String, String> {
     let mut labels = BTreeMap::new();
     if cluster.settings.network_chart() == Some(Builtin::Flannel) {
         labels.insert(FLANNEL_LABEL.to_owned(), true.to_string());

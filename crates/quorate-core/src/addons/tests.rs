@@ -101,7 +101,7 @@ fn each_network_gets_the_lowest_mtu_in_its_own_terms() {
 #[test]
 fn only_a_node_on_a_pools_network_announces_it() {
     let cluster = cluster("addons: {metallb: {pools: {near: 198.18.1.200, routed: 10.9.0.0/28}}}");
-    let labels = |host| json!(hosts::node_labels(&cluster, &survey(), &cluster.hosts[&name(host)]));
+    let labels = |host| json!(hosts::pool_labels(&cluster, &survey(), &cluster.hosts[&name(host)]));
     assert_eq!(labels("n1"), json!({"pool.quorate/near": "true", "pool.quorate/routed": "true"}));
     assert_eq!(labels("n2"), json!({"pool.quorate/near": "false", "pool.quorate/routed": "true"}));
 }

@@ -70,8 +70,8 @@ pub(super) fn findings(adoption: &Adoption, cluster: &Cluster) -> Vec<Finding> {
 }
 
 /// Without the balancers, a joiner's kubelet calls the endpoint. `failed` are the hosts that cannot reach that.
-pub fn endpoint_needed(cluster: &Cluster, endpoint: &str, failed: &[&NodeName]) -> Option<Finding> {
-    let adoption = cluster.adoption.as_ref().filter(|adoption| !adoption.is_balanced(cluster))?;
+pub fn endpoint_needed(cluster: &Cluster, survey: &Survey, endpoint: &str, failed: &[&NodeName]) -> Option<Finding> {
+    let adoption = survey.adoption.as_ref().filter(|adoption| !adoption.is_balanced(cluster))?;
     let joiners = adoption.joiners(cluster).filter(|(host, found)| !found.is_node() && failed.contains(&&host.name));
     let names: Vec<&NodeName> = joiners.map(|(host, _)| &host.name).collect();
     let message =

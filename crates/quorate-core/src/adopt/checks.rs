@@ -57,8 +57,8 @@ pub fn blockers(survey: &Survey) -> Vec<Finding> {
     Vec::from_iter((!lines.is_empty()).then(|| finding.details(lines)))
 }
 
-pub fn findings(cluster: &Cluster) -> Vec<Finding> {
-    let Some(adoption) = &cluster.adoption else { return Vec::new() };
+pub fn findings(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
+    let Some(adoption) = &survey.adoption else { return Vec::new() };
     let mut findings = callers::findings(adoption, cluster);
     for (host, found) in cluster.hosts.values().filter_map(|host| Some((host, adoption.hosts.get(&host.name)?))) {
         let Some(kubelet) = found.installation.kubelet.as_ref().filter(|_| host.is_node()) else { continue };

@@ -58,13 +58,13 @@ pub(super) struct Fitting<'a> {
     pub before: Cluster,
 }
 
-pub(crate) fn fit(needs: &mut Needs, cluster: &Cluster, host: &Host) {
-    let Some(adoption) = &cluster.adoption else { return };
+pub(crate) fn fit(needs: &mut Needs, adoption: &Adoption, cluster: &Cluster, host: &Host) {
     let Some(found) = adoption.hosts.get(&host.name) else { return };
     let mut earlier = Host { sources: BTreeSet::new(), kubelet: found.kubelet.clone(), ..host.clone() };
     earlier.roles.retain(|role| *role != Role::Etcd || found.has(Role::Etcd));
     let before = adoption.before(cluster, &adoption.running);
-    let (old, bare) = (Needs::of(&before, &earlier), Needs::of(&adoption.before(cluster, &adoption.bare), &earlier));
+    let old = Needs::of(&before, None, &earlier);
+    let bare = Needs::of(&adoption.before(cluster, &adoption.bare), None, &earlier);
     let fitting = Fitting { adoption, cluster, host, found, old, bare, before };
     let is_balanced = adoption.is_balanced(cluster);
     let renews = cluster.settings.upkeep.auto_renew && !fitting.has_outside_etcd();

@@ -147,7 +147,12 @@ impl World {
             let (disk, mut has) = (&self.disks[&host.name], HostContents::default());
             let file =
                 |path: &String| Some((path.clone(), File { path: path.clone(), mode: 0o600, text: disk.read(path)? }));
-            has.inspection.files = Needs::of(&cluster, host).inspect().read.iter().filter_map(file).collect();
+            has.inspection.files = Needs::of(&cluster, self.survey.adoption.as_deref(), host)
+                .inspect()
+                .read
+                .iter()
+                .filter_map(file)
+                .collect();
             let shared = |key: &str| Some((key.to_owned(), disk.read(&format!("/etc/kubernetes/pki/{key}"))?));
             has.keys.shared = SHARED_KEYS.into_iter().filter_map(shared).collect();
             let is_locked = has.keys.shared.get("etcd/ca.key").is_some_and(|key| key == "ENCRYPTED");
@@ -162,7 +167,7 @@ impl World {
         let inputs =
             Inputs { cluster: &cluster, survey: &self.survey, contents: &contents, archives: &[].into(), fresh_id: "" };
         let mut plan = plan::converge(&inputs);
-        plan.findings.extend(blockers(&self.survey).into_iter().chain(findings(&cluster)));
+        plan.findings.extend(blockers(&self.survey).into_iter().chain(findings(&cluster, &self.survey)));
         plan
     }
 

@@ -37,8 +37,12 @@ pub fn programs(cluster: &Cluster) -> Vec<Program> {
 pub fn images(cluster: &Cluster, survey: &Survey) -> BTreeSet<String> {
     let settings = &cluster.settings;
     let mut images = BTreeSet::new();
-    if cluster.adoption.is_some() {
-        images.extend(cluster.nodes().flat_map(|host| Needs::of(cluster, host).fit.all_images.unwrap_or_default()));
+    if let Some(adoption) = survey.adoption.as_deref() {
+        images.extend(
+            cluster
+                .nodes()
+                .flat_map(|host| Needs::of(cluster, Some(adoption), host).fit.all_images.unwrap_or_default()),
+        );
         let members = survey.facts.values().filter_map(|facts| facts.installation.etcd.as_ref()?.manifest());
         images.extend(members.map(|pod| pod.image.clone()));
     } else {

@@ -26,7 +26,7 @@ fn a_bundle_has_all_that_any_host_gets() {
     let cluster = testing::cluster();
     let (programs, images) = (programs(&cluster), images(&cluster, &Survey::default()));
     for host in cluster.hosts.values() {
-        assert!(Needs::of(&cluster, host).programs.iter().all(|program| programs.contains(program)));
+        assert!(Needs::of(&cluster, None, host).programs.iter().all(|program| programs.contains(program)));
         assert!(render::images(&cluster, host).iter().all(|image| images.contains(image)));
     }
 }

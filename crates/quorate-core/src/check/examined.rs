@@ -57,7 +57,10 @@ pub fn findings(
                 if field.starts_with("etcd.") { subject.becomes_member() } else { subject.becomes_node() };
             let is_ahead = starts_here || running.get(&field) != Some(&path);
             // On an adopted cluster a joiner inherits such files, and a member's may be mounted from another path.
-            if cluster.adoption.is_some() && !field.starts_with("kubelet.") && running.get(&field) == Some(&path) {
+            if cluster.settings.adopted_from.is_some()
+                && !field.starts_with("kubelet.")
+                && running.get(&field) == Some(&path)
+            {
                 continue;
             }
             if answer.missing.contains(&path) {
@@ -79,7 +82,7 @@ pub fn findings(
 fn named_files(subject: &Subject) -> BTreeMap<String, String> {
     let mut named = paths_in(subject, &subject.cluster.settings.tuning, &subject.host.kubelet);
     if !named.is_empty() {
-        let needs = Needs::of(subject.cluster, subject.host);
+        let needs = Needs::of(subject.cluster, subject.survey.adoption.as_deref(), subject.host);
         let stored = needs.credentials.iter().flat_map(|credential| match &credential.storage {
             Storage::Pair { stem } => vec![format!("{stem}.crt"), format!("{stem}.key")],
             Storage::Kubeconfig { path, .. } => vec![path.clone()],

@@ -68,7 +68,8 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
     let ranges = pods.chain(services);
     let overlap = |(path, range): (&str, ipnet::IpNet)| {
         // An adopted cluster's pod network is the operator's, and may be made of routes to the other nodes.
-        let mut routes = facts.routes.iter().filter(|route| cluster.adoption.is_none() || route.gateway.is_none());
+        let mut routes =
+            facts.routes.iter().filter(|route| cluster.settings.adopted_from.is_none() || route.gateway.is_none());
         // A wider route through a gateway loses to the cluster's own, and harms nothing.
         let route = routes.find(|route| {
             range.contains(&route.destination)

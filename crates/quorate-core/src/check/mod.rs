@@ -40,14 +40,14 @@ pub fn of_survey(spec: &Spec, origins: &Origins, cluster: &Cluster, survey: &Sur
         hosts::findings(cluster, origins, survey),
         running::etcd(cluster, survey),
         crate::endpoint::check::on_hosts(cluster, origins, survey),
-        crate::adopt::findings(cluster),
+        crate::adopt::findings(cluster, survey),
     ]
     .concat()
 }
 
 /// What the hosts' files and keys show.
 pub fn of_contents(cluster: &Cluster, survey: &Survey, contents: &Contents) -> Vec<Finding> {
-    let needs_of = Needs::within(cluster);
+    let needs_of = Needs::within(cluster, survey.adoption.as_deref());
     let of_host = |host: &Host| {
         let (facts, seen) = (survey.facts.get(&host.name)?, contents.hosts.get(&host.name)?);
         let rest = survey.adoption.as_ref().map(|adoption| adoption.without_theirs(host, facts, &seen.inspection));

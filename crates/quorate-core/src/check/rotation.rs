@@ -1,6 +1,5 @@
 //! Whether the CAs can be replaced now, and what must wait while they are.
 
-use crate::cluster::Cluster;
 use crate::finding::Finding;
 use crate::names::{NodeName, list};
 use crate::observed::{Contents, Survey};
@@ -8,8 +7,8 @@ use crate::plan::maintenance::cannot_spare;
 use crate::rotation::JOURNAL;
 
 /// A host that misses a phase would be locked out by the next.
-pub fn obstacles(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
-    if cluster.adoption.is_some() {
+pub fn obstacles(survey: &Survey) -> Vec<Finding> {
+    if survey.adoption.is_some() {
         let message = "Quorate replaces the CAs only of a cluster that it made";
         let fix = "follow Kubernetes' page on the manual rotation of CA certificates; `quorate certs renew` works here";
         return vec![Finding::error("rotation-not-possible", message, fix)];

@@ -114,7 +114,7 @@ fn cgroup_driver(subject: &Subject) -> Option<Finding> {
     let (kubelet, runtime) = match (subject.becomes_node(), installed) {
         (true, None) => (Some("systemd"), Some("systemd")),
         // Adoption judges a runtime that a joiner brings.
-        (true, Some(_)) if cluster.adoption.is_some() => return None,
+        (true, Some(_)) if cluster.settings.adopted_from.is_some() => return None,
         (_, runtime) => (
             facts.installation.kubelet.as_ref().and_then(|kubelet| kubelet.setting("cgroup-driver", "/cgroupDriver")),
             runtime.and_then(|runtime| runtime.cgroup_driver.as_deref()),
@@ -169,7 +169,7 @@ fn inherits_refusal_of_swap(Subject { facts, cluster, survey, .. }: &Subject) ->
         Some(flag) => flag != "false",
         None => kubelet.config.get("failSwapOn").is_none_or(|field| field != false),
     };
-    cluster.adoption.is_some() && kubelets.find(|kubelet| !kubelet.config.is_empty()).is_some_and(refuses)
+    cluster.settings.adopted_from.is_some() && kubelets.find(|kubelet| !kubelet.config.is_empty()).is_some_and(refuses)
 }
 
 fn modules(subject: &Subject) -> Vec<Finding> {

@@ -64,7 +64,7 @@ fn only_another_installation_is_foreign() {
     let with = |facts: &Facts, paths: &[&str]| {
         let paths: std::collections::BTreeSet<String> = paths.iter().map(|path| (*path).to_owned()).collect();
         let seen = Inspection { present: paths.clone(), listed: paths, ..Inspection::default() };
-        said(&foreign::findings(&cluster, host, &Needs::of(&cluster, host), facts, &seen))
+        said(&foreign::findings(&cluster, host, &Needs::of(&cluster, None, host), facts, &seen))
     };
     let facts = n2(&mut survey);
     assert_eq!(with(facts, &["/etc/kubernetes/audit.yaml", "/usr/local/bin/kubectl", "/opt/cni/bin/bridge"]), [""; 0]);

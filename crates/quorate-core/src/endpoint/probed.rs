@@ -116,7 +116,7 @@ pub fn endpoint_findings(cluster: &Cluster, origins: &Origins, survey: &Survey, 
             format!("{described} leads to no API server, so nothing is moved to it"),
             fix,
         )
-    } else if let Some(finding) = crate::adopt::endpoint_needed(cluster, &described, &failed) {
+    } else if let Some(finding) = crate::adopt::endpoint_needed(cluster, survey, &described, &failed) {
         finding
     } else if answers.any_ours() && failed.iter().all(is_backend) {
         let message = format!("{described} works, but not from {}, behind it", list(&failed));

@@ -62,14 +62,14 @@ impl Adopted {
 
 /// Where no control plane has all the keys, the one with the most.
 pub(super) fn best_signer<'a, 'b>(inputs: &Inputs, sites: &'a [Site<'b>]) -> Option<&'a Site<'b>> {
-    let adoption = inputs.cluster.adoption.as_ref()?;
+    let adoption = inputs.survey.adoption.as_ref()?;
     let members = sites.iter().filter(|site| adoption.control_planes().any(|(name, _)| name == site.name()));
     members.max_by_key(|site| site.contents.keys.shared.len())
 }
 
 /// The host, if the other tool joined it.
 pub(super) fn is_theirs<'a>(inputs: &Inputs<'a>, name: &NodeName) -> Option<&'a Found> {
-    inputs.cluster.adoption.as_ref()?.hosts.get(name).filter(|found| found.is_theirs())
+    inputs.survey.adoption.as_ref()?.hosts.get(name).filter(|found| found.is_theirs())
 }
 
 /// Gives a member the record that any change needs.
@@ -106,7 +106,7 @@ pub(super) fn inherit(plan: &mut Plan, site: &Site, needs: Vec<StepId>) -> Optio
 
 /// Lists the certificates that must be supplied, since the signer lacks their authority's key or cannot use it.
 pub(super) fn unsignable(inputs: &Inputs, signer: &NodeName, site: &Site, wanted: &[Credential]) -> Option<Finding> {
-    inputs.cluster.adoption.as_ref()?;
+    inputs.survey.adoption.as_ref()?;
     let (name, keys) = (site.name(), &inputs.contents.hosts.get(signer)?.keys);
     let has_key = |authority: Authority| keys.shared.contains_key(&format!("{}.key", authority.stem()));
     let can_sign = |authority: Authority| has_key(authority) && !keys.cannot_sign.contains_key(&authority);
@@ -133,7 +133,7 @@ pub(super) fn unsignable(inputs: &Inputs, signer: &NodeName, site: &Site, wanted
 /// Of the access rules, only those of Quorate's daemon and of the features that the file turns on.
 pub(super) fn is_ours(inputs: &Inputs, group: Group) -> impl Fn(&Object) -> bool {
     let cluster = inputs.cluster;
-    let theirs = cluster.adoption.as_ref().map(|adoption| {
+    let theirs = inputs.survey.adoption.as_ref().map(|adoption| {
         let is_daemons = |object: &Object| object.body["metadata"]["name"] == DAEMON_GROUP;
         let bare = crate::cluster::Cluster { settings: adoption.bare.clone(), ..cluster.clone() };
         let is_balanced = adoption.is_balanced(cluster);
@@ -167,7 +167,7 @@ pub(super) fn marks(adoption: &Adoption, site: &Site, node: Option<&Node>, mut m
 /// Once the control plane is as it should be: the kubelets move to their balancers, then kube-proxy, then what kubeadm
 /// reads. Nothing moves while a control plane is silent, since its certificate may lack the new names.
 pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Started) {
-    let Some(adoption) = inputs.cluster.adoption.as_ref().filter(|adoption| adoption.objects.is_some()) else { return };
+    let Some(adoption) = inputs.survey.adoption.as_ref().filter(|adoption| adoption.objects.is_some()) else { return };
     let mut on_host: BTreeMap<Option<NodeName>, Vec<StepId>> = BTreeMap::new();
     for step in &plan.steps {
         on_host.entry(step.host.clone()).or_default().push(step.id);
@@ -240,7 +240,7 @@ fn postponed(what: &str, hosts: &[&NodeName]) -> Finding {
 
 /// Hosts get their records only when something is to change.
 pub(super) fn claim_sparingly(plan: &mut Plan, inputs: &Inputs) {
-    let Some(adoption) = &inputs.cluster.adoption else { return };
+    let Some(adoption) = &inputs.survey.adoption else { return };
     let is_spared = |step: &Step| match &step.action {
         // It would only note which of the Node's own labels and taints the file names.
         Action::MarkNode(marks) => step.host.as_ref().and_then(|name| inputs.survey.node(name)).is_some_and(|node| {

@@ -1,11 +1,12 @@
 //! The schedule of backups, which one control plane tries at once, and the backups of a host that leaves.
 
+use std::cmp::Reverse;
+
 use super::{Action, Inputs, Loss, Plan, Site, StepId, UpkeepStep};
 use crate::backup::{SCHEDULE, Schedule, Shelves};
 use crate::file::File;
 use crate::finding::Finding;
 use crate::names::NodeName;
-use std::cmp::Reverse;
 
 /// Last of all, so that a backup finds the API server's files in place, and a bad bucket holds nothing else up.
 pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) {

@@ -264,7 +264,7 @@ fn move_names(plan: &mut Plan, inputs: &Inputs, start: &Start, sites: &[Site], p
         }
     }
     // An adopted cluster's are patched, once its nodes have moved.
-    if inputs.cluster.adoption.is_none() {
+    if inputs.survey.adoption.is_none() {
         let paths = BTreeSet::from(NAMING_OBJECTS.map(str::to_owned));
         steps.push(plan.add(None, Action::ApplyObjects { group: Group::Access, paths }, [proof]));
     }

@@ -134,7 +134,7 @@ fn claim(start: &Start, site: &Site, stored: Option<&Claim>) -> Option<Action> {
 /// Once the cluster runs with new settings, they become the ones that an omitted field keeps.
 pub fn record_settings(plan: &mut Plan, inputs: &Inputs, start: &Start, sites: &[Site]) {
     // An adopted cluster's objects follow the recorded settings, and cannot while the API is down.
-    let is_blind = inputs.cluster.adoption.as_ref().is_some_and(|adoption| adoption.objects.is_none());
+    let is_blind = inputs.survey.adoption.as_ref().is_some_and(|adoption| adoption.objects.is_none());
     if inputs.cluster.settings == start.base.settings || is_blind {
         return;
     }

@@ -77,7 +77,7 @@ pub fn prepare(plan: &mut Plan, inputs: &Inputs, start: &Start, site: &Site, rol
     let joins_etcd = site.host.has(Role::Etcd)
         && !inputs.survey.has_etcd_data(site.name())
         && inputs.survey.etcd.has_quorum()
-        && inputs.cluster.adoption.is_none();
+        && inputs.survey.adoption.is_none();
     let is_early = |image: &str| {
         !leads && !joins_etcd || render::control_plane_images(&inputs.cluster.settings).iter().any(|it| it == image)
     };
@@ -151,7 +151,7 @@ impl Site<'_> {
 fn share_keys(inputs: &Inputs, start: &Start, site: &Site) -> Option<Action> {
     let mut names = render::shared_keys(site.host);
     names.retain(|name| !site.contents.keys.shared.contains_key(name));
-    if let Some(adoption) = &inputs.cluster.adoption {
+    if let Some(adoption) = &inputs.survey.adoption {
         // The operator may keep a CA's key away from some hosts, or from all.
         let is_joining = adoption.hosts.get(site.name()).is_some_and(|found| found.is_joining(site.host));
         let signer = inputs.contents.hosts.get(&start.signer);

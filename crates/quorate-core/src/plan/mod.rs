@@ -87,7 +87,8 @@ impl<'a> Inputs<'a> {
     }
 
     fn sites(&self) -> Vec<Site<'a>> {
-        let (settled, needs_of) = (upgrade::settled(self), Needs::within(self.cluster));
+        let (settled, needs_of) =
+            (upgrade::settled(self), Needs::within(self.cluster, self.survey.adoption.as_deref()));
         let site = |host: &'a Host| {
             let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
             let (needs, outdated) = (needs_of(host), upgrade::outdated(self, host, settled));
@@ -95,7 +96,7 @@ impl<'a> Inputs<'a> {
             Some(Site { host, needs, facts, contents, outdated, is_unregistered }.keeping_virtual_ip(self.cluster))
         };
         let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
-        if self.cluster.adoption.is_none() {
+        if self.survey.adoption.is_none() {
             sites.iter_mut().for_each(Site::keep_retired_flag);
         }
         // The first host tries each restart for the rest, and no worker's failure may hold them up.

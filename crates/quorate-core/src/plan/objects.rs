@@ -27,7 +27,7 @@ pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Star
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
     let mut addons = Addons::new(plan, inputs, sites);
-    let adoption = inputs.cluster.adoption.as_ref();
+    let adoption = inputs.survey.adoption.as_ref();
     // An adopted cluster's Nodes are unknown while its API is down, and then only new ones are looked after.
     let is_known = |site: &Site| {
         adoption.is_none_or(|adoption| adoption.objects.is_some()) || started.kubelets.contains_key(site.name())
@@ -117,7 +117,7 @@ fn unproven_taints(name: &NodeName, node: &Node, marks: &Marks) -> Option<Findin
 fn marks(inputs: &Inputs, host: &Host) -> Marks {
     let Inputs { cluster, survey, .. } = inputs;
     Marks {
-        labels: hosts::node_labels(cluster, survey, host).into_iter().chain(render::node_labels(host)).collect(),
+        labels: hosts::pool_labels(cluster, survey, host).into_iter().chain(render::node_labels(host)).collect(),
         annotations: hosts::node_annotations(&cluster.settings, host)
             .into_iter()
             .chain(render::node_annotations(cluster))

@@ -86,7 +86,7 @@ fn forget(plan: &mut Plan, inputs: &Inputs, removed: Option<StepId>) {
         }
     }
     objects::apply(plan, inputs, Group::Access, last);
-    if let Some(adoption) = &inputs.cluster.adoption {
+    if let Some(adoption) = &inputs.survey.adoption {
         adopted::patch(plan, crate::adopt::patches(adoption, inputs.cluster).others, Vec::from_iter(last));
     }
 }

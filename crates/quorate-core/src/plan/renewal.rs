@@ -132,7 +132,7 @@ impl Certified<'_> {
             let as_it_is = |credential: Credential| {
                 let Some(present) = self.keys[&host.name].issued.get(&credential.name) else {
                     // What another tool's host lacks, it does not use.
-                    return self.cluster.adoption.is_none().then_some(credential);
+                    return self.survey.adoption.is_none().then_some(credential);
                 };
                 Some(credential.as_issued(present))
             };

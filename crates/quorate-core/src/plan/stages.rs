@@ -151,7 +151,7 @@ fn prove_kube_proxy(plan: &mut Plan, inputs: &Inputs, running: &Settings) {
 pub(super) fn conclude(plan: &mut Plan, inputs: &Inputs, sites: &[Site]) {
     let Some(running) = inputs.survey.running().map(|claim| &claim.settings) else { return };
     let wanted = &inputs.cluster.settings;
-    if inputs.cluster.adoption.is_none() && running.tuning.kube_proxy != wanted.tuning.kube_proxy {
+    if inputs.survey.adoption.is_none() && running.tuning.kube_proxy != wanted.tuning.kube_proxy {
         prove_kube_proxy(plan, inputs, running);
     }
     let paths = |settings: &Settings| -> BTreeSet<String> {

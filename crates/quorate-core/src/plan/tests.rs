@@ -4,6 +4,8 @@ mod settings;
 mod snapshots;
 mod upkeep;
 
+use serde_json::json;
+
 use super::*;
 use crate::etcd::MemberId;
 use crate::file::StaticPod;
@@ -11,7 +13,6 @@ use crate::names::Role::{self, ControlPlane, Etcd, Worker};
 use crate::observed::DNS_DEPLOYMENT;
 use crate::render::{self, Group};
 use crate::testing::{self, World, YEAR, cluster_of, name};
-use serde_json::json;
 
 const PLANE: &[Role] = &[ControlPlane, Etcd];
 

@@ -27,7 +27,7 @@ pub(super) type Outdated = BTreeMap<Option<Service>, Placed>;
 
 /// The versions with which a run last finished.
 pub(super) fn settled(inputs: &Inputs) -> Option<Versions> {
-    let recorded = inputs.cluster.adoption.as_ref().and_then(|adoption| adoption.recorded.as_ref());
+    let recorded = inputs.survey.adoption.as_ref().and_then(|adoption| adoption.recorded.as_ref());
     let running = inputs.survey.running()?.settings.versions;
     // Another tool may have moved an adopted cluster on since; what runs then counts.
     let wanted = inputs.cluster.settings.versions.kubernetes;
@@ -38,7 +38,7 @@ pub(super) fn settled(inputs: &Inputs) -> Option<Versions> {
 
 /// kubeadm stores a new version before the kubelets move, and Quorate only after.
 fn kubeadm_has(inputs: &Inputs, version: Version) -> bool {
-    let stored = inputs.cluster.adoption.as_ref().and_then(|adoption| adoption.objects.as_ref()?.get(KUBEADM_CONFIG));
+    let stored = inputs.survey.adoption.as_ref().and_then(|adoption| adoption.objects.as_ref()?.get(KUBEADM_CONFIG));
     let text = stored.and_then(|map| map["data"]["ClusterConfiguration"].as_str()).unwrap_or_default();
     text.lines().filter_map(|line| line.strip_prefix("kubernetesVersion:")).any(|own| version_in(own) == Some(version))
 }

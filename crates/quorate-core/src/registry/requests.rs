@@ -86,7 +86,12 @@ fn host_requests(
         return None;
     }
     // Only an adopted host can differ, and rendering is the dearest part of planning.
-    let fit = inputs.cluster.adoption.as_ref().map(|_| Needs::of(inputs.cluster, host).fit).unwrap_or_default();
+    let fit = inputs
+        .survey
+        .adoption
+        .as_deref()
+        .map(|adoption| Needs::of(inputs.cluster, Some(adoption), host).fit)
+        .unwrap_or_default();
     if fit.pulls_otherwise {
         return None;
     }

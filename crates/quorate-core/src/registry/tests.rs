@@ -37,7 +37,7 @@ fn resolved(written: Value, running: &Settings) -> Settings {
 }
 
 fn text_of(cluster: &Cluster, path: &str) -> String {
-    Needs::of(cluster, &cluster.hosts[&name("n4")]).files().find(|file| file.path == path).unwrap().text.clone()
+    Needs::of(cluster, None, &cluster.hosts[&name("n4")]).files().find(|file| file.path == path).unwrap().text.clone()
 }
 
 #[test]
@@ -91,7 +91,7 @@ fn passwords_reach_root_only_files_and_come_back_intact() {
         assert_eq!(proxy_password(&variables, "http://squid@proxy.test:3128"), Some(Secret::new(PASSWORD)));
         assert_eq!(proxy_password(&variables, "http://squid@other.test:3128"), None);
 
-        for file in Needs::of(&cluster, &cluster.hosts[&name("n1")]).files() {
+        for file in Needs::of(&cluster, None, &cluster.hosts[&name("n1")]).files() {
             assert!(file.mode == 0o600 || !file.text.contains("hunter2"), "{}", file.path);
             let diff = FileChange { before: None, after: file.clone() }.diff();
             assert!(!diff.contains("hunter2"), "{diff}");

@@ -1,5 +1,7 @@
 //! containerd's unit and configuration.
 
+use serde_json::{Value, json};
+
 use super::unit::{lasting_service, limits};
 use super::{registries, toml_file};
 use crate::cluster::{Host, Settings};
@@ -8,7 +10,6 @@ use crate::layout::{CNI_BIN_DIR, CNI_CONFIG_DIR};
 use crate::program::Program;
 use crate::registry::{CONTAINERD_CONFIG, REGISTRIES_DIR};
 use crate::releases::pause_image;
-use serde_json::{Value, json};
 
 pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     let proxy = registries::proxy_file(settings, host);

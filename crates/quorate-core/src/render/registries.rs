@@ -1,7 +1,8 @@
 //! containerd's files for registries and the proxy.
 
-use serde_json::{Value, json};
 use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
 use toml::Table;
 
 use super::unit::assignment;

@@ -59,8 +59,8 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);
     }
-    let (adoption, addons) = (survey.adoption.clone(), spec.addons.clone());
-    let mut cluster = Cluster { name: spec.name.clone(), adoption, settings, addons, hosts };
+
+    let mut cluster = Cluster { name: spec.name.clone(), settings, addons: spec.addons.clone(), hosts };
     crate::addons::measure_mtu(&mut cluster, survey);
     findings.extend(secondary::assign(&mut cluster, spec, origins, survey));
     findings.extend(addresses::refuse_borrowed(&mut cluster, &findings));

@@ -24,7 +24,6 @@ mod upkeep;
 mod virtual_ip;
 mod write;
 
-pub(crate) use self::manifest::documents;
 pub use addons::*;
 pub use error::SpecError;
 pub(crate) use error::printable;
@@ -39,3 +38,5 @@ pub use upkeep::*;
 pub use virtual_ip::{BgpPeer, BgpSpec, KubeVipSpec, VirtualIpProvider, VirtualIpSpec};
 pub(crate) use write::inline;
 pub use write::{to_json, to_yaml};
+
+pub(crate) use self::manifest::documents;

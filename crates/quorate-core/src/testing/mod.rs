@@ -25,7 +25,7 @@ pub fn cluster_of(roles: &[&[Role]]) -> Cluster {
     let hosts = (1..).zip(roles).map(|(number, roles)| host(number, roles));
     Cluster {
         name: "prod".into(),
-        adoption: None,
+
         settings: settings(),
         addons: Default::default(),
         hosts: hosts.map(|host| (host.name.clone(), host)).collect(),

@@ -54,7 +54,7 @@ impl World {
         for own in &members {
             world.survey.etcd.hosts.insert(name(&own.name), healthy(own.id, &members));
         }
-        let needs_of = Needs::within(cluster);
+        let needs_of = Needs::within(cluster, None);
         cluster.hosts.values().for_each(|host| world.install(cluster, host, needs_of(host)));
         let objects = [Group::Access, Group::KubeProxy, Group::Dns]
             .into_iter()

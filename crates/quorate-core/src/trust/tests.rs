@@ -53,7 +53,7 @@ fn a_workers_certificate_gives_the_next_one_no_name() {
     let forge = |issued: &mut Issued| issued.profile.dns_names.insert("kubernetes.default".into());
     forge(keys.issued.get_mut("quorate-daemon").unwrap());
     keys.issued.get_mut("kubelet.conf").unwrap().profile.organization = Some("system:masters".into());
-    let believed = keys.believed(&cluster, &cluster.hosts[&worker]);
+    let believed = crate::trust::believed(keys, &cluster, &cluster.hosts[&worker]);
     assert_eq!(Vec::from_iter(believed.shared.keys()), ["ca.crt"]);
     assert_eq!(Vec::from_iter(believed.issued.keys()), ["quorate-daemon"]);
     assert!(believed.issued["quorate-daemon"].profile.dns_names.is_empty());

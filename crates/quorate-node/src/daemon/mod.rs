@@ -22,7 +22,7 @@ use std::os::fd::{FromRawFd, RawFd};
 use std::{env, fs, process};
 
 use anyhow::{Context, Result};
-use quorate_core::daemon::Config;
+use quorate_core::daemon::{Config, REREAD_EVERY};
 use quorate_core::layout::{BALANCER_PORT, DAEMON_CONFIG};
 use socket2::Socket;
 use tokio::net::TcpListener;
@@ -35,7 +35,6 @@ use self::api::{Api, Clients, KeyFiles};
 use self::balancer::Balancer;
 use self::log::Trouble;
 use crate::state::HostState;
-use quorate_core::daemon::REREAD_EVERY;
 
 /// Runs until it is told to stop. Routes and rules stay, so that pods do not notice a restart.
 pub async fn run() -> Result<()> {

@@ -21,7 +21,6 @@ pub mod wal;
 
 use quorate_core::rpc::diagnosis::ReadStoredMembers;
 use quorate_core::rpc::etcd::{ChangeMembers, CommitMark, Defragment, JoinProgress, ObserveEtcd};
-
 use quorate_core::rpc::upkeep::{ReadRevision, ReclaimSpace};
 
 use self::client::Client;

@@ -9,15 +9,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+pub use incoming::Incoming;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+pub use server::Server;
 use tokio::net::unix::pipe;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::state::HostState;
 use crate::wire::{self, Ended};
-pub use incoming::Incoming;
-pub use server::Server;
 
 /// Serves until the connection closes or falls silent, then ends the process. Returns only if it cannot start.
 pub async fn serve() -> Result<()> {

@@ -6,7 +6,6 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use crate::netlink::Netlink;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use futures::future::ready;
@@ -14,6 +13,8 @@ use ipnet::IpNet;
 use nix::errno::Errno;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, CacheInfo};
 use rtnetlink::packet_route::link::LinkFlags;
+
+use crate::netlink::Netlink;
 
 pub struct Addresses(Netlink);
 

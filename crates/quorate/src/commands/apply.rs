@@ -166,7 +166,7 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     let nodes = cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));
     let (count, planes) =
         nodes.fold((0, 0), |(all, planes), host| (all + 1, planes + usize::from(host.has(Role::ControlPlane))));
-    let state = if cluster.adoption.is_some() {
+    let state = if survey.adoption.is_some() {
         "registered"
     } else if cluster.settings.plugin == Plugin::None {
         "registered, and Ready once you install a pod network"

@@ -1,7 +1,8 @@
 //! Getting the operator's consent.
 
-use quorate_core::plan::Plan;
 use std::io::IsTerminal;
+
+use quorate_core::plan::Plan;
 
 use crate::cli::Confirm;
 use crate::display::style::Style;

@@ -71,7 +71,7 @@ async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTree
     let looks = hosts.map(async |host| {
         let credentials = render::credentials(&running.cluster, host);
         let keys = job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?;
-        Ok((host.name.clone(), keys.believed(&running.cluster, host)))
+        Ok((host.name.clone(), quorate_core::trust::believed(keys, &running.cluster, host)))
     });
     let keys = try_join_all(looks).await.map_err(|error| unreadable(&error, report))?;
     Ok((running, keys.into_iter().collect()))
@@ -95,7 +95,7 @@ async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
 async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
     let (running, keys) = certified(job, report).await?;
     let Running { cluster, survey } = &running;
-    report.add(check::rotation::obstacles(cluster, survey));
+    report.add(check::rotation::obstacles(survey));
     report.gate()?;
     let servers: Vec<Session> =
         cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();

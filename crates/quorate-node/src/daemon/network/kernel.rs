@@ -3,7 +3,6 @@
 use std::io::ErrorKind;
 use std::net::IpAddr;
 
-use crate::netlink::Netlink;
 use anyhow::{Context, Result, bail};
 use futures::TryStreamExt;
 use futures::future::ready;
@@ -12,6 +11,8 @@ use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::link::LinkAttribute;
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol};
+
+use crate::netlink::Netlink;
 
 /// Marks Quorate's routes: `ip route show proto 81`. No routing daemon has registered it.
 const PROTOCOL: RouteProtocol = RouteProtocol::Other(81);

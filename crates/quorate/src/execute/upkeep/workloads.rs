@@ -34,7 +34,7 @@ pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<
     let (before, mut patience) = (renewed().await?, Patience::new(&task.progress));
     let mut kubelet = Watch::new(task.session()?, Service::Kubelet);
     let may_lack_network =
-        task.context.cluster.settings.plugin == Plugin::None && task.context.cluster.adoption.is_none();
+        task.context.cluster.settings.plugin == Plugin::None && task.context.cluster.settings.adopted_from.is_none();
     loop {
         let node = api.node(host).await?;
         let is_heard = match version {
