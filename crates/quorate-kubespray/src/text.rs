@@ -4,7 +4,8 @@ use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use quorate_core::text::Decoded;
+use quorate_model::base::text;
+use quorate_model::base::text::Decoded;
 
 use crate::error::{Place, Result};
 use crate::limits;
@@ -27,7 +28,7 @@ pub fn read(path: &Path) -> Result<String> {
 }
 
 pub fn decode(bytes: &[u8], place: &Place) -> Result<String> {
-    let Decoded { text, bad_line } = quorate_core::text::decode(bytes);
+    let Decoded { text, bad_line } = text::decode(bytes);
     if text.contains('\0') {
         return Err(place.error("is not UTF-8 text", "save it as UTF-8, or move it out of the inventory"));
     }

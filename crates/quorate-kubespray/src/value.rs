@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use quorate_core::spec::Origin;
+use quorate_model::spec::Origin;
 use serde_json::{Value as Json, json};
 
 use crate::error::{Place, quoted};

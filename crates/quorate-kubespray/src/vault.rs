@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use aws_lc_rs::cipher::{AES_256, DecryptingKey, DecryptionContext, UnboundCipherKey};
 use aws_lc_rs::{hmac, pbkdf2};
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
 
 use crate::error::{Place, Result};
 use crate::text;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use quorate_model::base::text;
 use regex::Regex;
 use serde_saphyr::granit_parser::{Event, Parser, ScalarStyle, StrInput, Tag, options};
 
@@ -22,7 +23,7 @@ pub struct RepeatedKey {
 }
 
 pub fn parse(text: &str, source: &Source) -> Result<Document> {
-    let text = &*quorate_core::text::with_plain_spaces(text);
+    let text = &*text::with_plain_spaces(text);
     let indented_with_tabs = |line: &str| line.trim_start_matches(' ').starts_with('\t');
     parse_exactly(text, source).or_else(|error| {
         if !text.lines().any(indented_with_tabs) {

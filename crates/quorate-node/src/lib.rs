@@ -2,26 +2,15 @@
 //!
 //! This crate is internal to the `quorate` program and offers no library interface.
 
-pub mod adopted;
 pub mod backup;
-pub mod chore;
+pub mod balancer;
 pub mod daemon;
-mod disk;
-mod epoch;
 pub mod etcd;
-pub mod helm;
+pub mod handlers;
 pub mod helper;
 pub mod host;
-pub mod installed;
-mod netlink;
-#[cfg(test)]
-mod netns;
-mod pipe;
+pub mod network;
 pub mod pki;
-pub mod probe;
-pub mod registry;
-pub mod router;
-pub mod state;
+pub mod runtime;
+pub mod sys;
 pub mod virtual_ip;
-
-use quorate_shared::{atomic, command, digest, wire};

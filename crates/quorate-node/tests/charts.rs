@@ -8,13 +8,15 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use quorate_core::addons::{self, Observed, State};
-use quorate_core::cluster::Cluster;
-use quorate_core::names::Role;
-use quorate_core::render::{self, Group};
-use quorate_core::rpc::helm::{Chart, HelmOutcome};
-use quorate_core::{settings, spec, testing};
-use quorate_node::helm::Helm;
+use quorate_model::base::Role;
+use quorate_model::cluster::{Cluster, addons, settings};
+use quorate_model::observed::{Observed, State};
+use quorate_model::rpc::HelmOutcome;
+use quorate_model::spec::chart::Chart;
+use quorate_model::{spec, testing};
+use quorate_node::handlers::helm::Helm;
+use quorate_planner::render;
+use quorate_planner::render::Group;
 use serde_json::{Value, json};
 
 struct Server {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use quorate_core::rpc::endpoint::{Answer, ProbeEndpoint};
+use quorate_model::rpc::ProbeEndpoint;
+use quorate_model::rpc::endpoint::Answer;
 use reqwest::{Certificate, Client};
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);

@@ -9,9 +9,9 @@ use std::process::Stdio;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_core::registry::Source;
-use quorate_core::rpc::helm::Chart;
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
+use quorate_model::cluster::Source;
+use quorate_model::spec::chart::Chart;
 use serde_json::json;
 
 use crate::command;

@@ -3,9 +3,11 @@
 //! This crate is internal to the `quorate` program and offers no library interface.
 
 pub mod atomic;
-pub mod authority;
+
 pub mod backup;
 pub mod bounded;
+pub mod bundle;
+pub mod clock;
 pub mod command;
 pub mod digest;
 pub mod endpoint;

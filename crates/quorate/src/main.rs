@@ -3,14 +3,14 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use quorate::cli::Cli;
+use quorate::commands::cli::{Cli, Command};
 use tokio::runtime::Builder;
 
 fn main() -> ExitCode {
     quorate::ssh::use_builtin_resolvers();
     let cli = Cli::parse();
     #[cfg(target_os = "linux")]
-    if let quorate::cli::Command::OnHost(role) = cli.command {
+    if let Command::OnHost(role) = cli.command {
         return run_on(role.runtime(), role.serve());
     }
     run_on(Builder::new_multi_thread(), quorate::commands::run(cli))

@@ -8,7 +8,8 @@ use std::process::Command;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
-use quorate::cli::Cli;
+use quorate::commands::cli::Cli;
+use quorate_model::base::catalogue;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use serde_json::{Value, json};
 
@@ -186,7 +187,7 @@ fn every_finding_that_is_shown_exists() {
         let shown = page.blocks.iter().flat_map(|(_, body)| body.split("error[").skip(1));
         shown.filter_map(|rest| Some(rest.split_once(']')?.0.to_owned())).collect()
     };
-    assert_each(4, codes, |_, code: String| quorate_core::catalogue::look_up(&code).map(drop));
+    assert_each(4, codes, |_, code: String| catalogue::look_up(&code).map(drop));
 }
 
 #[test]

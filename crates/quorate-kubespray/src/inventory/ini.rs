@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use quorate_model::base::names;
+
 use super::{GroupId, Inventory, UNGROUPED};
 use crate::error::{Place, Result, quoted};
 use crate::python;
@@ -144,7 +146,7 @@ fn host_line(inventory: &mut Inventory, group: GroupId, line: &str, source: &Sou
     let hidden: Vec<_> =
         hidden.take(8).filter(|key| entries.iter().all(|entry| entry.key != *key)).map(quoted).collect();
     if !hidden.is_empty() {
-        let message = format!("the `#` at {place} hides {} of {}", quorate_core::names::list(hidden), quoted(&pattern));
+        let message = format!("the `#` at {place} hides {} of {}", names::list(hidden), quoted(&pattern));
         inventory.mistakes.note(
             "setting-in-comment",
             message,

@@ -9,7 +9,7 @@ mod variables;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use quorate_core::finding::Finding;
+use quorate_model::base::Finding;
 pub use sources::read;
 pub use variables::Variables;
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use quorate_core::finding::Finding;
+use quorate_model::base::Finding;
 
 use super::{ALL, GroupId, HostId, Inventory, Mistakes};
 use crate::error::{Place, Result};

@@ -127,7 +127,7 @@ fn cilium(reader: &mut Reader) {
     }
     if let Some(extra) = reader.shared(ControlPlanes, ask("cilium_extra_values", Kind::Mapping, VALUES)) {
         let mut values = reader.field(VALUES).clone();
-        quorate_core::addons::lay_over(&mut values, &extra.value);
+        quorate_model::base::json::lay_over(&mut values, &extra.value);
         carry(reader, &extra, VALUES, values);
     }
 }

@@ -1,6 +1,6 @@
 //! The settings of the whole cluster.
 
-use quorate_core::finding::Finding;
+use quorate_model::base::Finding;
 use serde_json::{Value as Json, json};
 
 use super::groups::Scope::{ControlPlanes, Nodes};

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use quorate_core::finding::Finding;
-use quorate_core::names::list;
+use quorate_model::base::{Finding, list};
 
 use crate::error::{Place, Result, quoted};
 use crate::inventory::{HostId, Inventory, UNGROUPED};

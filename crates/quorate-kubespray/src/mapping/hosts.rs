@@ -3,9 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use quorate_core::finding::Finding;
-use quorate_core::names::{NodeName, Role};
-use quorate_core::spec::{HostSpec, Origin, Taint, TaintEffect};
+use quorate_model::base::{Finding, NodeName, Role};
+use quorate_model::spec::{HostSpec, Origin, Taint, TaintEffect};
 use serde_json::Value as Json;
 
 use super::groups::{CONTROL_PLANE, Scope};

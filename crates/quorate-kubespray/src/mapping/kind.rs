@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use quorate_core::version::Version;
+use quorate_model::base::Version;
 use serde_json::{Map, Value as Json, json};
 
 use crate::python;

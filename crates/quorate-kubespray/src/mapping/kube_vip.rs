@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_core::finding::Finding;
+use quorate_model::base::Finding;
 use serde_json::{Value as Json, json};
 
 use super::groups::Scope::ControlPlanes;

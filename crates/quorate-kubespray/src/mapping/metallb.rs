@@ -1,7 +1,7 @@
 //! MetalLB's pools, peers and placement.
 
-use quorate_core::finding::Finding;
-use quorate_core::spec::MetallbPeer;
+use quorate_model::base::Finding;
+use quorate_model::spec::MetallbPeer;
 use serde_json::{Map, Value as Json, json};
 
 use super::addons::carry;

@@ -22,8 +22,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 pub use manual::variables_table;
-use quorate_core::finding::Finding;
-use quorate_core::spec::{API_VERSION, Origins, Spec};
+use quorate_model::base::Finding;
+use quorate_model::spec::{API_VERSION, Origins, Spec};
 pub use report::{Outcome, VariableReport};
 use serde_json::{Value as Json, json};
 

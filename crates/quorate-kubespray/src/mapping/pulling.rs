@@ -1,8 +1,6 @@
 //! Registries, the proxy and host policy. No password is carried: its field names a variable to put it in.
 
-use quorate_core::finding::Finding;
-use quorate_core::registry::proxy::split_password;
-use quorate_core::registry::{authority, server_of};
+use quorate_model::base::{Finding, authority, server_of, split_password};
 use serde_json::{Map, Value as Json, json};
 
 use super::groups::Scope::Nodes;

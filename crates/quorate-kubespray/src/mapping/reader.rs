@@ -3,9 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use quorate_core::finding::Finding;
-use quorate_core::names::NodeName;
-use quorate_core::spec::{Origin, Origins};
+use quorate_model::base::{Finding, NodeName};
+use quorate_model::spec::{Origin, Origins};
 use serde_json::{Value as Json, json};
 
 use super::groups::{Members, Scope};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use quorate_core::finding::Finding;
+use quorate_model::base::Finding;
 use serde::Serialize;
 
 use super::groups::Scope;

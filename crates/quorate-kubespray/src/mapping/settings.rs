@@ -2,8 +2,8 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_core::finding::Finding;
-use quorate_core::spec::Kubelet;
+use quorate_model::base::Finding;
+use quorate_model::spec::Kubelet;
 use serde_json::{Value as Json, json};
 
 use super::groups::Scope::ControlPlanes;

@@ -1,7 +1,7 @@
 //! How Ansible logs in to a host, as OpenSSH's settings.
 
-use quorate_core::finding::Finding;
-use quorate_core::spec::{Origin, Origins, Spec, Ssh};
+use quorate_model::base::Finding;
+use quorate_model::spec::{Origin, Origins, Spec, Ssh};
 
 use super::kind::Kind;
 use super::reader::{Reader, Setting, ask};

@@ -1,8 +1,6 @@
 //! Combinations that Quorate handles and that are known to break kubespray itself.
 
-use quorate_core::finding::Finding;
-use quorate_core::names::NodeName;
-use quorate_core::version::Version;
+use quorate_model::base::{Finding, NodeName, Version};
 
 use super::groups::Scope::ControlPlanes;
 use super::kind::Kind;

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use quorate_core::addons::releases;
-use quorate_core::credential::Storage;
-use quorate_core::observed::{Contents, Survey};
-use quorate_core::plan::{self, Inputs, Step};
-use quorate_core::spec::Loaded;
-use quorate_core::{check, render, resolve, testing};
+use quorate_model::base::{Storage, finding};
+use quorate_model::cluster::addons::releases;
+use quorate_model::observed::{Contents, Survey};
+use quorate_model::spec::Loaded;
+use quorate_model::testing;
+use quorate_planner::plan::{Inputs, Step};
+use quorate_planner::resolve::validate;
+use quorate_planner::{plan, render, resolve};
 use serde_json::json;
 
 use crate::{codes, field, fixture, import, with_variables};
@@ -64,7 +66,7 @@ fn variables_become_values() {
         assert_eq!(field(&imported, pointer), expected, "{variables}");
         assert!(codes(&imported.findings).iter().all(|code| code.starts_with("kubespray-")), "{:?}", imported.findings);
         let loaded = Loaded { spec: imported.spec, origins: imported.origins };
-        assert!(!quorate_core::finding::any_error(&check::offline::findings(&loaded)), "{variables}");
+        assert!(!finding::any_error(&validate::findings(&loaded)), "{variables}");
     }
 }
 

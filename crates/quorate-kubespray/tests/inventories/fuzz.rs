@@ -3,8 +3,10 @@
 use std::fs;
 
 use fastrand::Rng;
-use quorate_core::check::offline;
-use quorate_core::spec::{self, Loaded};
+use quorate_model::base::finding;
+use quorate_model::spec;
+use quorate_model::spec::Loaded;
+use quorate_planner::resolve::validate;
 
 use crate::{FIXTURES, Files, files_of, generate, import, shown, write};
 
@@ -59,7 +61,7 @@ fn mutated_inventories_never_panic() {
                 assert!(!shown(&imported, folder).contains("swordfish"), "seed {seed} shows a secret");
                 let printed = spec::to_yaml(&imported.spec, false);
                 let loaded = Loaded { spec: imported.spec, origins: imported.origins };
-                if !quorate_core::finding::any_error(&offline::spec_findings(&loaded)) {
+                if !finding::any_error(&validate::spec_findings(&loaded)) {
                     assert!(spec::parse("printed", printed.as_bytes()).is_ok(), "seed {seed} prints\n{printed}");
                 }
             }

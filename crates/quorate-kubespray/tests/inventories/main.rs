@@ -18,9 +18,9 @@ mod untidy;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use quorate_core::finding::Finding;
-use quorate_core::secret::Secret;
 use quorate_kubespray::{AskPassword, Imported, InventoryError};
+use quorate_model::base::{Finding, Secret};
+use quorate_model::spec;
 use serde_json::{Value, json};
 
 /// Every inventory in the repository.
@@ -98,7 +98,7 @@ fn codes(findings: &[Finding]) -> Vec<&'static str> {
 
 /// All that a user can get to see.
 fn shown(imported: &Imported, folder: &Path) -> String {
-    let mut text = quorate_core::spec::to_yaml(&imported.spec, false);
+    let mut text = spec::to_yaml(&imported.spec, false);
     text.extend(imported.report.iter().map(|row| format!("# {row}\n")));
     for Finding { code, severity, hosts, message, details, fix, .. } in &imported.findings {
         text += &format!("{severity:?}[{code}] on {} hosts: {message}\n", hosts.len());

@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::Path;
 
-use quorate_core::spec::{self, Loaded};
-use quorate_kubespray::Outcome::{self, Carried, NotNeeded, Unsupported};
+use quorate_kubespray::Outcome;
+use quorate_kubespray::Outcome::{Carried, NotNeeded, Unsupported};
+use quorate_model::base::{Finding, finding};
+use quorate_model::spec;
+use quorate_model::spec::Loaded;
 use serde_json::json;
 
 use crate::{FIXTURES, ONE_HOST, codes, field, fixture, import, import_files, shown, with_variables};
@@ -115,7 +118,7 @@ fn each_changed_variable_is_accounted_for() {
         let imported = with_variables(variables).unwrap();
         let outcomes: Vec<_> = imported.report.iter().map(|row| (row.outcome, row.line)).collect();
         assert_eq!((&outcomes[..], &codes(&imported.findings)[..]), (&[(outcome, 1)][..], expected), "{variables}");
-        assert_eq!(quorate_core::finding::any_error(&imported.findings), index >= 8, "{variables}");
+        assert_eq!(finding::any_error(&imported.findings), index >= 8, "{variables}");
     }
 }
 
@@ -154,7 +157,7 @@ fn an_overlay_settles_the_findings_about_what_it_replaces() {
     let left = |overlay: &str| {
         let base = Loaded { spec: imported.spec.clone(), origins: imported.origins.clone() };
         let merged = spec::parse_over(base, "overlay", overlay.as_bytes()).unwrap().spec;
-        let variable = |finding: quorate_core::finding::Finding| finding.message.split('`').nth(1).unwrap().to_owned();
+        let variable = |finding: Finding| finding.message.split('`').nth(1).unwrap().to_owned();
         imported.findings_after_overlay(&merged).into_iter().map(variable).collect::<Vec<_>>()
     };
     assert_eq!(left("name: other"), ["kube_network_plugin", "ip", "kube_external_ca_mode"]);
@@ -193,8 +196,8 @@ fn every_field_of_the_spec_has_a_variable_or_is_known_to_have_none() {
         "Manager.env",
         "scheduler.env",
     ];
-    let (tables, endpoint) = (quorate_kubespray::variables_table(), Some(spec::EndpointSpec::default()));
-    let mut fields = json!(spec::Spec { endpoint, ..with_variables("").unwrap().spec });
+    let (tables, endpoint) = (quorate_kubespray::variables_table(), Some(spec::model::EndpointSpec::default()));
+    let mut fields = json!(spec::model::Spec { endpoint, ..with_variables("").unwrap().spec });
     fields["hosts[]"] = fields.as_object_mut().unwrap().remove("hosts").unwrap()[0].take();
     for (section, value) in fields.as_object().unwrap() {
         let inner = value.as_object().map(|map| map.keys().map(|key| format!("{section}.{key}")).collect());

@@ -1,5 +1,8 @@
 //! What people get wrong in these files is named, with its file and line.
 
+use quorate_model::spec::Loaded;
+use quorate_planner::resolve::validate;
+
 use crate::{ONE_HOST, codes, import, shown, write};
 
 #[test]
@@ -99,8 +102,8 @@ fn errors() {
 fn the_general_checks_point_into_the_inventory() {
     let hosts = "[kube_control_plane]\n[kube_node]\nn1 ip=10.0.0.1\nn2 ip=10.0.0.1\n[all:vars]\nkube_pods_subnet=10.233.0.0/24\n";
     let imported = import(write(&[("hosts", hosts)]).path()).unwrap();
-    let loaded = quorate_core::spec::Loaded { spec: imported.spec, origins: imported.origins };
-    let findings = quorate_core::check::offline::findings(&loaded);
+    let loaded = Loaded { spec: imported.spec, origins: imported.origins };
+    let findings = validate::findings(&loaded);
     let places = [
         ("no-control-plane", "hosts:1"),
         ("duplicate-address", "hosts:4"),

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use quorate_core::check::offline;
-use quorate_core::spec::Loaded;
+use quorate_model::spec;
+use quorate_model::spec::Loaded;
+use quorate_planner::resolve::validate;
 use serde_json::json;
 
 use crate::{codes, field, shown, with_variables};
@@ -28,7 +29,7 @@ kubelet_fail_swap_on: true
         "m.test": {"skipVerify": true},
         "r.test:5000": {"plainHttp": true, "username": "me", "passwordEnv": "QUORATE_PASSWORD_R_TEST_5000"},
     });
-    let written = quorate_core::spec::to_json(&imported.spec);
+    let written = spec::to_json(&imported.spec);
     assert_eq!(written["images"], json!({"repository": "r.test:5000", "registries": registries}));
     let url = "http://squid@proxy.test:3128";
     let proxy = json!({"url": url, "noProxy": ["a.test", "10.0.0.0/8"], "passwordEnv": "QUORATE_PROXY_PASSWORD"});
@@ -47,7 +48,7 @@ fn ipv6_goes_beside_ipv4_or_in_its_place() {
     ] {
         let imported = with_variables(&format!("{variables}\nip: 10.0.0.1\nip6: 'fd00::1'")).unwrap();
         assert_eq!((field(&imported, range), field(&imported, address)), (json!(pods), json!("fd00::1")));
-        let found = offline::findings(&Loaded { spec: imported.spec, origins: imported.origins });
+        let found = validate::findings(&Loaded { spec: imported.spec, origins: imported.origins });
         assert!(!found.iter().any(|it| it.is_error()), "{found:#?}");
     }
     assert!(field(&with_variables("ip6: 'fd00::1'").unwrap(), "/hosts/0/secondaryAddress").is_null());

@@ -4,7 +4,7 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
 
 use crate::{ONE_HOST, codes, field, fixture, import, password, shown, write};
 

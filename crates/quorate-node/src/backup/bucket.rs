@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aws_lc_rs::digest::{self, SHA256};
-use quorate_core::backup;
+use quorate_model::stored::backup;
 use reqwest::header::CONTENT_LENGTH;
 use reqwest::{Client, RequestBuilder, Response};
 use rusty_s3::actions::ListObjectsV2;
@@ -44,7 +44,10 @@ impl Bucket {
         while let Some(chunk) = stored.chunk().await.map_err(reqwest::Error::without_url)? {
             hash.update(&chunk);
         }
-        ensure!(hex::encode(hash.finish()) == crate::digest::sha256_of(path)?, "the bucket gives {key} back altered");
+        ensure!(
+            hex::encode(hash.finish()) == quorate_shared::digest::sha256_of(path)?,
+            "the bucket gives {key} back altered"
+        );
         Ok(format!("s3://{}/{key}", self.bucket.name()))
     }
 

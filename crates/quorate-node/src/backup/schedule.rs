@@ -7,16 +7,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::backup::{Attempt, DIRECTORY, FORMAT, HISTORY, History, SCHEDULE, Schedule, Series, Subject};
-use quorate_core::layout::STATE_DIR;
-use quorate_core::rpc::upkeep::BackUpHere;
+use quorate_model::base::STATE_DIR;
+use quorate_model::rpc::BackUpHere;
+use quorate_model::stored::backup::FORMAT;
+use quorate_model::stored::{Attempt, DIRECTORY, HISTORY, History, SCHEDULE, Schedule, Series, Subject};
+use quorate_shared::atomic;
+use quorate_shared::backup::file;
 use time::OffsetDateTime;
 
 use super::bucket::Bucket;
-use super::{Source, file};
-use crate::atomic;
-use crate::host::blocking;
-use crate::state::HostState;
+use crate::backup::source::Source;
+use crate::sys::blocking;
+use crate::sys::state::HostState;
 
 /// Left free on the backups' disk, which may be etcd's too.
 const RESERVE_BYTES: u64 = 64 << 20;
@@ -45,7 +47,7 @@ pub fn history(state: &HostState) -> History {
     history
 }
 
-pub(super) fn note(state: &HostState, outcome: &Result<String>) -> Result<()> {
+pub(crate) fn note(state: &HostState, outcome: &Result<String>) -> Result<()> {
     let now = |note: String| Some(Attempt { time: OffsetDateTime::now_utc().unix_timestamp(), note });
     let history = match outcome {
         Ok(place) => History { version: FORMAT, last_good: now(place.clone()), failure: None, ..history(state) },
@@ -94,7 +96,7 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
     tokio::time::timeout(LONGEST_UPLOAD, upload).await.context("the upload to the bucket did not end")?
 }
 
-pub(super) async fn before_upgrade(
+pub(crate) async fn before_upgrade(
     state: Arc<HostState>,
     BackUpHere { subject, recipients: wanted }: BackUpHere,
 ) -> Result<String> {

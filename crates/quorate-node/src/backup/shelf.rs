@@ -7,16 +7,16 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::backup::{DIRECTORY, Series, Shelf};
-use quorate_core::rpc::upkeep::{DeleteStoredBackups, ListStoredBackups, ReadStoredBackup, WriteStoredBackup};
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
+use quorate_model::rpc::{DeleteStoredBackups, ListStoredBackups, ReadStoredBackup, WriteStoredBackup};
+use quorate_model::stored::{DIRECTORY, Series, Shelf};
+use quorate_shared::atomic;
+use quorate_shared::digest::sha256_of;
 
 use super::PART_BYTES;
 use super::schedule::{self, make_folder, names_in, room_in, unstaged};
-use crate::atomic;
-use crate::digest::sha256_of;
-use crate::host::reset::remove_file;
-use crate::state::HostState;
+use crate::sys::disk::remove_file;
+use crate::sys::state::HostState;
 
 /// With a host's name after it, the subfolder for the backups that it left behind.
 const INHERITED: &str = "from-";

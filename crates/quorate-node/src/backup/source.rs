@@ -6,19 +6,17 @@ use std::io::Write;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use quorate_core::backup::{Backup, FORMAT, Manifest, Subject};
-use quorate_core::daemon::Config;
-use quorate_core::endpoint::EtcdAccess;
-use quorate_core::file::StaticPod;
-use quorate_core::installation::Installation;
-use quorate_core::layout::DAEMON_CONFIG;
-use quorate_core::secret::Secret;
-use quorate_core::security::ENCRYPTION_FLAG;
+use quorate_model::base::{DAEMON_CONFIG, Secret, StaticPod};
+use quorate_model::cluster::ENCRYPTION_FLAG;
+use quorate_model::observed::Installation;
+use quorate_model::stored::backup::FORMAT;
+use quorate_model::stored::{Backup, Config, EtcdAccess, Manifest, Subject};
+use quorate_shared::backup::archive;
 use time::OffsetDateTime;
 
-use super::archive;
 use crate::etcd::snapshot::Snapshot;
-use crate::state::HostState;
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 /// Flags whose files are no host's own, and without which the data may be of no use.
 const NAMING_FLAGS: [&str; 7] = [
@@ -38,7 +36,7 @@ pub struct Source {
 
 impl Source {
     pub async fn open(state: &Arc<HostState>, Subject { host, cluster, settings, spec }: Subject) -> Result<Self> {
-        let installation = crate::installed::files(state);
+        let installation = installed::files(state);
         let access = installation.api_server().and_then(EtcdAccess::of).context("the host runs no API server")?;
         let snapshot = Snapshot::open(state, &access).await?;
         let own = StaticPod::ALL.map(|pod| settings.overrides(pod)).into_iter().chain([&settings.tuning.etcd]);

@@ -4,16 +4,16 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use quorate_core::daemon::Config;
+use quorate_model::stored::Config;
+use quorate_shared::command;
 use time::OffsetDateTime;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::log::{Trouble, say};
 use crate::backup::schedule;
-use crate::chore::Chore;
-use crate::command;
-use crate::state::HostState;
+use crate::daemon::tasks::Chore;
+use crate::sys::log::{Trouble, say};
+use crate::sys::state::HostState;
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// A daemon starts before its API server and etcd do, and `apply` takes a new schedule's first backup itself.

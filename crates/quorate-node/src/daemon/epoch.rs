@@ -5,16 +5,16 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use quorate_core::daemon::Config;
-use quorate_core::layout::EPOCH_PORT;
+use quorate_model::base::EPOCH_PORT;
+use quorate_model::stored::Config;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::log::{Trouble, say};
-use crate::epoch;
-use crate::state::HostState;
+use crate::etcd::epoch;
+use crate::sys::log::{Trouble, say};
+use crate::sys::state::HostState;
 
 const ASK_EVERY: Duration = Duration::from_secs(1);
 /// There may be thousands of workers, and a recovery tells those that it reaches.

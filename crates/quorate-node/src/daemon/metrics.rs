@@ -8,17 +8,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use quorate_core::daemon::Config;
+use quorate_model::stored::Config;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::balancer::Balancer;
-use super::health::Health;
-use super::log::Trouble;
 use crate::backup::schedule;
-use crate::state::HostState;
+use crate::balancer::Balancer;
+use crate::sys::health::Health;
+use crate::sys::log::Trouble;
+use crate::sys::state::HostState;
 use crate::virtual_ip::address::Addresses;
 
 const RETRY: Duration = Duration::from_secs(2);

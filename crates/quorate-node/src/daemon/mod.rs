@@ -3,18 +3,12 @@
 //! It starts before the API server, its own permissions and its Node exist, so every part waits for what it needs
 //! and none of them gives up.
 
-mod api;
-mod balancer;
 mod chores;
-mod discovery;
 mod epoch;
-mod health;
-mod log;
 mod metrics;
-pub mod network;
+pub mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
-mod virtual_ip;
 
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -22,8 +16,8 @@ use std::os::fd::{FromRawFd, RawFd};
 use std::{env, fs, process};
 
 use anyhow::{Context, Result};
-use quorate_core::daemon::{Config, REREAD_EVERY};
-use quorate_core::layout::{BALANCER_PORT, DAEMON_CONFIG};
+use quorate_model::base::{BALANCER_PORT, DAEMON_CONFIG};
+use quorate_model::stored::{Config, REREAD_EVERY};
 use socket2::Socket;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -31,10 +25,12 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use self::api::{Api, Clients, KeyFiles};
-use self::balancer::Balancer;
-use self::log::Trouble;
-use crate::state::HostState;
+use crate::balancer::Balancer;
+use crate::network::pods;
+use crate::sys::api::{Api, Clients, KeyFiles};
+use crate::sys::log::Trouble;
+use crate::sys::state::HostState;
+use crate::virtual_ip::elector;
 
 /// Runs until it is told to stop. Routes and rules stay, so that pods do not notice a restart.
 pub async fn run() -> Result<()> {
@@ -83,15 +79,15 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
     let never = tokio::select! {
         biased;
         never = reread(host, &config_sender, &clients_sender) => never,
-        never = discovery::run(host, &api, config.clone(), &balancer) => never,
-        () = virtual_ip::run(host, config.clone(), clients, stop) => return Ok(()),
+        never = crate::balancer::discovery::run(host, &api, config.clone(), &balancer) => never,
+        () = elector::run(host, config.clone(), clients, stop) => return Ok(()),
         never = balancer.serve(&listener) => never,
         never = epoch::tell(host) => never,
         never = epoch::listen(host, config.clone()) => never,
         never = chores::back_up(host) => never,
         never = chores::renew(config.clone()) => never,
         never = metrics::run(host, config.clone(), &balancer) => never,
-        never = network::run(host, &api, config) => never,
+        never = pods::run(host, &api, config) => never,
     };
     match never {}
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use quorate_core::layout::{CLUSTER_CA, DAEMON_CLIENT};
+use quorate_model::base::{CLUSTER_CA, DAEMON_CLIENT};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -16,7 +16,7 @@ use tokio_rustls::rustls::crypto::aws_lc_rs;
 use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 
 use super::*;
-use crate::netns::{isolated, sh};
+use crate::sys::netns::{isolated, sh};
 
 type Authority = CertifiedIssuer<'static, KeyPair>;
 
@@ -260,7 +260,11 @@ fn builds_the_pod_network_from_nodes_that_appear_later() {
             routed(&["10.244.2.0/24", "10.244.3.0/24"]).await;
             send(vec![event("DELETED", 2)]);
             routed(&["10.244.3.0/24"]).await;
-            assert!(fs::read_to_string(machine.host().path(network::CONFLIST)).unwrap().contains("10.244.1.0/24"));
+            assert!(
+                fs::read_to_string(machine.host().path(crate::network::pods::CONFLIST))
+                    .unwrap()
+                    .contains("10.244.1.0/24")
+            );
             // An expired watch leads to a new list, which has no Nodes.
             send(vec![json!({"type": "ERROR", "object": {"metadata": {}, "status": "Failure", "code": 410}})]);
             routed(&[]).await;

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::etcd::Member;
+use quorate_model::cluster::Member;
 
 use super::client::{PeerMember, from_peers};
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use prost::Message;
-use quorate_core::endpoint::EtcdAccess;
-use quorate_core::etcd::{Member, MemberId, MemberStatus, PeerUrl};
-use quorate_core::installation::{EtcdLayout, EtcdMember, KeyPair, host_of};
-use quorate_core::rpc::etcd::{ChangeMembers, EtcdError};
+use quorate_model::cluster::{EtcdLayout, Member, MemberId, PeerUrl};
+use quorate_model::observed::installation::host_of;
+use quorate_model::observed::{EtcdMember, KeyPair, MemberStatus};
+use quorate_model::rpc::{ChangeMembers, EtcdError};
+use quorate_model::stored::EtcdAccess;
 use serde::Deserialize;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
@@ -17,7 +18,7 @@ use tonic_prost::ProstCodec;
 
 use super::local::{self, Listener};
 use super::proto;
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 /// Longer than etcd's own limit with the slowest election settings in common use, so that its answer comes first.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(20);

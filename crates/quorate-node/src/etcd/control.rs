@@ -1,16 +1,17 @@
 //! Starts and stops the host's member, be it a unit or a static pod.
 
 use anyhow::Result;
-use quorate_core::file::Service;
-use quorate_core::installation::{EtcdMember, STOPPED_ETCD_MANIFEST};
-use quorate_core::rpc::host::Component;
+use quorate_model::base::Service;
+use quorate_model::observed::{EtcdMember, STOPPED_ETCD_MANIFEST};
+use quorate_model::rpc::Component;
 
-use super::{local, pod, unit};
-use crate::host::systemd::systemctl;
-use crate::state::HostState;
+use super::{pod, unit};
+use crate::sys::state::HostState;
+use crate::sys::systemd::systemctl;
+use crate::sys::{installed, systemd};
 
 fn as_pod(state: &HostState) -> Option<EtcdMember> {
-    local::member(state).filter(|member| member.manifest().is_some())
+    installed::member(state).filter(|member| member.manifest().is_some())
 }
 
 pub fn is_pod(state: &HostState) -> bool {
@@ -36,7 +37,7 @@ pub async fn is_active(state: &HostState, member: Option<&EtcdMember>) -> bool {
 pub async fn would_run(state: &HostState, member: &EtcdMember) -> bool {
     match member.manifest() {
         Some(manifest) => manifest.path != STOPPED_ETCD_MANIFEST || pod::process(state, member).is_some(),
-        None => crate::host::systemd::show(Service::Etcd.units())
+        None => systemd::show(Service::Etcd.units())
             .await
             .is_ok_and(|units| units.iter().any(|unit| unit.active || unit.enabled)),
     }

@@ -6,16 +6,17 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::layout::ETCD_KEPT_DIR;
-use quorate_core::rpc::etcd::Transfer;
+use quorate_model::base::ETCD_KEPT_DIR;
+use quorate_model::rpc::Transfer;
 
 use super::local;
-use crate::disk::{entries, unless_absent};
-use crate::state::HostState;
+use crate::sys::disk::{entries, unless_absent};
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 /// Makes a folder that only root can enter, and that `reset` removes whole.
 pub fn own_private_tree(state: &HostState, folder: &str) -> Result<()> {
-    local::note(state, |record| {
+    installed::note(state, |record| {
         record.owned.trees.insert(folder.to_owned());
     })?;
     let path = state.path(folder);

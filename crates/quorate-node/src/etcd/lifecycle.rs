@@ -4,15 +4,16 @@ use std::fs;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use quorate_core::file::Service;
-use quorate_core::installation::{EtcdLayout, EtcdMember};
-use quorate_core::layout::ETCD_MEMBERSHIP_ENV;
-use quorate_core::record::Record;
-use quorate_core::rpc::etcd::{ClearEtcd, SealEtcd, Start, StartEtcd};
+use quorate_model::base::{ETCD_MEMBERSHIP_ENV, Service};
+use quorate_model::cluster::EtcdLayout;
+use quorate_model::observed::EtcdMember;
+use quorate_model::rpc::{ClearEtcd, SealEtcd, Start, StartEtcd};
+use quorate_model::stored::Record;
+use quorate_shared::atomic;
 
 use super::{control, data, local, membership, recovery, unit, wal};
-use crate::atomic;
-use crate::state::HostState;
+use crate::sys::state::HostState;
+use crate::sys::{disk, installed};
 
 fn record(state: &HostState) -> Result<Record> {
     state.record()?.context("the host has no record: it belongs to no cluster")
@@ -55,7 +56,7 @@ async fn enter_members(state: &HostState, member: &EtcdMember, start: &Start) ->
     let Start::Join { own, members } = start else { bail!("a member of this layout can only join") };
     // An earlier attempt's pod may be there still, with an earlier list.
     control::stop(state).await?;
-    let member = local::member(state).unwrap_or_else(|| member.clone());
+    let member = installed::member(state).unwrap_or_else(|| member.clone());
     let list = membership::initial_cluster(*own, &member.name, members)?;
     let file = member.joining(list).context("this etcd has no file that Quorate can change")?;
     if member.manifest().is_none() && !local::is_own(state, &member) {
@@ -68,11 +69,11 @@ async fn enter_members(state: &HostState, member: &EtcdMember, start: &Start) ->
 pub async fn enable_and_start(state: &HostState, blank: bool) -> Result<()> {
     let member = local::require(state)?;
     let is_own = local::is_own(state, &member);
-    local::note(state, |record| record.owned.services.extend(is_own.then_some(Service::Etcd)))?;
+    installed::note(state, |record| record.owned.services.extend(is_own.then_some(Service::Etcd)))?;
     control::set_enabled(state, true).await?;
     let starts_afresh = blank || !control::is_active(state, Some(&member)).await;
     control::start(state, blank).await?;
-    local::note(state, |record| record.stale.retain(|service| !starts_afresh || *service != Service::Etcd))
+    installed::note(state, |record| record.stale.retain(|service| !starts_afresh || *service != Service::Etcd))
 }
 
 pub fn seal(state: &HostState, _: SealEtcd) -> Result<bool> {
@@ -92,7 +93,7 @@ pub fn seal(state: &HostState, _: SealEtcd) -> Result<bool> {
 pub async fn clear(state: Arc<HostState>, request: ClearEtcd) -> Result<()> {
     state.require_lock()?;
     // A recovery needs no record, and deletes nothing.
-    if local::record(&state).is_none() && !(request.keep_data && local::member(&state).is_some()) {
+    if installed::record(&state).is_none() && !(request.keep_data && installed::member(&state).is_some()) {
         let data_dir = local::data_dir(&state);
         let untouched = !state.path(&data_dir).join("member").exists();
         ensure!(untouched, "the host has no record, so the data in {data_dir} is not Quorate's to remove");
@@ -101,8 +102,8 @@ pub async fn clear(state: Arc<HostState>, request: ClearEtcd) -> Result<()> {
     control::stop(&state).await?;
     let host = Arc::clone(&state);
     tokio::task::spawn_blocking(move || {
-        local::note(&state, |record| record.founders = None)?;
-        crate::disk::unless_absent(fs::remove_file(state.path(ETCD_MEMBERSHIP_ENV)))
+        installed::note(&state, |record| record.founders = None)?;
+        disk::unless_absent(fs::remove_file(state.path(ETCD_MEMBERSHIP_ENV)))
             .with_context(|| format!("cannot remove {ETCD_MEMBERSHIP_ENV}"))?;
         if request.keep_data { data::move_aside(&state) } else { data::remove(&state) }
     })

@@ -3,20 +3,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result};
-use quorate_core::cluster::Addresses;
-use quorate_core::installation::{EtcdLayout, EtcdMember, host_of, port_of};
-use quorate_core::layout::ETCD_DATA_DIR;
-use quorate_core::names::is_loopback;
-use quorate_core::record::Record;
+use quorate_model::base::{ETCD_DATA_DIR, is_loopback};
+use quorate_model::cluster::{Addresses, EtcdLayout};
+use quorate_model::observed::EtcdMember;
+use quorate_model::observed::installation::{host_of, port_of};
 
-use crate::installed;
-use crate::state::HostState;
-
-/// An etcd of someone else's on a host of a cluster that is known to run its own otherwise is no member.
-pub fn member(state: &HostState) -> Option<EtcdMember> {
-    let is_unrelated = || record(state).is_some_and(|record| record.claim.settings.etcd_layout != EtcdLayout::Other);
-    installed::etcd(state).filter(|member| member.layout != EtcdLayout::Other || !is_unrelated())
-}
+use crate::sys::installed::{member, record};
+use crate::sys::state::HostState;
 
 pub fn require(state: &HostState) -> Result<EtcdMember> {
     member(state).context("etcd is not installed on this host")
@@ -29,17 +22,6 @@ pub fn data_dir(state: &HostState) -> String {
 
 pub fn data_dir_of(member: Option<&EtcdMember>) -> String {
     member.map_or(ETCD_DATA_DIR, |member| &member.data_dir).to_owned()
-}
-
-/// A record that cannot be read stops no rescue.
-pub fn record(state: &HostState) -> Option<Record> {
-    state.record().ok().flatten()
-}
-
-/// Changes the record, if the host has one.
-pub fn note(state: &HostState, change: impl FnOnce(&mut Record)) -> Result<()> {
-    state.require_lock()?;
-    if record(state).is_some() { state.update_record(change) } else { Ok(()) }
 }
 
 /// Whether Quorate wrote the member's files, and so may stop it and remove its data in a reset.

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use quorate_core::etcd::{Member, MemberId, PeerUrl};
-use quorate_core::names::is_dns_name;
-use quorate_core::record::{Claim, Founders};
+use quorate_model::base::is_dns_name;
+use quorate_model::cluster::{Member, MemberId, PeerUrl};
+use quorate_model::stored::{Claim, Founders};
 
 pub fn founding(claim: &Claim, founders: &Founders) -> Result<String> {
     ensure!(founders.contains_key(&claim.name), "{} is not one of etcd's first members", claim.name);

@@ -3,19 +3,19 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use quorate_core::etcd::LocalEtcd;
-use quorate_core::installation::EtcdMember;
-use quorate_core::rpc::etcd::ObserveEtcd;
+use quorate_model::observed::{EtcdMember, LocalEtcd};
+use quorate_model::rpc::ObserveEtcd;
 
 use super::client::{Client, members_at_peer_port};
 use super::{control, local, wal};
-use crate::state::HostState;
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 const READ_TIMEOUT: Duration = Duration::from_millis(1400);
 const LIST_TIMEOUT: Duration = Duration::from_millis(800);
 
 pub async fn observe(state: &HostState, pace: ObserveEtcd) -> Result<LocalEtcd> {
-    let member = local::member(state);
+    let member = installed::member(state);
     let member = member.as_ref();
     let (unit_active, answers) = tokio::join!(control::is_active(state, member), ask(state, member, pace));
     let data = wal::identity(&state.path(&local::data_dir_of(member)))?;

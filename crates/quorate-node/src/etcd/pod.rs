@@ -9,16 +9,17 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use quorate_core::file::Service;
-use quorate_core::installation::{EtcdMember, STOPPED_ETCD_MANIFEST};
+use quorate_model::base::Service;
+use quorate_model::observed::{EtcdMember, STOPPED_ETCD_MANIFEST};
+use quorate_shared::atomic;
 use tokio::time::{Instant, sleep};
 
 use super::local;
-use crate::disk::entries;
-use crate::host::containers::last_start;
-use crate::host::{processes, revive, systemd};
-use crate::state::HostState;
-use crate::{atomic, installed};
+use crate::runtime::containers::last_start;
+use crate::runtime::revive;
+use crate::sys::disk::entries;
+use crate::sys::state::HostState;
+use crate::sys::{disk, installed, processes, systemd};
 
 const POLL: Duration = Duration::from_millis(100);
 /// As often as a kubelet looks at its folder when it has missed a change.
@@ -72,11 +73,11 @@ pub async fn start(state: &HostState, member: &EtcdMember, stale: bool) -> Resul
         let path = format!("{folder}/etcd.yaml");
         fs::create_dir_all(state.path(&folder)).with_context(|| format!("cannot create {folder}"))?;
         let is_own = local::is_own(state, member);
-        local::note(state, |record| record.owned.files.extend(is_own.then(|| path.clone())))?;
+        installed::note(state, |record| record.owned.files.extend(is_own.then(|| path.clone())))?;
         // Written and not renamed, so that the kubelet sees a new file.
         atomic::write(&state.path(&path), &fs::read(state.path(STOPPED_ETCD_MANIFEST))?, 0o600)?;
     }
-    crate::disk::unless_absent(fs::remove_file(state.path(STOPPED_ETCD_MANIFEST)))?;
+    disk::unless_absent(fs::remove_file(state.path(STOPPED_ETCD_MANIFEST)))?;
     let is_current = !stale || before > written;
     if runs && is_current {
         return Ok(());
@@ -114,7 +115,9 @@ pub async fn stop(state: &HostState, member: &EtcdMember) -> Result<()> {
         // One that waits there already, and is newer, was written for the member that is to join next.
         if modified(state, STOPPED_ETCD_MANIFEST) < modified(state, path) {
             let is_own = local::is_own(state, member);
-            local::note(state, |record| record.owned.files.extend(is_own.then(|| STOPPED_ETCD_MANIFEST.to_owned())))?;
+            installed::note(state, |record| {
+                record.owned.files.extend(is_own.then(|| STOPPED_ETCD_MANIFEST.to_owned()))
+            })?;
             atomic::write(&state.path(STOPPED_ETCD_MANIFEST), &fs::read(state.path(path))?, 0o600)?;
         }
         fs::remove_file(state.path(path)).with_context(|| format!("cannot remove {path}"))?;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use aws_lc_rs::digest::{SHA256, digest};
-use quorate_core::endpoint::EtcdAccess;
+use quorate_model::stored::EtcdAccess;
 
 use super::client::{Client, channel_to};
 use super::kv::{Entry, Found, Grant, LeaseState, Nothing, Put, Range};
-use crate::installed;
-use crate::state::HostState;
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 const ASKED: &str = "/quorate/renewals/";
 const ANSWERED: &str = "/quorate/renewed/";

@@ -6,15 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::installation::EtcdLayout;
-use quorate_core::layout::{ETCD_MEMBERSHIP_ENV, STATE_DIR};
-use quorate_core::program::Program;
-use quorate_core::rpc::upkeep::{RestorePart, StageRestore, SwapInRestore};
+use quorate_model::base::{ETCD_MEMBERSHIP_ENV, Program, STATE_DIR};
+use quorate_model::cluster::EtcdLayout;
+use quorate_model::rpc::{RestorePart, StageRestore, SwapInRestore};
+use quorate_shared::command;
 
 use super::{control, data, lifecycle, local, membership, recovery, wal};
-use crate::command;
-use crate::disk::unless_absent;
-use crate::state::HostState;
+use crate::sys::disk::unless_absent;
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 /// In the data folder, which may be a disk of its own, so that one rename puts the result in place.
 fn workshop(state: &HostState) -> Result<PathBuf> {
@@ -70,7 +70,7 @@ pub async fn swap_in(state: Arc<HostState>, _: SwapInRestore) -> Result<()> {
     ensure!(wal::identity(&staged)?.is_some(), "no snapshot is unpacked in {}", folder.display());
     control::stop(&state).await?;
     // Sealed first, so that at no moment could the member found a cluster.
-    if let Some(record) = local::record(&state).filter(|_| member.layout == EtcdLayout::Quorate) {
+    if let Some(record) = installed::record(&state).filter(|_| member.layout == EtcdLayout::Quorate) {
         state.write_owned(ETCD_MEMBERSHIP_ENV, membership::sealed(&record.claim)?.as_bytes(), 0o644, None)?;
         state.update_record(|record| record.founders = None)?;
         data::own_private_tree(&state, &member.data_dir)?;
@@ -90,7 +90,7 @@ pub async fn swap_in(state: Arc<HostState>, _: SwapInRestore) -> Result<()> {
 
 /// Starts the member, if the host has one with data.
 pub async fn resume(state: &HostState) -> Result<()> {
-    let Some(member) = local::member(state) else { return Ok(()) };
+    let Some(member) = installed::member(state) else { return Ok(()) };
     if wal::identity(&state.path(&member.data_dir))?.is_some() {
         lifecycle::enable_and_start(state, false).await?;
     }

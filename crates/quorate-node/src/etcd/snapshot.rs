@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use aws_lc_rs::digest::SHA256_OUTPUT_LEN;
 use prost::Message;
-use quorate_core::endpoint::EtcdAccess;
+use quorate_model::stored::EtcdAccess;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -15,7 +15,7 @@ use tonic_prost::ProstCodec;
 
 use super::client::{Client, channel_to};
 use super::proto::Empty;
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 const QUORUM_WITHIN: Duration = Duration::from_secs(10);
 const SILENCE: Duration = Duration::from_secs(60);

@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use prost::Message;
-use quorate_core::rpc::etcd::EtcdError;
-use quorate_core::rpc::upkeep::ReclaimSpace;
+use quorate_model::rpc::{EtcdError, ReclaimSpace};
 
 use super::client::Client;
 use super::proto::Empty;

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use quorate_core::file::Service;
+use quorate_model::base::Service;
+use quorate_shared::atomic;
 use tokio::time::{Instant, sleep};
 
-use crate::atomic;
-use crate::host::systemd::{self, systemctl};
-use crate::state::HostState;
+use crate::sys::state::HostState;
+use crate::sys::systemd;
+use crate::sys::systemd::systemctl;
 
 /// Longer than systemd gives a process to stop.
 const PATIENCE: Duration = Duration::from_secs(120);

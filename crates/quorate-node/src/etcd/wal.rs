@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use prost::Message;
-use quorate_core::etcd::{DataIdentity, LogPosition, MemberId};
+use quorate_model::cluster::{DataIdentity, LogPosition, MemberId};
 
 const METADATA: i64 = 1;
 const ENTRY: i64 = 2;

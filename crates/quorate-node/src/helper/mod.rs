@@ -1,7 +1,5 @@
 //! The helper: answers one operator's calls, as root, on the standard input and output of an SSH session.
 
-mod incoming;
-mod routes;
 mod server;
 
 use std::io::{IsTerminal, stdin, stdout};
@@ -9,15 +7,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-pub use incoming::Incoming;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use quorate_shared::wire;
+use quorate_shared::wire::Ended;
 pub use server::Server;
 use tokio::net::unix::pipe;
 use tokio::runtime::Handle;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::state::HostState;
-use crate::wire::{self, Ended};
+use crate::handlers;
+use crate::sys::lock;
+use crate::sys::state::HostState;
 
 /// Serves until the connection closes or falls silent, then ends the process. Returns only if it cannot start.
 pub async fn serve() -> Result<()> {
@@ -37,18 +37,18 @@ pub async fn serve() -> Result<()> {
         }
     };
     let state = Arc::new(HostState::at("/"));
-    let server = Server { state: state.clone(), router: routes::all(), work: Handle::current() };
+    let server = Server { state: state.clone(), router: handlers::all(), work: Handle::current() };
     let ended = wire::runtime()?.spawn(server.run(input, output, told_to_stop)).await?;
 
     // Exiting here stops blocking handlers too, which must not go on writing once the lock is free.
-    crate::host::lock::remove_file(&state);
+    lock::remove_file(&state);
     std::process::exit(i32::from(!matches!(ended, Ended::Closed)))
 }
 
 /// Standard input and output, which sshd makes of pipes or of sockets, served by the connection's own thread.
 fn connection() -> Result<(pipe::Receiver, pipe::Sender)> {
     let _served_by = wire::runtime()?.enter();
-    crate::pipe::widen(stdin());
+    crate::sys::pipe::widen(stdin());
     let input = pipe::Receiver::from_owned_fd_unchecked(without_blocking(stdin())?)?;
     Ok((input, pipe::Sender::from_owned_fd_unchecked(without_blocking(stdout())?)?))
 }

@@ -7,17 +7,17 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures::FutureExt;
+use quorate_shared::wire::{Ended, Frame, Header, Id, MAX_BLOB_BYTES, Receiver, Sender, VERSION};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::incoming::{Incoming, Part};
-use crate::host::upload;
-use crate::router::Router;
-use crate::state::HostState;
-use crate::wire::{Ended, Frame, Header, Id, MAX_BLOB_BYTES, Receiver, Sender, VERSION};
+use crate::handlers::router::Router;
+use crate::handlers::upload;
+use crate::sys::incoming::{Incoming, Part};
+use crate::sys::state::HostState;
 
 const SILENCE_SECONDS: u32 = 30;
 

@@ -10,12 +10,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::fcntl::OFlag;
 use nix::sys::statvfs::{FsFlags, statvfs};
-use quorate_core::rpc::check::{Disk, Examination, Examine, SLOW_SYNC_MS, median_ms};
+use quorate_model::rpc::{Disk, Examination, Examine, SLOW_SYNC_MS, median_ms};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
-use super::{blocking, facts};
-use crate::state::HostState;
+use super::facts;
+use crate::sys::state::HostState;
+use crate::sys::{blocking, disk};
 
 /// About what etcd appends to its log for one write.
 const ENTRY: [u8; 2300] = [b'q'; 2300];
@@ -36,7 +37,7 @@ pub async fn examine(state: Arc<HostState>, request: Examine) -> Result<Examinat
         None => Vec::new(),
     };
     blocking(&state, move |state| {
-        let mounts = crate::disk::text(state, "/proc/self/mounts");
+        let mounts = disk::text(state, "/proc/self/mounts");
         let with_disk = |folder: String| disk(&state.path(&folder), &mounts).map(|disk| (folder, disk));
         Ok(Examination {
             missing: files.into_iter().filter(|path| !state.path(path).exists()).collect(),
@@ -123,8 +124,8 @@ fn nameless_file(folder: &Path) -> io::Result<File> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::disk::entries;
     use crate::host::fixture::host_with;
+    use crate::sys::disk::entries;
 
     #[tokio::test]
     async fn the_disk_is_timed_and_nothing_is_left() {

@@ -7,17 +7,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::file::{File, Service};
-use quorate_core::layout::{DAEMON, UNIT_DIR};
-use quorate_core::record::Record;
-use quorate_core::rpc::host::{
-    ForgetFounders, Inspect, Inspection, InstallDaemon, NoteRuns, RemoveFiles, WriteClaim, WriteFiles,
-};
-use quorate_core::trust::is_trusted;
+use quorate_model::base::{DAEMON, File, Service, UNIT_DIR};
+use quorate_model::cluster::is_trusted;
+use quorate_model::observed::Inspection;
+use quorate_model::rpc::{ForgetFounders, Inspect, InstallDaemon, NoteRuns, RemoveFiles, WriteClaim, WriteFiles};
+use quorate_model::stored::Record;
+use quorate_shared::atomic;
 
-use super::{blocking, kernel, systemd};
-use crate::atomic;
-use crate::state::{HostState, check_ownable};
+use crate::sys::state::{HostState, check_ownable};
+use crate::sys::{blocking, disk, installed, kernel, systemd};
 
 /// Still this program after a newer helper has replaced it in the cache.
 const RUNNING: &str = "/proc/self/exe";
@@ -31,7 +29,7 @@ pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls }: Ins
     }
     let paths_in = |folder: &String| {
         let path = |entry: fs::DirEntry| format!("{folder}/{}", entry.file_name().display());
-        crate::disk::entries(state.path(folder)).map(path).collect::<Vec<_>>()
+        disk::entries(state.path(folder)).map(path).collect::<Vec<_>>()
     };
     Ok(Inspection {
         listed: list.iter().flat_map(paths_in).collect(),
@@ -106,11 +104,11 @@ pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFile
 pub fn remove(state: &HostState, RemoveFiles { paths }: RemoveFiles) -> Result<()> {
     state.require_lock()?;
     let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
-    paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| super::reset::remove_file(&state.path(path)))
+    paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| disk::remove_file(&state.path(path)))
 }
 
 pub fn note_runs(state: &HostState, NoteRuns(runs): NoteRuns) -> Result<()> {
-    crate::etcd::local::note(state, |record| record.runs = runs)
+    installed::note(state, |record| record.runs = runs)
 }
 
 pub fn forget_founders(state: &HostState, _: ForgetFounders) -> Result<()> {

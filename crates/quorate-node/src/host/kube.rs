@@ -2,43 +2,24 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_core::file::StaticPod;
-use quorate_core::installation::Manifest;
-use quorate_core::layout::{ADMIN_CONFIG, API_PORT, SUPER_ADMIN_CONFIG};
-use quorate_core::rpc::kube::{KubeRequest, KubeResponse, ProbeControlPlane, Verb};
+use quorate_model::base::{ADMIN_CONFIG, API_PORT, SUPER_ADMIN_CONFIG, StaticPod};
+use quorate_model::observed::Manifest;
+use quorate_model::rpc::{KubeRequest, KubeResponse, Verb};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use reqwest::{Certificate, Client, ClientBuilder, Identity, Method, Url};
 use serde_json::Value;
 
-use crate::router::Router;
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 pub const SERVICE_NAME: &str = "kubernetes";
-const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
-
-pub fn routes(router: &mut Router) {
-    let cache = Arc::new(Cache::default());
-    let shared = cache.clone();
-    router.add(move |state, request| send(shared.api(&state), request));
-    router.add(move |state, ProbeControlPlane { pod }| {
-        let target = match pod {
-            StaticPod::ApiServer => cache.api(&state).map(|api| (api.client, format!("{}/readyz", api.server))),
-            StaticPod::ControllerManager => health_endpoint(&state, pod, 10257),
-            StaticPod::Scheduler => health_endpoint(&state, pod, 10259),
-        };
-        async move {
-            let Ok((client, url)) = target else { return Ok(false) };
-            Ok(client.get(url).timeout(PROBE_TIMEOUT).send().await.is_ok_and(|answer| answer.status().is_success()))
-        }
-    });
-}
+pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// On a connection of its own.
 pub async fn request(state: &HostState, request: KubeRequest) -> Result<KubeResponse> {
@@ -46,17 +27,17 @@ pub async fn request(state: &HostState, request: KubeRequest) -> Result<KubeResp
 }
 
 #[derive(Clone)]
-struct Api {
-    client: Client,
-    server: String,
+pub(crate) struct Api {
+    pub(crate) client: Client,
+    pub(crate) server: String,
 }
 
 /// Keeps connections open between calls, until the kubeconfig changes.
 #[derive(Default)]
-struct Cache(Mutex<Option<(String, Api)>>);
+pub(crate) struct Cache(Mutex<Option<(String, Api)>>);
 
 impl Cache {
-    fn api(&self, state: &HostState) -> Result<Api> {
+    pub(crate) fn api(&self, state: &HostState) -> Result<Api> {
         let path = admin_config(state);
         let text = fs::read_to_string(state.path(path)).with_context(|| format!("cannot read {path}"))?;
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -69,7 +50,7 @@ impl Cache {
     }
 }
 
-fn client() -> ClientBuilder {
+pub(crate) fn client() -> ClientBuilder {
     let builder = Client::builder().no_proxy().user_agent("quorate").connect_timeout(PROBE_TIMEOUT);
     builder.redirect(reqwest::redirect::Policy::none())
 }
@@ -103,7 +84,7 @@ fn api_from(kubeconfig: &str, own: SocketAddr) -> Option<Api> {
 }
 
 /// Where the kubelet probes it too. Its certificate is self-signed, and it is sent no credentials.
-fn health_endpoint(state: &HostState, pod: StaticPod, usual_port: u16) -> Result<(Client, String)> {
+pub(crate) fn health_endpoint(state: &HostState, pod: StaticPod, usual_port: u16) -> Result<(Client, String)> {
     let manifest: Value = serde_saphyr::from_str(&fs::read_to_string(state.path(&pod.manifest_path()))?)?;
     let probe = &manifest["spec"]["containers"][0]["livenessProbe"]["httpGet"];
     let address = probe["host"].as_str().and_then(|host| host.parse::<IpAddr>().ok());
@@ -113,7 +94,7 @@ fn health_endpoint(state: &HostState, pod: StaticPod, usual_port: u16) -> Result
     Ok((client, format!("https://{server}/healthz")))
 }
 
-async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Result<KubeResponse> {
+pub(crate) async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeRequest) -> Result<KubeResponse> {
     let Api { client, server } = api?;
     ensure!(path.starts_with('/'), "{path:?} is not a path on the API server");
     let mut url = Url::parse(&format!("{server}{path}"))?;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use quorate_core::diagnosis::EtcdMetrics;
-use quorate_core::rpc::diagnosis::ReadEtcdMetrics;
+use quorate_model::observed::EtcdMetrics;
+use quorate_model::rpc::ReadEtcdMetrics;
 use reqwest::{Certificate, Client, Identity};
 
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 

@@ -4,11 +4,12 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use quorate_core::rpc::upkeep::{Switch, SwitchPrograms};
+use quorate_model::rpc::{Switch, SwitchPrograms};
+use quorate_shared::digest::sha256_of;
 
-use crate::digest::sha256_of;
-use crate::disk::unless_absent;
-use crate::state::{HostState, check_ownable};
+use crate::sys::disk::unless_absent;
+use crate::sys::installed;
+use crate::sys::state::{HostState, check_ownable};
 
 /// Where the next version of the program at `path` goes. A reset then finds what a killed upgrade has left.
 pub fn prepare_for(state: &HostState, path: &str) -> Result<PathBuf> {
@@ -30,7 +31,7 @@ fn beside(program: &Path, kind: &str) -> PathBuf {
 }
 
 pub fn switch(state: &HostState, SwitchPrograms { paths, to, stale }: SwitchPrograms) -> Result<()> {
-    crate::etcd::local::note(state, |record| record.stale.extend(stale))?;
+    installed::note(state, |record| record.stale.extend(stale))?;
     for path in paths {
         check_ownable(&path)?;
         let program = state.path(&path);

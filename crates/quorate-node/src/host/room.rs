@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use quorate_core::layout::{DAEMON, ETCD_KEPT_DIR};
-use quorate_core::rpc::upkeep::{MeasureRoom, Shortfall, Write};
+use quorate_model::base::{DAEMON, ETCD_KEPT_DIR};
+use quorate_model::rpc::{MeasureRoom, Shortfall, Write};
 
 use super::examine::disk;
 use crate::etcd::{data, local};
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 pub fn measure(state: &HostState, MeasureRoom(writes): MeasureRoom) -> Result<Vec<Shortfall>> {
-    let (mounts, etcd) = (crate::disk::text(state, "/proc/self/mounts"), local::data_dir(state));
+    let (mounts, etcd) = (crate::sys::disk::text(state, "/proc/self/mounts"), local::data_dir(state));
     let disk_of = |path: &str| disk(&state.path(path), &mounts);
     let mount_of = |path: &str| disk_of(path).map(|disk| disk.mount);
     let length = |path: &str| state.path(path).metadata().map_or(0, |file| file.len());

@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use quorate_core::file::Service;
-use quorate_core::layout::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR, UNIT_DIR};
-use quorate_core::rpc::host::{Health, RunService, StopService};
+use quorate_model::base::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR, Service, UNIT_DIR};
+use quorate_model::rpc::{Health, RunService, StopService};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 
-use super::blocking;
-use super::systemd::{self, Unit, systemctl};
 use crate::etcd::control;
-use crate::state::HostState;
+use crate::sys::state::HostState;
+use crate::sys::systemd::{Unit, systemctl};
+use crate::sys::{blocking, systemd};
 
 const POLL: Duration = Duration::from_millis(100);
 /// Longer than systemd gives a process to stop.

@@ -5,19 +5,16 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::credential::{Credential, Issued, Storage};
-use quorate_core::file::{Service, StaticPod};
-use quorate_core::installation::KeyPair;
-use quorate_core::layout::KUBELET_CLIENT;
-use quorate_core::rpc::pki::{InstallCredential, MakeKey};
-use quorate_core::secret::Secret;
+use quorate_model::base::{Credential, Issued, KUBELET_CLIENT, Secret, Service, StaticPod, Storage};
+use quorate_model::observed::KeyPair;
+use quorate_model::rpc::{InstallCredential, MakeKey};
+use quorate_shared::{atomic, x509};
 use time::OffsetDateTime;
 
 use super::kubeconfig::Kubeconfig;
-use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present, x509};
-use crate::atomic;
-use crate::disk::unless_absent;
-use crate::state::HostState;
+use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present};
+use crate::sys::disk::unless_absent;
+use crate::sys::state::HostState;
 
 /// Where the key waits for its certificate. A pair's key stays there; any other moves in with its certificate.
 fn key_path(storage: &Storage) -> String {
@@ -28,7 +25,7 @@ fn key_path(storage: &Storage) -> String {
     }
 }
 
-pub(super) fn make_key(state: &HostState, call: MakeKey) -> Result<String> {
+pub(crate) fn make_key(state: &HostState, call: MakeKey) -> Result<String> {
     let path = key_path(&call.credential.storage);
     if let Some(key) = read_if_present(state, &path)?.and_then(|text| x509::private_key(&text).ok()) {
         return Ok(key.public_key_pem());
@@ -38,7 +35,7 @@ pub(super) fn make_key(state: &HostState, call: MakeKey) -> Result<String> {
     Ok(key.public_key_pem())
 }
 
-pub(super) fn install(state: &HostState, call: InstallCredential) -> Result<()> {
+pub(crate) fn install(state: &HostState, call: InstallCredential) -> Result<()> {
     let InstallCredential { credential, certificate, stale } = call;
     let waiting = key_path(&credential.storage);
     // When this call is repeated, the key has moved in already.

@@ -3,15 +3,14 @@
 use anyhow::{Context, Result};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_core::layout::{ENCRYPTION_CHANGE, ENCRYPTION_KEY, PKI_DIR};
-use quorate_core::render::{encryption_config, encryption_key};
-use quorate_core::rpc::settings::{BeginEncryptionChange, MakeEncryptionKey};
-use quorate_core::secret::Secret;
+use quorate_model::base::{ENCRYPTION_CHANGE, ENCRYPTION_KEY, PKI_DIR, Secret};
+use quorate_model::cluster::{encryption_config, encryption_key};
+use quorate_model::rpc::{BeginEncryptionChange, MakeEncryptionKey};
 
 use super::{PRIVATE, read, read_if_present};
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
-pub(super) fn make_key(state: &HostState, _: MakeEncryptionKey) -> Result<()> {
+pub(crate) fn make_key(state: &HostState, _: MakeEncryptionKey) -> Result<()> {
     let path = format!("{PKI_DIR}/{ENCRYPTION_KEY}");
     if read_if_present(state, &path)?.is_some() {
         return Ok(());
@@ -22,7 +21,7 @@ pub(super) fn make_key(state: &HostState, _: MakeEncryptionKey) -> Result<()> {
     state.write_owned(&path, config.expose().as_bytes(), PRIVATE, None)
 }
 
-pub(super) fn begin_change(state: &HostState, _: BeginEncryptionChange) -> Result<()> {
+pub(crate) fn begin_change(state: &HostState, _: BeginEncryptionChange) -> Result<()> {
     let path = format!("{PKI_DIR}/{ENCRYPTION_KEY}");
     let config = Secret::new(read(state, &path)?);
     let key = encryption_key(&config).filter(|key| encryption_config(key, true) == config);

@@ -1,8 +1,8 @@
 //! Makes keys and certificates, of kubeadm's kind and lifetime.
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::credential::Profile;
-use quorate_core::span::Span;
+use quorate_model::base::{Profile, Span};
+use quorate_shared::x509;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyIdMethod,
     KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PKCS_RSA_SHA256, PublicKeyData, RsaKeySize, SanType,
@@ -11,8 +11,6 @@ use rcgen::{
 use time::{Duration, OffsetDateTime};
 use x509_parser::asn1_rs::{Any, FromDer};
 use x509_parser::prelude::ParsedExtension;
-
-use super::x509;
 
 const AUTHORITY_LIFETIME: Duration = Duration::days(3650);
 /// A host whose clock is a little behind must accept a new certificate at once.

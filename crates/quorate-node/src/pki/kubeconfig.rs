@@ -2,15 +2,11 @@
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::credential::{Authority, Profile};
-use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA};
-use quorate_core::render::yaml;
-use quorate_core::rpc::pki::{ReadAdminConfig, Sign};
-use quorate_core::rpc::upkeep::IssueKubeconfig;
-use quorate_core::secret::Secret;
+use quorate_model::base::{ADMIN_CONFIG, Authority, CLUSTER_CA, Profile, Secret, yaml};
+use quorate_model::rpc::{IssueKubeconfig, ReadAdminConfig, Sign};
 use serde_json::{Value, json};
 
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 /// All but the server are PEM.
 pub(super) struct Kubeconfig {
@@ -61,7 +57,7 @@ impl Kubeconfig {
     }
 }
 
-pub(super) fn issue_for_user(state: &HostState, call: IssueKubeconfig) -> Result<Secret> {
+pub(crate) fn issue_for_user(state: &HostState, call: IssueKubeconfig) -> Result<Secret> {
     let IssueKubeconfig { server, cluster_name, user, group, lifetime } = call;
     let profile = Profile { common_name: user.clone(), organization: group, client: true, ..Profile::default() };
     let key = super::issue::key()?;
@@ -71,7 +67,7 @@ pub(super) fn issue_for_user(state: &HostState, call: IssueKubeconfig) -> Result
     Ok(config.to_text(&cluster_name, &user, &format!("{user}@{cluster_name}")))
 }
 
-pub(super) fn read_admin(state: &HostState, call: ReadAdminConfig) -> Result<Secret> {
+pub(crate) fn read_admin(state: &HostState, call: ReadAdminConfig) -> Result<Secret> {
     let stored = Kubeconfig::parse(&super::read(state, ADMIN_CONFIG)?)
         .with_context(|| format!("{ADMIN_CONFIG} is damaged: `quorate apply` writes a new one"))?;
     let name = &call.cluster_name;

@@ -8,15 +8,15 @@ use std::path::Path;
 use anyhow::Result;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::certificate::{Certificate, Certificates};
-use quorate_core::layout::{KUBELET_CLIENT, KUBERNETES_DIR, PKI_DIR};
-use quorate_core::rpc::diagnosis::ListCertificates;
+use quorate_model::base::{KUBELET_CLIENT, KUBERNETES_DIR, PKI_DIR};
+use quorate_model::observed::{Certificate, Certificates};
+use quorate_model::rpc::ListCertificates;
+use quorate_shared::x509;
 use serde_json::Value;
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
-use super::x509;
-use crate::disk::paths_in;
-use crate::state::HostState;
+use crate::sys::disk::paths_in;
+use crate::sys::state::HostState;
 
 const FOLDERS: [&str; 5] =
     [PKI_DIR, "/etc/kubernetes/pki/etcd", "/etc/kubernetes/ssl", "/etc/ssl/etcd/ssl", "/etc/quorate"];
@@ -31,7 +31,7 @@ struct Stored {
     key: Option<String>,
 }
 
-pub(super) fn list(state: &HostState, ListCertificates { also }: ListCertificates) -> Result<Certificates> {
+pub(crate) fn list(state: &HostState, ListCertificates { also }: ListCertificates) -> Result<Certificates> {
     let is_certificate =
         |path: &String| path.ends_with(".crt") || (path.ends_with(".pem") && !path.ends_with("key.pem"));
     let usual = FOLDERS.iter().flat_map(|folder| paths_in(state, folder)).filter(is_certificate);
@@ -129,8 +129,7 @@ fn names(certificate: &X509Certificate) -> BTreeSet<String> {
 
 #[cfg(test)]
 mod tests {
-    use quorate_core::credential::Profile;
-    use quorate_core::secret::Secret;
+    use quorate_model::base::{Profile, Secret, Span};
     use rcgen::KeyPair;
 
     use super::super::issue;
@@ -143,14 +142,8 @@ mod tests {
         let authority = issue::authority("kubernetes", &authority_key).unwrap();
         let addresses = ["198.18.1.11".parse().unwrap()].into();
         let profile = Profile { common_name: "leaf".into(), addresses, ..Profile::default() };
-        let certificate = issue::leaf(
-            &authority,
-            &authority_key,
-            &profile,
-            &key.public_key_pem(),
-            quorate_core::span::Span::days(365),
-        )
-        .unwrap();
+        let certificate =
+            issue::leaf(&authority, &authority_key, &profile, &key.public_key_pem(), Span::days(365)).unwrap();
         let (server, secret) = ("https://n1:6443".to_owned(), Secret::new(key.serialize_pem()));
         let config = Kubeconfig { server, authority: authority.clone(), certificate: certificate.clone(), key: secret };
 

@@ -1,15 +1,15 @@
 //! Makes, signs, stores and inspects keys and certificates.
 
-mod credential;
-mod encryption;
+pub(crate) mod credential;
+pub(crate) mod encryption;
 mod issue;
-mod kubeconfig;
-mod listing;
+pub(crate) mod kubeconfig;
+pub(crate) mod listing;
 mod paths;
 pub mod proof;
 pub mod renewal;
-mod rotation;
-mod shared;
+pub(crate) mod rotation;
+pub(crate) mod shared;
 #[cfg(test)]
 mod tests;
 
@@ -18,38 +18,17 @@ use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result};
-use quorate_core::certificate::Certificates;
-use quorate_core::credential::{Authority, Issued};
-use quorate_core::installation::{EtcdLayout, KeyPair};
-use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys, Sign};
-use quorate_core::secret::Secret;
+use quorate_model::base::{Authority, Issued, Secret};
+use quorate_model::cluster::EtcdLayout;
+use quorate_model::observed::{Certificates, KeyInspection, KeyPair};
+use quorate_model::rpc::{InspectKeys, ReadSharedKeys, Sign};
 use quorate_shared::x509;
 
-use crate::router::Router;
-use crate::state::HostState;
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
-
-pub fn routes(router: &mut Router) {
-    router.add_blocking(shared::found);
-    router.add_blocking(shared::found_with);
-    router.add_blocking(encryption::make_key);
-    router.add_blocking(encryption::begin_change);
-    router.add_blocking(shared::read_keys);
-    router.add_blocking(shared::write_keys);
-    router.add_blocking(inspect);
-    router.add_blocking(listing::list);
-    router.add_blocking(credential::make_key);
-    router.add_blocking(sign);
-    router.add_blocking(credential::install);
-    router.add_blocking(kubeconfig::read_admin);
-    router.add_blocking(kubeconfig::issue_for_user);
-    router.add_blocking(rotation::make);
-    router.add_blocking(rotation::read_journal);
-    router.add_blocking(rotation::write_journal);
-    router.add_blocking(rotation::write_authorities);
-}
 
 /// All those that the host has.
 pub fn shared_keys(state: &HostState) -> Result<BTreeMap<String, Secret>> {
@@ -60,7 +39,7 @@ pub fn certificates(state: &HostState) -> Certificates {
     listing::list(state, Default::default()).unwrap_or_default()
 }
 
-fn inspect(state: &HostState, call: InspectKeys) -> Result<KeyInspection> {
+pub(crate) fn inspect(state: &HostState, call: InspectKeys) -> Result<KeyInspection> {
     let mut inspection = KeyInspection { shared: shared::hashes(state)?, ..KeyInspection::default() };
     for wanted in call.credentials {
         if let Some(issued) = credential::inspect(state, &wanted)? {
@@ -78,7 +57,7 @@ fn inspect(state: &HostState, call: InspectKeys) -> Result<KeyInspection> {
 }
 
 fn etcd_peer(state: &HostState) -> Option<Issued> {
-    let member = crate::etcd::local::member(state).filter(|member| member.layout != EtcdLayout::Quorate)?;
+    let member = installed::member(state).filter(|member| member.layout != EtcdLayout::Quorate)?;
     let (pair, text) = (member.peer?, |path: &str| read(state, path).ok());
     x509::verify(&text(&pair.certificate)?, &text(&pair.key)?, &text(&member.peer_ca?)?).ok()
 }
@@ -91,7 +70,7 @@ fn signing_key(state: &HostState, files: &KeyPair) -> Result<(String, rcgen::Key
     Ok((certificates, key))
 }
 
-fn sign(state: &HostState, call: Sign) -> Result<String> {
+pub(crate) fn sign(state: &HostState, call: Sign) -> Result<String> {
     let files = paths::authority(state, call.authority);
     let (certificates, key) = signing_key(state, &files)?;
     issue::leaf(&certificates, &key, &call.profile, &call.public_key, call.lifetime)

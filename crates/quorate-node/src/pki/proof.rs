@@ -1,13 +1,12 @@
 //! A CA's word for a statement: a certificate that has the statement's digest for its subject, and a key that nobody keeps.
 
 use anyhow::Result;
-use quorate_core::credential::{Authority, Profile};
-use quorate_core::rpc::pki::Sign;
-use quorate_core::span::Span;
+use quorate_model::base::{Authority, Profile, Span};
+use quorate_model::rpc::Sign;
 use quorate_shared::x509;
 
 use super::{paths, read};
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 pub fn make(state: &HostState, authority: Authority, profile: &Profile) -> Result<String> {
     let public_key = rcgen::KeyPair::generate()?.public_key_pem();

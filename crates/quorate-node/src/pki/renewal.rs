@@ -2,18 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::credential::{Authority, Credential, Profile};
-use quorate_core::file::Service;
-use quorate_core::installation::KeyPair;
-use quorate_core::names::NodeName;
-use quorate_core::rpc::pki::{InstallCredential, MakeKey, Sign};
-use quorate_core::span::Span;
-use quorate_core::upkeep::Renewal;
+use quorate_model::base::{Authority, Credential, DAEMON_USER, NodeName, Profile, Service, Span};
+use quorate_model::observed::KeyPair;
+use quorate_model::rpc::{InstallCredential, MakeKey, Sign};
+use quorate_model::stored::Renewal;
+use quorate_shared::x509;
 use rcgen::CertificateParams;
 use time::OffsetDateTime;
 
-use super::{credential, paths, read, signing_key, x509};
-use crate::state::HostState;
+use super::{credential, paths, read, signing_key};
+use crate::sys::state::HostState;
 
 /// With the profiles that they have now.
 pub fn due(state: &HostState, renewal: &Renewal) -> Vec<Credential> {
@@ -75,12 +73,14 @@ fn sign_again(
 
 /// The daemon's client certificate, or the kubelet's serving one.
 fn is_own(profile: &Profile, node: &NodeName) -> bool {
-    profile.common_name == format!("{}{node}", quorate_core::render::DAEMON_USER)
+    profile.common_name == format!("{}{node}", DAEMON_USER)
         || profile.common_name == format!("system:node:{node}") && !profile.client
 }
 
 #[cfg(test)]
 mod tests {
+    use quorate_model::base::CLUSTER_CA;
+
     use super::super::{issue, shared};
     use super::*;
 
@@ -98,7 +98,7 @@ mod tests {
             super::super::sign(&state, Sign { authority, profile, public_key: key.public_key_pem(), lifetime }).unwrap()
         };
         let extended = |old: String| extend(&state, &"n1".parse().unwrap(), &old, Span::days(9));
-        let authority = read(&state, quorate_core::layout::CLUSTER_CA).unwrap();
+        let authority = read(&state, CLUSTER_CA).unwrap();
         for (name, client) in [("quorate:daemon:n1", true), ("system:node:n1", false)] {
             let new = extended(old(Authority::Cluster, name, client, day)).unwrap();
             let new = x509::verify(&new, &key.serialize_pem(), &authority).unwrap();

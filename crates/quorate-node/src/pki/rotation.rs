@@ -4,21 +4,22 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::rotation::{FORMAT, JOURNAL, Rotation};
-use quorate_core::rpc::upkeep::{MakeAuthorities, ReadRotation, WriteAuthorities, WriteRotation};
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
+use quorate_model::rpc::{MakeAuthorities, ReadRotation, WriteAuthorities, WriteRotation};
+use quorate_model::stored::rotation::FORMAT;
+use quorate_model::stored::{JOURNAL, Rotation};
+use quorate_shared::atomic;
 
 use super::{PRIVATE, PUBLIC, read_if_present, shared};
-use crate::atomic;
-use crate::disk::unless_absent;
-use crate::state::HostState;
+use crate::sys::disk::unless_absent;
+use crate::sys::state::HostState;
 
 /// The key that signs service accounts' tokens is no CA, and stays.
-pub(super) fn make(_: &HostState, _: MakeAuthorities) -> Result<BTreeMap<String, Secret>> {
+pub(crate) fn make(_: &HostState, _: MakeAuthorities) -> Result<BTreeMap<String, Secret>> {
     Ok(shared::generate()?.into_iter().filter(|(name, _)| !name.starts_with("sa.")).collect())
 }
 
-pub(super) fn read_journal(state: &HostState, _: ReadRotation) -> Result<Option<Rotation>> {
+pub(crate) fn read_journal(state: &HostState, _: ReadRotation) -> Result<Option<Rotation>> {
     let Some(text) = read_if_present(state, JOURNAL)? else { return Ok(None) };
     // The parser's own message would quote a key.
     let journal: Rotation = serde_json::from_str(&text).ok().with_context(|| format!("{JOURNAL} is damaged"))?;
@@ -26,7 +27,7 @@ pub(super) fn read_journal(state: &HostState, _: ReadRotation) -> Result<Option<
     Ok(Some(journal))
 }
 
-pub(super) fn write_journal(state: &HostState, WriteRotation(journal): WriteRotation) -> Result<()> {
+pub(crate) fn write_journal(state: &HostState, WriteRotation(journal): WriteRotation) -> Result<()> {
     state.require_lock()?;
     match journal {
         Some(journal) => atomic::write(&state.path(JOURNAL), &serde_json::to_vec_pretty(&journal)?, PRIVATE),
@@ -35,7 +36,7 @@ pub(super) fn write_journal(state: &HostState, WriteRotation(journal): WriteRota
 }
 
 /// Names sort a certificate before its key, so the key on the disk always has its certificate beside it.
-pub(super) fn write_authorities(state: &HostState, WriteAuthorities { keys, stale }: WriteAuthorities) -> Result<()> {
+pub(crate) fn write_authorities(state: &HostState, WriteAuthorities { keys, stale }: WriteAuthorities) -> Result<()> {
     state.update_record(|record| record.stale.extend(stale))?;
     keys.iter().try_for_each(|(name, text)| {
         let mode = if name.ends_with(".crt") { PUBLIC } else { PRIVATE };

@@ -4,25 +4,22 @@ use std::collections::BTreeMap;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use quorate_core::credential::Authority;
-use quorate_core::layout::{PKI_DIR, shared_key_names};
-use quorate_core::record::Record;
-use quorate_core::rpc::pki::{Found, ReadSharedKeys, WriteSharedKeys};
-use quorate_core::rpc::settings::FoundWithAuthorities;
-use quorate_core::secret::Secret;
+use quorate_model::base::{Authority, PKI_DIR, Secret, shared_key_names};
+use quorate_model::rpc::{Found, FoundWithAuthorities, ReadSharedKeys, WriteSharedKeys};
+use quorate_model::stored::Record;
+use quorate_shared::{atomic, digest};
 use rcgen::KeyPair;
 
 use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present};
-use crate::state::HostState;
-use crate::{atomic, digest};
+use crate::sys::state::HostState;
 
 type Keys = BTreeMap<String, Secret>;
 
-pub(super) fn found(state: &HostState, found: Found) -> Result<()> {
+pub(crate) fn found(state: &HostState, found: Found) -> Result<()> {
     found_with(state, FoundWithAuthorities { found, keys: Keys::new(), restoring: None })
 }
 
-pub(super) fn found_with(state: &HostState, request: FoundWithAuthorities) -> Result<()> {
+pub(crate) fn found_with(state: &HostState, request: FoundWithAuthorities) -> Result<()> {
     let FoundWithAuthorities { found: call, keys: supplied, restoring } = request;
     state.replace_record(|record| match record {
         Some(record) => {
@@ -60,11 +57,11 @@ pub(super) fn generate() -> Result<Keys> {
     Ok(keys.into_iter().map(|(name, text)| (name, Secret::new(text))).collect())
 }
 
-pub(super) fn read_keys(state: &HostState, call: ReadSharedKeys) -> Result<Keys> {
+pub(crate) fn read_keys(state: &HostState, call: ReadSharedKeys) -> Result<Keys> {
     call.names.into_iter().map(|name| Ok((name.clone(), Secret::new(read(state, &path_of(state, &name)?)?)))).collect()
 }
 
-pub(super) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()> {
+pub(crate) fn write_keys(state: &HostState, call: WriteSharedKeys) -> Result<()> {
     // Everything is compared first, so that a refusal leaves no mixture of two clusters' keys.
     let mut missing = Vec::new();
     for (name, key) in &call.keys {

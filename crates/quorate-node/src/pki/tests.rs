@@ -3,13 +3,14 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::sync::LazyLock;
 
-use quorate_core::credential::{Credential, Issued, Storage};
-use quorate_core::file::Service;
-use quorate_core::layout::{ADMIN_CONFIG, CLUSTER_CA, KUBELET_CLIENT, PKI_DIR, RECORD, SHARED_KEYS};
-use quorate_core::record::{Claim, Identity, Record};
-use quorate_core::rpc::pki::*;
-use quorate_core::secret::Secret;
-use quorate_core::{render, testing};
+use quorate_model::base::{
+    ADMIN_CONFIG, CLUSTER_CA, Credential, Issued, KUBELET_CLIENT, PKI_DIR, RECORD, SHARED_KEYS, Secret, Service, Span,
+    Storage,
+};
+use quorate_model::rpc::pki::*;
+use quorate_model::stored::{Claim, Identity, Record};
+use quorate_model::testing;
+use quorate_planner::render;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
 use time::OffsetDateTime;
@@ -94,7 +95,7 @@ impl Host {
                 authority: wanted.authority,
                 profile: wanted.profile.clone(),
                 public_key,
-                lifetime: quorate_core::span::Span::days(365),
+                lifetime: Span::days(365),
             },
         )
     }

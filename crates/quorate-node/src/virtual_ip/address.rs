@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, CacheInfo};
 use rtnetlink::packet_route::link::LinkFlags;
 
-use crate::netlink::Netlink;
+use crate::sys::netlink::Netlink;
 
 pub struct Addresses(Netlink);
 

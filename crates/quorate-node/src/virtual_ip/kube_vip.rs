@@ -4,15 +4,15 @@ use std::fs;
 use std::time::Duration;
 
 use anyhow::Result;
-use quorate_core::installation::Manifest;
-use quorate_core::layout::{KUBE_VIP_CONFIG, KUBE_VIP_DIR, KUBE_VIP_MANIFEST};
-use quorate_core::render::kube_vip::NAME;
+use quorate_model::base::{KUBE_VIP_CONFIG, KUBE_VIP_DIR, KUBE_VIP_MANIFEST};
+use quorate_model::cluster::NAME;
+use quorate_model::observed::Manifest;
 use tokio::time::{Instant, sleep};
 
 use super::address::Addresses;
-use crate::host::containers;
-use crate::host::reset::remove_file;
-use crate::state::HostState;
+use crate::runtime::containers;
+use crate::sys::disk::remove_file;
+use crate::sys::state::HostState;
 
 /// The kubelet kills it after 30 s.
 const EXITS_WITHIN: Duration = Duration::from_secs(35);

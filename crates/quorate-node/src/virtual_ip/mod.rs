@@ -1,9 +1,13 @@
 //! The virtual IP on a host: the kernel's side of it, and the helper's calls. The daemon has the election.
 
 pub(crate) mod address;
+pub mod election;
+pub mod elector;
 mod frames;
 pub(crate) mod kube_vip;
 pub(crate) mod neighbours;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
 
@@ -14,25 +18,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::facts::Facts;
-use quorate_core::rpc::endpoint::{AskNeighbours, HandOver, HeldAddresses, ProbeEndpoint, RemoveKubeVip};
+use quorate_model::observed::Facts;
+use quorate_model::rpc::HandOver;
 use tokio::time::{Instant, sleep};
 
 use self::address::Addresses;
-use crate::router::Router;
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 /// The daemon gives the address up when it finds this file, and deletes the file.
 pub(crate) const HAND_OVER: &str = "/run/quorate-hand-over";
 const HEARD_WITHIN: Duration = Duration::from_secs(3);
-
-pub fn routes(router: &mut Router) {
-    router.add(|_, _: HeldAddresses| held());
-    router.add_to_finish(hand_over);
-    router.add_to_finish(|state, _: RemoveKubeVip| async move { kube_vip::remove(&state).await });
-    router.add_blocking(|_, AskNeighbours { interface, address }| neighbours::ask(&interface, address));
-    router.add(|_, request: ProbeEndpoint| async move { Ok(quorate_shared::endpoint::probe(&request).await) });
-}
 
 pub(crate) async fn held() -> Result<BTreeSet<IpAddr>> {
     Addresses::open()?.held().await
@@ -48,7 +43,7 @@ pub(crate) async fn set_apart(facts: &mut Facts, before: BTreeSet<IpAddr>) -> Re
     Ok(())
 }
 
-async fn hand_over(state: Arc<HostState>, _: HandOver) -> Result<()> {
+pub(crate) async fn hand_over(state: Arc<HostState>, _: HandOver) -> Result<()> {
     state.require_lock()?;
     if kube_vip::is_installed(&state) {
         return kube_vip::terminate(&state);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::bind;
-use quorate_core::rpc::endpoint::Neighbours;
+use quorate_model::rpc::Neighbours;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::frames::{self, Mac};

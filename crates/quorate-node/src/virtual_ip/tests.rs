@@ -2,13 +2,14 @@
 
 use std::net::UdpSocket;
 
-use quorate_core::cluster::Endpoint;
-use quorate_core::rpc::endpoint::{Answer, Neighbours};
+use quorate_model::cluster::Endpoint;
+use quorate_model::rpc::endpoint::Answer;
+use quorate_model::rpc::{Neighbours, ProbeEndpoint};
 
 use super::neighbours::{Card, ask};
 use super::*;
 use crate::daemon::tests::{Server, authority};
-use crate::netns::{isolated, sh};
+use crate::sys::netns::{isolated, sh};
 
 const CABLE: &str = "ip link add near address 02:00:00:00:00:01 type veth peer far address 02:00:00:00:00:02
     ip link set near up; ip link set far up

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::cluster::{Cluster, Endpoint, Host};
-use quorate_core::version::Version;
+use quorate_model::base::{Version, yaml};
+use quorate_model::cluster::{Cluster, Endpoint, Host};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -95,7 +95,7 @@ impl Kubeadm {
             "controlPlaneEndpoint": settings.endpoint.as_ref().map(Endpoint::authority),
             "networking": {"podSubnet": settings.pods, "serviceSubnet": settings.services},
         });
-        let to_yaml = quorate_core::render::yaml::to_string;
+        let to_yaml = yaml::to_string;
         let rest = if documents.is_empty() { to_yaml(&plain) } else { documents.join("---\n") };
         Ok(fs::write(self.scratch.path().join("kubeadm.yaml"), format!("{}---\n{rest}", to_yaml(&init)))?)
     }

@@ -13,9 +13,9 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::cluster::{Cluster, Host};
-use quorate_core::releases::default_versions;
-use quorate_core::testing;
+use quorate_model::cluster::releases::default_versions;
+use quorate_model::cluster::{Cluster, Host};
+use quorate_model::testing;
 use tempfile::TempDir;
 
 use crate::kubeadm::Kubeadm;
@@ -72,7 +72,7 @@ fn kubeadm_reads_ours(kubeadm: &Kubeadm, cluster: &Cluster, host: &Host, root: &
         let row = listing.lines().find(|line| line.split_whitespace().next() == Some(name));
         row.and_then(|row| row.split_whitespace().nth(6))
     };
-    for credential in quorate_core::render::credentials(cluster, host) {
+    for credential in quorate_planner::render::credentials(cluster, host) {
         let is_listed = !["kubelet.conf", "quorate-daemon"].contains(&credential.name.as_str());
         ensure!(!is_listed || lifetime(&credential.name) == Some("364d"), "{} in:\n{listing}", credential.name);
     }

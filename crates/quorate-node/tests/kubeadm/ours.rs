@@ -4,15 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use quorate_core::cluster::{Cluster, Host};
-use quorate_core::file::{Service, StaticPod};
-use quorate_core::layout::{CLUSTER_CA, KUBERNETES_DIR, PKI_DIR};
-use quorate_core::record::{Claim, Identity};
-use quorate_core::render::{self, Group};
-use quorate_core::rpc::Call;
-use quorate_core::rpc::pki::{Found, InstallCredential, MakeKey, Sign};
-use quorate_node::router::Router;
-use quorate_node::state::HostState;
+use quorate_model::base::{CLUSTER_CA, KUBERNETES_DIR, PKI_DIR, Service, StaticPod};
+use quorate_model::cluster::{Cluster, Host};
+use quorate_model::rpc::{Call, Found, InstallCredential, MakeKey, Sign};
+use quorate_model::stored::{Claim, Identity};
+use quorate_node::handlers::pki;
+use quorate_node::handlers::router::Router;
+use quorate_node::sys::state::HostState;
+use quorate_planner::render;
+use quorate_planner::render::Group;
 use serde_json::Value;
 
 use crate::statements::Statements;
@@ -74,6 +74,6 @@ fn bodies(cluster: &Cluster, ca: &str) -> Vec<Value> {
 
 async fn call<C: Call>(state: &Arc<HostState>, request: C) -> Result<C::Reply> {
     let mut router = Router::default();
-    quorate_node::pki::routes(&mut router);
+    pki::routes(&mut router);
     Ok(serde_json::from_value(router.dispatch(state.clone(), C::METHOD, serde_json::to_value(request)?).await?)?)
 }

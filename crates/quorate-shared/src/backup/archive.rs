@@ -8,8 +8,9 @@ use aws_lc_rs::digest::{self, SHA256, SHA256_OUTPUT_LEN};
 use flate2::Compression;
 use flate2::bufread::GzDecoder;
 use flate2::write::GzEncoder;
-use quorate_core::backup::{Backup, FORMAT, Manifest};
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
+use quorate_model::stored::backup::FORMAT;
+use quorate_model::stored::{Backup, Manifest};
 
 const MANIFEST: &str = "manifest.json";
 const SPEC: &str = "cluster.yaml";

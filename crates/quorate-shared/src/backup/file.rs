@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::backup::Backup;
+use quorate_model::stored::Backup;
 
 use super::archive;
 use crate::atomic;

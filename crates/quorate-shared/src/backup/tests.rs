@@ -3,10 +3,10 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use quorate_core::backup::{Backup, FORMAT, Manifest};
-use quorate_core::record::Identity;
-use quorate_core::secret::Secret;
-use quorate_core::testing;
+use quorate_model::base::Secret;
+use quorate_model::stored::backup::FORMAT;
+use quorate_model::stored::{Backup, Identity, Manifest};
+use quorate_model::testing;
 
 use super::{archive, file};
 

@@ -8,11 +8,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
-use quorate_core::registry::probe::repository_and_tag;
-use quorate_core::registry::proxy::ProxyVariables;
-use quorate_core::registry::{Source, split};
-use quorate_core::rpc::registry::PullFailure;
-use quorate_core::secret::Secret;
+use quorate_model::base::{Secret, repository_and_tag, split};
+use quorate_model::cluster::{ProxyVariables, Source};
+use quorate_model::rpc::PullFailure;
 use reqwest::header::{ACCEPT, RANGE, WWW_AUTHENTICATE};
 use reqwest::{Client, Method, Proxy, RequestBuilder, Response, StatusCode, Url};
 

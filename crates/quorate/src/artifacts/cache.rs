@@ -11,8 +11,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{self, SHA256};
 use flate2::read::GzDecoder;
-use quorate_core::finding::Finding;
-use quorate_core::program::Program;
+use quorate_model::base::{Finding, Program};
 use quorate_shared::digest::sha256_of;
 
 use super::download::MAX_FILE_BYTES;

@@ -4,15 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use quorate_core::addons::{Builtin, Release};
-use quorate_core::cluster::Cluster;
-use quorate_core::finding::Finding;
-use quorate_core::names::NodeName;
-use quorate_core::plan::Plan;
-use quorate_core::releases;
-use quorate_core::rpc::helm::{Chart, InstallRelease, Published};
-use quorate_core::spec::{AddonSpec, Spec};
-use quorate_core::version::Version;
+use quorate_model::base::{Finding, NodeName, Version};
+use quorate_model::cluster::addons::{Builtin, Release};
+use quorate_model::cluster::{Cluster, releases};
+use quorate_model::rpc::InstallRelease;
+use quorate_model::spec::chart::{Chart, Published};
+use quorate_model::spec::{AddonSpec, Spec};
+use quorate_planner::plan::Plan;
+
+use crate::input::addon_files;
 
 pub fn at_hand(directory: Option<&Path>, chart: &Published) -> Option<PathBuf> {
     let folder = directory?.join("charts");
@@ -22,9 +22,7 @@ pub fn at_hand(directory: Option<&Path>, chart: &Published) -> Option<PathBuf> {
 /// The archive of a published chart if the directory has it, else the chart as it is.
 pub fn for_helm(directory: Option<&Path>, chart: &Chart) -> Result<Chart, String> {
     match chart {
-        Chart::Published(published) if let Some(path) = at_hand(directory, published) => {
-            crate::addon_files::chart(&path)
-        }
+        Chart::Published(published) if let Some(path) = at_hand(directory, published) => addon_files::chart(&path),
         _ => Ok(chart.clone()),
     }
 }
@@ -35,7 +33,7 @@ pub fn findings(spec: &Spec, plan: &Plan) -> Vec<Finding> {
     let finding = |release: &Release| {
         let Some(Chart::Published(chart)) = &release.chart else { return None };
         if let Some(path) = at_hand(directory, chart) {
-            let why = crate::addon_files::chart(&path).err()?;
+            let why = addon_files::chart(&path).err()?;
             return Some(Finding::error("artifact-unusable", why, "fetch it again with `helm pull`"));
         }
         let is_named =

@@ -1,40 +1,19 @@
 //! Holds the files of an artifacts directory against its `SHA256SUMS`, if it has one.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use quorate_core::bundle::{CHECKSUMS, Checksums};
-use quorate_core::finding::Finding;
-use quorate_core::plan::{Action, Plan};
-use quorate_core::rpc::helm::Chart;
-use quorate_shared::bounded;
+use quorate_model::base::Finding;
+use quorate_model::spec::chart::Chart;
+use quorate_model::stored::{CHECKSUMS, Checksums};
+use quorate_planner::plan::{Action, Plan};
+use quorate_shared::bundle::{listed, read};
 use quorate_shared::digest::sha256_of;
 
 use super::{charts, directory};
 
-const MAX_LIST_BYTES: usize = 1 << 20;
 const FIX: &str = "copy the file again, or run `quorate bundle` on this folder; \
                    if you replaced it on purpose, delete its line from SHA256SUMS";
-
-pub fn read(directory: &Path) -> Result<Checksums, Finding> {
-    let path = directory.join(CHECKSUMS);
-    let parsed = match bounded::read(&path, MAX_LIST_BYTES) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Ok(Checksums::default())
-        }
-        Err(error) => Err(format!(" {error}")),
-        Ok(bytes) if bytes.len() > MAX_LIST_BYTES => Err(" it is over the limit of 1 MiB".to_owned()),
-        Ok(bytes) => Checksums::parse(&String::from_utf8_lossy(&bytes)),
-    };
-    let fix = "copy it again from where the bundle was made, and use that release of Quorate or a later one";
-    parsed.map_err(|fault| Finding::error("artifact-damaged", format!("cannot use {}:{fault}", path.display()), fix))
-}
-
-/// What the list says of a file below `directory`.
-pub fn listed<'a>(checksums: &'a Checksums, directory: &Path, path: &Path) -> Option<&'a String> {
-    checksums.0.get(path.strip_prefix(directory).ok()?.to_str()?)
-}
 
 /// Names each listed file that `plan` would install and that has changed.
 pub fn findings(directory: &Path, plan: &Plan) -> Vec<Finding> {

@@ -3,21 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use quorate_core::cluster::Versions;
-use quorate_core::finding::Finding;
-use quorate_core::names::{Arch, list};
-use quorate_core::program::Program;
-use quorate_core::spec::Spec;
-use quorate_core::version::Version;
+use quorate_model::base::{Arch, Finding, Program, Version, list};
+use quorate_model::cluster::Versions;
+use quorate_model::cluster::releases::LOCAL_DNS;
+use quorate_model::spec::Spec;
 
 use super::{images, inspect};
 
 pub fn path(directory: &Path, arch: Arch, program: Program) -> PathBuf {
     directory.join(arch.to_string()).join(if program.is_cni() { "cni" } else { "bin" }).join(program.file_name())
-}
-
-pub fn helper(directory: &Path, arch: Arch) -> PathBuf {
-    directory.join(format!("{arch}/bin/quorate"))
 }
 
 pub fn images(directory: &Path, arch: Arch) -> PathBuf {
@@ -108,7 +102,7 @@ fn tags(references: &[String], name: &str) -> impl Iterator<Item = Version> {
 pub fn lacks_only_dns_cache(directory: &Path) -> bool {
     let references = references(directory);
     tags(&references, "coredns:").next().is_some()
-        && tags(&references, "k8s-dns-node-cache:").all(|version| version != quorate_core::releases::LOCAL_DNS)
+        && tags(&references, "k8s-dns-node-cache:").all(|version| version != LOCAL_DNS)
 }
 
 /// Asks the programs that run on this machine, and reads the images' tags. Of several tags, the newest counts.

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::time::Duration;
 
-use quorate_core::finding::Finding;
+use quorate_model::base::{Finding, names};
 use reqwest::header::RANGE;
 use reqwest::{Client, Response, StatusCode, Url};
 
 use super::partial::{self, Fault, Partial, Wanted, causes};
 use super::upstream::Asset;
-use crate::progress::Progress;
+use crate::output::progress::Progress;
 
 /// Several times the largest program, so that a wrong URL cannot fill the disk.
 pub const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -46,7 +46,7 @@ impl<'a> Downloader<'a> {
     pub fn new(asset: &'a Asset, stall: Duration) -> Result<Self, Finding> {
         let url = Url::parse(&asset.folder)
             .map_err(|error| failed(asset, &asset.file, error.to_string(), "correct `artifacts.mirror`"))?;
-        let is_local = url.host_str().is_some_and(quorate_core::names::is_loopback);
+        let is_local = url.host_str().is_some_and(names::is_loopback);
         let is_https = url.scheme() == "https";
         let builder = || {
             let builder = Client::builder().user_agent(concat!("quorate/", env!("CARGO_PKG_VERSION")));

@@ -6,9 +6,7 @@ use std::io::{ErrorKind, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use quorate_core::finding::Finding;
-use quorate_core::names::Arch;
-use quorate_core::program::ImageArchive;
+use quorate_model::base::{Arch, Finding, ImageArchive};
 use serde::Deserialize;
 
 const MAX_MANIFEST_BYTES: u64 = 4 << 20;

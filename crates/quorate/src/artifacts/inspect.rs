@@ -6,9 +6,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use quorate_core::finding::Finding;
-use quorate_core::names::Arch;
-use quorate_core::version::Version;
+use quorate_model::base::{Arch, Finding, Version};
 
 const ELF_HEADER_BYTES: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -1,5 +1,6 @@
 //! The programs and images for the hosts: from the artifacts directory, else from upstream's releases or a mirror.
 
+pub mod bundle;
 pub mod cache;
 pub mod charts;
 pub mod checksums;
@@ -17,11 +18,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use quorate_core::cluster::Versions;
-use quorate_core::finding::Finding;
-use quorate_core::names::Arch;
-use quorate_core::program::{ImageArchives, Program};
-use quorate_core::spec;
+use quorate_model::base::{Arch, Finding, ImageArchives, Program};
+use quorate_model::cluster::Versions;
+use quorate_model::spec;
 use tokio::sync::Mutex;
 
 use self::cache::Shelf;
@@ -29,7 +28,7 @@ pub use self::directory::{FoundVersions, lacks_only_dns_cache, versions_in};
 use self::download::{Downloader, Failure};
 pub use self::inspect::native_arch;
 use self::upstream::Asset;
-use crate::progress::Progress;
+use crate::output::progress::Progress;
 
 type Paths = BTreeMap<(Arch, Program), PathBuf>;
 
@@ -46,7 +45,7 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn new(artifacts: &spec::Artifacts, versions: Versions) -> Self {
+    pub fn new(artifacts: &spec::model::Artifacts, versions: Versions) -> Self {
         Self {
             directory: artifacts.directory.as_ref().map(PathBuf::from),
             mirror: artifacts.mirror.clone(),

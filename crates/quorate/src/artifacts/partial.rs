@@ -6,12 +6,12 @@ use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use quorate_core::finding::Finding;
+use quorate_model::base::Finding;
 use quorate_shared::digest::sha256_of_stream;
 use reqwest::{Response, StatusCode};
 
 use super::{blocking, cache};
-use crate::progress::Progress;
+use crate::output::progress::Progress;
 
 /// How long a server may send nothing. A download that moves may take any time.
 pub const STALL: Duration = Duration::from_secs(60);

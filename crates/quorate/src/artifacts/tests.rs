@@ -3,9 +3,8 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use quorate_core::finding::Severity;
-use quorate_core::releases::default_versions;
-use quorate_core::version::Version;
+use quorate_model::base::{Severity, Version};
+use quorate_model::cluster::releases::default_versions;
 use serde_json::json;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -246,10 +245,10 @@ fn only_a_listed_file_that_has_changed_is_damaged() {
         .iter()
         .for_each(|(path, text)| put(&folder, path, text));
     let files = ["good", "bad", "gone", "unlisted"].map(|name| folder.path().join("a").join(name)).into();
-    let findings = checksums::damaged(&checksums::read(folder.path()).unwrap(), folder.path(), &files);
+    let findings = checksums::damaged(&quorate_shared::bundle::read(folder.path()).unwrap(), folder.path(), &files);
     assert!(findings.len() == 1 && findings[0].message.ends_with("a/bad is damaged"), "{findings:?}");
     put(&folder, "SHA256SUMS", "#\n".repeat(1 << 20));
-    assert!(checksums::read(folder.path()).unwrap_err().message.contains("1 MiB"));
+    assert!(quorate_shared::bundle::read(folder.path()).unwrap_err().message.contains("1 MiB"));
 }
 
 #[test]

@@ -1,10 +1,8 @@
 //! Where each program is released, and how its checksum is published.
 
-use quorate_core::cluster::Versions;
-use quorate_core::names::Arch;
-use quorate_core::program::Program;
-use quorate_core::releases::HELM;
-use quorate_core::version::Version;
+use quorate_model::base::{Arch, Program, Version};
+use quorate_model::cluster::Versions;
+use quorate_model::cluster::releases::HELM;
 
 /// One file of a release.
 #[derive(Clone)]

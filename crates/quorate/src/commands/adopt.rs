@@ -1,15 +1,17 @@
 //! `adopt HOST`: the cluster file for a cluster that kubeadm or kubespray made.
 
-use quorate_core::check::{half_installed, offline};
-use quorate_core::finding::{Finding, Severity, any_error};
-use quorate_core::observed::Survey;
-use quorate_core::spec::{self, Loaded, Origins};
-use quorate_core::{adopt, settings};
+use quorate_model::base::{Finding, Severity, any_error};
+use quorate_model::cluster::settings;
+use quorate_model::observed::Survey;
+use quorate_model::spec;
+use quorate_model::spec::{Loaded, Origins};
+use quorate_planner::check::{adopted, half_installed};
+use quorate_planner::resolve::validate;
 
 use super::one_host;
-use crate::cli::{Format, Options};
-use crate::display::{note, printable};
-use crate::outcome::{Outcome, Report, Status};
+use crate::input::options::{Format, Options};
+use crate::output::outcome::{Outcome, Report, Status};
+use crate::output::{note, printable};
 
 pub async fn run(target: &str, options: &Options, report: &mut Report) -> Outcome {
     let (fleet, survey) = one_host::whole_cluster(target, options, report).await?;
@@ -17,8 +19,10 @@ pub async fn run(target: &str, options: &Options, report: &mut Report) -> Outcom
     // Neither keeps the rest of the cluster from being described.
     let troubles = survey.unreachable.values().cloned().chain(half_installed::findings(&survey));
     report.add(troubles.map(|finding| Finding { severity: Severity::Warning, ..finding }));
-    let Some((adoption, spec)) = survey.adoption.as_ref().zip(adopt::describe(&survey, &fleet.logins())) else {
-        return Err(report.refuse(adopt::nothing_to_adopt(&survey, target)));
+    let Some((adoption, spec)) =
+        survey.adoption.as_ref().zip(quorate_planner::resolve::adopted::describe::describe(&survey, &fleet.logins()))
+    else {
+        return Err(report.refuse(adopted::nothing_to_adopt(&survey, target)));
     };
     let lines: String = adoption.report.iter().map(|setting| format!("{setting}\n")).collect();
     note(&printable(&format!("The cluster {}, which {} made:\n{lines}", spec.name, adoption.maker)));
@@ -35,12 +39,12 @@ pub async fn run(target: &str, options: &Options, report: &mut Report) -> Outcom
 
 /// What `plan` would say of the cluster, or else of the file.
 fn obstacles(loaded: &Loaded, survey: &Survey) -> Vec<Finding> {
-    let (blockers, Loaded { spec, origins }) = (adopt::blockers(survey), loaded);
+    let (blockers, Loaded { spec, origins }) = (adopted::blockers(survey), loaded);
     if !blockers.is_empty() {
         return blockers;
     }
     let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings));
-    let blind = survey.adoption.as_deref().and_then(adopt::without_api);
-    [offline::spec_findings(loaded), offline::settings_findings(spec, origins, &settings), Vec::from_iter(blind)]
+    let blind = survey.adoption.as_deref().and_then(adopted::without_api);
+    [validate::spec_findings(loaded), validate::settings_findings(spec, origins, &settings), Vec::from_iter(blind)]
         .concat()
 }

@@ -4,22 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use quorate_core::finding::Finding;
-use quorate_core::names::{Arch, NodeName, Role};
-use quorate_core::plan::Plan;
-use quorate_core::program::Program;
-use quorate_core::runs;
-use quorate_core::spec::Plugin;
+use quorate_model::base::{Arch, Finding, NodeName, Program, Role, names};
+use quorate_model::spec::Plugin;
+use quorate_model::stored::runs;
+use quorate_planner::diagnose::services;
+use quorate_planner::plan::Plan;
 
-use super::carry_out::{self, Work};
-use super::{Job, ask, plan, saved_plan};
-use crate::api::Api;
+use super::plan;
 use crate::artifacts::Store;
-use crate::assess::{Assessment, Purpose, assess_within};
-use crate::cli::{Confirm, Limit};
-use crate::display::{note, text};
-use crate::doctor;
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::input::options::{Confirm, Limit};
+use crate::observe::doctor;
+use crate::output::note;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::remote::api::Api;
+use crate::remote::records;
+use crate::workflow::assess::{Assessment, Purpose, assess_within};
+use crate::workflow::carry_out::Work;
+use crate::workflow::{Job, ask, carry_out, saved_plan};
 
 /// A resumed founding, then stopped members, then the rest.
 const ROUNDS: usize = 3;
@@ -92,7 +93,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
     }
     prove_services(job, &assessment, accepted.is_some(), report).await?;
     if assessment.survey.records().any(|(_, record)| record.restoring.is_some()) && assessment.limit.is_none() {
-        crate::records::note_restore(&job.fleet, None).await.map_err(|error| Stop::Failed(format!("{error:#}")))?;
+        records::note_restore(&job.fleet, None).await.map_err(|error| Stop::Failed(format!("{error:#}")))?;
     }
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)
@@ -115,7 +116,7 @@ async fn prove_services(
         let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.survey.nodes.clone() };
         nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
         let findings: Vec<Finding> = match doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await {
-            Ok(faults) => faults.iter().filter_map(|(name, faults)| faults.finding(name)).collect(),
+            Ok(faults) => faults.iter().filter_map(|(name, faults)| services::finding(faults, name)).collect(),
             Err(why) => vec![Finding::error("api-unavailable", why, "see `quorate doctor`")],
         };
         let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
@@ -160,7 +161,7 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     report.set("etcd", quorum);
     let Some(began) = began else { return report.say(format!("Nothing to do. etcd has {quorum}.")) };
     if let Some(hosts) = &assessment.limit {
-        let (hosts, seconds) = (text::counted(hosts.len(), "host"), began.elapsed().as_secs_f64());
+        let (hosts, seconds) = (names::counted(hosts.len(), "host"), began.elapsed().as_secs_f64());
         return report.say(format!("The steps on {hosts} are done after {seconds:.0} s. etcd has {quorum}."));
     }
     let nodes = cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));
@@ -173,7 +174,7 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     } else {
         "Ready"
     };
-    let (nodes, planes) = (text::counted(count, "node"), text::counted(planes, "control plane"));
+    let (nodes, planes) = (names::counted(count, "node"), names::counted(planes, "control plane"));
     report.say(format!(
         "{} is up after {:.0} s: {nodes} {state}, {planes}.",
         cluster.name,

@@ -4,22 +4,21 @@ use std::io::Write;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::backup::{Subject, is_recipient};
-use quorate_core::file::StaticPod;
-use quorate_core::finding::Finding;
-use quorate_core::names::{Role, megabytes};
-use quorate_core::rpc::upkeep::{NoteBackup, OpenBackup, ReadBackup};
+use quorate_model::base::{Finding, Role, StaticPod, megabytes};
+use quorate_model::rpc::{NoteBackup, OpenBackup, ReadBackup};
+use quorate_model::stored::Subject;
+use quorate_model::stored::backup::is_recipient;
 use quorate_shared::backup::file;
 use serde_json::json;
 use tokio::runtime::Handle;
 
-use super::Job;
-use super::as_running::Running;
-use crate::assess::Purpose;
-use crate::cli::Backup;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::spec_file;
+use crate::commands::cli::Backup;
+use crate::input::spec_file;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::ssh::Session;
+use crate::workflow::Job;
+use crate::workflow::as_running::Running;
+use crate::workflow::assess::Purpose;
 
 pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mut Report) -> Outcome {
     if !recipient.iter().all(|key| is_recipient(key)) {

@@ -2,33 +2,33 @@
 
 use std::collections::BTreeSet;
 
-use quorate_core::names::{counted, list, megabytes};
-use quorate_core::observed::Survey;
-use quorate_core::resolve::resolve;
-use quorate_core::spec::Loaded;
-use quorate_core::{bundle, check};
+use quorate_model::base::{counted, list, megabytes};
+use quorate_model::observed::Survey;
+use quorate_model::spec::Loaded;
+use quorate_planner::render::bundle;
+use quorate_planner::resolve::{resolve, validate};
 use serde_json::json;
 
-use super::{Job, carry_out};
-use crate::assess::{Purpose, look};
-use crate::bundle::{Order, gather};
-use crate::cli::Bundle;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::registries;
+use crate::artifacts::bundle::{Order, gather};
+use crate::commands::cli::Bundle;
+use crate::observe::registries;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::workflow::assess::{Purpose, look};
+use crate::workflow::{Job, carry_out};
 
 pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcome {
     let Loaded { spec, origins } = &job.loaded;
     if let Some(image) = request.image.iter().find(|image| bundle::names_of(image).is_none()) {
         return Err(Stop::Input(format!("--image takes a name such as docker.io/library/nginx:1.29, not {image:?}")));
     }
-    report.add(check::offline::spec_findings(&job.loaded));
+    report.add(validate::spec_findings(&job.loaded));
     report.gate()?;
     let asks_hosts = request.arch.is_empty();
     let survey =
         if asks_hosts { look(&job.loaded, &job.fleet, Purpose::Plan, report).await? } else { Survey::default() };
     let resolved = resolve(spec, origins, &survey);
     let mut cluster = resolved.cluster;
-    report.add(check::offline::settings_findings(spec, origins, &cluster.settings));
+    report.add(validate::settings_findings(spec, origins, &cluster.settings));
     cluster.settings.proxy = None;
     report.add(registries::complete(&mut cluster.settings, &job.loaded, &job.fleet, &survey).await);
     report.gate()?;

@@ -3,26 +3,30 @@
 use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
-use quorate_core::certificate::Certificate;
-use quorate_core::diagnosis::{Examination, span};
-use quorate_core::finding::{Finding, Severity};
-use quorate_core::names::{NodeName, Role};
-use quorate_core::plan::renewal::Certified;
-use quorate_core::rotation::{FORMAT, Phase, Rotation};
-use quorate_core::rpc::pki::{InspectKeys, KeyInspection, ReadSharedKeys};
-use quorate_core::rpc::upkeep::{MakeAuthorities, ReadRotation};
-use quorate_core::{check, render};
-use quorate_shared::authority;
+use quorate_model::base::text::span;
+use quorate_model::base::{Finding, NodeName, Role, Severity, names};
+use quorate_model::observed::{Certificate, KeyInspection};
+use quorate_model::rpc::{InspectKeys, MakeAuthorities, ReadRotation, ReadSharedKeys};
+use quorate_model::stored::rotation::FORMAT;
+use quorate_model::stored::{Phase, Rotation};
+use quorate_planner::diagnose::Examination;
+use quorate_planner::plan::renewal::Certified;
+use quorate_planner::{check, render};
+use quorate_shared::clock;
+use quorate_shared::x509::authority;
 use serde_json::json;
 
-use super::Job;
-use super::as_running::Running;
-use crate::assess::{Purpose, look};
-use crate::cli::{Certs, Confirm};
-use crate::display::text;
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::commands::cli::Certs;
+use crate::input::options::Confirm;
+use crate::input::supplied;
+use crate::observe::doctor;
+use crate::output;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::text;
 use crate::ssh::{CallError, Session};
-use crate::{doctor, supplied};
+use crate::workflow::Job;
+use crate::workflow::as_running::Running;
+use crate::workflow::assess::{Purpose, look};
 
 pub async fn run(job: &Job<'_>, action: Option<Certs>, report: &mut Report) -> Outcome {
     match action {
@@ -36,7 +40,7 @@ pub async fn run(job: &Job<'_>, action: Option<Certs>, report: &mut Report) -> O
 }
 
 async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
-    let mut examination = Examination::of(&look(&job.loaded, &job.fleet, Purpose::Plan, report).await?, doctor::now());
+    let mut examination = Examination::of(&look(&job.loaded, &job.fleet, Purpose::Plan, report).await?, clock::now());
     doctor::list_certificates(&job.fleet, &mut examination).await;
     let hosts = examination.hosts.iter();
     let all: Vec<(&NodeName, &Certificate)> =
@@ -71,7 +75,7 @@ async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTree
     let looks = hosts.map(async |host| {
         let credentials = render::credentials(&running.cluster, host);
         let keys = job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?;
-        Ok((host.name.clone(), quorate_core::trust::believed(keys, &running.cluster, host)))
+        Ok((host.name.clone(), render::believed(keys, &running.cluster, host)))
     });
     let keys = try_join_all(looks).await.map_err(|error| unreadable(&error, report))?;
     Ok((running, keys.into_iter().collect()))
@@ -85,7 +89,7 @@ async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
     let (running, keys) = certified(job, report).await?;
     let plan = Certified { cluster: &running.cluster, survey: &running.survey, keys: &keys }.renew();
     running.carry_out(job, plan, &Confirm::default(), "quorate certs renew", report).await?;
-    let (hosts, lifetime) = (text::counted(keys.len(), "host"), running.cluster.settings.upkeep.certificate_lifetime);
+    let (hosts, lifetime) = (names::counted(keys.len(), "host"), running.cluster.settings.upkeep.certificate_lifetime);
     report.say(format!("The certificates of {hosts} are renewed for {lifetime}."));
     report.say("Kubeconfigs that you have handed out are not: `quorate kubeconfig --out FILE` gives a new one.");
     Ok(Status::Done)
@@ -110,7 +114,7 @@ async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
             return Err(report.refuse(Finding::error("keys-missing", "no control plane answers", "bring one back")));
         }
     };
-    crate::display::note(&format!("Phase {}.\n", rotation.phase));
+    output::note(&format!("Phase {}.\n", rotation.phase));
     let plan = Certified { cluster, survey, keys: &keys }.rotate(&rotation);
     running.carry_out(job, plan, &Confirm::default(), "quorate certs rotate-ca", report).await?;
     report.set("phase", rotation.phase);

@@ -2,28 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use quorate_core::check;
-use quorate_core::diagnosis::active::Trial;
-use quorate_core::diagnosis::{Examination, diagnose, errors_first};
-use quorate_core::finding::{Finding, any_error, merged};
-use quorate_core::names::{NodeName, counted};
-use quorate_core::observed::Survey;
-use quorate_core::plan::Plan;
-use quorate_core::restoring::Restoring;
-use quorate_core::spec::{self, Loaded};
+use quorate_model::base::{Finding, NodeName, any_error, counted, merged};
+use quorate_model::observed::{Survey, trust};
+use quorate_model::spec;
+use quorate_model::spec::Loaded;
+use quorate_model::stored::Restoring;
+use quorate_planner::check;
+use quorate_planner::diagnose::active::Trial;
+use quorate_planner::diagnose::{Examination, diagnose, errors_first};
+use quorate_planner::plan::Plan;
+use quorate_shared::clock;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Job, one_host};
-use crate::cli::{Doctor, Options};
-use crate::display::style::Style;
-use crate::display::{self, diagnosis, matrix};
-use crate::doctor::bundle::Bundle;
-use crate::doctor::{self, active};
-use crate::fleet::Fleet;
-use crate::observe;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::progress::{Progress, Verb};
+use super::one_host;
+use crate::commands::cli::Doctor;
+use crate::input::options::Options;
+use crate::observe::doctor;
+use crate::observe::doctor::active;
+use crate::observe::doctor::bundle::Bundle;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::progress::{Progress, Verb};
+use crate::output::style::Style;
+use crate::output::{diagnosis, matrix};
+use crate::remote::fleet::Fleet;
+use crate::workflow::Job;
+use crate::{observe, output};
 
 pub async fn of_file(job: &Job<'_>, doctor: &Doctor, report: &mut Report) -> Outcome {
     doctor.host.as_deref().map(|host| one_host::listed(host, &job.loaded.spec)).transpose()?;
@@ -60,7 +64,7 @@ async fn run(
     report.add(loaded.into_iter().flat_map(|loaded| check::identity::findings(&loaded.spec, &loaded.origins, survey)));
     report.add(diagnose(&examination, &survey.unreachable));
     report.add(loaded.into_iter().flat_map(|loaded| check::identity::unlisted(&loaded.spec, survey)).chain(gaps));
-    report.add(quorate_core::trust::findings(survey));
+    report.add(trust::findings(survey));
     report.add(doctor::unfinished(fleet, survey).await);
     let trial = if doctor.active { try_pods(fleet, survey, &examination, report).await? } else { None };
     // Halfway through a restore the cluster is down on purpose, and any other advice would do harm.
@@ -128,7 +132,7 @@ async fn try_pods(
     }
     let work = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "test-pods" };
-        let id = format!("{:x}-{:x}", doctor::now() & 0xff_ffff, std::process::id());
+        let id = format!("{:x}-{:x}", clock::now() & 0xff_ffff, std::process::id());
         let run = active::Run { fleet, api: observe::api(fleet, survey), id, progress };
         let interrupted = interruption();
         run.progress.report(Verb::Start, format!("Test the pod network on {}", counted(nodes.len(), "node")));
@@ -142,7 +146,7 @@ async fn try_pods(
         run.progress.report(Verb::Done, "Remove the test's pods");
         (tested, left)
     };
-    let (tested, left) = display::showing(&Plan::default(), work).await;
+    let (tested, left) = output::showing(&Plan::default(), work).await;
     report.add(left);
     match tested.ok_or_else(|| Stop::Failed("interrupted".to_owned()))? {
         Ok(trial) => {

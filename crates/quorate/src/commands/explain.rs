@@ -1,9 +1,10 @@
 //! `explain`: what a finding's code means.
 
-use quorate_core::catalogue::{self, Entry};
+use quorate_model::base::catalogue;
+use quorate_model::base::catalogue::Entry;
 use serde_json::json;
 
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::output::outcome::{Outcome, Report, Status, Stop};
 
 const WIDTH: usize = 80;
 

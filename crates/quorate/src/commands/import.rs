@@ -2,18 +2,20 @@
 
 use std::path::Path;
 
-use quorate_core::{check, spec};
+use quorate_model::spec;
+use quorate_planner::resolve::validate;
 
-use crate::cli::{Format, Options};
-use crate::display::{note, printable};
-use crate::outcome::{Outcome, Report, Status};
-use crate::source::{self, Source};
+use crate::input::options::{Format, Options};
+use crate::input::source;
+use crate::input::source::Source;
+use crate::output::outcome::{Outcome, Report, Status};
+use crate::output::{note, printable};
 
 pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
     let source = source::load(&Options { inventory: Some(path.to_owned()), ..options.clone() })?;
     report.waivers.add_from(&source.loaded.spec);
     account_for(&source, report);
-    report.add(check::offline::findings(&source.loaded));
+    report.add(validate::findings(&source.loaded));
     report.gate()?;
     match options.output {
         Format::Text => report.text = spec::to_yaml(&source.loaded.spec, false),

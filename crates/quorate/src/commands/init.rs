@@ -3,21 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
-use quorate_core::check::hosts::kernel_release;
-use quorate_core::check::{self};
-use quorate_core::finding::{Finding, Severity};
-use quorate_core::names::{NodeName, Role};
-use quorate_core::observed::Survey;
-use quorate_core::resolve::resolve;
-use quorate_core::spec::{self, API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec};
-use quorate_core::trust;
+use quorate_model::base::{Finding, NodeName, Role, Severity};
+use quorate_model::cluster::Cluster;
+use quorate_model::observed::{Survey, trust};
+use quorate_model::spec;
+use quorate_model::spec::{API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec};
+use quorate_planner::check;
+use quorate_planner::check::system::kernel_release;
+use quorate_planner::resolve::{network, resolve, validate};
 
-use crate::cli::{Init, Options};
-use crate::discover::parse_target;
-use crate::display::style::Style;
-use crate::display::text;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::{assess, observe, source};
+use crate::commands::cli::Init;
+use crate::input::options::Options;
+use crate::input::source;
+use crate::observe;
+use crate::observe::discover::parse_target;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::style::Style;
+use crate::output::text;
+use crate::workflow::assess;
 
 pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome {
     let path = source::file_path(options);
@@ -46,7 +49,7 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     {
         spec.network.kube_proxy = Some(KubeProxy::Iptables);
     }
-    if let Some(family) = quorate_core::families::without_ipv4(&survey) {
+    if let Some(family) = network::without_ipv4(&survey) {
         (spec.network.pods, spec.network.services) = (Some(family.pods), Some(family.services));
     }
 
@@ -57,7 +60,7 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     report.add(resolved.findings);
     pin(&mut spec, &resolved.cluster);
     let loaded = Loaded { spec, origins };
-    report.add(check::offline::findings(&loaded));
+    report.add(validate::findings(&loaded));
     report.gate()?;
 
     let written = std::fs::File::create_new(path)
@@ -137,7 +140,7 @@ fn take_own_names(spec: &mut Spec, survey: &mut Survey) {
 }
 
 /// Writes out what was resolved, so that the file says what will be built.
-fn pin(spec: &mut Spec, cluster: &quorate_core::cluster::Cluster) {
+fn pin(spec: &mut Spec, cluster: &Cluster) {
     let (settings, versions) = (&cluster.settings, cluster.settings.versions);
     (spec.kubernetes.version, spec.etcd.version, spec.dns.version) =
         (Some(versions.kubernetes), Some(versions.etcd), Some(versions.dns));

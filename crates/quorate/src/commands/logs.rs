@@ -3,19 +3,20 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use quorate_core::file::{Service, StaticPod};
-use quorate_core::names::{NodeName, is_dns_name, list};
-use quorate_core::rpc::diagnosis::{FollowLog, ListComponents, LogStart};
-use quorate_core::rpc::host::Component;
+use quorate_model::base::{NodeName, Service, StaticPod, is_dns_name, list};
+use quorate_model::rpc::{Component, FollowLog, ListComponents, LogStart};
 use tokio::time::sleep;
 
-use super::{Job, one_host};
-use crate::cli::{Logs, Options};
-use crate::discover::Discovery;
-use crate::display::{self, note, printable};
-use crate::fleet::Fleet;
-use crate::outcome::{Outcome, Report, Status, Stop};
+use super::one_host;
+use crate::commands::cli::Logs;
+use crate::input::options::Options;
+use crate::observe::discover::Discovery;
+use crate::output;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::{note, printable};
+use crate::remote::fleet::Fleet;
 use crate::ssh::{CallError, Session};
+use crate::workflow::Job;
 
 const POLL: Duration = Duration::from_millis(500);
 const RECONNECT_EVERY: Duration = Duration::from_secs(2);
@@ -78,7 +79,7 @@ async fn follow(
     mut lines: Vec<String>,
     mut from: LogStart,
 ) -> Outcome {
-    while display::result(&lines.drain(..).map(|line| printable(&line) + "\n").collect::<String>()).is_ok() {
+    while output::result(&lines.drain(..).map(|line| printable(&line) + "\n").collect::<String>()).is_ok() {
         sleep(POLL).await;
         let request = FollowLog { component: component.clone(), from: from.clone() };
         match async { fleet.get(host)?.call(request).await }.await {

@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use quorate_core::etcd::EtcdView;
-use quorate_core::finding::Finding;
-use quorate_core::names::{NodeName, list, megabytes};
-use quorate_core::plan::{limit, maintenance};
-use quorate_core::secret::Secret;
+use quorate_model::base::{Finding, NodeName, Secret, list, megabytes};
+use quorate_model::observed::EtcdView;
+use quorate_planner::plan::{limit, maintenance};
 use serde_json::json;
 
-use super::Job;
-use super::as_running::Running;
-use crate::assess::Purpose;
-use crate::cli::{Confirm, Reboot};
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::commands::cli::Reboot;
+use crate::input::options::Confirm;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::workflow::Job;
+use crate::workflow::as_running::Running;
+use crate::workflow::assess::Purpose;
 
 /// The control plane writes several times in this, and a write to a full database raises the alarm again.
 const ALARM_RETURNS_WITHIN: Duration = Duration::from_secs(4);
@@ -51,7 +50,7 @@ pub async fn defrag(job: &Job<'_>, report: &mut Report) -> Outcome {
     if was_full {
         tokio::time::sleep(ALARM_RETURNS_WITHIN).await;
     }
-    let after = crate::etcd::observe(&job.fleet, before.hosts.keys().cloned()).await;
+    let after = crate::remote::etcd::observe(&job.fleet, before.hosts.keys().cloned()).await;
     let size = |view: &EtcdView, name: &NodeName| Some(view.hosts.get(name)?.status.as_ref()?.db_size);
     let sizes = before.hosts.keys().filter_map(|name| Some((name, size(before, name)?, size(&after, name)?)));
     let mut members = Vec::new();

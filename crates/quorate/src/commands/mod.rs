@@ -2,18 +2,19 @@
 
 mod adopt;
 mod apply;
-mod as_running;
-mod ask;
 mod backup;
 mod bundle;
-mod carry_out;
 mod certs;
+pub mod cli;
 mod doctor;
 mod explain;
 mod import;
 mod init;
+pub mod kubeconfig_file;
 mod logs;
 mod maintain;
+#[cfg(target_os = "linux")]
+pub mod on_host;
 mod one_host;
 mod plan;
 mod read;
@@ -22,40 +23,25 @@ mod remove;
 mod rescue;
 mod reset;
 mod restore;
-mod saved_plan;
 mod shell_help;
 mod status;
 
 use std::mem::take;
 use std::process::ExitCode;
 
-use quorate_core::finding::{Finding, merged};
-use quorate_core::spec::Loaded;
+use quorate_model::base::merged;
+use quorate_planner::check::half_installed;
 use serde_json::json;
 
-use crate::cli::{Cli, Command, Doctor, Format, Import, Logs, Options};
-use crate::display::style::Style;
-use crate::display::{self, findings, printable};
-use crate::fleet::Fleet;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::source::{self, Source};
-
-/// A command's view of one cluster.
-struct Job<'a> {
-    options: &'a Options,
-    loaded: Loaded,
-    /// What an inventory asks for and `loaded` lacks. It stops changes to the cluster, but no look at it and no rescue.
-    lacking: Vec<Finding>,
-    fleet: Fleet,
-}
-
-impl Job<'_> {
-    /// The same hosts, with only a part of what the file says.
-    fn with(&self, spec: quorate_core::spec::Spec) -> Self {
-        let loaded = Loaded { spec, origins: self.loaded.origins.clone() };
-        Self { options: self.options, loaded, lacking: Vec::new(), fleet: self.fleet.clone() }
-    }
-}
+use crate::commands::cli::{Cli, Command, Doctor, Import, Logs};
+use crate::input::options::{Format, Options};
+use crate::input::source;
+use crate::input::source::Source;
+use crate::output;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::style::Style;
+use crate::output::{findings, printable};
+use crate::workflow::Job;
 
 pub async fn run(cli: Cli) -> ExitCode {
     let mut report = Report::default();
@@ -63,7 +49,7 @@ pub async fn run(cli: Cli) -> ExitCode {
     let outcome = dispatch(cli.command, &cli.options, &mut report).await;
     let timings = cli.options.timings.then(|| report.conclude_timings());
     let status = conclude(outcome, report, cli.options.output, findings_are_result);
-    display::note(&timings.unwrap_or_default());
+    output::note(&timings.unwrap_or_default());
     ExitCode::from(status as u8)
 }
 
@@ -152,7 +138,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     };
     job.fleet.close().await;
     if let Some(inventory) = options.inventory.as_ref().and_then(|path| std::path::absolute(path).ok()) {
-        quorate_core::check::half_installed::name_inventory(&mut report.findings, &inventory.to_string_lossy());
+        half_installed::name_inventory(&mut report.findings, &inventory.to_string_lossy());
     }
     outcome
 }
@@ -177,14 +163,14 @@ fn conclude(outcome: Outcome, mut report: Report, format: Format, findings_are_r
             printable(&format!("{:#}\n", report.document.unwrap_or(report.fields.into())))
         }
     };
-    display::note(&(found + &closing));
-    let written = display::result(&result);
+    output::note(&(found + &closing));
+    let written = output::result(&result);
     if let Some(error) = error {
-        display::note(&format!("error: {}\n", printable(error.trim_end())));
+        output::note(&format!("error: {}\n", printable(error.trim_end())));
     }
     match written {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe && status == Status::Done => {
-            display::note(&format!("error: cannot write the result: {error}\n"));
+            output::note(&format!("error: cannot write the result: {error}\n"));
             Status::Failed
         }
         _ => status,

@@ -3,24 +3,21 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use quorate_core::daemon::Config;
-use quorate_core::etcd::Member;
-use quorate_core::finding::Finding;
-use quorate_core::installation::host_of;
-use quorate_core::layout::DAEMON_CONFIG;
-use quorate_core::names::{NodeName, is_loopback, list};
-use quorate_core::node::Node;
-use quorate_core::observed::Survey;
-use quorate_core::rpc::diagnosis::ReadStoredMembers;
-use quorate_core::rpc::host::Inspect;
-use quorate_core::spec::Spec;
+use quorate_model::base::{DAEMON_CONFIG, Finding, NodeName, is_loopback, list};
+use quorate_model::cluster::Member;
+use quorate_model::observed::installation::host_of;
+use quorate_model::observed::{Node, Survey};
+use quorate_model::rpc::{Inspect, ReadStoredMembers};
+use quorate_model::spec::Spec;
+use quorate_model::stored::Config;
 
-use crate::api::Api;
-use crate::cli::Options;
-use crate::discover::{Discovery, Peer};
-use crate::fleet::Fleet;
-use crate::outcome::{Report, Stop};
-use crate::{observe, source};
+use crate::input::options::Options;
+use crate::input::source;
+use crate::observe;
+use crate::observe::discover::{Discovery, Peer};
+use crate::output::outcome::{Report, Stop};
+use crate::remote::api::Api;
+use crate::remote::fleet::Fleet;
 
 /// The survey asks again, and for longer.
 const NODES_WITHIN: Duration = Duration::from_secs(3);

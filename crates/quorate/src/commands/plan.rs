@@ -2,21 +2,23 @@
 
 use std::path::Path;
 
-use quorate_core::check;
+use quorate_planner::resolve::validate;
 use serde_json::json;
 
-use super::{Job, saved_plan};
-use crate::assess::{Assessment, Purpose, assess_within};
-use crate::cli::Limit;
-use crate::display::style::Style;
-use crate::display::text;
-use crate::outcome::{Outcome, Report, Status};
+use crate::input::options::Limit;
+use crate::input::supplied;
+use crate::observe::registries;
+use crate::output::outcome::{Outcome, Report, Status};
+use crate::output::style::Style;
+use crate::output::text;
+use crate::workflow::assess::{Assessment, Purpose, assess_within};
+use crate::workflow::{Job, saved_plan};
 
 pub fn check_offline(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome {
     limit.hosts(&job.loaded.spec)?;
-    report.add(crate::supplied::offline(&job.loaded));
-    report.add(check::offline::findings(&job.loaded));
-    report.add(crate::registries::file_findings(&job.loaded));
+    report.add(supplied::offline(&job.loaded));
+    report.add(validate::findings(&job.loaded));
+    report.add(registries::file_findings(&job.loaded));
     report.gate()?;
     report.say("No errors in the files.");
     Ok(Status::Done)

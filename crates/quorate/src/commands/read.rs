@@ -1,18 +1,15 @@
 //! Commands that print one thing: `schema` and `kubeconfig`.
 
-use quorate_core::cluster::Settings;
-use quorate_core::file::StaticPod;
-use quorate_core::finding::Finding;
-use quorate_core::layout::ADMIN_CONFIG;
-use quorate_core::rpc::pki::ReadAdminConfig;
-use quorate_core::rpc::upkeep::IssueKubeconfig;
-use quorate_core::spec;
+use quorate_model::base::{ADMIN_CONFIG, Finding, StaticPod};
+use quorate_model::cluster::Settings;
+use quorate_model::rpc::{IssueKubeconfig, ReadAdminConfig};
+use quorate_model::spec;
 
-use super::Job;
-use crate::assess::{Purpose, look};
-use crate::cli::Kubeconfig;
-use crate::kubeconfig_file;
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::commands::cli::Kubeconfig;
+use crate::commands::kubeconfig_file;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::workflow::Job;
+use crate::workflow::assess::{Purpose, look};
 
 pub fn schema(report: &mut Report) -> Outcome {
     let schema = spec::schema();

@@ -2,37 +2,40 @@
 
 use std::collections::BTreeMap;
 
-use quorate_core::check::identity;
-use quorate_core::cluster::Cluster;
-use quorate_core::facts::Facts;
-use quorate_core::finding::Severity;
-use quorate_core::installation::host_of;
-use quorate_core::names::{NodeName, is_loopback};
-use quorate_core::plan::Plan;
-use quorate_core::recovery::Recovery;
-use quorate_core::resolve::resolve;
-use quorate_core::rpc::upkeep::Write;
-use quorate_core::runs::RECOVER;
+use quorate_model::base::{NodeName, Severity, is_loopback};
+use quorate_model::cluster::Cluster;
+use quorate_model::observed::Facts;
+use quorate_model::observed::installation::host_of;
+use quorate_model::rpc::Write;
+use quorate_model::stored::RECOVER;
+use quorate_planner::check::identity;
+use quorate_planner::plan::Plan;
+use quorate_planner::plan::recovery::Recovery;
+use quorate_planner::resolve::resolve;
+use quorate_shared::clock;
 
-use super::{Job, apply, as_running, ask, carry_out};
-use crate::assess::{Purpose, assess, look};
-use crate::cli::Confirm;
-use crate::etcd::recover;
-use crate::fleet::Fleet;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::progress::{Progress, Verb};
-use crate::{display, doctor, room};
+use super::apply;
+use crate::execute::recovery;
+use crate::input::options::Confirm;
+use crate::observe::room;
+use crate::output;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::progress::{Progress, Verb};
+use crate::remote::etcd;
+use crate::remote::fleet::Fleet;
+use crate::workflow::assess::{Purpose, assess, look};
+use crate::workflow::{Job, as_running, ask, carry_out};
 
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
     let survey = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
-    report.add(identity::members_left_out(spec, &survey, &crate::etcd::members(&job.fleet, &survey).await));
+    report.add(identity::members_left_out(spec, &survey, &etcd::members(&job.fleet, &survey).await));
     // A host that refuses the login is alive, and may hold the longest log.
     report.gate()?;
     let cluster = resolve(spec, origins, &survey).cluster;
-    let (yes, runs) = (job.options.yes || confirm.confirm.is_some(), survey.runs().begin(RECOVER, doctor::now()));
-    match recover::survey(&job.fleet, &cluster).await.map_err(|finding| report.refuse(finding))? {
+    let (yes, runs) = (job.options.yes || confirm.confirm.is_some(), survey.runs().begin(RECOVER, clock::now()));
+    match recovery::survey(&job.fleet, &cluster).await.map_err(|finding| report.refuse(finding))? {
         Some(recovery) => {
             agree(&recovery, &job.fleet, &cluster, confirm, yes, report).await?;
             carry_out::note_runs(&job.fleet, &runs).await;
@@ -51,7 +54,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     // The steps that follow may be what an API server lacks.
     let servers = with_etcd(&job.fleet, &survey.facts).await;
     if let Err(Stop::Failed(why)) = revive_api(&job.fleet, &servers, report).await {
-        display::note(&display::printable(&format!("{why}\n")));
+        output::note(&output::printable(&format!("{why}\n")));
     }
 
     report.add(job.lacking.iter().cloned());
@@ -84,7 +87,7 @@ pub async fn agree(
     report: &mut Report,
 ) -> Result<(), Stop> {
     report.set("recovery", recovery);
-    let steps = recovery.summary().into_iter().chain([recover::api::STEP.to_owned()]);
+    let steps = recovery.summary().into_iter().chain([recovery::api::STEP.to_owned()]);
     let steps: String = steps.enumerate().map(|(index, step)| format!("{:>4}  {step}\n", index + 1)).collect();
     ask::announce(report, &format!("{steps}\n{}\n", recovery.risk()));
     report.add(room::measure(fleet, recovery.set_aside.iter().map(|name| (name.clone(), vec![Write::KeptData]))).await);
@@ -97,13 +100,13 @@ pub async fn regain(recovery: &Recovery, fleet: &Fleet, cluster: &Cluster) -> Re
         let progress = Progress { events, step: 0, host: None, kind: "recover" };
         progress.report(Verb::Start, "Regain the quorum");
         let regained = carry_out::interruption()
-            .run_until_cancelled_owned(recover::run(recovery, fleet, cluster, &progress))
+            .run_until_cancelled_owned(recovery::run(recovery, fleet, cluster, &progress))
             .await;
         regained
             .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
             .inspect(|()| progress.report(Verb::Done, "Regain the quorum"))
     };
-    let regained = display::showing(&Plan::default(), regain).await;
+    let regained = output::showing(&Plan::default(), regain).await;
     regained.map_err(|error| {
         Stop::Failed(format!("{error:#}\nRun `quorate recover` again: it looks afresh, and tidies up first."))
     })
@@ -111,7 +114,7 @@ pub async fn regain(recovery: &Recovery, fleet: &Fleet, cluster: &Cluster) -> Re
 
 /// The hosts where an API server would find etcd. One whose own member was set aside has none to call.
 pub async fn with_etcd(fleet: &Fleet, facts: &BTreeMap<NodeName, Facts>) -> Vec<NodeName> {
-    let view = crate::etcd::observe(fleet, facts.keys().cloned()).await;
+    let view = crate::remote::etcd::observe(fleet, facts.keys().cloned()).await;
     let has_etcd = |name: &&NodeName| {
         let calls_others = facts[*name].installation.etcd_servers().iter().any(|url| !is_loopback(host_of(url)));
         view.hosts.get(*name).is_some_and(|local| local.has_quorum || calls_others)
@@ -125,12 +128,12 @@ pub async fn revive_api(fleet: &Fleet, hosts: &[NodeName], report: &mut Report) 
         let progress = Progress { events, step: 0, host: None, kind: "await-api" };
         progress.report(Verb::Start, "Bring the API back");
         let revived =
-            carry_out::interruption().run_until_cancelled_owned(recover::api::revive(fleet, hosts, &progress)).await;
+            carry_out::interruption().run_until_cancelled_owned(recovery::api::revive(fleet, hosts, &progress)).await;
         revived
             .unwrap_or_else(|| Err(anyhow::anyhow!("interrupted")))
             .inspect(|_| progress.report(Verb::Done, "Bring the API back"))
     };
-    match display::showing(&Plan::default(), revive).await {
+    match output::showing(&Plan::default(), revive).await {
         Ok(Some(host)) => report.say(format!("The API answers on {host}.")),
         Ok(None) => {
             report.say("No API server was found on these hosts. Those that call this etcd come back by themselves.")

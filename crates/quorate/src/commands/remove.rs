@@ -1,17 +1,21 @@
 //! `remove HOST`: take one host out, alive or dead, listed or not.
 
-use quorate_core::names::{NodeName, Role};
-use quorate_core::plan::{self, Inputs};
-use quorate_core::resolve::{remembered, resolve};
-use quorate_core::spec::{HostSpec, Ssh};
+use quorate_model::base::{NodeName, Role, Severity};
+use quorate_model::spec::{HostSpec, Ssh};
+use quorate_planner::check::adopted;
+use quorate_planner::plan;
+use quorate_planner::plan::Inputs;
+use quorate_planner::resolve::{remembered, resolve};
 
-use super::carry_out::{self, Work};
-use super::{Job, ask};
-use crate::assess::{Purpose, look};
-use crate::cli::Confirm;
-use crate::display::text;
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::{observe, source};
+use crate::input::options::Confirm;
+use crate::input::source;
+use crate::observe;
+use crate::observe::{backups, losses};
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::text;
+use crate::workflow::assess::{Purpose, look};
+use crate::workflow::carry_out::Work;
+use crate::workflow::{Job, as_running, ask, carry_out};
 
 pub async fn run(job: &Job<'_>, name: &NodeName, confirm: &Confirm, report: &mut Report) -> Outcome {
     ask::check_name(confirm, &job.loaded.spec.name)?;
@@ -48,11 +52,11 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
         .iter_mut()
         .filter(|finding| survey.unreachable.get(name).is_some_and(|own| own.message == finding.message))
     {
-        finding.severity = quorate_core::finding::Severity::Warning;
+        finding.severity = Severity::Warning;
     }
-    report.add(quorate_core::adopt::blockers(&survey));
+    report.add(adopted::blockers(&survey));
     report.gate()?;
-    let cluster = super::as_running::cluster(&job.loaded, &survey, Some(name), report)?;
+    let cluster = as_running::cluster(&job.loaded, &survey, Some(name), report)?;
     let (contents, unread) = observe::contents(&job.fleet, &job.loaded.spec, &cluster, &survey).await;
     report.add(unread);
     let peer_url = resolve(&job.loaded.spec, &job.loaded.origins, &survey)
@@ -62,9 +66,9 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
         .map(|host| host.addresses.peer_url());
     let inputs = Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &[].into(), fresh_id: "" };
     let staying = cluster.with_role(Role::ControlPlane).map(|host| &host.name);
-    let shelves = crate::backups::shelves(&job.fleet, staying.chain([name])).await;
+    let shelves = backups::shelves(&job.fleet, staying.chain([name])).await;
     let mut plan = plan::remove(&inputs, name, peer_url, &shelves);
-    report.add(crate::losses::weigh(&job.fleet, &cluster, &survey, None, &mut plan).await);
+    report.add(losses::weigh(&job.fleet, &cluster, &survey, None, &mut plan).await);
     report.add(plan.findings.iter().cloned());
     report.gate()?;
     if plan.steps.is_empty() {
@@ -89,7 +93,7 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
             "It was not reached, so it keeps its keys and data. If it comes back, run `{again}` again to clean it."
         ));
     }
-    quorate_core::adopt::leftovers(&survey, [name]).into_iter().for_each(|text| report.say(text));
+    adopted::leftovers(&survey, [name]).into_iter().for_each(|text| report.say(text));
     if is_listed {
         report.say("Take it out of the file too, or the next `quorate apply` joins it again.");
     }

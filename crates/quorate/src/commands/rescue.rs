@@ -2,25 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use quorate_core::check::{half_installed, identity};
-use quorate_core::cluster::Cluster;
-use quorate_core::etcd::EtcdView;
-use quorate_core::file::StaticPod;
-use quorate_core::finding::{Finding, Severity};
-use quorate_core::names::list;
-use quorate_core::observed::Survey;
-use quorate_core::recovery::{Recovery, Way};
-use quorate_core::restoring::Restoring;
-use quorate_core::settings;
-use quorate_core::spec::Spec;
+use quorate_model::base::{Finding, Severity, StaticPod, list};
+use quorate_model::cluster::{Cluster, settings};
+use quorate_model::observed::{EtcdView, Survey};
+use quorate_model::spec::Spec;
+use quorate_model::stored::Restoring;
+use quorate_planner::check::{half_installed, identity};
+use quorate_planner::plan::recovery::{Recovery, Way};
+use quorate_shared::clock;
 
+use super::one_host;
 use super::recover::{agree, regain, revive_api, with_etcd};
-use super::{ask, one_host};
-use crate::cli::{Confirm, Options};
-use crate::discover::Discovery;
-use crate::display::{note, printable};
-use crate::etcd::{self, recover};
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::execute::recovery;
+use crate::input::options::{Confirm, Options};
+use crate::observe::discover::Discovery;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::{note, printable};
+use crate::workflow::ask;
 
 /// Each round that only starts members may show further ones.
 const ROUNDS: usize = 4;
@@ -46,7 +44,7 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
         let (fleet, cluster) = (found.fleet(), cluster_of(found));
         ask::check_name(confirm, &cluster.name)?;
         fleet.lock(found.facts.keys().cloned()).await.map_err(|busy| report.refuse(busy))?;
-        let mut view = etcd::observe(&fleet, found.facts.keys().cloned()).await;
+        let mut view = crate::remote::etcd::observe(&fleet, found.facts.keys().cloned()).await;
         report.add(leave_other_clusters(found, &mut view).await);
         let survey = Survey { facts: found.facts.clone(), etcd: view, ..Survey::default() };
         if let Some(unfinished) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
@@ -56,7 +54,7 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
         let unreached = found.unreachable.values().cloned();
         report.add(unreached.chain(half_installed::findings(&survey)).map(warn));
 
-        let planned = recover::survey(&fleet, &cluster).await.and_then(|plan| without_live_strangers(plan, found));
+        let planned = recovery::survey(&fleet, &cluster).await.and_then(|plan| without_live_strangers(plan, found));
         let recovery = match planned {
             Ok(Some(recovery)) => recovery,
             Ok(None) => break,
@@ -65,7 +63,7 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
             }
             Err(finding) => return Err(report.refuse(finding)),
         };
-        report.cluster = identity::introduction(&survey, crate::doctor::now());
+        report.cluster = identity::introduction(&survey, clock::now());
         let agreed = agree(&recovery, &fleet, &cluster, confirm, yes, report).await;
         let outcome = if agreed.is_ok() { regain(&recovery, &fleet, &cluster).await } else { agreed };
         (has_changed, set_aside) = (true, [set_aside, recovery.set_aside].concat());
@@ -92,8 +90,8 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
     let servers = with_etcd(&fleet, &found.facts).await;
     if has_changed {
         report.say("etcd has its quorum again.");
-    } else if recover::api::is_down(&fleet, &servers).await {
-        ask::announce(report, &format!("etcd has its quorum, but the API is down.\n   1  {}\n", recover::api::STEP));
+    } else if recovery::api::is_down(&fleet, &servers).await {
+        ask::announce(report, &format!("etcd has its quorum, but the API is down.\n   1  {}\n", recovery::api::STEP));
         ask::to_go_on(yes).await?;
     } else {
         report.say("Nothing to do: etcd has its quorum.");

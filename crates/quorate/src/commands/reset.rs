@@ -1,30 +1,29 @@
 //! `reset`: take the cluster off every host.
 
-use quorate_core::names::list;
-use quorate_core::plan;
-use quorate_core::resolve::resolve;
+use quorate_model::base::list;
+use quorate_planner::check::{adopted, identity};
+use quorate_planner::plan;
+use quorate_planner::resolve::resolve;
 
-use super::carry_out::{self, Work};
-use super::{Job, ask};
-use crate::assess::{Purpose, look};
-use crate::cli::Confirm;
-use crate::outcome::{Outcome, Report, Status};
+use crate::input::options::Confirm;
+use crate::observe::backups;
+use crate::output::outcome::{Outcome, Report, Status};
+use crate::remote::etcd;
+use crate::workflow::assess::{Purpose, look};
+use crate::workflow::carry_out::Work;
+use crate::workflow::{Job, ask, carry_out};
 
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
     let survey = look(&job.loaded, &job.fleet, Purpose::Rescue, report).await?;
     if survey.facts.keys().any(|name| survey.is_recorded(name) && survey.has_etcd_data(name)) {
-        report.add(quorate_core::check::identity::members_left_out(
-            spec,
-            &survey,
-            &crate::etcd::members(&job.fleet, &survey).await,
-        ));
+        report.add(identity::members_left_out(spec, &survey, &etcd::members(&job.fleet, &survey).await));
     }
     report.gate()?;
-    report.add(quorate_core::check::identity::unlisted(spec, &survey));
+    report.add(identity::unlisted(spec, &survey));
     let plan = plan::reset(&survey);
-    let left = quorate_core::adopt::leftovers(&survey, survey.facts.keys());
+    let left = adopted::leftovers(&survey, survey.facts.keys());
     if plan.steps.is_empty() {
         report.say(match left {
             Some(left) => format!("Nothing to do: Quorate has put nothing on the hosts.\n{left}"),
@@ -42,7 +41,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
              The rest may lose its quorum and its endpoint; to keep it working, use `quorate remove HOST` instead.\n{left}\n"
         ),
     };
-    let shelves = crate::backups::shelves(&job.fleet, survey.joined()).await;
+    let shelves = backups::shelves(&job.fleet, survey.joined()).await;
     ask::announce(report, &warning);
     ask::to_lose_data(confirm, &spec.name, report).await?;
 

@@ -5,39 +5,36 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use futures::future::join_all;
-use quorate_core::backup::{Backup, Manifest};
-use quorate_core::cluster::Endpoint;
-use quorate_core::credential::Authority;
-use quorate_core::diagnosis::span;
-use quorate_core::etcd::Member;
-use quorate_core::finding::Finding;
-use quorate_core::layout::{ENCRYPTION_KEY, ETCD_KEPT_DIR, PKI_DIR};
-use quorate_core::membership::roster;
-use quorate_core::names::{NodeName, Role, list};
-use quorate_core::observed::Survey;
-use quorate_core::plan::Plan;
-use quorate_core::plan::restore::{self, Source};
-use quorate_core::program::Program;
-use quorate_core::record::Identity;
-use quorate_core::restoring::{Restoring, Stage};
-use quorate_core::rpc::endpoint::{Answer, ProbeEndpoint};
-use quorate_core::rpc::host::Inspect;
-use quorate_core::rpc::pki::InspectKeys;
-use quorate_core::rpc::upkeep::ReadRevision;
-use quorate_core::secret::Secret;
-use quorate_core::{check, render};
+use quorate_model::base::text::span;
+use quorate_model::base::{
+    Authority, ENCRYPTION_KEY, ETCD_KEPT_DIR, Finding, NodeName, PKI_DIR, Program, Role, Secret, list,
+};
+use quorate_model::cluster::{Endpoint, Member, security};
+use quorate_model::observed::Survey;
+use quorate_model::rpc::endpoint::Answer;
+use quorate_model::rpc::{Inspect, InspectKeys, ProbeEndpoint, ReadRevision};
+use quorate_model::spec::HostSpec;
+use quorate_model::stored::{Backup, Identity, Manifest, Restoring, Stage};
+use quorate_planner::check;
+use quorate_planner::plan::membership::roster;
+use quorate_planner::plan::restore::Source;
+use quorate_planner::plan::{Plan, restore};
 use quorate_shared::backup::file;
-use quorate_shared::{authority, digest};
+use quorate_shared::x509::authority;
+use quorate_shared::{clock, digest};
 use tempfile::NamedTempFile;
 
-use super::as_running::Running;
-use super::carry_out::{self, Work};
-use super::{Job, apply, ask};
+use super::apply;
 use crate::artifacts::Store;
-use crate::assess::{Assessment, Purpose, assess_for_restore, fresh_id, look};
-use crate::cli::{Confirm, Restore};
-use crate::outcome::{Outcome, Report, Status, Stop};
-use crate::{doctor, snapshot, supplied};
+use crate::commands::cli::Restore;
+use crate::input::options::Confirm;
+use crate::input::{snapshot, supplied};
+use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::remote::etcd;
+use crate::workflow::as_running::Running;
+use crate::workflow::assess::{Assessment, Purpose, assess_for_restore, fresh_id, look};
+use crate::workflow::carry_out::Work;
+use crate::workflow::{Job, ask, carry_out};
 
 pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outcome {
     ask::check_name(&request.confirm, &job.loaded.spec.name)?;
@@ -57,7 +54,7 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     let revisions =
         join_all(fleet.live_trusted().into_iter().map(|session| async move { session.call(ReadRevision).await }));
     let revision = revisions.await.into_iter().flatten().max().unwrap_or(0);
-    let since = doctor::now().max(survey.epochs.epoch().map_or(0, |epoch| epoch.number + 1));
+    let since = clock::now().max(survey.epochs.epoch().map_or(0, |epoch| epoch.number + 1));
     let restoring = Restoring { command, snapshot: digest, is_founding, stage, since };
     let source = Source {
         snapshot: snapshot.path().display().to_string(),
@@ -122,7 +119,7 @@ impl Run<'_> {
             }
             None => report.add(self.unreadable_secrets(&running).await?),
         }
-        let (spec, members) = (&self.job.loaded.spec, crate::etcd::members(fleet, survey).await);
+        let (spec, members) = (&self.job.loaded.spec, etcd::members(fleet, survey).await);
         report.add(check::identity::members_left_out(spec, survey, &members));
         report.add(check::identity::unlisted(spec, survey));
         let is_silent = |member: &&Member| {
@@ -142,7 +139,7 @@ impl Run<'_> {
         self.carry_out(&plan, &running, &Store::new(&spec.artifacts, cluster.settings.versions), report).await?;
         report.say(format!("{} is restored after {:.0} s.", cluster.name, began.elapsed().as_secs_f64()));
         report.say(format!("Each member keeps the data that it had, in {ETCD_KEPT_DIR}."));
-        let has_joined = |host: &quorate_core::spec::HostSpec| survey.record(&host.name).is_some();
+        let has_joined = |host: &HostSpec| survey.record(&host.name).is_some();
         if !self.job.loaded.spec.hosts.iter().all(has_joined)
             || cluster.with_role(Role::Etcd).any(|host| !survey.has_etcd_data(&host.name))
         {
@@ -157,7 +154,7 @@ impl Run<'_> {
         let config = supplied::first_copy(&self.job.fleet, holders, &path)
             .await
             .filter(|_| cluster.settings.security.encrypt_secrets);
-        let key = config.and_then(|text| render::encryption_key(&Secret::new(text)));
+        let key = config.and_then(|text| security::encryption_key(&Secret::new(text)));
         let found = snapshot::ciphertexts(self.source.snapshot.as_ref(), key.as_ref())
             .map_err(|error| Stop::Failed(error.to_string()))?;
         let is_locked = found.opened == 0 && found.locked + found.others > 0 && !cluster.settings.has_other_key();
@@ -286,7 +283,7 @@ impl Run<'_> {
                     "is of {} ({}), and was taken {} ago on {host}",
                     cluster.name,
                     cluster.id,
-                    span(doctor::now() - taken)
+                    span(clock::now() - taken)
                 )
             }
             None => "is a plain snapshot, which does not say of what cluster it is".to_owned(),

@@ -5,8 +5,8 @@ use std::path::Path;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::cli::Cli;
-use crate::outcome::{Outcome, Report, Status, Stop};
+use crate::commands::cli::Cli;
+use crate::output::outcome::{Outcome, Report, Status, Stop};
 
 pub fn completions(shell: Shell, report: &mut Report) -> Outcome {
     let mut script = Vec::new();

@@ -2,21 +2,24 @@
 
 use std::time::Duration;
 
-use quorate_core::check;
-use quorate_core::diagnosis::Examination;
-use quorate_core::etcd::EtcdView;
-use quorate_core::finding::Finding;
-use quorate_core::names::NodeName;
-use quorate_core::overview::Overview;
+use quorate_model::base::{Finding, NodeName};
+use quorate_model::observed::{EtcdView, trust};
+use quorate_model::stored::backup;
+use quorate_planner::check;
+use quorate_planner::diagnose::overview::Overview;
+use quorate_planner::diagnose::{Examination, services};
+use quorate_planner::resolve::validate;
+use quorate_shared::clock;
 use serde_json::json;
 use time::OffsetDateTime;
 use tokio::time::{Instant, sleep};
 
-use super::Job;
-use crate::display::style::Style;
-use crate::display::{self, findings, matrix, overview};
-use crate::outcome::{Outcome, Report, Status};
-use crate::{doctor, observe};
+use crate::observe::{backups, doctor};
+use crate::output::outcome::{Outcome, Report, Status};
+use crate::output::style::Style;
+use crate::output::{findings, matrix, overview};
+use crate::workflow::Job;
+use crate::{observe, output};
 
 const REFRESH: Duration = Duration::from_secs(2);
 /// Probes show in etcd's log, and certificates seldom change.
@@ -41,9 +44,9 @@ pub async fn watch(job: &Job<'_>, outer: &Report) -> Outcome {
             let (hour, minute, second) = OffsetDateTime::now_utc().to_hms();
             let time = format!("At {hour:02}:{minute:02}:{second:02} UTC.");
             let written = match style.columns {
-                Some(_) => display::redraw(&format!("{frame}{time} Ctrl-C ends this.")),
+                Some(_) => output::redraw(&format!("{frame}{time} Ctrl-C ends this.")),
                 None if frame == shown => Ok(()),
-                None => display::result(&format!("{frame}{time}\n\n")),
+                None => output::result(&format!("{frame}{time}\n\n")),
             };
             if written.is_err() {
                 return;
@@ -54,7 +57,7 @@ pub async fn watch(job: &Job<'_>, outer: &Report) -> Outcome {
     };
     tokio::select! {
         () = frames => {}
-        _ = tokio::signal::ctrl_c() => display::note("\n"),
+        _ = tokio::signal::ctrl_c() => output::note("\n"),
     }
     Ok(Status::Done)
 }
@@ -65,12 +68,12 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
     let survey = observe::survey(fleet, fleet.connect_all().await).await;
     report.add(check::identity::unreachable(spec, &survey));
     report.add(check::identity::findings(spec, origins, &survey));
-    report.add(quorate_core::trust::findings(&survey));
+    report.add(trust::findings(&survey));
     report.add(check::identity::unlisted(spec, &survey));
     report.add(no_quorum(&survey.etcd));
-    report.add(check::offline::even_voters(spec, survey.etcd.quorum().voters));
+    report.add(validate::even_voters(spec, survey.etcd.quorum().voters));
 
-    let mut examination = Examination::of(&survey, doctor::now());
+    let mut examination = Examination::of(&survey, clock::now());
     let api = observe::api(fleet, &survey);
     examination.addons = doctor::addons(&api).await;
     if let Some(earlier) = earlier {
@@ -95,12 +98,12 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
         // As they are judged now, since a server that was stopped may run at the next look.
         examination.paths = network.path_results().into_iter().collect();
     }
-    report.add(examination.services.iter().filter_map(|(name, faults)| faults.finding(name)));
+    report.add(examination.services.iter().filter_map(|(name, faults)| services::finding(faults, name)));
     report.add(doctor::unfinished(fleet, &survey).await);
     report.add(examination.dropped.clone());
-    let backups = crate::backups::standings(fleet, &survey).await;
-    report.add(backups.iter().filter_map(|(host, own)| own.finding(host, doctor::now())));
-    let last_backup = quorate_core::backup::latest(&backups);
+    let backups = backups::standings(fleet, &survey).await;
+    report.add(backups.iter().filter_map(|(host, own)| own.finding(host, clock::now())));
+    let last_backup = backup::latest(&backups);
     let (overview, results) =
         (Overview { last_backup, ..Overview::of(spec, &survey, &examination) }, examination.path_results());
     report.screen = overview::text(&overview, examination.now, style);

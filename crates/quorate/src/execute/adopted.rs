@@ -1,18 +1,17 @@
 //! Steps on a cluster that another tool made.
 
 use anyhow::{Context, Result, anyhow};
-use quorate_core::adopt::{Inheritance, KUBE_PROXY, Patch};
-use quorate_core::file::{Service, StaticPod};
-use quorate_core::plan::Adopted;
-use quorate_core::rpc::adopt::{PointKubelet, ReadInherited, TryServer, WriteInherited};
-use quorate_core::rpc::host::{StopContainer, StopService};
-use quorate_core::rpc::kube::Verb;
+use quorate_model::base::{Service, StaticPod};
+use quorate_model::rpc::{PointKubelet, ReadInherited, StopContainer, StopService, TryServer, Verb, WriteInherited};
+use quorate_planner::plan::Adopted;
+use quorate_planner::render::adopted::inherit::Inheritance;
+use quorate_planner::render::adopted::objects::{KUBE_PROXY, Patch};
 
 use super::patience::{Patience, Watch};
 use super::upkeep::workloads::unfinished;
 use super::{Task, services};
-use crate::api::found;
-use crate::progress;
+use crate::output::progress;
+use crate::remote::api::found;
 
 pub async fn run(task: &Task<'_>, step: &Adopted) -> Result<()> {
     match step {

@@ -6,12 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::future::join_all;
-use quorate_core::cluster::Host;
-use quorate_core::file::StaticPod;
-use quorate_core::layout::BALANCED_SERVERS;
-use quorate_core::names::{Role, list};
-use quorate_core::rpc::host::Inspect;
-use quorate_core::rpc::kube::ProbeControlPlane;
+use quorate_model::base::{BALANCED_SERVERS, Role, StaticPod, list};
+use quorate_model::cluster::Host;
+use quorate_model::rpc::{Inspect, ProbeControlPlane};
 use tokio::time::{Instant, timeout};
 
 use super::Task;

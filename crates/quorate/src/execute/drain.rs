@@ -4,17 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use quorate_core::drain::{Pod, pods_on};
-use quorate_core::node::{CORDONED, Cordon, Node};
-use quorate_core::rpc::kube::Verb;
-use quorate_core::rpc::upkeep::{PodSignal, SignalPods};
+use quorate_model::observed::{CORDONED, Cordon, Node, Pod, pods_on};
+use quorate_model::rpc::{PodSignal, SignalPods, Verb};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::Task;
 use super::patience::Patience;
-use crate::api::{explain, found};
-use crate::{doctor, progress};
+use crate::observe::doctor;
+use crate::output::progress;
+use crate::remote::api::{explain, found};
 
 /// Each round asks for every eviction again.
 const ROUND: Duration = Duration::from_millis(600);

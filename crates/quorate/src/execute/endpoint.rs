@@ -3,21 +3,20 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
-use quorate_core::cluster::Endpoint;
-use quorate_core::endpoint::VirtualIp;
-use quorate_core::file::Service;
-use quorate_core::layout::KUBE_VIP_MANIFEST;
-use quorate_core::names::Role;
-use quorate_core::plan::{EndpointStep, FileChange};
-use quorate_core::render::{self, kube_vip};
-use quorate_core::rpc::endpoint::{Answer, HeldAddresses, RemoveKubeVip};
-use quorate_core::rpc::host::{CheckHealth, Component};
-use quorate_core::rpc::kube::Verb;
+use quorate_model::base::{KUBE_VIP_MANIFEST, Role, Service};
+use quorate_model::cluster::{Endpoint, NAME, VirtualIp};
+use quorate_model::rpc::endpoint::Answer;
+use quorate_model::rpc::{CheckHealth, Component, HeldAddresses, RemoveKubeVip, Verb};
+use quorate_model::stored::REREAD_EVERY;
+use quorate_planner::plan::EndpointStep;
+use quorate_planner::render;
+use quorate_planner::render::change::FileChange;
 
 use super::patience::{Patience, Watch};
 use super::{Task, files};
-use crate::api::found;
-use crate::endpoint::{dial, holds};
+use crate::observe::endpoint;
+use crate::observe::endpoint::{dial, holds};
+use crate::remote::api::found;
 
 pub async fn run(task: &Task<'_>, step: &EndpointStep) -> Result<()> {
     match step {
@@ -39,12 +38,12 @@ pub async fn run(task: &Task<'_>, step: &EndpointStep) -> Result<()> {
 }
 
 pub async fn hand_over(task: &Task<'_>) -> Result<()> {
-    crate::endpoint::hand_over(task.context.fleet, task.context.cluster, task.host()?, &task.progress).await;
+    endpoint::hand_over(task.context.fleet, task.context.cluster, task.host()?, &task.progress).await;
     Ok(())
 }
 
 fn kube_vip_container() -> Component {
-    Component::Container(kube_vip::NAME.to_owned())
+    Component::Container(NAME.to_owned())
 }
 
 async fn run_kube_vip(task: &Task<'_>, changes: &[FileChange]) -> Result<()> {
@@ -71,7 +70,7 @@ async fn release(task: &Task<'_>, address: IpAddr, changes: &[FileChange]) -> Re
     let (session, mut patience) = (task.session()?, Patience::new(&task.progress));
     files::write(task, changes, None).await?;
     // A daemon that has not read its file yet may still take the address from one that has.
-    tokio::time::sleep(quorate_core::daemon::REREAD_EVERY * 2).await;
+    tokio::time::sleep(REREAD_EVERY * 2).await;
     while session.call(HeldAddresses).await?.contains(&address) {
         if let Err(stall) = patience.wait(format!("the daemon still holds {address}")).await {
             return Err(Watch::new(session, Service::Quorate).with_log(stall).await);

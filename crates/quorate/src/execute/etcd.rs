@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use quorate_core::etcd::{EtcdView, majority};
-use quorate_core::file::Service;
-use quorate_core::names::{NodeName, Role, list};
-use quorate_core::rpc::etcd::{SealEtcd, Start, StartEtcd};
+use quorate_model::base::{NodeName, Role, Service, list};
+use quorate_model::cluster::majority;
+use quorate_model::observed::EtcdView;
+use quorate_model::rpc::{SealEtcd, Start, StartEtcd};
 
 use super::Task;
 use super::patience::{Patience, Watch};
@@ -33,7 +33,7 @@ pub async fn await_healthy(task: &Task<'_>, members: &BTreeSet<NodeName>) -> Res
     }
     let mut patience = Patience::new(&task.progress);
     loop {
-        let view = crate::etcd::observe(fleet, members.iter().cloned()).await;
+        let view = crate::remote::etcd::observe(fleet, members.iter().cloned()).await;
         watches.retain(|(name, _)| !view.hosts.get(*name).is_some_and(|local| local.has_quorum));
         for (_, watch) in &mut watches {
             watch.check().await?;
@@ -53,7 +53,7 @@ pub async fn make_way(task: &Task<'_>) -> Result<()> {
     let mut patience = Patience::new(&task.progress);
     patience.allow(std::time::Duration::from_secs(30));
     while let Some(obstacle) =
-        obstacle(&crate::etcd::observe(task.context.fleet, hosts.clone()).await, task.host()?, task.may_disrupt)
+        obstacle(&crate::remote::etcd::observe(task.context.fleet, hosts.clone()).await, task.host()?, task.may_disrupt)
     {
         patience.wait(obstacle).await?;
     }

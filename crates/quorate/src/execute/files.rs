@@ -4,11 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::file::{File, Service};
-use quorate_core::names::Arch;
-use quorate_core::plan::FileChange;
-use quorate_core::program::{ImageArchive, Program};
-use quorate_core::rpc::host::{Destination, PrepareKernel, PullImage, RemoveFiles, WriteFiles};
+use quorate_model::base::{Arch, File, ImageArchive, Program, Service};
+use quorate_model::rpc::{Destination, PrepareKernel, PullImage, RemoveFiles, WriteFiles};
+use quorate_planner::render::change::FileChange;
 
 use super::Task;
 

@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use quorate_core::credential::Credential;
-use quorate_core::file::Service;
-use quorate_core::names::NodeName;
-use quorate_core::rpc::pki::{InstallCredential, MakeKey, ReadSharedKeys, Sign, WriteSharedKeys};
+use quorate_model::base::{Credential, NodeName, Service};
+use quorate_model::rpc::{InstallCredential, MakeKey, ReadSharedKeys, Sign, WriteSharedKeys};
 
 use super::Task;
 

@@ -8,10 +8,12 @@ mod endpoint;
 mod etcd;
 mod files;
 mod keys;
+pub mod membership;
 mod nodes;
 mod patience;
 mod pods;
 mod policy;
+pub mod recovery;
 mod services;
 mod settings;
 mod upkeep;
@@ -24,22 +26,21 @@ use std::time::Instant;
 use anyhow::{Context as _, Result, anyhow};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use quorate_core::cluster::Cluster;
-use quorate_core::membership::Change;
-use quorate_core::names::{Arch, NodeName};
-use quorate_core::plan::{Action, Plan, Step};
-use quorate_core::program::Program;
-use quorate_core::rpc::host::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
-use quorate_core::runs::Runs;
+use quorate_model::base::{Arch, NodeName, Program};
+use quorate_model::cluster::Cluster;
+use quorate_model::rpc::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
+use quorate_model::stored::{Claim, Runs};
+use quorate_planner::plan::membership::Change;
+use quorate_planner::plan::{Action, Plan, Step};
 use serde::Serialize;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::Api;
-use crate::fleet::Fleet;
-use crate::progress::{Event, Progress, Verb};
+use crate::output::progress::{Event, Progress, Verb};
+use crate::output::timings::StepTimes;
+use crate::remote::api::Api;
+use crate::remote::fleet::Fleet;
 use crate::ssh::Session;
-use crate::timings::StepTimes;
 
 /// What steps work with.
 pub struct Context<'a> {
@@ -172,7 +173,7 @@ async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &Unbou
 
 async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
     let Context { fleet, cluster, cancel, runs, .. } = task.context;
-    let claim_with = |claim: &quorate_core::record::Claim, founders, trees| WriteClaim {
+    let claim_with = |claim: &Claim, founders, trees| WriteClaim {
         claim: claim.clone().to_store(),
         runs: runs.clone(),
         founders,
@@ -198,7 +199,7 @@ async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::Restart { service, files } => services::restart(task, *service, files).await,
         Action::FoundEtcd => etcd::found(task).await,
         Action::AwaitQuorum { members } => etcd::await_healthy(task, members).await,
-        Action::Membership(change) => crate::etcd::change::run(change, fleet, cluster, &task.progress, cancel).await,
+        Action::Membership(change) => membership::run(change, fleet, cluster, &task.progress, cancel).await,
         Action::RestartPod { pod, files } => pods::restart(task, *pod, files).await,
         Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
         Action::Setting(step) => settings::perform(task, step).await,

@@ -3,20 +3,18 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, bail};
-use quorate_core::file::Service;
-use quorate_core::json::condition;
-use quorate_core::names::Role;
-use quorate_core::node::{Marks, Node};
-use quorate_core::observed::{DNS_DEPLOYMENT, is_available};
-use quorate_core::render::{self, Group};
-use quorate_core::rpc::host::Component;
-use quorate_core::rpc::kube::Verb;
-use quorate_core::spec::{KubeProxy, Plugin};
+use quorate_model::base::json::condition;
+use quorate_model::base::{Role, Service};
+use quorate_model::observed::{DNS_DEPLOYMENT, Marks, Node, is_available};
+use quorate_model::rpc::{Component, Verb};
+use quorate_model::spec::{KubeProxy, Plugin};
+use quorate_planner::render;
+use quorate_planner::render::Group;
 use serde_json::Value;
 
 use super::Task;
 use super::patience::{Patience, Watch};
-use crate::api::{explain, found};
+use crate::remote::api::{explain, found};
 
 const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
-use quorate_core::diagnosis::signature::{self, Effect, Recognised};
-use quorate_core::log::{self, Line};
-use quorate_core::names::NodeName;
-use quorate_core::rpc::diagnosis::{FollowLog, LogStart};
-use quorate_core::rpc::host::{CheckHealth, Component, Health};
+use quorate_model::base::log::Line;
+use quorate_model::base::{NodeName, log};
+use quorate_model::rpc::{CheckHealth, Component, FollowLog, Health, LogStart};
+use quorate_planner::diagnose::signature;
+use quorate_planner::diagnose::signature::{Effect, Recognised};
 use tokio::time::{Instant, sleep};
 
-use crate::progress::Progress;
+use crate::output::progress::Progress;
 use crate::ssh::Session;
 
 /// How the error of a wait that has stalled begins.

@@ -3,20 +3,18 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use quorate_core::file::{File, Service, StaticPod};
-use quorate_core::layout::KUBELET_DIR;
-use quorate_core::names::Role;
-use quorate_core::plan::FileChange;
-use quorate_core::render::edit;
-use quorate_core::rpc::host::{CheckHealth, Health, Inspect, RemoveFiles, StopContainer, WriteFiles};
-use quorate_core::rpc::kube::{self, KubeRequest, ProbeControlPlane};
-use quorate_core::rpc::recovery::ReviveApi;
-use quorate_core::rpc::settings::MarkPod;
+use quorate_model::base::{File, KUBELET_DIR, Role, Service, StaticPod};
+use quorate_model::rpc::{
+    CheckHealth, Health, Inspect, KubeRequest, MarkPod, ProbeControlPlane, RemoveFiles, ReviveApi, StopContainer,
+    WriteFiles, kube,
+};
+use quorate_planner::render::change::FileChange;
+use quorate_planner::render::edit;
 use tokio::time::Instant;
 
 use super::patience::{Patience, Watch};
 use super::{Task, balancers, files};
-use crate::progress::Verb;
+use crate::output::progress::Verb;
 use crate::ssh::Session;
 
 /// The kubelet waits up to five minutes before it tries a crashed container again.

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
-use quorate_core::finding::Finding;
-use quorate_core::names::{NodeName, list};
-use quorate_core::plan::PolicyAction;
-use quorate_core::rpc::host::RemoveFiles;
+use quorate_model::base::{Finding, NodeName, list};
+use quorate_model::rpc::RemoveFiles;
+use quorate_planner::plan::PolicyAction;
 
 use super::Task;
+use crate::observe::host_policy;
 
 pub async fn run(task: &Task<'_>, action: &PolicyAction) -> Result<()> {
     match action {
@@ -20,7 +20,7 @@ pub async fn run(task: &Task<'_>, action: &PolicyAction) -> Result<()> {
 
 async fn prove(task: &Task<'_>, hosts: &BTreeSet<NodeName>) -> Result<()> {
     let cluster = task.context.cluster;
-    let probed = crate::host_policy::probe(task.context.fleet, cluster, hosts, &BTreeSet::new()).await;
+    let probed = host_policy::probe(task.context.fleet, cluster, hosts, &BTreeSet::new()).await;
     let describe = |it: &Finding| {
         [std::slice::from_ref(&it.message), &it.details[..], &[format!("fix: {}", it.fix)]].concat().join("\n  ")
     };

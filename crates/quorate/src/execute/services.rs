@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use quorate_core::file::Service;
-use quorate_core::plan::{FileChange, Placed};
-use quorate_core::rpc::host::{CheckHealth, Component, RunService, WriteFiles};
-use quorate_core::rpc::upkeep::Switch;
+use quorate_model::base::Service;
+use quorate_model::rpc::{CheckHealth, Component, RunService, Switch, WriteFiles};
+use quorate_planner::plan::Placed;
+use quorate_planner::render::change::FileChange;
 use tokio::time::sleep;
 
 use super::patience::Watch;
 use super::{Task, etcd, files, pods, upkeep};
-use crate::progress::Verb;
+use crate::output::progress::Verb;
 
 /// A service that rejects its configuration exits within this.
 const PROVING_TIME: Duration = Duration::from_secs(3);

@@ -6,21 +6,21 @@ use std::fmt::Write;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
-use quorate_core::adopt::KUBE_PROXY;
-use quorate_core::file::{Service, StaticPod};
-use quorate_core::names::NodeName;
-use quorate_core::plan::{Phase, SettingStep};
-use quorate_core::record::{Claim, Founders};
-use quorate_core::rpc::host::{Component, GatherFacts, Inspect, RemoveFiles};
-use quorate_core::rpc::kube::{KubeRequest, Verb};
-use quorate_core::rpc::pki::Found;
-use quorate_core::rpc::settings::{BeginEncryptionChange, FoundWithAuthorities, MakeEncryptionKey};
+use quorate_model::base::{NodeName, Service, StaticPod};
+use quorate_model::rpc::{
+    BeginEncryptionChange, Component, Found, FoundWithAuthorities, GatherFacts, Inspect, KubeRequest,
+    MakeEncryptionKey, RemoveFiles, Verb,
+};
+use quorate_model::stored::{Claim, Founders};
+use quorate_planner::plan::SettingStep;
+use quorate_planner::render::adopted::objects::KUBE_PROXY;
+use quorate_planner::render::encryption::Phase;
 use serde_json::Value;
 
 use super::Task;
 use super::patience::{Patience, Watch};
-use crate::api::{explain, found};
-use crate::progress;
+use crate::output::progress;
+use crate::remote::api::{explain, found};
 
 const PAGE: usize = 100;
 const REWRITES_AT_ONCE: usize = 8;

@@ -5,9 +5,7 @@
 
 use std::time::Duration;
 
-use quorate_core::layout::STATE_DIR;
-use quorate_core::names::Arch;
-use quorate_core::secret::Secret;
+use quorate_model::base::{Arch, STATE_DIR, Secret};
 use tokio::fs::File;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::Semaphore;

@@ -6,9 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use quorate_core::finding::Finding;
-use quorate_core::names::{Arch, NodeName};
-use quorate_core::spec::Ssh;
+use quorate_model::base::{Arch, Finding, NodeName};
+use quorate_model::spec::Ssh;
 use quorate_shared::wire::{self, Ended, Frame, Header, Receiver};
 use tokio::sync::{Mutex, Semaphore};
 

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use quorate_core::finding::Finding;
-use quorate_core::layout::STATE_DIR;
-use quorate_core::names::NodeName;
+use quorate_model::base::{Finding, NodeName, STATE_DIR};
 use quorate_shared::wire::VERSION;
 
 use super::login::Login;

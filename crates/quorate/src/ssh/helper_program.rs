@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use quorate_core::names::Arch;
+use quorate_model::base::Arch;
+use quorate_shared::bundle;
 use quorate_shared::digest::sha256_of;
-
-use crate::artifacts::{checksums, directory};
 
 /// Where a release keeps its programs for other machines, from the folder of its own.
 const SHIPPED: &str = "../lib/quorate";
@@ -32,7 +31,7 @@ impl HelperProgram {
         let shipped = own.and_then(|own| Some(own.parent()?.join(SHIPPED))).filter(|folder| folder.is_dir());
         // The release's own comes first, since a bundle may be of an earlier one.
         for folder in shipped.as_deref().into_iter().chain(artifacts) {
-            let path = directory::helper(folder, arch);
+            let path = bundle::helper(folder, arch);
             match Self::open(&path, arch).and_then(|found| found.unless_damaged(folder)) {
                 Ok(found) => return Ok(found),
                 Err(unfit) => reasons.push(format!("{}: {unfit}", path.display())),
@@ -43,8 +42,8 @@ impl HelperProgram {
     }
 
     fn unless_damaged(self, folder: &Path) -> io::Result<Self> {
-        let list = checksums::read(folder).map_err(|finding| io::Error::other(finding.message))?;
-        match checksums::listed(&list, folder, &self.path) {
+        let list = bundle::read(folder).map_err(|finding| io::Error::other(finding.message))?;
+        match bundle::listed(&list, folder, &self.path) {
             Some(listed) if *listed != self.sha256 => {
                 Err(io::Error::other("damaged, or else its line in SHA256SUMS must go"))
             }

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use quorate_core::names::NodeName;
-use quorate_core::spec::Ssh;
+use quorate_model::base::NodeName;
+use quorate_model::spec::Ssh;
 use tokio::process::Command;
 use tokio::sync::OnceCell;
 

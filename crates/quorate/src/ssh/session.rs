@@ -8,9 +8,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use quorate_core::names::NodeName;
-use quorate_core::rpc::host::Destination;
-use quorate_core::rpc::{Call, USUAL_LARGEST_REPLY};
+use quorate_model::base::NodeName;
+use quorate_model::rpc::{Call, Destination, USUAL_LARGEST_REPLY};
 use quorate_shared::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::Handle;

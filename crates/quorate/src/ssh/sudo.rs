@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use quorate_core::secret::Secret;
+use quorate_model::base::Secret;
 use tokio::sync::{Mutex, OnceCell};
 
 pub const VARIABLE: &str = "QUORATE_SUDO_PASSWORD";

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use quorate_core::file::File;
-use quorate_core::record::{Claim, Identity};
-use quorate_core::rpc::Call;
-use quorate_core::rpc::host::{Destination, Inspect, InstallDaemon, Reset, WriteClaim, WriteFiles};
-use quorate_core::testing;
+use quorate_model::base::File;
+use quorate_model::rpc::{Call, Destination, Inspect, InstallDaemon, Reset, WriteClaim, WriteFiles};
+use quorate_model::stored::{Claim, Identity};
+use quorate_model::testing;
+use quorate_node::handlers::host;
+use quorate_node::handlers::router::Router;
 use quorate_node::helper::Server;
-use quorate_node::router::Router;
-use quorate_node::state::HostState;
+use quorate_node::sys::state::HostState;
 use quorate_shared::wire::{CHUNK_BYTES, Ended, Header, Receiver, WINDOW};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -61,7 +61,7 @@ fn claim(id: &str) -> WriteClaim {
 }
 
 async fn claimed_host() -> Pair {
-    let pair = pair(quorate_node::host::routes).await;
+    let pair = pair(host::routes).await;
     pair.state.mark_locked();
     pair.session.call(claim("a")).await.unwrap();
     pair
@@ -178,7 +178,7 @@ async fn an_upload_of_any_size_arrives_whole_and_is_owned() {
 
 #[tokio::test]
 async fn nothing_changes_without_the_lock() {
-    let Pair { session, root, .. } = pair(quorate_node::host::routes).await;
+    let Pair { session, root, .. } = pair(host::routes).await;
     let local = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&local, vec![0; 3 * WINDOW * CHUNK_BYTES]).unwrap();
     let upload = session.upload(local.path(), Destination::Program { path: "/usr/bin/a".into() }, |_, _| {}).await;

@@ -121,27 +121,12 @@ pub fn adopted_etcd(world: &mut World) -> Result<()> {
     let file = ClusterFile::from(adopted()?).set("artifacts.directory", json!(kubeadm.artifacts()?));
     let file = file.set("etcd.version", ETCD_VERSION);
 
-    world.check("a version of containerd that no host would get is refused", || {
-        world.write(&file.clone().set("containerd.version", "1.7.25"))?;
-        world.quorate("plan --output json").finish()?.refused("version-theirs")?.names(&PLANES)
-    });
-    let writer = Writer::api(world, &kubectl, &PLANES)?;
-    world.figure(format!("to etcd {ETCD_VERSION} in {:.0} s", world.apply(&file)?.seconds));
-    writer.verify(world, N1)?;
-    world.check("every member runs the new etcd, and kubeadm knows", || {
-        let members = world.quorate("status --output json").succeed()?.json()?["etcd"]["members"].take();
-        let versions: Vec<&Value> = members.as_array().into_iter().flatten().map(|one| &one["version"]).collect();
-        ensure!(versions == [ETCD_VERSION; 3], "they run {versions:?}");
-        let config = kubectl.get("configmap kubeadm-config --namespace=kube-system")?["data"].to_string();
-        ensure!(config.contains(&format!("{ETCD_VERSION}-0")), "kubeadm has {config}");
-        has_no_steps(world)
-    });
     world.check("containerd's files are read as TOML", || {
         let hosts = "server = 'https://r.example'\n[host.\"https://m.example\"] # ours\nskip_verify = true\n";
         let config = "[plugins.\"io.containerd.grpc.v1.cri\".registry]\nconfig_path = '/etc/containerd/certs.d'
             mirrors.'o.example'.endpoint = [\n  'https://a.example',\n  'https://b.example',\n]\n";
         for host in PLANES {
-            world.lab.sh(host, "mkdir -p /etc/containerd/certs.d/r.example")?;
+            world.lab.sh(host, "cd /etc/containerd && cp config.toml kept && mkdir -p certs.d/r.example")?;
             for (path, text) in [("certs.d/r.example/hosts.toml", hosts), ("config.toml", config)] {
                 world
                     .lab
@@ -151,10 +136,28 @@ pub fn adopted_etcd(world: &mut World) -> Result<()> {
             }
         }
         let registries = adopted()?["images"]["registries"].take();
+        for host in PLANES {
+            world.lab.sh(host, "cd /etc/containerd && mv kept config.toml && rm -r certs.d")?;
+        }
         let wanted = json!({
             "m.example": {"skipVerify": true},
             "o.example": {"mirrors": ["https://a.example", "https://b.example"]},
             "r.example": {"mirrors": ["https://m.example"]},
+        });
+        world.check("a version of containerd that no host would get is refused", || {
+            world.write(&file.clone().set("containerd.version", "1.7.25"))?;
+            world.quorate("plan --output json").finish()?.refused("version-theirs")?.names(&PLANES)
+        });
+        let writer = Writer::api(world, &kubectl, &PLANES)?;
+        world.figure(format!("to etcd {ETCD_VERSION} in {:.0} s", world.apply(&file)?.seconds));
+        writer.verify(world, N1)?;
+        world.check("every member runs the new etcd, and kubeadm knows", || {
+            let members = world.quorate("status --output json").succeed()?.json()?["etcd"]["members"].take();
+            let versions: Vec<&Value> = members.as_array().into_iter().flatten().map(|one| &one["version"]).collect();
+            ensure!(versions == [ETCD_VERSION; 3], "they run {versions:?}");
+            let config = kubectl.get("configmap kubeadm-config --namespace=kube-system")?["data"].to_string();
+            ensure!(config.contains(&format!("{ETCD_VERSION}-0")), "kubeadm has {config}");
+            has_no_steps(world)
         });
         ensure!(registries == wanted, "the file has {registries}");
         Ok(())

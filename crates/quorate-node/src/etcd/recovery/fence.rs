@@ -6,9 +6,8 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use anyhow::Result;
-use quorate_core::layout::ETCD_PEER_PORT;
-
-use crate::command::{run, run_with_input};
+use quorate_model::base::ETCD_PEER_PORT;
+use quorate_shared::command::{run, run_with_input};
 
 const TABLE: &str = "inet quorate_recovery";
 /// For iptables: the table, the built-in chain, and the chain that it jumps to.

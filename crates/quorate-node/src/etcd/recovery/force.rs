@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::installation::host_of;
-use quorate_core::rpc::recovery::ForceNewCluster;
+use quorate_model::observed::installation::host_of;
+use quorate_model::rpc::ForceNewCluster;
 use tokio::time::{Instant, sleep};
 
 use super::process::{Launcher, Ports, Process};
 use super::{WORK_DIR, journal, stand_in};
 use crate::etcd::{control, data, local};
-use crate::state::HostState;
+use crate::sys::state::HostState;
 
 /// Enough to open the largest database and replay its log.
 const START_TIMEOUT: Duration = Duration::from_secs(600);

@@ -4,15 +4,14 @@ use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result, ensure};
-use quorate_core::layout::STATE_DIR;
-use quorate_core::names::NodeName;
-use quorate_core::rpc::recovery::{Journal, Unfinished};
+use quorate_model::base::{NodeName, STATE_DIR};
+use quorate_model::stored::{Journal, Unfinished};
+use quorate_shared::atomic;
 use serde_json::Value;
 
-use crate::atomic;
-use crate::disk::unless_absent;
-use crate::etcd::local;
-use crate::state::HostState;
+use crate::sys::disk::unless_absent;
+use crate::sys::installed;
+use crate::sys::state::HostState;
 
 const JOURNAL: &str = "/var/lib/quorate/etcd-recovery.json";
 const FORMAT: u64 = 1;
@@ -32,7 +31,7 @@ pub fn read(state: &HostState) -> Result<Journal> {
 pub fn write(state: &HostState, journal: &Journal) -> Result<()> {
     let mut stored = serde_json::to_value(journal)?;
     stored["version"] = FORMAT.into();
-    local::note(state, |record| record.owned.files.extend([JOURNAL.to_owned()]))?;
+    installed::note(state, |record| record.owned.files.extend([JOURNAL.to_owned()]))?;
     fs::create_dir_all(state.path(STATE_DIR))?;
     atomic::write(&state.path(JOURNAL), &serde_json::to_vec_pretty(&stored)?, 0o600)
 }

@@ -1,10 +1,10 @@
 //! A host's part in regaining a lost quorum.
 
 mod fence;
-mod force;
-mod journal;
+pub(crate) mod force;
+pub(crate) mod journal;
 mod process;
-mod stand_in;
+pub(crate) mod stand_in;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -13,45 +13,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::statvfs::statvfs;
-use quorate_core::etcd::{Member, MemberId, PeerUrl};
-use quorate_core::installation::EtcdMember;
-use quorate_core::layout::{ETCD_PEER_PORT, STATE_DIR};
-use quorate_core::record::Record;
-use quorate_core::rpc::recovery::{
-    BeginRecovery, DataReport, FinishRecovery, InspectData, NoteFailedStart, NoteStall, WakeEtcd, YieldTo,
-};
+use quorate_model::base::{Authority, ETCD_PEER_PORT, STATE_DIR};
+use quorate_model::cluster::{Member, MemberId, PeerUrl};
+use quorate_model::observed::EtcdMember;
+use quorate_model::rpc::{BeginRecovery, DataReport, FinishRecovery, InspectData, WakeEtcd};
+use quorate_model::stored::Record;
 use tokio::task::spawn_blocking;
 
 use self::fence::{Firewall, Rules};
 use super::local::{self, Listener};
 use super::{control, data, lifecycle, wal};
-use crate::router::Router;
-use crate::state::HostState;
+use crate::sys;
+use crate::sys::state::HostState;
+use crate::sys::{disk, installed};
 
 /// The stand-ins' key, data and logs.
 const WORK_DIR: &str = "/var/lib/quorate/etcd-stand-ins";
-const FAILED_START: &str = "/run/quorate-etcd-start-failed";
+pub(crate) const FAILED_START: &str = "/run/quorate-etcd-start-failed";
 const FAILED_START_LIFETIME: Duration = Duration::from_secs(600);
-
-pub fn routes(router: &mut Router) {
-    router.add(inspect);
-    router.add(wake);
-    router.add_blocking(|state, _: NoteFailedStart| {
-        state.require_lock()?;
-        fs::write(state.path(FAILED_START), "").with_context(|| format!("cannot write {FAILED_START}"))
-    });
-    router.add_blocking(|state, YieldTo { survivor }| journal::yield_to(state, Some(survivor)));
-    router.add(begin);
-    router.add_blocking(stand_in::make_key);
-    router.add(stand_in::run);
-    router.add(stand_in::watch);
-    router.add(|state, _: NoteStall| async move {
-        journal::update(&state, |unfinished| unfinished.stalls += 1)?;
-        stand_in::stop(&state).await
-    });
-    router.add(force::force);
-    router.add(finish);
-}
 
 fn own_id(state: &HostState) -> Result<MemberId> {
     let data_dir = local::data_dir(state);
@@ -70,11 +49,11 @@ fn sockets<'a>(members: impl IntoIterator<Item = &'a Member>) -> impl Iterator<I
     members.into_iter().flat_map(|member| &member.peer_urls).filter_map(PeerUrl::socket)
 }
 
-async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataReport> {
-    let member = local::member(&state);
+pub(crate) async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataReport> {
+    let member = installed::member(&state);
     // Stand-ins need a certificate that the peers trust.
     let text = |path: &Option<String>| fs::read(state.path(path.as_ref()?)).ok();
-    let can_sign = crate::pki::renewal::can_sign(&state, quorate_core::credential::Authority::Etcd)
+    let can_sign = crate::pki::renewal::can_sign(&state, Authority::Etcd)
         && member.as_ref().is_none_or(|member| text(&member.peer_ca) == text(&member.ca));
     let folder = state.path(&local::data_dir_of(member.as_ref()));
     if wal::identity(&folder)?.is_none() {
@@ -82,7 +61,7 @@ async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataRepo
             |record: Record| record.founders.is_some_and(|founders| founders.contains_key(&record.claim.name));
         return Ok(DataReport {
             can_sign,
-            founding: local::record(&state).is_some_and(is_founder),
+            founding: installed::record(&state).is_some_and(is_founder),
             ..DataReport::default()
         });
     }
@@ -115,14 +94,14 @@ async fn inspect(state: Arc<HostState>, request: InspectData) -> Result<DataRepo
 
 /// A start touches the log and the database. Only a member that serves makes its folder, or a snapshot of its log.
 fn has_served_since_boot(state: &HostState, folder: &std::path::Path) -> bool {
-    let Ok(uptime) = crate::host::power::uptime(state) else { return false };
-    let snapshots = crate::disk::entries(folder.join("member/snap")).map(|entry| entry.path());
+    let Ok(uptime) = sys::uptime(state) else { return false };
+    let snapshots = disk::entries(folder.join("member/snap")).map(|entry| entry.path());
     let made =
         snapshots.filter(|path| path.extension().is_some_and(|end| end == "snap")).chain([folder.join("member")]);
     made.filter_map(|path| path.metadata().ok()?.modified().ok()?.elapsed().ok()).any(|age| age < uptime)
 }
 
-async fn wake(state: Arc<HostState>, _: WakeEtcd) -> Result<()> {
+pub(crate) async fn wake(state: Arc<HostState>, _: WakeEtcd) -> Result<()> {
     state.require_lock()?;
     refuse_while_unfinished(&state)?;
     own_id(&state)?;
@@ -130,7 +109,7 @@ async fn wake(state: Arc<HostState>, _: WakeEtcd) -> Result<()> {
     lifecycle::enable_and_start(&state, false).await
 }
 
-async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
+pub(crate) async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
     state.require_lock()?;
     own_id(&state)?;
     let mut journal = journal::read(&state)?;
@@ -163,7 +142,7 @@ async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Result<()> {
     control::start(&state, false).await
 }
 
-async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
+pub(crate) async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
     state.require_lock()?;
     let mut journal = journal::read(&state)?;
     let Some(unfinished) = journal.unfinished.take() else { return Ok(()) };
@@ -176,8 +155,7 @@ async fn finish(state: Arc<HostState>, _: FinishRecovery) -> Result<()> {
 async fn take_down(state: &HostState) -> Result<()> {
     stand_in::stop(state).await?;
     fence::lift().await?;
-    crate::disk::unless_absent(fs::remove_dir_all(state.path(WORK_DIR)))
-        .with_context(|| format!("cannot remove {WORK_DIR}"))
+    disk::unless_absent(fs::remove_dir_all(state.path(WORK_DIR))).with_context(|| format!("cannot remove {WORK_DIR}"))
 }
 
 /// Removes all that recoveries have left on a host whose member is gone, apart from the kept data.

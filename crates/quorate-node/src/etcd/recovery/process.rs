@@ -9,16 +9,16 @@ use anyhow::{Context, Result};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use quorate_core::installation::{EtcdMember, KeyPair, Runner, version_in};
-use quorate_core::version::Version;
+use quorate_model::base::{Version, version_in};
+use quorate_model::observed::{EtcdMember, KeyPair, Runner};
+use quorate_shared::{atomic, command};
 use tokio::process::Child;
 
 use super::WORK_DIR;
 use crate::etcd::client::{Client, Credentials};
 use crate::etcd::local::Listener;
 use crate::etcd::{data, pod};
-use crate::state::HostState;
-use crate::{atomic, command};
+use crate::sys::state::HostState;
 
 /// Ports that stay taken until their process starts.
 pub struct Ports {

@@ -8,20 +8,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use quorate_core::etcd::{Member, MemberId};
-use quorate_core::installation::KeyPair;
-use quorate_core::rpc::etcd::ChangeMembers;
-use quorate_core::rpc::recovery::{MakeStandInKey, RunStandIns, StandInKey, StandIns, WatchStandIns};
-use quorate_core::version::Version;
+use quorate_model::base::{Version, names};
+use quorate_model::cluster::{Member, MemberId};
+use quorate_model::observed::KeyPair;
+use quorate_model::rpc::{ChangeMembers, MakeStandInKey, RunStandIns, StandInKey, StandIns, WatchStandIns};
+use quorate_shared::atomic;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::fence::{Firewall, Rules};
 use super::process::{Launcher, Ports, Process};
 use super::{WORK_DIR, journal, own_id, peer_port, sockets};
-use crate::atomic;
 use crate::etcd::{data, local, membership};
-use crate::state::HostState;
+use crate::sys::disk;
+use crate::sys::state::HostState;
 
 /// A helper serves one session, so these are the session's.
 static RUNNING: Mutex<BTreeMap<MemberId, Process>> = Mutex::const_new(BTreeMap::new());
@@ -104,7 +104,7 @@ fn folder(state: &HostState, id: MemberId) -> PathBuf {
 
 /// It learns its ID from the survivor, by its peer URL.
 fn flags(member: &Member, members: &[Member], version: Version) -> Result<Vec<String>> {
-    let name = if quorate_core::names::is_dns_name(&member.name) { &member.name } else { "stand-in" };
+    let name = if names::is_dns_name(&member.name) { &member.name } else { "stand-in" };
     let urls: Vec<&str> = member.peer_urls.iter().map(|url| url.as_str()).collect();
     let stage = if version < Version::new(3, 6, 0) { "experimental-" } else { "" };
     Ok(vec![
@@ -147,6 +147,5 @@ pub async fn stop(state: &HostState) -> Result<()> {
         process.kill().await;
     }
     let folder = format!("{WORK_DIR}/members");
-    crate::disk::unless_absent(fs::remove_dir_all(state.path(&folder)))
-        .with_context(|| format!("cannot remove {folder}"))
+    disk::unless_absent(fs::remove_dir_all(state.path(&folder))).with_context(|| format!("cannot remove {folder}"))
 }

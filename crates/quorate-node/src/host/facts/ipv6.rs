@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use crate::disk::text;
-use crate::state::HostState;
+use crate::sys::disk::text;
+use crate::sys::state::HostState;
 
 const GLOBAL_SCOPE: &str = "00";
 const TEMPORARY: u32 = 0x01;

@@ -14,19 +14,17 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use nix::sys::statvfs::statvfs;
 use nix::sys::utsname::uname;
-use quorate_core::daemon::Config;
-use quorate_core::facts::{Facts, ServiceState};
-use quorate_core::file::Service;
-use quorate_core::layout::{DAEMON_CONFIG, PKI_DIR};
-use quorate_core::names::Arch;
-use quorate_core::rpc::host::GatherFacts;
-use quorate_core::system::System;
+use quorate_model::base::{Arch, DAEMON_CONFIG, PKI_DIR, Service};
+use quorate_model::observed::{Facts, ServiceState, System};
+use quorate_model::rpc::GatherFacts;
+use quorate_model::stored::Config;
+use quorate_shared::command;
 
 pub(super) use self::platform::nameservers;
-use super::{blocking, systemd};
-use crate::disk::text;
-use crate::state::HostState;
-use crate::{command, virtual_ip};
+use crate::sys::disk::text;
+use crate::sys::state::HostState;
+use crate::sys::{blocking, installed, systemd};
+use crate::virtual_ip;
 
 const TOOLS: [&str; 7] = ["age", "nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
 
@@ -54,7 +52,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
     record.iter_mut().filter_map(|record| record.pending_keys.as_mut()).for_each(BTreeMap::clear);
     let (addresses, kernel) = (network::addresses(state)?, system.release().to_string_lossy().into_owned());
     let missing_modules = modules::missing(state, &kernel, platform.owns_kernel);
-    let installation = crate::installed::installation(state);
+    let installation = installed::installation(state);
     let etcd_disk = installation.etcd.as_ref().and_then(|member| statvfs(&state.path(&member.data_dir)).ok());
     let daemon_config = std::fs::read(state.path(DAEMON_CONFIG)).ok();
     Ok(Facts {

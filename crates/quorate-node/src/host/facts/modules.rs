@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::io::Read;
 
 use flate2::read::GzDecoder;
-use quorate_core::system::Absence;
+use quorate_model::observed::Absence;
 
-use crate::disk::{entries, text};
-use crate::state::HostState;
+use crate::sys::disk::{entries, text};
+use crate::sys::state::HostState;
 
 /// Each with its option in the kernel's configuration.
 const MODULES: [(&str, &str); 9] = [

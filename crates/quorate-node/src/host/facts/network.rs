@@ -10,14 +10,14 @@ use ipnet::IpNet;
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::{InterfaceFlags, if_nameindex};
 use nix::sys::socket::SockaddrStorage;
-use quorate_core::facts::{InterfaceAddress, Route};
+use quorate_model::observed::{InterfaceAddress, Route};
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 
-use crate::disk::{entries, text};
-use crate::host::processes;
-use crate::state::HostState;
+use crate::sys::disk::{entries, text};
+use crate::sys::processes;
+use crate::sys::state::HostState;
 
 const ETHERNET_MTU: u32 = 1500;
 /// The state column of `/proc/net/tcp`.
@@ -139,7 +139,7 @@ pub fn listening(state: &HostState) -> BTreeMap<u16, Option<String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::netns::{isolated, sh};
+    use crate::sys::netns::{isolated, sh};
 
     #[test]
     fn the_hosts_end_of_the_connection_is_the_third_word() {

@@ -4,12 +4,12 @@ use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
 use nix::unistd::{AccessFlags, access};
-use quorate_core::cluster::Platform;
-use quorate_core::names::Arch;
+use quorate_model::base::Arch;
+use quorate_model::cluster::Platform;
 
 use super::field;
-use crate::disk::text;
-use crate::state::HostState;
+use crate::sys::disk::text;
+use crate::sys::state::HostState;
 
 const CAP_SYS_RESOURCE: u32 = 24;
 const RESOLV_CONF: &str = "/etc/resolv.conf";

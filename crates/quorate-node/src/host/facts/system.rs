@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_core::facts::InterfaceAddress;
-use quorate_core::layout::UNIT_DIR;
-use quorate_core::policy::SWAP_SERVICES;
-use quorate_core::system::System;
+use quorate_model::base::UNIT_DIR;
+use quorate_model::cluster::SWAP_SERVICES;
+use quorate_model::observed::{InterfaceAddress, System};
 
 use super::after;
-use crate::disk::{entries, text};
-use crate::state::HostState;
+use crate::sys::disk::{entries, text};
+use crate::sys::state::HostState;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 

@@ -3,12 +3,11 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use quorate_core::file::Service;
-use quorate_core::log::Line;
-use quorate_core::rpc::diagnosis::{LogPart, LogStart};
+use quorate_model::base::Service;
+use quorate_model::base::log::Line;
+use quorate_model::rpc::{LogPart, LogStart};
+use quorate_shared::command;
 use serde::Deserialize;
-
-use crate::command;
 
 const FIELDS: &str = "--output-fields=MESSAGE,INVOCATION_ID,_SYSTEMD_INVOCATION_ID";
 

@@ -2,22 +2,21 @@
 
 mod journal;
 mod pods;
-mod secrets;
+pub(crate) mod secrets;
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::Result;
 use futures::future::join_all;
-use quorate_core::file::Service;
-use quorate_core::log::Line;
-use quorate_core::redact::Redactor;
-use quorate_core::rpc::diagnosis::{ComponentState, FollowLog, ListComponents, LogPart, LogStart, ReadConfiguration};
-use quorate_core::rpc::host::{Component, ReadLogs};
+use quorate_model::base::Service;
+use quorate_model::base::log::Line;
+use quorate_model::observed::redact::Redactor;
+use quorate_model::rpc::{Component, ComponentState, FollowLog, ListComponents, LogPart, LogStart};
 
-use super::{blocking, systemd};
-use crate::router::Router;
-use crate::state::HostState;
+use crate::sys;
+use crate::sys::state::HostState;
+use crate::sys::{blocking, systemd};
 
 const MAX_LINES: usize = 100_000;
 /// These report faults that do not stop them.
@@ -25,19 +24,12 @@ const ALWAYS_READ: [&str; 3] = ["etcd", "kubelet", "kube-vip"];
 /// systemd makes a link here as it starts a unit.
 const INVOCATIONS: &str = "/run/systemd/units/invocation:";
 
-pub fn routes(router: &mut Router) {
-    router.add(follow);
-    router.add(components);
-    router.add(|state, ReadLogs { component, lines }| last(state, component, lines));
-    router.add_blocking(|state, _: ReadConfiguration| Ok(secrets::read(state).1));
-}
-
 pub async fn last(state: Arc<HostState>, component: Component, lines: usize) -> Result<Vec<String>> {
     let part = follow(state, FollowLog { component, from: LogStart::Last(lines) }).await?;
     Ok(part.lines.into_iter().map(|line| line.text).collect())
 }
 
-async fn follow(state: Arc<HostState>, FollowLog { component, mut from }: FollowLog) -> Result<LogPart> {
+pub(crate) async fn follow(state: Arc<HostState>, FollowLog { component, mut from }: FollowLog) -> Result<LogPart> {
     if let LogStart::Last(lines) = &mut from {
         *lines = MAX_LINES.min(*lines);
     }
@@ -78,9 +70,12 @@ fn is_worth_reading(component: &ComponentState) -> bool {
     !component.running || component.restarts > 0 || ALWAYS_READ.contains(&component.name.as_str())
 }
 
-async fn components(state: Arc<HostState>, ListComponents { lines }: ListComponents) -> Result<Vec<ComponentState>> {
+pub(crate) async fn components(
+    state: Arc<HostState>,
+    ListComponents { lines }: ListComponents,
+) -> Result<Vec<ComponentState>> {
     // What a component said before a power cut is no fault of today's.
-    let uptime = super::power::uptime(&state).map_or(u64::MAX, |time| time.as_secs());
+    let uptime = sys::uptime(&state).map_or(u64::MAX, |time| time.as_secs());
     let lines = lines.min(MAX_LINES);
     let containers = blocking(&state, move |state| Ok(pods::components(state, lines)));
     let (mut all, containers) = tokio::try_join!(services(&state, lines), containers)?;

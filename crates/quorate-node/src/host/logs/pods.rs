@@ -8,17 +8,17 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use quorate_core::log::{Line, SYSTEM_NAMESPACES};
-use quorate_core::rpc::diagnosis::{ComponentState, LogPart, LogStart};
+use quorate_model::base::log::{Line, SYSTEM_NAMESPACES};
+use quorate_model::rpc::{ComponentState, LogPart, LogStart};
 use serde_json::Value;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-use super::super::containers::{CONTAINER_LOGS, POD_LOGS};
-use super::super::processes;
 use super::{is_worth_reading, seconds_since};
-use crate::disk::entries;
-use crate::state::HostState;
+use crate::runtime::containers::{CONTAINER_LOGS, POD_LOGS};
+use crate::sys::disk::entries;
+use crate::sys::processes;
+use crate::sys::state::HostState;
 
 const BYTES_PER_LINE: u64 = 2048;
 /// Of one file in one reply. Whoever follows the log gets the rest in the next.

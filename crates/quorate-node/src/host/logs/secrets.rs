@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 
-use quorate_core::layout::{DAEMON_CONFIG, KUBERNETES_DIR, MANIFEST_DIR};
-use quorate_core::redact::Redactor;
+use quorate_model::base::{DAEMON_CONFIG, KUBERNETES_DIR, MANIFEST_DIR};
+use quorate_model::observed::redact::Redactor;
 
-use crate::disk::paths_in;
-use crate::state::HostState;
+use crate::sys::disk::paths_in;
+use crate::sys::state::HostState;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const FILES: [&str; 12] = [
@@ -88,7 +88,8 @@ fn text(state: &HostState, path: &str) -> Option<String> {
 mod tests {
     use std::sync::Arc;
 
-    use quorate_core::rpc::host::Component;
+    use quorate_model::base::ETCD_ENV;
+    use quorate_model::rpc::Component;
 
     use super::*;
 
@@ -109,7 +110,7 @@ mod tests {
             ("/etc/a.yaml", "keys:\n- name: first\n  secret: planted-aes\n"),
             ("/etc/b.csv", "planted-static,admin,1\n"),
             ("/etc/kubernetes/admin.conf", "users:\n- user:\n    token: planted-user\n"),
-            (quorate_core::layout::ETCD_ENV, "ANY=\"planted-etcd\"\n"),
+            (ETCD_ENV, "ANY=\"planted-etcd\"\n"),
             ("/etc/systemd/system/containerd.service.d/a.conf", "Environment=HTTP_PROXY=http://me:planted-proxy@p\n"),
             ("/etc/containerd/config.toml", "  password = \"planted-registry\"\n"),
             ("/var/log/pods/kube-system_kube-apiserver-n1_1/kube-apiserver/0.log", &log),

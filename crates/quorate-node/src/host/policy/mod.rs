@@ -8,22 +8,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use quorate_core::file::File;
-use quorate_core::policy::firewall::FIREWALLD_FILES;
-use quorate_core::policy::{self, NETWORK_MANAGER_FILE, SWAP_SERVICES};
-use quorate_core::record::Owned;
-use quorate_core::registry::installed::unit_environment;
-use quorate_core::registry::proxy::ProxyVariables;
-use quorate_core::registry::{PROXY_ENV, REGISTRIES_DIR};
-use quorate_core::rpc::host::WriteFiles;
-use quorate_core::rpc::policy::{Firewalld, InspectPolicy, PolicyState, SetPolicy};
+use quorate_model::base::File;
+use quorate_model::cluster::{
+    FIREWALLD_FILES, NETWORK_MANAGER_FILE, PROXY_ENV, ProxyVariables, REGISTRIES_DIR, SWAP_SERVICES, host_policy,
+};
+use quorate_model::observed::containerd::unit_environment;
+use quorate_model::observed::{Firewalld, PolicyState};
+use quorate_model::rpc::{InspectPolicy, SetPolicy, WriteFiles};
+use quorate_model::stored::Owned;
+use quorate_shared::command;
 use tokio::time::timeout;
 
-use super::reset::remove_file;
-use super::{cri_images, files, systemd};
-use crate::command;
-use crate::disk::{entries, paths_in, text};
-use crate::state::HostState;
+use super::files;
+use crate::runtime::cri_images;
+use crate::sys::disk::{entries, paths_in, remove_file, text};
+use crate::sys::state::HostState;
+use crate::sys::systemd;
 
 const FIREWALLD: &str = "firewalld.service";
 const NETWORK_MANAGER: &str = "NetworkManager.service";
@@ -56,7 +56,7 @@ pub async fn inspect(state: Arc<HostState>, _: InspectPolicy) -> Result<PolicySt
         selinux_enforces: selinux::enforces(&state),
         swap_is_on: text(&state, "/proc/swaps").lines().count() > 1,
         swap_services: swap_services.map(|unit| unit.name.to_owned()).collect(),
-        files: policy::paths().into_iter().filter_map(file).collect(),
+        files: host_policy::paths().into_iter().filter_map(file).collect(),
         systemd_proxy: ProxyVariables::parse(defaults.lines()),
         login_proxy: ProxyVariables::parse(logins.lines().map(|line| line.trim_start_matches("export "))),
         containerd_proxy: ProxyVariables::parse(defaults.lines().chain(drop_ins.iter().map(String::as_str))),

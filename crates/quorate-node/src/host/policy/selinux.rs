@@ -3,10 +3,10 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use quorate_shared::atomic;
 
-use crate::atomic;
-use crate::disk::text;
-use crate::state::HostState;
+use crate::sys::disk::text;
+use crate::sys::state::HostState;
 
 const CONFIG: &str = "/etc/selinux/config";
 const ENFORCE: &str = "/sys/fs/selinux/enforce";

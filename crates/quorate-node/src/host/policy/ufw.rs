@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use quorate_core::policy::firewall::UFW_COMMENT;
-use quorate_core::rpc::policy::Ufw;
+use quorate_model::cluster::UFW_COMMENT;
+use quorate_model::observed::Ufw;
+use quorate_shared::command;
 
-use crate::command;
-use crate::disk::text;
-use crate::state::HostState;
+use crate::sys::disk::text;
+use crate::sys::state::HostState;
 
 fn says_yes(state: &HostState, path: &str, name: &str) -> bool {
     let is_yes = |value: &str| value.trim().trim_matches(['"', '\'']).eq_ignore_ascii_case("yes");

@@ -5,22 +5,22 @@ mod wait;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use quorate_core::addons::{READY_LABEL, Release, Revision, State, rollout};
-use quorate_core::names::list;
-use quorate_core::plan::{AddonAction, Loss, obstacle};
-use quorate_core::render::LOCAL_DNS_DAEMON_SET;
-use quorate_core::rpc::helm::{HelmOutcome, UninstallRelease};
-use quorate_core::rpc::kube::Verb;
-use quorate_core::secret::Secret;
+use quorate_model::base::{Secret, list};
+use quorate_model::cluster::addons::{READY_LABEL, Release};
+use quorate_model::observed::{Revision, State};
+use quorate_model::rpc::{HelmOutcome, UninstallRelease, Verb};
+use quorate_planner::diagnose::rollout;
+use quorate_planner::plan::{AddonAction, Loss, obstacle};
+use quorate_planner::render::LOCAL_DNS_DAEMON_SET;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use self::wait::Waiter;
 use super::Task;
-use crate::api::found;
 use crate::artifacts::charts;
-use crate::losses::Preview;
+use crate::observe::losses::Preview;
 use crate::observe::releases;
+use crate::remote::api::found;
 
 const RETRY_EVERY: Duration = Duration::from_secs(3);
 pub async fn perform(task: &Task<'_>, action: &AddonAction) -> Result<()> {

@@ -6,19 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use futures::future::try_join_all;
-use quorate_core::addons::stuck::{self, Cause, Stuck};
-use quorate_core::addons::{Release, rollout};
-use quorate_core::json::text;
-use quorate_core::log::{Line, telling};
-use quorate_core::names::NodeName;
-use quorate_core::node::Node;
-use quorate_core::rpc::kube::Verb;
+use quorate_model::base::json::text;
+use quorate_model::base::log::{Line, telling};
+use quorate_model::base::{NodeName, json};
+use quorate_model::cluster::addons::Release;
+use quorate_model::observed::Node;
+use quorate_model::rpc::Verb;
+use quorate_planner::diagnose::stuck::{Cause, Stuck};
+use quorate_planner::diagnose::{rollout, stuck};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use crate::api::{Api, found};
 use crate::execute::Task;
 use crate::execute::patience::Patience;
+use crate::remote::api::{Api, found};
 
 /// On top of the pause that every wait has. A look takes several lists.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -87,9 +88,8 @@ impl<'a> Waiter<'a> {
         let nodes = self.api.list("/api/v1/nodes").await?.into_iter().map(Node);
         let nodes: BTreeMap<String, Node> =
             nodes.map(|node| (text(&node.0["metadata"]["name"]).to_owned(), node)).collect();
-        let is_lost = |name: &str| {
-            nodes.get(name).is_none_or(|node| quorate_core::json::condition(&node.0, "Ready")["status"] == "Unknown")
-        };
+        let is_lost =
+            |name: &str| nodes.get(name).is_none_or(|node| json::condition(&node.0, "Ready")["status"] == "Unknown");
         let (mut lacks, mut causes, mut served) = (Vec::new(), Vec::new(), BTreeSet::new());
         for path in std::mem::take(&mut self.paths) {
             let object = self.api.get(&path).await?.unwrap_or_default();

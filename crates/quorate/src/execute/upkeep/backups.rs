@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::{self, SHA256};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_core::names::NodeName;
-use quorate_core::rpc::upkeep::{DeleteStoredBackups, ListStoredBackups, ReadStoredBackup, WriteStoredBackup};
+use quorate_model::base::NodeName;
+use quorate_model::rpc::{DeleteStoredBackups, ListStoredBackups, ReadStoredBackup, WriteStoredBackup};
 
 use crate::execute::Task;
 

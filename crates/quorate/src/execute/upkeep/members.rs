@@ -1,15 +1,15 @@
 //! Taking one etcd member out of play for a while.
 
 use anyhow::Result;
-use quorate_core::names::Role;
-use quorate_core::rpc::etcd::{ChangeMembers, Defragment};
+use quorate_model::base::Role;
+use quorate_model::rpc::{ChangeMembers, Defragment};
 
 use crate::execute::{Task, endpoint, etcd};
 
 /// Spares the cluster an election. If etcd refuses, there will be one, which is no reason to stop.
 pub async fn hand_over_leadership(task: &Task<'_>) -> Result<()> {
     let members = task.context.cluster.with_role(Role::Etcd).map(|host| host.name.clone());
-    let (view, host) = (crate::etcd::observe(task.context.fleet, members).await, task.host()?);
+    let (view, host) = (crate::remote::etcd::observe(task.context.fleet, members).await, task.host()?);
     let Some(own) = view.leader().filter(|id| view.live(*id).is_some_and(|(leader, _)| leader == host)) else {
         return Ok(());
     };

@@ -8,23 +8,19 @@ pub mod workloads;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use quorate_core::file::Service;
-use quorate_core::names::{Arch, Role};
-use quorate_core::node::Cordon;
-use quorate_core::plan::{FileChange, Placed, UpkeepStep};
-use quorate_core::program::Program;
-use quorate_core::render::kube_vip;
-use quorate_core::rpc::etcd::ClearEtcd;
-use quorate_core::rpc::host::{Component, Destination};
-use quorate_core::rpc::pki::Found;
-use quorate_core::rpc::settings::FoundWithAuthorities;
-use quorate_core::rpc::upkeep::{DeleteStoredBackups, *};
+use quorate_model::base::{Arch, Program, Role, Service};
+use quorate_model::cluster::NAME;
+use quorate_model::observed::Cordon;
+use quorate_model::rpc::upkeep::*;
+use quorate_model::rpc::{ClearEtcd, Component, DeleteStoredBackups, Destination, Found, FoundWithAuthorities};
+use quorate_planner::plan::{Placed, UpkeepStep};
+use quorate_planner::render::change::FileChange;
 
 use super::patience::{Patience, Watch};
 use super::{Task, balancers, drain, endpoint, files, services};
-use crate::epoch;
-use crate::progress::Verb;
-use crate::records::note_restore;
+use crate::output::progress::Verb;
+use crate::remote::epoch;
+use crate::remote::records::note_restore;
 
 pub async fn perform(task: &Task<'_>, step: &UpkeepStep) -> Result<()> {
     let saved = |place: String| task.progress.wait(format!("saved {place}"));
@@ -120,7 +116,7 @@ pub async fn switch(task: &Task<'_>, programs: &Placed, to: Switch, stale: Optio
 }
 
 async fn restart_kube_vip(task: &Task<'_>) -> Result<()> {
-    let (session, name) = (task.session()?, kube_vip::NAME.to_owned());
+    let (session, name) = (task.session()?, NAME.to_owned());
     let mut watch = Watch::new(session.clone(), Component::Container(name.clone()));
     let (old, mut patience) = (watch.check().await?.instance, Patience::new(&task.progress));
     session.call(EndContainer { name }).await?;

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use quorate_core::names::Role;
-use quorate_core::rpc::upkeep::{ReadBootMark, Reboot, RunCommand};
-use quorate_core::secret::Secret;
+use quorate_model::base::{Role, Secret};
+use quorate_model::rpc::{ReadBootMark, Reboot, RunCommand};
 use tokio::time::{sleep, timeout};
 
 use super::members;

@@ -3,20 +3,17 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use quorate_core::file::Service;
-use quorate_core::installation::version_in;
-use quorate_core::names::{NodeName, list};
-use quorate_core::node::Node;
-use quorate_core::plan::Workloads;
-use quorate_core::rpc::kube::Verb;
-use quorate_core::spec::Plugin;
-use quorate_core::version::Version;
+use quorate_model::base::{NodeName, Service, Version, list, version_in};
+use quorate_model::observed::Node;
+use quorate_model::rpc::Verb;
+use quorate_model::spec::Plugin;
+use quorate_planner::plan::Workloads;
 use serde_json::{Value, json};
 use time::OffsetDateTime;
 
-use crate::api::found;
 use crate::execute::Task;
 use crate::execute::patience::{Patience, Watch};
+use crate::remote::api::found;
 
 const APPS: &str = "/apis/apps/v1/namespaces/kube-system";
 const KINDS: [&str; 2] = ["daemonsets", "deployments"];
@@ -147,7 +144,7 @@ pub async fn republish_authorities(task: &Task<'_>) -> Result<()> {
 pub async fn withdraw_pools(task: &Task<'_>) -> Result<()> {
     for kind in ["l2advertisements", "bgpadvertisements"] {
         for object in task.context.api.list_metadata(&format!("/apis/metallb.io/v1beta1/{kind}")).await? {
-            let field = |name: &str| quorate_core::json::text(&object["metadata"][name]);
+            let field = |name: &str| quorate_model::base::json::text(&object["metadata"][name]);
             let path = format!("/apis/metallb.io/v1beta1/namespaces/{}/{kind}/{}", field("namespace"), field("name"));
             found(task.context.api.send(Verb::Delete, &path).await?, &path)?;
         }

@@ -1,0 +1,79 @@
+//! The runs that have begun and not ended, as the hosts show them.
+
+use crate::base::text::span;
+use crate::base::{Finding, Role, Version, version_in};
+use crate::observed::Survey;
+use crate::stored::{APPLY, Founders, Restoring, Runs, Stage};
+
+impl Survey {
+    pub fn runs(&self) -> Runs {
+        self.records().map(|(_, record)| &record.runs).max_by_key(|runs| runs.serial).cloned().unwrap_or_default()
+    }
+
+    /// The old and the new version of Kubernetes, while an upgrade is halfway.
+    pub fn upgrading(&self) -> Option<(Version, Version)> {
+        let servers = || self.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+        let settled = match &self.adoption {
+            Some(adoption) => adoption.recorded.as_ref()?,
+            None => &self.running()?.settings,
+        };
+        let old = settled.versions.kubernetes;
+        let new = servers().find(|version| *version != old)?;
+        // kubeadm may have finished an upgrade that the record knows nothing of.
+        let mut kubelets = self.nodes.iter().flatten().filter_map(|(_, node)| version_in(node.kubelet_version()?));
+        let is_halfway = self.adoption.is_none() || servers().chain(&mut kubelets).any(|version| version == old);
+        is_halfway.then_some((old, new))
+    }
+}
+
+pub fn findings(survey: &Survey, is_rotating: bool, now: i64) -> Vec<Finding> {
+    let finding = |message: String, command: &str| {
+        Finding::warning("run-unfinished", message, format!("unless it is still at work, run `{command}`"))
+    };
+    let (mut open, mut findings) = (survey.runs().open, Vec::new());
+    if let Some((old, new)) = survey.upgrading() {
+        open.remove(APPLY);
+        findings.push(finding(format!("the upgrade from Kubernetes {old} to {new} is unfinished"), APPLY));
+    }
+    if let Some(restoring) = survey.restoring() {
+        open.remove(&restoring.command);
+        findings.push(restoring.finding());
+    }
+    if is_rotating {
+        let command = "quorate certs rotate-ca";
+        open.remove(command);
+        findings.push(finding("the replacement of the CAs is unfinished".to_owned(), command));
+    }
+    for (command, began) in open {
+        findings.push(finding(format!("`{command}` began {} ago, and has not finished", span(now - began)), &command));
+    }
+    findings
+}
+
+impl Survey {
+    /// A stage is noted only once every host has reached it, so the furthest holds. A host that a later epoch has left out
+    /// still has the mark of a restore that ended without it.
+    pub fn restoring(&self) -> Option<&Restoring> {
+        let is_over = |name, own: &Restoring| {
+            self.epochs.epoch().is_some_and(|epoch| epoch.number >= own.since && !epoch.members.contains_key(name))
+        };
+        let marks =
+            self.records().filter_map(|(name, record)| record.restoring.as_ref().filter(|own| !is_over(name, own)));
+        marks.max_by_key(|restoring| restoring.stage)
+    }
+
+    /// Shows blank hosts whose restore was killed amid the swaps as they were before the first.
+    pub fn forget_swaps(&mut self) {
+        if !self.restoring().is_some_and(|own| own.is_founding && own.stage == Stage::Begun) {
+            return;
+        }
+        let members = self.records().filter(|(_, record)| record.claim.roles.contains(&Role::Etcd));
+        let members: Founders =
+            members.map(|(name, record)| (name.clone(), record.claim.addresses.peer_url())).collect();
+        let founders = self.records().find_map(|(_, record)| record.founders.clone()).unwrap_or(members);
+        for (name, facts) in self.facts.iter_mut().filter(|(name, _)| founders.contains_key(*name)) {
+            self.etcd.hosts.insert(name.clone(), Default::default());
+            facts.record.iter_mut().for_each(|record| record.founders = Some(founders.clone()));
+        }
+    }
+}

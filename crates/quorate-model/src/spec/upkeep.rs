@@ -1,0 +1,79 @@
+//! The fields that keep a cluster running: backups, certificates, upgrades and metrics.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::base::Span;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct BackupsSpec {
+    /// `false` ends the schedule. The backups stay.
+    pub enabled: Option<bool>,
+    /// How often each control plane takes one, as in 30m or 1d. Default: 6h.
+    #[schemars(with = "Option<String>")]
+    pub every: Option<Span>,
+    /// How many of its own each control plane keeps. Default: 14.
+    pub keep: Option<u16>,
+    /// The folder on each control plane. Default: /var/backups/quorate.
+    pub directory: Option<String>,
+    /// Public keys to which backups are encrypted. The control planes need the `age` program. `[]` ends that.
+    pub recipients: Option<Vec<String>>,
+    /// A bucket that gets the backups, in place of the folder.
+    pub s3: Option<BucketSpec>,
+}
+
+impl BackupsSpec {
+    /// `s3`, unless it is switched off.
+    pub fn bucket(&self) -> Option<&BucketSpec> {
+        self.s3.as_ref().filter(|s3| s3.enabled != Some(false))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct BucketSpec {
+    /// `false` goes back to the folder. The backups in the bucket stay.
+    pub enabled: Option<bool>,
+    /// The server, as in https://s3.eu-west-1.amazonaws.com.
+    pub url: Option<String>,
+    /// The bucket's name.
+    pub bucket: Option<String>,
+    /// Default: us-east-1.
+    pub region: Option<String>,
+    /// What the backups' names start with, such as a folder.
+    pub prefix: Option<String>,
+    /// The public half of the credentials.
+    pub access_key_id: Option<String>,
+    /// A file that holds the secret key, relative to this file.
+    pub secret_key_file: Option<String>,
+    /// An environment variable that holds the secret key.
+    pub secret_key_env: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct CertificatesSpec {
+    /// How long the certificates last that are issued from now on. Default: 365d.
+    #[schemars(with = "Option<String>")]
+    pub lifetime: Option<Span>,
+    /// Whether nodes renew theirs with a third of the lifetime left. Default: true for a new cluster.
+    pub auto_renew: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, default)]
+pub struct UpgradeSpec {
+    /// How many workers are drained at a time, once a first one has gone well. Default: 1.
+    pub max_unavailable: Option<u16>,
+    /// How long a drain waits while nothing moves, in upgrades, reboots and removals. Default: 2m.
+    #[schemars(with = "Option<String>")]
+    pub drain_timeout: Option<Span>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct MetricsSpec {
+    /// The port at each node's address on which the daemon serves Prometheus metrics. Default: 0, for none.
+    pub port: Option<u16>,
+}

@@ -1,0 +1,7 @@
+//! The container runtime: its containers and images.
+
+pub mod containers;
+pub mod cri_images;
+pub mod images;
+pub mod registry;
+pub mod revive;

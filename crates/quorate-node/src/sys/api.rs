@@ -1,0 +1,226 @@
+//! A small Kubernetes client that keeps only the fields that the daemon reads, since Nodes are large.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::fs;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use quorate_model::base::{CLUSTER_CA, DAEMON_CLIENT};
+use reqwest::{Certificate, Client, Identity, Response, Url};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::log::Trouble;
+use crate::sys::state::HostState;
+
+const PAGE_SIZE: &str = "50";
+const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Short, so that a watch on a server that has lost etcd soon moves to another.
+const WATCH_SECONDS: u64 = 60;
+/// Well above the largest object that etcd stores.
+const MAX_EVENT_BYTES: usize = 4 << 20;
+/// A new cluster waits for the daemon, so retries are quick at first, and never slow.
+const QUICK_RETRY: Duration = Duration::from_millis(500);
+const QUICK_FOR: Duration = Duration::from_secs(180);
+const LATER_RETRY: Duration = Duration::from_secs(2);
+
+#[derive(PartialEq)]
+pub struct KeyFiles {
+    pub ca: Option<Vec<u8>>,
+    /// The client's certificate and key.
+    pair: Option<Vec<u8>>,
+}
+
+impl KeyFiles {
+    pub fn read(host: &HostState) -> Self {
+        let client = |suffix| fs::read(host.path(&format!("{DAEMON_CLIENT}.{suffix}"))).ok();
+        let pair = client("crt").zip(client("key")).map(|(certificate, key)| [certificate, key].join(&b'\n'));
+        Self { ca: fs::read(host.path(CLUSTER_CA)).ok(), pair }
+    }
+}
+
+/// HTTPS clients that trust only the cluster's CA. Each is absent until its files are there.
+#[derive(Clone, Default)]
+pub struct Clients {
+    pub anonymous: Option<Client>,
+    pub identified: Option<Client>,
+}
+
+impl Clients {
+    /// Replaces each client that can be built from `files`, and keeps the other.
+    pub fn reload(&mut self, files: &KeyFiles) -> Result<()> {
+        let ca = files.ca.as_ref().with_context(|| format!("waiting for {CLUSTER_CA}"))?;
+        let roots = Certificate::from_pem_bundle(ca).unwrap_or_default();
+        ensure!(!roots.is_empty(), "{CLUSTER_CA} holds no certificate");
+        let builder = || {
+            let builder = Client::builder().no_proxy().user_agent("quorate-daemon").pool_max_idle_per_host(1);
+            builder.redirect(reqwest::redirect::Policy::none()).tls_certs_only(roots.clone())
+        };
+        self.anonymous = Some(builder().build().with_context(|| format!("cannot use {CLUSTER_CA}"))?);
+        let pair = files.pair.as_ref().with_context(|| format!("waiting for {DAEMON_CLIENT}.crt and .key"))?;
+        let identified = Identity::from_pem(pair).and_then(|identity| builder().identity(identity).build());
+        self.identified = Some(identified.with_context(|| format!("cannot use {DAEMON_CLIENT}.crt and .key"))?);
+        Ok(())
+    }
+}
+
+/// The fields of one kind of object that the daemon reads.
+pub trait Resource: DeserializeOwned {
+    const KIND: &str;
+    const PATH: &str;
+    const FIELD_SELECTOR: &str = "";
+}
+
+/// By name.
+pub type Objects<T> = BTreeMap<String, T>;
+
+#[derive(Deserialize)]
+struct Object<T> {
+    metadata: Metadata,
+    #[serde(flatten)]
+    fields: T,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Metadata {
+    name: String,
+    resource_version: String,
+    r#continue: String,
+}
+
+#[derive(Deserialize)]
+struct Page<T> {
+    metadata: Metadata,
+    items: Option<Vec<Object<T>>>,
+}
+
+#[derive(Deserialize)]
+struct Event<T> {
+    r#type: String,
+    object: Object<T>,
+}
+
+/// What is known of one kind, and the version from which a watch carries on.
+struct Mirror<T> {
+    objects: Objects<T>,
+    version: String,
+}
+
+pub struct Api {
+    pub(crate) server: SocketAddr,
+    clients: watch::Receiver<Clients>,
+}
+
+impl Api {
+    pub fn new(server: SocketAddr, clients: watch::Receiver<Clients>) -> Self {
+        Self { server, clients }
+    }
+
+    /// Gives `report` all objects of a kind after each change, and about once a minute. It never gives a part.
+    pub async fn follow<T: Resource>(&self, mut report: impl FnMut(&Objects<T>)) -> Infallible {
+        let mut trouble = Trouble::about(format!("watching {}", T::KIND));
+        let mut mirror = None;
+        let mut last_success = Instant::now();
+        loop {
+            let started = Instant::now();
+            let result = match &mut mirror {
+                None => self.list().await.map(|listed| mirror = Some(listed)),
+                Some(known) => {
+                    let resumable = self.watch(known, &mut report).await;
+                    sleep_until(started + QUICK_RETRY).await;
+                    resumable.map(|resumable| _ = mirror.take_if(|_| !resumable))
+                }
+            };
+            if trouble.check(result).is_some() {
+                last_success = Instant::now();
+                mirror.iter().for_each(|known| report(&known.objects));
+            } else {
+                // After a restore, versions may have gone backwards, and a resumed watch would stay silent.
+                mirror = None;
+                sleep(if last_success.elapsed() < QUICK_FOR { QUICK_RETRY } else { LATER_RETRY }).await;
+            }
+        }
+    }
+
+    async fn list<T: Resource>(&self) -> Result<Mirror<T>> {
+        let (mut objects, mut token) = (Objects::new(), String::new());
+        loop {
+            let response = self.get::<T>(&[("limit", PAGE_SIZE), ("continue", &token)], PAGE_TIMEOUT).await?;
+            let page: Page<T> = response.json().await.map_err(without_url)?;
+            objects.extend(page.items.into_iter().flatten().map(|object| (object.metadata.name, object.fields)));
+            token = page.metadata.r#continue;
+            if token.is_empty() {
+                return Ok(Mirror { objects, version: page.metadata.resource_version });
+            }
+        }
+    }
+
+    /// Says whether the next watch can carry on where this one ended.
+    async fn watch<T: Resource>(&self, mirror: &mut Mirror<T>, report: &mut impl FnMut(&Objects<T>)) -> Result<bool> {
+        let query = [
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", &mirror.version),
+            ("timeoutSeconds", &WATCH_SECONDS.to_string()),
+        ];
+        let mut response = self.get::<T>(&query, Duration::from_secs(WATCH_SECONDS + 15)).await?;
+        let mut buffer = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(without_url)? {
+            for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
+                buffer.extend_from_slice(piece);
+                ensure!(buffer.len() <= MAX_EVENT_BYTES, "an event is larger than {MAX_EVENT_BYTES} bytes");
+                if piece.ends_with(b"\n") {
+                    if !mirror.apply(&std::mem::take(&mut buffer))? {
+                        return Ok(false);
+                    }
+                    report(&mirror.objects);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    async fn get<T: Resource>(&self, query: &[(&str, &str)], timeout: Duration) -> Result<Response> {
+        let client = self.clients.borrow().identified.clone().context("waiting for the client certificate")?;
+        let selector = [("fieldSelector", T::FIELD_SELECTOR)];
+        let query = query.iter().chain(&selector).filter(|(_, value)| !value.is_empty());
+        let url = Url::parse_with_params(&format!("https://{}{}", self.server, T::PATH), query)?;
+        // A new connection each time lets the balancer choose again.
+        let request = client.get(url).header("Connection", "close").timeout(timeout);
+        let response = request.send().await.map_err(without_url)?;
+        if !response.status().is_success() {
+            bail!("the API server answers {}", response.status());
+        }
+        Ok(response)
+    }
+}
+
+impl<T: Resource> Mirror<T> {
+    /// False when the server has ended the watch with an error, mostly because the version is too old.
+    fn apply(&mut self, line: &[u8]) -> Result<bool> {
+        #[derive(Deserialize)]
+        struct NoFields {}
+        let head: Event<NoFields> = serde_json::from_slice(line)?;
+        let Metadata { name, resource_version, .. } = head.object.metadata;
+        match head.r#type.as_str() {
+            "ADDED" | "MODIFIED" => {
+                self.objects.insert(name, serde_json::from_slice::<Event<T>>(line)?.object.fields);
+            }
+            "DELETED" => _ = self.objects.remove(&name),
+            "BOOKMARK" => {}
+            _ => return Ok(false),
+        }
+        self.version = resource_version;
+        Ok(true)
+    }
+}
+
+/// The innermost cause. The outer ones hold the URL, which would make each repeat of a failure look new.
+pub fn without_url(error: reqwest::Error) -> anyhow::Error {
+    anyhow!("{}", anyhow::Error::new(error.without_url()).root_cause())
+}

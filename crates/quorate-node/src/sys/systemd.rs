@@ -1,0 +1,86 @@
+//! Units, through `systemctl`.
+
+use anyhow::{Result, ensure};
+use quorate_model::base::Service;
+use quorate_shared::command;
+
+const PROPERTIES: &str =
+    "--property=ActiveState,SubState,UnitFileState,FragmentPath,InvocationID,NRestarts,NeedDaemonReload";
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Unit {
+    pub name: &'static str,
+    /// Empty if there is no unit file.
+    pub path: String,
+    /// Started, which includes still starting and waiting to be restarted.
+    pub active: bool,
+    /// Its process exists.
+    pub running: bool,
+    pub enabled: bool,
+    pub invocation: String,
+    pub restarts: u32,
+    pub needs_reload: bool,
+}
+
+/// In the order asked for.
+pub async fn show(units: &[&'static str]) -> Result<Vec<Unit>> {
+    let shown = parse(units, &systemctl(&["show", PROPERTIES], units).await?);
+    ensure!(shown.len() == units.len(), "`systemctl show` described {} of {} units", shown.len(), units.len());
+    Ok(shown)
+}
+
+fn parse(units: &[&'static str], text: &str) -> Vec<Unit> {
+    let unit = |(&name, block): (&&'static str, &str)| {
+        let value = |key: &str| block.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or("");
+        Unit {
+            name,
+            path: value("FragmentPath").to_owned(),
+            active: matches!(value("ActiveState"), "active" | "activating" | "reloading"),
+            running: matches!(value("SubState"), "running" | "start" | "start-post" | "reload"),
+            enabled: matches!(value("UnitFileState"), "enabled" | "static"),
+            invocation: value("InvocationID").to_owned(),
+            restarts: value("NRestarts").parse().unwrap_or(0),
+            needs_reload: value("NeedDaemonReload") == "yes",
+        }
+    };
+    units.iter().zip(text.split("\n\n")).map(unit).collect()
+}
+
+pub async fn systemctl(verb: &[&str], units: &[&str]) -> Result<String> {
+    command::run("systemctl", &[verb, units].concat()).await
+}
+
+pub async fn reload() -> Result<()> {
+    systemctl(&["daemon-reload"], &[]).await.map(drop)
+}
+
+/// Also for a service whose unit files are gone.
+pub async fn stop_and_disable(service: Service) -> Result<()> {
+    let units = show(service.units()).await?;
+    let those = |wanted: fn(&Unit) -> bool| units.iter().filter(|unit| wanted(unit)).map(|unit| unit.name).collect();
+    // Disabled first, so that a reboot in between does not bring it back.
+    let steps: [(&str, Vec<&str>); 2] = [
+        ("disable", those(|unit| unit.enabled && std::path::Path::new(&unit.path).exists())),
+        ("stop", those(|unit| unit.active || !unit.path.is_empty())),
+    ];
+    for (verb, names) in steps.iter().filter(|(_, names)| !names.is_empty()) {
+        systemctl(&[verb], names).await?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crashing_unit_is_active_but_not_running() {
+        let text = "NRestarts=4\nActiveState=activating\nSubState=auto-restart\nFragmentPath=/etc/systemd/system/a.service\n\
+                    UnitFileState=enabled\nNeedDaemonReload=no\nInvocationID=9f\n\n\
+                    NRestarts=0\nActiveState=inactive\nSubState=dead\nFragmentPath=\nUnitFileState=\nInvocationID=\n";
+        let units = parse(&["a.service", "b.service"], text);
+        assert!(units[0].active && units[0].enabled && !units[0].running);
+        assert_eq!((units[0].restarts, &*units[0].invocation), (4, "9f"));
+        assert_eq!(units[1], Unit { name: "b.service", ..Unit::default() });
+    }
+}

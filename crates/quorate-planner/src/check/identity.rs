@@ -1,0 +1,129 @@
+//! Whether the listed hosts are one cluster, and the one that the file describes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use quorate_model::base::{Finding, NodeName, Role, Severity, list, text};
+use quorate_model::cluster::Member;
+use quorate_model::observed::Survey;
+use quorate_model::observed::installation::host_of;
+use quorate_model::spec::{Origins, Spec};
+use quorate_model::stored::Identity;
+
+/// Why hosts do not answer.
+pub fn unreachable(spec: &Spec, survey: &Survey) -> Vec<Finding> {
+    survey.unreachable.iter().map(|(name, finding)| weigh(spec, survey, name, finding.clone())).collect()
+}
+
+/// A founding needs every host, since the silent one may hold a cluster. A cluster that exists carries on without a
+/// dead host, and without one of its workers whatever ails it.
+pub fn weigh(spec: &Spec, survey: &Survey, name: &NodeName, finding: Finding) -> Finding {
+    let is_worker =
+        spec.hosts.iter().any(|host| host.name == *name && host.roles.iter().all(|role| *role == Role::Worker));
+    let may_have_joined = survey.nodes.is_none() || survey.node(name).is_some();
+    let can_do_without = finding.code == "host-unreachable" || (is_worker && may_have_joined);
+    if survey.joined().next().is_some() && can_do_without {
+        Finding { severity: Severity::Warning, ..finding }
+    } else {
+        finding
+    }
+}
+
+pub fn findings(spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut clusters: BTreeMap<&Identity, Vec<&NodeName>> = BTreeMap::new();
+    for (name, facts) in &survey.facts {
+        if let Some(fault) = &facts.record_fault {
+            let fix = match facts.has_damaged_record() {
+                true => "let another control plane answer: `quorate apply` then rebuilds the record",
+                false => "use the release of Quorate that wrote it",
+            };
+            findings.push(Finding::error("record-unreadable", format!("on {name}, {fault}"), fix).on(name));
+        }
+        let Some(record) = &facts.record else { continue };
+        clusters.entry(&record.claim.cluster).or_default().push(name);
+        if record.claim.name != *name {
+            let joined = &record.claim.name;
+            let message = format!("the host listed as {name} joined the cluster as {joined}");
+            let fix = format!("name it {joined} again, or check that {name}'s SSH settings lead to the right machine");
+            findings.push(Finding::error("host-renamed", message, fix).on(name));
+        }
+    }
+    if clusters.len() > 1 {
+        let lines =
+            clusters.iter().map(|(cluster, hosts)| format!("{} ({}): {}", cluster.name, cluster.id, list(hosts)));
+        let fix = "take the other cluster's hosts out of the file; to reuse them, `quorate reset` them with a file that lists only them";
+        let finding = Finding::error("two-clusters", "the hosts belong to different clusters", fix);
+        findings.push(finding.on_all(clusters.values().flatten().copied()).details(lines));
+    } else if let Some((cluster, hosts)) = clusters
+        .first_key_value()
+        .filter(|(cluster, hosts)| cluster.name != spec.name && hosts.iter().any(|name| survey.is_recorded(name)))
+    {
+        let message = format!(
+            "the hosts belong to the cluster {}, but {} says {}",
+            cluster.name,
+            origins.describe("name"),
+            spec.name
+        );
+        let fix = format!("check that this is the right file, and write `name: {}`", cluster.name);
+        findings.push(Finding::error("other-cluster", message, fix).on_all(hosts.iter().copied()));
+    } else if let Some((cluster, hosts)) =
+        clusters.first_key_value().filter(|(own, _)| spec.id.as_ref().is_some_and(|id| *id != own.id))
+    {
+        let message =
+            format!("the hosts' cluster has the ID {}, and {} gives another", cluster.id, origins.describe("id"));
+        findings.push(
+            Finding::error("other-cluster", message, "check that this is the right file").on_all(hosts.iter().copied()),
+        );
+    }
+    findings
+}
+
+/// A file with an ID is of a cluster that exists.
+pub fn founding_with_id(spec: &Spec, origins: &Origins, survey: &Survey) -> Option<Finding> {
+    let message = format!("{} names a cluster, and these hosts have none", origins.describe("id"));
+    let fix = "check the hosts, or `quorate restore` its backup; to found a new cluster, delete the field";
+    (spec.id.is_some() && survey.joined().next().is_none() && survey.restored.is_none())
+        .then(|| Finding::error("other-cluster", message, fix))
+}
+
+/// For a command that replaces or deletes etcd's data: a voter that it leaves out would go on alone, or lose its quorum.
+pub fn members_left_out(spec: &Spec, survey: &Survey, members: &[Member]) -> Option<Finding> {
+    let is_listed = |member: &Member| {
+        let is_at = |text: &str| member.peer_urls.iter().any(|url| host_of(url.as_str()) == text);
+        spec.hosts.iter().any(|host| {
+            let mut addresses =
+                host.address.iter().chain(&host.advertise).map(ToString::to_string).chain(spec.ssh_for(host).host);
+            let data = survey.etcd.hosts.get(&host.name).and_then(|local| local.data);
+            member.name.eq_ignore_ascii_case(host.name.as_str())
+                || data.is_some_and(|data| data.id == member.id)
+                || addresses.any(|own| is_at(&own))
+        })
+    };
+    let lacking: Vec<&Member> =
+        members.iter().filter(|member| !member.learner && !member.name.is_empty() && !is_listed(member)).collect();
+    let message = format!("etcd has voters that the file lacks: {}", list(lacking.iter().map(|member| &member.name)));
+    let fix = "list them, even if they are dead; while etcd has its quorum, `quorate remove` takes one out";
+    let details = lacking.iter().map(|member| format!("{} is at {}", member.name, list(&member.peer_urls)));
+    (!lacking.is_empty()).then(|| Finding::error("members-left-out", message, fix).details(details))
+}
+
+/// Which cluster this is, for whoever is asked to confirm a loss.
+pub fn introduction(survey: &Survey, now: i64) -> Option<String> {
+    let Identity { name, id } = &survey.running()?.cluster;
+    let keyed = survey.records().filter_map(|(name, _)| survey.facts[name].keyed_at).min();
+    let age = keyed.map(|time| format!(", set up {} ago", text::span(now - time))).unwrap_or_default();
+    let hosts: BTreeSet<&NodeName> = survey.joined().chain(survey.nodes.iter().flat_map(BTreeMap::keys)).collect();
+    let more = hosts.len().checked_sub(8).filter(|more| *more > 0).map(|more| format!("{more} more"));
+    Some(format!("This is {name} ({id}){age}, on {}.", list(hosts.iter().take(8).map(ToString::to_string).chain(more))))
+}
+
+/// Nodes that the file does not list. They are reported, and never removed.
+pub fn unlisted(spec: &Spec, survey: &Survey) -> Vec<Finding> {
+    let listed: BTreeSet<&NodeName> = spec.hosts.iter().map(|host| &host.name).collect();
+    let finding = |name: &NodeName| {
+        let fix = format!("add it to the file, or take it out with `quorate remove {name}`");
+        Finding::warning("host-unlisted", format!("{name} is a node of the cluster, but is not in the file"), fix)
+            .on(name)
+    };
+    survey.nodes.iter().flat_map(BTreeMap::keys).filter(|name| !listed.contains(name)).map(finding).collect()
+}

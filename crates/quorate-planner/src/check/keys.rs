@@ -1,0 +1,28 @@
+//! Whether the hosts agree on the shared keys.
+
+use std::collections::BTreeMap;
+
+use quorate_model::base::{Finding, NodeName, PKI_DIR, list, shared_key_names};
+use quorate_model::observed::Contents;
+
+pub fn findings(contents: &Contents) -> Vec<Finding> {
+    if let Some(unfinished) = super::rotation::unfinished(contents) {
+        return vec![unfinished];
+    }
+    let disagreement = |key: &str| {
+        let mut holders: BTreeMap<&String, Vec<&NodeName>> = BTreeMap::new();
+        for (name, host) in &contents.hosts {
+            if let Some(digest) = host.keys.shared.get(key) {
+                holders.entry(digest).or_default().push(name);
+            }
+        }
+        let mut groups: Vec<Vec<&NodeName>> = holders.into_values().collect();
+        groups.sort_by_key(Vec::len);
+        let message = format!("{PKI_DIR}/{key} is not the same on all hosts");
+        let finding =
+            Finding::error("keys-differ", message, "delete the wrong copy; `quorate apply` puts the right one there");
+        let lines = groups.iter().map(|hosts| format!("one version on {}", list(hosts)));
+        (groups.len() > 1).then(|| finding.on_all(groups.iter().flatten().copied()).details(lines))
+    };
+    shared_key_names().filter_map(disagreement).collect()
+}

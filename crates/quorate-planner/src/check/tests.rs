@@ -1,0 +1,132 @@
+use quorate_model::base::{Finding, Role, StaticPod, Version};
+use quorate_model::cluster::{Cluster, Host};
+use quorate_model::observed::{Contents, Facts, HostContents, Inspection, Route, Survey};
+use quorate_model::spec::{Origins, Spec};
+use quorate_model::stored::Claim;
+
+use super::*;
+use crate::render::desired::Needs;
+use crate::testing;
+use crate::testing::name;
+
+fn blank(cluster: &Cluster) -> Survey {
+    let facts = |host: &Host| testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
+    Survey { facts: cluster.hosts.values().map(|host| (host.name.clone(), facts(host))).collect(), ..Survey::default() }
+}
+
+fn joined(cluster: &Cluster) -> Survey {
+    let mut survey = blank(cluster);
+    survey.facts.iter_mut().for_each(|(name, facts)| facts.record = Some(testing::record(&cluster.hosts[name])));
+    survey
+}
+
+fn n2(survey: &mut Survey) -> &mut Facts {
+    survey.facts.get_mut(&name("n2")).unwrap()
+}
+
+/// "code on host", with "?" after a warning.
+fn said(findings: &[Finding]) -> Vec<String> {
+    let one = |finding: &Finding| {
+        let host = finding.hosts.first().map(|host| format!(" on {host}")).unwrap_or_default();
+        format!("{}{host}{}", finding.code, if finding.is_error() { "" } else { "?" })
+    };
+    findings.iter().map(one).collect()
+}
+
+#[test]
+fn each_fault_of_a_host_is_blamed_on_that_host() {
+    let route = |to: &str| Route { destination: to.parse().unwrap(), gateway: None, interface: "docker0".into() };
+    let after = |change: &dyn Fn(&mut Facts)| {
+        let cluster = testing::cluster();
+        let mut survey = blank(&cluster);
+        survey.facts.values_mut().for_each(|facts| facts.routes.push(route("0.0.0.0/0")));
+        change(n2(&mut survey));
+        said(&hosts::findings(&cluster, &Origins::default(), &survey))
+    };
+    assert_eq!(after(&|facts| facts.routes.push(route("172.17.0.0/16"))), [""; 0]);
+    assert_eq!(after(&|facts| facts.routes.push(route("10.244.8.0/24"))), ["range-overlap on n2"]);
+    assert_eq!(after(&|facts| facts.nameservers = None), ["resolver-missing on n2"]);
+    assert_eq!(after(&|facts| facts.nameservers = Some(vec![[127, 0, 0, 1].into()])), ["resolver-loop on n2"]);
+    assert_eq!(after(&|facts| facts.system.missing_cgroups = ["memory".into()].into()), ["cgroup-missing on n2"]);
+    assert_eq!(after(&|facts| facts.tools.retain(|tool| tool == "mount")), ["tool-missing on n2"]);
+    assert_eq!(after(&|facts| facts.kernel = "5.4.0-generic".into()), ["kernel-old on n2"]);
+    assert_eq!(after(&|facts| facts.memory_bytes = 1 << 30), ["memory-low on n2?"]);
+    assert_eq!(after(&|facts| facts.clock_ms = -30_000), ["clock-skew on n2?"]);
+    assert_eq!(after(&|facts| facts.clock_ms = 600_000), ["clock-skew on n2"]);
+}
+
+#[test]
+fn only_another_installation_is_foreign() {
+    let cluster = testing::cluster();
+    let (host, mut survey) = (&cluster.hosts[&name("n2")], blank(&cluster));
+    let with = |facts: &Facts, paths: &[&str]| {
+        let paths: std::collections::BTreeSet<String> = paths.iter().map(|path| (*path).to_owned()).collect();
+        let seen = Inspection { present: paths.clone(), listed: paths, ..Inspection::default() };
+        said(&foreign::findings(&cluster, host, &Needs::of(&cluster, None, host), facts, &seen))
+    };
+    let facts = n2(&mut survey);
+    assert_eq!(with(facts, &["/etc/kubernetes/audit.yaml", "/usr/local/bin/kubectl", "/opt/cni/bin/bridge"]), [""; 0]);
+    for path in [
+        "/var/lib/etcd",
+        "/etc/kubernetes/pki",
+        "/etc/kubernetes/admin.conf",
+        "/etc/cni/net.d/10-calico.conflist",
+        "/usr/local/bin/kubelet",
+    ] {
+        assert_eq!(with(facts, &[path]), ["foreign-state on n2"], "{path}");
+    }
+    facts.listening.insert(6443, Some("haproxy".into()));
+    assert_eq!(with(facts, &[]), ["port-in-use on n2"]);
+}
+
+#[test]
+fn hosts_must_be_the_files_one_cluster() {
+    let check = |cluster: &str, change: &dyn Fn(&mut Claim)| {
+        let mut survey = joined(&testing::cluster());
+        change(&mut n2(&mut survey).record.as_mut().unwrap().claim);
+        said(&identity::findings(&Spec { name: cluster.into(), ..Spec::default() }, &Origins::default(), &survey))
+    };
+    assert_eq!(check("prod", &|_| ()), [""; 0]);
+    assert_eq!(check("staging", &|_| ()), ["other-cluster on n1"]);
+    assert_eq!(check("prod", &|claim| claim.cluster.id = "ffff".into()), ["two-clusters on n1"]);
+    assert_eq!(check("prod", &|claim| claim.name = name("old")), ["host-renamed on n2"]);
+}
+
+#[test]
+fn a_dead_host_stops_a_founding_but_not_a_cluster() {
+    let cluster = testing::cluster();
+    for (mut survey, wanted) in [(blank(&cluster), "host-unreachable"), (joined(&cluster), "host-unreachable?")] {
+        survey.unreachable.insert(name("n9"), Finding::error("host-unreachable", "", ""));
+        assert_eq!(said(&identity::unreachable(&Spec::default(), &survey)), [wanted]);
+    }
+}
+
+#[test]
+fn what_cannot_change_is_refused() {
+    let running = testing::cluster();
+    let mut survey = joined(&running);
+    n2(&mut survey).record.as_mut().unwrap().owned.files.insert(StaticPod::ApiServer.manifest_path());
+    let after = |change: &dyn Fn(&mut Cluster)| {
+        let mut cluster = running.clone();
+        change(&mut cluster);
+        said(&changes::findings(&cluster, &Origins::default(), &survey))
+    };
+    assert_eq!(after(&|cluster| cluster.settings.endpoint = None), [""; 0]);
+    assert_eq!(after(&|cluster| cluster.settings.versions.kubernetes = Version::new(1, 35, 0)), [""; 0]);
+    assert_eq!(after(&|cluster| cluster.settings.services = "10.0.0.0/16".parse().unwrap()), ["setting-fixed"]);
+    assert_eq!(
+        after(&|cluster| cluster.hosts.get_mut(&name("n2")).unwrap().roles = [Role::Worker].into()),
+        ["role-removed on n2"]
+    );
+}
+
+#[test]
+fn the_odd_copy_of_a_key_is_blamed() {
+    let holding = |(host, digest): (&str, &str)| {
+        let mut contents = HostContents::default();
+        contents.keys.shared.insert("ca.crt".into(), digest.into());
+        (name(host), contents)
+    };
+    let hosts = [("n1", "a"), ("n2", "b"), ("n3", "a")].map(holding).into();
+    assert_eq!(said(&keys::findings(&Contents { hosts, ..Contents::default() })), ["keys-differ on n2"]);
+}

@@ -1,0 +1,63 @@
+//! What a drain costs, and what holds it up.
+
+use std::collections::BTreeMap;
+
+use quorate_model::base::json::text;
+use quorate_model::base::{Finding, MOST_SHOWN, NodeName, list};
+use quorate_model::observed::Pod;
+use serde_json::Value;
+
+use crate::plan::{Action, Loss, Plan};
+
+impl Plan {
+    /// The first step on each node that ends its pods.
+    pub fn drains(&self) -> BTreeMap<NodeName, usize> {
+        let steps =
+            self.steps.iter().rev().filter(|step| matches!(step.action, Action::Drain { .. } | Action::DeleteNode));
+        steps.filter_map(|step| Some((step.host.clone()?, step.id))).collect()
+    }
+
+    /// Says on those steps what they delete of each node's `pods`. Gives the budgets that would hold a drain up.
+    pub fn weigh_drains(&mut self, pods: &BTreeMap<NodeName, Vec<Pod>>, budgets: &[Value]) -> Vec<Finding> {
+        let mut evicted: Vec<(&NodeName, &Pod)> = Vec::new();
+        for (name, id) in self.drains() {
+            let (Some((name, pods)), step) = (pods.get_key_value(&name), &mut self.steps[id]) else { continue };
+            let leaving = || pods.iter().filter(|pod| pod.must_leave());
+            let loss = |pod: &Pod| Loss {
+                id: pod.uid().to_owned(),
+                what: format!("the pod {pod} on {name}, which has no controller to make it again"),
+            };
+            step.losses = leaving().filter(|pod| pod.is_unmanaged()).map(loss).collect();
+            let mut names: Vec<String> = leaving().filter(|pod| pod.has_empty_dir()).map(Pod::to_string).collect();
+            let more = names.drain(MOST_SHOWN.min(names.len())..).count();
+            names.extend((more > 0).then(|| format!("{more} more")));
+            step.deletes
+                .extend((!names.is_empty()).then(|| format!("the emptyDir volumes of {} on {name}", list(names))));
+            if matches!(step.action, Action::Drain { .. }) {
+                evicted.extend(leaving().map(|pod| (name, pod)));
+            }
+        }
+        budgets.iter().filter_map(|budget| blocking(budget, &evicted)).collect()
+    }
+}
+
+/// A warning, since a budget that is used up now may have room by the time of the drain.
+fn blocking(budget: &Value, evicted: &[(&NodeName, &Pod)]) -> Option<Finding> {
+    let (metadata, status) = (&budget["metadata"], &budget["status"]);
+    let (healthy, wanted) = (status["currentHealthy"].as_u64()?, status["desiredHealthy"].as_u64()?);
+    if status["disruptionsAllowed"] != 0 || healthy == 0 {
+        return None;
+    }
+    let mut hosts: Vec<&NodeName> = evicted.iter().filter(|(_, pod)| pod.is_under(budget)).map(|(on, _)| *on).collect();
+    hosts.dedup();
+    let (namespace, name) = (text(&metadata["namespace"]), text(&metadata["name"]));
+    let message = format!("the disruption budget {namespace}/{name} lets no pod go, so a drain would wait for it");
+    let finding = Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget meanwhile");
+    (!hosts.is_empty()).then(|| finding.on_all(hosts).detail(format!("it wants {wanted} healthy, and has {healthy}")))
+}
+
+pub fn left_by_reboot(name: &NodeName) -> Finding {
+    let message = format!("{name} stays cordoned, since its reboot did not finish");
+    let fix = format!("run `quorate reboot {name}` again, or `kubectl uncordon {name}` once the host is fit");
+    Finding::warning("node-cordoned", message, fix).on(name)
+}

@@ -1,0 +1,66 @@
+//! The images that a host lacks.
+
+use quorate_model::base::ImageArchive;
+
+use super::{Action, Inputs, Site};
+use crate::render;
+
+#[derive(Default)]
+pub struct Images {
+    archives: Vec<ImageArchive>,
+    pulls: Vec<String>,
+}
+
+impl Images {
+    /// Those that bring an early image, and the rest.
+    pub fn split(self, is_early: impl Fn(&str) -> bool) -> (Self, Self) {
+        let has_early = |archive: &ImageArchive| archive.references.iter().any(|image| is_early(image));
+        let (archives, late_archives) = self.archives.into_iter().partition(has_early);
+        let (pulls, late_pulls) = self.pulls.into_iter().partition(|image| is_early(image));
+        (Self { archives, pulls }, Self { archives: late_archives, pulls: late_pulls })
+    }
+
+    pub fn load(self, site: &Site) -> Option<Action> {
+        let (Self { archives, pulls }, arch) = (self, site.host.platform.arch);
+        (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
+    }
+}
+
+pub fn missing_images(inputs: &Inputs, site: &Site) -> Images {
+    let arch = site.host.platform.arch;
+    let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
+    let is_recorded =
+        |reference: &String| site.facts.record.as_ref().is_some_and(|record| record.owned.images.contains(reference));
+    // The kubelet collects images that no pod uses. It can pull one again, but not import it.
+    let held = site.contents.policy.images.as_ref();
+    let is_loaded = |reference: &String| held.map_or_else(|| is_recorded(reference), |held| held.contains(reference));
+    let own = site.needs.fit.images.clone().unwrap_or_else(|| render::images(inputs.cluster, site.host));
+    if own.is_empty() {
+        return Images::default();
+    }
+    // An image that Quorate does not know is the user's, and any node may run it.
+    let is_wanted = |reference: &String| own.contains(reference) || !is_cluster_image(inputs, reference);
+    let is_missing =
+        |archive: &&ImageArchive| archive.references.iter().any(|image| is_wanted(image) && !is_loaded(image));
+    let archives: Vec<ImageArchive> = at_hand.iter().filter(is_missing).cloned().collect();
+    let is_archived = |reference: &String| at_hand.iter().any(|archive| archive.references.contains(reference));
+    let is_pulled = |image: &&String| !is_archived(image) && !is_loaded(image) && !is_recorded(image);
+    let pulls: Vec<String> = own.iter().filter(is_pulled).cloned().collect();
+    Images { archives, pulls }
+}
+
+fn is_cluster_image(inputs: &Inputs, reference: &str) -> bool {
+    const NAMES: [&str; 7] = [
+        "kube-apiserver",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "kube-proxy",
+        "etcd",
+        "pause",
+        "coredns/coredns",
+    ];
+    let mut repositories = inputs.cluster.settings.images.repository.as_deref().into_iter().chain(["registry.k8s.io"]);
+    let name =
+        repositories.find_map(|start| reference.strip_prefix(start)?.strip_prefix('/')?.split([':', '@']).next());
+    name.is_some_and(|name| NAMES.contains(&name))
+}

@@ -1,0 +1,271 @@
+//! The plans for a wide set of worlds, as `plan --output json` gives them: one step a line, with a digest for each diff.
+
+use std::net::Ipv4Addr;
+
+use quorate_model::base::{ENCRYPTION_KEY, Finding, Secret, Service};
+use quorate_model::cluster::releases::LOCAL_DNS;
+use quorate_model::cluster::{KUBE_VIP_VERSION, KubeVip, VirtualIp};
+use quorate_model::spec::{KubeProxy, Plugin};
+use quorate_model::stored::{Backup, Manifest, Restoring, Rotation, Schedule, Stage, rotation};
+use sha2::{Digest, Sha256};
+
+use super::upkeep::{NEW, OLD, running, stop_member};
+use super::*;
+use crate::resolve::adopted::tests as kubeadm;
+use crate::resolve::adopted::tests::{control_plane, packages};
+
+fn assert_plan(case: &str, plan: &Plan) {
+    let findings = Vec::from_iter(plan.findings.iter().map(|finding| finding.code));
+    let mut text = format!("{}\n", json!({"partial": plan.partial, "findings": findings}));
+    for step in &plan.steps {
+        let mut fields = json!(step);
+        for file in fields["files"].as_array_mut().unwrap() {
+            let digest = hex::encode(&Sha256::digest(file.to_string())[..4]);
+            *file = json!(format!("{} {digest}", file["path"].as_str().unwrap()));
+        }
+        fields.as_object_mut().unwrap().retain(|_, value| !value.is_null() && *value != json!([]));
+        text += &format!("{fields}\n");
+    }
+    insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
+        insta::assert_snapshot!(case, text);
+    });
+}
+
+fn edited(cluster: &Cluster, edit: impl FnOnce(&mut Cluster)) -> Cluster {
+    let mut cluster = cluster.clone();
+    edit(&mut cluster);
+    cluster
+}
+
+fn with_virtual_ip(cluster: &Cluster, by_kube_vip: bool) -> Cluster {
+    let kube_vip = KubeVip { version: KUBE_VIP_VERSION, services: false, bgp: None, env: BTreeMap::new() };
+    let own = VirtualIp { address: Ipv4Addr::new(198, 18, 1, 100).into(), kube_vip: by_kube_vip.then_some(kube_vip) };
+    edited(cluster, |cluster| {
+        cluster.settings.endpoint = Some(own.endpoint());
+        cluster.settings.virtual_ip = Some(own);
+    })
+}
+
+fn with_addons(cluster: &Cluster) -> Cluster {
+    edited(cluster, |cluster| {
+        cluster.settings.addons.local_dns = Some(LOCAL_DNS);
+        let addons = json!({"metallb": {"pools": {"lan": ["198.18.1.200/30"]}}, "metrics-server": {}});
+        cluster.addons = serde_json::from_value(addons).unwrap();
+    })
+}
+
+fn with_backups(cluster: &Cluster) -> Cluster {
+    let schedule = Schedule::new(&Default::default(), None, Secret::new(""));
+    edited(cluster, |cluster| cluster.settings.supplied.backups = Some(Schedule::file(Some(&schedule))))
+}
+
+fn small() -> Cluster {
+    cluster_of(&[&[ControlPlane, Etcd, Worker]])
+}
+
+fn apart() -> Cluster {
+    cluster_of(&[&[ControlPlane], &[ControlPlane], &[Etcd], &[Etcd], &[Etcd], &[Worker]])
+}
+
+#[test]
+fn founding() {
+    let usual = testing::cluster();
+    let cilium = edited(&usual, |cluster| {
+        cluster.settings.plugin = Plugin::Cilium;
+        cluster.settings.kube_proxy = KubeProxy::None;
+        cluster.settings.addons.charts.insert("cilium".into(), "1.18.0".into());
+    });
+    let secured = edited(&with_backups(&usual), |cluster| {
+        cluster.settings.security.encrypt_secrets = true;
+        cluster.settings.security.kubelet_certificates = true;
+    });
+    for (case, cluster) in [
+        ("one-host", small()),
+        ("external-etcd", apart()),
+        ("virtual-ip", with_virtual_ip(&usual, false)),
+        ("kube-vip", with_virtual_ip(&usual, true)),
+        ("addons", with_addons(&cilium)),
+        ("secured", secured),
+    ] {
+        assert_plan(&format!("found-{case}"), &World::blank(&cluster).plan(&cluster));
+    }
+}
+
+#[test]
+fn growing() {
+    let five = cluster_of(&[PLANE, PLANE, PLANE, PLANE, PLANE]);
+    let more_members = cluster_of(&[&[ControlPlane], &[ControlPlane], &[Etcd], &[Etcd], &[Etcd], &[Worker], &[Etcd]]);
+    for (case, old, new) in [
+        ("one-to-three", cluster_of(&[PLANE]), testing::cluster()),
+        ("three-to-five", cluster_of(&[PLANE, PLANE, PLANE]), five),
+        ("worker", cluster_of(&[PLANE, PLANE, PLANE]), testing::cluster()),
+        ("role", testing::cluster(), cluster_of(&[PLANE, PLANE, PLANE, &[ControlPlane, Etcd, Worker]])),
+        ("external-etcd", apart(), more_members),
+    ] {
+        let mut world = running(&old);
+        new.hosts.values().filter(|host| !old.hosts.contains_key(&host.name)).for_each(|host| world.wipe(host));
+        assert_plan(&format!("grow-{case}"), &world.plan(&new));
+    }
+}
+
+#[test]
+fn repairing() {
+    let cluster = testing::cluster();
+    let (mut stopped, mut wiped) = (running(&cluster), running(&cluster));
+    stop_member(&mut stopped, "n3");
+    stopped.survey.facts.get_mut(&name("n3")).unwrap().services.remove(&Service::Etcd);
+    wiped.wipe(&cluster.hosts[&name("n3")]);
+    assert_plan("repair-stopped-member", &stopped.plan(&cluster));
+    assert_plan("repair-wiped-member", &wiped.plan(&cluster));
+}
+
+#[test]
+fn changing_settings() {
+    let usual = testing::cluster();
+    let flags = |cluster: &mut Cluster| {
+        let tuning = &mut cluster.settings.tuning;
+        tuning.api_server.args.insert("event-ttl".into(), "2h".into());
+        tuning.etcd.args.insert("snapshot-count".into(), "5000".into());
+        tuning.kubelet.insert("maxPods".into(), json!(200));
+        tuning.kube_proxy.insert("conntrack".into(), json!({"min": 8}));
+    };
+    let encrypting = edited(&usual, |cluster| cluster.settings.security.encrypt_secrets = true);
+    let certified = edited(&usual, |cluster| cluster.settings.security.kubelet_certificates = true);
+    for (case, old, new) in [
+        ("flags", &usual, edited(&usual, flags)),
+        ("flags-on-one-host", &small(), edited(&small(), flags)),
+        ("encryption-on", &usual, encrypting.clone()),
+        ("encryption-off", &encrypting, usual.clone()),
+        ("kubelet-certificates", &usual, certified),
+        ("virtual-ip", &usual, with_virtual_ip(&usual, false)),
+        ("addons", &usual, with_addons(&usual)),
+        ("backups", &usual, with_backups(&usual)),
+    ] {
+        let mut world = running(old);
+        for host in old.with_role(ControlPlane).filter(|_| old.settings.security.encrypt_secrets) {
+            let keys = &mut world.contents.hosts.get_mut(&host.name).unwrap().keys.shared;
+            keys.insert(ENCRYPTION_KEY.to_owned(), "digest".to_owned());
+        }
+        assert_plan(&format!("change-{case}"), &world.plan(&new));
+    }
+    let whole = running(&usual)
+        .plan(&edited(&usual, |cluster| cluster.settings.tuning.kubelet.extend([("maxPods".into(), json!(9))])));
+    assert_plan("change-limited", &limit::narrow(whole, &usual, &running(&usual).survey, &[name("n4")].into()));
+}
+
+#[test]
+fn upgrading() {
+    let workers = cluster_of(&[PLANE, PLANE, PLANE, &[Worker], &[Worker], &[Worker]]);
+    for (case, cluster) in [("one-host", small()), ("workers", workers), ("external-etcd", apart())] {
+        let old = edited(&cluster, |cluster| cluster.settings.versions.kubernetes = OLD);
+        let new = edited(&cluster, |cluster| {
+            cluster.settings.versions.kubernetes = NEW;
+            cluster.settings.versions.etcd.patch += 1;
+            cluster.settings.versions.runc.patch += 1;
+            cluster.settings.upkeep.max_unavailable = 2;
+        });
+        assert_plan(&format!("upgrade-{case}"), &running(&old).plan(&new));
+    }
+}
+
+#[test]
+fn adopted() {
+    let (one, three) = (|| vec![control_plane(1)], || Vec::from_iter((1..=3).map(control_plane)));
+    for (case, disks, fields) in [
+        ("unchanged", three(), json!({})),
+        ("flag", three(), json!({"apiServer": {"args": {"event-ttl": "3h"}}})),
+        ("grow", vec![control_plane(1), packages(), Default::default()], json!({})),
+        ("endpoint", one(), json!({"endpoint": {"host": "api.example.org"}})),
+        ("kube-proxy", one(), json!({"kubeProxy": {"config": {"conntrack": {"min": 8}}}})),
+        ("upgrade", three(), json!({"kubernetes": {"version": "1.34.9"}})),
+        ("addon", one(), json!({"addons": {"metrics-server": {}}})),
+    ] {
+        assert_plan(&format!("adopted-{case}"), &kubeadm::World::of(disks).plan(fields));
+    }
+}
+
+#[test]
+fn maintaining() {
+    for (size, cluster) in [("one-host", small()), ("four-hosts", testing::cluster())] {
+        let World { survey, contents } = running(&cluster);
+        let keys = contents.hosts.into_iter().map(|(name, host)| (name, host.keys)).collect();
+        let certified = renewal::Certified { cluster: &cluster, survey: &survey, keys: &keys };
+        let hosts = cluster.hosts.keys().cloned().collect();
+        assert_plan(&format!("reboot-{size}"), &maintenance::reboot(&cluster, &survey, &hosts, None));
+        assert_plan(&format!("defrag-{size}"), &maintenance::defragment(&survey));
+        assert_plan(&format!("renew-{size}"), &certified.renew());
+        assert_plan(&format!("reset-{size}"), &reset(&survey));
+        for phase in [rotation::Phase::Trust, rotation::Phase::Sign, rotation::Phase::Retire] {
+            let authority = |text| ["ca.crt", "ca.key"].map(|name| (name.to_owned(), Secret::new(text))).into();
+            let rotation =
+                Rotation { version: 1, phase, finished: false, old: authority("old"), new: authority("new") };
+            assert_plan(&format!("rotate-{phase:?}-{size}").to_lowercase(), &certified.rotate(&rotation));
+        }
+    }
+}
+
+#[test]
+fn removing() {
+    for (case, whole, leaving, is_dead) in [
+        ("leader", testing::cluster(), "n1", false),
+        ("dead-member", testing::cluster(), "n3", true),
+        ("worker", testing::cluster(), "n4", false),
+        ("external-member", apart(), "n5", false),
+    ] {
+        let (mut world, mut rest, leaving) = (running(&whole), whole.clone(), name(leaving));
+        let host = rest.hosts.remove(&leaving).unwrap();
+        if is_dead {
+            world.survey.facts.remove(&leaving);
+            world.survey.etcd.hosts.remove(&leaving);
+            world.survey.ready_pods.retain(|(name, _)| *name != leaving);
+            world.survey.unreachable.insert(leaving.clone(), Finding::error("host-unreachable", "", ""));
+        }
+        let plan = remove(&world.inputs(&rest), &leaving, Some(host.addresses.peer_url()), &world.shelves());
+        assert_plan(&format!("remove-{case}"), &plan);
+    }
+}
+
+#[test]
+fn restoring() {
+    let cluster = testing::cluster();
+    let source = |is_founding, stage| restore::Source {
+        snapshot: "etcd.db".into(),
+        token: "token".into(),
+        revision: 7,
+        restoring: Restoring { command: String::new(), snapshot: String::new(), is_founding, stage, since: 0 },
+        fenced: BTreeSet::new(),
+    };
+    let survey = running(&cluster).survey;
+    for stage in [Stage::Begun, Stage::Swapped] {
+        let plan = restore::in_place(&cluster, &survey, &BTreeSet::new(), &source(false, stage));
+        assert_plan(&format!("restore-in-place-{stage:?}").to_lowercase(), &plan);
+    }
+    let identity = survey.running().unwrap().cluster.clone();
+    let manifest = Manifest {
+        version: 1,
+        taken: 0,
+        host: name("n1"),
+        cluster: identity.clone(),
+        settings: cluster.settings.clone(),
+        encrypted: false,
+        backups: None,
+        servers: BTreeSet::new(),
+    };
+    let backup = Backup { manifest, spec: Secret::new(""), keys: BTreeMap::new(), files: BTreeMap::new() };
+    let mut blank = World::blank(&cluster);
+    blank.survey.restored = Some(cluster.settings.clone());
+    let plan = restore::found_etcd(&blank.plan(&cluster), &cluster, &identity, &backup, &source(true, Stage::Begun));
+    assert_plan("restore-found-etcd", &plan);
+    assert_plan("restore-resume-etcd", &restore::resume_etcd(&survey, &source(true, Stage::Swapped)));
+
+    let mut bare = running(&cluster);
+    (bare.survey.nodes, bare.contents.api) = (None, None);
+    bare.survey.ready_pods.clear();
+    for host in cluster.with_role(ControlPlane) {
+        bare.survey.facts.get_mut(&host.name).unwrap().services.remove(&Service::Kubelet);
+        let files = &mut bare.contents.hosts.get_mut(&host.name).unwrap().inspection.files;
+        files.retain(|path, _| !path.contains("/manifests/"));
+    }
+    let plan = restore::start_nodes(&bare.plan(&cluster), &cluster, &bare.survey, true, &source(true, Stage::Swapped));
+    assert_plan("restore-start-nodes", &plan);
+}

@@ -1,0 +1,142 @@
+//! The order of upgrades, reboots, defragmenting and restores.
+
+use quorate_model::base::Version;
+use quorate_model::observed::CORDONED;
+use quorate_model::stored::{Claim, Restoring, Stage};
+
+use super::*;
+use crate::plan::{maintenance, restore};
+use crate::testing::read;
+
+/// n1 leads etcd, and n4 to n7 are workers.
+fn cluster(kubernetes: Version) -> Cluster {
+    let mut cluster = cluster_of(&[PLANE, PLANE, PLANE, &[Worker], &[Worker], &[Worker], &[Worker]]);
+    cluster.settings.versions.kubernetes = kubernetes;
+    cluster
+}
+
+pub(super) const OLD: Version = Version::new(1, 33, 4);
+pub(super) const NEW: Version = Version::new(1, 34, 3);
+
+/// With the versions that the hosts and the API would report.
+pub(super) fn running(cluster: &Cluster) -> World {
+    let (mut world, versions) = (World::running(cluster), cluster.settings.versions);
+    for (name, facts) in &mut world.survey.facts {
+        let seen = &world.contents.hosts[name].inspection;
+        facts.installation = read(&Vec::from_iter(seen.files.values().map(|file| (&*file.path, &*file.text))));
+        let record = facts.record.as_mut().unwrap();
+        record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
+        record.owned.files.extend(seen.present.iter().cloned());
+    }
+    for node in world.survey.nodes.as_mut().unwrap().values_mut() {
+        node.0["status"]["nodeInfo"] = json!({"kubeletVersion": format!("v{}", versions.kubernetes)});
+    }
+    for status in world.survey.etcd.hosts.values_mut().flat_map(|local| &mut local.status) {
+        status.version = Some(versions.etcd);
+    }
+    world
+}
+
+fn is_chain(plan: &Plan, steps: &[&Step]) -> bool {
+    steps.windows(2).all(|pair| depends(plan, pair[1], pair[0]))
+}
+
+fn codes(plan: &Plan) -> Vec<&str> {
+    plan.findings.iter().map(|finding| finding.code).collect()
+}
+
+pub(super) fn stop_member(world: &mut World, host: &str) {
+    let local = world.survey.etcd.hosts.get_mut(&name(host)).unwrap();
+    (local.status, local.has_quorum, local.unit_active) = (None, false, false);
+}
+
+#[test]
+fn an_upgrade_backs_up_first_and_keeps_the_skew_rules() {
+    let mut wanted = cluster(NEW);
+    wanted.settings.versions.etcd.patch += 1;
+    wanted.settings.upkeep.max_unavailable = 2;
+    let plan = running(&cluster(OLD)).plan(&wanted);
+    let restarted = |what| Vec::from_iter(restarts(&plan).into_iter().filter(|it| it.action.restarts() == Some(what)));
+    let (members, servers) = (restarted("etcd"), restarted("kube-apiserver"));
+    let (drains, uncordons) = (of_kind(&plan, "drain"), of_kind(&plan, "uncordon"));
+    assert_eq!((members.len(), servers.len(), drains.len(), uncordons.len()), (3, 3, 7, 7), "{:?}", plan.findings);
+    assert_eq!(members[2].host, Some(name("n1")), "the leader goes last");
+
+    let clients = [restarted("kube-controller-manager"), restarted("kube-scheduler")].concat();
+    assert!(is_chain(&plan, &[of_kind(&plan, "back-up"), members, servers.clone()].concat()));
+    assert!(clients.iter().all(|client| depends(&plan, client, servers[2]) && depends(&plan, drains[0], client)));
+
+    // After the control planes and one worker, two at a time.
+    let follows = |later: usize, earlier: usize| depends(&plan, drains[later], uncordons[earlier]);
+    assert!((1..5).all(|index| follows(index, index - 1)) && follows(5, 3) && !follows(5, 4) && follows(6, 4));
+    let proxy = plan.steps.iter().find(|it| matches!(it.action, Action::ApplyObjects { group: Group::KubeProxy, .. }));
+    for late in [proxy.unwrap(), of_kind(&plan, "record-settings")[0]] {
+        assert!(uncordons.iter().all(|uncordon| depends(&plan, late, uncordon)), "{late:?}");
+    }
+}
+
+#[test]
+fn a_resumed_upgrade_takes_no_second_backup_and_drains_only_what_is_left() {
+    let mut world = running(&cluster(NEW));
+    for facts in world.survey.facts.values_mut() {
+        facts.record.as_mut().unwrap().claim.settings.versions.kubernetes = OLD;
+    }
+    let node = world.survey.nodes.as_mut().unwrap().get_mut(&name("n6")).unwrap();
+    node.0["status"]["nodeInfo"]["kubeletVersion"] = json!(format!("v{OLD}"));
+    let cordoned = world.survey.nodes.as_mut().unwrap().get_mut(&name("n5")).unwrap();
+    cordoned.0["metadata"]["annotations"][CORDONED] = json!("drained");
+    cordoned.0["spec"]["unschedulable"] = json!(true);
+    let plan = world.plan(&cluster(NEW));
+    assert_eq!((hosts_of(&plan, "drain"), of_kind(&plan, "back-up").len()), (vec!["n6".to_owned()], 0));
+    assert_eq!(hosts_of(&plan, "uncordon"), ["n5", "n6"]);
+    assert!(depends(&plan, of_kind(&plan, "drain")[0], of_kind(&plan, "uncordon")[0]));
+}
+
+#[test]
+fn nothing_that_stops_a_member_runs_while_another_is_down() {
+    let old = cluster(OLD);
+    let mut world = running(&old);
+    assert!(world.plan(&old).steps.is_empty());
+    stop_member(&mut world, "n3");
+    let reboot = |host| maintenance::reboot(&old, &world.survey, &[name(host)].into(), None);
+    for plan in [world.plan(&cluster(NEW)), reboot("n2"), maintenance::defragment(&world.survey)] {
+        assert!(plan.steps.is_empty() && codes(&plan).contains(&"quorum-at-risk"), "{:?}", plan.findings);
+    }
+    assert_eq!(hosts_of(&reboot("n3"), "reboot"), ["n3"], "the sick member itself may be rebooted");
+}
+
+#[test]
+fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
+    let cluster = cluster(NEW);
+    let survey = running(&cluster).survey;
+    let reboot = maintenance::reboot(&cluster, &survey, &cluster.hosts.keys().cloned().collect(), None);
+    assert_eq!(hosts_of(&reboot, "reboot"), ["n4", "n5", "n6", "n7", "n2", "n3", "n1"]);
+    let defragment = maintenance::defragment(&survey);
+    assert_eq!(hosts_of(&defragment, "defragment"), ["n2", "n3", "n1"]);
+    assert!([reboot, defragment].iter().all(|plan| is_chain(plan, &Vec::from_iter(&plan.steps))));
+}
+
+#[test]
+fn a_restore_stops_nothing_until_every_member_has_the_snapshot() {
+    let cluster = cluster(NEW);
+    let restoring = Restoring {
+        command: String::new(),
+        snapshot: String::new(),
+        is_founding: false,
+        stage: Stage::Begun,
+        since: 0,
+    };
+    let source = restore::Source {
+        snapshot: "etcd.db".into(),
+        token: "token".into(),
+        revision: 7,
+        restoring,
+        fenced: BTreeSet::new(),
+    };
+    let plan = restore::in_place(&cluster, &running(&cluster).survey, &BTreeSet::new(), &source);
+    let stages = ["stage-snapshot", "halt", "swap-data", "resume"].map(|kind| of_kind(&plan, kind));
+    assert_eq!(stages.each_ref().map(Vec::len), [3, 7, 3, 7]);
+    for pair in stages.windows(2) {
+        assert!(pair[1].iter().all(|later| pair[0].iter().all(|earlier| depends(&plan, later, earlier))));
+    }
+}

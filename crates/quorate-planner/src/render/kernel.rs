@@ -1,0 +1,50 @@
+//! Kernel modules and sysctls.
+
+use std::collections::BTreeMap;
+
+use quorate_model::base::File;
+use quorate_model::cluster::addons::hosts;
+use quorate_model::cluster::{Cluster, Host};
+use quorate_model::rpc::PrepareKernel;
+use quorate_model::spec::KubeProxy;
+
+use super::file;
+
+/// The files that last over a reboot, and the same settings for the running kernel.
+pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
+    if !host.is_node() {
+        return Default::default();
+    }
+    let mut modules = Vec::new();
+    let mut sysctls = vec![("net.ipv4.ip_forward", "1"), ("net.bridge.bridge-nf-call-iptables", "1")];
+    let has_ipv6 = cluster.settings.pod_ranges().iter().any(|range| range.addr().is_ipv6());
+    if has_ipv6 {
+        sysctls.extend([("net.ipv6.conf.all.forwarding", "1"), ("net.bridge.bridge-nf-call-ip6tables", "1")]);
+    }
+    if host.platform.owns_kernel {
+        modules.extend(["overlay", "br_netfilter", "nf_conntrack"]);
+        modules.extend(hosts::kernel_modules(&cluster.settings));
+        if cluster.settings.kube_proxy == KubeProxy::Ipvs {
+            modules.extend(["ip_vs", "ip_vs_rr", "ip_vs_wrr", "ip_vs_sh"]);
+        }
+        // The kubelet sets these itself, or with `protectKernelDefaults` refuses to start without them.
+        sysctls.extend([("vm.overcommit_memory", "1"), ("kernel.panic", "10"), ("kernel.panic_on_oops", "1")]);
+    }
+    let modules: Vec<String> = modules.into_iter().map(str::to_owned).collect();
+    let mut sysctls: BTreeMap<String, String> =
+        sysctls.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
+    // With 1, an interface heeds routers only while the host forwards nothing. In a key, `/` stands for a name's dot.
+    let advertised = host.platform.advertised_interfaces.iter().filter(|_| has_ipv6);
+    sysctls.extend(advertised.map(|name| (format!("net.ipv6.conf.{}.accept_ra", name.replace('.', "/")), "2".into())));
+
+    let mut files = Vec::new();
+    if !modules.is_empty() {
+        files.push(file("/etc/modules-load.d/quorate.conf", 0o644, &(modules.join("\n") + "\n")));
+    }
+    // The name sorts after 99-sysctl.conf, where hardening guides turn forwarding off.
+    let kernel = PrepareKernel { modules, sysctls };
+    let lines: String =
+        kernel.sysctls_in_order().into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
+    files.push(file("/etc/sysctl.d/zz-quorate.conf", 0o644, &lines));
+    (files, kernel)
+}

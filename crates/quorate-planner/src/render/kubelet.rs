@@ -1,0 +1,122 @@
+//! The kubelet's unit, configuration and kubeconfig, at kubeadm's paths.
+
+use quorate_model::base::json::merge_patch;
+use quorate_model::base::{
+    BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, File, KUBELET_CLIENT, KUBELET_DIR, KUBELET_SERVER, KUBERNETES_DIR,
+    MANIFEST_DIR, Program, joined, yaml,
+};
+use quorate_model::cluster::{Host, Settings};
+use serde_json::{Value, json};
+
+use super::unit::lasting_service;
+use super::{dns_service_address, file, loopback_url, node_taints};
+
+const DEFAULT_MAX_OPEN_FILES: u64 = 1_000_000;
+
+pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
+    let config_path = format!("{KUBELET_DIR}/config.yaml");
+    let flags_path = format!("{KUBELET_DIR}/kubeadm-flags.env");
+    let kubeconfig_path = format!("{KUBERNETES_DIR}/kubelet.conf");
+    let order = "Wants=network-online.target containerd.service\nAfter=network-online.target containerd.service\n";
+    let service = format!(
+        "Type=exec\nEnvironmentFile={flags_path}\n\
+         ExecStart={} --config={config_path} --kubeconfig={kubeconfig_path} $KUBELET_KUBEADM_ARGS\n",
+        Program::Kubelet.host_path()
+    );
+    let flags = format!("--hostname-override={} --node-ip={}", host.name, joined(host.addresses.node_ips()));
+    let mut files = vec![
+        lasting_service("kubelet.service", "The Kubernetes node agent", order, &service),
+        file(config_path, 0o644, &yaml::to_string(&host_config(settings, host))),
+        file(flags_path, 0o644, &format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n")),
+        file(kubeconfig_path, 0o600, &yaml::to_string(&kubeconfig(host))),
+        // The kubelet watches this folder only once it exists, and complains until then.
+        file(format!("{MANIFEST_DIR}/.kubelet-keep"), 0o644, ""),
+    ];
+    // From this release on, kubeadm looks here for the runtime's socket, not at the Node.
+    if settings.versions.kubernetes.minor >= 34 {
+        let instance = json!({"containerRuntimeEndpoint": runtime_endpoint()});
+        files.push(file(format!("{KUBELET_DIR}/instance-config.yaml"), 0o644, &yaml::to_string(&instance)));
+    }
+    files
+}
+
+pub(super) fn runtime_endpoint() -> String {
+    format!("unix://{CONTAINERD_SOCKET}")
+}
+
+/// The configuration with nothing of any one host in it.
+pub(super) fn cluster_config(settings: &Settings) -> Value {
+    let mut config = base_config(settings);
+    merge_patch(&mut config, &settings.tuning.kubelet);
+    config
+}
+
+fn base_config(settings: &Settings) -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {
+            "anonymous": {"enabled": false},
+            "webhook": {"enabled": true},
+            "x509": {"clientCAFile": CLUSTER_CA},
+        },
+        "authorization": {"mode": "Webhook"},
+        "cgroupDriver": "systemd",
+        // Behind a cache, CoreDNS itself answers while the cache starts or restarts.
+        "clusterDNS": Vec::from_iter(super::local_dns_address(settings).into_iter().chain([dns_service_address(settings)])),
+        "clusterDomain": settings.dns_domain,
+        "healthzBindAddress": "127.0.0.1",
+        "healthzPort": 10248,
+        "rotateCertificates": true,
+        "staticPodPath": MANIFEST_DIR,
+    })
+}
+
+fn host_config(settings: &Settings, host: &Host) -> Value {
+    let platform = &host.platform;
+    let mut config = base_config(settings);
+    config["containerRuntimeEndpoint"] = json!(runtime_endpoint());
+    config["resolvConf"] = json!(platform.resolv_conf);
+    // The default is below /usr, which may be read-only, and where a reset would not find it.
+    config["volumePluginDir"] = json!(format!("{KUBELET_DIR}/volume-plugins"));
+    let taints = node_taints(host);
+    if !taints.is_empty() {
+        config["registerWithTaints"] = json!(taints);
+    }
+    // Swap that is off now may be back after a reboot. Pods use none either way.
+    config["failSwapOn"] = json!(false);
+    if !platform.cgroup_v2 && settings.versions.kubernetes.minor >= 35 {
+        config["failCgroupV1"] = json!(false);
+    }
+    if !platform.can_raise_limits {
+        config["oomScoreAdj"] = json!(0);
+        config["maxOpenFiles"] = json!(platform.open_files_limit.min(DEFAULT_MAX_OPEN_FILES));
+    }
+    if !platform.owns_kernel {
+        // In an unprivileged container, this lets it go on without the kernel's log and global sysctls.
+        config["featureGates"] = json!({"KubeletInUserNamespace": true});
+    }
+    if settings.security.kubelet_certificates {
+        config["tlsCertFile"] = json!(format!("{KUBELET_SERVER}.crt"));
+        config["tlsPrivateKeyFile"] = json!(format!("{KUBELET_SERVER}.key"));
+    }
+    merge_patch(&mut config, &settings.tuning.kubelet);
+    merge_patch(&mut config, &host.kubelet);
+    config
+}
+
+fn kubeconfig(host: &Host) -> Value {
+    let user = format!("system:node:{}", host.name);
+    let context = format!("{user}@kubernetes");
+    json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{
+            "name": "kubernetes",
+            "cluster": {"certificate-authority": CLUSTER_CA, "server": loopback_url(BALANCER_PORT)},
+        }],
+        "users": [{"name": user, "user": {"client-certificate": KUBELET_CLIENT, "client-key": KUBELET_CLIENT}}],
+        "contexts": [{"name": context, "context": {"cluster": "kubernetes", "user": user}}],
+        "current-context": context,
+    })
+}

@@ -1,0 +1,80 @@
+//! A node's address in the second family of a dual-stack cluster.
+
+use std::net::IpAddr;
+
+use quorate_model::base::{Finding, Service, list};
+use quorate_model::cluster::{Cluster, Host, family_name};
+use quorate_model::observed::{Facts, InterfaceAddress, Survey};
+use quorate_model::spec::{HostSpec, Origins, Spec};
+
+use super::network::describe;
+
+pub fn assign(cluster: &mut Cluster, spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+    let Some(family) = cluster.settings.secondary else { return Vec::new() };
+    let mut findings = Vec::new();
+    for listed in &spec.hosts {
+        let Some(host) = cluster.hosts.get_mut(&listed.name).filter(|host| host.is_node()) else { continue };
+        let is_of_family = |address: &IpAddr| address.is_ipv4() == family.pods.addr().is_ipv4();
+        let registered = survey.node(&host.name).and_then(|node| {
+            let all = node.0["status"]["addresses"].as_array()?.iter().filter(|entry| entry["type"] == "InternalIP");
+            all.filter_map(|entry| entry["address"].as_str()?.parse().ok()).find(is_of_family)
+        });
+        let Some(facts) = survey.facts.get(&host.name) else {
+            host.addresses.secondary = registered;
+            continue;
+        };
+        let record = facts.record.as_ref().filter(|record| record.owned.services.contains(&Service::Kubelet));
+        let joined = record.and_then(|record| record.claim.addresses.secondary).or(registered);
+        let found = || {
+            let nodes = spec.network.secondary.as_ref().and_then(|secondary| secondary.nodes);
+            let beside = facts.interface_with(host.addresses.node_ip()).map(|own| &own.interface);
+            let suits = |own: &&InterfaceAddress| match nodes {
+                Some(nodes) => nodes.contains(&own.network.addr()),
+                None => Some(&own.interface) == beside && is_of_family(&own.network.addr()),
+            };
+            // A virtual or a Service's address is a whole one, and is not the host's to keep.
+            let best = facts.addresses.iter().filter(suits).min_by_key(|own| own.network.prefix_len());
+            best.map(|own| own.network.addr())
+        };
+        let address = joined.or(listed.secondary_address).or_else(found);
+        findings.extend(fault(host, listed, facts, origins, (address, joined), family_name(family.pods.addr())));
+        host.addresses.secondary = address;
+    }
+    findings
+}
+
+fn fault(
+    host: &Host,
+    listed: &HostSpec,
+    facts: &Facts,
+    origins: &Origins,
+    (address, joined): (Option<IpAddr>, Option<IpAddr>),
+    family: &str,
+) -> Option<Finding> {
+    let (name, place) = (&host.name, origins.describe_host(&host.name, "secondaryAddress"));
+    let rejoin = format!("run `quorate remove {name}`, then `quorate apply`");
+    let finding = match (address, listed.secondary_address) {
+        (None, _) => Finding::error(
+            "address-not-local",
+            format!("{name} has no {family} address to go with {}", host.addresses.node_ip()),
+            "give that interface one, or set `network.secondary.nodes` or the host's `secondaryAddress`",
+        ),
+        (Some(kept), Some(written)) if kept != written => Finding::error(
+            "address-changed",
+            format!("{name} joined with {kept}, but {place} says {written}"),
+            format!("write {kept}; or {rejoin}"),
+        ),
+        (Some(address), _) if facts.interface_with(address).is_some() => return None,
+        (Some(lost), _) if joined.is_some() => Finding::error(
+            "address-drift",
+            format!("{name} joined with {lost}, and no longer has that address"),
+            format!("give it {lost} back, as a fixed address; or {rejoin}"),
+        ),
+        (Some(address), _) => Finding::error(
+            "address-not-local",
+            format!("{address} is not an address of {name} ({place})"),
+            "write one of the host's own addresses there",
+        ),
+    };
+    Some(finding.on(name).detail(format!("{name} has {}", list(facts.addresses.iter().map(describe)))))
+}

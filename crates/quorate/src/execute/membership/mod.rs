@@ -1,0 +1,140 @@
+//! Carries out one membership change: look, ask the guard, act, and look again.
+
+mod diagnosis;
+mod learner;
+mod rollback;
+mod transfer;
+mod watch;
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use quorate_model::base::NodeName;
+use quorate_model::cluster::Cluster;
+use quorate_model::rpc::{ChangeMembers, ClearEtcd, Defragment, EtcdError, Start, StartEtcd};
+use quorate_planner::plan::membership::{Action, Change, Verdict, guard};
+use tokio_util::sync::CancellationToken;
+
+use self::watch::{Allowance, Watch};
+use crate::observe::endpoint;
+use crate::output::progress::Progress;
+use crate::remote::fleet::Fleet;
+use crate::ssh::CallError;
+
+/// For an election, etcd's 5 s rule and a slow host together.
+const PATIENCE: Duration = Duration::from_secs(45);
+/// Writes may be stopped while a new voter is silent, and dropping it loses nothing.
+const PATIENCE_WITH_NEW_VOTER: Duration = Duration::from_secs(15);
+/// A member's ID comes from its URL and the time in seconds, so even a refusal may not hold a second later.
+const REFUSALS: u32 = 3;
+const INTERRUPTED: &str = "interrupted";
+
+/// Makes the change, or finds it made. A join that fails or is cancelled is rolled back, so this future must be
+/// polled to its end. The error gives the cause, the state of the cluster and the next command.
+pub async fn run(
+    change: &Change,
+    fleet: &Fleet,
+    cluster: &Cluster,
+    progress: &Progress,
+    cancel: &CancellationToken,
+) -> Result<()> {
+    // The host's API server stands still with its member.
+    if let Change::Defragment { host, .. } = change {
+        endpoint::hand_over(fleet, cluster, host, progress).await;
+    }
+    let mut watch = Watch::new(fleet, cluster, change.host());
+    let outcome = match change {
+        Change::AwaitLearner(join) => learner::wait(change, join, &mut watch, progress, cancel).await,
+        // Once the promotion is made, leaving before it is confirmed could leave etcd without a quorum.
+        Change::ConfirmVoter(_) => drive(change, &mut watch, progress, &CancellationToken::new()).await,
+        _ => drive(change, &mut watch, progress, cancel).await,
+    };
+    match outcome {
+        Ok(()) => Ok(()),
+        Err(cause) => rollback::after(change, &cause, &mut watch, cluster, progress).await,
+    }
+}
+
+async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: &CancellationToken) -> Result<()> {
+    let limit = if matches!(change, Change::ConfirmVoter(_)) { PATIENCE_WITH_NEW_VOTER } else { PATIENCE };
+    let mut patience = Allowance::new(limit);
+    let mut refusals = 0;
+    loop {
+        ensure!(!cancel.is_cancelled(), INTERRUPTED);
+        let reason = match watch.judge(change).await {
+            Verdict::Done => return Ok(()),
+            Verdict::Refuse(reason) => bail!(reason),
+            Verdict::Wait(reason) => reason,
+            Verdict::Go(_) if cancel.is_cancelled() => bail!(INTERRUPTED),
+            Verdict::Go(action) => {
+                let completes = action.completes(change);
+                match act(action, watch.fleet(), progress).await {
+                    Ok(()) if completes => return Ok(()),
+                    Ok(()) => "the leadership has moved".to_owned(),
+                    Err(Setback::LookAgain(reason)) => reason,
+                    Err(Setback::Refused(reason)) => {
+                        refusals += 1;
+                        ensure!(refusals < REFUSALS, reason);
+                        tokio::time::sleep(Duration::from_secs(1)).await;
+                        reason
+                    }
+                }
+            }
+        };
+        if let Some(waited) = patience.spent() {
+            // A last call whose reply was lost may have done the job.
+            return match guard(change, &watch.look().await) {
+                Verdict::Done => Ok(()),
+                _ => Err(anyhow!("{reason} (gave up after {})", transfer::span(waited))),
+            };
+        }
+        progress.wait(reason);
+        watch.pause(cancel).await;
+    }
+}
+
+enum Setback {
+    /// It may pass, or the call may have worked after all: the next look tells.
+    LookAgain(String),
+    Refused(String),
+}
+
+impl From<CallError> for Setback {
+    fn from(error: CallError) -> Self {
+        match error {
+            CallError::Lost { .. } => Self::LookAgain(error.to_string()),
+            CallError::Failed { .. } => Self::Refused(error.to_string()),
+        }
+    }
+}
+
+impl From<EtcdError> for Setback {
+    fn from(error: EtcdError) -> Self {
+        match error {
+            EtcdError::Other(_) => Self::Refused(error.to_string()),
+            _ => Self::LookAgain(error.to_string()),
+        }
+    }
+}
+
+async fn act(action: Action, fleet: &Fleet, progress: &Progress) -> Result<(), Setback> {
+    let ask = async |via: NodeName, request: ChangeMembers| {
+        fleet.get(&via)?.call(request).await??;
+        Ok(())
+    };
+    match action {
+        Action::AddLearner { via, url } => ask(via, ChangeMembers::AddLearner(url)).await,
+        Action::Promote { via, id } => ask(via, ChangeMembers::Promote(id)).await,
+        Action::Remove { via, id } => ask(via, ChangeMembers::Remove(id)).await,
+        Action::MoveLeader { via, to } => ask(via, ChangeMembers::MoveLeader(to)).await,
+        Action::Clear { host, keep_data } => Ok(fleet.get(&host)?.call(ClearEtcd { keep_data }).await?),
+        Action::Start { host, own, members } => {
+            progress.wait(format!("starting etcd on {host}"));
+            Ok(fleet.get(&host)?.call(StartEtcd { start: Start::Join { own, members } }).await?)
+        }
+        Action::Defragment { host } => {
+            progress.wait(format!("etcd on {host} is rewriting its database"));
+            Ok(fleet.get(&host)?.call(Defragment).await??)
+        }
+    }
+}

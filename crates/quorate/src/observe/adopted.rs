@@ -1,0 +1,76 @@
+//! The part of a survey that only a cluster made by another tool needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::{join_all, try_join_all};
+use quorate_model::base::NodeName;
+use quorate_model::observed::{Facts, Survey};
+use quorate_model::rpc::Fingerprint;
+use quorate_planner::render::adopted::inherit;
+use quorate_planner::render::adopted::objects::OBJECTS;
+use quorate_planner::resolve::adopted;
+use quorate_planner::resolve::adopted::Seen;
+use serde_json::Value;
+
+use crate::observe;
+use crate::remote::fleet::Fleet;
+use crate::ssh::CallError;
+
+type Digests = BTreeMap<NodeName, BTreeMap<String, String>>;
+
+/// Gives the hosts that could not be read.
+pub async fn recognise(fleet: &Fleet, survey: &mut Survey) -> Vec<(NodeName, CallError)> {
+    if !adopted::is_candidate(survey) {
+        return Vec::new();
+    }
+    let (objects, (named, failures)) = tokio::join!(objects(fleet, survey), named(fleet, survey));
+    survey.facts.retain(|name, _| failures.iter().all(|(failed, _)| failed != name));
+    quorate_planner::resolve::adopted::recognise(survey, Seen { objects, named });
+    failures
+}
+
+async fn objects(fleet: &Fleet, survey: &Survey) -> Option<BTreeMap<String, Value>> {
+    survey.nodes.as_ref()?;
+    let api = observe::api(fleet, survey);
+    let live = try_join_all(OBJECTS.map(|path| api.try_get(path))).await.ok()?;
+    Some(OBJECTS.into_iter().zip(live).filter_map(|(path, live)| Some((path.to_owned(), live?))).collect())
+}
+
+/// The files that the control planes name, then the same files on the hosts that might inherit them.
+async fn named(fleet: &Fleet, survey: &Survey) -> (Digests, Vec<(NodeName, CallError)>) {
+    let (planes, others): (Vec<_>, Vec<_>) =
+        survey.facts.iter().partition(|(_, facts)| facts.installation.api_server().is_some());
+    let (mut digests, mut failures) = (Digests::new(), Vec::new());
+    let own = |&(name, facts): &(&NodeName, &Facts)| {
+        let (paths, mounts) = inherit::named_files(&facts.installation);
+        (name.clone(), Fingerprint { paths, mounts })
+    };
+    ask(fleet, planes.iter().map(own).collect(), &mut digests, &mut failures).await;
+    let mut paths = BTreeSet::new();
+    for (name, facts) in planes {
+        let theirs = digests.get(name).into_iter().flat_map(BTreeMap::keys);
+        paths.extend(theirs.map(|path| inherit::on_joiner(&facts.installation, path)));
+    }
+    let same =
+        |(name, _): (&NodeName, &Facts)| (name.clone(), Fingerprint { paths: paths.clone(), mounts: Vec::new() });
+    ask(fleet, others.into_iter().map(same).collect(), &mut digests, &mut failures).await;
+    (digests, failures)
+}
+
+async fn ask(
+    fleet: &Fleet,
+    calls: Vec<(NodeName, Fingerprint)>,
+    digests: &mut Digests,
+    failures: &mut Vec<(NodeName, CallError)>,
+) {
+    let one = async |(name, call): (NodeName, Fingerprint)| {
+        let reply = observe::in_time(&name, async { fleet.get(&name)?.call(call).await }).await;
+        (name, reply)
+    };
+    for (name, reply) in join_all(calls.into_iter().map(one)).await {
+        match reply {
+            Ok(reply) => drop(digests.insert(name, reply)),
+            Err(error) => failures.push((name, error)),
+        }
+    }
+}

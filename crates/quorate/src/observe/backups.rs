@@ -1,0 +1,84 @@
+//! The schedule of backups that the control planes get, and how their backups have gone.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use quorate_model::base::{Finding, NodeName};
+use quorate_model::cluster::Settings;
+use quorate_model::observed::Survey;
+use quorate_model::rpc::{ListStoredBackups, ReadBackupHistory};
+use quorate_model::spec::{BackupsSpec, Loaded, omitted};
+use quorate_model::stored::{Backup, SCHEDULE, Schedule, Shelves, Standing};
+
+use crate::input::{spec_file, supplied};
+use crate::observe::registries;
+use crate::remote::fleet::Fleet;
+
+/// Gives the settings the cluster file's text and the schedule: what is written, over the one that runs.
+pub async fn complete(
+    settings: &mut Settings,
+    loaded: &Loaded,
+    fleet: &Fleet,
+    survey: &Survey,
+    restored: Option<&Backup>,
+) -> Vec<Finding> {
+    let (spec, mut findings) = (spec_file::as_written(loaded), Vec::new());
+    let holders = survey.records().filter(|(_, record)| record.owned.files.contains(SCHEDULE)).map(|(name, _)| name);
+    let copies = join_all(holders.map(|name| supplied::first_copy(fleet, [name].into_iter(), SCHEDULE))).await;
+    let parsed: Vec<Option<Schedule>> =
+        copies.iter().flatten().filter_map(|text| serde_json::from_str(text).ok()).collect();
+    let has_file = copies.iter().any(Option::is_some);
+    if has_file && parsed.is_empty() && loaded.spec.backups.is_none() {
+        let fix = "write the whole `backups` section, or `backups: {enabled: false}`";
+        findings.push(Finding::error("file-lost", format!("{SCHEDULE} is damaged on every control plane"), fix));
+    }
+    let running = parsed.into_iter().flatten().max_by_key(|own| own.serial);
+    let kept = running.as_ref().map(Schedule::as_spec).or_else(|| restored?.schedule());
+    let whole: Option<BackupsSpec> = omitted::filled(&loaded.spec.backups, &kept);
+    let wanted = whole.filter(|whole| whole.enabled != Some(false)).map(|whole| {
+        let secret = whole.bucket().and_then(|s3| {
+            let place = loaded.origins.describe("backups.s3");
+            let fields = [("url", &s3.url), ("bucket", &s3.bucket), ("accessKeyId", &s3.access_key_id)];
+            for (field, _) in fields.into_iter().filter(|(_, value)| value.is_none()) {
+                findings.push(Finding::error("invalid-setting", format!("{place} has no `{field}`"), "write it"));
+            }
+            let kept = running
+                .clone()
+                .and_then(|running| running.bucket)
+                .filter(|kept| Some(&kept.access_key_id) == s3.access_key_id.as_ref());
+            let (file, variable, mut own) = (s3.secret_key_file.clone(), s3.secret_key_env.clone(), Vec::new());
+            let secret =
+                registries::password(&place, file, variable, kept.map(|kept| kept.secret_key).as_ref(), &mut own);
+            findings.extend(own.into_iter().map(of_secret_key));
+            secret
+        });
+        let new = Schedule::new(&whole, secret, spec.clone());
+        let serial =
+            |old: &Schedule| old.serial + u64::from((old.as_spec(), &old.bucket) != (new.as_spec(), &new.bucket));
+        Schedule { serial: running.as_ref().map_or(0, serial), ..new }
+    });
+    settings.supplied.backups = (wanted.is_some() || has_file).then(|| Schedule::file(wanted.as_ref()));
+    settings.supplied.spec = Some(spec);
+    findings
+}
+
+fn of_secret_key(finding: Finding) -> Finding {
+    let renamed = |text: String| text.replace("`password", "`secretKey").replace("password", "secret key");
+    Finding { message: renamed(finding.message), fix: renamed(finding.fix), ..finding }
+}
+
+/// Of the control planes that answer.
+pub async fn standings(fleet: &Fleet, survey: &Survey) -> BTreeMap<NodeName, Standing> {
+    let servers = survey.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
+    let asked =
+        servers.map(async |(name, _)| Some((name.clone(), fleet.get(name).ok()?.call(ReadBackupHistory).await.ok()?)));
+    join_all(asked).await.into_iter().flatten().collect()
+}
+
+/// Of those of `hosts` that answer.
+pub async fn shelves(fleet: &Fleet, hosts: impl IntoIterator<Item = &NodeName>) -> Shelves {
+    let asked = hosts
+        .into_iter()
+        .map(async |name| Some((name.clone(), fleet.get(name).ok()?.call(ListStoredBackups).await.ok()?)));
+    join_all(asked).await.into_iter().flatten().collect()
+}

@@ -1,0 +1,205 @@
+//! Starts a pod on each node, tests the network between them, and removes them again.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use quorate_model::base::{Finding, NodeName, counted};
+use quorate_model::cluster::{family_name, releases};
+use quorate_model::observed::{LABEL, Survey};
+use quorate_model::rpc::{DialFromPod, ListenInPod, Listeners, OpenListeners, ResolveInPod, Target, Verb, Verdict};
+use quorate_planner::diagnose::active::{LIFETIME, NAMESPACE, PORT, Trial};
+use quorate_planner::diagnose::{Examination, ExaminedHost, active};
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use super::{age, call};
+use crate::output::progress::Progress;
+use crate::remote::api::{Api, found};
+use crate::remote::fleet::Fleet;
+
+const POLL: Duration = Duration::from_millis(400);
+const START_WITHIN: Duration = Duration::from_secs(45);
+/// kube-proxy needs a moment for a new Service, and a pod network for a new pod's routes.
+const SETTLE_WITHIN: Duration = Duration::from_secs(8);
+
+pub struct Run<'a> {
+    pub fleet: &'a Fleet,
+    pub api: Api,
+    /// Tells this run's objects from those of another.
+    pub id: String,
+    pub progress: Progress,
+}
+
+struct Pod {
+    node: NodeName,
+    uid: String,
+    address: IpAddr,
+    listeners: Listeners,
+    is_backend: bool,
+}
+
+fn address(pod: &Value, family: usize) -> Option<IpAddr> {
+    pod["status"]["podIPs"][family]["ip"].as_str()?.parse().ok()
+}
+
+fn path(kind: &str) -> String {
+    format!("/api/v1/namespaces/{NAMESPACE}/{kind}")
+}
+
+/// The Ready nodes whose hosts answer, each with a pause image that it has.
+pub fn nodes(examination: &Examination, survey: &Survey) -> Vec<(NodeName, String)> {
+    let with_image = |(name, host): (&NodeName, &ExaminedHost)| {
+        let node = survey.node(name).filter(|node| node.is_ready())?;
+        let images = node.0["status"]["images"].as_array().into_iter().flatten();
+        let mut names =
+            images.flat_map(|image| image["names"].as_array().into_iter().flatten()).filter_map(Value::as_str);
+        let held = names.find(|name| name.contains("pause:")).map(str::to_owned);
+        let usual = || releases::pause_image(&releases::default_versions(None));
+        Some((name.clone(), host.setup.pause_image.clone().or(held).unwrap_or_else(usual)))
+    };
+    examination.hosts.iter().filter_map(with_image).collect()
+}
+
+impl Run<'_> {
+    /// Gives the Service. Whatever comes of it, let it finish and call [`Self::remove`] afterwards.
+    pub async fn start(&self, nodes: &[(NodeName, String)]) -> Result<Value> {
+        // One more pod stands behind the Service, so that none has to reach itself through it.
+        let placed: Vec<_> = nodes.iter().chain(nodes.first()).collect();
+        let service = self.create("services", active::service(&self.id)).await?;
+        let pods = placed.iter().enumerate().map(|(index, (node, image))| {
+            self.create("pods", active::pod(&self.id, index, node, image, index == nodes.len()))
+        });
+        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>().map(|_| service)
+    }
+
+    pub async fn test(&self, service: Value) -> Result<Trial> {
+        let placed = self.await_pods().await?;
+        let first = self.in_family(&placed, &service, 0).await?;
+        let second = placed.iter().find_map(|pod| address(pod, 1)).filter(|_| first.findings().is_empty());
+        let Some(second) = second else { return Ok(first) };
+        Ok(Trial { family: Some(family_name(second).to_owned()), ..self.in_family(&placed, &service, 1).await? })
+    }
+
+    /// `family` is 0 for the primary one and 1 for the secondary.
+    async fn in_family(&self, placed: &[Value], service: &Value, family: usize) -> Result<Trial> {
+        let mut trial = Trial::default();
+        let mut pods = Vec::new();
+        for (node, started) in join_all(placed.iter().map(|pod| self.enter(pod, family))).await.into_iter().flatten() {
+            match started {
+                Ok(pod) => pods.push(pod),
+                Err(why) => drop(trial.not_started.insert(node, why)),
+            }
+        }
+        let api = self.api.try_get("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
+        let service = Some(service).filter(|_| pods.iter().any(|pod| pod.is_backend));
+        let deadline = Instant::now() + SETTLE_WITHIN;
+        loop {
+            self.progress.wait(format!("dialling from {}", counted(pods.len(), "pod")));
+            let mut tried = Trial::default();
+            for part in join_all((0..pods.len()).map(|index| self.dial(&pods, index, service, &api))).await {
+                let part = part.map_err(anyhow::Error::msg)?;
+                tried.pods.extend(part.pods);
+                tried.service.extend(part.service);
+                tried.api.extend(part.api);
+                tried.dns.extend(part.dns);
+            }
+            if tried.findings().is_empty() || Instant::now() >= deadline {
+                return Ok(Trial { not_started: trial.not_started, ..tried });
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    async fn create(&self, kind: &str, object: Value) -> Result<Value> {
+        found(self.api.try_send(Verb::Create(object), &path(kind)).await?, kind)?.context("the API has no kube-system")
+    }
+
+    async fn list(&self, kind: &str, query: &str) -> Result<Vec<Value>> {
+        let list = self.api.try_get(&format!("{}?{query}", path(kind))).await?.unwrap_or_default();
+        Ok(list["items"].as_array().cloned().unwrap_or_default())
+    }
+
+    async fn await_pods(&self) -> Result<Vec<Value>> {
+        let deadline = Instant::now() + START_WITHIN;
+        loop {
+            let pods = self.list("pods", &format!("labelSelector={LABEL}%3D{}", self.id)).await?;
+            let pending = pods.iter().filter(|pod| pod["status"]["phase"] == "Pending").count();
+            if pending == 0 || Instant::now() >= deadline {
+                return Ok(pods);
+            }
+            self.progress.wait(format!("{} of {} test pods have started", pods.len() - pending, pods.len()));
+            sleep(POLL).await;
+        }
+    }
+
+    /// Opens listeners in a pod, or says why it is of no use.
+    async fn enter(&self, pod: &Value, family: usize) -> Option<(NodeName, Result<Pod, String>)> {
+        let node: NodeName = pod["spec"]["nodeName"].as_str()?.parse().ok()?;
+        let uid = pod["metadata"]["uid"].as_str()?.to_owned();
+        let Some(address) = address(pod, family).filter(|_| pod["status"]["phase"] == "Running") else {
+            let events = self.list("events", &format!("fieldSelector=type%3DWarning,involvedObject.uid%3D{uid}")).await;
+            let event = events.unwrap_or_default().pop().unwrap_or_default();
+            let why = event["message"].as_str().or(pod["status"]["message"].as_str());
+            return Some((node, Err(why.unwrap_or("the kubelet gives no reason").to_owned())));
+        };
+        let listeners = OpenListeners { name: node.clone(), address, ports: [PORT].into() };
+        let listeners = call(self.fleet, &node, ListenInPod { uid: uid.clone(), listeners }).await;
+        let is_backend = pod["metadata"]["labels"]["quorate/backend"] == "true";
+        Some((node.clone(), listeners.map(|listeners| Pod { node, uid, address, listeners, is_backend })))
+    }
+
+    async fn dial(&self, pods: &[Pod], index: usize, service: Option<&Value>, api: &Value) -> Result<Trial, String> {
+        let Pod { node, uid, address, is_backend, .. } = &pods[index];
+        let others: Vec<&Pod> = active::neighbours(index, pods.len()).map(|other| &pods[other]).collect();
+        let to_pod =
+            |pod: &&Pod| Target { host: pod.address.to_string(), port: PORT, listeners: Some(pod.listeners.clone()) };
+        let from_pod = async |targets: Vec<Target>| {
+            let dialled = call(self.fleet, node, DialFromPod { uid: uid.clone(), targets }).await?;
+            Ok::<Vec<Verdict>, String>(dialled.into_iter().map(|dialled| dialled.verdict).collect())
+        };
+        let to_service = async |service: Option<&Value>| {
+            let target = service.filter(|_| !is_backend).and_then(|service| {
+                let port = service["spec"]["ports"][0]["port"].as_u64()?.try_into().ok()?;
+                let mut all = service["spec"]["clusterIPs"].as_array()?.iter().filter_map(Value::as_str);
+                let host = all.find(|own| own.contains(':') == address.is_ipv6())?.to_owned();
+                Some(Target { host, port, listeners: None })
+            });
+            let verdicts = from_pod(Vec::from_iter(target)).await?;
+            Ok(verdicts.into_iter().map(|verdict| (node.clone(), verdict)).collect::<BTreeMap<_, _>>())
+        };
+        let (between, service, api, dns) = tokio::try_join!(
+            from_pod(others.iter().map(to_pod).collect()),
+            to_service(service),
+            to_service(Some(api)),
+            call(self.fleet, node, ResolveInPod { uid: uid.clone() }),
+        )?;
+        let pods =
+            others.iter().zip(between).map(|(other, verdict)| (node.clone(), other.node.clone(), verdict)).collect();
+        Ok(Trial { pods, service, api, dns: [(node.clone(), dns)].into(), ..Trial::default() })
+    }
+
+    /// Removes this run's objects, and those that a killed run has left.
+    pub async fn remove(&self) -> Option<Finding> {
+        self.progress.wait("removing the test pods");
+        let of_kind = async |kind: &str| {
+            let objects = self.list(kind, &format!("labelSelector={LABEL}")).await?;
+            let ours = objects.iter().filter(|one| one["metadata"]["labels"][LABEL] == *self.id || age(one) > LIFETIME);
+            let paths: Vec<String> =
+                ours.filter_map(|one| Some(format!("{}/{}", path(kind), one["metadata"]["name"].as_str()?))).collect();
+            let deleted = paths.iter().map(async |path| found(self.api.try_send(Verb::Delete, path).await?, path));
+            join_all(deleted).await.into_iter().collect::<Result<Vec<_>>>()
+        };
+        let (pods, services) = tokio::join!(of_kind("pods"), of_kind("services"));
+        let error = pods.and(services).err()?;
+        let fix = format!(
+            "run `kubectl -n {NAMESPACE} delete pods,services -l {LABEL}`; the next `doctor --active` does so too"
+        );
+        Some(
+            Finding::warning("test-pods-left", "the test's pods could not all be removed", fix)
+                .detail(format!("{error:#}")),
+        )
+    }
+}

@@ -1,0 +1,172 @@
+//! Finds out what a plan's drains and runs of Helm would delete.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::read::GzDecoder;
+use futures::{StreamExt, TryStreamExt, stream};
+use quorate_model::base::json::{items, text};
+use quorate_model::base::{Finding, NodeName};
+use quorate_model::cluster::Cluster;
+use quorate_model::cluster::addons::Release;
+use quorate_model::observed::{BUDGETS, Pod, Survey, pods_on};
+use quorate_model::rpc::RenderRelease;
+use quorate_planner::plan::addon_losses::{Dropped, ObjectName, objects_in};
+use quorate_planner::plan::{Action, AddonAction, Loss, Plan};
+use serde_json::Value;
+
+use crate::artifacts::charts;
+use crate::observe;
+use crate::remote::api::Api;
+use crate::remote::fleet::Fleet;
+use crate::ssh::Session;
+
+const AT_ONCE: usize = 16;
+/// Unpacked. Helm keeps a release in a Secret of 1 MiB.
+const LARGEST_RELEASE: u64 = 128 << 20;
+
+/// Writes it on the steps. What cannot be seen now is a warning, since no step loses what its plan does not name.
+pub async fn weigh(
+    fleet: &Fleet,
+    cluster: &Cluster,
+    survey: &Survey,
+    artifacts: Option<&Path>,
+    plan: &mut Plan,
+) -> Vec<Finding> {
+    if survey.nodes.is_none() {
+        return Vec::new();
+    }
+    let unknown = |what: String, error: anyhow::Error| {
+        let fix = "go on: a step that would lose data then stops, and the next plan names it";
+        Finding::warning("losses-unknown", format!("it is unknown what {what} would delete"), fix)
+            .detail(format!("{error:#}"))
+    };
+    let api = observe::api(fleet, survey);
+    let mut findings = drains(&api, plan).await.unwrap_or_else(|error| vec![unknown("the drains".to_owned(), error)]);
+    for step in &mut plan.steps {
+        let (Action::Addon(AddonAction::Install { release, .. } | AddonAction::Uninstall(release)), Some(host)) =
+            (&step.action, &step.host)
+        else {
+            continue;
+        };
+        let preview = async { Preview { api: &api, helm: fleet.get(host)?, cluster, artifacts, release }.run().await };
+        match preview.await {
+            Ok((deletes, losses)) => (step.deletes, step.losses) = (Vec::from_iter(deletes), losses),
+            Err(error) => findings.push(unknown(format!("the change to {}", release.name), error)),
+        }
+    }
+    findings
+}
+
+async fn drains(api: &Api, plan: &mut Plan) -> Result<Vec<Finding>> {
+    let of_node = async |name: NodeName| {
+        let pods = api.list(&pods_on(&name)).await?;
+        anyhow::Ok((name, pods.into_iter().map(Pod).collect()))
+    };
+    let pods: BTreeMap<_, _> =
+        stream::iter(plan.drains().into_keys()).map(of_node).buffered(AT_ONCE).try_collect().await?;
+    let budgets = if pods.is_empty() { Vec::new() } else { api.list(BUDGETS).await? };
+    Ok(plan.weigh_drains(&pods, &budgets))
+}
+
+/// What Helm would delete as it makes a release what is wanted.
+pub struct Preview<'a> {
+    pub api: &'a Api,
+    /// The control plane that runs Helm.
+    pub helm: Session,
+    pub cluster: &'a Cluster,
+    pub artifacts: Option<&'a Path>,
+    pub release: &'a Release,
+}
+
+impl Preview<'_> {
+    /// A count of all the objects, and those that hold data.
+    pub async fn run(&self) -> Result<(Option<String>, Vec<Loss>)> {
+        let (api, mut dropped) = (self.api, self.dropped().await?);
+        let Some(summary) = dropped.summary() else { return Ok((None, Vec::new())) };
+        dropped.add_dependants("v1", "Namespace", &api.list_metadata("/api/v1/namespaces").await?);
+        dropped.add_dependants("apps/v1", "StatefulSet", &api.list_metadata("/apis/apps/v1/statefulsets").await?);
+        let mut losses = dropped.lost_claims(&api.list_metadata("/api/v1/persistentvolumeclaims").await?);
+        for object in &dropped.0 {
+            if object.is_volume() && api.get(&format!("/api/v1/persistentvolumes/{}", object.name)).await?.is_some() {
+                losses.push(Loss { id: object.to_string(), what: format!("the {object}") });
+            } else if object.is_namespace() || object.is_definition() {
+                match self.inside(object).await {
+                    Ok(inside) => losses.extend(dropped.lost_with(object, &inside)),
+                    Err(error) => losses.push(Loss {
+                        id: object.to_string(),
+                        what: format!("the {object}, with all that it holds, which cannot be counted ({error:#})"),
+                    }),
+                }
+            }
+        }
+        Ok((Some(format!("{summary} of {}", self.release.name)), losses))
+    }
+
+    async fn dropped(&self) -> Result<Dropped> {
+        let release = self.release;
+        let read = |manifest: &str| objects_in(manifest, &release.namespace).context("its manifest is not valid YAML");
+        let mut old = BTreeSet::new();
+        for path in observe::releases(self.api, std::slice::from_ref(release), &[]).await?.current_revisions(release) {
+            let Some(secret) = self.api.get(&path).await? else { continue };
+            let objects = read(&manifest_in(&secret).context("Helm's record of it cannot be read")?)?;
+            old.extend(objects.into_iter().filter(|(_, is_kept)| !is_kept).map(|(name, _)| name));
+        }
+        let new = match (release.plain_manifest(), &release.chart) {
+            (Some(manifest), _) => read(&manifest)?,
+            (None, Some(_)) if !old.is_empty() => {
+                let request = charts::request(self.cluster, self.helm.name(), self.artifacts, release, 0)?;
+                let rendered = self.helm.call(RenderRelease(request)).await?;
+                read(rendered.map_err(|said| anyhow!("{}", release.quoted(said.expose())))?.expose())?
+            }
+            _ => BTreeMap::new(),
+        };
+        Ok(Dropped(old.into_iter().filter(|name| !new.contains_key(name)).collect()))
+    }
+
+    /// The metadata of all that a Namespace or a definition holds, by version and kind.
+    async fn inside(&self, holder: &ObjectName) -> Result<Vec<(String, String, Vec<Value>)>> {
+        let api = self.api;
+        let get = async |path: &str| anyhow::Ok(api.try_get(path).await?.unwrap_or_default());
+        let root = |version: &str| if version == "v1" { "/api/v1".to_owned() } else { format!("/apis/{version}") };
+        let mut lists = Vec::new();
+        if holder.is_definition() {
+            let spec = get(&format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{}", holder.name)).await?
+                ["spec"]
+                .take();
+            if let Some(served) = items(&spec["versions"]).iter().find(|version| version["served"] == true) {
+                let version = format!("{}/{}", text(&spec["group"]), text(&served["name"]));
+                let path = format!("{}/{}", root(&version), text(&spec["names"]["plural"]));
+                lists.push((version, text(&spec["names"]["kind"]).to_owned(), path));
+            }
+        } else {
+            let groups = get("/apis").await?;
+            let versions =
+                items(&groups["groups"]).iter().map(|group| text(&group["preferredVersion"]["groupVersion"]));
+            for version in versions.chain(["v1"]) {
+                for kind in items(&get(&root(version)).await?["resources"]) {
+                    let can = |verb: &str| items(&kind["verbs"]).iter().any(|own| own == verb);
+                    if kind["namespaced"] == true && can("list") && can("delete") {
+                        let path = format!("{}/namespaces/{}/{}", root(version), holder.name, text(&kind["name"]));
+                        lists.push((version.to_owned(), text(&kind["kind"]).to_owned(), path));
+                    }
+                }
+            }
+        }
+        let list = async |(version, kind, path): (String, String, String)| {
+            Ok((version, kind, api.list_metadata(&path).await?))
+        };
+        stream::iter(lists).map(list).buffered(AT_ONCE).try_collect().await
+    }
+}
+
+/// Helm stores a release as gzipped JSON in base64, which the API encodes once more.
+fn manifest_in(secret: &Value) -> Option<String> {
+    let packed = BASE64_STANDARD.decode(BASE64_STANDARD.decode(secret["data"]["release"].as_str()?).ok()?).ok()?;
+    let release: Value =
+        serde_json::from_reader(std::io::BufReader::new(GzDecoder::new(&packed[..]).take(LARGEST_RELEASE))).ok()?;
+    Some(text(&release["manifest"]).to_owned())
+}

@@ -1,0 +1,207 @@
+//! Looks at the hosts, etcd and the API, all at once and changing nothing.
+
+pub mod adopted;
+pub mod backups;
+pub mod datagrams;
+pub mod discover;
+pub mod doctor;
+pub mod endpoint;
+pub mod examine;
+pub mod host_policy;
+pub mod losses;
+pub mod probe;
+pub mod registries;
+pub mod room;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures::future::join_all;
+use quorate_model::base::{CLUSTER_CA, Finding, NodeName, StaticPod};
+use quorate_model::cluster::addons::Release;
+use quorate_model::cluster::{Cluster, Host, addons, majority};
+use quorate_model::observed::{ApiContents, Contents, Facts, HostContents, Observed, Survey};
+use quorate_model::rpc::{GatherFacts, InspectKeys, InspectPolicy, ObserveEtcd, ProbeControlPlane, Verb};
+use quorate_model::spec::Spec;
+use quorate_model::stored::Stage;
+use quorate_planner::check::identity;
+use quorate_planner::plan::DNS_CACHES;
+use quorate_planner::render;
+use quorate_planner::render::Group;
+use quorate_planner::render::desired::Needs;
+use time::OffsetDateTime;
+use tokio::time::{Instant, sleep};
+
+use crate::input::supplied;
+use crate::remote::api::Api;
+use crate::remote::fleet::Fleet;
+use crate::remote::{epoch, etcd};
+use crate::ssh::{CallError, Session};
+
+/// An election among members that have just started takes a few seconds at most.
+const ELECTION: Duration = Duration::from_secs(6);
+const HUNG: Duration = Duration::from_secs(45);
+
+async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Survey {
+    let sessions = fleet.live();
+    let names = sessions.iter().map(|session| session.name().clone());
+    let (looks, etcd, epochs) = tokio::join!(
+        join_all(sessions.iter().map(|session| in_time(session.name(), look(session)))),
+        etcd::as_told(pace, fleet, names),
+        epoch::gather(fleet)
+    );
+    let mut survey = Survey { etcd, epochs, ..Survey::default() };
+    for (name, look) in sessions.iter().map(Session::name).zip(looks) {
+        match look {
+            Ok((facts, ready)) => {
+                survey.facts.insert(name.clone(), facts);
+                survey.ready_pods.extend(ready.into_iter().map(|pod| (name.clone(), pod)));
+            }
+            Err(error) => drop(unreachable.insert(name.clone(), unobserved(name, &error))),
+        }
+    }
+    survey.unreachable = unreachable;
+    // Halfway through a restore, the members have data that no epoch names yet.
+    let mut believed = survey.clone();
+    believed.trust_only(&fleet.trusted());
+    if believed.restoring().is_none_or(|restoring| restoring.stage == Stage::Serving) {
+        let mut dropped = epoch::dropped(fleet, &survey.epochs, &survey.etcd).await;
+        dropped.retain(|name, _| fleet.trusted().contains(name));
+        survey.drop_hosts(dropped);
+    }
+    let trusted = survey.vouched_for(&fleet.trusted());
+    let servers = survey.ready_api_servers().filter(|name| trusted.contains(*name)).cloned();
+    survey.nodes = Api::new(fleet, servers).try_nodes().await.ok();
+    fleet.trust_only(survey.vouched_for(&trusted));
+    survey.trust_only(&fleet.trusted());
+    survey
+}
+
+/// Looks again for a while at members that run and are silent: an election or a busy moment is no failure.
+pub async fn survey(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) -> Survey {
+    let mut survey = survey_at(ObserveEtcd::Quickly, fleet, unreachable.clone()).await;
+    let deadline = Instant::now() + ELECTION;
+    while may_settle(&survey) && Instant::now() < deadline {
+        sleep(Duration::from_millis(300)).await;
+        survey = survey_at(ObserveEtcd::Patiently, fleet, unreachable.clone()).await;
+    }
+    for (name, error) in adopted::recognise(fleet, &mut survey).await {
+        survey.unreachable.insert(name.clone(), unobserved(&name, &error));
+    }
+    survey
+}
+
+fn may_settle(survey: &Survey) -> bool {
+    let view = &survey.etcd;
+    let is_voter =
+        |id| view.members().is_empty() || view.members().iter().any(|member| member.id == id && !member.learner);
+    let running =
+        || view.hosts.values().filter(|local| local.unit_active && local.data.is_some_and(|data| is_voter(data.id)));
+    let could_agree = running().count() >= majority(view.quorum().voters);
+    view.hosts.len() < survey.facts.len() || (could_agree && running().any(|local| !local.has_quorum))
+}
+
+pub fn api(fleet: &Fleet, survey: &Survey) -> Api {
+    Api::new(fleet, survey.ready_api_servers().cloned())
+}
+
+fn unobserved(name: &NodeName, error: &CallError) -> Finding {
+    match error {
+        CallError::Lost { .. } => {
+            Finding::error("host-unreachable", error.to_string(), "check the host's power and network")
+        }
+        CallError::Failed { .. } => {
+            Finding::error("host-unreadable", error.to_string(), "mend that on the host, and run this again")
+        }
+    }
+    .on(name)
+}
+
+/// A helper that is stuck on a dead disk or mount still sends its heartbeats.
+pub(crate) async fn in_time<T>(
+    host: &NodeName,
+    look: impl Future<Output = Result<T, CallError>>,
+) -> Result<T, CallError> {
+    let why = format!("it gave no answer for {} s, though its connection is up", HUNG.as_secs());
+    tokio::time::timeout(HUNG, look).await.unwrap_or(Err(CallError::Lost { host: host.clone(), why }))
+}
+
+fn now_ms() -> i64 {
+    (OffsetDateTime::now_utc().unix_timestamp_nanos() / 1_000_000) as i64
+}
+
+async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
+    let asked = now_ms();
+    let mut facts = session.call(GatherFacts).await?;
+    // The host read its clock at some time during the call, so only what lies outside it is skew.
+    facts.clock_ms -= facts.clock_ms.clamp(asked, now_ms().max(asked));
+    let pods = StaticPod::ALL
+        .into_iter()
+        .filter(|pod| facts.installation.control_plane.contains_key(pod) || facts.owns_file(&pod.manifest_path()));
+    let probes = pods.map(|pod| async move { session.call(ProbeControlPlane { pod }).await.ok()?.then_some(pod) });
+    let ready = join_all(probes).await.into_iter().flatten().collect();
+    Ok((facts, ready))
+}
+
+/// What the hosts and the API hold of what `cluster` would put there.
+pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
+    let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
+    let needs_of = Needs::within(cluster, survey.adoption.as_deref());
+    let looks =
+        join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host, needs_of(host)))));
+    let (servers, wanted) = (api(fleet, survey), addons::releases(cluster));
+    let (looks, api, addons, deployed) = tokio::join!(
+        looks,
+        api_contents(fleet, cluster, survey),
+        releases(&servers, &wanted, &DNS_CACHES),
+        servers.try_list(Verb::ListNames, Observed::DEPLOYED)
+    );
+    let addons = Observed { deployed: deployed.unwrap_or_default(), ..addons.unwrap_or_default() };
+    let (mut contents, mut findings) =
+        (Contents { api, addons, now: now_ms() / 1000, ..Contents::default() }, Vec::new());
+    for (host, look) in hosts.into_iter().zip(looks) {
+        match look {
+            Ok(look) => drop(contents.hosts.insert(host.name.clone(), look)),
+            Err(error) => findings.push(identity::weigh(spec, survey, &host.name, unobserved(&host.name, &error))),
+        }
+    }
+    (contents, findings)
+}
+
+async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host, needs: Needs) -> Result<HostContents, CallError> {
+    let session = fleet.get(&host.name)?;
+    let (inspect, credentials) = (needs.inspect(), needs.credentials);
+    let (inspection, keys, policy) = tokio::try_join!(
+        session.call(inspect),
+        session.call(InspectKeys { credentials }),
+        session.call(InspectPolicy)
+    )?;
+    Ok(HostContents { inspection, keys: render::believed(keys, cluster, host), policy })
+}
+
+async fn api_contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<ApiContents> {
+    let ca_pem = cluster_ca(fleet, survey.ready_api_servers()).await?;
+    let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
+    let paths: BTreeSet<String> = objects.map(|object| object.path).collect();
+    let api = api(fleet, survey);
+    let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await.ok()?;
+    let objects = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path, live?))).collect();
+    Some(ApiContents { ca_pem, objects })
+}
+
+/// What shows where these releases stand, and those of the objects at `also` that exist.
+pub async fn releases(api: &Api, releases: &[Release], also: &[&'static str]) -> anyhow::Result<Observed> {
+    let paths: Vec<&str> = Observed::signs(releases).into_iter().chain(also.iter().copied()).collect();
+    let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await?;
+    let signs = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path.to_owned(), live?))).collect();
+    let revisions = match releases {
+        [] => Vec::new(),
+        _ => api.list_metadata(&Observed::query(releases)).await?,
+    };
+    Ok(Observed { revisions, signs, deployed: Vec::new() })
+}
+
+/// The cluster's CA certificate, from the first of `hosts` that has it.
+pub async fn cluster_ca(fleet: &Fleet, hosts: impl Iterator<Item = &NodeName>) -> Option<String> {
+    supplied::first_copy(fleet, hosts, CLUSTER_CA).await
+}

@@ -1,0 +1,78 @@
+//! Plans and tables as text that reads well without colour.
+
+use std::collections::BTreeMap;
+
+pub use quorate_model::base::counted;
+use quorate_model::base::{NodeName, joined, list};
+use quorate_model::cluster::Cluster;
+use quorate_planner::plan::{Plan, Step};
+
+use super::style::Style;
+
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<[String; N]> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// Each host's address, and why it has that one. On a narrow screen the reasons follow the table.
+pub fn addresses(cluster: &Cluster, reasons: &BTreeMap<NodeName, String>, style: Style) -> String {
+    let rows = cluster.hosts.values().map(|host| {
+        let own = host.addresses;
+        let address = match (own.address == own.advertise, own.nat) {
+            (true, _) => own.address.to_string(),
+            (false, false) => format!("{}, dialled as {}", own.address, own.advertise),
+            (false, true) => format!("{}, dialled as {} (NAT)", own.address, own.advertise),
+        };
+        [host.name.to_string(), joined(&host.roles), address, reasons.get(&host.name).cloned().unwrap_or_default()]
+    });
+    let wide = table(["HOST", "ROLES", "ADDRESS", "WHY"], rows.clone());
+    if style.columns.is_none_or(|columns| wide.lines().all(|line| line.chars().count() <= columns)) {
+        return wide;
+    }
+    let mut by_reason: BTreeMap<&String, Vec<&NodeName>> = BTreeMap::new();
+    reasons.iter().for_each(|(host, why)| by_reason.entry(why).or_default().push(host));
+    let mut groups = Vec::from_iter(by_reason);
+    groups.sort_by_key(|(_, hosts)| hosts[0]);
+    let narrow = table(["HOST", "ROLES", "ADDRESS"], rows.map(|[host, roles, address, _]| [host, roles, address]));
+    groups.iter().fold(narrow, |text, (why, hosts)| text + &style.line(&format!("{}: {why}", list(hosts))))
+}
+
+pub fn steps(plan: &Plan) -> String {
+    let width = plan.steps.iter().filter_map(|step| Some(step.host.as_ref()?.as_str().len())).max().unwrap_or(1);
+    let one = |step: &Step| {
+        let host = step.host.as_ref().map_or("-", NodeName::as_str);
+        let mut text = format!("{:>4}  {host:width$}  {}\n", step.id, step.action.summary());
+        let mut under = |line: &str| text += &format!("{:indent$}{line}\n", "", indent = width + 10);
+        for change in step.action.files() {
+            under(&format!("{} {}", if change.before.is_some() { "change" } else { "create" }, change.after.path));
+            if change.before.is_some() {
+                change.diff().lines().for_each(|line| under(&format!("  {line}")));
+            }
+        }
+        step.quorum.iter().for_each(|quorum| under(&format!("etcd: {quorum}")));
+        text
+    };
+    plan.steps.iter().map(one).collect()
+}
+
+/// How many steps there are, and all that users will notice.
+pub fn summary(plan: &Plan) -> String {
+    let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some()).count();
+    let mut text = match plan.steps.len() {
+        0 => "Nothing to do.\n".to_owned(),
+        steps => format!("{}, {}.\n", counted(steps, "step"), counted(restarts, "restart")),
+    };
+    if plan.partial {
+        text += "The rest is planned once etcd runs.\n";
+    }
+    text.extend(plan.disruptions().into_iter().map(|disruption| format!("Disruption: {disruption}\n")));
+    text.extend(plan.steps.iter().flat_map(|step| &step.deletes).map(|what| format!("Deletes: {what}\n")));
+    text.extend(plan.losses().map(|loss| format!("Data loss, only with --confirm: {}\n", loss.what)));
+    text
+}

@@ -1,0 +1,161 @@
+//! The Kubernetes API, through the helper of whichever control plane answers.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use quorate_model::base::NodeName;
+use quorate_model::observed::Node;
+use quorate_model::rpc::{KubeRequest, KubeResponse, Verb};
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::remote::fleet::Fleet;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(15);
+/// Outlasts an election in etcd, and the restart of a server.
+const RETRY_FOR: Duration = Duration::from_secs(90);
+const RETRY_EVERY: Duration = Duration::from_millis(300);
+/// client-go's number.
+const RETRIES: u32 = 10;
+/// In seconds.
+const LONGEST_PAUSE: u64 = 10;
+/// A server whose etcd is down fails slowly and for good, and a look must not wait for that again and again.
+const FAILING_FOR: Duration = Duration::from_secs(3);
+const PAGE: usize = 500;
+
+pub struct Api {
+    fleet: Fleet,
+    servers: Vec<NodeName>,
+    /// The one that answered last.
+    current: AtomicUsize,
+}
+
+impl Api {
+    pub fn new(fleet: &Fleet, servers: impl IntoIterator<Item = NodeName>) -> Self {
+        Self { fleet: fleet.clone(), servers: servers.into_iter().collect(), current: AtomicUsize::new(0) }
+    }
+
+    /// Asks each server, until one gives an answer that is not about itself. As client-go does, it asks again after the
+    /// time that a busy server names; and it gives a read that a server fails a few more tries.
+    pub async fn try_send(&self, verb: Verb, path: &str) -> Result<KubeResponse> {
+        let (began, mut tries) = (Instant::now(), 0);
+        let is_read = matches!(verb, Verb::Get | Verb::ListNames);
+        loop {
+            let (response, server) = self.ask_each(&verb, path).await?;
+            // To an eviction, 429 is the answer of a disruption budget.
+            if response.status < 500 && (response.status != 429 || path.ends_with("/eviction")) {
+                return Ok(response);
+            }
+            tries += 1;
+            let pause = match response.retry_after {
+                Some(seconds) if response.status == 429 => Some(Duration::from_secs(seconds.min(LONGEST_PAUSE))),
+                _ if response.status == 429 || is_read && began.elapsed() < FAILING_FOR => Some(RETRY_EVERY),
+                _ => None,
+            };
+            match pause.filter(|_| tries <= RETRIES) {
+                Some(pause) => sleep(pause).await,
+                None => bail!("the API server on {server} says: {}", explain(&response)),
+            }
+        }
+    }
+
+    /// The first answer below 500, else the last of any kind.
+    async fn ask_each(&self, verb: &Verb, path: &str) -> Result<(KubeResponse, &NodeName)> {
+        let first = self.current.load(Ordering::Relaxed);
+        let mut last = Err(anyhow!("no control plane answers"));
+        for index in (0..self.servers.len()).map(|offset| (first + offset) % self.servers.len()) {
+            let (server, request) = (&self.servers[index], KubeRequest { verb: verb.clone(), path: path.to_owned() });
+            last = match timeout(ANSWER_WITHIN, async { self.fleet.get(server)?.call(request).await }).await {
+                Ok(Ok(response)) if response.status < 500 => {
+                    self.current.store(index, Ordering::Relaxed);
+                    return Ok((response, server));
+                }
+                Ok(Ok(response)) => Ok((response, server)),
+                Ok(Err(error)) => last.or(Err(error.into())),
+                Err(_) => last.or(Err(anyhow!("the API server on {server} does not answer"))),
+            };
+        }
+        last
+    }
+
+    /// Keeps asking while no server answers.
+    pub async fn send(&self, verb: Verb, path: &str) -> Result<KubeResponse> {
+        let deadline = Instant::now() + RETRY_FOR;
+        loop {
+            match self.try_send(verb.clone(), path).await {
+                Err(_) if Instant::now() < deadline && self.servers.iter().any(|name| self.fleet.get(name).is_ok()) => {
+                    sleep(RETRY_EVERY).await;
+                }
+                answer => return answer,
+            }
+        }
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Option<Value>> {
+        found(self.send(Verb::Get, path).await?, path)
+    }
+
+    pub async fn try_get(&self, path: &str) -> Result<Option<Value>> {
+        found(self.try_send(Verb::Get, path).await?, path)
+    }
+
+    pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
+        pages(path, async |page| self.send(Verb::Get, page).await).await
+    }
+
+    /// Only each item's metadata.
+    pub async fn list_metadata(&self, path: &str) -> Result<Vec<Value>> {
+        pages(path, async |page| self.send(Verb::ListNames, page).await).await
+    }
+
+    /// With [`Verb::Get`] or [`Verb::ListNames`].
+    pub async fn try_list(&self, verb: Verb, path: &str) -> Result<Vec<Value>> {
+        pages(path, async |page| self.try_send(verb.clone(), page).await).await
+    }
+
+    pub async fn node(&self, name: &NodeName) -> Result<Option<Node>> {
+        Ok(self.get(&Node::path(name)).await?.map(Node))
+    }
+
+    pub async fn try_nodes(&self) -> Result<BTreeMap<NodeName, Node>> {
+        let nodes = self.try_list(Verb::Get, "/api/v1/nodes").await?.into_iter().map(Node);
+        Ok(nodes.filter_map(|node| Some((node.name()?, node))).collect())
+    }
+}
+
+async fn pages(path: &str, get: impl AsyncFn(&str) -> Result<KubeResponse>) -> Result<Vec<Value>> {
+    let first = format!("{path}{}limit={PAGE}", if path.contains('?') { '&' } else { '?' });
+    let (mut items, mut page) = (Vec::new(), first.clone());
+    loop {
+        let response = get(&page).await?;
+        // etcd has compacted the revision that the earlier pages were of.
+        if response.status == 410 && page != first {
+            (items, page) = (Vec::new(), first.clone());
+            continue;
+        }
+        let mut list = found(response, path)?.unwrap_or_default();
+        items.append(list.get_mut("items").and_then(Value::as_array_mut).unwrap_or(&mut Vec::new()));
+        match list["metadata"]["continue"].as_str().filter(|token| !token.is_empty()) {
+            // The token is base64 of the kind that is made for URLs.
+            Some(token) => page = format!("{first}&continue={token}"),
+            None => return Ok(items),
+        }
+    }
+}
+
+/// The body of a good answer; `None` if there is no such object.
+pub fn found(response: KubeResponse, path: &str) -> Result<Option<Value>> {
+    match response.status {
+        200..300 => Ok(Some(response.body)),
+        404 => Ok(None),
+        _ => bail!("the API refused {path}: {}", explain(&response)),
+    }
+}
+
+pub fn explain(response: &KubeResponse) -> String {
+    let message = response.body["message"].as_str().or(response.body.as_str()).unwrap_or_default();
+    let cause = response.body["details"]["causes"][0]["message"].as_str().filter(|cause| !message.contains(cause));
+    format!("{} ({})", [message.trim()].into_iter().chain(cause).collect::<Vec<_>>().join(" "), response.status)
+}

@@ -1,0 +1,44 @@
+//! Asks every host about its etcd member, at one moment.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use quorate_model::base::NodeName;
+use quorate_model::cluster::Member;
+use quorate_model::observed::{EtcdView, Survey};
+use quorate_model::rpc::{ObserveEtcd, ReadStoredMembers};
+
+use crate::remote::fleet::Fleet;
+
+/// A helper answers within about two seconds, whatever state its member is in.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(3500);
+
+/// A host that does not answer in time is absent from the view. So is a worker, whatever it would say.
+pub async fn observe(fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
+    observe_at(ObserveEtcd::Quickly, fleet, hosts).await
+}
+
+pub async fn observe_at(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
+    let trusted = fleet.trusted();
+    as_told(pace, fleet, hosts.into_iter().filter(|host| trusted.contains(host))).await
+}
+
+/// With what workers say, for a survey to judge.
+pub async fn as_told(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
+    let ask = |host: NodeName| async move {
+        let session = fleet.get(&host).ok()?;
+        let local = tokio::time::timeout(pace.stretch(ANSWER_TIMEOUT), session.call(pace)).await.ok()?.ok()?;
+        Some((host, local))
+    };
+    EtcdView { hosts: join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect() }
+}
+
+/// As a member that runs has them, else as the databases on the disks do.
+pub async fn members(fleet: &Fleet, survey: &Survey) -> Vec<Member> {
+    let mut members = survey.etcd.members().to_vec();
+    for name in survey.facts.keys().filter(|name| survey.etcd.members().is_empty() && survey.has_etcd_data(name)) {
+        let stored = async { fleet.get(name)?.call(ReadStoredMembers).await }.await.unwrap_or_default();
+        members.extend(Vec::from_iter(stored.into_iter().filter(|member| !members.contains(member))));
+    }
+    members
+}

@@ -1,0 +1,59 @@
+//! Writes to the hosts' records outside a plan: how far a restore is, and one that was damaged.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use futures::future::try_join_all;
+use quorate_model::base::{ETCD_ENV, Finding, NodeName};
+use quorate_model::observed::Survey;
+use quorate_model::rpc::{Inspect, InspectKeys, MendRecord, NoteRestore};
+use quorate_model::spec::Loaded;
+use quorate_model::stored::{Record, Restoring};
+use quorate_planner::plan::record;
+
+use crate::remote::fleet::Fleet;
+
+pub async fn note_restore(fleet: &Fleet, restoring: Option<&Restoring>) -> Result<()> {
+    let sessions = fleet.live_trusted();
+    Ok(try_join_all(sessions.iter().map(|session| session.call(NoteRestore(restoring.cloned())))).await.map(drop)?)
+}
+
+/// Gives the survey a record for each host whose own is damaged, and under the lock gives it to the host too.
+pub async fn rebuild(fleet: &Fleet, loaded: &Loaded, survey: &mut Survey, is_locked: bool) -> Vec<Finding> {
+    let damaged: Vec<NodeName> =
+        survey.facts.iter().filter(|(_, facts)| facts.has_damaged_record()).map(|(name, _)| name.clone()).collect();
+    let mut findings = Vec::new();
+    for name in damaged {
+        let Some(record) = rebuilt_for(fleet, loaded, survey, &name).await else { continue };
+        if is_locked && async { fleet.get(&name)?.call(MendRecord(record.clone())).await }.await.is_err() {
+            continue;
+        }
+        let (state, fix) = if is_locked {
+            ("is rebuilt", "find out what damaged it")
+        } else {
+            ("can be rebuilt", "run `quorate apply`")
+        };
+        let message = format!("the record on {name} was damaged, and {state} from the host and its peers");
+        findings.push(Finding::warning("record-unreadable", message, fix).on(&name));
+        survey.facts.entry(name).and_modify(|facts| (facts.record, facts.record_fault) = (Some(record), None));
+    }
+    findings
+}
+
+/// `None` unless the host has a CA of the cluster's.
+async fn rebuilt_for(fleet: &Fleet, loaded: &Loaded, survey: &Survey, name: &NodeName) -> Option<Record> {
+    let authorities = async |host: &NodeName| {
+        let keys = fleet.get(host).ok()?.call(InspectKeys { credentials: Vec::new() }).await.ok()?;
+        Some(keys.shared.into_iter().filter(|(key, _)| key.ends_with("ca.crt")).collect::<BTreeSet<_>>())
+    };
+    let (own, mut is_ours) = (authorities(name).await?, false);
+    for (peer, _) in survey.records() {
+        is_ours |= authorities(peer).await.is_some_and(|theirs| !theirs.is_disjoint(&own));
+    }
+    let mut record = record::most(&loaded.spec, &loaded.origins, survey, name).filter(|_| is_ours)?;
+    let look_for = record.owned.files.iter().cloned().collect();
+    let present = fleet.get(name).ok()?.call(Inspect { look_for, ..Inspect::default() }).await.ok()?.present;
+    // An empty file does not count as there, and Quorate writes one.
+    record.owned.files.retain(|path| present.contains(path) || path == ETCD_ENV);
+    Some(record)
+}
