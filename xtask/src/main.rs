@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use lab::Lab;
-use process::Run;
+use process::{Run, cmd};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
@@ -57,11 +57,21 @@ fn main() -> ExitCode {
 fn test(lab: &Lab, all: bool) -> Result<()> {
     let versions: &[&str] = if all { &prepare::VERSIONS } else { &[prepare::DEFAULT_VERSION] };
     versions.iter().try_for_each(|version| prepare::prepare(lab, version))?;
+    // A test that needs root or a program is marked as ignored. Of those, only these can lack what they need here.
+    let is_set = |variable| std::env::var_os(variable).is_some();
+    let needy = [
+        ("ansible::", cmd!("ansible-inventory", "--version").text().is_ok()),
+        ("upstreams_charts", is_set("QUORATE_UPSTREAM")),
+        ("kubesprays_own_samples", is_set("QUORATE_TEST_KUBESPRAY")),
+    ];
+    let skipped = Vec::from_iter(needy.into_iter().filter(|(_, can_run)| !can_run).map(|(name, _)| name));
     cargo::command()
-        .args(["test", "--workspace"])
+        .args(["test", "--workspace", "--", "--include-ignored"])
+        .args(skipped.iter().flat_map(|name| ["--skip", name]))
         .env("QUORATE_TEST_PROGRAMS", prepare::test_programs(lab)?)
         .env("QUORATE_TEST_KUBEADM", std::env::join_paths(prepare::prepared_kubeadms(lab))?)
         .show()?;
+    skipped.iter().for_each(|name| println!("skipped: the tests named {name}*, which lack a program or a checkout"));
     e2e::run(lab, &e2e::Options { all, ..Default::default() })
 }
 

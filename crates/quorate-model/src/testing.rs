@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use crate::base::{Arch, NodeName, Role, Service, Version};
-use crate::cluster::{Addresses, Cluster, Endpoint, Host, Platform, Settings, Tuning, Versions};
+use crate::cluster::{Addresses, Cluster, Endpoint, Host, Platform, Settings, Versions};
 use crate::observed::{Disk, Facts, Installation, InterfaceAddress, Route};
-use crate::spec::{KubeProxy, Plugin};
 use crate::stored::{Claim, Identity, Owned, Record};
 
 /// `n1` to `n3` are control planes with etcd, and `n4` is a worker.
@@ -18,13 +17,7 @@ pub fn cluster() -> Cluster {
 /// One host for each list of roles, numbered from 1.
 pub fn cluster_of(roles: &[&[Role]]) -> Cluster {
     let hosts = (1..).zip(roles).map(|(number, roles)| host(number, roles));
-    Cluster {
-        name: "prod".into(),
-
-        settings: settings(),
-        addons: Default::default(),
-        hosts: hosts.map(|host| (host.name.clone(), host)).collect(),
-    }
+    Cluster::plain("prod".into(), settings(), hosts.map(|host| (host.name.clone(), host)).collect())
 }
 
 pub fn name(text: &str) -> NodeName {
@@ -48,7 +41,6 @@ pub fn host(number: u8, roles: &[Role]) -> Host {
 
 pub fn settings() -> Settings {
     Settings {
-        adopted_from: None,
         versions: Versions {
             kubernetes: Version::new(1, 34, 3),
             etcd: Version::new(3, 5, 16),
@@ -57,28 +49,8 @@ pub fn settings() -> Settings {
             runc: Version::new(1, 4, 3),
             cni: Version::new(1, 9, 1),
         },
-        pods: "10.244.0.0/16".parse().expect("a valid network"),
-        node_prefix: 24,
-        services: "10.96.0.0/12".parse().expect("a valid network"),
-        secondary: None,
-        images: Default::default(),
-        proxy: None,
-        host_policy: Default::default(),
-        plugin: Plugin::Direct,
-        kube_proxy: KubeProxy::Nftables,
-        etcd_layout: Default::default(),
-        addons: Default::default(),
-        dns_domain: "cluster.local".into(),
         endpoint: Some(Endpoint { host: "api.example.org".into(), port: 6443 }),
-        virtual_ip: None,
-        extra_names: BTreeSet::new(),
-        security: Default::default(),
-        etcd_data_dir: None,
-        upkeep: Default::default(),
-        given: Default::default(),
-        restore_id: None,
-        supplied: Default::default(),
-        tuning: Tuning::default(),
+        ..Settings::bare()
     }
 }
 
@@ -194,4 +166,8 @@ impl Files {
     pub fn replacing(self, old: &str, new: &str) -> Self {
         Self(self.0.into_iter().map(|(path, text)| (path, text.replace(old, new))).collect())
     }
+}
+
+pub fn object<T: serde::de::DeserializeOwned>(json: serde_json::Value) -> T {
+    crate::observed::objects::parse(json).expect("a valid sample object")
 }

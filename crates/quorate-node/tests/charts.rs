@@ -114,7 +114,7 @@ impl Server {
 
     fn observe(&self, releases: &[addons::Release]) -> Observed {
         let list = self.kubectl(&format!("get --raw {}", Observed::query(releases)), None).unwrap();
-        Observed { revisions: list["items"].as_array().unwrap().clone(), ..Observed::default() }
+        Observed { revisions: testing::object(list["items"].clone()), ..Observed::default() }
     }
 
     /// Installs or upgrades every release of a cluster with these roles and these lines in its file.
@@ -167,10 +167,10 @@ const OWN_REGISTRY: &str = "images: {repository: own.test/k}";
 const DUAL: &str = "pods: 10.8.0.0/16, secondary: {pods: 'fd00:8::/56', services: 'fd00:9::/112'}";
 
 #[tokio::test]
+#[ignore = "needs QUORATE_TEST_PROGRAMS and QUORATE_UPSTREAM"]
 async fn upstreams_charts_take_quorates_values() {
-    let [Some(programs), Some(upstream)] = ["QUORATE_TEST_PROGRAMS", "QUORATE_UPSTREAM"].map(std::env::var_os) else {
-        return eprintln!("skipped: it needs QUORATE_TEST_PROGRAMS and QUORATE_UPSTREAM");
-    };
+    let [programs, upstream] =
+        ["QUORATE_TEST_PROGRAMS", "QUORATE_UPSTREAM"].map(|name| std::env::var_os(name).expect(name));
     let server = Server::start(programs.as_ref(), upstream.as_ref());
     flannel(&server).await;
     metallb(&server).await;

@@ -9,12 +9,14 @@ use quorate_model::base::Role;
 use quorate_model::cluster::{Addresses, Cluster};
 use quorate_model::spec::Loaded;
 use quorate_model::{spec, testing};
+use quorate_planner::assess::{Evidence, assess};
+use quorate_planner::check;
 use quorate_planner::check::pulls;
 use quorate_planner::diagnose::probe;
-use quorate_planner::render::desired::Needs;
+use quorate_planner::plan::verify::verify;
+use quorate_planner::render::desired::DesiredState;
 use quorate_planner::resolve::{resolve, validate};
 use quorate_planner::testing::World;
-use quorate_planner::{check, plan};
 
 const HOSTS: u32 = 5000;
 const PLANES: u32 = 3;
@@ -33,7 +35,7 @@ fn main() {
         cluster.hosts.insert(host.name.clone(), host);
     }
     for (case, mut world) in [("bare", World::blank(&cluster)), ("running", World::running(&cluster))] {
-        for (name, facts) in &mut world.survey.facts {
+        for (name, facts) in &mut world.observed.facts {
             let on_one_network = testing::facts(&[("eth0", &format!("{}/16", cluster.hosts[name].addresses.address))]);
             (facts.addresses, facts.routes) = (on_one_network.addresses, on_one_network.routes);
             facts.record.iter_mut().for_each(|record| record.claim.settings = cluster.settings.clone());
@@ -49,22 +51,31 @@ fn main() {
 fn timed(file: &str, world: &World) -> (f64, usize) {
     let start = Instant::now();
     let loaded = spec::parse("cluster.yaml", file.as_bytes()).expect("a valid file");
-    let (Loaded { spec, origins }, survey) = (&loaded, &world.survey);
+    let (Loaded { spec, origins }, observed) = (&loaded, &world.observed);
     let mut findings = validate::spec_findings(&loaded);
-    findings.extend(check::identity::findings(spec, origins, survey));
-    let resolved = resolve(spec, origins, survey);
+    findings.extend(check::identity::findings(spec, origins, observed));
+    let resolved = resolve(spec, origins, observed);
     let cluster = &resolved.cluster;
     findings.extend(resolved.findings);
     findings.extend(validate::settings_findings(spec, origins, &cluster.settings));
-    findings.extend(check::of_survey(spec, origins, cluster, survey));
-    let looks: Vec<_> = cluster.hosts.values().map(Needs::within(cluster, None)).map(|needs| needs.inspect()).collect();
+    let looks: Vec<_> =
+        cluster.hosts.values().map(DesiredState::within(cluster, None)).map(|desired| desired.inspect()).collect();
     let paths = probe::paths(cluster, &cluster.hosts.keys().cloned().collect());
-    findings.extend(check::of_contents(cluster, survey, &world.contents));
-    let inputs = world.inputs(cluster);
-    let plan = plan::converge(&inputs);
-    std::hint::black_box((looks, paths, pulls::of(&inputs, &plan)));
+    let (inputs, blocked) = (world.inputs(cluster), Default::default());
+    let evidence = Evidence {
+        loaded: &loaded,
+        inputs,
+        is_resolved: true,
+        blocked,
+        findings: &findings,
+        limit: None,
+        is_check: false,
+    };
+    let (more, plan) = assess(&evidence);
+    let plan = verify(plan.expect("a plan"), cluster, observed, &[]).expect("a safe plan");
+    std::hint::black_box((looks, paths, pulls::of(&evidence.inputs, &plan)));
     let seconds = start.elapsed().as_secs_f64();
-    let error = findings.iter().chain(&plan.findings).find(|finding| finding.is_error());
+    let error = findings.iter().chain(&more).chain(&plan.findings).find(|finding| finding.is_error());
     assert!(error.is_none(), "{error:?}");
     (seconds, plan.steps.len())
 }

@@ -5,6 +5,7 @@
 
 #![cfg_attr(test, allow(clippy::disallowed_macros, clippy::disallowed_methods, clippy::disallowed_types))]
 
+pub mod assess;
 pub mod check;
 pub mod diagnose;
 pub mod plan;

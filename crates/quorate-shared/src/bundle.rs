@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use quorate_model::base::{Arch, Finding};
+use quorate_model::base::{Arch, Code, Finding};
 use quorate_model::stored::{CHECKSUMS, Checksums};
 
 use crate::bounded;
@@ -23,7 +23,7 @@ pub fn read(directory: &Path) -> Result<Checksums, Finding> {
         Ok(bytes) => Checksums::parse(&String::from_utf8_lossy(&bytes)),
     };
     let fix = "copy it again from where the bundle was made, and use that release of Quorate or a later one";
-    parsed.map_err(|fault| Finding::error("artifact-damaged", format!("cannot use {}:{fault}", path.display()), fix))
+    parsed.map_err(|fault| Code::ArtifactDamaged.error(format!("cannot use {}:{fault}", path.display()), fix))
 }
 
 /// What the list says of a file below `directory`.

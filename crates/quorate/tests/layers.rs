@@ -1,5 +1,7 @@
 //! Holds the layout of docs/architecture.md: in each crate, a module uses only those before it.
 
+#![allow(clippy::unwrap_used)]
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +10,7 @@ const MOST_MODULES: usize = 12;
 
 const LAYERS: [(&str, &str); 6] = [
     ("quorate-model", "base spec cluster stored observed rpc testing"),
-    ("quorate-planner", "render resolve plan diagnose check testing"),
+    ("quorate-planner", "render resolve plan diagnose check assess testing"),
     ("quorate-shared", "atomic bounded clock command digest bundle x509 backup endpoint helm registry wire"),
     ("quorate-node", "sys runtime pki etcd network virtual_ip balancer host backup handlers helper daemon"),
     ("quorate-kubespray", "limits error text value python yaml vault defaults inventory jinja mapping"),

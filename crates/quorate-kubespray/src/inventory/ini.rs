@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use quorate_model::base::names;
+use quorate_model::base::{Code, names};
 
 use super::{GroupId, Inventory, UNGROUPED};
 use crate::error::{Place, Result, quoted};
@@ -102,7 +102,7 @@ fn variable_line(inventory: &mut Inventory, group: GroupId, line: &str, source: 
     let has_comment = [" #", "\t#", " ;", "\t;"].iter().any(|start| text.contains(start));
     if has_comment && matches!(&entry.value, Raw::Text(kept) if kept == text.trim()) {
         let message = format!("the comment after {} at {place} is part of its value", quoted(&entry.key));
-        inventory.mistakes.note("comment-in-value", message, "move the comment to a line of its own");
+        inventory.mistakes.note(Code::CommentInValue, message, "move the comment to a line of its own");
     }
     inventory.set_on_group(group, source.variable(entry))
 }
@@ -148,7 +148,7 @@ fn host_line(inventory: &mut Inventory, group: GroupId, line: &str, source: &Sou
     if !hidden.is_empty() {
         let message = format!("the `#` at {place} hides {} of {}", names::list(hidden), quoted(&pattern));
         inventory.mistakes.note(
-            "setting-in-comment",
+            Code::SettingInComment,
             message,
             "remove the `#` to use the setting, or delete the comment",
         );

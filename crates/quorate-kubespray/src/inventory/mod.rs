@@ -9,7 +9,7 @@ mod variables;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 pub use sources::read;
 pub use variables::Variables;
 
@@ -49,9 +49,9 @@ pub struct Mistakes(pub Vec<Finding>);
 impl Mistakes {
     const DETAILS: usize = 20;
 
-    pub fn note(&mut self, code: &'static str, message: String, fix: &str) {
+    pub fn note(&mut self, code: Code, message: String, fix: &str) {
         match self.0.iter_mut().find(|finding| finding.code == code && finding.fix == fix) {
-            None => self.0.push(Finding::warning(code, message, fix)),
+            None => self.0.push(code.warning(message, fix)),
             Some(finding) if finding.details.len() < Self::DETAILS => finding.details.push(format!("also: {message}")),
             Some(finding) if finding.details.len() == Self::DETAILS => finding.details.push("and more".to_owned()),
             Some(_) => {}
@@ -62,7 +62,7 @@ impl Mistakes {
         for repeated in &document.repeated {
             let (key, again) = (&repeated.key, source.place.at(repeated.again));
             let message = format!("{key} at {again} replaces the one on line {}", repeated.first);
-            self.note("inventory-duplicate", message, "keep one of the two");
+            self.note(Code::InventoryDuplicate, message, "keep one of the two");
         }
     }
 }
@@ -150,7 +150,11 @@ impl Inventory {
             if let Some(earlier) = listed.filter(|_| group != UNGROUPED) {
                 let (host, group) = (quoted(&self.hosts[id].name), quoted(&self.groups[group].name));
                 let message = format!("{host} is listed in {group} at {earlier} and again on line {}", place.line);
-                self.mistakes.note("inventory-duplicate", message, "if these are two machines, give each its own name");
+                self.mistakes.note(
+                    Code::InventoryDuplicate,
+                    message,
+                    "if these are two machines, give each its own name",
+                );
             }
             for variable in &variables {
                 if let Some(earlier) = self.hosts[id].layer.set(variable.clone()) {
@@ -185,7 +189,7 @@ impl Inventory {
 
     fn note_replaced(&mut self, earlier: &Variable, later: &Variable) {
         let message = format!("{later} replaces another value at {}", earlier.place);
-        self.mistakes.note("inventory-duplicate", message, "keep one of the two");
+        self.mistakes.note(Code::InventoryDuplicate, message, "keep one of the two");
     }
 
     fn spend(&mut self, assignments: usize, place: &Place) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use quorate_model::base::Code;
+
 use super::{Inventory, ini, tree};
 use crate::error::{InventoryError, Place, Result};
 use crate::text::Walk;
@@ -50,7 +52,7 @@ fn folder(inventory: &mut Inventory, path: &Path, vault: &Vault, walk: &mut Walk
             file(inventory, &text, &source, true)?;
         } else {
             let message = format!("{} is not a static inventory, and is ignored", path.display());
-            inventory.mistakes.note("inventory-ignored", message, "move it out, or name the inventory file itself");
+            inventory.mistakes.note(Code::InventoryIgnored, message, "move it out, or name the inventory file itself");
         }
     }
     Ok(())

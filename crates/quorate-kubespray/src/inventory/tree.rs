@@ -1,5 +1,7 @@
 //! Inventories in YAML or JSON form.
 
+use quorate_model::base::Code;
+
 use super::{GroupId, Inventory};
 use crate::error::{Result, quoted};
 use crate::value::{Entry, Raw, Source};
@@ -30,7 +32,7 @@ fn group(inventory: &mut Inventory, Entry { key, line, value }: Entry, source: &
         let what = format!("{} of the group {}", quoted(&section), quoted(&key));
         if !["hosts", "children", "vars"].contains(&section.as_str()) {
             let message = format!("{what} at {} is ignored", source.place.at(line));
-            inventory.mistakes.note("inventory-ignored", message, "indent it under `hosts`, `children` or `vars`");
+            inventory.mistakes.note(Code::InventoryIgnored, message, "indent it under `hosts`, `children` or `vars`");
             continue;
         }
         let items = match value {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 
 use super::{ALL, GroupId, HostId, Inventory, Mistakes};
 use crate::error::{Place, Result};
@@ -139,7 +139,7 @@ impl Variables {
             let Some(path) = paths.next() else { return Ok(layer) };
             for hidden in paths {
                 let message = format!("{} is not read, because {} exists", hidden.display(), path.display());
-                self.note(|mistakes| mistakes.note("inventory-ignored", message, "merge the two"));
+                self.note(|mistakes| mistakes.note(Code::InventoryIgnored, message, "merge the two"));
             }
             self.load(&mut layer, path, &mut Walk::default(), 0).map(|()| layer)
         });
@@ -179,7 +179,7 @@ impl Variables {
         for (path, kind) in groups.chain(hosts.map(|(_, path)| (path, "host"))) {
             let message = format!("{} is not read, because no {kind} has that name", path.display());
             mistakes.note(
-                "inventory-ignored",
+                Code::InventoryIgnored,
                 message,
                 "rename it after the group or host that it is for, or remove it",
             );

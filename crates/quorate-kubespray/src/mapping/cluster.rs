@@ -1,6 +1,6 @@
 //! The settings of the whole cluster.
 
-use quorate_model::base::Finding;
+use quorate_model::base::Code;
 use serde_json::{Value as Json, json};
 
 use super::groups::Scope::{ControlPlanes, Nodes};
@@ -39,7 +39,7 @@ fn carry_row(reader: &mut Reader, row: &Row) {
 
 pub(super) fn unsupported(reader: &mut Reader, setting: &Setting, what: &str, instead: &str, path: &str) {
     let message = format!("{} asks for {what}, which Quorate does not have", setting.source);
-    reader.refuse(setting, Finding::error("setting-unsupported", message, fix(instead, path)), path);
+    reader.refuse(setting, Code::SettingUnsupported.error(message, fix(instead, path)), path);
 }
 
 fn plugin(reader: &mut Reader) {
@@ -129,7 +129,7 @@ fn virtual_ip(reader: &mut Reader) {
     };
     let Some(address) = reader.shared(ControlPlanes, ask("kube_vip_address", Kind::Address, PATH)) else {
         let message = format!("{} has no usable `kube_vip_address` to go with it", enabled.source);
-        return reader.refuse(&enabled, Finding::error("invalid-value", message, fix("set the address", PATH)), PATH);
+        return reader.refuse(&enabled, Code::InvalidValue.error(message, fix("set the address", PATH)), PATH);
     };
     let provider = if bgp.is_some() || services.is_some() { "kube-vip" } else { "builtin" };
     reader.carry(&enabled, PATH, json!({"provider": provider}));

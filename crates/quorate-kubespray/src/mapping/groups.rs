@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use quorate_model::base::{Finding, list};
+use quorate_model::base::{Code, Finding, list};
 
 use crate::error::{Place, Result, quoted};
 use crate::inventory::{HostId, Inventory, UNGROUPED};
@@ -103,7 +103,7 @@ pub fn derive(inventory: &mut Inventory, path: &Path) -> Result<Vec<Finding>> {
         if names_a_group(inventory, id) && host.groups.iter().all(|(group, _)| *group != UNGROUPED) {
             let message = format!("{} at {} is a group, and is listed as a host", quoted(&host.name), host.place);
             let fix = "list it under [GROUP:children], or under `children:` in YAML";
-            errors.push(Finding::error("group-as-host", message, fix));
+            errors.push(Code::GroupAsHost.error(message, fix));
         } else if Some(id) != members.bastion && host.name != "localhost" {
             outside.push(format!("{} at {} has no role, and is left out", quoted(&host.name), host.place));
         }
@@ -116,7 +116,7 @@ pub fn derive(inventory: &mut Inventory, path: &Path) -> Result<Vec<Finding>> {
     }
     for message in outside {
         let fix = format!("if it belongs to the cluster, add it to {CONTROL_PLANE}, {ETCD} or {NODE}");
-        inventory.mistakes.note("host-left-out", message, &fix);
+        inventory.mistakes.note(Code::HostLeftOut, message, &fix);
     }
     Ok(errors)
 }
@@ -136,7 +136,7 @@ fn note_lookalikes(inventory: &mut Inventory, members: &Members) {
         if inventory.members(id).iter().any(|host| !hosts.contains(host) && !names_a_group(inventory, *host)) {
             let group = &inventory.groups[id];
             let message = format!("kubespray gives the group {} at {} no meaning", quoted(&group.name), group.place);
-            inventory.mistakes.note("group-misspelt", message, &format!("rename it to {real}"));
+            inventory.mistakes.note(Code::GroupMisspelt, message, &format!("rename it to {real}"));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
-use quorate_model::base::{Finding, NodeName, Role};
+use quorate_model::base::{Code, NodeName, Role};
 use quorate_model::spec::{HostSpec, Origin, Taint, TaintEffect};
 use serde_json::Value as Json;
 
@@ -127,7 +127,7 @@ fn addresses(reader: &mut Reader, id: HostId) -> (Option<IpAddr>, Option<IpAddr>
             let message =
                 format!("{} gives etcd another address than the host's, and Quorate has one for both", setting.source);
             let fix = "remove it, and put the address in `ip` or `access_ip`";
-            reader.refuse(&setting, Finding::error("setting-unsupported", message, fix), "");
+            reader.refuse(&setting, Code::SettingUnsupported.error(message, fix), "");
         }
     }
     (address, advertise)

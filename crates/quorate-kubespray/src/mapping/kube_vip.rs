@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::Finding;
+use quorate_model::base::Code;
 use serde_json::{Value as Json, json};
 
 use super::groups::Scope::ControlPlanes;
@@ -63,7 +63,7 @@ fn peering(reader: &mut Reader, enabled: &Setting) {
     }
     if peers.is_empty() {
         let message = format!("{} has no peer to go with it", enabled.source);
-        let finding = Finding::error("invalid-value", message, fix("set `kube_vip_bgppeers`", BGP));
+        let finding = Code::InvalidValue.error(message, fix("set `kube_vip_bgppeers`", BGP));
         return reader.refuse(enabled, finding, BGP);
     }
     let own = system(reader, "kube_vip_local_as");
@@ -93,5 +93,5 @@ fn peer(text: &str) -> Option<(Json, bool)> {
 fn refuse_password(reader: &mut Reader, setting: &Setting) {
     let message = format!("{} holds a password, which would end up in cluster.yaml", setting.source);
     let fix = format!("remove the password from it, and give the peers with theirs in `{ENV}.bgp_peers` with -f");
-    reader.refuse(setting, Finding::error("secret-not-carried", message, fix), "");
+    reader.refuse(setting, Code::SecretNotCarried.error(message, fix), "");
 }

@@ -1,6 +1,6 @@
 //! MetalLB's pools, peers and placement.
 
-use quorate_model::base::Finding;
+use quorate_model::base::Code;
 use quorate_model::spec::MetallbPeer;
 use serde_json::{Map, Value as Json, json};
 
@@ -98,7 +98,7 @@ fn peers(reader: &mut Reader, config: &Setting) {
             let message =
                 format!("{} holds the password of {name}, which is not written to cluster.yaml", config.source);
             let fix = format!("write it as `{path}`, in the imported file or in one given with -f");
-            reader.report(Finding::warning("secret-not-carried", message, fix), &path);
+            reader.report(Code::SecretNotCarried.warning(message, fix), &path);
         }
         peers.insert(name.clone(), fields);
     }

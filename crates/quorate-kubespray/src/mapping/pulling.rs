@@ -1,6 +1,6 @@
 //! Registries, the proxy and host policy. No password is carried: its field names a variable to put it in.
 
-use quorate_model::base::{Finding, authority, server_of, split_password};
+use quorate_model::base::{Code, authority, server_of, split_password};
 use serde_json::{Map, Value as Json, json};
 
 use super::groups::Scope::Nodes;
@@ -85,7 +85,7 @@ fn mirrors(reader: &mut Reader, registries: &mut Map<String, Json>) -> Option<Se
         reader.invalid(&setting, "a list of `prefix` and `mirrors`, each mirror with a URL as its `host`", REGISTRIES);
     } else if let Some(what) = lost {
         let message = format!("{} names {what}, which is not carried", setting.source);
-        let finding = Finding::error("setting-unsupported", message, fix("remove that", REGISTRIES));
+        let finding = Code::SettingUnsupported.error(message, fix("remove that", REGISTRIES));
         reader.refuse(&setting, finding, REGISTRIES);
     }
     Some(setting)
@@ -105,7 +105,7 @@ fn insecure(reader: &mut Reader, registries: &mut Map<String, Json>) -> Option<S
 
 fn ask_for_password(reader: &mut Reader, setting: &Setting, variable: &str) {
     let message = format!("{} holds a password, which is not written to cluster.yaml", setting.source);
-    reader.report(Finding::warning("secret-not-carried", message, format!("put it in the variable {variable}")), "");
+    reader.report(Code::SecretNotCarried.warning(message, format!("put it in the variable {variable}")), "");
 }
 
 fn logins(reader: &mut Reader, registries: &mut Map<String, Json>) -> Option<Setting> {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use quorate_model::base::{Finding, NodeName};
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::spec::{Origin, Origins};
 use serde_json::{Value as Json, json};
 
@@ -65,7 +65,7 @@ pub struct Reader {
     written: HashSet<String>,
     fields: Json,
     findings: Replaceable,
-    finding_of: HashMap<(&'static str, String), usize>,
+    finding_of: HashMap<(Code, String), usize>,
     fatal: Option<InventoryError>,
 }
 
@@ -154,7 +154,7 @@ impl Reader {
             let message = format!("{} holds a password, which would end up in cluster.yaml", setting.source);
             self.refuse(
                 &setting,
-                Finding::error("secret-not-carried", message, fix("remove the password from it", ask.path)),
+                Code::SecretNotCarried.error(message, fix("remove the password from it", ask.path)),
                 ask.path,
             );
             return None;
@@ -175,7 +175,7 @@ impl Reader {
             setting.shown()
         };
         let message = format!("{} should be {wanted}, and is {shown}", setting.source);
-        self.refuse(setting, Finding::error("invalid-value", message, fix("correct it", path)), path);
+        self.refuse(setting, Code::InvalidValue.error(message, fix("correct it", path)), path);
     }
 
     fn fail(&mut self, setting: &Setting, failure: Failure, path: &str) {
@@ -189,7 +189,7 @@ impl Reader {
         };
         let message = format!("{} cannot be evaluated: {why}", setting.source);
         let instead = if setting.source.name == "ip" { "network.nodes" } else { path };
-        self.refuse(setting, Finding::error("cannot-evaluate", message, fix("write the value out", instead)), path);
+        self.refuse(setting, Code::CannotEvaluate.error(message, fix("write the value out", instead)), path);
     }
 
     /// A variable on each host of a scope, leaving out hosts that are sure to repeat an earlier one.
@@ -233,7 +233,7 @@ impl Reader {
             format!("{}: {source}", quoted(&self.evaluator.variables.inventory.hosts[*host].name))
         };
         let message = format!("{} differs between hosts, and Quorate has one value for all", merged.source);
-        let finding = Finding::error("setting-differs", message, fix("give them the same value", ask.path));
+        let finding = Code::SettingDiffers.error(message, fix("give them the same value", ask.path));
         let finding = finding.details([&found[0], other].map(detail));
         self.refuse(&merged, finding, ask.path);
         None

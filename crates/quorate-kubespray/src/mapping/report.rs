@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use quorate_model::base::Finding;
+use quorate_model::base::Code;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::groups::Scope;
@@ -17,7 +18,7 @@ use crate::error::{Result, quoted};
 use crate::inventory::HostId;
 use crate::value::{Layer, Variable, truth};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Outcome {
     NotNeeded,
@@ -26,7 +27,7 @@ pub enum Outcome {
 }
 
 /// What became of a variable. It never holds the value.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct VariableReport {
     pub variable: String,
     pub file: String,
@@ -148,8 +149,7 @@ fn refuse_vital(reader: &mut Reader, vital: &Vital) {
                 reader.settle(&setting, Outcome::NotNeeded, "Quorate does the same");
             } else {
                 let message = format!("{} asks for {}, which Quorate does not set up", setting.source, vital.what);
-                let finding =
-                    Finding::error("setting-unsupported", message, fix("remove it to do without", vital.path));
+                let finding = Code::SettingUnsupported.error(message, fix("remove it to do without", vital.path));
                 reader.refuse(&setting, finding, vital.path);
             }
         }
@@ -166,7 +166,7 @@ fn overridden(reader: &mut Reader, variable: &Arc<Variable>, hosts: &[HostId]) -
     // The usual case is a change in `all` that an untouched copy of the sample undoes.
     if defaults::is_default(&winner.name, &winner.value) && winner.place.file != variable.place.file {
         let message = format!("{variable} has no effect: {} sets it back to kubespray's default", winner.place);
-        reader.report(Finding::warning("setting-overridden", message, format!("change it at {}", winner.place)), "");
+        reader.report(Code::SettingOverridden.warning(message, format!("change it at {}", winner.place)), "");
     }
     Some((Outcome::NotNeeded, format!("{} overrides it", winner.place).into()))
 }
@@ -234,7 +234,7 @@ fn judge_unread(reader: &mut Reader, variable: &Variable, is_off: bool) -> (Outc
     match near.find(|known| strsim::osa_distance(known, &lower) <= slips(known)) {
         Some(known) => {
             let message = format!("{variable} is not one of kubespray's variables");
-            reader.report(Finding::warning("variable-misspelt", message, format!("rename it to {known}")), "");
+            reader.report(Code::VariableMisspelt.warning(message, format!("rename it to {known}")), "");
             not_needed(&format!("kubespray does not read it; it reads {known}"))
         }
         None if rules::PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => {
@@ -253,6 +253,6 @@ fn warn_of_lost<'a>(reader: &mut Reader, lost: impl Iterator<Item = &'a Variable
         let message = format!("{} at {}:{}{more} is not carried", quoted(&row.variable), row.file, row.line);
         let fix =
             rules::lookup(ADVICE, &row.variable).unwrap_or("Quorate has no setting for it: remove it to accept that");
-        reader.report(Finding::warning("setting-unsupported", message, fix), path);
+        reader.report(Code::SettingUnsupported.warning(message, fix), path);
     }
 }

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_model::base::Finding;
+use quorate_model::base::Code;
 use quorate_model::spec::Kubelet;
 use serde_json::{Value as Json, json};
 
@@ -99,11 +99,7 @@ fn oidc_ca(reader: &mut Reader) {
         }
         (Some(file), None) => {
             let message = format!("{} names a file on the hosts, which the inventory does not hold", file.source);
-            reader.refuse(
-                &file,
-                Finding::error("setting-unsupported", message, fix("set `kube_oidc_ca_cert`", PATH)),
-                PATH,
-            );
+            reader.refuse(&file, Code::SettingUnsupported.error(message, fix("set `kube_oidc_ca_cert`", PATH)), PATH);
         }
         (None, None) => {}
     }

@@ -1,6 +1,6 @@
 //! How Ansible logs in to a host, as OpenSSH's settings.
 
-use quorate_model::base::Finding;
+use quorate_model::base::Code;
 use quorate_model::spec::{Origin, Origins, Spec, Ssh};
 
 use super::kind::Kind;
@@ -39,7 +39,7 @@ impl Logins {
             if let Some(key) = KEYS.into_iter().find_map(|name| reader.definition(bastion, name)) {
                 let message = format!("{key} is not used for the bastion: OpenSSH passes no key on to a jump host");
                 let fix = "add the key to ssh-agent, or give the bastion an IdentityFile in ~/.ssh/config";
-                reader.report(Finding::warning("bastion-key", message, fix), "ssh.jump");
+                reader.report(Code::BastionKey.warning(message, fix), "ssh.jump");
             }
             let host = &reader.evaluator.variables.inventory.hosts[bastion];
             let address = address.unwrap_or_else(|| host.name.clone());
@@ -103,13 +103,13 @@ fn connection(reader: &mut Reader, id: HostId) -> bool {
         "local" => {
             reader.settle(&setting, Outcome::Carried, "hosts[].ssh.host");
             let message = format!("{} is local, and Quorate reaches even this machine over SSH", setting.source);
-            let finding = Finding::warning("local-connection", message, "run sshd here, and let your key log in to it");
+            let finding = Code::LocalConnection.warning(message, "run sshd here, and let your key log in to it");
             reader.report(finding, &reader.host_path("ssh.host"));
             return true;
         }
         _ => {
             let message = format!("{} is {}, and Quorate uses only SSH", setting.source, setting.shown());
-            let finding = Finding::error("setting-unsupported", message, "remove it, and let the host accept SSH");
+            let finding = Code::SettingUnsupported.error(message, "remove it, and let the host accept SSH");
             reader.refuse(&setting, finding, &reader.host_path("ssh.host"));
         }
     }
@@ -130,7 +130,7 @@ fn passwords(reader: &mut Reader, id: HostId) {
                 "`{name}` in {} is not read: Quorate takes no passwords from an inventory",
                 variable.place.file
             );
-            reader.report(Finding::warning("password-not-carried", message, fix), "");
+            reader.report(Code::PasswordNotCarried.warning(message, fix), "");
         }
     }
 }
@@ -146,7 +146,7 @@ fn arguments(reader: &mut Reader, id: HostId, name: &str, ssh: &mut Ssh) {
             setting.source
         );
         let fix = "move the command to a file for --ssh-config, and remove it here";
-        return reader.refuse(&setting, Finding::error("secret-not-carried", message, fix), &path);
+        return reader.refuse(&setting, Code::SecretNotCarried.error(message, fix), &path);
     }
     match options(setting.text()) {
         Some(options) => {
@@ -160,7 +160,7 @@ fn arguments(reader: &mut Reader, id: HostId, name: &str, ssh: &mut Ssh) {
             let message =
                 format!("{} has an argument that is not -o, -J, -i, -l, -p, -A, -C, -4 or -6", setting.source);
             let fix = "write it as `-o Name=value`; for -F, pass the file with --ssh-config";
-            reader.refuse(&setting, Finding::error("setting-unsupported", message, fix), &path);
+            reader.refuse(&setting, Code::SettingUnsupported.error(message, fix), &path);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Combinations that Quorate handles and that are known to break kubespray itself.
 
-use quorate_model::base::{Finding, NodeName, Version};
+use quorate_model::base::{Code, NodeName, Version};
 
 use super::groups::Scope::ControlPlanes;
 use super::kind::Kind;
@@ -13,9 +13,7 @@ pub fn two_addresses(reader: &mut Reader, etcd_hosts: &[NodeName]) {
     let Some(first) = etcd_hosts.first() else { return };
     let place = reader.origins.describe_host(first, "advertise");
     let message = format!("{place} differs from `ip` on an etcd host, which breaks kubespray 2.15 to 2.27");
-    let finding = Finding::warning(
-        "kubespray-two-addresses",
-        message,
+    let finding = Code::KubesprayTwoAddresses.warning(message,
         "nothing for Quorate; for kubespray, use 2.28 or later",
     )
     .detail(
@@ -39,17 +37,15 @@ fn virtual_ip(reader: &mut Reader) {
     }
     let [balancer, enabled] = ["endpoint.host", "endpoint.virtualIp"].map(|path| reader.origins.describe(path));
     let message = format!("{balancer} is kube-vip's own address ({enabled}), which hangs kubespray before 2.26");
-    let finding =
-        Finding::warning("kubespray-vip-deadlock", message, "nothing for Quorate; for kubespray, use 2.26 or later")
-            .detail(
-                "kube-vip needs rights that kubeadm grants through the virtual IP, so `kubeadm init` never finishes",
-            );
+    let finding = Code::KubesprayVipDeadlock
+        .warning(message, "nothing for Quorate; for kubespray, use 2.26 or later")
+        .detail("kube-vip needs rights that kubeadm grants through the virtual IP, so `kubeadm init` never finishes");
     reader.report(finding, "");
 }
 
 fn assertion(reader: &mut Reader, message: String, for_kubespray: &str) {
     let fix = format!("nothing for Quorate; for kubespray, set {for_kubespray}");
-    reader.report(Finding::warning("kubespray-assertion", message, fix), "");
+    reader.report(Code::KubesprayAssertion.warning(message, fix), "");
 }
 
 fn strict_arp(reader: &mut Reader) {

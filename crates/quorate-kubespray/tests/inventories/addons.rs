@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use quorate_model::base::{Storage, finding};
 use quorate_model::cluster::addons::releases;
-use quorate_model::observed::{Contents, Survey};
+use quorate_model::observed::{Contents, Observation};
 use quorate_model::spec::Loaded;
 use quorate_model::testing;
 use quorate_planner::plan::{Inputs, Step};
@@ -86,16 +86,16 @@ fn the_virtual_ip_metallb_and_cilium_plan_with_nothing_waiting_for_the_address()
     const EXAMPLE: &str = "../../../../examples/kubespray/vip-metallb-cilium";
     const VIRTUAL_IP: &str = "198.18.1.100";
     let imported = import(&fixture(EXAMPLE)).unwrap();
-    let (mut survey, mut contents) = (Survey::default(), Contents::default());
+    let (mut observed, mut contents) = (Observation::default(), Contents::default());
     for host in &imported.spec.hosts {
-        survey.facts.insert(host.name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.address.unwrap()))]));
-        survey.etcd.hosts.insert(host.name.clone(), Default::default());
+        observed.facts.insert(host.name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.address.unwrap()))]));
+        observed.etcd.hosts.insert(host.name.clone(), Default::default());
         contents.hosts.insert(host.name.clone(), Default::default());
     }
-    let cluster = resolve::resolve(&imported.spec, &imported.origins, &survey).cluster;
+    let cluster = resolve::resolve(&imported.spec, &imported.origins, &observed).cluster;
     assert_eq!(cluster.settings.endpoint.as_ref().unwrap().host, VIRTUAL_IP);
     let inputs =
-        Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &[].into(), fresh_id: "a" };
+        Inputs { cluster: &cluster, observed: &observed, contents: &contents, archives: &[].into(), fresh_id: "a" };
     let plan = plan::converge(&inputs);
     assert_eq!(plan.findings, []);
 

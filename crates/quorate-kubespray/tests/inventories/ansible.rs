@@ -8,15 +8,6 @@ use serde_json::{Value, json};
 
 use crate::{FIXTURES, fixture, generate, password, write};
 
-fn is_installed() -> bool {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path).any(|folder| folder.join("ansible-inventory").is_file());
-    if !found {
-        eprintln!("skipped: ansible-inventory (from ansible-core 2.19 or later) is not on the PATH");
-    }
-    found
-}
-
 fn ansibles(path: &Path) -> Value {
     let home = write(&[("ansible.cfg", "")]);
     let output = Command::new("ansible-inventory")
@@ -74,17 +65,15 @@ fn assert_agreement(path: &Path, label: &str) {
 }
 
 #[test]
+#[ignore = "needs ansible-inventory, from ansible-core 2.19 or later"]
 fn the_fixtures_agree() {
-    if is_installed() {
-        FIXTURES.iter().for_each(|name| assert_agreement(&fixture(name), name));
-    }
+    FIXTURES.iter().for_each(|name| assert_agreement(&fixture(name), name));
 }
 
 #[test]
+#[ignore = "needs ansible-inventory, from ansible-core 2.19 or later"]
 fn generated_inventories_agree() {
-    if is_installed() {
-        for seed in 0..crate::fuzz::runs("QUORATE_ANSIBLE_RUNS", 6) {
-            assert_agreement(write(&generate::inventory(seed)).path(), &format!("seed {seed}"));
-        }
+    for seed in 0..crate::fuzz::runs("QUORATE_ANSIBLE_RUNS", 6) {
+        assert_agreement(write(&generate::inventory(seed)).path(), &format!("seed {seed}"));
     }
 }

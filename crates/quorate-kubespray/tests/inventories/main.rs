@@ -93,7 +93,7 @@ fn field(imported: &Imported, pointer: &str) -> Value {
 }
 
 fn codes(findings: &[Finding]) -> Vec<&'static str> {
-    findings.iter().map(|finding| finding.code).collect()
+    findings.iter().map(|finding| finding.code.as_str()).collect()
 }
 
 /// All that a user can get to see.

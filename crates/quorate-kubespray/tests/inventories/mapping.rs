@@ -132,10 +132,9 @@ fn defaults_make_no_noise_however_they_are_quoted() {
 }
 
 #[test]
+#[ignore = "needs checkouts of kubespray in QUORATE_TEST_KUBESPRAY"]
 fn kubesprays_own_samples_make_no_noise() {
-    let Some(checkouts) = std::env::var_os("QUORATE_TEST_KUBESPRAY") else {
-        return eprintln!("skipped: QUORATE_TEST_KUBESPRAY lists no checkouts of kubespray");
-    };
+    let checkouts = std::env::var_os("QUORATE_TEST_KUBESPRAY").unwrap();
     for checkout in std::env::split_paths(&checkouts) {
         let folder = crate::write(&[("hosts.ini", ONE_HOST)]);
         std::os::unix::fs::symlink(checkout.join("inventory/sample/group_vars"), folder.path().join("group_vars"))

@@ -111,7 +111,7 @@ fn the_general_checks_point_into_the_inventory() {
         ("range-overlap", "kubespray's default"),
     ];
     for (code, place) in places {
-        let finding = findings.iter().find(|finding| finding.code == code);
+        let finding = findings.iter().find(|finding| finding.code.as_str() == code);
         assert!(format!("{finding:?}").contains(place), "{code}: {finding:?}");
     }
 }

@@ -35,7 +35,7 @@ fn nothing_is_asked_for_values_and_files_that_are_not_needed() {
     let hosts = format!("{ONE_HOST}[databases]\ndb1\n");
     let folder = write(&[("hosts", hosts.as_str()), ("group_vars/all", sudo), ("group_vars/databases", FILE)]);
     let imported = quorate_kubespray::import(folder.path(), Box::new(|| panic!("asked for the password"))).unwrap();
-    let finding = imported.findings.iter().find(|finding| finding.code == "password-not-carried").unwrap();
+    let finding = imported.findings.iter().find(|finding| finding.code.as_str() == "password-not-carried").unwrap();
     assert!(finding.fix.contains("QUORATE_SUDO_PASSWORD"));
 }
 

@@ -123,20 +123,10 @@ mod tests {
     }
 
     #[test]
-    fn the_source_and_the_catalogue_have_the_same_codes() {
-        let source = sources(&root().join("crates")).concat();
-        let is_code = |text: &&str| text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-        let raised: BTreeSet<&str> = ["Finding::error(", "Finding::warning(", ".refuse(", "mistakes.note(", " code: "]
-            .into_iter()
-            .flat_map(|call| source.split(call).skip(1))
-            .filter_map(|arguments| arguments.trim_start().strip_prefix('"')?.split('"').next())
-            .filter(is_code)
-            .collect();
-        assert!(raised.len() > 100, "the search found only {raised:?}");
-        let missing: Vec<_> = raised.iter().filter(|code| look_up(code).is_err()).collect();
-        let codes = entries().iter().map(|entry| entry.code);
-        let unused: Vec<_> = codes.filter(|code| !source.contains(&format!("\"{code}\""))).collect();
-        assert!(missing.is_empty() && unused.is_empty(), "not in findings/: {missing:?}; never raised: {unused:?}");
+    fn every_code_of_the_catalogue_is_raised() {
+        let source = sources(&root().join("crates")).concat().to_lowercase();
+        let is_unused = |code: &&str| !source.contains(&format!("code::{}", code.replace('-', "")));
+        assert_eq!(Vec::from_iter(entries().iter().map(|entry| entry.code).filter(is_unused)), [""; 0]);
     }
 
     #[test]

@@ -1,23 +1,26 @@
 //! What a check reports.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::Code;
 use crate::base::{NodeName, list};
 
 /// Of paths or names in one finding. `hosts` always has them all.
 pub const MOST_SHOWN: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     Error,
     Warning,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, JsonSchema)]
 pub struct Finding {
     /// Stable, in kebab case: scripts match on it.
-    pub code: &'static str,
+    #[schemars(with = "String")]
+    pub code: Code,
     pub severity: Severity,
     /// The host at fault comes first.
     pub hosts: Vec<NodeName>,
@@ -28,35 +31,40 @@ pub struct Finding {
     pub fix: String,
     /// The code of the finding that this is a symptom of.
     #[serde(rename = "followsFrom", skip_serializing_if = "Option::is_none")]
-    pub follows_from: Option<&'static str>,
+    #[schemars(with = "Option<String>")]
+    pub follows_from: Option<Code>,
     /// The operator has accepted it, so it stops nothing, whatever its severity.
     pub waived: bool,
     /// How many of the last `hosts` only noticed the fault.
     #[serde(skip)]
     pub witnesses: usize,
+    /// The one that is blocked.
+    #[serde(skip)]
+    pub port: Option<u16>,
 }
 
-impl Finding {
-    pub fn error(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        let (message, fix) = (message.into(), fix.into());
-        let (hosts, details) = (Vec::new(), Vec::new());
-        Self {
-            code,
+impl Code {
+    pub fn error(self, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding {
+            code: self,
             severity: Severity::Error,
-            hosts,
-            message,
-            details,
-            fix,
+            hosts: Vec::new(),
+            message: message.into(),
+            details: Vec::new(),
+            fix: fix.into(),
             follows_from: None,
             waived: false,
             witnesses: 0,
+            port: None,
         }
     }
 
-    pub fn warning(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { severity: Severity::Warning, ..Self::error(code, message, fix) }
+    pub fn warning(self, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding { severity: Severity::Warning, ..self.error(message, fix) }
     }
+}
 
+impl Finding {
     #[must_use]
     pub fn on(self, host: &NodeName) -> Self {
         self.on_all([host])
@@ -172,7 +180,7 @@ mod tests {
     use crate::testing::name;
 
     fn low(host: &str, memory: u32) -> Finding {
-        Finding::warning("memory-low", format!("{host} has {memory} MiB"), "add some").on(&name(host))
+        Code::MemoryLow.warning(format!("{host} has {memory} MiB"), "add some").on(&name(host))
     }
 
     #[test]

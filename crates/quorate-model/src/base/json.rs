@@ -1,4 +1,4 @@
-//! Reading and patching Kubernetes objects as JSON. What is absent reads as null, or as empty.
+//! Reading and patching documents whose fields are someone else's. What is absent reads as null, or as empty.
 
 use serde_json::{Map, Value, json};
 
@@ -8,10 +8,6 @@ pub fn items(list: &Value) -> &[Value] {
 
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
-}
-
-pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
 }
 
 /// As a JSON merge patch: maps are merged, `null` removes, and anything else replaces.

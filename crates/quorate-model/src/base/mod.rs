@@ -1,6 +1,7 @@
 //! Names, versions, secrets, paths and findings.
 
 pub mod catalogue;
+mod code;
 pub mod credential;
 pub mod file;
 pub mod finding;
@@ -16,6 +17,7 @@ pub mod text;
 pub mod version;
 pub mod yaml;
 
+pub use self::code::Code;
 pub use self::credential::*;
 pub use self::file::*;
 pub use self::finding::*;

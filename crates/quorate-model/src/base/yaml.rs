@@ -7,39 +7,40 @@ use serde_json::Value;
 
 /// Block style, with sorted keys.
 pub fn to_string(value: &Value) -> String {
-    lines(value).iter().flat_map(|line| [line.as_str(), "\n"]).collect()
+    let mut out = String::new();
+    write(&mut out, value, 0);
+    out
 }
 
-fn lines(value: &Value) -> Vec<String> {
-    let mut out = Vec::new();
+/// Goes on with the current line, and indents every later one.
+fn write(out: &mut String, value: &Value, indent: usize) {
+    let pad = |out: &mut String, width| out.extend(std::iter::repeat_n(' ', width));
     match value {
         Value::Object(map) if !map.is_empty() => {
             let mut entries: Vec<_> = map.iter().collect();
             entries.sort_by_key(|(key, _)| *key);
-            for (key, value) in entries {
-                let (key, inner) = (text(key), lines(value));
-                let indent = match value {
-                    Value::Object(map) if !map.is_empty() => "  ",
-                    Value::Array(items) if !items.is_empty() => "",
-                    _ => {
-                        out.push(format!("{key}: {}", inner.concat()));
-                        continue;
-                    }
+            for (place, (key, value)) in entries.into_iter().enumerate() {
+                let below = match value {
+                    Value::Object(map) if !map.is_empty() => Some(indent + 2),
+                    Value::Array(items) if !items.is_empty() => Some(indent),
+                    _ => None,
                 };
-                out.push(format!("{key}:"));
-                out.extend(inner.iter().map(|line| format!("{indent}{line}")));
+                pad(out, if place == 0 { 0 } else { indent });
+                out.extend([text(key).as_str(), if below.is_some() { ":\n" } else { ": " }]);
+                pad(out, below.unwrap_or(0));
+                write(out, value, below.unwrap_or(0));
             }
         }
         Value::Array(items) if !items.is_empty() => {
-            for item in items {
-                let marks = std::iter::once("- ").chain(std::iter::repeat("  "));
-                out.extend(marks.zip(lines(item)).map(|(mark, line)| format!("{mark}{line}")));
+            for (place, item) in items.iter().enumerate() {
+                pad(out, if place == 0 { 0 } else { indent });
+                out.push_str("- ");
+                write(out, item, indent + 2);
             }
         }
-        Value::String(string) => out.push(text(string)),
-        other => out.push(other.to_string()),
+        Value::String(string) => out.extend([text(string).as_str(), "\n"]),
+        other => out.extend([other.to_string().as_str(), "\n"]),
     }
-    out
 }
 
 fn text(string: &str) -> String {

@@ -88,12 +88,6 @@ pub enum EtcdLayout {
     Other,
 }
 
-impl EtcdLayout {
-    pub fn is_default(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
 impl fmt::Display for EtcdLayout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -1,19 +1,11 @@
 //! The files that `hostPolicy` may write.
 
-use crate::spec::HostPolicy;
-
 pub const NETWORK_MANAGER_FILE: &str = "/etc/NetworkManager/conf.d/quorate.conf";
 
 /// They turn swap on without a swap unit.
 pub const SWAP_SERVICES: [&str; 3] = ["dphys-swapfile.service", "zramswap.service", "zram-config.service"];
 
 pub const SWAP_TARGET: &str = "/etc/systemd/system/swap.target";
-
-impl HostPolicy {
-    pub fn is_default(&self) -> bool {
-        *self == Self::default()
-    }
-}
 
 /// Every file that a policy may write.
 pub fn paths() -> Vec<String> {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::base::{Secret, authority, server_of};
+use crate::cluster::Secrets;
 use crate::spec::chart::Published;
 use crate::spec::{ImagesSpec, RegistrySpec};
 
@@ -15,18 +16,6 @@ pub const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 pub const REGISTRIES_DIR: &str = "/etc/containerd/certs.d";
 /// In the unit, anyone on the host could read the proxy's password.
 pub const PROXY_ENV: &str = "/etc/containerd/proxy.env";
-
-/// A password that travels with the settings, but is in no record and makes no two settings differ.
-#[derive(Clone, Debug, Default)]
-pub struct Unrecorded(pub Option<Secret>);
-
-impl PartialEq for Unrecorded {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Eq for Unrecorded {}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
@@ -52,8 +41,6 @@ pub struct Registry {
     pub skip_verify: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub username: Option<String>,
-    #[serde(skip)]
-    pub password: Unrecorded,
 }
 
 impl Registry {
@@ -65,7 +52,6 @@ impl Registry {
             plain_http: spec.plain_http.unwrap_or_default(),
             skip_verify: spec.skip_verify.unwrap_or_default(),
             username: spec.username.clone().filter(|name| !name.is_empty()),
-            password: Unrecorded::default(),
         }
     }
 }
@@ -101,10 +87,6 @@ impl Source {
 }
 
 impl Images {
-    pub fn is_default(&self) -> bool {
-        *self == Self::default()
-    }
-
     pub fn of(spec: &ImagesSpec, running: Option<&Self>) -> Self {
         let repository = spec.repository.as_deref().map(|text| text.trim().trim_end_matches('/').to_owned());
         let registry = |(name, registry): (&String, &RegistrySpec)| {
@@ -117,34 +99,34 @@ impl Images {
     }
 
     /// The servers that containerd asks for an image of `registry`, in order: its mirrors, then itself.
-    pub fn sources(&self, registry: &str) -> Vec<Source> {
+    pub fn sources(&self, registry: &str, secrets: &Secrets) -> Vec<Source> {
         let mirror = |url: &String| Source {
             url: url.clone(),
             is_mirror: true,
-            ..self.source(&authority(url).unwrap_or_default())
+            ..self.source(&authority(url).unwrap_or_default(), secrets)
         };
         let mirrors = self.registries.get(registry).into_iter().flat_map(|own| &own.mirrors);
-        mirrors.map(mirror).chain([self.source(registry)]).collect()
+        mirrors.map(mirror).chain([self.source(registry, secrets)]).collect()
     }
 
-    fn source(&self, name: &str) -> Source {
+    fn source(&self, name: &str, secrets: &Secrets) -> Source {
         let own = self.registries.get(name).cloned().unwrap_or_default();
         let url = format!("{}://{}", if own.plain_http { "http" } else { "https" }, server_of(name));
-        let login = own.username.zip(own.password.0);
+        let login = own.username.zip(secrets.registries.get(name).cloned());
         Source { url, name: name.to_owned(), is_mirror: false, ca: own.ca, skip_verify: own.skip_verify, login }
     }
 
     /// The listed server that a chart is fetched from.
-    pub fn server_for_chart(&self, chart: &Published) -> Option<Source> {
+    pub fn server_for_chart(&self, chart: &Published, secrets: &Secrets) -> Option<Source> {
         let host = authority(chart.repository.as_ref().unwrap_or(&chart.reference))?;
-        self.registries.keys().find(|name| server_of(name) == host).map(|name| self.server(name))
+        self.registries.keys().find(|name| server_of(name) == host).map(|name| self.server(name, secrets))
     }
 
     /// The server of this name. Only a mirror's URL may tell whether it has TLS.
-    pub fn server(&self, name: &str) -> Source {
+    pub fn server(&self, name: &str, secrets: &Secrets) -> Source {
         let mirrors = self.registries.values().flat_map(|registry| &registry.mirrors);
         let mut mirrors = mirrors.filter(|url| authority(url).as_deref() == Some(name));
-        let mut own = self.source(name);
+        let mut own = self.source(name, secrets);
         if mirrors.any(|url| url.starts_with("http://")) {
             own.url = format!("http://{name}");
         }

@@ -7,12 +7,13 @@ pub mod families;
 pub mod host;
 pub mod host_policy;
 pub mod images;
+pub mod maintenance;
 pub mod proxy;
 pub mod releases;
+mod secrets;
 pub mod security;
 pub mod settings;
 pub mod tuning;
-pub mod upkeep;
 
 use std::collections::BTreeMap;
 
@@ -22,11 +23,12 @@ pub use self::families::*;
 pub use self::host::*;
 pub use self::host_policy::*;
 pub use self::images::*;
+pub use self::maintenance::Maintenance;
 pub use self::proxy::*;
+pub use self::secrets::Secrets;
 pub use self::security::*;
 pub use self::settings::{Given, Maker, NFTABLES_SINCE, Settings, Versions};
-pub use self::tuning::{ETCD_LIMITS, Flags, Overrides, QUOTA_FLAG, Supplied, Theirs, Tuning};
-pub use self::upkeep::Upkeep;
+pub use self::tuning::{ETCD_LIMITS, Flags, Overrides, QUOTA_FLAG, Theirs, Tuning};
 use crate::base::{NodeName, Role};
 use crate::spec::Addons;
 
@@ -35,6 +37,7 @@ pub struct Cluster {
     pub name: String,
 
     pub settings: Settings,
+    pub secrets: Secrets,
     /// As written. They may hold secrets, so no record has them.
     pub addons: Addons,
     /// Every listed host whose addresses are known, reachable or not.
@@ -42,9 +45,9 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Without add-ons.
+    /// Without secrets or add-ons.
     pub fn plain(name: String, settings: Settings, hosts: BTreeMap<NodeName, Host>) -> Self {
-        Self { name, settings, addons: Default::default(), hosts }
+        Self { name, settings, secrets: Secrets::default(), addons: Default::default(), hosts }
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Host> {
@@ -62,9 +65,7 @@ impl Cluster {
             None => format!("https://{}", fallback.addresses.api_server()),
         }
     }
-}
 
-impl Cluster {
     /// The nodes at their secondary addresses, for probing that network.
     pub fn in_secondary_family(&self) -> Option<Self> {
         self.settings.secondary?;

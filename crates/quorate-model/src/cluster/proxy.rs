@@ -7,7 +7,6 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use crate::base::{Secret, is_host, names, split_password};
-use crate::cluster::Unrecorded;
 use crate::spec::ProxySpec;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,23 +16,21 @@ pub struct Proxy {
     pub url: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub no_proxy: Vec<String>,
-    #[serde(skip)]
-    pub password: Unrecorded,
 }
 
 impl Proxy {
     pub fn of(spec: &ProxySpec) -> Option<Self> {
-        let (url, password) = split_password(spec.url.as_ref()?.expose());
+        let (url, _) = split_password(spec.url.as_ref()?.expose());
         let no_proxy = spec.no_proxy.iter().flatten().map(|entry| entry.trim().to_ascii_lowercase()).collect();
-        (!url.is_empty()).then_some(Self { url, no_proxy, password: Unrecorded(password) })
+        (!url.is_empty()).then_some(Self { url, no_proxy })
     }
 
     pub fn needs_password(&self) -> bool {
         self.url.contains('@')
     }
 
-    pub fn full_url(&self) -> Secret {
-        Secret::new(match (self.url.rsplit_once('@'), &self.password.0) {
+    pub fn full_url(&self, password: Option<&Secret>) -> Secret {
+        Secret::new(match (self.url.rsplit_once('@'), password) {
             (Some((user, host)), Some(password)) => {
                 format!("{user}:{}@{host}", utf8_percent_encode(password.expose(), NON_ALPHANUMERIC))
             }

@@ -2,11 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use crate::base::{Finding, Version, finding};
+use crate::base::{Code, Finding, Version, finding};
 use crate::cluster::Versions;
-use crate::cluster::addons::Builtin;
 use crate::spec::Origins;
-use crate::spec::chart::Published;
 
 const REGISTRY: &str = "registry.k8s.io";
 
@@ -56,18 +54,6 @@ static RELEASES: [Release; 8] = [
 /// Downloaded only for a control plane that has none yet.
 pub const HELM: Version = v(4, 2, 4);
 pub const LOCAL_DNS: Version = v(1, 25, 0);
-
-/// The chart that a built-in add-on starts with, and against which Quorate's values are checked.
-pub fn chart(builtin: Builtin) -> Published {
-    let (name, repository, version) = match builtin {
-        Builtin::Cilium => ("cilium", "https://helm.cilium.io", "1.19.6"),
-        Builtin::Calico => ("tigera-operator", "https://docs.tigera.io/calico/charts", "3.31.7"),
-        Builtin::Flannel => ("flannel", "https://flannel-io.github.io/flannel", "0.28.9"),
-        Builtin::MetalLb => ("metallb", "https://metallb.github.io/metallb", "0.16.1"),
-        Builtin::MetricsServer => ("metrics-server", "https://kubernetes-sigs.github.io/metrics-server", "3.13.0"),
-    };
-    Published { reference: name.to_owned(), repository: Some(repository.to_owned()), version: version.to_owned() }
-}
 
 pub fn local_dns_image(version: Version) -> String {
     format!("{REGISTRY}/dns/k8s-dns-node-cache:{version}")
@@ -139,8 +125,7 @@ pub fn findings(versions: &Versions, origins: &Origins) -> Vec<Finding> {
 fn kubernetes_finding(kubernetes: Version, release: &Release, origins: &Origins) -> Option<Finding> {
     let [oldest, .., newest] = &RELEASES;
     (line(release.defaults.kubernetes) != line(kubernetes)).then(|| {
-        Finding::error(
-            "version-unsupported",
+        Code::VersionUnsupported.error(
             format!("Kubernetes {kubernetes} ({}) is not supported", origins.describe("kubernetes.version")),
             format!(
                 "use Kubernetes {} to {}, such as {}",
@@ -157,15 +142,15 @@ fn etcd_finding(etcd: Version, release: &Release, origins: &Origins) -> Option<F
     if !release.etcd.contains(&line(etcd)) {
         let (oldest, newest) = (line_text(*release.etcd.start()), line_text(*release.etcd.end()));
         let fix = format!("use etcd {oldest} to {newest}, such as {}", release.defaults.etcd);
-        return Some(Finding::error("version-unsupported", format!("{subject} is not supported"), fix));
+        return Some(Code::VersionUnsupported.error(format!("{subject} is not supported"), fix));
     }
     let safe = ETCD_SAFE_DEFRAG.into_iter().find(|safe| line(*safe) == line(etcd) && etcd < *safe)?;
     let fix = format!("use etcd {safe} or a later patch");
     Some(if etcd < ETCD_CONSISTENT {
-        Finding::error("etcd-version-unsafe", format!("{subject} can lose writes when a member crashes"), fix)
+        Code::EtcdVersionUnsafe.error(format!("{subject} can lose writes when a member crashes"), fix)
     } else {
         let message = format!("{subject} can corrupt its database if it is defragmented while it receives a snapshot");
-        Finding::warning("etcd-version-unsafe", message, fix)
+        Code::EtcdVersionUnsafe.warning(message, fix)
     })
 }
 
@@ -173,8 +158,7 @@ fn containerd_finding(versions: &Versions, release: &Release, origins: &Origins)
     let Versions { containerd, kubernetes, .. } = *versions;
     (containerd < release.oldest_containerd || containerd.major > NEWEST_CONTAINERD_MAJOR).then(|| {
         let place = origins.describe("containerd.version");
-        Finding::error(
-            "version-unsupported",
+        Code::VersionUnsupported.error(
             format!("containerd {containerd} ({place}) is not supported with Kubernetes {kubernetes}"),
             format!(
                 "use containerd {} to {NEWEST_CONTAINERD_MAJOR}.x, such as {}",
@@ -188,18 +172,20 @@ fn not_run_finding(versions: &Versions, release: &Release) -> Option<Finding> {
     let Versions { kubernetes, etcd, containerd, .. } = *versions;
     let run = release.run && line(etcd) == RUN_ETCD && line(containerd) == RUN_CONTAINERD;
     (!run).then(|| {
-        Finding::warning(
-            "versions-not-run",
-            format!("Quorate has not been run with Kubernetes {kubernetes}, etcd {etcd} and containerd {containerd}"),
-            format!(
-                "try it on a spare cluster first, or use Kubernetes {} to {} with etcd {} and containerd {}",
-                line_text(line(RELEASES[0].defaults.kubernetes)),
-                line_text(line(newest_run().defaults.kubernetes)),
-                line_text(RUN_ETCD),
-                line_text(RUN_CONTAINERD)
-            ),
-        )
-        .detail("its files and flags follow upstream's documents, and no test has built such a cluster")
+        Code::VersionsNotRun
+            .warning(
+                format!(
+                    "Quorate has not been run with Kubernetes {kubernetes}, etcd {etcd} and containerd {containerd}"
+                ),
+                format!(
+                    "try it on a spare cluster first, or use Kubernetes {} to {} with etcd {} and containerd {}",
+                    line_text(line(RELEASES[0].defaults.kubernetes)),
+                    line_text(line(newest_run().defaults.kubernetes)),
+                    line_text(RUN_ETCD),
+                    line_text(RUN_CONTAINERD)
+                ),
+            )
+            .detail("its files and flags follow upstream's documents, and no test has built such a cluster")
     })
 }
 
@@ -210,7 +196,10 @@ mod tests {
     use crate::base::Severity::{Error, Warning};
 
     fn codes(versions: Versions) -> Vec<(&'static str, Severity)> {
-        findings(&versions, &Origins::default()).iter().map(|finding| (finding.code, finding.severity)).collect()
+        findings(&versions, &Origins::default())
+            .iter()
+            .map(|finding| (finding.code.as_str(), finding.severity))
+            .collect()
     }
 
     #[test]

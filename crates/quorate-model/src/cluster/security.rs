@@ -12,9 +12,8 @@ use crate::spec::{AuditSpec, OidcSpec, SecuritySpec};
 pub const ENCRYPTION_FLAG: &str = "encryption-provider-config";
 pub const KUBELET_CA_FLAG: &str = "kubelet-certificate-authority";
 
-/// The default is what a cluster has whose record says nothing of these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Security {
     /// With Quorate's own key. It is false where the user's flag names another configuration.
     pub encrypt_secrets: bool,
@@ -22,10 +21,6 @@ pub struct Security {
 }
 
 impl Security {
-    pub fn is_default(&self) -> bool {
-        *self == Self::default()
-    }
-
     /// `has_other_key` where the API servers get another encryption configuration than Quorate's.
     pub fn of(spec: &SecuritySpec, has_other_key: bool) -> Self {
         Self {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::base::{ETCD_DATA_DIR, File, Secret, StaticPod};
+use crate::base::{ETCD_DATA_DIR, StaticPod};
 use crate::cluster::{Audit, Declared, Oidc, variable_for};
 use crate::spec::{Component, Etcd, HostSpec, SecuritySpec, Spec};
 
@@ -16,21 +16,7 @@ pub const QUOTA_FLAG: &str = "quota-backend-bytes";
 pub const ETCD_LIMITS: [(&str, &str); 3] =
     [("quota", QUOTA_FLAG), ("heartbeatInterval", "heartbeat-interval"), ("electionTimeout", "election-timeout")];
 
-/// What goes with the settings. It is never stored with them, and makes no two settings differ.
-#[derive(Clone, Debug, Default)]
-pub struct Supplied {
-    /// The text of components' `files`, by their path on the hosts. One that is not here is left as it is.
-    pub files: BTreeMap<String, Secret>,
-    /// The operator's CAs for a founding, by their names among the shared keys.
-    pub authorities: BTreeMap<String, Secret>,
-    /// The cluster file, for backups.
-    pub spec: Option<Secret>,
-    /// The control planes' schedule of backups, if they have ever had one.
-    pub backups: Option<File>,
-    pub theirs: Theirs,
-}
-
-/// What another tool has given the control plane, and no setting says.
+/// What another tool has given the control plane, and no setting says. It is not stored, and makes no two settings differ.
 #[derive(Clone, Debug, Default)]
 pub struct Theirs {
     /// The API servers have an encryption configuration of their own.
@@ -39,17 +25,9 @@ pub struct Theirs {
     pub mounts: BTreeMap<StaticPod, BTreeSet<String>>,
 }
 
-impl PartialEq for Supplied {
+impl PartialEq for Theirs {
     fn eq(&self, _: &Self) -> bool {
         true
-    }
-}
-
-impl Supplied {
-    pub fn written(spec: &Spec) -> Self {
-        let files = [&spec.api_server.files, &spec.controller_manager.files, &spec.scheduler.files, &spec.etcd.files];
-        let files = files.into_iter().flatten().flatten().map(|(path, text)| (path.clone(), Secret::new(text)));
-        Self { files: files.collect(), ..Self::default() }
     }
 }
 
@@ -213,7 +191,7 @@ pub struct Overrides {
     /// Flags without their dashes.
     pub args: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
-    /// The paths of its files. Their text is in [`Supplied`].
+    /// The paths of its files. Their text is in [`Secrets`](super::Secrets).
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub files: BTreeSet<String>,
 }

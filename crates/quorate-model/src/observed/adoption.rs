@@ -1,7 +1,7 @@
 //! Clusters that kubeadm or kubespray made. Quorate changes on them only what the file asks for.
 //!
-//! `recognise` finds such a cluster in a survey, and gives each member, in memory, the record that it would have. So
-//! resolving, checking and `status` treat it like any other. [`Found::record`] is the one on the disk, which alone says
+//! `recognise` finds such a cluster in an observation, and gives each member, in memory, the record that it would have. So
+//! resolving, checking and `status` treat it like any other. [`AdoptedHost::record`] is the one on the disk, which alone says
 //! what Quorate owns. `running` reads the settings from the hosts and ConfigMaps, and `fit` narrows a host's needs to
 //! the difference between those settings and the wanted ones, laid on the files that are there by `merge`.
 //!
@@ -15,8 +15,8 @@
 //! - [`Fit::images`] has the images that the merged manifests name and the old ones did not.
 //! - [`patches`] moves the tags of kube-proxy and CoreDNS, and the versions in `kubeadm-config`. It starts from the
 //!   recorded settings, so it must run before `RecordSettings`.
-//! - Programs do not flow. A kubelet, runtime or etcd that Quorate did not install is left out of `Needs::programs`,
-//!   since a package manager may own it: [`Found::owns`] tells which. Neither does `kubeadm-flags.env`.
+//! - Programs do not flow. A kubelet, runtime or etcd that Quorate did not install is left out of `DesiredState::programs`,
+//!   since a package manager may own it: [`AdoptedHost::owns`] tells which. Neither does `kubeadm-flags.env`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -30,14 +30,14 @@ use crate::base::{
 use crate::cluster::{Addresses, Cluster, Host, Maker, Platform, Settings, host};
 use crate::observed::installation::{host_of, port_of};
 use crate::observed::{Facts, Inspection, Installation};
-use crate::stored::{Record, Schedule};
+use crate::stored::Record;
 
 /// All that is known of an adopted cluster before anything is resolved.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Adoption {
     pub maker: Maker,
     /// Every listed host that answers, member or not.
-    pub hosts: BTreeMap<NodeName, Found>,
+    pub hosts: BTreeMap<NodeName, AdoptedHost>,
     /// Those of [`OBJECTS`] that exist; `None` when no API server answers.
     pub objects: Option<BTreeMap<String, Value>>,
     /// What an omitted field keeps.
@@ -50,7 +50,7 @@ pub struct Adoption {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Found {
+pub struct AdoptedHost {
     pub installation: Installation,
     pub platform: Platform,
     /// The record on its disk.
@@ -94,7 +94,7 @@ impl fmt::Display for Setting {
     }
 }
 
-impl Found {
+impl AdoptedHost {
     pub fn owns(&self, path: &str) -> bool {
         self.record.as_ref().is_some_and(|record| record.owned.files.contains(path))
     }
@@ -124,7 +124,7 @@ pub fn balancer_url() -> String {
 }
 
 impl Adoption {
-    pub fn control_planes(&self) -> impl Iterator<Item = (&NodeName, &Found)> {
+    pub fn control_planes(&self) -> impl Iterator<Item = (&NodeName, &AdoptedHost)> {
         self.hosts.iter().filter(|(_, found)| found.has(Role::ControlPlane))
     }
 
@@ -132,7 +132,7 @@ impl Adoption {
         self.hosts.get(host).is_some_and(|found| found.record.is_some())
     }
 
-    pub fn joiners<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = (&'a Host, &'a Found)> {
+    pub fn joiners<'a>(&'a self, cluster: &'a Cluster) -> impl Iterator<Item = (&'a Host, &'a AdoptedHost)> {
         let pairs = cluster.hosts.values().filter_map(|host| Some((host, self.hosts.get(&host.name)?)));
         pairs.filter(|(host, found)| found.is_joining(host))
     }
@@ -141,14 +141,14 @@ impl Adoption {
     /// the API would not do for the cluster that is wanted, and then it lasts.
     pub fn is_balanced(&self, cluster: &Cluster) -> bool {
         let is_local = |server: &str| is_loopback(host_of(server)) || port_of(server) == Some(BALANCER_PORT);
-        let uses_loopback = || self.hosts.values().filter_map(Found::kubelet_server).any(is_local);
-        let outgrows = |(host, found): (&Host, &Found)| {
+        let uses_loopback = || self.hosts.values().filter_map(AdoptedHost::kubelet_server).any(is_local);
+        let outgrows = |(host, found): (&Host, &AdoptedHost)| {
             let adds_server = host.has(Role::ControlPlane) && !found.has(Role::ControlPlane);
             (adds_server && shared_endpoint(cluster).is_none()) || (host.is_node() && uses_loopback())
         };
         self.hosts.values().any(|found| found.owns(DAEMON_CONFIG))
             || cluster.settings.virtual_ip.is_some()
-            || cluster.settings.gives_the_daemon_duties()
+            || cluster.gives_the_daemon_duties()
             || cluster.settings.endpoint != self.running.endpoint
             || self.joiners(cluster).any(outgrows)
     }
@@ -165,7 +165,7 @@ impl Adoption {
     /// The cluster's control planes and etcd members as they run now, with these settings.
     pub fn before(&self, cluster: &Cluster, settings: &Settings) -> Cluster {
         let silent = cluster.hosts.values().filter(|host| host.is_trusted() && !self.hosts.contains_key(&host.name));
-        let member = |(name, found): (&NodeName, &Found)| {
+        let member = |(name, found): (&NodeName, &AdoptedHost)| {
             let like = cluster.hosts.get(name).or(cluster.hosts.values().next())?;
             let (name, roles, platform) = (name.clone(), found.roles.clone(), found.platform.clone());
             Some(Host { name, roles, platform, addresses: found.addresses?, ..like.clone() })
@@ -203,14 +203,15 @@ pub fn parse_yaml(text: &str) -> Value {
     serde_saphyr::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default()
 }
 
-impl Settings {
-    pub fn gives_the_daemon_duties(&self) -> bool {
-        let schedule = self.supplied.backups.as_ref().and_then(Schedule::read);
-        self.upkeep.auto_renew || self.upkeep.metrics_port != 0 || schedule.is_some()
+impl Cluster {
+    fn gives_the_daemon_duties(&self) -> bool {
+        self.settings.maintenance.auto_renew
+            || self.settings.maintenance.metrics_port != 0
+            || self.secrets.schedule().is_some()
     }
 }
 
-impl Found {
+impl AdoptedHost {
     /// Whether its container runtime is one that Quorate did not install.
     pub fn has_their_runtime(&self) -> bool {
         (self.installation.runtime.is_some() || self.is_node()) && !self.owns(CONTAINERD_UNIT)

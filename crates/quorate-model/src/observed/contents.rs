@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Workload;
 use crate::base::{Authority, File, Issued, NodeName};
 use crate::cluster::ProxyVariables;
 use crate::observed::Observed;
@@ -36,13 +37,6 @@ pub struct ApiContents {
 }
 
 pub const DNS_DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";
-
-/// Whether a Deployment's present revision has a pod that serves.
-pub fn is_available(deployment: &Value) -> bool {
-    let status = &deployment["status"];
-    status["observedGeneration"] == deployment["metadata"]["generation"]
-        && status["availableReplicas"].as_u64() > Some(0)
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inspection {
@@ -109,4 +103,10 @@ pub struct Firewalld {
     pub has_policies: bool,
     /// A run was killed between writing Quorate's policies and reloading.
     pub is_stale: bool,
+}
+
+impl Contents {
+    pub fn workload(&self, path: &str) -> Option<Workload> {
+        super::objects::parse(self.api.as_ref()?.objects.get(path)?.clone()).ok()
+    }
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::base::text::span;
-use crate::base::{Finding, NodeName, list};
-use crate::observed::{EtcdView, Survey};
+use crate::base::{Code, Finding, NodeName, list};
+use crate::observed::{EtcdView, Observation};
 use crate::stored::{Epoch, Heard, Signed};
 
 /// What the hosts that answer have heard.
@@ -43,7 +43,7 @@ impl Epochs {
     }
 }
 
-impl Survey {
+impl Observation {
     /// From now on these hosts count as having no member and no API server. Each comes with whether its data has diverged.
     pub fn drop_hosts(&mut self, dropped: BTreeMap<NodeName, bool>) {
         for name in dropped.keys() {
@@ -54,8 +54,8 @@ impl Survey {
     }
 }
 
-pub fn findings(survey: &Survey, now: i64) -> Vec<Finding> {
-    let Some(epoch) = survey.epochs.epoch() else { return Vec::new() };
+pub fn findings(observed: &Observation, now: i64) -> Vec<Finding> {
+    let Some(epoch) = observed.epochs.epoch() else { return Vec::new() };
     let (age, others) = (span(now - epoch.number), list(epoch.members.keys()));
     let finding = |(name, has_diverged): (&NodeName, &bool)| {
         let message = format!("etcd on {name} was dropped {age} ago, when the cluster went on from {others}");
@@ -64,7 +64,7 @@ pub fn findings(survey: &Survey, now: i64) -> Vec<Finding> {
         );
         let detail =
             has_diverged.then(|| format!("there are two histories: {name} may hold writes that the cluster lacks"));
-        Finding::warning("member-dropped", message, fix).on(name).details(detail)
+        Code::MemberDropped.warning(message, fix).on(name).details(detail)
     };
-    survey.dropped.iter().map(finding).collect()
+    observed.dropped.iter().map(finding).collect()
 }

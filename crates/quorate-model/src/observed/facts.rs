@@ -11,6 +11,7 @@ use crate::cluster::addons::metallb::Span;
 use crate::cluster::{Platform, VirtualIp};
 use crate::observed::{Installation, System};
 use crate::stored::Record;
+use crate::stored::record::RecordFault;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Facts {
@@ -45,8 +46,7 @@ pub struct Facts {
     pub services: BTreeMap<Service, ServiceState>,
     pub installation: Installation,
     pub record: Option<Record>,
-    /// Why a record that is there cannot be read, such as a format from a later release.
-    pub record_fault: Option<String>,
+    pub record_fault: Option<RecordFault>,
     /// Likewise for the daemon's configuration.
     pub daemon_fault: Option<String>,
     /// Free space where a member has its data.
@@ -79,11 +79,6 @@ pub struct ServiceState {
 }
 
 impl Facts {
-    /// As against one that is whole, and from a later release.
-    pub fn has_damaged_record(&self) -> bool {
-        self.record_fault.as_ref().is_some_and(|fault| fault.ends_with("is damaged"))
-    }
-
     pub fn interface_with(&self, address: IpAddr) -> Option<&InterfaceAddress> {
         self.addresses.iter().find(|own| own.network.addr() == address)
     }

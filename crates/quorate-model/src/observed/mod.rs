@@ -10,11 +10,12 @@ pub mod facts;
 pub mod filter;
 pub mod installation;
 pub mod node;
+pub mod objects;
+pub mod observation;
 pub mod pod;
 pub mod redact;
 pub mod releases;
 pub mod standing;
-pub mod survey;
 pub mod system;
 pub mod trust;
 pub mod unfinished;
@@ -31,9 +32,10 @@ pub use self::installation::{
     Pulling, Runner, Runtime, STOPPED_ETCD_MANIFEST, Volume,
 };
 pub use self::node::*;
+pub use self::objects::{Budget, Event, Lease, Metadata, Node, Object, Pod, Workload};
+pub use self::observation::*;
 pub use self::pod::*;
 pub use self::releases::*;
 pub use self::standing::Standing;
-pub use self::survey::*;
 pub use self::system::*;
 pub use self::trust::Told;

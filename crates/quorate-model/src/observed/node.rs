@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use super::objects::{Condition, Labels, Node, NodeTaint, condition, holds};
 use crate::base::NodeName;
 use crate::cluster::{CONTROL_PLANE, Declared, Omitted};
 use crate::spec::Taint;
@@ -42,68 +43,77 @@ pub struct Marks {
     pub omitted: Omitted,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Node(pub Value);
-
 impl Node {
     pub fn path(name: &NodeName) -> String {
         format!("/api/v1/nodes/{name}")
     }
 
     pub fn name(&self) -> Option<NodeName> {
-        self.0["metadata"]["name"].as_str()?.parse().ok()
+        self.metadata.name.parse().ok()
     }
 
-    fn ready_condition(&self) -> Option<&Value> {
-        Some(crate::base::json::condition(&self.0, "Ready")).filter(|ready| !ready.is_null())
+    fn ready_condition(&self) -> Option<&Condition> {
+        condition(&self.status.conditions, "Ready")
+    }
+
+    /// Whether its kubelet has stopped reporting.
+    pub fn is_lost(&self) -> bool {
+        self.ready_condition().is_some_and(|ready| ready.status == "Unknown")
+    }
+
+    /// The kubelet has no reason code for this.
+    pub fn lacks_pod_network(&self) -> bool {
+        self.why_not_ready().contains("cni plugin")
     }
 
     pub fn is_ready(&self) -> bool {
-        self.ready_condition().is_some_and(|condition| condition["status"] == "True")
+        holds(&self.status.conditions, "Ready")
     }
 
     pub fn why_not_ready(&self) -> &str {
-        self.ready_condition().and_then(|condition| condition["message"].as_str()).unwrap_or("no status yet")
+        self.ready_condition().and_then(|condition| condition.message.as_deref()).unwrap_or("no status yet")
     }
 
     /// When the kubelet last reported, which it does on every start.
     pub fn heartbeat(&self) -> Option<&str> {
-        self.ready_condition()?["lastHeartbeatTime"].as_str()
+        self.ready_condition()?.last_heartbeat_time.as_deref()
     }
 
     pub fn address(&self) -> Option<IpAddr> {
-        let addresses = self.0["status"]["addresses"].as_array()?;
-        addresses.iter().find(|entry| entry["type"] == "InternalIP")?["address"].as_str()?.parse().ok()
+        self.addresses().next()
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.status.addresses.iter().filter(|own| own.r#type == "InternalIP").filter_map(|own| own.address.parse().ok())
     }
 
     pub fn kubelet_version(&self) -> Option<&str> {
-        self.0["status"]["nodeInfo"]["kubeletVersion"].as_str()
+        self.status.node_info.kubelet_version.as_deref()
     }
 
     /// `None` unless it is cordoned, and by Quorate.
     pub fn own_cordon(&self) -> Option<Cordon> {
-        Cordon::deserialize(&self.0["metadata"]["annotations"][CORDONED]).ok().filter(|_| self.is_cordoned())
+        Cordon::deserialize(json!(self.metadata.annotation(CORDONED))).ok().filter(|_| self.is_cordoned())
     }
 
     /// No kubelet may give its Node this label.
     pub fn is_control_plane(&self) -> bool {
-        self.0["metadata"]["labels"].get(CONTROL_PLANE).is_some()
+        self.metadata.labels.contains_key(CONTROL_PLANE)
     }
 
     pub fn is_cordoned(&self) -> bool {
-        self.0["spec"]["unschedulable"] == true
+        self.spec.unschedulable
     }
 
     fn annotated(&self) -> Declared {
-        let annotation = self.0["metadata"]["annotations"][DECLARED].as_str();
-        annotation.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+        self.metadata.annotation(DECLARED).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
     /// Without its seal, the annotation may be the kubelet's work. It then gains the Node no label and costs it no taint.
     pub fn declared(&self) -> Declared {
-        let (mut declared, labels) = (self.annotated(), &self.0["metadata"]["labels"]);
-        if labels[SEAL] != seal(&declared) {
-            declared.labels.retain(|key, value| labels[key] == *value);
+        let (mut declared, labels) = (self.annotated(), &self.metadata.labels);
+        if labels.get(SEAL) != seal(&declared).as_ref() {
+            declared.labels.retain(|key, value| labels.get(key) == Some(value));
             declared.taints.clear();
         }
         declared
@@ -111,22 +121,21 @@ impl Node {
 
     /// The keys of the taints that stay, though the annotation gives them as Quorate's and `marks` lacks them.
     pub fn unproven_taints(&self, marks: &Marks) -> Vec<String> {
-        let (proven, live) = (self.declared().taints, crate::base::json::items(&self.0["spec"]["taints"]));
+        let (proven, live) = (self.declared().taints, &self.spec.taints);
         let stays = |taint: &Taint| {
             let is_known = proven.iter().chain(&marks.taints).any(|known| known.key == taint.key);
-            !is_known && live.iter().any(|live| live["key"] == taint.key)
+            !is_known && live.iter().any(|live| live.key == taint.key)
         };
         self.annotated().taints.into_iter().filter(stays).map(|taint| taint.key).collect()
     }
 
     /// The merge patch that gives the Node its marks and leaves those of others; `None` if it has them.
     pub fn patch_for(&self, marks: &Marks) -> Option<Value> {
-        let (metadata, before) = (&self.0["metadata"], self.declared());
+        let (metadata, before) = (&self.metadata, self.declared());
         let marks = &marks.keeping(&before);
-        let mut labels = differing(&metadata["labels"], &marks.labels);
+        let mut labels = differing(&metadata.labels, &marks.labels);
         // A control plane that becomes a worker too goes from Quorate's own exclusion to none.
-        let was_dedicated =
-            metadata["labels"].get(WORKER_LABEL).is_none() && metadata["labels"].get(NOT_BALANCED_LABEL).is_some();
+        let was_dedicated = metadata.label(WORKER_LABEL).is_none() && metadata.label(NOT_BALANCED_LABEL).is_some();
         let outgrown =
             (was_dedicated && marks.labels.contains_key(WORKER_LABEL)).then(|| NOT_BALANCED_LABEL.to_owned());
         // A restore may have brought it back to a host that has joined again as a worker.
@@ -135,15 +144,15 @@ impl Node {
             before.labels.keys().chain(&outgrown).chain(&former).filter(|key| !marks.labels.contains_key(*key));
         labels.extend(dropped.map(|key| (key.clone(), Value::Null)));
 
-        let mut annotations = differing(&metadata["annotations"], &marks.annotations);
+        let mut annotations = differing(&metadata.annotations, &marks.annotations);
         if self.annotated() != marks.declared {
             annotations.insert(DECLARED.to_owned(), json!(marks.declared).to_string().into());
         }
-        if metadata["labels"][SEAL] != seal(&marks.declared) {
-            labels.insert(SEAL.to_owned(), seal(&marks.declared));
+        if metadata.label(SEAL) != seal(&marks.declared).as_deref() {
+            labels.insert(SEAL.to_owned(), seal(&marks.declared).into());
         }
         // Someone has uncordoned it, and a later cordon is theirs.
-        if !self.is_cordoned() && !metadata["annotations"][CORDONED].is_null() {
+        if !self.is_cordoned() && metadata.annotation(CORDONED).is_some() {
             annotations.insert(CORDONED.to_owned(), Value::Null);
         }
         let mut spec = Map::new();
@@ -151,7 +160,7 @@ impl Node {
         if let Some(taints) = self.taints_for(marks, &before) {
             spec.insert("taints".to_owned(), taints.into());
             // The list is replaced whole, and controllers change it too.
-            patch["metadata"]["resourceVersion"] = metadata["resourceVersion"].clone();
+            patch["metadata"]["resourceVersion"] = json!(metadata.resource_version);
         }
         let unchanged = labels.is_empty() && annotations.is_empty() && spec.is_empty();
         patch["spec"] = spec.into();
@@ -159,18 +168,19 @@ impl Node {
     }
 
     fn taints_for(&self, marks: &Marks, before: &Declared) -> Option<Vec<Value>> {
-        let live = self.0["spec"]["taints"].as_array().map(Vec::as_slice).unwrap_or_default();
-        let same_slot = |taint: &Taint, live: &Value| live["key"] == taint.key && live["effect"] == json!(taint.effect);
-        let is_ours = |live: &Value| {
-            live["key"] == CONTROL_PLANE || marks.taints.iter().chain(&before.taints).any(|t| same_slot(t, live))
+        let same_slot = |taint: &Taint, live: &NodeTaint| (&live.key, live.effect) == (&taint.key, taint.effect);
+        let is_ours = |live: &NodeTaint| {
+            live.key == CONTROL_PLANE || marks.taints.iter().chain(&before.taints).any(|t| same_slot(t, live))
         };
-        let (ours, others): (Vec<&Value>, Vec<&Value>) = live.iter().partition(|live| is_ours(live));
+        let (ours, others): (Vec<_>, Vec<_>) = self.spec.taints.iter().partition(|live| is_ours(live));
         let is_there = |taint: &Taint| {
             let value = taint.value.as_deref().unwrap_or_default();
-            ours.iter().any(|live| same_slot(taint, live) && live["value"].as_str().unwrap_or_default() == value)
+            ours.iter().any(|live| same_slot(taint, live) && live.value.as_deref().unwrap_or_default() == value)
         };
         let right = ours.len() == marks.taints.len() && marks.taints.iter().all(is_there);
-        (!right).then(|| others.into_iter().cloned().chain(marks.taints.iter().map(|taint| json!(taint))).collect())
+        (!right).then(|| {
+            others.into_iter().map(|other| json!(other)).chain(marks.taints.iter().map(|taint| json!(taint))).collect()
+        })
     }
 }
 
@@ -190,14 +200,14 @@ impl Marks {
     }
 }
 
-/// Null where there is nothing to prove.
-fn seal(declared: &Declared) -> Value {
+/// `None` where there is nothing to prove.
+fn seal(declared: &Declared) -> Option<String> {
     let digest = Sha256::digest(json!([declared.labels, declared.taints]).to_string());
-    json!((!declared.labels.is_empty() || !declared.taints.is_empty()).then(|| hex::encode(&digest[..16])))
+    (!declared.labels.is_empty() || !declared.taints.is_empty()).then(|| hex::encode(&digest[..16]))
 }
 
-fn differing(live: &Value, wanted: &BTreeMap<String, String>) -> Map<String, Value> {
-    let changed = wanted.iter().filter(|(key, value)| live[key.as_str()] != **value);
+fn differing(live: &Labels, wanted: &Labels) -> Map<String, Value> {
+    let changed = wanted.iter().filter(|(key, value)| live.get(*key) != Some(value));
     changed.map(|(key, value)| (key.clone(), value.as_str().into())).collect()
 }
 
@@ -209,7 +219,7 @@ mod tests {
     fn marked_node() -> Node {
         let declared = r#"{"labels":{"zone":"a"},"taints":[{"key":"gpu","effect":"NoSchedule"}]}"#;
         let sealed = seal(&serde_json::from_str(declared).unwrap());
-        Node(json!({
+        crate::testing::object::<Node>(json!({
             "metadata": {"resourceVersion": "7", "labels": {"zone": "a", "theirs": "x", SEAL: sealed}, "annotations": {DECLARED: declared}},
             "spec": {"taints": [{"key": "theirs", "effect": "NoExecute"}, {"key": "gpu", "effect": "NoSchedule"}]},
         }))
@@ -235,14 +245,16 @@ mod tests {
     fn an_annotation_that_a_kubelet_forged_gains_no_label_and_costs_no_taint() {
         let mut node = marked_node();
         let forged = r#"{"labels":{"admin":"yes"},"taints":[{"key":"theirs","effect":"NoExecute"}]}"#;
-        node.0["metadata"]["annotations"][DECLARED] = json!(forged);
+        node.metadata.annotations.insert(DECLARED.into(), forged.into());
         assert_eq!(node.declared(), Declared::default());
         assert_eq!(node.patch_for(&Marks::default()).unwrap()["spec"], json!({}));
     }
 
     #[test]
     fn no_patch_of_marks_uncordons() {
-        let ours = Node(json!({"metadata": {"annotations": {CORDONED: "drained"}}, "spec": {"unschedulable": true}}));
+        let ours = crate::testing::object::<Node>(
+            json!({"metadata": {"annotations": {CORDONED: "drained"}}, "spec": {"unschedulable": true}}),
+        );
         assert_eq!((ours.own_cordon(), ours.patch_for(&Marks::default())), (Some(Cordon::Drained), None));
     }
 }

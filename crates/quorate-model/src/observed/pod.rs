@@ -1,9 +1,7 @@
 //! What a drain does to the pods of a node, and what holds it up.
 
-use serde_json::Value;
-
+use super::objects::{Budget, Condition, Container, Pod, Requirement, condition, holds, words};
 use crate::base::NodeName;
-use crate::base::json::{condition, items, text};
 
 pub const BUDGETS: &str = "/apis/policy/v1/poddisruptionbudgets";
 /// A pod that is not ready after this many seconds no longer counts as starting.
@@ -13,93 +11,103 @@ pub fn pods_on(node: &NodeName) -> String {
     format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")
 }
 
-#[derive(Clone, Debug)]
-pub struct Pod(pub Value);
-
 impl Pod {
     pub fn uid(&self) -> &str {
-        text(&self.0["metadata"]["uid"])
-    }
-
-    pub fn namespace(&self) -> &str {
-        text(&self.0["metadata"]["namespace"])
-    }
-
-    pub fn name(&self) -> &str {
-        text(&self.0["metadata"]["name"])
+        &self.metadata.uid
     }
 
     pub fn is_ending(&self) -> bool {
-        self.0["metadata"]["deletionTimestamp"].is_string()
+        self.metadata.deletion_timestamp.is_some()
     }
 
-    pub fn grace_seconds(&self) -> u64 {
-        self.0["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(0)
+    pub fn is_finished(&self) -> bool {
+        ["Succeeded", "Failed"].contains(&self.status.phase.as_str())
     }
 
-    fn is_finished(&self) -> bool {
-        matches!(text(&self.0["status"]["phase"]), "Succeeded" | "Failed")
+    pub fn is_ready(&self) -> bool {
+        holds(&self.status.conditions, "Ready")
+    }
+
+    pub fn is_static(&self) -> bool {
+        self.metadata.annotation("kubernetes.io/config.mirror").is_some()
+    }
+
+    pub fn node(&self) -> Option<NodeName> {
+        self.spec.node_name.as_ref()?.parse().ok()
+    }
+
+    pub fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.status.init_container_statuses.iter().chain(&self.status.container_statuses)
+    }
+
+    pub fn restarts(&self) -> u64 {
+        self.containers().map(|container| container.restart_count).max().unwrap_or(0)
+    }
+
+    pub fn unscheduled(&self) -> Option<&Condition> {
+        condition(&self.status.conditions, "PodScheduled").filter(|scheduled| scheduled.status == "False")
+    }
+
+    /// Why it does not run, in Kubernetes' words.
+    pub fn trouble(&self) -> Option<String> {
+        let state = self.containers().find(|container| !container.ready).map(|container| &container.state);
+        let stopped = state.and_then(|state| state.waiting.as_ref().or(state.terminated.as_ref()));
+        self.unscheduled()
+            .map(|why| words(&why.reason, &why.message))
+            .or(stopped.map(|why| words(&why.reason, &why.message)))
     }
 
     fn controller(&self) -> Option<&str> {
-        let owners = items(&self.0["metadata"]["ownerReferences"]);
-        owners.iter().find(|owner| owner["controller"] == true).map(|owner| text(&owner["kind"]))
+        self.metadata.owner_references.iter().find(|owner| owner.controller).map(|owner| owner.kind.as_str())
     }
 
     /// Static pods and those of DaemonSets belong to the node, and go with it.
     pub fn must_leave(&self) -> bool {
-        let is_static = self.0["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string();
-        !self.is_finished() && !is_static && self.controller() != Some("DaemonSet")
+        !self.is_finished() && !self.is_static() && self.controller() != Some("DaemonSet")
     }
 
     /// Whether evicting it is the end of it.
     pub fn is_unmanaged(&self) -> bool {
-        let is_doctors = self.0["metadata"]["labels"].get(LABEL).is_some();
-        self.controller().is_none() && !self.is_ending() && !is_doctors
+        self.controller().is_none() && !self.is_ending() && self.metadata.label(LABEL).is_none()
     }
 
     pub fn has_empty_dir(&self) -> bool {
-        items(&self.0["spec"]["volumes"]).iter().any(|volume| volume.get("emptyDir").is_some())
+        self.spec.volumes.iter().any(|volume| volume.empty_dir.is_some())
     }
 
     /// Whether it has a node and is on its way to being ready, at `age` seconds.
     pub fn is_starting(&self, age: i64) -> bool {
-        let status = &self.0["status"];
-        let mut containers = items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
-        let is_stuck = |container: &Value| {
-            !matches!(text(&container["state"]["waiting"]["reason"]), "" | "ContainerCreating" | "PodInitializing")
-                || container["restartCount"].as_u64() > Some(2)
+        let is_stuck = |own: &Container| {
+            !matches!(own.waits_for(), "" | "ContainerCreating" | "PodInitializing") || own.restart_count > 2
         };
-        age < LONGEST_START
-            && self.0["spec"]["nodeName"].is_string()
-            && condition(&self.0, "Ready")["status"] != "True"
-            && !self.is_finished()
-            && !self.is_ending()
-            && !containers.any(is_stuck)
+        let is_over = self.is_ready() || self.is_finished() || self.is_ending();
+        age < LONGEST_START && self.spec.node_name.is_some() && !is_over && !self.containers().any(is_stuck)
     }
 
     /// Whether this PodDisruptionBudget counts it.
-    pub fn is_under(&self, budget: &Value) -> bool {
-        let (selector, labels) = (&budget["spec"]["selector"], &self.0["metadata"]["labels"]);
-        let holds = |term: &Value| {
-            let own = &labels[text(&term["key"])];
-            match text(&term["operator"]) {
-                "In" => items(&term["values"]).contains(own),
-                "NotIn" => !items(&term["values"]).contains(own),
-                "Exists" => !own.is_null(),
-                _ => own.is_null(),
-            }
+    pub fn is_under(&self, budget: &Budget) -> bool {
+        let (Some(selector), labels) = (&budget.spec.selector, &self.metadata.labels) else { return false };
+        let holds = |Requirement { key, operator, values }: &Requirement| match operator.as_str() {
+            "In" => labels.get(key).is_some_and(|own| values.contains(own)),
+            "NotIn" => labels.get(key).is_none_or(|own| !values.contains(own)),
+            other => labels.contains_key(key) == (other == "Exists"),
         };
-        budget["metadata"]["namespace"] == self.namespace()
-            && selector.is_object()
-            && selector["matchLabels"].as_object().into_iter().flatten().all(|(key, value)| labels[key] == *value)
-            && items(&selector["matchExpressions"]).iter().all(holds)
+        budget.metadata.namespace == self.metadata.namespace
+            && selector.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && selector.match_expressions.iter().all(holds)
+    }
+}
+
+impl Container {
+    /// Empty unless it waits.
+    pub fn waits_for(&self) -> &str {
+        self.state.waiting.as_ref().and_then(|why| why.reason.as_deref()).unwrap_or_default()
     }
 }
 
 impl std::fmt::Display for Pod {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}/{}", self.namespace(), self.name())
+        write!(f, "{}/{}", self.metadata.namespace, self.metadata.name)
     }
 }
 

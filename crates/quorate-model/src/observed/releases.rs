@@ -2,20 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
-
+use super::objects::{Labels, Metadata, Object, Workload};
+use crate::cluster::addons::Release;
 use crate::cluster::addons::release::{DIGEST_LABEL, NO_VALUES, READY_LABEL, REVISION_LABEL, VALUES_LABEL};
-use crate::cluster::addons::{Builtin, Release};
 
 /// Only metadata, so no release's values are ever read.
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
     /// What `query` lists.
-    pub revisions: Vec<Value>,
+    pub revisions: Vec<Object>,
     /// What [`Self::DEPLOYED`] lists.
-    pub deployed: Vec<Value>,
+    pub deployed: Vec<Object>,
     /// Those of `signs` that exist, by path.
-    pub signs: BTreeMap<String, Value>,
+    pub signs: BTreeMap<String, Workload>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +24,7 @@ pub struct Revision {
     pub path: String,
     namespace: String,
     status: String,
-    labels: Value,
+    labels: Labels,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,24 +53,22 @@ pub enum State {
 }
 
 impl Revision {
-    fn read(secret: &Value) -> Option<Self> {
-        let (metadata, labels) = (&secret["metadata"], &secret["metadata"]["labels"]);
-        let namespace = metadata["namespace"].as_str()?.to_owned();
+    fn read(Object { metadata }: &Object) -> Option<Self> {
         Some(Self {
-            number: labels["version"].as_str()?.parse().ok()?,
-            path: format!("/api/v1/namespaces/{namespace}/secrets/{}", metadata["name"].as_str()?),
-            namespace,
-            status: labels["status"].as_str()?.to_owned(),
-            labels: labels.clone(),
+            number: metadata.label("version")?.parse().ok()?,
+            path: format!("/api/v1/namespaces/{}/secrets/{}", metadata.namespace, metadata.name),
+            namespace: metadata.namespace.clone(),
+            status: metadata.label("status")?.to_owned(),
+            labels: metadata.labels.clone(),
         })
     }
 
     fn is_marked(&self, label: &str) -> bool {
-        self.labels[label].as_str().and_then(|number| number.parse().ok()) == Some(self.number)
+        self.labels.get(label).and_then(|number| number.parse().ok()) == Some(self.number)
     }
 
     fn is_of_our_release(&self) -> bool {
-        self.labels[DIGEST_LABEL].is_string()
+        self.labels.contains_key(DIGEST_LABEL)
     }
 
     fn is_pending(&self) -> bool {
@@ -85,9 +82,8 @@ impl Observed {
 
     /// Each one's name and namespace, and whether it has values of the user's.
     pub fn deployed(&self) -> impl Iterator<Item = (&str, &str, bool)> {
-        self.deployed.iter().filter_map(|secret| {
-            let (metadata, labels) = (&secret["metadata"], &secret["metadata"]["labels"]);
-            Some((labels["name"].as_str()?, metadata["namespace"].as_str()?, labels[VALUES_LABEL] != NO_VALUES))
+        self.deployed.iter().filter_map(|Object { metadata: own }| {
+            Some((own.label("name")?, own.namespace.as_str(), own.label(VALUES_LABEL) != Some(NO_VALUES)))
         })
     }
 
@@ -99,11 +95,16 @@ impl Observed {
 
     /// Objects that a built-in add-on has however it was installed.
     pub fn signs(releases: &[Release]) -> BTreeSet<&'static str> {
-        releases.iter().filter_map(|release| release.builtin).flat_map(signs).copied().collect()
+        releases
+            .iter()
+            .filter_map(|release| release.builtin)
+            .flat_map(|builtin| builtin.about().signs)
+            .copied()
+            .collect()
     }
 
     pub fn state(&self, release: &Release) -> State {
-        let named = self.revisions.iter().filter(|secret| secret["metadata"]["labels"]["name"] == release.name);
+        let named = self.revisions.iter().filter(|secret| secret.metadata.label("name") == Some(&release.name));
         let (mut here, elsewhere): (Vec<_>, Vec<_>) =
             named.filter_map(Revision::read).partition(|revision| revision.namespace == release.namespace);
         here.sort_by_key(|revision| revision.number);
@@ -129,14 +130,14 @@ impl Observed {
             return State::Busy(last.clone());
         }
         let worked = here.iter().rfind(|revision| revision.is_marked(READY_LABEL));
-        let kept = worked.map(|revision| &revision.labels[VALUES_LABEL]).filter(|digest| **digest != NO_VALUES);
+        let kept = worked.and_then(|revision| revision.labels.get(VALUES_LABEL)).filter(|digest| **digest != NO_VALUES);
         let kept = kept.filter(|_| release.omits_values());
         let is_as_wanted = release.chart.is_some()
             && pending.is_empty()
             && last.status == "deployed"
             && last.is_marked(REVISION_LABEL)
-            && last.labels[DIGEST_LABEL] == release.digest()
-            && last.labels[VALUES_LABEL] == kept.cloned().unwrap_or_else(|| release.own_digest().into());
+            && last.labels.get(DIGEST_LABEL) == Some(&release.digest())
+            && last.labels.get(VALUES_LABEL) == Some(kept.unwrap_or(&release.own_digest()));
         match is_as_wanted {
             true if last.is_marked(READY_LABEL) => State::Settled,
             true => State::Unsettled(last.clone()),
@@ -149,7 +150,7 @@ impl Observed {
 
     /// The Secrets of the revisions whose objects Helm may delete: the last that was deployed, and all after it.
     pub fn current_revisions(&self, release: &Release) -> Vec<String> {
-        let named = self.revisions.iter().filter(|secret| secret["metadata"]["labels"]["name"] == release.name);
+        let named = self.revisions.iter().filter(|secret| secret.metadata.label("name") == Some(&release.name));
         let mut here: Vec<Revision> = named.filter_map(Revision::read).collect();
         here.retain(|revision| revision.namespace == release.namespace && revision.status != "uninstalled");
         let deployed = here.iter().filter(|revision| revision.status == "deployed").map(|it| it.number).max();
@@ -157,23 +158,15 @@ impl Observed {
     }
 
     fn foreign_sign(&self, release: &Release) -> Option<&'static str> {
-        let is_foreign = |path: &&str| self.signs.get(*path).is_some_and(|object| !release.owns(object));
-        signs(release.builtin?).iter().copied().find(is_foreign)
+        let is_foreign = |path: &&str| self.signs.get(*path).is_some_and(|object| !release.owns(&object.metadata));
+        release.builtin?.about().signs.iter().copied().find(is_foreign)
     }
 }
 
-fn signs(builtin: Builtin) -> &'static [&'static str] {
-    match builtin {
-        Builtin::Cilium => &["/apis/apps/v1/namespaces/kube-system/daemonsets/cilium"],
-        Builtin::Calico => &[
-            "/apis/apps/v1/namespaces/kube-system/daemonsets/calico-node",
-            "/apis/apps/v1/namespaces/tigera-operator/deployments/tigera-operator",
-        ],
-        Builtin::Flannel => &[
-            "/apis/apps/v1/namespaces/kube-flannel/daemonsets/kube-flannel-ds",
-            "/apis/apps/v1/namespaces/kube-system/daemonsets/kube-flannel",
-        ],
-        Builtin::MetalLb => &["/apis/apiextensions.k8s.io/v1/customresourcedefinitions/ipaddresspools.metallb.io"],
-        Builtin::MetricsServer => &["/apis/apiregistration.k8s.io/v1/apiservices/v1beta1.metrics.k8s.io"],
+impl Release {
+    /// Helm writes this on every object of a release.
+    pub fn owns(&self, object: &Metadata) -> bool {
+        object.annotation("meta.helm.sh/release-name") == Some(&self.name)
+            && object.annotation("meta.helm.sh/release-namespace") == Some(&self.namespace)
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::objects::{Metadata, Object};
 use crate::cluster::addons::release::{DIGEST_LABEL, READY_LABEL, REVISION_LABEL};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Standing {
     pub name: String,
     pub namespace: String,
@@ -23,20 +24,17 @@ impl Standing {
         format!("/api/v1/secrets?labelSelector=owner%3Dhelm,{DIGEST_LABEL}")
     }
 
-    pub fn of(revisions: &[Value]) -> Vec<Self> {
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-        let mut sorted: Vec<&Value> = revisions.iter().map(|secret| &secret["metadata"]).collect();
-        sorted.sort_by_key(|metadata| text(&metadata["labels"]["version"]).parse::<u64>().ok());
-        let latest: BTreeMap<_, _> = (sorted.into_iter())
-            .map(|metadata| ((text(&metadata["labels"]["name"]), text(&metadata["namespace"])), &metadata["labels"]))
-            .collect();
-        let standing = |((name, namespace), labels): ((String, String), &Value)| {
-            let is_marked = |label: &str| labels[label] == labels["version"];
-            let is_proved = is_marked(READY_LABEL) || !is_marked(REVISION_LABEL);
-            let status = text(&labels["status"]);
-            Self { name, namespace, finished: status == "deployed" && is_proved, status }
+    pub fn of(revisions: &[Object]) -> Vec<Self> {
+        let mut sorted = Vec::from_iter(revisions.iter().map(|secret| &secret.metadata));
+        sorted.sort_by_key(|own| own.label("version").and_then(|number| number.parse::<u64>().ok()));
+        let latest = BTreeMap::from_iter(sorted.into_iter().map(|own| ((own.label("name"), &own.namespace), own)));
+        let standing = |own: &Metadata| {
+            let is_marked = |label| own.label(label) == own.label("version");
+            let [name, status] = ["name", "status"].map(|label| own.label(label).unwrap_or_default().to_owned());
+            let finished = status == "deployed" && (is_marked(READY_LABEL) || !is_marked(REVISION_LABEL));
+            Self { name, namespace: own.namespace.clone(), status, finished }
         };
-        latest.into_iter().map(standing).filter(|one| one.status != "uninstalled").collect()
+        latest.into_values().map(standing).filter(|one| one.status != "uninstalled").collect()
     }
 
     /// What is the matter with one that is not finished.

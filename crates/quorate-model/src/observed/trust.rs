@@ -7,12 +7,12 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::mem::take;
 
-use crate::base::{Finding, NodeName, Role, list};
+use crate::base::{Code, Finding, NodeName, Role, list};
 use crate::cluster::is_trusted;
-use crate::observed::{Installation, LocalEtcd, Survey};
+use crate::observed::{Installation, LocalEtcd, Observation};
 use crate::stored::Claim;
 
-/// What a worker told, of which the survey keeps only a part. It may stop a run, and never steers one.
+/// What a worker told, of which the observation keeps only a part. It may stop a run, and never steers one.
 #[derive(Clone, Debug, Default)]
 pub struct Told {
     pub claim: Option<Claim>,
@@ -21,7 +21,7 @@ pub struct Told {
     etcd: LocalEtcd,
 }
 
-impl Survey {
+impl Observation {
     /// `trusted`, and the hosts that those know as members of etcd. A Node's label proves nothing: a restore brings old ones back.
     pub fn vouched_for(&self, trusted: &BTreeSet<NodeName>) -> BTreeSet<NodeName> {
         let members = trusted.iter().filter_map(|name| self.etcd.hosts.get(name)?.members.as_ref()).flatten();
@@ -39,12 +39,13 @@ impl Survey {
             let other = claim.filter(|claim| claim.cluster != cluster || claim.name != *name);
             let why = facts
                 .record_fault
-                .clone()
+                .as_ref()
+                .map(ToString::to_string)
                 .or(other.map(|it| format!("it is of {} in {} ({})", it.name, it.cluster.name, it.cluster.id)))?;
             let fix =
                 format!("see that this is the right machine; `quorate remove {name}` takes it out of the cluster");
             let message = format!("{name} is left alone, since its record does not fit: {why}");
-            Some((name.clone(), Finding::error("record-disagrees", message, fix).on(name)))
+            Some((name.clone(), Code::RecordDisagrees.error(message, fix).on(name)))
         };
         let strangers: Vec<_> = self.workers.keys().filter(may_have_joined).filter_map(stranger).collect();
         for (name, finding) in strangers {
@@ -80,16 +81,16 @@ impl Survey {
 
     /// With the control planes and etcd members that workers say they run, for checks that can only refuse.
     pub fn as_told(&self) -> Cow<'_, Self> {
-        let mut survey = Cow::Borrowed(self);
+        let mut observed = Cow::Borrowed(self);
         for (name, told) in self.workers.iter().filter(|(_, it)| it.installation.is_some() || it.etcd.data.is_some()) {
-            let survey = survey.to_mut();
-            survey.etcd.hosts.insert(name.clone(), told.etcd.clone());
-            if let Some((facts, installation)) = survey.facts.get_mut(name).zip(told.installation.clone()) {
+            let observed = observed.to_mut();
+            observed.etcd.hosts.insert(name.clone(), told.etcd.clone());
+            if let Some((facts, installation)) = observed.facts.get_mut(name).zip(told.installation.clone()) {
                 facts.installation = installation;
             }
-            survey.ignore_unrelated_etcd();
+            observed.ignore_unrelated_etcd();
         }
-        survey
+        observed
     }
 
     /// The claim on the host's disk.
@@ -102,9 +103,9 @@ impl Survey {
 }
 
 /// The workers whose records say more than the file and the control planes do.
-pub fn findings(survey: &Survey) -> Vec<Finding> {
-    let running = survey.running();
-    let settings = match &survey.adoption {
+pub fn findings(observed: &Observation) -> Vec<Finding> {
+    let running = observed.running();
+    let settings = match &observed.adoption {
         Some(adoption) => adoption.recorded.as_ref(),
         None => running.map(|claim| &claim.settings),
     };
@@ -122,7 +123,7 @@ pub fn findings(survey: &Survey) -> Vec<Finding> {
         let fix = format!(
             "if the file lacks a role of {name}, write it; if not, find out who changed the record, which `quorate apply` rewrites"
         );
-        (!lines.is_empty()).then(|| Finding::warning("record-disagrees", message, fix).on(name).details(lines))
+        (!lines.is_empty()).then(|| Code::RecordDisagrees.warning(message, fix).on(name).details(lines))
     };
-    survey.workers.iter().filter_map(of_worker).collect()
+    observed.workers.iter().filter_map(of_worker).collect()
 }

@@ -1,11 +1,11 @@
 //! The runs that have begun and not ended, as the hosts show them.
 
 use crate::base::text::span;
-use crate::base::{Finding, Role, Version, version_in};
-use crate::observed::Survey;
+use crate::base::{Code, Finding, Role, Version, version_in};
+use crate::observed::Observation;
 use crate::stored::{APPLY, Founders, Restoring, Runs, Stage};
 
-impl Survey {
+impl Observation {
     pub fn runs(&self) -> Runs {
         self.records().map(|(_, record)| &record.runs).max_by_key(|runs| runs.serial).cloned().unwrap_or_default()
     }
@@ -26,18 +26,24 @@ impl Survey {
     }
 }
 
-pub fn findings(survey: &Survey, is_rotating: bool, now: i64) -> Vec<Finding> {
+pub fn findings(observed: &Observation, is_rotating: bool, now: i64) -> Vec<Finding> {
+    by_command(observed, is_rotating, now).into_iter().map(|(_, finding)| finding).collect()
+}
+
+/// Each with the command that finishes it.
+pub fn by_command(observed: &Observation, is_rotating: bool, now: i64) -> Vec<(String, Finding)> {
     let finding = |message: String, command: &str| {
-        Finding::warning("run-unfinished", message, format!("unless it is still at work, run `{command}`"))
+        let fix = format!("unless it is still at work, run `{command}`");
+        (command.to_owned(), Code::RunUnfinished.warning(message, fix))
     };
-    let (mut open, mut findings) = (survey.runs().open, Vec::new());
-    if let Some((old, new)) = survey.upgrading() {
+    let (mut open, mut findings) = (observed.runs().open, Vec::new());
+    if let Some((old, new)) = observed.upgrading() {
         open.remove(APPLY);
         findings.push(finding(format!("the upgrade from Kubernetes {old} to {new} is unfinished"), APPLY));
     }
-    if let Some(restoring) = survey.restoring() {
+    if let Some(restoring) = observed.restoring() {
         open.remove(&restoring.command);
-        findings.push(restoring.finding());
+        findings.push((restoring.command.clone(), restoring.finding()));
     }
     if is_rotating {
         let command = "quorate certs rotate-ca";
@@ -50,7 +56,7 @@ pub fn findings(survey: &Survey, is_rotating: bool, now: i64) -> Vec<Finding> {
     findings
 }
 
-impl Survey {
+impl Observation {
     /// A stage is noted only once every host has reached it, so the furthest holds. A host that a later epoch has left out
     /// still has the mark of a restore that ended without it.
     pub fn restoring(&self) -> Option<&Restoring> {

@@ -149,7 +149,7 @@ pub enum Destination {
     Successor {
         path: String,
     },
-    Restore(super::upkeep::RestorePart),
+    Restore(super::maintenance::RestorePart),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

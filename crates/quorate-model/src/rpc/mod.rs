@@ -9,13 +9,13 @@ pub mod etcd;
 pub mod helm;
 pub mod host;
 pub mod kube;
+pub mod maintenance;
 pub mod pki;
 pub mod policy;
 pub mod probe;
 pub mod recovery;
 pub mod registry;
 pub mod settings;
-pub mod upkeep;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -29,13 +29,13 @@ pub use self::etcd::*;
 pub use self::helm::*;
 pub use self::host::*;
 pub use self::kube::*;
+pub use self::maintenance::*;
 pub use self::pki::*;
 pub use self::policy::*;
 pub use self::probe::*;
 pub use self::recovery::*;
 pub use self::registry::{ProbePull, PullFailure};
 pub use self::settings::*;
-pub use self::upkeep::*;
 
 pub const USUAL_LARGEST_REPLY: usize = 16 << 20;
 

@@ -10,7 +10,7 @@ use crate::observed::KeyInspection;
 use crate::stored::{Claim, Founders};
 
 calls! {
-    Found => (),
+    FoundCluster => (),
     ReadSharedKeys => BTreeMap<String, Secret>,
     WriteSharedKeys => (),
     InspectKeys => KeyInspection,
@@ -23,7 +23,7 @@ calls! {
 /// The founding's commit point: makes the shared keys, stores them with the identity and first members in one atomic
 /// write of the record, then writes them out. With a record already there, it only finishes writing them out.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Found {
+pub struct FoundCluster {
     pub claim: Claim,
     pub founders: Founders,
 }

@@ -63,7 +63,7 @@ pub struct DataReport {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WakeEtcd;
 
-/// Keeps the next surveys from trying the same start for ever.
+/// Keeps the next observations from trying the same start for ever.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NoteFailedStart;
 

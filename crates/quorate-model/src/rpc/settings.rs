@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::calls;
-use super::pki::Found;
+use super::pki::FoundCluster;
 use crate::base::{Secret, StaticPod};
 use crate::stored::Restoring;
 
@@ -16,10 +16,10 @@ calls! {
     MarkPod => (),
 }
 
-/// As [`Found`], with these of the shared keys in place of new ones.
+/// As [`AdoptedHost`], with these of the shared keys in place of new ones.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FoundWithAuthorities {
-    pub found: Found,
+    pub found: FoundCluster,
     pub keys: BTreeMap<String, Secret>,
     /// Recorded with the identity, so that no other command takes the founding for its own.
     pub restoring: Option<Restoring>,

@@ -51,7 +51,7 @@ impl Waivers {
 
     /// A finding that blames several hosts needs the waiver of each.
     pub fn cover(&self, finding: &Finding) -> bool {
-        let (waiver, hosts) = (Waiver(finding.code), finding.at_fault());
+        let (waiver, hosts) = (Waiver(finding.code.as_str()), finding.at_fault());
         let has_it = |host: &NodeName| self.by_host.get(host).is_some_and(|own| own.contains(&waiver));
         self.everywhere.contains(&waiver) || (!hosts.is_empty() && hosts.iter().all(has_it))
     }
@@ -60,6 +60,7 @@ impl Waivers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::Code;
     use crate::spec::parse;
     use crate::testing::name;
 
@@ -70,8 +71,8 @@ mod tests {
     fn a_hosts_waiver_covers_only_what_that_host_is_blamed_for() {
         let mut waivers = Waivers::default();
         waivers.add_from(&parse("c.yaml", FILE.as_bytes()).unwrap().spec);
-        let (n1, n2, blocked) = (name("n1"), name("n2"), || Finding::error("port-blocked", "", ""));
-        assert!(waivers.cover(&Finding::warning("even-voters", "", "").on(&n1)));
+        let (n1, n2, blocked) = (name("n1"), name("n2"), || Code::PortBlocked.error("", ""));
+        assert!(waivers.cover(&Code::EvenVoters.warning("", "").on(&n1)));
         assert!(waivers.cover(&blocked().on(&n2).seen_from([&n1])));
         for other in [blocked(), blocked().on(&n1).seen_from([&n2]), blocked().on_all([&n2, &n1])] {
             assert!(!waivers.cover(&other), "{other:?}");

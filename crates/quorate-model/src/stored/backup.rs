@@ -4,10 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::base::{File, Finding, NodeName, Secret, Span, list, text};
-use crate::cluster::Settings;
+use crate::base::{Code, File, Finding, NodeName, Secret, Span, list, text};
+use crate::cluster::{Secrets, Settings};
 use crate::spec::{BackupsSpec, BucketSpec, Spec};
 use crate::stored::Identity;
 
@@ -26,6 +27,7 @@ pub struct Manifest {
     pub taken: i64,
     pub host: NodeName,
     pub cluster: Identity,
+    #[serde(with = "super::settings::StoredSettings")]
     pub settings: Settings,
     /// Whether the API server was given keys for Secrets.
     pub encrypted: bool,
@@ -81,6 +83,7 @@ impl Backup {
 pub struct Subject {
     pub host: NodeName,
     pub cluster: Identity,
+    #[serde(with = "super::settings::StoredSettings")]
     pub settings: Settings,
     pub spec: Secret,
 }
@@ -196,7 +199,7 @@ pub struct Standing {
 }
 
 /// The newest good backup of any control plane.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Latest {
     pub host: NodeName,
     /// Seconds since 1970.
@@ -222,7 +225,7 @@ impl Standing {
                 format!("{host} is to take a backup every {every}, and has taken none for {}", text::span(age))
             }
         };
-        Some(Finding::warning("backup-failing", message, format!("see `quorate logs {host} quorate`")).on(host))
+        Some(Code::BackupFailing.warning(message, format!("see `quorate logs {host} quorate`")).on(host))
     }
 }
 
@@ -310,6 +313,12 @@ impl Shelf {
         let folders: BTreeSet<&str> = self.backups.keys().filter_map(|path| Some(path.rsplit_once('/')?.0)).collect();
         let count = self.backups.len();
         format!("{count} backup{} in {}", if count == 1 { "" } else { "s" }, list(folders))
+    }
+}
+
+impl Secrets {
+    pub fn schedule(&self) -> Option<Schedule> {
+        self.backups.as_ref().and_then(Schedule::read)
     }
 }
 

@@ -9,6 +9,7 @@ pub mod recovery;
 pub mod restoring;
 pub mod rotation;
 pub mod runs;
+mod settings;
 
 pub use self::backup::{
     Attempt, Backup, DIRECTORY, HISTORY, History, Latest, Manifest, SCHEDULE, Schedule, Series, Shelf, Shelves,

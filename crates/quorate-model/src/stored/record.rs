@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::{NodeName, Role, Secret, Service, StaticPod};
+use crate::base::{NodeName, RECORD, Role, Secret, Service, StaticPod};
 use crate::cluster::{Addresses, Declared, PeerUrl, Settings, VirtualIp, is_trusted};
 use crate::spec::Spec;
 use crate::stored::{Restoring, Runs};
@@ -68,7 +68,7 @@ impl Record {
         }
     }
 
-    /// Then a file or service that is there already stays someone else's, also when Quorate changes or restarts it.
+    /// Whether another tool built the cluster. Files and services that are there already then stay that tool's.
     pub fn is_adopted(&self) -> bool {
         self.claim.settings.adopted_from.is_some()
     }
@@ -87,6 +87,7 @@ pub struct Claim {
     /// The labels and taints that the file last gave the host.
     #[serde(default)]
     pub declared: Declared,
+    #[serde(with = "super::settings::StoredSettings")]
     pub settings: Settings,
     /// Rises with each change of `settings`: where records differ, the highest holds.
     pub revision: u64,
@@ -146,6 +147,17 @@ impl Claim {
     pub fn holds_too_much(&self) -> bool {
         !is_trusted(&self.roles) && self.revision > 0
     }
+}
+
+/// Why a record that is there cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum RecordFault {
+    #[error("cannot read {RECORD}: {0}")]
+    Unreadable(String),
+    #[error("{RECORD} is damaged")]
+    Damaged,
+    #[error("{RECORD} has format {0}, from a later release of Quorate")]
+    Later(u64),
 }
 
 #[cfg(test)]

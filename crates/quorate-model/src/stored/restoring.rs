@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::Finding;
+use crate::base::{Code, Finding};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -42,8 +42,8 @@ impl Restoring {
             format!("unless it is still at work, run `{}`", self.command),
         );
         match self.stage {
-            Stage::Serving => Finding::warning("run-unfinished", message, fix),
-            _ => Finding::error("restore-unfinished", message, fix),
+            Stage::Serving => Code::RunUnfinished.warning(message, fix),
+            _ => Code::RestoreUnfinished.error(message, fix),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::base::Secret;
@@ -14,7 +15,7 @@ pub const JOURNAL: &str = "/var/lib/quorate/ca-rotation.json";
 /// The certificate with which the controller manager signs meanwhile.
 pub const SIGNER: &str = "/etc/kubernetes/pki/quorate-signer.crt";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
     /// Both are trusted, and the old ones sign.

@@ -3,9 +3,9 @@
 //! It starts before the API server, its own permissions and its Node exist, so every part waits for what it needs
 //! and none of them gives up.
 
-mod chores;
 mod epoch;
 mod metrics;
+mod scheduler;
 pub mod tasks;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -84,8 +84,8 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
         never = balancer.serve(&listener) => never,
         never = epoch::tell(host) => never,
         never = epoch::listen(host, config.clone()) => never,
-        never = chores::back_up(host) => never,
-        never = chores::renew(config.clone()) => never,
+        never = scheduler::back_up(host) => never,
+        never = scheduler::renew(config.clone()) => never,
         never = metrics::run(host, config.clone(), &balancer) => never,
         never = pods::run(host, &api, config) => never,
     };

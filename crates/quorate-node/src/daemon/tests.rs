@@ -217,6 +217,7 @@ async fn remembers_a_server_that_only_the_cluster_named() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn closes_connections_to_a_server_that_vanishes_without_a_reset() {
     isolated(async {
         let ca = authority();
@@ -238,6 +239,7 @@ fn closes_connections_to_a_server_that_vanishes_without_a_reset() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn builds_the_pod_network_from_nodes_that_appear_later() {
     isolated(async {
         sh("ip link add eth0 type veth; ip address add 198.18.1.1/24 dev eth0; ip link set eth0 up").await;

@@ -12,7 +12,7 @@ use crate::sys::systemd;
 use crate::sys::systemd::systemctl;
 
 /// Longer than systemd gives a process to stop.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Started, which includes waiting for a quorum or to be restarted after a crash.
 pub async fn is_active() -> bool {
@@ -24,9 +24,9 @@ pub async fn restart() -> Result<()> {
     // This lifts the limit on starts, and fails for a unit that is not loaded.
     systemctl(&["reset-failed"], Service::Etcd.units()).await.ok();
     systemctl(&["restart", "--no-block"], Service::Etcd.units()).await?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !is_active().await {
-        ensure!(Instant::now() < deadline, "systemd did not start etcd within {} s", PATIENCE.as_secs());
+        ensure!(Instant::now() < deadline, "systemd did not start etcd within {} s", TIMEOUT.as_secs());
         sleep(Duration::from_millis(100)).await;
     }
     Ok(())

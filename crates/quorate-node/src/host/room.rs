@@ -21,7 +21,7 @@ pub fn measure(state: &HostState, MeasureRoom(writes): MeasureRoom) -> Result<Ve
             Write::At(path, bytes) => (path.as_str(), *bytes),
             Write::InEtcdFolder(bytes) => (etcd.as_str(), *bytes),
             Write::KeptData if mount_of(&etcd) == mount_of(ETCD_KEPT_DIR) => continue,
-            Write::KeptData => (ETCD_KEPT_DIR, data::size(&state.path(&etcd).join("member"))),
+            Write::KeptData | Write::CopiedData => (ETCD_KEPT_DIR, data::size(&state.path(&etcd).join("member"))),
             Write::Defragmented => (etcd.as_str(), length(&format!("{etcd}/member/snap/db"))),
             Write::Daemon => (DAEMON, length("/proc/self/exe")),
         };

@@ -16,7 +16,7 @@ use crate::sys::{blocking, systemd};
 
 const POLL: Duration = Duration::from_millis(100);
 /// Longer than systemd gives a process to stop.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const SHOWN_LINES: usize = 10;
 
 pub async fn run(state: Arc<HostState>, RunService { service }: RunService) -> Result<()> {
@@ -104,9 +104,9 @@ async fn start(state: &HostState, service: Service, stale: bool) -> Result<()> {
 }
 
 async fn until<Met: Future<Output = bool>>(otherwise: &str, condition: impl Fn() -> Met) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition().await {
-        ensure!(Instant::now() < deadline, "{otherwise} within {} s", PATIENCE.as_secs());
+        ensure!(Instant::now() < deadline, "{otherwise} within {} s", TIMEOUT.as_secs());
         sleep(POLL).await;
     }
     Ok(())

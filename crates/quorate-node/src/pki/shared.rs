@@ -5,7 +5,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use quorate_model::base::{Authority, PKI_DIR, Secret, shared_key_names};
-use quorate_model::rpc::{Found, FoundWithAuthorities, ReadSharedKeys, WriteSharedKeys};
+use quorate_model::rpc::{FoundCluster, FoundWithAuthorities, ReadSharedKeys, WriteSharedKeys};
 use quorate_model::stored::Record;
 use quorate_shared::{atomic, digest};
 use rcgen::KeyPair;
@@ -15,7 +15,7 @@ use crate::sys::state::HostState;
 
 type Keys = BTreeMap<String, Secret>;
 
-pub(crate) fn found(state: &HostState, found: Found) -> Result<()> {
+pub(crate) fn found(state: &HostState, found: FoundCluster) -> Result<()> {
     found_with(state, FoundWithAuthorities { found, keys: Keys::new(), restoring: None })
 }
 

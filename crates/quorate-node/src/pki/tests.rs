@@ -27,12 +27,12 @@ struct Host {
     state: HostState,
 }
 
-fn founding() -> Found {
+fn founding() -> FoundCluster {
     let host = testing::host(1, &[]);
     let cluster = Identity { name: "prod".into(), id: "1".into() };
     let founders = [(host.name.clone(), host.addresses.peer_url())].into();
     let (name, roles, addresses) = (host.name, host.roles, host.addresses);
-    Found {
+    FoundCluster {
         claim: Claim {
             cluster,
             name,
@@ -66,7 +66,7 @@ impl Host {
 
     /// Killed right after the commit point.
     fn committed() -> Self {
-        let (host, Found { claim, founders }) = (Self::bare(), founding());
+        let (host, FoundCluster { claim, founders }) = (Self::bare(), founding());
         let (pending_keys, founders) = (Some(KEYS.clone()), Some(founders));
         let record = Record { pending_keys, ..Record::new(claim, founders) };
         host.state.replace_record(|_| Ok(record)).unwrap();
@@ -308,10 +308,8 @@ fn the_admin_config_is_renamed_and_its_errors_quote_nothing() {
 }
 
 #[test]
+#[ignore = "needs openssl"]
 fn leaves_of_any_kind_of_ca_pass_openssl_with_only_the_root_trusted() {
-    if std::process::Command::new("openssl").arg("version").output().is_err() {
-        return eprintln!("skipped: there is no openssl");
-    }
     let (host, wanted) = (Host::founded(), wanted("apiserver"));
     let sh = |script: &str| {
         let output = std::process::Command::new("sh")

@@ -10,7 +10,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use anyhow::{Context, Result, ensure};
 use quorate_model::base::{RECORD, Service};
 use quorate_model::stored::Record;
-use quorate_model::stored::record::FORMAT;
+use quorate_model::stored::record::{FORMAT, RecordFault};
 use quorate_shared::atomic;
 
 pub struct HostState {
@@ -46,16 +46,16 @@ impl HostState {
         Ok(())
     }
 
-    pub fn record(&self) -> Result<Option<Record>> {
+    pub fn record(&self) -> Result<Option<Record>, RecordFault> {
         let bytes = match fs::read(self.path(RECORD)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            other => other.with_context(|| format!("cannot read {RECORD}"))?,
+            other => other.map_err(|error| RecordFault::Unreadable(error.to_string()))?,
         };
-        let value: serde_json::Value =
-            serde_json::from_slice(&bytes).with_context(|| format!("{RECORD} is damaged"))?;
-        let version = value["version"].as_u64().unwrap_or_default();
-        ensure!(version <= FORMAT.into(), "{RECORD} has format {version}, from a later release of Quorate");
-        serde_json::from_value(value).map(Some).with_context(|| format!("{RECORD} is damaged"))
+        let value: serde_json::Value = serde_json::from_slice(&bytes).map_err(|_| RecordFault::Damaged)?;
+        match value["version"].as_u64() {
+            Some(version) if version > FORMAT.into() => Err(RecordFault::Later(version)),
+            _ => serde_json::from_value(value).map(Some).map_err(|_| RecordFault::Damaged),
+        }
     }
 
     /// Replaces the record with what `change` makes of the present one, if that differs.

@@ -20,6 +20,7 @@ fn ip(text: &str) -> IpAddr {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn an_address_is_no_source_and_goes_by_itself() {
     isolated(async {
         sh(CABLE).await;
@@ -51,6 +52,7 @@ fn an_address_is_no_source_and_goes_by_itself() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_neighbour_that_has_the_address_answers() {
     isolated(async {
         sh(&format!("{CABLE}; ip address add 192.0.2.2/32 dev far; ip address add 2001:db8::2/128 dev far nodad"))
@@ -65,6 +67,7 @@ fn a_neighbour_that_has_the_address_answers() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn an_announcement_corrects_a_neighbours_cache() {
     isolated(async {
         sh(&format!("{CABLE}; ip address add 192.0.2.2/32 dev far")).await;

@@ -21,11 +21,10 @@ use tempfile::TempDir;
 use crate::kubeadm::Kubeadm;
 
 #[tokio::test]
+#[ignore = "needs QUORATE_TEST_KUBEADM"]
 async fn agrees_with_kubeadm() -> Result<()> {
-    let Some(programs) = env::var_os("QUORATE_TEST_KUBEADM").filter(|list| !list.is_empty()) else {
-        println!("skipped: QUORATE_TEST_KUBEADM names no kubeadm");
-        return Ok(());
-    };
+    let programs =
+        env::var_os("QUORATE_TEST_KUBEADM").filter(|list| !list.is_empty()).expect("a list of kubeadm programs");
     let mut report = String::new();
     for program in env::split_paths(&programs) {
         report += &compare(&program).await.with_context(|| format!("with {}", program.display()))?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use quorate_model::base::{CLUSTER_CA, KUBERNETES_DIR, PKI_DIR, Service, StaticPod};
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::rpc::{Call, Found, InstallCredential, MakeKey, Sign};
+use quorate_model::rpc::{Call, FoundCluster, InstallCredential, MakeKey, Sign};
 use quorate_model::stored::{Claim, Identity};
 use quorate_node::handlers::pki;
 use quorate_node::handlers::router::Router;
@@ -29,13 +29,13 @@ pub async fn build(cluster: &Cluster, host: &Host, root: &Path) -> Result<Statem
         revision: 1,
         declared: Default::default(),
     };
-    call(&state, Found { claim, founders: Default::default() }).await?;
+    call(&state, FoundCluster { claim, founders: Default::default() }).await?;
     for credential in render::credentials(cluster, host) {
         let public_key = call(&state, MakeKey { credential: credential.clone() }).await?;
         let (authority, profile) = (credential.authority, credential.profile.clone());
         let certificate = call(
             &state,
-            Sign { authority, profile, public_key, lifetime: cluster.settings.upkeep.certificate_lifetime },
+            Sign { authority, profile, public_key, lifetime: cluster.settings.maintenance.certificate_lifetime },
         )
         .await?;
         call(&state, InstallCredential { credential, certificate, stale: None }).await?;

@@ -1,21 +1,21 @@
 //! What add-ons need of the hosts.
 
-use quorate_model::base::{Finding, Role, list};
+use quorate_model::base::{Code, Finding, Role, list};
 use quorate_model::cluster::addons::hosts::pools;
 use quorate_model::cluster::addons::{Builtin, metallb};
 use quorate_model::cluster::{Cluster, Host, Settings};
 use quorate_model::observed::facts::is_on;
-use quorate_model::observed::{Facts, Survey};
+use quorate_model::observed::{Facts, Observation};
 use quorate_model::spec::Origins;
 use serde_json::Value;
 
 use crate::check::system;
 
-pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) -> Vec<Finding> {
     let nodes: Vec<(&Host, &Facts)> =
-        cluster.nodes().filter_map(|host| Some((host, survey.facts.get(&host.name)?))).collect();
+        cluster.nodes().filter_map(|host| Some((host, observed.facts.get(&host.name)?))).collect();
     let mut findings = Vec::from_iter(old_kernels(&cluster.settings, &nodes));
-    let asked = cluster.addons.get(Builtin::MetalLb.name()).and_then(|addon| addon.value("/speaker/ignoreExcludeLB"));
+    let asked = cluster.addons.get(Builtin::METALLB.name()).and_then(|addon| addon.value("/speaker/ignoreExcludeLB"));
     let all_announce = asked.and_then(Value::as_bool).unwrap_or(metallb::lacks_workers(cluster));
     for (name, pool) in pools(cluster) {
         let place = format!("the pool {name} ({})", origins.describe("addons.metallb.pools"));
@@ -24,8 +24,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
                 |(host, _): &&(&Host, &Facts)| host.addresses.local().into_iter().any(|own| span.overlaps(own.into()));
             findings.extend(nodes.iter().find(has).map(|(host, _)| {
                 let message = format!("{span} of {place} holds the address of {}", host.name);
-                Finding::error("range-overlap", message, "give the pool addresses that nothing else uses")
-                    .on(&host.name)
+                Code::RangeOverlap.error(message, "give the pool addresses that nothing else uses").on(&host.name)
             }));
             let near = || nodes.iter().filter(|(_, facts)| is_on(facts, span));
             let (fault, fix) = match near().next() {
@@ -40,7 +39,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
                     "set `addons.metallb.values.speaker.ignoreExcludeLB: true`, or put a worker on that network",
                 ),
             };
-            findings.push(Finding::warning("pool-off-network", format!("{span} of {place} {fault}"), fix));
+            findings.push(Code::PoolOffNetwork.warning(format!("{span} of {place} {fault}"), fix));
         }
     }
     findings
@@ -48,7 +47,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Fi
 
 /// Red Hat's 4.18 has what they need.
 fn old_kernels(settings: &Settings, nodes: &[(&Host, &Facts)]) -> Option<Finding> {
-    let network = settings.network_chart().filter(|network| *network != Builtin::Flannel)?;
+    let network = settings.network_chart().filter(|network| network.about().needs_recent_kernel)?;
     let is_old = |facts: &Facts| {
         let release = system::kernel_release(&facts.kernel);
         release.is_some_and(|release| release < (5, 10)) && !facts.kernel.contains(".el8")
@@ -56,5 +55,5 @@ fn old_kernels(settings: &Settings, nodes: &[(&Host, &Facts)]) -> Option<Finding
     let old = || nodes.iter().filter(|(_, facts)| is_old(facts)).map(|(host, _)| &host.name);
     old().next()?;
     let message = format!("{} needs Linux 5.10, and the kernel of {} is older", network.name(), list(old()));
-    Some(Finding::error("kernel-old", message, "update the kernel, or choose flannel or direct").on_all(old()))
+    Some(Code::KernelOld.error(message, "update the kernel, or choose flannel or direct").on_all(old()))
 }

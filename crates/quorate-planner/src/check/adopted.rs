@@ -1,8 +1,8 @@
 //! What stands in the way on an adopted cluster, found before anything is changed.
 
-use quorate_model::base::{Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NodeName, Version, list};
+use quorate_model::base::{Code, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NodeName, Version, list};
 use quorate_model::cluster::{Cluster, Host, Maker};
-use quorate_model::observed::{Adoption, Found, Kubelet, NamedFile, Survey, Verdict};
+use quorate_model::observed::{AdoptedHost, Adoption, Kubelet, NamedFile, Observation, Verdict};
 
 use crate::render::adopted::objects;
 use crate::render::adopted::objects::KUBELET_CONFIG_MAP;
@@ -13,9 +13,9 @@ const OLDEST: Version = Version::new(1, 29, 0);
 const SKEW: u32 = 3;
 const API_FIX: &str = "`quorate doctor HOST` names the cause, and `quorate recover HOST` regains a lost quorum";
 
-/// For a survey, begun at `target`, that shows no cluster of another tool's.
-pub fn nothing_to_adopt(survey: &Survey, target: &str) -> Finding {
-    let (message, fix) = match survey.running() {
+/// For an observation, begun at `target`, that shows no cluster of another tool's.
+pub fn nothing_to_adopt(observed: &Observation, target: &str) -> Finding {
+    let (message, fix) = match observed.running() {
         Some(claim) => (
             format!("Quorate made the cluster {} itself", claim.cluster.name),
             "use its cluster file; if that is lost, `quorate init` with all its hosts writes one",
@@ -25,37 +25,34 @@ pub fn nothing_to_adopt(survey: &Survey, target: &str) -> Finding {
             "name a control plane; for a new cluster, run `quorate init`",
         ),
     };
-    Finding::error("nothing-to-adopt", message, fix).on_all(survey.facts.keys())
+    Code::NothingToAdopt.error(message, fix).on_all(observed.facts.keys())
 }
 
 /// What a description lacks when it comes from the disks alone.
 pub fn without_api(adoption: &Adoption) -> Option<Finding> {
     let message = "the API does not answer, so the file lacks the workers and the settings that only it knows";
-    adoption.objects.is_none().then(|| Finding::warning("api-unavailable", message, API_FIX))
+    adoption.objects.is_none().then(|| Code::ApiUnavailable.warning(message, API_FIX))
 }
 
 /// Why Quorate changes nothing on this cluster, whatever the file says.
-pub fn blockers(survey: &Survey) -> Vec<Finding> {
-    let Some(adoption) = &survey.adoption else { return Vec::new() };
+pub fn blockers(observed: &Observation) -> Vec<Finding> {
+    let Some(adoption) = &observed.adoption else { return Vec::new() };
     let (version, maker) = (adoption.running.versions.kubernetes, adoption.maker);
     if version < OLDEST {
         let message = format!("this cluster runs Kubernetes {version}, and Quorate manages only 1.29 and later");
         let fix =
             format!("upgrade it with {maker} first; `quorate doctor HOST` and `quorate recover HOST` work on it now");
-        return vec![
-            Finding::error("cluster-too-old", message, fix).on_all(adoption.control_planes().map(|(name, _)| name)),
-        ];
+        return vec![Code::ClusterTooOld.error(message, fix).on_all(adoption.control_planes().map(|(name, _)| name))];
     }
     let blocking = adoption.report.iter().filter(|setting| setting.verdict == Verdict::Blocking);
     let lines: Vec<String> = blocking.map(|setting| format!("{}: {}", setting.name, setting.note)).collect();
     let message = format!("Quorate cannot manage this cluster as {maker} left it");
-    let finding =
-        Finding::error("cannot-adopt", message, "change what is listed; etcd's hosts must be reachable over SSH");
+    let finding = Code::CannotAdopt.error(message, "change what is listed; etcd's hosts must be reachable over SSH");
     Vec::from_iter((!lines.is_empty()).then(|| finding.details(lines)))
 }
 
-pub fn findings(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
-    let Some(adoption) = &survey.adoption else { return Vec::new() };
+pub fn findings(cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
+    let Some(adoption) = &observed.adoption else { return Vec::new() };
     let mut findings = callers::findings(adoption, cluster);
     for (host, found) in cluster.hosts.values().filter_map(|host| Some((host, adoption.hosts.get(&host.name)?))) {
         let Some(kubelet) = found.installation.kubelet.as_ref().filter(|_| host.is_node()) else { continue };
@@ -72,14 +69,14 @@ pub fn findings(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
         }
         if adoption.objects.is_none() && adoption.recorded.is_none() {
             let message = format!("the API does not answer, so {name} cannot learn the cluster's configuration");
-            findings.push(Finding::error("api-unavailable", message, API_FIX).on(name));
+            findings.push(Code::ApiUnavailable.error(message, API_FIX).on(name));
         }
     }
     findings
 }
 
 /// A member runs on, though it starts no new pod. A joiner would fail halfway.
-fn missing_files(host: &Host, found: &Found, kubelet: &Kubelet) -> Vec<Finding> {
+fn missing_files(host: &Host, found: &AdoptedHost, kubelet: &Kubelet) -> Vec<Finding> {
     let name = &host.name;
     let is_written =
         |file: &&NamedFile| !found.is_node() && [KUBELET_CONFIG, KUBELET_FLAGS].contains(&file.path.as_str());
@@ -87,8 +84,8 @@ fn missing_files(host: &Host, found: &Found, kubelet: &Kubelet) -> Vec<Finding> 
         let message = format!("the kubelet on {name} needs {path}, which does not exist");
         let fix = format!("put the file back, or take {setting} out of {source}");
         let finding = match found.is_joining(host) {
-            true => Finding::error("kubelet-file-missing", message, fix),
-            false => Finding::warning("kubelet-file-missing", message, fix),
+            true => Code::KubeletFileMissing.error(message, fix),
+            false => Code::KubeletFileMissing.warning(message, fix),
         };
         finding.on(name).detail(format!("{setting} in {source} names it"))
     };
@@ -100,7 +97,7 @@ fn skew(cluster: &Cluster, host: &Host, kubelet: &Kubelet) -> Option<Finding> {
     let message = format!("{} on {name} is {own}, which cannot join a cluster of {wanted}", kubelet.program);
     let fix = format!("install the kubelet of {wanted} there, or remove it and its unit so that Quorate installs one");
     (own.minor > wanted.minor || own.minor + SKEW < wanted.minor)
-        .then(|| Finding::error("kubelet-skew", message, fix).on(name))
+        .then(|| Code::KubeletSkew.error(message, fix).on(name))
 }
 
 /// The operator's flags come after Quorate's, and win.
@@ -125,10 +122,10 @@ fn unusable_flags(host: &Host, kubelet: &Kubelet) -> Option<Finding> {
     let message = format!("the kubelet that is installed on {name} would not start with {}", list(&lacking));
     let fix =
         format!("change {} or its drop-ins, or remove the kubelet so that Quorate installs one", kubelet.unit_path);
-    (!lacking.is_empty()).then(|| Finding::error("kubelet-unusable", message, fix).on(name))
+    (!lacking.is_empty()).then(|| Code::KubeletUnusable.error(message, fix).on(name))
 }
 
-fn unusable_runtime(adoption: &Adoption, host: &Host, found: &Found) -> Option<Finding> {
+fn unusable_runtime(adoption: &Adoption, host: &Host, found: &AdoptedHost) -> Option<Finding> {
     let (runtime, name) = (found.installation.runtime.as_ref().filter(|_| found.has_their_runtime())?, &host.name);
     let config = objects::document(adoption.objects.as_ref(), KUBELET_CONFIG_MAP, "kubelet");
     let wanted = config["cgroupDriver"].as_str().unwrap_or("systemd");
@@ -144,13 +141,13 @@ fn unusable_runtime(adoption: &Adoption, host: &Host, found: &Found) -> Option<F
         _ => return None,
     };
     let message = format!("{} on {name} {fault}", runtime.name);
-    Some(Finding::error("runtime-unusable", message, format!("{fix} in {place}, and restart it")).on(name))
+    Some(Code::RuntimeUnusable.error(message, format!("{fix} in {place}, and restart it")).on(name))
 }
 
 /// What stays on hosts that the other tool joined, once Quorate has removed its own.
-pub fn leftovers<'a>(survey: &Survey, hosts: impl IntoIterator<Item = &'a NodeName>) -> Option<String> {
-    let adoption = survey.adoption.as_ref()?;
-    let is_theirs = |name: &&NodeName| adoption.hosts.get(*name).is_some_and(Found::is_theirs);
+pub fn leftovers<'a>(observed: &Observation, hosts: impl IntoIterator<Item = &'a NodeName>) -> Option<String> {
+    let adoption = observed.adoption.as_ref()?;
+    let is_theirs = |name: &&NodeName| adoption.hosts.get(*name).is_some_and(AdoptedHost::is_theirs);
     let hosts: Vec<&NodeName> = hosts.into_iter().filter(is_theirs).collect();
     let tool = if adoption.maker == Maker::Kubespray { "kubespray's reset.yml" } else { "`kubeadm reset`" };
     let what = "its programs, keys, manifests, containers and any etcd data";

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use quorate_model::base::{Finding, MOST_SHOWN, NodeName, Role};
+use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, Role};
 use quorate_model::cluster::Cluster;
-use quorate_model::cluster::addons::hosts::{Port, ports};
-use quorate_model::observed::Survey;
+use quorate_model::cluster::addons::Port;
+use quorate_model::cluster::addons::hosts::ports;
+use quorate_model::observed::Observation;
 use quorate_model::spec::Plugin;
 
 use crate::check::subject::becomes_node;
@@ -23,7 +24,7 @@ pub struct Flow {
 
 /// Only to hosts that have yet to join, since on the others the kernel has a tunnel's port. As with TCP, each has a
 /// control plane at one end.
-pub fn flows(cluster: &Cluster, survey: &Survey) -> Vec<Flow> {
+pub fn flows(cluster: &Cluster, observed: &Observation) -> Vec<Flow> {
     let settings = &cluster.settings;
     // Which ports another tool's pod network uses is only a guess.
     if settings.network_chart().is_none() && !matches!(settings.plugin, Plugin::Direct | Plugin::None) {
@@ -31,7 +32,7 @@ pub fn flows(cluster: &Cluster, survey: &Survey) -> Vec<Flow> {
     }
     let mut flows = Vec::new();
     for port in ports(cluster).into_iter().filter(|port| port.udp) {
-        for to in cluster.nodes().filter(|host| becomes_node(host, survey) && !host.addresses.nat) {
+        for to in cluster.nodes().filter(|host| becomes_node(host, observed) && !host.addresses.nat) {
             let target = SocketAddr::new(to.addresses.node_ip(), port.number);
             let others = cluster.nodes().filter(|from| from.name != to.name);
             let senders = others.filter(|from| from.has(Role::ControlPlane) || to.has(Role::ControlPlane));
@@ -66,6 +67,6 @@ fn blocked(Port { number, used_by, .. }: Port, host: &NodeName, flows: &[&Flow])
     let message = format!("{host} loses {number}/udp ({used_by}) {way} {}", some(others.clone()));
     let fix = format!("allow {number}/udp {way} the other nodes on {host}, or in the firewall between the hosts");
     let line = |flow: &&Flow| format!("{} -> {} {}  nothing arrived", flow.from, flow.to, flow.target);
-    let finding = Finding::error("port-blocked", message, fix).on(host).seen_from(others);
+    let finding = Code::PortBlocked.error(message, fix).on(host).seen_from(others);
     finding.details(flows.iter().take(MOST_SHOWN).map(line))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{BIN_DIR, CNI_BIN_DIR, Finding, KUBELET_DIR, Role, UNIT_DIR, list};
+use quorate_model::base::{BIN_DIR, CNI_BIN_DIR, Code, Finding, KUBELET_DIR, Role, UNIT_DIR, list};
 use quorate_model::rpc::{Disk, Examination, SLOW_SYNC_MS, median_ms};
 
 use super::subject::Subject;
@@ -60,7 +60,7 @@ fn mount_options(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Vec<Finding> {
         let message = format!("{name} ({}) cannot {verb} {}", facts.os, list(&folders));
         let fix =
             format!("mount {} with `{option}`, in /etc/fstab too, or mount another file system there", list(mounts));
-        (!folders.is_empty()).then(|| Finding::error("folder-unusable", message, fix).on(name))
+        (!folders.is_empty()).then(|| Code::FolderUnusable.error(message, fix).on(name))
     };
     let read_only = finding(|_, disk| disk.read_only, "write to", "rw");
     let no_exec =
@@ -69,12 +69,12 @@ fn mount_options(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Vec<Finding> {
 }
 
 fn space(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Option<Finding> {
-    let Subject { name, facts, survey, .. } = subject;
+    let Subject { name, facts, observed, .. } = subject;
     if facts.record.is_none() && subject.is_new() && facts.free_disk_bytes < INSTALL_SPACE {
         let message = format!("{name} has {} MiB free in /var/lib", facts.free_disk_bytes / MIB);
-        return Some(Finding::error("disk-full", message, "free at least 2 GiB there").on(name));
+        return Some(Code::DiskFull.error(message, "free at least 2 GiB there").on(name));
     }
-    let database = survey.etcd.hosts.values().filter_map(|local| Some(local.status.as_ref()?.db_size)).max();
+    let database = observed.etcd.hosts.values().filter_map(|local| Some(local.status.as_ref()?.db_size)).max();
     to_fill.iter().copied().filter(|(_, disk)| !disk.read_only).find_map(|(folder, disk)| {
         // A joiner holds the snapshot, and a defragment a second copy.
         let for_etcd =
@@ -84,7 +84,7 @@ fn space(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Option<Finding> {
         let fix = format!("free at least {} MiB in {}", needed / MIB, disk.mount);
         // An interrupted run has used some of that space already.
         let is_untouched = facts.record.is_none() || for_etcd.is_some();
-        (disk.free_bytes < needed).then(|| subject.blame(Finding::error("disk-full", message, fix), is_untouched))
+        (disk.free_bytes < needed).then(|| subject.blame(Code::DiskFull.error(message, fix), is_untouched))
     })
 }
 
@@ -100,7 +100,7 @@ fn eviction(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Option<Finding> {
         let message =
             format!("{} has {free}% free for {folder}, and below {least}% the kubelet evicts pods", subject.name);
         let fix = format!("free space in {}, or set `kubelet.config.evictionHard`", disk.mount);
-        (free < least).then(|| Finding::warning("disk-full", message, fix).on(subject.name))
+        (free < least).then(|| Code::DiskFull.warning(message, fix).on(subject.name))
     })
 }
 
@@ -111,10 +111,10 @@ fn kinds(subject: &Subject, disks: &Disks) -> Vec<Finding> {
         let fix = format!("mount a local disk at {data}");
         if ["tmpfs", "ramfs"].contains(&kind.as_str()) {
             let message = format!("{data} on {name} is in memory ({kind}), so a reboot would erase etcd's data");
-            findings.push(subject.blame(Finding::error("etcd-disk-volatile", message, fix), subject.becomes_member()));
+            findings.push(subject.blame(Code::EtcdDiskVolatile.error(message, fix), subject.becomes_member()));
         } else if is_remote(kind) {
             let message = format!("{data} on {name} is on {kind}, where etcd's locks and syncs are not reliable");
-            findings.push(Finding::warning("filesystem-unsuitable", message, fix).on(name));
+            findings.push(Code::FilesystemUnsuitable.warning(message, fix).on(name));
         }
     }
     let images = disks
@@ -122,7 +122,7 @@ fn kinds(subject: &Subject, disks: &Disks) -> Vec<Finding> {
         .filter(|disk| subject.becomes_node() && (disk.kind == "overlay" || is_remote(&disk.kind)));
     findings.extend(images.map(|Disk { kind, .. }| {
         let message = format!("{CONTAINERD_DIR} on {name} is on {kind}, which cannot hold containerd's overlays");
-        Finding::error("filesystem-unsuitable", message, format!("mount ext4 or xfs at {CONTAINERD_DIR}")).on(name)
+        Code::FilesystemUnsuitable.error(message, format!("mount ext4 or xfs at {CONTAINERD_DIR}")).on(name)
     }));
     findings
 }
@@ -132,7 +132,7 @@ fn sync_latency(subject: &Subject, microseconds: &[u64]) -> Option<Finding> {
     let message =
         format!("a sync of etcd's disk on {} takes {median} ms, and etcd needs under {SLOW_SYNC_MS}", subject.name);
     let fix = format!("put {} on an SSD that nothing else keeps busy", subject.cluster.settings.etcd_data_dir());
-    let finding = Finding::error("disk-slow", message, fix)
-        .detail(format!("the slowest of {} took {slowest} ms", microseconds.len()));
+    let finding =
+        Code::DiskSlow.error(message, fix).detail(format!("the slowest of {} took {slowest} ms", microseconds.len()));
     (median > SLOW_SYNC_MS).then(|| subject.blame(finding, median >= HOPELESS_SYNC_MS && subject.becomes_member()))
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{API_PORT, Finding, MOST_SHOWN, NodeName, Role, list};
+use quorate_model::base::{API_PORT, Code, Finding, MOST_SHOWN, NodeName, Role, list};
 use quorate_model::cluster::{Cluster, Endpoint};
-use quorate_model::observed::{Survey, moving_to};
+use quorate_model::observed::{Observation, moving_to};
 use quorate_model::rpc::Neighbours;
 use quorate_model::rpc::endpoint::Answer;
 use quorate_model::spec::Origins;
@@ -13,11 +13,11 @@ use crate::resolve::adopted::callers;
 use crate::resolve::validate::endpoint::{DNS_INSTEAD, describe};
 
 /// Whether the virtual IP is not yet the cluster's, so that whoever answers for it is a stranger.
-pub fn is_new_address(cluster: &Cluster, survey: &Survey) -> bool {
-    let running = survey.running().and_then(|claim| claim.settings.virtual_ip.as_ref());
+pub fn is_new_address(cluster: &Cluster, observed: &Observation) -> bool {
+    let running = observed.running().and_then(|claim| claim.settings.virtual_ip.as_ref());
     cluster.settings.virtual_ip.as_ref().is_some_and(|wanted| {
         // A run that was interrupted has recorded nothing, but a host of the cluster holds the address.
-        let is_held = survey.holders_of(wanted.address).iter().any(|name| survey.record(name).is_some());
+        let is_held = observed.holders_of(wanted.address).iter().any(|name| observed.record(name).is_some());
         running.is_none_or(|running| running.address != wanted.address) && !is_held
     })
 }
@@ -26,11 +26,11 @@ pub fn is_new_address(cluster: &Cluster, survey: &Survey) -> bool {
 pub fn address_findings(
     cluster: &Cluster,
     origins: &Origins,
-    survey: &Survey,
+    observed: &Observation,
     answers: &BTreeMap<NodeName, (String, Neighbours)>,
 ) -> Vec<Finding> {
     let Some(virtual_ip) = &cluster.settings.virtual_ip else { return Vec::new() };
-    let (described, is_new) = (describe(virtual_ip, origins), is_new_address(cluster, survey));
+    let (described, is_new) = (describe(virtual_ip, origins), is_new_address(cluster, observed));
     let (mut tunnels, mut strangers) = (BTreeMap::new(), BTreeMap::new());
     for (name, (interface, answer)) in answers {
         match answer {
@@ -45,25 +45,25 @@ pub fn address_findings(
     if !tunnels.is_empty() {
         let message =
             format!("{described} cannot be announced on a tunnel, which has no ARP: {}", list(tunnels.values()));
-        findings.push(Finding::error("virtual-ip-on-tunnel", message, DNS_INSTEAD).on_all(tunnels.into_keys()));
+        findings.push(Code::VirtualIpOnTunnel.error(message, DNS_INSTEAD).on_all(tunnels.into_keys()));
     }
     if !strangers.is_empty() {
         let fix = "use a free address, outside the DHCP server's range too";
-        let finding = Finding::error("virtual-ip-in-use", format!("another machine answers for {described}"), fix);
+        let finding = Code::VirtualIpInUse.error(format!("another machine answers for {described}"), fix);
         findings.push(finding.on_all(strangers.keys().copied()).details(strangers.into_values()));
     }
     findings
 }
 
 /// Whether kubeconfigs do not name the endpoint yet.
-pub fn is_new_endpoint(cluster: &Cluster, survey: &Survey) -> bool {
-    survey.running().is_none() || moving_to(&cluster.settings, survey).is_some()
+pub fn is_new_endpoint(cluster: &Cluster, observed: &Observation) -> bool {
+    observed.running().is_none() || moving_to(&cluster.settings, observed).is_some()
 }
 
 /// The endpoint, unless it may lead to a virtual IP that nobody holds yet.
-pub fn endpoint_to_probe<'a>(cluster: &'a Cluster, survey: &Survey) -> Option<&'a Endpoint> {
+pub fn endpoint_to_probe<'a>(cluster: &'a Cluster, observed: &Observation) -> Option<&'a Endpoint> {
     let awaits_address =
-        cluster.settings.virtual_ip.as_ref().is_some_and(|own| survey.holders_of(own.address).is_empty());
+        cluster.settings.virtual_ip.as_ref().is_some_and(|own| observed.holders_of(own.address).is_empty());
     cluster.settings.endpoint.as_ref().filter(|_| !awaits_address)
 }
 
@@ -92,7 +92,12 @@ impl Answers {
     }
 }
 
-pub fn endpoint_findings(cluster: &Cluster, origins: &Origins, survey: &Survey, answers: &Answers) -> Option<Finding> {
+pub fn endpoint_findings(
+    cluster: &Cluster,
+    origins: &Origins,
+    observed: &Observation,
+    answers: &Answers,
+) -> Option<Finding> {
     let authority = cluster.settings.endpoint.as_ref()?.authority();
     let described = format!("the endpoint {authority} ({})", origins.describe("endpoint.host"));
     let failed: Vec<&NodeName> =
@@ -100,30 +105,22 @@ pub fn endpoint_findings(cluster: &Cluster, origins: &Origins, survey: &Survey, 
     let is_backend = |name: &&NodeName| cluster.hosts.get(*name).is_some_and(|host| host.has(Role::ControlPlane));
     let finding = if answers.all().any(|(_, answer)| *answer == Answer::Stranger) {
         let fix = "point it at this cluster's control planes only, and let a balancer pass TCP on without ending TLS";
-        Finding::error(
-            "endpoint-foreign",
-            format!("{described} answers with a certificate that is not this cluster's"),
-            fix,
-        )
-    } else if survey.ready_api_servers().next().is_none() || failed.is_empty() {
+        Code::EndpointForeign.error(format!("{described} answers with a certificate that is not this cluster's"), fix)
+    } else if observed.ready_api_servers().next().is_none() || failed.is_empty() {
         return None;
-    } else if !answers.any_ours() && moving_to(&cluster.settings, survey).is_some() {
+    } else if !answers.any_ours() && moving_to(&cluster.settings, observed).is_some() {
         let fix = format!("set up its DNS name and balancer first, with port {} of each control plane", API_PORT);
-        Finding::error(
-            "endpoint-unproven",
-            format!("{described} leads to no API server, so nothing is moved to it"),
-            fix,
-        )
-    } else if let Some(finding) = callers::endpoint_needed(cluster, survey, &described, &failed) {
+        Code::EndpointUnproven.error(format!("{described} leads to no API server, so nothing is moved to it"), fix)
+    } else if let Some(finding) = callers::endpoint_needed(cluster, observed, &described, &failed) {
         finding
     } else if answers.any_ours() && failed.iter().all(is_backend) {
         let message = format!("{described} works, but not from {}, behind it", list(&failed));
         let fix = "nothing in the cluster needs it; on those hosts, use /etc/kubernetes/super-admin.conf";
-        Finding::warning("endpoint-hairpin", message, fix)
+        Code::EndpointHairpin.warning(message, fix)
     } else {
         let message = format!("{described} cannot be reached from {}", list(failed.iter().take(MOST_SHOWN)));
         let fix = "check its DNS name and the balancer behind it; nodes do not need it, but kubeconfigs name it";
-        Finding::warning("endpoint-unreachable", message, fix)
+        Code::EndpointUnreachable.warning(message, fix)
     };
     Some(finding.on_all(failed).details(answers.lines(&authority)))
 }

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, NodeName, PKI_DIR, Role, SHARED_KEYS, Storage};
+use quorate_model::base::{Code, Finding, NodeName, PKI_DIR, Role, SHARED_KEYS, Storage};
 use quorate_model::cluster::{Cluster, Overrides, Tuning};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::{Examination, Examine};
 use quorate_model::spec::Origins;
 use serde_json::{Map, Value};
 
 use super::subject::Subject;
 use super::{disks, hosts};
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
 const KUBELET_FILES: [&str; 4] = ["resolvConf", "tlsCertFile", "tlsPrivateKeyFile", "authentication/x509/clientCAFile"];
 /// How the names of flags end that take a file to read.
@@ -21,7 +21,7 @@ const INPUT_ENDINGS: [&str; 5] = ["file", "config", "client-key", "client-certif
 pub fn questions(
     cluster: &Cluster,
     origins: &Origins,
-    survey: &Survey,
+    observed: &Observation,
     all_disks: bool,
 ) -> BTreeMap<NodeName, Examine> {
     let question = |subject: &Subject| {
@@ -35,20 +35,21 @@ pub fn questions(
         };
         (question != Examine::default()).then(|| (subject.name.clone(), question))
     };
-    Subject::all(cluster, origins, survey).iter().filter_map(question).collect()
+    Subject::all(cluster, origins, observed).iter().filter_map(question).collect()
 }
 
 pub fn findings(
     cluster: &Cluster,
     origins: &Origins,
-    survey: &Survey,
+    observed: &Observation,
     answers: &BTreeMap<NodeName, Examination>,
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
-    for subject in &Subject::all(cluster, origins, survey) {
+    for subject in &Subject::all(cluster, origins, observed) {
         let Some(answer) = answers.get(subject.name) else { continue };
-        let own = survey.node(subject.name).map(|node| node.declared().kubelet).unwrap_or_default();
-        let running = survey.running().map(|claim| paths_in(subject, &claim.settings.tuning, &own)).unwrap_or_default();
+        let own = observed.node(subject.name).map(|node| node.declared().kubelet).unwrap_or_default();
+        let running =
+            observed.running().map(|claim| paths_in(subject, &claim.settings.tuning, &own)).unwrap_or_default();
         for (field, path) in named_files(subject) {
             let starts_here =
                 if field.starts_with("etcd.") { subject.becomes_member() } else { subject.becomes_node() };
@@ -63,7 +64,7 @@ pub fn findings(
             if answer.missing.contains(&path) {
                 let message = format!("{} has no {path}, which {} names", subject.name, origins.describe(&field));
                 let fix = format!("put {path} on the host, or correct `{field}`");
-                findings.push(subject.blame(Finding::error("file-missing", message, fix), is_ahead));
+                findings.push(subject.blame(Code::FileMissing.error(message, fix), is_ahead));
             } else if let Some(servers) = answer.nameservers.as_ref().filter(|_| field == "kubelet.config.resolvConf") {
                 findings.extend(
                     hosts::resolver_loop(subject, &path, servers).map(|finding| subject.blame(finding, is_ahead)),
@@ -79,7 +80,7 @@ pub fn findings(
 fn named_files(subject: &Subject) -> BTreeMap<String, String> {
     let mut named = paths_in(subject, &subject.cluster.settings.tuning, &subject.host.kubelet);
     if !named.is_empty() {
-        let needs = Needs::of(subject.cluster, subject.survey.adoption.as_deref(), subject.host);
+        let needs = DesiredState::of(subject.cluster, subject.observed.adoption.as_deref(), subject.host);
         let stored = needs.credentials.iter().flat_map(|credential| match &credential.storage {
             Storage::Pair { stem } => vec![format!("{stem}.crt"), format!("{stem}.key")],
             Storage::Kubeconfig { path, .. } => vec![path.clone()],

@@ -43,9 +43,9 @@ impl Scene {
     fn running() -> Self {
         let bare = Self::bare();
         let Loaded { spec, origins } = bare.loaded();
-        let cluster = resolve(&spec, &origins, &bare.world.survey).cluster;
+        let cluster = resolve(&spec, &origins, &bare.world.observed).cluster;
         let mut world = World::running(&cluster);
-        for (name, facts) in &mut world.survey.facts {
+        for (name, facts) in &mut world.observed.facts {
             let record = facts.record.as_mut().unwrap();
             record.claim.settings = cluster.settings.clone();
             record.owned.files.extend(world.contents.hosts[name].inspection.present.iter().cloned());
@@ -60,7 +60,7 @@ impl Scene {
 
     fn of(mut world: World) -> Self {
         let gateway = Some([198, 18, 1, 1].into());
-        for (name, facts) in &mut world.survey.facts {
+        for (name, facts) in &mut world.observed.facts {
             facts.hostname = name.to_string();
             facts.routes.push(Route { destination: "0.0.0.0/0".parse().unwrap(), gateway, interface: "eth0".into() });
         }
@@ -72,7 +72,7 @@ impl Scene {
     }
 
     fn host(&mut self, host: &str) -> &mut Facts {
-        self.world.survey.facts.get_mut(&name(host)).unwrap()
+        self.world.observed.facts.get_mut(&name(host)).unwrap()
     }
 
     fn n2(&mut self) -> &mut Facts {
@@ -85,16 +85,16 @@ impl Scene {
     }
 
     fn each_etcd(&mut self, change: impl Fn(&mut LocalEtcd)) {
-        self.world.survey.etcd.hosts.values_mut().filter(|local| local.data.is_some()).for_each(change);
+        self.world.observed.etcd.hosts.values_mut().filter(|local| local.data.is_some()).for_each(change);
     }
 
     /// Without the note on which versions the lab has run.
     fn check(&self) -> Vec<Finding> {
-        let (loaded, World { survey, contents }) = (self.loaded(), &self.world);
+        let (loaded, World { observed, contents }) = (self.loaded(), &self.world);
         let Loaded { spec, origins } = &loaded;
-        let resolved = resolve(spec, origins, survey);
+        let resolved = resolve(spec, origins, observed);
         let cluster = &resolved.cluster;
-        let answer = examined::questions(cluster, origins, survey, true).remove(&name("n2")).map(|question| {
+        let answer = examined::questions(cluster, origins, observed, true).remove(&name("n2")).map(|question| {
             let mut answer = self.examination.clone();
             answer.disks.retain(|folder, _| question.folders.contains(folder));
             answer.missing.retain(|path| question.files.contains(path));
@@ -102,13 +102,13 @@ impl Scene {
         });
         let mut findings = [
             validate::spec_findings(&loaded),
-            identity::findings(spec, origins, survey),
+            identity::findings(spec, origins, observed),
             resolved.findings.clone(),
             validate::settings_findings(spec, origins, &cluster.settings),
-            of_survey(spec, origins, cluster, survey),
-            examined::findings(cluster, origins, survey, &answer.into_iter().collect()),
-            upgrade::findings(cluster, origins, survey),
-            of_contents(cluster, survey, contents),
+            of_observation(spec, origins, cluster, observed),
+            examined::findings(cluster, origins, observed, &answer.into_iter().collect()),
+            upgrade::findings(cluster, origins, observed),
+            of_contents(cluster, observed, contents),
         ]
         .concat();
         if !any_error(&findings) {
@@ -116,7 +116,7 @@ impl Scene {
             let plan = converge(&inputs);
             findings.extend(running::mendable(&inputs, &plan).into_iter().chain(plan.findings));
         }
-        findings.retain(|finding| finding.code != "versions-not-run");
+        findings.retain(|finding| finding.code.as_str() != "versions-not-run");
         merged(&findings)
     }
 }
@@ -227,7 +227,7 @@ fn of_disks_and_clocks() -> Vec<Fault> {
             Scene::running(),
             |scene| {
                 scene.each_etcd(|local| local.status.iter_mut().for_each(|status| status.db_size = GIB));
-                scene.world.survey.etcd.hosts.insert(name("n2"), Default::default());
+                scene.world.observed.etcd.hosts.insert(name("n2"), Default::default());
                 scene.disk("/var/lib/etcd").free_bytes = GIB;
             },
             ("error[disk-full] n2", "2560 MiB"),
@@ -255,7 +255,12 @@ fn of_clusters() -> Vec<Fault> {
             |scene| {
                 scene.world.wipe(&testing::host(4, &[]));
                 let node = json!({"status": {"addresses": [{"type": "InternalIP", "address": "198.18.1.99"}]}});
-                scene.world.survey.nodes.get_or_insert_default().insert(name("n4"), Node(node));
+                scene
+                    .world
+                    .observed
+                    .nodes
+                    .get_or_insert_default()
+                    .insert(name("n4"), quorate_model::testing::object::<Node>(node));
             },
             ("error[name-taken] n4", "quorate remove n4"),
         ),
@@ -263,7 +268,7 @@ fn of_clusters() -> Vec<Fault> {
             ("Membership", "A listed host belongs to another etcd cluster"),
             Scene::running(),
             |scene| {
-                let local = scene.world.survey.etcd.hosts.get_mut(&name("n2")).unwrap();
+                let local = scene.world.observed.etcd.hosts.get_mut(&name("n2")).unwrap();
                 local.data.iter_mut().for_each(|data| data.cluster_id = 99);
                 (local.status, local.members, local.has_quorum, local.unit_active) = (None, None, false, true);
             },
@@ -320,11 +325,11 @@ fn each_fault_gives_its_code_host_and_fix() {
     let wrong = |Fault { what, finding, fix, scene, .. }: Fault| {
         let gist = |one: &Finding| {
             let hosts: String = one.at_fault().iter().map(|host| format!(" {host}")).collect();
-            format!("{}[{}]{hosts}", one.label(), one.code)
+            format!("{}[{}]{hosts}", one.label(), one.code.as_str())
         };
         let mut found = scene.check();
         // A member with another cluster's data is missed in its own.
-        found.retain(|one| one.code != "voter-down" || !finding.contains("foreign-etcd-data"));
+        found.retain(|one| one.code.as_str() != "voter-down" || !finding.contains("foreign-etcd-data"));
         let is_right = matches!(&found[..], [only] if gist(only) == finding && only.fix.contains(fix));
         (!is_right).then(|| format!("{what}: {found:#?}"))
     };
@@ -349,7 +354,8 @@ fn an_alarm_does_not_stop_the_run_that_raises_the_quota() {
     let mut scene = Scene::running();
     let alarm = || vec!["memberID:2 alarm:NOSPACE ".to_owned()];
     scene.each_etcd(|local| local.status.iter_mut().for_each(|status| status.errors = alarm()));
-    let labels = |scene: &Scene| Vec::from_iter(scene.check().iter().map(|finding| (finding.label(), finding.code)));
+    let labels =
+        |scene: &Scene| Vec::from_iter(scene.check().iter().map(|finding| (finding.label(), finding.code.as_str())));
     assert_eq!(labels(&scene), [("error", "etcd-space-alarm")]);
     scene.file += "etcd: {quota: 8Gi}\n";
     assert_eq!(labels(&scene), [("warning", "etcd-space-alarm")]);
@@ -361,7 +367,7 @@ fn lost_datagrams_are_blamed_on_the_end_that_they_share() {
     let flows_in = |mut scene: Scene| {
         scene.file += "network: {plugin: flannel}\n";
         let Loaded { spec, origins } = scene.loaded();
-        flows(&resolve(&spec, &origins, &scene.world.survey).cluster, &scene.world.survey)
+        flows(&resolve(&spec, &origins, &scene.world.observed).cluster, &scene.world.observed)
     };
     assert_eq!(flows_in(Scene::running()), []);
     let fixes = |is_lost: fn(&Flow) -> bool| {

@@ -1,26 +1,32 @@
 //! What others have put where Quorate's own things would go. It is reported, and never reused or deleted.
 
 use quorate_model::base::layout::*;
-use quorate_model::base::{CLUSTER_FOLDERS, EPOCH_PORT, Finding, Program, Service, StaticPod};
+use quorate_model::base::{CLUSTER_FOLDERS, Code, EPOCH_PORT, Finding, Program, Service, StaticPod};
 use quorate_model::cluster::{Cluster, Host};
 use quorate_model::observed::{Facts, Inspection};
 use quorate_model::spec::Plugin;
 
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
 /// Left-over data in these would override the new cluster's.
 const DATA_FOLDERS: [&str; 2] = [KUBELET_DIR, "/var/lib/containerd"];
 
-pub fn findings(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<Finding> {
+pub fn findings(
+    cluster: &Cluster,
+    host: &Host,
+    desired: &DesiredState,
+    facts: &Facts,
+    seen: &Inspection,
+) -> Vec<Finding> {
     let name = &host.name;
-    let things = things(cluster, host, needs, facts, seen);
+    let things = things(cluster, host, desired, facts, seen);
     let mut findings = Vec::new();
     let is_foreign = !things.is_empty();
     if is_foreign {
         let message = format!("{name} holds parts of another installation");
         let fix =
             "remove them with the tool that made them, or move them away; Quorate neither reuses nor deletes them";
-        findings.push(Finding::error("foreign-state", message, fix).on(name).details(things));
+        findings.push(Code::ForeignState.error(message, fix).on(name).details(things));
     }
     let taken = |(port, user): (u16, &str)| {
         let holder = facts.listening.get(&port)?.as_deref().unwrap_or("another program");
@@ -28,9 +34,9 @@ pub fn findings(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, se
         let fix = format!("stop that program, or move it off port {port}");
         // The other installation's own servers are not a second fault.
         let is_part_of_it = is_foreign && (holder.starts_with("kube") || holder == "etcd");
-        (!is_part_of_it).then(|| Finding::error("port-in-use", message, fix).on(name))
+        (!is_part_of_it).then(|| Code::PortInUse.error(message, fix).on(name))
     };
-    findings.extend(ports_to_open(needs, facts).into_iter().filter_map(taken));
+    findings.extend(ports_to_open(desired, facts).into_iter().filter_map(taken));
     findings
 }
 
@@ -39,13 +45,13 @@ fn may_be_theirs(program: Program) -> bool {
     program.is_cni() || matches!(program, Program::Kubectl | Program::Etcdctl | Program::Etcdutl)
 }
 
-fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &Inspection) -> Vec<String> {
+fn things(cluster: &Cluster, host: &Host, desired: &DesiredState, facts: &Facts, seen: &Inspection) -> Vec<String> {
     let owned = facts.record.as_ref().map(|record| &record.owned);
     let owns_tree = |path: &str| owned.is_some_and(|owned| owned.trees.contains(path));
     let mut folders: Vec<&str> = [cluster.settings.etcd_data_dir()]
         .into_iter()
         .chain(DATA_FOLDERS)
-        .filter(|path| needs.trees.contains(*path) && !owns_tree(path))
+        .filter(|path| desired.trees.contains(*path) && !owns_tree(path))
         .collect();
     if owned.is_none() {
         folders.extend(CLUSTER_FOLDERS);
@@ -62,8 +68,9 @@ fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &I
     let folders =
         folders.into_iter().filter(|path| seen.present.contains(*path)).map(|path| format!("{path} is not empty"));
 
-    let programs = needs.programs.iter().filter(|program| !may_be_theirs(**program)).map(|program| program.host_path());
-    let units = needs.services.keys().filter_map(|service| Some(facts.services.get(service)?.unit_path.clone()));
+    let programs =
+        desired.programs.iter().filter(|program| !may_be_theirs(**program)).map(|program| program.host_path());
+    let units = desired.services.keys().filter_map(|service| Some(facts.services.get(service)?.unit_path.clone()));
     let files = programs
         .filter(|path| seen.present.contains(path))
         .chain(units)
@@ -73,7 +80,7 @@ fn things(cluster: &Cluster, host: &Host, needs: &Needs, facts: &Facts, seen: &I
 }
 
 /// The ports of those parts that Quorate has not yet started on the host.
-fn ports_to_open(needs: &Needs, facts: &Facts) -> Vec<(u16, &'static str)> {
+fn ports_to_open(desired: &DesiredState, facts: &Facts) -> Vec<(u16, &'static str)> {
     let started = |service| facts.record.as_ref().is_some_and(|record| record.owned.services.contains(service));
     let of_service = |service: &Service| -> &[u16] {
         match service {
@@ -88,8 +95,8 @@ fn ports_to_open(needs: &Needs, facts: &Facts) -> Vec<(u16, &'static str)> {
         StaticPod::ControllerManager => 10257,
         StaticPod::Scheduler => 10259,
     };
-    let services = needs.services.keys().filter(|service| !started(service));
-    let pods = needs.manifests.keys().filter(|pod| !facts.owns_file(&pod.manifest_path()));
+    let services = desired.services.keys().filter(|service| !started(service));
+    let pods = desired.manifests.keys().filter(|pod| !facts.owns_file(&pod.manifest_path()));
     let services = services.flat_map(|service| of_service(service).iter().map(|port| (*port, service.name())));
     services.chain(pods.map(|pod| (of_pod(pod), pod.name()))).collect()
 }

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{ADMIN_CONFIG, API_PORT, ETCD_DATA_DIR, Finding, KUBELET_CLIENT, NodeName, StaticPod, list};
+use quorate_model::base::{
+    ADMIN_CONFIG, API_PORT, Code, ETCD_DATA_DIR, Finding, KUBELET_CLIENT, NodeName, StaticPod, list,
+};
 use quorate_model::cluster::{Maker, Member};
-use quorate_model::observed::{EtcdMember, EtcdView, Facts, Installation, STOPPED_ETCD_MANIFEST, Survey};
+use quorate_model::observed::{EtcdMember, EtcdView, Facts, Installation, Observation, STOPPED_ETCD_MANIFEST};
 
 /// One finding for each command.
-pub fn findings(survey: &Survey) -> Vec<Finding> {
-    let survey = &*survey.as_told();
+pub fn findings(observed: &Observation) -> Vec<Finding> {
+    let observed = &*observed.as_told();
     let mut groups: BTreeMap<(Maker, String), Vec<(&NodeName, String)>> = BTreeMap::new();
-    for (name, facts) in &survey.facts {
-        if let Some((maker, why)) = facts.installation.maker.zip(unfinished(name, facts, survey)) {
+    for (name, facts) in &observed.facts {
+        if let Some((maker, why)) = facts.installation.maker.zip(unfinished(name, facts, observed)) {
             let command = if maker == Maker::Kubeadm { kubeadm_cleaning(&facts.installation) } else { String::new() };
             groups.entry((maker, command)).or_default().push((name, why));
         }
@@ -25,8 +27,7 @@ pub fn findings(survey: &Survey) -> Vec<Finding> {
             ),
             _ => format!("as root on {}, and nowhere else, run `{command}`", list(&names)),
         };
-        let finding =
-            Finding::error("half-installed", format!("{maker} has left {} half installed", list(&names)), fix);
+        let finding = Code::HalfInstalled.error(format!("{maker} has left {} half installed", list(&names)), fix);
         finding.on_all(names).details(hosts.into_iter().map(|(name, why)| format!("{name}: {why}")))
     };
     groups.into_iter().map(finding).collect()
@@ -34,13 +35,13 @@ pub fn findings(survey: &Survey) -> Vec<Finding> {
 
 /// Completes kubespray's command, where the inventory is known.
 pub fn name_inventory(findings: &mut [Finding], path: &str) {
-    for finding in findings.iter_mut().filter(|finding| finding.code == "half-installed") {
+    for finding in findings.iter_mut().filter(|finding| finding.code == Code::HalfInstalled) {
         finding.fix = finding.fix.replace("-i INVENTORY", &format!("-i {}", quoted(path)));
     }
 }
 
 /// Why the host is no working part of a cluster. `None` wherever cleaning it might do harm.
-fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String> {
+fn unfinished(name: &NodeName, facts: &Facts, observed: &Observation) -> Option<String> {
     let installation = &facts.installation;
     let member = installation.etcd.as_ref();
     // An operator's own CA, and the certificates that it signs, are put there before anything is installed.
@@ -50,14 +51,14 @@ fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String>
         !installation.control_plane.is_empty() || member.is_some() || !installation.traces.iter().all(is_supplied);
     let is_theirs = matches!(installation.maker, Some(Maker::Kubeadm | Maker::Kubespray)) && !installation.has_record;
     let serves = installation.api_server().is_some() && facts.listening.contains_key(&API_PORT);
-    if is_theirs && member.is_some_and(|member| is_failed_init(name, member, survey)) {
+    if is_theirs && member.is_some_and(|member| is_failed_init(name, member, observed)) {
         return Some("its API server answers, and has neither a Node nor kubeadm's configuration".to_owned());
     }
-    if !is_theirs || !has_begun || may_hold_votes(name, installation, &survey.etcd) {
+    if !is_theirs || !has_begun || may_hold_votes(name, installation, &observed.etcd) {
         return None;
     }
-    let listed = member.and_then(|member| entry(member, &survey.etcd));
-    let node = survey.node(installation.node_name.as_ref().unwrap_or(name));
+    let listed = member.and_then(|member| entry(member, &observed.etcd));
+    let node = observed.node(installation.node_name.as_ref().unwrap_or(name));
     let is_ready = node.is_some_and(|node| node.is_ready());
     let is_admitted = installation.kubelet.as_ref().is_some_and(|kubelet| kubelet.has_kubeconfig);
     match listed {
@@ -69,7 +70,7 @@ fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String>
         None if !is_admitted => {
             Some(format!("its kubelet was never admitted, and it has {}", list(&installation.traces)))
         }
-        None if member.is_some_and(|member| !member.has_data) && survey.nodes.is_some() && node.is_none() => {
+        None if member.is_some_and(|member| !member.has_data) && observed.nodes.is_some() && node.is_none() => {
             Some("its etcd has never started, and it is no Node".to_owned())
         }
         None => None,
@@ -77,11 +78,11 @@ fn unfinished(name: &NodeName, facts: &Facts, survey: &Survey) -> Option<String>
 }
 
 /// `kubeadm init` gave up after its pods had started, as it does when the endpoint leads nowhere.
-fn is_failed_init(name: &NodeName, member: &EtcdMember, survey: &Survey) -> bool {
-    let is_alone = survey.etcd.members().len() == 1 && entry(member, &survey.etcd).is_some();
+fn is_failed_init(name: &NodeName, member: &EtcdMember, observed: &Observation) -> bool {
+    let is_alone = observed.etcd.members().len() == 1 && entry(member, &observed.etcd).is_some();
     // A cluster that has kubeadm's configuration counts as running.
-    let is_empty = survey.running().is_none() && survey.nodes.as_ref().is_some_and(BTreeMap::is_empty);
-    member.manifest().is_some() && is_alone && is_empty && survey.is_ready(name, StaticPod::ApiServer)
+    let is_empty = observed.running().is_none() && observed.nodes.as_ref().is_some_and(BTreeMap::is_empty);
+    member.manifest().is_some() && is_alone && is_empty && observed.is_ready(name, StaticPod::ApiServer)
 }
 
 fn entry<'a>(member: &EtcdMember, view: &'a EtcdView) -> Option<&'a Member> {
@@ -141,10 +142,10 @@ mod tests {
         "{metadata: {name: etcd}, spec: {containers: [{command: [etcd, '--data-dir=/a b', --initial-advertise-peer-urls=u2]}]}}",
     );
 
-    fn survey(hosts: &[(&str, &[(&str, &str)])]) -> Survey {
+    fn observed(hosts: &[(&str, &[(&str, &str)])]) -> Observation {
         let host =
             |&(host, files): &(&str, &[(&str, &str)])| (name(host), Facts { installation: read(files), ..facts(&[]) });
-        Survey { facts: hosts.iter().map(host).collect(), ..Survey::default() }
+        Observation { facts: hosts.iter().map(host).collect(), ..Observation::default() }
     }
 
     #[test]
@@ -153,7 +154,7 @@ mod tests {
         let with_data = [begun[0], ("/var/lib/etcd/member", "")];
         let supplied = [("/etc/kubernetes/pki/ca.crt", ""), (ADMIN_CONFIG, ""), (KUBELET_CLIENT, "")];
         let mut found =
-            findings(&survey(&[("a", &begun), ("b", &with_data), ("c", &begun), ("d", &[]), ("e", &supplied)]));
+            findings(&observed(&[("a", &begun), ("b", &with_data), ("c", &begun), ("d", &[]), ("e", &supplied)]));
         name_inventory(&mut found, "/my hosts");
         assert_eq!(found.len(), 1);
         assert!(
@@ -165,37 +166,37 @@ mod tests {
 
     #[test]
     fn a_first_control_plane_is_cleaned_only_if_its_api_shows_that_it_is_empty() {
-        let mut survey = survey(&[("n2", &[POD])]);
+        let mut observed = observed(&[("n2", &[POD])]);
         let peer_urls = vec![PeerUrl::reported_by_etcd("u2".into())];
         let members = Some(vec![Member { id: MemberId(2), name: "n2".into(), peer_urls, learner: false }]);
         let data = Some(DataIdentity { cluster_id: 7, id: MemberId(2) });
-        survey.etcd.hosts.insert(name("n2"), LocalEtcd { data, members, has_quorum: true, ..LocalEtcd::default() });
-        survey.ready_pods.insert((name("n2"), StaticPod::ApiServer));
-        let one = BTreeMap::from([(name("n2"), Node(serde_json::Value::Null))]);
+        observed.etcd.hosts.insert(name("n2"), LocalEtcd { data, members, has_quorum: true, ..LocalEtcd::default() });
+        observed.ready_pods.insert((name("n2"), StaticPod::ApiServer));
+        let one = BTreeMap::from([(name("n2"), Node::default())]);
         for (nodes, count) in [(None, 0), (Some(one), 0), (Some(BTreeMap::new()), 1)] {
-            survey.nodes = nodes;
-            assert_eq!(findings(&survey).len(), count);
+            observed.nodes = nodes;
+            assert_eq!(findings(&observed).len(), count);
         }
-        survey.facts.get_mut(&name("n2")).unwrap().record = Some(testing::record(&testing::host(2, &[Role::Etcd])));
-        assert_eq!(findings(&survey), []);
+        observed.facts.get_mut(&name("n2")).unwrap().record = Some(testing::record(&testing::host(2, &[Role::Etcd])));
+        assert_eq!(findings(&observed), []);
     }
 
     #[test]
     fn a_member_is_cleaned_only_if_it_never_voted() {
         let fix = |own_name: &str, learner: bool, has_data: bool, has_quorum: bool| {
-            let mut survey = survey(&[("n2", &[POD, ("/usr/bin/kubeadm", "")])]);
+            let mut observed = observed(&[("n2", &[POD, ("/usr/bin/kubeadm", "")])]);
             let data = |id| Some(DataIdentity { cluster_id: 7, id: MemberId(id) });
             let peer_urls = vec![PeerUrl::reported_by_etcd("u2".into())];
             let members = Some(vec![Member { id: MemberId(2), name: own_name.into(), peer_urls, learner }]);
-            survey
+            observed
                 .etcd
                 .hosts
                 .insert(name("n1"), LocalEtcd { data: data(1), members, has_quorum, ..LocalEtcd::default() });
-            survey
+            observed
                 .etcd
                 .hosts
                 .insert(name("n2"), LocalEtcd { data: data(2).filter(|_| has_data), ..LocalEtcd::default() });
-            findings(&survey).pop().map(|finding| finding.fix)
+            findings(&observed).pop().map(|finding| finding.fix)
         };
         let command = "`kubeadm reset --force --skip-phases=remove-etcd-member && rm -rf '/a b/member'`";
         assert!(fix("", false, false, false).unwrap().ends_with(command));

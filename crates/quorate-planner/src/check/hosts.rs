@@ -2,20 +2,20 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{Finding, list};
+use quorate_model::base::{Code, Finding, list};
 use quorate_model::cluster::addons::hosts;
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::{Facts, Survey};
+use quorate_model::observed::{Facts, Observation};
 use quorate_model::spec::Origins;
 
 use super::subject::Subject;
 use super::{interfaces, peers, system};
 use crate::check::addons;
 
-pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
-    let subjects = Subject::all(cluster, origins, survey);
-    let mut findings = peers::findings(&subjects, survey);
-    findings.extend(addons::findings(cluster, origins, survey));
+pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) -> Vec<Finding> {
+    let subjects = Subject::all(cluster, origins, observed);
+    let mut findings = peers::findings(&subjects, observed);
+    findings.extend(addons::findings(cluster, origins, observed));
     let census = interfaces::Census::of(&subjects);
     for subject in &subjects {
         findings.extend(system::findings(subject));
@@ -40,11 +40,11 @@ fn resolver(subject: &Subject) -> Option<Finding> {
             let message = format!("{path} on {name} names only servers of a family that pods do not have");
             let fix = "add a server of the pods' family there; until then, pods resolve only the cluster's own names";
             let is_usable = servers.iter().any(|server| subject.cluster.settings.has_family_of(*server));
-            (!is_usable).then(|| Finding::warning("resolver-family", message, fix))
+            (!is_usable).then(|| Code::ResolverFamily.warning(message, fix))
         }),
         None => {
             let message = format!("{name} has no readable {path}, and the kubelet starts no pod without it");
-            Some(Finding::error("resolver-missing", message, "restore the file, with a `nameserver` line"))
+            Some(Code::ResolverMissing.error(message, "restore the file, with a `nameserver` line"))
         }
     }
 }
@@ -57,7 +57,7 @@ pub(super) fn resolver_loop(subject: &Subject, path: &str, servers: &[IpAddr]) -
     let message = format!("{path} on {} names {fault}, so CoreDNS would not run there", subject.name);
     let fix = "name only servers outside loopback and the service range there, or point `kubelet.config.resolvConf` at a file that does";
     (servers.is_empty() || servers.iter().any(loops))
-        .then(|| Finding::error("resolver-loop", message, fix).detail(format!("servers: {}", list(servers))))
+        .then(|| Code::ResolverLoop.error(message, fix).detail(format!("servers: {}", list(servers))))
 }
 
 /// Only before a node joins: afterwards it has routes into these ranges of its own.
@@ -82,10 +82,7 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
             host.name,
             route.interface
         );
-        Some(
-            Finding::error("range-overlap", message, format!("set `{path}` to a range that no host uses"))
-                .on(&host.name),
-        )
+        Some(Code::RangeOverlap.error(message, format!("set `{path}` to a range that no host uses")).on(&host.name))
     };
     ranges.filter(|_| facts.record.is_none()).filter_map(overlap).collect()
 }
@@ -99,5 +96,5 @@ fn one_network(pod_network: &str, nodes: &[(&Host, &Facts)]) -> Option<Finding> 
     let message =
         format!("{} is on {network}, unlike {}; {pod_network} needs one layer-2 network", first.name, list(names()));
     let fix = "pods on different networks will not reach each other: put the nodes on one, or use the tunnels of flannel, calico or cilium";
-    (!outside.is_empty()).then(|| Finding::warning("not-one-network", message, fix).on_all(names()))
+    (!outside.is_empty()).then(|| Code::NotOneNetwork.warning(message, fix).on_all(names()))
 }

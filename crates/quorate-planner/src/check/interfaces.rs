@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use quorate_model::base::{Finding, list};
+use quorate_model::base::{Code, Finding, list};
 use quorate_model::spec::KubeProxy;
 
 use super::subject::Subject;
@@ -53,7 +53,7 @@ fn lease(subject: &Subject) -> Option<Finding> {
     );
     let fix = "make the address static, or reserve it on the DHCP server; in a cloud that keeps addresses, waive this";
     (subject.is_new() && subject.facts.system.leased.contains(&address))
-        .then(|| Finding::warning("address-dynamic", message, fix).on(name))
+        .then(|| Code::AddressDynamic.warning(message, fix).on(name))
 }
 
 /// A host that has another's address, beside the one that it uses, dials itself in that one's place.
@@ -67,14 +67,14 @@ fn shared_address(subject: &Subject, all: &Census) -> Option<Finding> {
         [] => None,
         [other] if !subject.is_new() => {
             let message = format!("{} also has {address}, the address of {name}", other.name);
-            let finding = Finding::error("address-duplicate", message, format!("take {address} off {}", other.name));
+            let finding = Code::AddressDuplicate.error(message, format!("take {address} off {}", other.name));
             Some(other.blame(finding, is_ahead).seen_from([name]))
         }
         _ => {
             let message =
                 format!("{address}, the address of {name}, is also on {}, as a NAT card's is", list(names.clone()));
             let fix = format!("give {name} an `address` that no other host has, or take {address} off the others");
-            Some(subject.blame(Finding::error("address-duplicate", message, fix), is_ahead).seen_from(names))
+            Some(subject.blame(Code::AddressDuplicate.error(message, fix), is_ahead).seen_from(names))
         }
     }
 }
@@ -92,7 +92,7 @@ fn mtu(subject: &Subject, all: &Census) -> Option<Finding> {
         own.network.trunc()
     );
     let fix = format!("set the MTU to {usual}; the smaller side drops larger packets in silence");
-    (own.mtu != usual).then(|| Finding::warning("mtu-differs", message, fix).on(name))
+    (own.mtu != usual).then(|| Code::MtuDiffers.warning(message, fix).on(name))
 }
 
 /// The kernel looks for a route before kube-proxy's rules rewrite the address.
@@ -105,5 +105,5 @@ fn service_route(subject: &Subject) -> Option<Finding> {
     let range = settings.service_ranges().into_iter().find(|range| !is_routed(range))?;
     let message = format!("{name} has no route that covers {range}, so it and its pods may not reach Services");
     let fix = "give it a default route; the gateway need not lead anywhere";
-    Some(Finding::warning("service-route-missing", message, fix).on(name))
+    Some(Code::ServiceRouteMissing.warning(message, fix).on(name))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, NodeName, PKI_DIR, list, shared_key_names};
+use quorate_model::base::{Code, Finding, NodeName, PKI_DIR, list, shared_key_names};
 use quorate_model::observed::Contents;
 
 pub fn findings(contents: &Contents) -> Vec<Finding> {
@@ -20,7 +20,7 @@ pub fn findings(contents: &Contents) -> Vec<Finding> {
         groups.sort_by_key(Vec::len);
         let message = format!("{PKI_DIR}/{key} is not the same on all hosts");
         let finding =
-            Finding::error("keys-differ", message, "delete the wrong copy; `quorate apply` puts the right one there");
+            Code::KeysDiffer.error(message, "delete the wrong copy; `quorate apply` puts the right one there");
         let lines = groups.iter().map(|hosts| format!("one version on {}", list(hosts)));
         (groups.len() > 1).then(|| finding.on_all(groups.iter().flatten().copied()).details(lines))
     };

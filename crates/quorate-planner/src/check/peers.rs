@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, NodeName, list};
-use quorate_model::observed::{Facts, Survey};
+use quorate_model::base::{Code, Finding, NodeName, list};
+use quorate_model::observed::{Facts, Observation};
 
 use super::subject::Subject;
 
@@ -11,25 +11,25 @@ use super::subject::Subject;
 const FATAL_SKEW_MS: i64 = 240_000;
 const NOTABLE_SKEW_MS: i64 = 10_000;
 
-pub fn findings(subjects: &[Subject], survey: &Survey) -> Vec<Finding> {
-    let mut findings = clocks(survey);
+pub fn findings(subjects: &[Subject], observed: &Observation) -> Vec<Finding> {
+    let mut findings = clocks(observed);
     let each =
-        |key: fn(&Facts) -> Option<String>| sharing(survey.facts.iter().map(move |(name, facts)| (name, key(facts))));
+        |key: fn(&Facts) -> Option<String>| sharing(observed.facts.iter().map(move |(name, facts)| (name, key(facts))));
     for (_, hosts) in each(|facts| Some(facts.machine_id.clone())) {
         let fix = "on each clone, empty /etc/machine-id and reboot; DHCP may otherwise give them one address";
         let message = format!("{} have the same machine ID", list(&hosts));
-        findings.push(Finding::warning("machine-id-duplicate", message, fix).on_all(hosts));
+        findings.push(Code::MachineIdDuplicate.warning(message, fix).on_all(hosts));
     }
     // Containers show the UUID of the machine that holds them.
     for (uuid, hosts) in each(|facts| facts.system.product_uuid.clone().filter(|_| facts.platform.owns_kernel)) {
         let fix = "give each virtual machine a UUID of its own; storage drivers and cloud providers find nodes by it";
         let message = format!("{} have the same product UUID, {uuid}", list(&hosts));
-        findings.push(Finding::warning("product-uuid-duplicate", message, fix).on_all(hosts));
+        findings.push(Code::ProductUuidDuplicate.warning(message, fix).on_all(hosts));
     }
     for (hostname, hosts) in each(|facts| Some(facts.hostname.to_ascii_lowercase())) {
         let fix = "give each its own with `hostnamectl set-hostname`; Nodes have the file's names, but logs and some add-ons use this one";
         let message = format!("{} have the same host name, {hostname}", list(&hosts));
-        findings.push(Finding::warning("hostname-duplicate", message, fix).on_all(hosts));
+        findings.push(Code::HostnameDuplicate.warning(message, fix).on_all(hosts));
     }
     let card = |subject: &Subject| {
         let own = subject.interface()?;
@@ -38,7 +38,7 @@ pub fn findings(subjects: &[Subject], survey: &Survey) -> Vec<Finding> {
     for (card, hosts) in sharing(subjects.iter().map(|subject| (subject.name, card(subject)))) {
         let fix = "give each network card a MAC address of its own; a switch sends their traffic to one of them";
         let message = format!("{} have the same MAC address, {card}", list(&hosts));
-        findings.push(Finding::warning("mac-duplicate", message, fix).on_all(hosts));
+        findings.push(Code::MacDuplicate.warning(message, fix).on_all(hosts));
     }
     findings.extend(subjects.iter().filter_map(|subject| other_name(subject).or_else(|| name_at_boot(subject))));
     findings
@@ -59,12 +59,12 @@ fn short(name: &str) -> String {
 
 /// Two entries whose logins are swapped would give each machine the other's roles.
 fn other_name(subject: &Subject) -> Option<Finding> {
-    let Subject { name, facts, survey, .. } = subject;
+    let Subject { name, facts, observed, .. } = subject;
     let other: NodeName = facts.hostname.parse().ok().filter(|other| subject.is_new() && other != *name)?;
     let message = format!("the host listed as {name} calls itself {other}, which the file lists as another host");
     let fix = "check that the `ssh.host` and `address` of each lead to the right machine";
-    let is_swapped = !survey.facts.get(&other)?.hostname.eq_ignore_ascii_case(&facts.hostname);
-    is_swapped.then(|| Finding::warning("hostname-mismatch", message, fix).on(name))
+    let is_swapped = !observed.facts.get(&other)?.hostname.eq_ignore_ascii_case(&facts.hostname);
+    is_swapped.then(|| Code::HostnameMismatch.warning(message, fix).on(name))
 }
 
 /// Only until the host has joined: from then on its Node's name is pinned.
@@ -75,12 +75,12 @@ fn name_at_boot(subject: &Subject) -> Option<Finding> {
     let changes = subject.is_new() && now == short(name.as_str()) && later != now && later != "localhost";
     let message = format!("{name} will call itself {later} after a reboot, while its Node keeps the name {name}");
     let fix = format!("run `hostnamectl set-hostname {name}`");
-    changes.then(|| Finding::warning("hostname-changes", message, fix).on(name))
+    changes.then(|| Code::HostnameChanges.warning(message, fix).on(name))
 }
 
 /// The right time is the one that most hosts agree on. The operator's clock, at offset 0, settles a tie.
-fn clocks(survey: &Survey) -> Vec<Finding> {
-    let offsets = || survey.facts.values().map(|facts| facts.clock_ms);
+fn clocks(observed: &Observation) -> Vec<Finding> {
+    let offsets = || observed.facts.values().map(|facts| facts.clock_ms);
     let mut sorted = Vec::from_iter(offsets());
     sorted.sort_unstable();
     let below = |limit: i64| sorted.partition_point(|other| *other < limit);
@@ -94,20 +94,19 @@ fn clocks(survey: &Survey) -> Vec<Finding> {
         let message = format!("the clock of {name} is {} the others", by(skew));
         let fix = "set the clock, and keep it right with NTP";
         match skew.abs() {
-            FATAL_SKEW_MS.. => Some(Finding::error("clock-skew", message, fix).on(name)),
-            NOTABLE_SKEW_MS.. => Some(Finding::warning("clock-skew", message, fix).on(name)),
+            FATAL_SKEW_MS.. => Some(Code::ClockSkew.error(message, fix).on(name)),
+            NOTABLE_SKEW_MS.. => Some(Code::ClockSkew.warning(message, fix).on(name)),
             _ => None,
         }
     };
-    let mut findings: Vec<Finding> = survey.facts.iter().filter_map(finding).collect();
+    let mut findings: Vec<Finding> = observed.facts.iter().filter_map(finding).collect();
     if agreed.abs() >= FATAL_SKEW_MS {
-        let only = survey.facts.keys().next().filter(|_| survey.facts.len() == 1);
+        let only = observed.facts.keys().next().filter(|_| observed.facts.len() == 1);
         let whose = only.map_or_else(|| "the hosts".to_owned(), NodeName::to_string);
         let message =
             format!("this machine's clock is {} that of {whose}, so it misjudges their certificates", by(-agreed));
         findings.push(
-            Finding::warning("clock-skew", message, "set the clock that is wrong, and keep it right with NTP")
-                .on_all(only),
+            Code::ClockSkew.warning(message, "set the clock that is wrong, and keep it right with NTP").on_all(only),
         );
     }
     findings

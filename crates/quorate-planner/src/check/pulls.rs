@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{NodeName, Service, image, split};
-use quorate_model::cluster::addons::{Builtin, Release};
+use quorate_model::cluster::addons::Release;
 use quorate_model::cluster::{CONTAINERD_CONFIG, Cluster, Host, PROXY_ENV, REGISTRIES_DIR, addons};
 use quorate_model::rpc::ProbePull;
 
 use crate::plan::{Action, Inputs, Plan};
 use crate::render;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
 pub fn of(inputs: &Inputs, plan: &Plan) -> Vec<(NodeName, ProbePull)> {
     let mut actions: BTreeMap<&NodeName, Vec<&Action>> = BTreeMap::new();
@@ -37,15 +37,7 @@ pub fn of(inputs: &Inputs, plan: &Plan) -> Vec<(NodeName, ProbePull)> {
 /// The image that a built-in chart runs on every node, unless the user's chart or values may name another.
 fn main_image(cluster: &Cluster, release: &Release) -> Option<String> {
     let builtin = release.builtin.filter(|_| release.chart.is_some())?;
-    let repository = match builtin {
-        Builtin::Cilium => "quay.io/cilium/cilium",
-        Builtin::Calico => "quay.io/calico/node",
-        Builtin::Flannel => "ghcr.io/flannel-io/flannel",
-        Builtin::MetalLb => "quay.io/metallb/speaker",
-        // Its version is not its chart's.
-        Builtin::MetricsServer => return None,
-    };
-    let addon = cluster.addons.get(builtin.name()).cloned().unwrap_or_default();
+    let (repository, addon) = (builtin.about().main_image?, cluster.addons.written(builtin));
     let values = serde_json::json!(addon.values).to_string();
     let is_own = addon.chart.is_some() || ["\"image", "\"registry\""].iter().any(|key| values.contains(key));
     let version = cluster.settings.addons.charts.get(builtin.name()).filter(|_| !is_own)?;
@@ -63,7 +55,7 @@ fn host_requests(
     mut images: BTreeSet<String>,
 ) -> Option<Vec<ProbePull>> {
     let (settings, seen) = (&inputs.cluster.settings, &inputs.contents.hosts.get(&host.name)?.policy);
-    let facts = inputs.survey.facts.get(&host.name)?;
+    let facts = inputs.observed.facts.get(&host.name)?;
     let archives = inputs.archives.get(&host.platform.arch).into_iter().flatten();
     let archived: BTreeSet<&String> = archives.flat_map(|archive| &archive.references).collect();
     // A chart may name its image by a digest.
@@ -86,10 +78,10 @@ fn host_requests(
     }
     // Only an adopted host can differ, and rendering is the dearest part of planning.
     let fit = inputs
-        .survey
+        .observed
         .adoption
         .as_deref()
-        .map(|adoption| Needs::of(inputs.cluster, Some(adoption), host).fit)
+        .map(|adoption| DesiredState::of(inputs.cluster, Some(adoption), host).fit)
         .unwrap_or_default();
     if fit.pulls_otherwise {
         return None;
@@ -106,10 +98,11 @@ fn host_requests(
         !settings.images.registries.contains_key(registry)
             && seen.registry_files.iter().filter(applies).any(|path| !facts.owns_file(path))
     };
-    let proxy = settings.proxy_variables(host).unwrap_or_else(|| seen.containerd_proxy.clone());
+    let proxy =
+        settings.proxy_variables(host, &inputs.cluster.secrets).unwrap_or_else(|| seen.containerd_proxy.clone());
     let for_image = |image: String| {
         let registry = split(&image).0;
-        let sources = (!is_theirs(registry)).then(|| settings.images.sources(registry))?;
+        let sources = (!is_theirs(registry)).then(|| settings.images.sources(registry, &inputs.cluster.secrets))?;
         Some(ProbePull { image: Some(image), sources, proxy: proxy.clone() })
     };
     let mut requests: Vec<ProbePull> = images.into_iter().filter_map(for_image).collect();
@@ -117,7 +110,9 @@ fn host_requests(
     let first_asked: BTreeSet<String> =
         requests.iter().filter_map(|request| Some(request.sources.first()?.name.clone())).collect();
     let logins = settings.images.registries.keys().filter(|name| !first_asked.contains(*name));
-    let logins = logins.map(|name| settings.images.server(name)).filter(|server| server.login.is_some());
+    let logins = logins
+        .map(|name| settings.images.server(name, &inputs.cluster.secrets))
+        .filter(|server| server.login.is_some());
     if changes(|path| path == CONTAINERD_CONFIG) {
         requests.extend(logins.map(|server| ProbePull { image: None, sources: vec![server], proxy: proxy.clone() }));
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{Finding, MOST_SHOWN, NodeName, list, split_password};
+use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, list, split_password};
 use quorate_model::cluster::Source;
 use quorate_model::rpc::registry::Answer;
 use quorate_model::rpc::{ProbePull, PullFailure};
@@ -47,10 +47,9 @@ pub fn findings(attempts: &[Attempt], origins: &Origins) -> Vec<Finding> {
         let finding = match harm {
             Harm::Stops => cause,
             Harm::MirrorPassedOver => {
-                Finding::warning("mirror-unusable", format!("a mirror is passed over: {}", cause.message), cause.fix)
+                Code::MirrorUnusable.warning(format!("a mirror is passed over: {}", cause.message), cause.fix)
             }
-            Harm::LoginUntested => Finding::warning(
-                "registry-login-untested",
+            Harm::LoginUntested => Code::RegistryLoginUntested.warning(
                 format!("the password for {} could not be tried", source.name),
                 "nothing, if that registry is yet to start; else mend what the lines below name",
             ),
@@ -79,47 +78,31 @@ fn explain(failure: PullFailure, source: &Source, attempts: &[&Attempt], origins
     });
     let proxy = proxy.unwrap_or_default();
     match (failure, &source.login) {
-        (PullFailure::Login, Some((user, _))) => Finding::error(
-            "registry-login-refused",
-            format!("{name} refuses the password of {user} ({entry})"),
+        (PullFailure::Login, Some((user, _))) => Code::RegistryLoginRefused.error(format!("{name} refuses the password of {user} ({entry})"),
             format!("correct the password, or let {user} pull these images"),
         ),
-        (PullFailure::Login, None) => Finding::error(
-            "registry-login-refused",
-            format!("{name} wants a login, or does not have the repository"),
+        (PullFailure::Login, None) => Code::RegistryLoginRefused.error(format!("{name} wants a login, or does not have the repository"),
             format!("set `username`, with `passwordFile` or `passwordEnv`, in {entry}"),
         ),
-        (PullFailure::Untrusted, _) => Finding::error(
-            "registry-untrusted",
-            format!("the certificate of {name} is not trusted on {hosts}"),
+        (PullFailure::Untrusted, _) => Code::RegistryUntrusted.error(format!("the certificate of {name} is not trusted on {hosts}"),
             format!("name its CA with `caFile` in {entry}; the certificate must be valid now, and for that name"),
         ),
         (PullFailure::Missing, _) => {
             let images: BTreeSet<&String> = attempts.iter().flat_map(|attempt| &attempt.request.image).collect();
-            Finding::error(
-                "image-not-found",
-                format!("{name} does not have {}", list(images)),
+            Code::ImageNotFound.error(format!("{name} does not have {}", list(images)),
                 "push it there, correct the version or `images.repository`, or put it in the artifacts directory",
             )
         }
-        (PullFailure::ProxyRefused, _) => Finding::error(
-            "proxy-refused",
-            format!("the proxy {proxy} does not let {hosts} through to {name}"),
+        (PullFailure::ProxyRefused, _) => Code::ProxyRefused.error(format!("the proxy {proxy} does not let {hosts} through to {name}"),
             "check the proxy's password, and that it allows and can reach that name and port; or list the registry in `proxy.noProxy`",
         ),
-        (PullFailure::ProxyUnreachable, _) => Finding::error(
-            "proxy-unreachable",
-            format!("the proxy {proxy} cannot be reached from {hosts}"),
+        (PullFailure::ProxyUnreachable, _) => Code::ProxyUnreachable.error(format!("the proxy {proxy} cannot be reached from {hosts}"),
             format!("correct {}, or open the way to the proxy", origins.describe("proxy.url")),
         ),
-        (PullFailure::NotTls, _) => Finding::error(
-            "registry-unreachable",
-            format!("{url} does not speak TLS"),
+        (PullFailure::NotTls, _) => Code::RegistryUnreachable.error(format!("{url} does not speak TLS"),
             format!("set `plainHttp: true` in {entry}, or write a mirror's URL with http://"),
         ),
-        (PullFailure::Unreachable, _) => Finding::error(
-            "registry-unreachable",
-            format!("{hosts} cannot pull from {url}"),
+        (PullFailure::Unreachable, _) => Code::RegistryUnreachable.error(format!("{hosts} cannot pull from {url}"),
             "let the hosts reach it, set `proxy.url` or a mirror, or put the images in the artifacts directory",
         ),
     }

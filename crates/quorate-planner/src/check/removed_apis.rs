@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{Finding, NodeName, Version};
+use quorate_model::base::{Code, Finding, NodeName, Version};
 
 const METRIC: &str = "apiserver_requested_deprecated_apis{";
 
@@ -18,7 +18,7 @@ pub fn findings(metrics: &BTreeMap<NodeName, String>, wanted: Version) -> Vec<Fi
         let message = format!("some client has asked for {api}, which Kubernetes 1.{removed} no longer serves");
         let fix =
             "move that client to the API's newer version first; the audit log marks its requests `k8s.io/deprecated`";
-        Finding::warning("api-removed", message, fix).on_all(hosts)
+        Code::ApiRemoved.warning(message, fix).on_all(hosts)
     };
     asked.into_iter().map(finding).collect()
 }

@@ -3,37 +3,36 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
-use quorate_model::base::{API_PORT, ENCRYPTION_KEY, Finding, NodeName, Role, SHARED_KEYS, list};
+use quorate_model::base::{API_PORT, Code, ENCRYPTION_KEY, Finding, NodeName, Role, SHARED_KEYS, list};
 use quorate_model::cluster::addons::{Builtin, metallb};
-use quorate_model::cluster::{ENCRYPTION_FLAG, Settings, settings};
-use quorate_model::observed::Survey;
+use quorate_model::cluster::{Cluster, ENCRYPTION_FLAG, Settings, settings};
+use quorate_model::observed::Observation;
 use quorate_model::spec::{BackupsSpec, Spec, omitted};
 use quorate_model::stored::Backup;
 use sha2::{Digest, Sha256};
 
 /// An old member that is left out is fenced only once it hears of the restore.
-pub fn members_answer(spec: &Spec, survey: &Survey) -> Option<Finding> {
+pub fn members_answer(spec: &Spec, observed: &Observation) -> Option<Finding> {
     let members = spec.hosts.iter().filter(|host| host.roles.contains(&Role::Etcd)).map(|host| &host.name);
-    let silent: Vec<&NodeName> = members.filter(|name| !survey.facts.contains_key(*name)).collect();
+    let silent: Vec<&NodeName> = members.filter(|name| !observed.facts.contains_key(*name)).collect();
     let message = format!("a restore needs every listed etcd member, and lacks {}", list(&silent));
     let fix = "let it answer; or see that it stays off, and pass --waive restore-needs-all";
-    (!silent.is_empty()).then(|| Finding::error("restore-needs-all", message, fix).on_all(silent))
+    (!silent.is_empty()).then(|| Code::RestoreNeedsAll.error(message, fix).on_all(silent))
 }
 
 /// For blank hosts: gives the settings those of the backup's files that the cluster file lacks, and judges the rest.
-pub fn take_up(backup: &Backup, name: &str, wanted: &mut Settings) -> Vec<Finding> {
+pub fn take_up(backup: &Backup, name: &str, Cluster { settings: wanted, secrets, .. }: &mut Cluster) -> Vec<Finding> {
     for (path, text) in &backup.files {
-        wanted.supplied.files.entry(path.clone()).or_insert_with(|| text.clone());
+        secrets.files.entry(path.clone()).or_insert_with(|| text.clone());
     }
     let (taken, mut findings) = (&backup.manifest.settings, Vec::new());
     let mut same = |field: &str, old: &dyn Display, new: &dyn Display| {
         if old.to_string() != new.to_string() {
             let message = format!("`{field}` is {new}, but the backup was taken with {old}");
-            findings.push(Finding::error(
-                "backup-mismatch",
-                message,
-                format!("write {old}; what can change, `apply` changes afterwards"),
-            ));
+            findings.push(
+                Code::BackupMismatch
+                    .error(message, format!("write {old}; what can change, `apply` changes afterwards")),
+            );
         }
     };
     same("name", &backup.manifest.cluster.name, &name);
@@ -57,12 +56,12 @@ pub fn take_up(backup: &Backup, name: &str, wanted: &mut Settings) -> Vec<Findin
                 "take that configuration from `files/` in the backup, and name it in `apiServer.filesFrom` and --{ENCRYPTION_FLAG}"
             ),
         };
-        findings.push(Finding::error("backup-mismatch", message, fix));
+        findings.push(Code::BackupMismatch.error(message, fix));
     }
     let lacking: Vec<&str> = SHARED_KEYS.into_iter().filter(|name| !backup.keys.contains_key(*name)).collect();
     if !lacking.is_empty() {
         let message = format!("the backup lacks {}, as its cluster did", list(lacking));
-        findings.push(Finding::error("backup-mismatch", message, "restore it on that cluster's own hosts"));
+        findings.push(Code::BackupMismatch.error(message, "restore it on that cluster's own hosts"));
     }
     findings
 }
@@ -94,7 +93,7 @@ pub fn fits_hosts(backup: &Backup, running: &Settings, keys: &BTreeMap<String, S
         return None;
     };
     let fix = "`quorate reset` the hosts, and restore on them blank: they then take the backup's keys and settings";
-    Some(Finding::error("backup-mismatch", format!("the backup {why}"), fix))
+    Some(Code::BackupMismatch.error(format!("the backup {why}"), fix))
 }
 
 /// The file for a restore on blank hosts: where the cluster now is, and nothing else that was edited since the backup.
@@ -128,7 +127,7 @@ pub fn where_it_goes(written: &Spec, backup: &Backup, is_copy: bool) -> Spec {
         (spec.api_server, spec.security) = (written.api_server.clone(), written.security.clone());
     }
     let is_needed =
-        |name: &str| Builtin::named(name).is_some_and(|own| own.is_network() || own == Builtin::MetalLb && is_copy);
+        |name: &str| Builtin::named(name).is_some_and(|own| own.is_network() || own == Builtin::METALLB && is_copy);
     spec.addons.0 = written.addons.0.iter().filter(|(name, _)| is_needed(name)).cloned().collect();
     spec
 }
@@ -151,10 +150,16 @@ pub fn old_endpoints(backup: &Backup) -> BTreeSet<(String, u16)> {
 }
 
 /// What a copy would take from its original, which answers `at` there. Without the backup's CA, that is not proven.
-pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &str, is_proven: bool) -> Option<Finding> {
+pub fn beside_original(
+    backup: &Backup,
+    written: &Spec,
+    observed: &Observation,
+    at: &str,
+    is_proven: bool,
+) -> Option<Finding> {
     let (old, file) = (&backup.manifest.settings, backup.file().unwrap_or_default());
     let new = settings::resolve(written, Some(old));
-    let metallb = Builtin::MetalLb.name();
+    let metallb = Builtin::METALLB.name();
     let spans = |spec: &Spec| {
         let addon = spec.addons.get(metallb)?;
         let all = metallb::pools(addon)
@@ -181,7 +186,7 @@ pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &st
             "its place for backups: write another `backups.s3.prefix`, or `backups: {enabled: false}`",
         ),
         (written.id.is_some(), "its ID: delete `id`"),
-        (survey.joined().next().is_some(), "its workers: list only blank hosts"),
+        (observed.joined().next().is_some(), "its workers: list only blank hosts"),
     ];
     let taken: Vec<String> = taken
         .into_iter()
@@ -189,11 +194,11 @@ pub fn beside_original(backup: &Backup, written: &Spec, survey: &Survey, at: &st
         .map(|(_, what)| format!("the copy would take {what}"))
         .collect();
     let (code, message) = match is_proven {
-        true => ("original-running", format!("the cluster of this backup still answers at {at}")),
+        true => (Code::OriginalRunning, format!("the cluster of this backup still answers at {at}")),
         false => {
-            ("original-in-doubt", format!("a server answers at {at}, and may be this backup's cluster with new CAs"))
+            (Code::OriginalInDoubt, format!("a server answers at {at}, and may be this backup's cluster with new CAs"))
         }
     };
     let fix = "to replace it, restore on its own hosts, or switch those off; for a copy, change the file";
-    (!taken.is_empty()).then(|| Finding::error(code, message, fix).details(taken))
+    (!taken.is_empty()).then(|| code.error(message, fix).details(taken))
 }

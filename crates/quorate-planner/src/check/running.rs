@@ -3,38 +3,40 @@
 use std::collections::BTreeMap;
 
 use quorate_model::base::text::span;
-use quorate_model::base::{Credential, Finding, Issued, NodeName, RENEWAL_SECONDS, Role, Service, Severity, list};
+use quorate_model::base::{
+    Code, Credential, Finding, Issued, NodeName, RENEWAL_SECONDS, Role, Service, Severity, list,
+};
 use quorate_model::cluster::{Cluster, MemberId, Tuning};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 
 use crate::diagnose::{Examination, diagnose};
 use crate::plan::membership::{Change, Removal};
 use crate::plan::{Action, Inputs, Plan, Step};
 
 /// Those of `doctor`'s findings about etcd that the first look shows. An alarm stops every run but the one that may end it.
-pub fn etcd(cluster: &Cluster, survey: &Survey) -> Vec<Finding> {
-    let Some(running) = survey.running() else { return Vec::new() };
+pub fn etcd(cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
+    let Some(running) = observed.running() else { return Vec::new() };
     let of_etcd = |tuning: &Tuning| (tuning.etcd.clone(), tuning.etcd_limits.clone());
     let weigh = |finding: Finding| {
         let stops = match finding.code {
-            "etcd-space-alarm" => of_etcd(&running.settings.tuning) == of_etcd(&cluster.settings.tuning),
-            "etcd-corrupt-alarm" => cluster.with_role(Role::Etcd).all(|host| survey.has_etcd_data(&host.name)),
-            "etcd-quota-near" | "force-new-cluster-left" | "peer-url-loopback" => false,
+            Code::EtcdSpaceAlarm => of_etcd(&running.settings.tuning) == of_etcd(&cluster.settings.tuning),
+            Code::EtcdCorruptAlarm => cluster.with_role(Role::Etcd).all(|host| observed.has_etcd_data(&host.name)),
+            Code::EtcdQuotaNear | Code::ForceNewClusterLeft | Code::PeerUrlLoopback => false,
             _ => return None,
         };
         Some(Finding { severity: if stops { Severity::Error } else { Severity::Warning }, ..finding })
     };
     // None of these depends on the time.
-    diagnose(&Examination::of(survey, 0), &BTreeMap::new()).into_iter().filter_map(weigh).collect()
+    diagnose(&Examination::of(observed, 0), &BTreeMap::new()).into_iter().filter_map(weigh).collect()
 }
 
 /// What the plan mends by itself. `plan` and `apply` show the steps, and `check`, which shows none, names the faults.
 pub fn mendable(inputs: &Inputs, plan: &Plan) -> Vec<Finding> {
     let of_step = |step: &Step| match (&step.action, &step.host) {
         (Action::Membership(Change::RemoveMember { id, host, why, .. }), _) => {
-            Vec::from_iter(leftover(inputs.survey, *id, *why).map(|finding| finding.on_all(host)))
+            Vec::from_iter(leftover(inputs.observed, *id, *why).map(|finding| finding.on_all(host)))
         }
-        (Action::Start { service, .. }, Some(host)) => Vec::from_iter(stopped(inputs.survey, host, *service)),
+        (Action::Start { service, .. }, Some(host)) => Vec::from_iter(stopped(inputs.observed, host, *service)),
         (Action::IssueCredentials { credentials, .. }, Some(host)) => {
             let has = |name: &String| inputs.contents.hosts.get(host)?.keys.issued.get(name);
             let lacking = |wanted: &Credential| lacking_names(host, wanted, has(&wanted.name)?);
@@ -46,36 +48,36 @@ pub fn mendable(inputs: &Inputs, plan: &Plan) -> Vec<Finding> {
     plan.steps.iter().flat_map(of_step).chain(old).collect()
 }
 
-fn leftover(survey: &Survey, id: MemberId, why: Removal) -> Option<Finding> {
+fn leftover(observed: &Observation, id: MemberId, why: Removal) -> Option<Finding> {
     const REMOVES: &str = "run `quorate apply`, which removes it";
-    let at = list(&survey.etcd.members().iter().find(|member| member.id == id)?.peer_urls);
+    let at = list(&observed.etcd.members().iter().find(|member| member.id == id)?.peer_urls);
     let finding = match why {
         Removal::NeverStarted => {
             let message = format!("etcd counts a voter that was added at {at} and never started");
-            Finding::warning("voter-never-started", message, REMOVES)
+            Code::VoterNeverStarted.warning(message, REMOVES)
         }
         Removal::Learner => {
-            Finding::warning("learner-leftover", format!("a failed join has left an etcd learner at {at}"), REMOVES)
+            Code::LearnerLeftover.warning(format!("a failed join has left an etcd learner at {at}"), REMOVES)
         }
         Removal::Wiped => {
             let message = format!("the host at {at} no longer has the data of the etcd voter there");
-            Finding::warning("member-wiped", message, format!("{REMOVES} and joins the host again"))
+            Code::MemberWiped.warning(message, format!("{REMOVES} and joins the host again"))
         }
         Removal::Asked | Removal::DeadNewcomer => return None,
     };
-    Some(finding.detail(format!("etcd has {}", survey.etcd.quorum())))
+    Some(finding.detail(format!("etcd has {}", observed.etcd.quorum())))
 }
 
-fn stopped(survey: &Survey, host: &NodeName, service: Service) -> Option<Finding> {
+fn stopped(observed: &Observation, host: &NodeName, service: Service) -> Option<Finding> {
     let is_stopped = match service {
-        Service::Etcd => survey.etcd.hosts.get(host).is_some_and(|local| local.data.is_some() && !local.unit_active),
+        Service::Etcd => observed.etcd.hosts.get(host).is_some_and(|local| local.data.is_some() && !local.unit_active),
         _ => {
-            let is_active = survey.facts.get(host)?.services.get(&service).is_some_and(|state| state.active);
-            !is_active && survey.record(host)?.owned.services.contains(&service)
+            let is_active = observed.facts.get(host)?.services.get(&service).is_some_and(|state| state.active);
+            !is_active && observed.record(host)?.owned.services.contains(&service)
         }
     };
     let (message, fix) = (format!("{} on {host} is stopped", service.name()), "run `quorate apply`, which starts it");
-    is_stopped.then(|| Finding::warning("component-down", message, fix).on(host))
+    is_stopped.then(|| Code::ComponentDown.warning(message, fix).on(host))
 }
 
 fn lacking_names(host: &NodeName, wanted: &Credential, has: &Issued) -> Option<Finding> {
@@ -84,7 +86,7 @@ fn lacking_names(host: &NodeName, wanted: &Credential, has: &Issued) -> Option<F
         wanted.profile.dns_names.difference(&has.profile.dns_names).cloned().chain(addresses).collect();
     let message = format!("the certificate {} on {host} does not name {}", wanted.name, list(&names));
     let fix = "run `quorate apply`, which issues it with every name";
-    (!names.is_empty()).then(|| Finding::warning("certificate-name-missing", message, fix).on(host))
+    (!names.is_empty()).then(|| Code::CertificateNameMissing.warning(message, fix).on(host))
 }
 
 fn old_certificates(inputs: &Inputs, plan: &Plan, host: &NodeName) -> Vec<Finding> {
@@ -107,8 +109,8 @@ fn old_certificates(inputs: &Inputs, plan: &Plan, host: &NodeName) -> Vec<Findin
             false => "run `quorate doctor`, which says how to renew it",
         };
         let finding = match left {
-            ..0 => Finding::warning("certificate-expired", format!("on {host}, {names} expired {time} ago"), fix),
-            _ => Finding::warning("certificate-expiring", format!("on {host}, {names} will expire in {time}"), fix),
+            ..0 => Code::CertificateExpired.warning(format!("on {host}, {names} expired {time} ago"), fix),
+            _ => Code::CertificateExpiring.warning(format!("on {host}, {names} will expire in {time}"), fix),
         };
         Some(finding.on(host))
     };

@@ -2,17 +2,17 @@
 
 use quorate_model::base::{Finding, NodeName, Role, Service, Severity};
 use quorate_model::cluster::{Cluster, Host, Settings};
-use quorate_model::observed::{Facts, InterfaceAddress, Survey};
+use quorate_model::observed::{Facts, InterfaceAddress, Observation};
 use quorate_model::spec::Origins;
 use serde_json::{Map, Value};
 
 /// A kubelet from a package is started when it is installed, and has joined nothing by that.
-pub fn becomes_node(host: &Host, survey: &Survey) -> bool {
+pub fn becomes_node(host: &Host, observed: &Observation) -> bool {
     let has_joined = |facts: &Facts| {
         facts.installation.kubelet.as_ref().is_some_and(|kubelet| kubelet.has_kubeconfig)
             || facts.record.as_ref().is_some_and(|record| record.owned.services.contains(&Service::Kubelet))
     };
-    host.is_node() && survey.node(&host.name).is_none() && !survey.facts.get(&host.name).is_none_or(has_joined)
+    host.is_node() && observed.node(&host.name).is_none() && !observed.facts.get(&host.name).is_none_or(has_joined)
 }
 
 #[derive(Clone, Copy)]
@@ -22,21 +22,21 @@ pub struct Subject<'a> {
     pub facts: &'a Facts,
     pub cluster: &'a Cluster,
     pub origins: &'a Origins,
-    pub survey: &'a Survey,
+    pub observed: &'a Observation,
     running: Option<&'a Settings>,
 }
 
 impl<'a> Subject<'a> {
-    pub fn all(cluster: &'a Cluster, origins: &'a Origins, survey: &'a Survey) -> Vec<Self> {
-        let running = survey.running().map(|claim| &claim.settings);
+    pub fn all(cluster: &'a Cluster, origins: &'a Origins, observed: &'a Observation) -> Vec<Self> {
+        let running = observed.running().map(|claim| &claim.settings);
         let subject = |host: &'a Host| {
             Some(Self {
                 name: &host.name,
                 host,
-                facts: survey.facts.get(&host.name)?,
+                facts: observed.facts.get(&host.name)?,
                 cluster,
                 origins,
-                survey,
+                observed,
                 running,
             })
         };
@@ -44,16 +44,16 @@ impl<'a> Subject<'a> {
     }
 
     pub fn becomes_node(&self) -> bool {
-        becomes_node(self.host, self.survey)
+        becomes_node(self.host, self.observed)
     }
 
     pub fn becomes_member(&self) -> bool {
-        self.host.has(Role::Etcd) && !self.survey.has_etcd_data(self.name)
+        self.host.has(Role::Etcd) && !self.observed.has_etcd_data(self.name)
     }
 
     /// Whether the cluster has nothing on it yet.
     pub fn is_new(&self) -> bool {
-        !self.survey.has_etcd_data(self.name) && (self.becomes_node() || !self.host.is_node())
+        !self.observed.has_etcd_data(self.name) && (self.becomes_node() || !self.host.is_node())
     }
 
     pub fn interface(&self) -> Option<&'a InterfaceAddress> {
@@ -66,7 +66,7 @@ impl<'a> Subject<'a> {
 
     /// Whether this run would start a kubelet here with a value of `field` that it has not run with.
     pub fn kubelet_gets(&self, field: &str) -> bool {
-        let own = self.survey.node(self.name).map(|node| node.declared().kubelet).unwrap_or_default();
+        let own = self.observed.node(self.name).map(|node| node.declared().kubelet).unwrap_or_default();
         let running = self.running.and_then(|settings| setting(&own, settings, field));
         self.becomes_node() || running != self.kubelet_setting(field)
     }

@@ -1,6 +1,6 @@
 //! The distribution, the kernel, cgroups, memory and swap.
 
-use quorate_model::base::{Finding, Role, Version, list};
+use quorate_model::base::{Code, Finding, Role, Version, list};
 use quorate_model::observed::{Absence, Kubelet};
 use quorate_model::spec::{KubeProxy, Plugin, SwapPolicy};
 
@@ -35,7 +35,7 @@ fn distribution(Subject { name, facts, .. }: &Subject) -> Option<Finding> {
     let release: u32 = facts.system.release.split('.').next()?.parse().ok()?;
     let message = format!("{name} runs {}, which is too old for today's Kubernetes and containerd", facts.os);
     (release < oldest)
-        .then(|| Finding::warning("distribution-old", message, format!("install {id} {oldest} or later")).on(name))
+        .then(|| Code::DistributionOld.warning(message, format!("install {id} {oldest} or later")).on(name))
 }
 
 fn memory(Subject { name, host, facts, .. }: &Subject) -> Option<Finding> {
@@ -44,13 +44,13 @@ fn memory(Subject { name, host, facts, .. }: &Subject) -> Option<Finding> {
         false => (OTHER_MEMORY, "any role", "give it at least 1 GiB"),
     };
     let message = format!("{name} has {} MiB of memory, which is little for {role}", facts.memory_bytes / MIB);
-    (facts.memory_bytes < least).then(|| Finding::warning("memory-low", message, fix).on(name))
+    (facts.memory_bytes < least).then(|| Code::MemoryLow.warning(message, fix).on(name))
 }
 
 fn cpus(Subject { name, host, facts, .. }: &Subject) -> Option<Finding> {
     let message = format!("{name} has one CPU, and a control plane's own pods ask for most of one");
     (host.has(Role::ControlPlane) && facts.cpus < 2)
-        .then(|| Finding::warning("cpus-few", message, "give it at least 2 CPUs").on(name))
+        .then(|| Code::CpusFew.warning(message, "give it at least 2 CPUs").on(name))
 }
 
 pub fn kernel_release(kernel: &str) -> Option<(u32, u32)> {
@@ -64,12 +64,11 @@ fn kernel(Subject { name, facts, cluster, .. }: &Subject) -> Option<Finding> {
     if cluster.settings.kube_proxy == KubeProxy::Nftables && release < NFTABLES_KERNEL {
         let message = format!("{runs}, and kube-proxy's nftables mode needs 5.13");
         return Some(
-            Finding::error("kernel-old", message, "set `network.kubeProxy: iptables`, or update the kernel").on(name),
+            Code::KernelOld.error(message, "set `network.kubeProxy: iptables`, or update the kernel").on(name),
         );
     }
     let message = format!("{runs}, which Kubernetes no longer supports");
-    (release < OLDEST_KERNEL)
-        .then(|| Finding::warning("kernel-old", message, "update the kernel to 5.10 or later").on(name))
+    (release < OLDEST_KERNEL).then(|| Code::KernelOld.warning(message, "update the kernel to 5.10 or later").on(name))
 }
 
 fn controllers(subject: &Subject) -> Option<Finding> {
@@ -82,7 +81,7 @@ fn controllers(subject: &Subject) -> Option<Finding> {
     } else {
         format!("have the machine that holds this container delegate {} to it", list(missing))
     };
-    (!missing.is_empty()).then(|| subject.blame(Finding::error("cgroup-missing", message, fix), subject.becomes_node()))
+    (!missing.is_empty()).then(|| subject.blame(Code::CgroupMissing.error(message, fix), subject.becomes_node()))
 }
 
 fn cgroup_version(subject: &Subject) -> Option<Finding> {
@@ -94,10 +93,10 @@ fn cgroup_version(subject: &Subject) -> Option<Finding> {
     if subject.kubelet_setting("failCgroupV1").is_some_and(|value| value == true) {
         let place = subject.origins.describe("kubelet.config.failCgroupV1");
         let message = format!("{name} uses cgroup v1, and {place} makes the kubelet refuse that");
-        return Some(subject.blame(Finding::error("cgroup-v1", message, fix), subject.kubelet_gets("failCgroupV1")));
+        return Some(subject.blame(Code::CgroupV1.error(message, fix), subject.kubelet_gets("failCgroupV1")));
     }
     let message = format!("{name} uses cgroup v1, which Kubernetes {kubernetes} has deprecated");
-    (kubernetes >= CGROUP_V1_DEPRECATED).then(|| Finding::warning("cgroup-v1", message, fix).on(name))
+    (kubernetes >= CGROUP_V1_DEPRECATED).then(|| Code::CgroupV1.warning(message, fix).on(name))
 }
 
 fn cgroup_driver(subject: &Subject) -> Option<Finding> {
@@ -126,7 +125,7 @@ fn cgroup_driver(subject: &Subject) -> Option<Finding> {
         _ => "set `SystemdCgroup = true` in /etc/containerd/config.toml, and restart containerd",
     };
     let is_ahead = written.is_some() && subject.kubelet_gets("cgroupDriver");
-    (kubelet != runtime).then(|| subject.blame(Finding::error("cgroup-driver-differs", message, fix), is_ahead))
+    (kubelet != runtime).then(|| subject.blame(Code::CgroupDriverDiffers.error(message, fix), is_ahead))
 }
 
 /// Quorate's kubelets run with swap, unless the file says otherwise. A file that says what to do with swap gets no warning.
@@ -149,11 +148,11 @@ fn swap(subject: &Subject) -> Option<Finding> {
     let finding = match (system.swap.is_empty(), system.swap_at_boot.is_empty()) {
         (true, true) => return None,
         (true, false) => {
-            Finding::error("swap-returns", format!("swap is off on {name} until it reboots, and then {harm}"), at_boot)
+            Code::SwapReturns.error(format!("swap is off on {name} until it reboots, and then {harm}"), at_boot)
         }
         (false, once) => {
             let fix = if once { "run `swapoff -a`".to_owned() } else { format!("run `swapoff -a`, and {at_boot}") };
-            Finding::error("swap-on", format!("{name} has swap on ({}), and {harm}", list(&system.swap)), fix)
+            Code::SwapOn.error(format!("{name} has swap on ({}), and {harm}", list(&system.swap)), fix)
         }
     };
     let finding = Finding { fix: finding.fix + "; or set `hostPolicy.swap: disable`", ..finding };
@@ -161,8 +160,9 @@ fn swap(subject: &Subject) -> Option<Finding> {
 }
 
 /// Another tool's kubelets refuse swap unless they are told otherwise, and a joiner gets their configuration.
-fn inherits_refusal_of_swap(Subject { facts, cluster, survey, .. }: &Subject) -> bool {
-    let mut kubelets = [*facts].into_iter().chain(survey.facts.values()).flat_map(|facts| &facts.installation.kubelet);
+fn inherits_refusal_of_swap(Subject { facts, cluster, observed, .. }: &Subject) -> bool {
+    let mut kubelets =
+        [*facts].into_iter().chain(observed.facts.values()).flat_map(|facts| &facts.installation.kubelet);
     let refuses = |kubelet: &Kubelet| match kubelet.flags.get("fail-swap-on") {
         Some(flag) => flag != "false",
         None => kubelet.config.get("failSwapOn").is_none_or(|field| field != false),
@@ -195,7 +195,7 @@ fn modules(subject: &Subject) -> Vec<Finding> {
         let message = format!("{name} cannot load the kernel module {module}, which {user} needs");
         // A chart's values may choose a way without a tunnel.
         let is_certain = module != "vxlan" && subject.becomes_node();
-        Some(subject.blame(Finding::error("kernel-module-missing", message, fix + otherwise), is_certain))
+        Some(subject.blame(Code::KernelModuleMissing.error(message, fix + otherwise), is_certain))
     };
     facts.system.missing_modules.iter().filter_map(finding).collect()
 }
@@ -204,11 +204,11 @@ fn tools(subject: &Subject) -> Vec<Finding> {
     let (name, tools, mut findings) = (subject.name, &subject.facts.tools, Vec::new());
     if subject.cluster.settings.plugin == Plugin::Direct && !tools.contains("nft") && !tools.contains("iptables") {
         let message = format!("{name} has neither nft nor iptables, and the direct pod network needs one");
-        findings.push(Finding::error("tool-missing", message, "install the nftables or iptables package").on(name));
+        findings.push(Code::ToolMissing.error(message, "install the nftables or iptables package").on(name));
     }
     if !tools.contains("mount") {
         let message = format!("{name} has no mount command, with which the kubelet gives pods their volumes");
-        let finding = Finding::error("tool-missing", message, "install the mount or util-linux package");
+        let finding = Code::ToolMissing.error(message, "install the mount or util-linux package");
         findings.push(subject.blame(finding, subject.becomes_node()));
     }
     findings

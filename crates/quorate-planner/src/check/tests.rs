@@ -1,34 +1,37 @@
-use quorate_model::base::{Finding, Role, StaticPod, Version};
+use quorate_model::base::{Code, Finding, Role, StaticPod, Version};
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::{Contents, Facts, HostContents, Inspection, Route, Survey};
+use quorate_model::observed::{Contents, Facts, HostContents, Inspection, Observation, Route};
 use quorate_model::spec::{Origins, Spec};
 use quorate_model::stored::Claim;
 
 use super::*;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 use crate::testing;
 use crate::testing::name;
 
-fn blank(cluster: &Cluster) -> Survey {
+fn blank(cluster: &Cluster) -> Observation {
     let facts = |host: &Host| testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
-    Survey { facts: cluster.hosts.values().map(|host| (host.name.clone(), facts(host))).collect(), ..Survey::default() }
+    Observation {
+        facts: cluster.hosts.values().map(|host| (host.name.clone(), facts(host))).collect(),
+        ..Observation::default()
+    }
 }
 
-fn joined(cluster: &Cluster) -> Survey {
-    let mut survey = blank(cluster);
-    survey.facts.iter_mut().for_each(|(name, facts)| facts.record = Some(testing::record(&cluster.hosts[name])));
-    survey
+fn joined(cluster: &Cluster) -> Observation {
+    let mut observed = blank(cluster);
+    observed.facts.iter_mut().for_each(|(name, facts)| facts.record = Some(testing::record(&cluster.hosts[name])));
+    observed
 }
 
-fn n2(survey: &mut Survey) -> &mut Facts {
-    survey.facts.get_mut(&name("n2")).unwrap()
+fn n2(observed: &mut Observation) -> &mut Facts {
+    observed.facts.get_mut(&name("n2")).unwrap()
 }
 
 /// "code on host", with "?" after a warning.
 fn said(findings: &[Finding]) -> Vec<String> {
     let one = |finding: &Finding| {
         let host = finding.hosts.first().map(|host| format!(" on {host}")).unwrap_or_default();
-        format!("{}{host}{}", finding.code, if finding.is_error() { "" } else { "?" })
+        format!("{}{host}{}", finding.code.as_str(), if finding.is_error() { "" } else { "?" })
     };
     findings.iter().map(one).collect()
 }
@@ -38,10 +41,10 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
     let route = |to: &str| Route { destination: to.parse().unwrap(), gateway: None, interface: "docker0".into() };
     let after = |change: &dyn Fn(&mut Facts)| {
         let cluster = testing::cluster();
-        let mut survey = blank(&cluster);
-        survey.facts.values_mut().for_each(|facts| facts.routes.push(route("0.0.0.0/0")));
-        change(n2(&mut survey));
-        said(&hosts::findings(&cluster, &Origins::default(), &survey))
+        let mut observed = blank(&cluster);
+        observed.facts.values_mut().for_each(|facts| facts.routes.push(route("0.0.0.0/0")));
+        change(n2(&mut observed));
+        said(&hosts::findings(&cluster, &Origins::default(), &observed))
     };
     assert_eq!(after(&|facts| facts.routes.push(route("172.17.0.0/16"))), [""; 0]);
     assert_eq!(after(&|facts| facts.routes.push(route("10.244.8.0/24"))), ["range-overlap on n2"]);
@@ -58,13 +61,13 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
 #[test]
 fn only_another_installation_is_foreign() {
     let cluster = testing::cluster();
-    let (host, mut survey) = (&cluster.hosts[&name("n2")], blank(&cluster));
+    let (host, mut observed) = (&cluster.hosts[&name("n2")], blank(&cluster));
     let with = |facts: &Facts, paths: &[&str]| {
         let paths: std::collections::BTreeSet<String> = paths.iter().map(|path| (*path).to_owned()).collect();
         let seen = Inspection { present: paths.clone(), listed: paths, ..Inspection::default() };
-        said(&foreign::findings(&cluster, host, &Needs::of(&cluster, None, host), facts, &seen))
+        said(&foreign::findings(&cluster, host, &DesiredState::of(&cluster, None, host), facts, &seen))
     };
-    let facts = n2(&mut survey);
+    let facts = n2(&mut observed);
     assert_eq!(with(facts, &["/etc/kubernetes/audit.yaml", "/usr/local/bin/kubectl", "/opt/cni/bin/bridge"]), [""; 0]);
     for path in [
         "/var/lib/etcd",
@@ -82,9 +85,9 @@ fn only_another_installation_is_foreign() {
 #[test]
 fn hosts_must_be_the_files_one_cluster() {
     let check = |cluster: &str, change: &dyn Fn(&mut Claim)| {
-        let mut survey = joined(&testing::cluster());
-        change(&mut n2(&mut survey).record.as_mut().unwrap().claim);
-        said(&identity::findings(&Spec { name: cluster.into(), ..Spec::default() }, &Origins::default(), &survey))
+        let mut observed = joined(&testing::cluster());
+        change(&mut n2(&mut observed).record.as_mut().unwrap().claim);
+        said(&identity::findings(&Spec { name: cluster.into(), ..Spec::default() }, &Origins::default(), &observed))
     };
     assert_eq!(check("prod", &|_| ()), [""; 0]);
     assert_eq!(check("staging", &|_| ()), ["other-cluster on n1"]);
@@ -95,21 +98,21 @@ fn hosts_must_be_the_files_one_cluster() {
 #[test]
 fn a_dead_host_stops_a_founding_but_not_a_cluster() {
     let cluster = testing::cluster();
-    for (mut survey, wanted) in [(blank(&cluster), "host-unreachable"), (joined(&cluster), "host-unreachable?")] {
-        survey.unreachable.insert(name("n9"), Finding::error("host-unreachable", "", ""));
-        assert_eq!(said(&identity::unreachable(&Spec::default(), &survey)), [wanted]);
+    for (mut observed, wanted) in [(blank(&cluster), "host-unreachable"), (joined(&cluster), "host-unreachable?")] {
+        observed.unreachable.insert(name("n9"), Code::HostUnreachable.error("", ""));
+        assert_eq!(said(&identity::unreachable(&Spec::default(), &observed)), [wanted]);
     }
 }
 
 #[test]
 fn what_cannot_change_is_refused() {
     let running = testing::cluster();
-    let mut survey = joined(&running);
-    n2(&mut survey).record.as_mut().unwrap().owned.files.insert(StaticPod::ApiServer.manifest_path());
+    let mut observed = joined(&running);
+    n2(&mut observed).record.as_mut().unwrap().owned.files.insert(StaticPod::ApiServer.manifest_path());
     let after = |change: &dyn Fn(&mut Cluster)| {
         let mut cluster = running.clone();
         change(&mut cluster);
-        said(&changes::findings(&cluster, &Origins::default(), &survey))
+        said(&changes::findings(&cluster, &Origins::default(), &observed))
     };
     assert_eq!(after(&|cluster| cluster.settings.endpoint = None), [""; 0]);
     assert_eq!(after(&|cluster| cluster.settings.versions.kubernetes = Version::new(1, 35, 0)), [""; 0]);

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use quorate_model::base::{Finding, NodeName, Severity, Version, list};
+use quorate_model::base::{Code, Finding, NodeName, Severity, Version, list};
 use quorate_model::cluster::{Cluster, EtcdLayout, Versions};
 use quorate_model::observed::installation::flag_for;
-use quorate_model::observed::{Found, Node, Survey};
+use quorate_model::observed::{AdoptedHost, Node, Observation};
 use quorate_model::spec::Origins;
 
 /// The patch that every member must run before any moves to the next minor release.
@@ -13,34 +13,34 @@ const ETCD_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11
 /// By how many minor releases a kubelet may be older than the API servers.
 const KUBELET_SKEW: u32 = 3;
 
-pub fn findings(cluster: &Cluster, origins: &Origins, survey: &Survey) -> Vec<Finding> {
-    let Some(running) = survey.running() else { return Vec::new() };
+pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) -> Vec<Finding> {
+    let Some(running) = observed.running() else { return Vec::new() };
     let (mut old, new) = (running.settings.versions, &cluster.settings.versions);
-    let members = survey.etcd.hosts.iter().filter_map(|(name, local)| Some((name, local.status.as_ref()?.version?)));
+    let members = observed.etcd.hosts.iter().filter_map(|(name, local)| Some((name, local.status.as_ref()?.version?)));
     if old.etcd != new.etcd {
         old.etcd = members.clone().map(|(_, version)| version).min().unwrap_or(old.etcd);
     }
     let blame = |finding: Finding| match finding.code {
-        "etcd-upgrade-floor" => {
+        Code::EtcdUpgradeFloor => {
             finding.on_all(members.clone().filter(|(_, its)| *its == old.etcd).map(|(name, _)| name))
         }
         _ => finding,
     };
     let mut findings: Vec<Finding> = between(&old, new, origins).into_iter().map(blame).collect();
     if old.kubernetes != new.kubernetes {
-        findings.extend(survey.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, new.kubernetes)));
+        findings.extend(observed.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, new.kubernetes)));
     }
     if old.etcd.minor < new.etcd.minor {
-        findings.extend(removed_flags(cluster, survey));
+        findings.extend(removed_flags(cluster, observed));
     }
-    findings.extend(turning_back(new.kubernetes, origins, survey));
-    findings.extend(theirs(cluster, &old, origins, survey));
+    findings.extend(turning_back(new.kubernetes, origins, observed));
+    findings.extend(theirs(cluster, &old, origins, observed));
     findings
 }
 
 /// Quorate replaces a runtime only where it has installed one.
-fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, survey: &Survey) -> Vec<Finding> {
-    let Some(adoption) = &survey.adoption else { return Vec::new() };
+fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, observed: &Observation) -> Vec<Finding> {
+    let Some(adoption) = &observed.adoption else { return Vec::new() };
     let nodes = cluster.nodes().filter_map(|host| adoption.hosts.get_key_value(&host.name));
     let (theirs, ours): (Vec<_>, Vec<_>) = nodes.partition(|(_, found)| found.has_their_runtime());
     let new = &cluster.settings.versions;
@@ -52,7 +52,7 @@ fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, survey: &Survey)
         ("cni.version", new.cni, old.cni != new.cni || !is_recorded),
     ];
     let finding = |(field, version, is_changed): (&str, Version, bool)| {
-        let runs_it = |found: &Found| {
+        let runs_it = |found: &AdoptedHost| {
             field == "containerd.version"
                 && found.installation.runtime.as_ref().is_some_and(|own| own.version == Some(version))
         };
@@ -67,7 +67,7 @@ fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, survey: &Survey)
             Severity::Warning
         };
         (is_changed && origins.0.contains_key(field) && !hosts.is_empty())
-            .then(|| Finding { severity, ..Finding::error("version-theirs", message, fix).on_all(hosts) })
+            .then(|| Finding { severity, ..Code::VersionTheirs.error(message, fix).on_all(hosts) })
     };
     fields.into_iter().filter_map(finding).collect()
 }
@@ -84,10 +84,10 @@ pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding
         let step = format!("{} takes {program} from {from} to {to}", origins.describe(field));
         if line(to) < line(from) {
             let message = format!("{step}, which may not read the data that {from} has written");
-            findings.push(Finding::error("version-downgrade", message, format!("write {from} or a later version")));
+            findings.push(Code::VersionDowngrade.error(message, format!("write {from} or a later version")));
         } else if line(to) > (from.major, from.minor + 1) {
             let fix = format!("go one minor release at a time: to {}.{} first", from.major, from.minor + 1);
-            findings.push(Finding::error("upgrade-skips-minor", format!("{step}, past a minor release"), fix));
+            findings.push(Code::UpgradeSkipsMinor.error(format!("{step}, past a minor release"), fix));
         }
     }
     let (from, to) = (old.etcd, new.etcd);
@@ -98,11 +98,7 @@ pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding
             "etcd {from} cannot go straight to {to} ({}): its member list may be damaged",
             origins.describe("etcd.version")
         );
-        findings.push(Finding::error(
-            "etcd-upgrade-floor",
-            message,
-            format!("go to etcd {floor} or a later patch first"),
-        ));
+        findings.push(Code::EtcdUpgradeFloor.error(message, format!("go to etcd {floor} or a later patch first")));
     }
     findings
 }
@@ -113,31 +109,30 @@ fn is_removed(flag: &str, etcd: Version) -> bool {
 }
 
 /// As a flag, one of these stops etcd. As a variable it lapses in silence.
-fn removed_flags(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+fn removed_flags(cluster: &Cluster, observed: &Observation) -> Option<Finding> {
     let (settings, version) = (&cluster.settings, cluster.settings.versions.etcd);
     let own = &settings.tuning.etcd;
     // In Quorate's layout, all other flags are rendered anew for the version.
-    let members = survey.facts.values().filter_map(|facts| facts.installation.etcd.as_ref());
+    let members = observed.facts.values().filter_map(|facts| facts.installation.etcd.as_ref());
     let theirs = members.filter(|member| member.layout != EtcdLayout::Quorate).flat_map(|member| member.flags.keys());
     let flags = own.args.keys().chain(theirs).cloned().chain(own.env.keys().filter_map(|name| flag_for(name)));
     let removed: BTreeSet<String> = flags.filter(|flag| is_removed(flag, version)).collect();
     let message = format!("etcd {version} no longer has {}", list(&removed));
     let fix = "take each out of `etcd.args`, `etcd.env` or the members' own files, or use the flag that replaces it";
-    (!removed.is_empty()).then(|| Finding::error("etcd-flag-removed", message, fix))
+    (!removed.is_empty()).then(|| Code::EtcdFlagRemoved.error(message, fix))
 }
 
 /// The recorded version stays the old one until an upgrade has ended, so a file that omits it asks for the way back.
 /// That is open only while some API server has yet to move, and only to someone who says so.
-fn turning_back(wanted: Version, origins: &Origins, survey: &Survey) -> Option<Finding> {
-    let servers = || survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+fn turning_back(wanted: Version, origins: &Origins, observed: &Observation) -> Option<Finding> {
+    let servers = || observed.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
     let (oldest, newest) = (servers().min()?, servers().max()?);
-    let has_served = || survey.ready_api_servers().next().is_some();
+    let has_served = || observed.ready_api_servers().next().is_some();
     let is_closed = oldest.minor > wanted.minor && has_served() || !origins.0.contains_key("kubernetes.version");
     let message = format!("an upgrade to Kubernetes {newest} is under way, and this would take it back to {wanted}");
-    let is_recorded = survey.running()?.settings.versions.kubernetes == wanted;
-    (newest.minor > wanted.minor && is_closed && is_recorded).then(|| {
-        Finding::error("version-downgrade", message, format!("write `kubernetes.version: {newest}` to finish it"))
-    })
+    let is_recorded = observed.running()?.settings.versions.kubernetes == wanted;
+    (newest.minor > wanted.minor && is_closed && is_recorded)
+        .then(|| Code::VersionDowngrade.error(message, format!("write `kubernetes.version: {newest}` to finish it")))
 }
 
 fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
@@ -149,7 +144,7 @@ fn skew(name: &NodeName, node: &Node, wanted: Version) -> Option<Finding> {
         _ => return None,
     };
     let message = format!("the kubelet of {name} is {kubelet}, which would be {relation} API servers of {wanted}");
-    Some(Finding::error("upgrade-skew", message, fix).on(name))
+    Some(Code::UpgradeSkew.error(message, fix).on(name))
 }
 
 #[cfg(test)]
@@ -165,7 +160,7 @@ mod tests {
         own.env.insert("ETCD_ENABLE_V2".into(), "true".into());
         let mut said = |minor| {
             cluster.settings.versions.etcd = Version::new(3, minor, 1);
-            removed_flags(&cluster, &Survey::default()).map(|finding| finding.message)
+            removed_flags(&cluster, &Observation::default()).map(|finding| finding.message)
         };
         assert_eq!(said(5), None);
         assert_eq!(said(6).unwrap(), "etcd 3.6.1 no longer has enable-v2");
@@ -180,7 +175,7 @@ mod tests {
                 etcd: etcd[index].parse().unwrap(),
                 ..testing::settings().versions
             };
-            between(&at(0), &at(1), &Origins::default()).iter().map(|finding| finding.code).collect::<Vec<_>>()
+            between(&at(0), &at(1), &Origins::default()).iter().map(|finding| finding.code.as_str()).collect::<Vec<_>>()
         };
         let (kubernetes, etcd) = (["1.33.4"; 2], ["3.5.16"; 2]);
         for allowed in [

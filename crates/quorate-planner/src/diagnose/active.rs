@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{Finding, MOST_SHOWN, NodeName, list};
+use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, list};
 use quorate_model::observed::LABEL;
 use quorate_model::rpc::{Failure, Verdict};
 use serde::{Deserialize, Serialize};
@@ -98,21 +98,18 @@ impl Trial {
         let mut findings: Vec<Finding> = (self.not_started.iter())
             .map(|(node, why)| {
                 let message = format!("a test pod does not start on {node}");
-                Finding::error("pod-not-started", message, format!("see `quorate logs {node} kubelet`"))
-                    .on(node)
-                    .detail(why)
+                Code::PodNotStarted.error(message, format!("see `quorate logs {node} kubelet`")).on(node).detail(why)
             })
             .collect();
         let cut = self.between_pods(is_cut, |node| {
             let fix = format!("check the pod network on {node}, that it forwards packets, and that firewalls pass the pods' traffic or its tunnel");
-            Finding::error("pod-network-broken", format!("pods on {node} are cut off from other pods"), fix)
+            Code::PodNetworkBroken.error(format!("pods on {node} are cut off from other pods"), fix)
         });
         let lost = self.between_pods(
             |verdict| matches!(verdict, Verdict::LargePacketsLost { .. }),
             |node| {
                 let message = format!("pods on {node} exchange small packets with others, and lose full-size ones");
-                Finding::error(
-                    "pod-large-packets-lost",
+                Code::PodLargePacketsLost.error(
                     message,
                     "lower the pod network's MTU to what the hosts' path carries, less its tunnel's headers",
                 )
@@ -132,16 +129,12 @@ impl Trial {
         let services =
             [failed(&self.service, "the test's Service"), failed(&self.api, "the kubernetes Service")].concat();
         let services = from_nodes(&services, |nodes| {
-            Finding::error(
-                "service-unreachable",
-                format!("pods on {nodes} cannot reach Services"),
-                "check kube-proxy there, or what replaces it",
-            )
+            Code::ServiceUnreachable
+                .error(format!("pods on {nodes} cannot reach Services"), "check kube-proxy there, or what replaces it")
         });
         let names: Vec<_> = self.dns.iter().filter_map(|(node, why)| Some((node.clone(), why.clone()?))).collect();
         let names = from_nodes(&names, |nodes| {
-            Finding::error(
-                "dns-broken",
+            Code::DnsBroken.error(
                 format!("pods on {nodes} cannot resolve the cluster's names"),
                 "check CoreDNS, and the kubelet's clusterDNS",
             )

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::text::span;
 use quorate_model::base::{
-    CLUSTER_CA, DAEMON_CLIENT, Finding, KUBELET_DIR, NodeName, Severity, counted, is_loopback, list,
+    CLUSTER_CA, Code, DAEMON_CLIENT, Finding, KUBELET_DIR, NodeName, Severity, counted, is_loopback, list,
 };
 use quorate_model::cluster::Maker;
 use quorate_model::observed::installation::host_of;
@@ -46,7 +46,7 @@ fn authorities(examination: &Examination, chart: &mut Chart) {
         let strangers = strangers.concat();
         let message = format!("the cluster CA of {} is not that of {}", list(&strangers), list(most.iter().take(8)));
         let fix = "reset the hosts that were founded apart or kept an old cluster's files, and join them again";
-        let finding = Finding::error("two-clusters", message, fix).on_all(strangers.iter().copied());
+        let finding = Code::TwoClusters.error(message, fix).on_all(strangers.iter().copied());
         chart.add(finding).breaking(strangers.iter().map(|name| Part::Node((*name).clone())));
     }
 }
@@ -115,29 +115,26 @@ impl Report<'_> {
             finding.severity = Severity::Warning;
             parts.clear();
         }
-        let clock = (finding.code == "certificate-not-yet-valid").then(|| Part::Clock(self.name.clone()));
+        let clock = (finding.code == Code::CertificateNotYetValid).then(|| Part::Clock(self.name.clone()));
         self.chart.add_after(finding, clock).breaking(parts);
     }
 
     fn dates(&mut self) {
         let now = self.now;
         self.add(
-            |message, fix| Finding::error("certificate-expired", message, fix),
+            |message, fix| Code::CertificateExpired.error(message, fix),
             "has expired",
             |one| (one.not_after < now).then(|| format!("expired {} ago", span(now - one.not_after))),
         );
         let early = |message, _| {
-            Finding::error(
-                "certificate-not-yet-valid",
-                message,
-                "set the clocks of this host and of the one that signed, and keep them right with NTP",
-            )
+            Code::CertificateNotYetValid
+                .error(message, "set the clocks of this host and of the one that signed, and keep them right with NTP")
         };
         self.add(early, "is not valid yet", |one| {
             (one.not_before > now).then(|| format!("valid in {}", span(one.not_before - now)))
         });
         self.add(
-            |message, fix| Finding::warning("certificate-expiring", message, fix),
+            |message, fix| Code::CertificateExpiring.warning(message, fix),
             "expires soon",
             |one| {
                 // The kubelet renews its own before the last tenth of their lives, however short those are.
@@ -155,7 +152,7 @@ impl Report<'_> {
 
     fn soundness(&mut self) {
         self.add(
-            |message, fix| Finding::error("certificate-key-mismatch", message, fix),
+            |message, fix| Code::CertificateKeyMismatch.error(message, fix),
             "does not match its key",
             |one| {
                 (one.key_matches == Some(false))
@@ -164,7 +161,7 @@ impl Report<'_> {
         );
         let all = &self.host.certificates.found;
         self.add(
-            |message, fix| Finding::error("certificate-wrong-ca", message, fix),
+            |message, fix| Code::CertificateWrongCa.error(message, fix),
             "is from another CA",
             |one| {
                 // A signer that is not on the host at all may be an outside CA, which is no fault.
@@ -175,7 +172,7 @@ impl Report<'_> {
         );
         for path in &self.host.certificates.damaged {
             let (message, parts) = (format!("{path} on {} holds no readable certificate", self.name), self.users(path));
-            let finding = Finding::error("certificate-damaged", message, self.how_to_renew(&[path])).on(self.name);
+            let finding = Code::CertificateDamaged.error(message, self.how_to_renew(&[path])).on(self.name);
             let severity = if parts.is_empty() { Severity::Warning } else { Severity::Error };
             self.chart.add(Finding { severity, ..finding }).breaking(parts);
         }
@@ -210,7 +207,7 @@ impl Report<'_> {
                 "add the name to kubeadm's certSANs, move the old pair away, since kubeadm keeps it, and issue a new one"
             }
         };
-        let finding = Finding::error("certificate-name-missing", message, fix).on(self.name);
+        let finding = Code::CertificateNameMissing.error(message, fix).on(self.name);
         self.chart.add(finding.detail(format!("it names {}", list(&certificate.names)))).breaking(parts);
     }
 }

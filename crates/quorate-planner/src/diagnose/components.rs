@@ -1,7 +1,7 @@
 //! Services and static pods that have stopped or keep exiting, with the cause from their own logs.
 
 use quorate_model::base::text::span;
-use quorate_model::base::{Finding, NodeName, StaticPod, list, log};
+use quorate_model::base::{Code, NodeName, StaticPod, list, log};
 use quorate_model::rpc::ComponentState;
 
 use super::signature::{self, Effect};
@@ -23,7 +23,7 @@ pub fn failure(host: &NodeName, name: &str, component: Option<&ComponentState>, 
     let (own, fix) = (Part::of(host, name), format!("see `quorate logs {host} {name}`"));
     let Some(component) = component else {
         let message = format!("the kubelet on {host} has not started {name}");
-        let finding = Finding::error("component-down", message, format!("see `quorate logs {host} kubelet`")).on(host);
+        let finding = Code::ComponentDown.error(message, format!("see `quorate logs {host} kubelet`")).on(host);
         return chart.add_after(finding, [own.clone()].into_iter().chain(broken)).breaking([own]);
     };
     let is_stopped =
@@ -31,14 +31,11 @@ pub fn failure(host: &NodeName, name: &str, component: Option<&ComponentState>, 
     let is_looping = !is_stopped
         && (!component.running || (component.restarts > 0 && component.age.is_some_and(|age| age < STARTING)));
     let mut finding = match (is_stopped, is_looping) {
-        (true, _) if component.pod.is_none() => Finding::error(
-            "component-down",
-            format!("{name} on {host} is stopped"),
-            format!("run `systemctl start {name}` on {host}"),
-        ),
-        (true, _) => Finding::error("component-down", format!("{name} on {host} has exited"), fix),
-        (_, true) => Finding::error("crash-loop", format!("{name} on {host} keeps exiting"), fix),
-        _ => Finding::error("component-not-ready", format!("{name} on {host} runs, and is not ready"), fix),
+        (true, _) if component.pod.is_none() => Code::ComponentDown
+            .error(format!("{name} on {host} is stopped"), format!("run `systemctl start {name}` on {host}")),
+        (true, _) => Code::ComponentDown.error(format!("{name} on {host} has exited"), fix),
+        (_, true) => Code::CrashLoop.error(format!("{name} on {host} keeps exiting"), fix),
+        _ => Code::ComponentNotReady.error(format!("{name} on {host} runs, and is not ready"), fix),
     }
     .on(host);
     let words = match is_stopped || is_looping {
@@ -51,10 +48,10 @@ pub fn failure(host: &NodeName, name: &str, component: Option<&ComponentState>, 
             finding = known.finding(host, &finding.message);
             match known.signature.effect {
                 Effect::WaitsForEtcd | Effect::WaitsForApi => suspects.extend(broken),
-                _ if finding.code == "peers-unreachable" => {
+                _ if finding.code == Code::PeersUnreachable => {
                     suspects.extend([Part::Port(host.clone(), 2380), Part::Quorum])
                 }
-                _ if finding.code == "runtime-unreachable" => suspects.extend(broken),
+                _ if finding.code == Code::RuntimeUnreachable => suspects.extend(broken),
                 _ => {}
             }
         }
@@ -144,13 +141,12 @@ fn api(examination: &Examination, chart: &mut Chart) {
     let planes: Vec<&NodeName> = planes.map(|(name, _)| name).collect();
     if !planes.is_empty() {
         let message = format!("the Kubernetes API does not answer on {}", list(&planes));
-        let finding = Finding::error("api-down", message, "mend the API servers").on_all(planes.iter().copied());
+        let finding = Code::ApiDown.error(message, "mend the API servers").on_all(planes.iter().copied());
         let servers = planes.iter().map(|name| Part::of(name, "kube-apiserver"));
         chart.add_after(finding, [Part::Quorum].into_iter().chain(servers)).breaking([Part::Api]);
     } else if examination.hosts.values().any(|host| host.setup.belongs_to_a_cluster()) {
         let message = "no control plane could be examined, so nothing is known of the API";
-        let finding =
-            Finding::warning("control-plane-unseen", message, "run `quorate doctor HOST` with a control plane");
+        let finding = Code::ControlPlaneUnseen.warning(message, "run `quorate doctor HOST` with a control plane");
         let down = examination.silent.keys().map(|name| Part::Host(name.clone()));
         chart.add_after(finding, down);
     }

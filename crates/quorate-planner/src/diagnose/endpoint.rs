@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{API_PORT, Finding, MOST_SHOWN, NodeName, Severity, is_loopback, list};
+use quorate_model::base::{API_PORT, Code, MOST_SHOWN, NodeName, Severity, is_loopback, list};
 use quorate_model::cluster::{Endpoint, Maker};
 use quorate_model::observed::installation::{host_of, port_of};
 use quorate_model::rpc::{Failure, Verdict};
@@ -80,13 +80,12 @@ fn unreachable(examination: &Examination, endpoint: &str, failed: &[(&NodeName, 
         _ => "no answer",
     };
     let message = format!("the endpoint {endpoint} cannot be reached from {}", list(hosts().take(MOST_SHOWN)));
-    let mut finding = Finding::warning(
-        "endpoint-unreachable",
-        message,
-        "check its DNS name, and the balancer or virtual IP behind it",
-    )
-    .on_all(hosts())
-    .details(failed.iter().take(MOST_SHOWN).map(|(name, verdict)| format!("{name} -> {endpoint}  {}", how(verdict))));
+    let mut finding = Code::EndpointUnreachable
+        .warning(message, "check its DNS name, and the balancer or virtual IP behind it")
+        .on_all(hosts())
+        .details(
+            failed.iter().take(MOST_SHOWN).map(|(name, verdict)| format!("{name} -> {endpoint}  {}", how(verdict))),
+        );
     if !cut_off.is_empty() {
         finding.severity = Severity::Error;
         finding = finding.detail(format!("the kubelet uses it on {}", list(cut_off.iter().take(MOST_SHOWN))));
@@ -113,7 +112,7 @@ fn single_host(examination: &Examination, chart: &mut Chart) {
         let message =
             format!("the cluster has {planes} control planes, but some kubelets reach the API through {plane} alone");
         let fix = "move to a virtual IP or a balancer: adopt the cluster, set `endpoint`, and apply";
-        let finding = Finding::warning("endpoint-is-a-host", message, fix).on(plane);
+        let finding = Code::EndpointIsAHost.warning(message, fix).on(plane);
         chart.add(
             finding.detail(format!("without {plane}, these go NotReady: {}", list(nodes.iter().take(MOST_SHOWN)))),
         );
@@ -126,10 +125,8 @@ fn stale(examination: &Examination, chart: &mut Chart) {
         && host_of(&endpoint) != host_of(&published)
     {
         let message = format!("the endpoint is {endpoint}, but nodes that join are sent to {published}");
-        chart.add(Finding::warning(
-            "endpoint-stale",
-            message,
-            "correct the server in the ConfigMap cluster-info, in kube-public",
-        ));
+        chart.add(
+            Code::EndpointStale.warning(message, "correct the server in the ConfigMap cluster-info, in kube-public"),
+        );
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{ETCD_PEER_PORT, Finding, NodeName, counted, is_loopback, list, log, megabytes};
+use quorate_model::base::{Code, ETCD_PEER_PORT, Finding, NodeName, counted, is_loopback, list, log, megabytes};
 use quorate_model::cluster::{Member, majority};
 use quorate_model::observed::EtcdView;
 use quorate_model::observed::installation::host_of;
@@ -86,10 +86,11 @@ impl<'a> Etcd<'a> {
             let finding = if is_lost {
                 let message = format!("etcd has lost its quorum to a voter that was added at {at} and never started");
                 let needs = format!("etcd needs {} of its {voters} voters; this one is {}", majority(voters), ghost.id);
-                Finding::error("voter-never-started", message, self.recover()).detail(needs)
+                Code::VoterNeverStarted.error(message, self.recover()).detail(needs)
             } else {
                 let message = format!("etcd counts a voter that was added at {at} and never started");
-                Finding::error("voter-never-started", message, self.remove(ghost))
+                Code::VoterNeverStarted
+                    .error(message, self.remove(ghost))
                     .detail(format!("etcd has {}", self.view.quorum()))
             };
             let finding = finding
@@ -104,7 +105,7 @@ impl<'a> Etcd<'a> {
         let (Some(rival), Some((witness, _))) = (roster::rival(self.view), self.view.witness()) else { return };
         let message = format!("etcd on {rival} and etcd on {witness} each have a quorum, and not the same one");
         let fix = "stop etcd on the side to give up, and move its data folder away";
-        let finding = Finding::error("two-etcd-clusters", message, fix).on_all([rival, witness]);
+        let finding = Code::TwoEtcdClusters.error(message, fix).on_all([rival, witness]);
         let ends = self.view.hosts.keys().map(|name| Part::Port(name.clone(), ETCD_PEER_PORT));
         self.chart.add(finding).breaking(ends);
     }
@@ -116,7 +117,7 @@ impl<'a> Etcd<'a> {
         if Some(cluster) == roster::cluster_id(self.view) && roster::member(self.view, id).is_none() {
             let message = format!("etcd on {name} runs as the member {id}, which was removed from the cluster");
             let fix = format!("join {name} again as a new member, with no data: `quorate apply` does that");
-            self.chart.add(Finding::error("member-removed", message, fix).on(name)).breaking([Part::of(name, "etcd")]);
+            self.chart.add(Code::MemberRemoved.error(message, fix).on(name)).breaking([Part::of(name, "etcd")]);
         }
     }
 
@@ -128,7 +129,7 @@ impl<'a> Etcd<'a> {
         let words = known.quote.split(|letter: char| !letter.is_ascii_hexdigit() && !".:".contains(letter));
         let mut addresses = words.filter(|word| word.parse::<IpAddr>().is_ok_and(|address| !address.is_loopback()));
         let peer = addresses.find_map(|address| self.examination.host_at(address).filter(|peer| *peer != name));
-        if let Some(peer) = peer.filter(|_| finding.code == "peer-certificate-refused") {
+        if let Some(peer) = peer.filter(|_| finding.code == Code::PeerCertificateRefused) {
             finding.hosts.clear();
             finding = finding.on(peer).seen_from([name]);
         }
@@ -140,11 +141,8 @@ impl<'a> Etcd<'a> {
         let (Some(member), Some(_)) = (&host.setup.member, &host.components) else { return };
         let (component, local) = (host.etcd_component(), host.etcd.as_ref());
         if member.is_set_aside {
-            let finding = Finding::error(
-                "component-down",
-                format!("the manifest of etcd on {name} is set aside"),
-                self.recover(),
-            );
+            let finding =
+                Code::ComponentDown.error(format!("the manifest of etcd on {name} is set aside"), self.recover());
             return self.chart.add(finding.on(name)).breaking([Part::of(name, "etcd")]);
         }
         if local.is_some_and(|local| local.status.is_some()) || !component.is_none_or(components::is_failing) {
@@ -178,7 +176,8 @@ impl<'a> Etcd<'a> {
                 continue;
             } else {
                 let fix = format!("bring it back; if it is gone for good, {}", self.remove(member));
-                Finding::error("voter-down", format!("the etcd voter {label} takes no part in the quorum"), fix)
+                Code::VoterDown
+                    .error(format!("the etcd voter {label} takes no part in the quorum"), fix)
                     .on_all(host)
                     .detail(format!("it is at {}; etcd has {}", list(&member.peer_urls), self.view.quorum()))
             };
@@ -195,11 +194,7 @@ impl<'a> Etcd<'a> {
             (Some(_), _) => {
                 let fix =
                     "if no join is under way, run `quorate apply`, which promotes a learner once it has caught up";
-                Finding::warning(
-                    "learner-not-promoted",
-                    format!("the etcd member at {at} runs, and is still a learner"),
-                    fix,
-                )
+                Code::LearnerNotPromoted.warning(format!("the etcd member at {at} runs, and is still a learner"), fix)
             }
             (None, Some(component)) => {
                 let fix = "wait for it; `quorate apply` shows how far it is, and waits for as long as data moves";
@@ -216,13 +211,15 @@ impl<'a> Etcd<'a> {
                         counted(component.restarts as usize, "time")
                     )
                 });
-                Finding::warning("learner-not-promoted", message, fix)
+                Code::LearnerNotPromoted
+                    .warning(message, fix)
                     .details(size.map(|size| format!("the database has {size}")))
                     .details(restarts)
             }
             (None, None) => {
                 let message = format!("a failed join has left an etcd learner at {at}, so no other member can join");
-                Finding::warning("learner-leftover", message, self.remove(member))
+                Code::LearnerLeftover
+                    .warning(message, self.remove(member))
                     .detail("kubeadm says \"too many learner members\" or \"can only promote a learner member\"")
             }
         };
@@ -238,14 +235,13 @@ impl<'a> Etcd<'a> {
             let message =
                 format!("the etcd member {label} has the peer URL {known}, so no second member could reach it");
             let fix = format!("listen for peers on the host's own address, and give etcd that URL with {update}");
-            self.chart.add(Finding::warning("peer-url-loopback", message, fix).on_all(host));
+            self.chart.add(Code::PeerUrlLoopback.warning(message, fix).on_all(host));
         } else if !own.is_empty()
             && !member.name.is_empty()
             && !member.peer_urls.iter().any(|url| own.iter().any(|own| own == url.as_str()))
         {
             let message = format!("etcd knows {label} as {known}, but its settings give {}", list(own));
-            let finding =
-                Finding::warning("peer-url-differs", message, format!("set it back, or tell etcd with {update}"));
+            let finding = Code::PeerUrlDiffers.warning(message, format!("set it back, or tell etcd with {update}"));
             self.chart.add(finding.on_all(host));
         }
     }
@@ -265,7 +261,8 @@ impl<'a> Etcd<'a> {
         };
         let strangers = roster::voters(self.view).filter(|voter| self.host(voter).is_none());
         let fix = format!("bring the failed members back, or {}", self.recover());
-        let finding = Finding::error("no-quorum", "etcd has no quorum, so the cluster takes no writes", fix.clone())
+        let finding = Code::NoQuorum
+            .error("etcd has no quorum, so the cluster takes no writes", fix.clone())
             .on_all(hosts.iter().copied())
             .details(hosts.iter().map(condition))
             .details(
@@ -297,17 +294,13 @@ impl<'a> Etcd<'a> {
             let fix = "compact, defragment every member or raise quota-backend-bytes, and then run `etcdctl alarm disarm`: the alarm does not clear itself";
             let sizes =
                 self.examination.hosts.iter().filter_map(|(name, host)| Some(format!("{name}: {}", size(host)?)));
-            let finding =
-                Finding::error("etcd-space-alarm", "etcd has raised its NOSPACE alarm, and refuses all writes", fix);
+            let finding = Code::EtcdSpaceAlarm.error("etcd has raised its NOSPACE alarm, and refuses all writes", fix);
             self.chart.add(finding.on_all(hosts).details(sizes)).breaking([Part::Quorum, Part::Api]);
         }
         if let Some(hosts) = corrupt {
             let fix = "remove the member whose data differs and join it again, and then run `etcdctl alarm disarm`";
-            let finding = Finding::error(
-                "etcd-corrupt-alarm",
-                "etcd has raised its CORRUPT alarm, and refuses reads and writes",
-                fix,
-            );
+            let finding =
+                Code::EtcdCorruptAlarm.error("etcd has raised its CORRUPT alarm, and refuses reads and writes", fix);
             self.chart.add(finding.on_all(hosts)).breaking([Part::Quorum, Part::Api]);
         }
     }
@@ -318,7 +311,7 @@ impl<'a> Etcd<'a> {
                 format!("etcd on {name} still has --force-new-cluster, so its next restart drops every other member");
             let log = host.etcd_component().map(|component| component.log.as_slice()).unwrap_or_default();
             let loss = log.iter().rfind(|line| line.text.contains("discarding uncommitted WAL entries"));
-            let finding = Finding::error("force-new-cluster-left", message, "take the flag away now");
+            let finding = Code::ForceNewClusterLeft.error(message, "take the flag away now");
             self.chart.add(finding.on(name).details(loss.map(|line| format!("| {}", log::quote(&line.text)))));
         }
     }
@@ -336,10 +329,10 @@ impl<'a> Etcd<'a> {
         if status.db_size >= member.quota / 5 * 4 {
             let message = format!("the etcd database on {name} is near its quota, at which writes stop");
             let fix = format!("{defragment}; if most of it is in use, delete objects or raise quota-backend-bytes");
-            self.chart.add(Finding::warning("etcd-quota-near", message, fix).on(name).detail(size));
+            self.chart.add(Code::EtcdQuotaNear.warning(message, fix).on(name).detail(size));
         } else if roster::is_mostly_empty(status) {
             let message = format!("the etcd database on {name} is mostly free space, which slows joins and backups");
-            self.chart.add(Finding::warning("etcd-fragmented", message, defragment).on(name).detail(size));
+            self.chart.add(Code::EtcdFragmented.warning(message, defragment).on(name).detail(size));
         }
     }
 
@@ -355,7 +348,7 @@ impl<'a> Etcd<'a> {
             metrics.map(|one| format!("{} of {} syncs since it started took over 128 ms", one.slow_syncs, one.syncs));
         if logged.is_some() || counted.is_some() {
             let fix = "give etcd a disk of its own, on which a sync takes under 10 ms";
-            let finding = Finding::warning("disk-slow", format!("the disk of etcd on {name} is slow"), fix);
+            let finding = Code::DiskSlow.warning(format!("the disk of etcd on {name} is slow"), fix);
             self.chart.add(finding.on(name).details(logged).details(counted));
         }
     }

@@ -3,16 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use quorate_model::base::json::items;
-use quorate_model::base::{Finding, NodeName, StaticPod, Version, version};
+use quorate_model::base::{Code, Finding, NodeName, StaticPod, Version, version};
 use quorate_model::cluster::Member;
 use quorate_model::observed::installation::host_of;
 use quorate_model::observed::{
-    Certificate, Certificates, EtcdMetrics, EtcdView, Filter, LocalEtcd, Node, Standing, Survey, epochs,
+    Certificate, Certificates, EtcdMetrics, EtcdView, Filter, LocalEtcd, Node, Observation, Pod, Standing, epochs,
 };
 use quorate_model::rpc::{ComponentState, Dialled, ServiceFaults, Verdict};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::setup::Setup;
 use crate::diagnose::probe::Path;
@@ -96,27 +94,27 @@ pub struct PodState {
 }
 
 impl Examination {
-    /// What a survey alone shows.
-    pub fn of(survey: &Survey, now: i64) -> Self {
+    /// What an observation alone shows.
+    pub fn of(observed: &Observation, now: i64) -> Self {
         let host = |name: &NodeName, facts| ExaminedHost {
             setup: Setup::of(facts),
-            etcd: survey.etcd.hosts.get(name).cloned(),
-            ready_pods: StaticPod::ALL.into_iter().filter(|pod| survey.is_ready(name, *pod)).collect(),
+            etcd: observed.etcd.hosts.get(name).cloned(),
+            ready_pods: StaticPod::ALL.into_iter().filter(|pod| observed.is_ready(name, *pod)).collect(),
             ..ExaminedHost::default()
         };
-        let silent = survey.unreachable.iter().map(|(name, finding)| {
-            let address = resolve::remembered(name, survey).map(|(addresses, _)| addresses.advertise);
-            (name.clone(), SilentHost { is_down: finding.code == "host-unreachable", address })
+        let silent = observed.unreachable.iter().map(|(name, finding)| {
+            let address = resolve::remembered(name, observed).map(|(addresses, _)| addresses.advertise);
+            (name.clone(), SilentHost { is_down: finding.code == Code::HostUnreachable, address })
         });
         let states = |nodes: &BTreeMap<NodeName, Node>| {
             nodes.iter().map(|(name, node)| (name.clone(), NodeState::of(node))).collect()
         };
         Self {
             now,
-            hosts: survey.facts.iter().map(|(name, facts)| (name.clone(), host(name, facts))).collect(),
+            hosts: observed.facts.iter().map(|(name, facts)| (name.clone(), host(name, facts))).collect(),
             silent: silent.collect(),
-            nodes: survey.nodes.as_ref().map(states),
-            dropped: epochs::findings(survey, now),
+            nodes: observed.nodes.as_ref().map(states),
+            dropped: epochs::findings(observed, now),
             ..Self::default()
         }
     }
@@ -172,8 +170,7 @@ impl ExaminedHost {
 
 impl NodeState {
     fn of(node: &Node) -> Self {
-        let raised = items(&node.0["status"]["conditions"]).iter().filter(|condition| condition["status"] == "True");
-        let kinds = raised.filter_map(|condition| condition["type"].as_str());
+        let kinds = node.status.conditions.iter().filter(|own| own.status == "True").map(|own| own.r#type.as_str());
         Self {
             address: node.address(),
             kubelet: node.kubelet_version().and_then(version::version_in),
@@ -186,28 +183,15 @@ impl NodeState {
 
 impl PodState {
     /// `None` for a static pod's mirror, and for a pod that has ended or is ending.
-    pub fn of(pod: &Value, age: i64) -> Option<Self> {
-        let (metadata, status) = (&pod["metadata"], &pod["status"]);
-        let is_over =
-            status["phase"] == "Succeeded" || status["phase"] == "Failed" || metadata["deletionTimestamp"].is_string();
-        if is_over || metadata["annotations"]["kubernetes.io/config.mirror"].is_string() {
-            return None;
-        }
-        let mut containers = items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
-        let container = containers.find(|container| container["ready"] != true).unwrap_or(&Value::Null);
-        let unscheduled =
-            items(&status["conditions"]).iter().find(|one| one["type"] == "PodScheduled" && one["status"] == "False");
-        let why = unscheduled.or(container["state"].get("waiting")).or(container["state"].get("terminated"));
-        let words = |why: &Value| {
-            ["reason", "message"].iter().filter_map(|field| why[field].as_str()).collect::<Vec<_>>().join(": ")
-        };
-        Some(Self {
-            namespace: metadata["namespace"].as_str()?.to_owned(),
-            name: metadata["name"].as_str()?.to_owned(),
-            node: pod["spec"]["nodeName"].as_str().and_then(|name| name.parse().ok()),
-            container: container["name"].as_str().map(str::to_owned),
-            restarts: container["restartCount"].as_u64().unwrap_or(0),
-            trouble: why.map(words).or(container.is_object().then(|| "it runs, and is not ready".to_owned())),
+    pub fn of(pod: &Pod, age: i64) -> Option<Self> {
+        let container = pod.containers().find(|container| !container.ready);
+        (!pod.is_finished() && !pod.is_ending() && !pod.is_static()).then(|| Self {
+            namespace: pod.metadata.namespace.clone(),
+            name: pod.metadata.name.clone(),
+            node: pod.node(),
+            container: container.map(|own| own.name.clone()),
+            restarts: container.map_or(0, |own| own.restart_count),
+            trouble: pod.trouble().or(container.map(|_| "it runs, and is not ready".to_owned())),
             age,
         })
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use quorate_model::base::text::span;
-use quorate_model::base::{DAEMON_CONFIG, Finding, NodeName, Severity, StaticPod, list, megabytes};
+use quorate_model::base::{Code, DAEMON_CONFIG, Finding, NodeName, Severity, StaticPod, list, megabytes};
 use quorate_model::observed::installation::host_of;
 
 use super::{Chart, Examination, ExaminedHost, Part};
@@ -35,7 +35,8 @@ pub fn examined(examination: &Examination, chart: &mut Chart) {
     if members().next().is_none() && !examination.hosts.is_empty() {
         let fix = "name a host of the cluster; for hosts that have yet to become one, run `quorate check`";
         chart.add(
-            Finding::error("no-cluster", "no host that answers has a kubelet or etcd set up", fix)
+            Code::NoCluster
+                .error("no host that answers has a kubelet or etcd set up", fix)
                 .on_all(examination.hosts.keys()),
         );
         return;
@@ -49,7 +50,7 @@ pub fn examined(examination: &Examination, chart: &mut Chart) {
     for (name, host) in &examination.hosts {
         if !host.setup.belongs_to_a_cluster() {
             let message = format!("{name} has neither a kubelet nor etcd set up");
-            chart.add(Finding::warning("host-not-joined", message, "run `quorate apply` to join it").on(name));
+            chart.add(Code::HostNotJoined.warning(message, "run `quorate apply` to join it").on(name));
             continue;
         }
         clock(name, host.setup.clock_ms - usual, chart);
@@ -57,11 +58,8 @@ pub fn examined(examination: &Examination, chart: &mut Chart) {
         drift(name, host, chart);
         files(name, host, chart);
         if let Some(fault) = &host.setup.daemon_fault {
-            let finding = Finding::error(
-                "daemon-config-damaged",
-                format!("{DAEMON_CONFIG} on {name} cannot be used"),
-                "run `quorate apply`",
-            );
+            let finding = Code::DaemonConfigDamaged
+                .error(format!("{DAEMON_CONFIG} on {name} cannot be used"), "run `quorate apply`");
             chart.add(finding.on(name).detail(fault)).breaking([Part::of(name, "quorate")]);
         }
         if let Some(finding) = examination.dropped.iter().find(|finding| finding.hosts.contains(name)) {
@@ -76,7 +74,7 @@ fn clock(name: &NodeName, skew: i64, chart: &mut Chart) {
         let direction = if skew > 0 { "ahead of" } else { "behind" };
         let message = format!("the clock of {name} is {} {direction} the others", span(skew / 1000));
         let severity = if skew.abs() >= FATAL_SKEW_MS { Severity::Error } else { Severity::Warning };
-        let finding = Finding::error("clock-skew", message, "set the clock, and keep it right with NTP").on(name);
+        let finding = Code::ClockSkew.error(message, "set the clock, and keep it right with NTP").on(name);
         chart.add(Finding { severity, ..finding }).breaking([Part::Clock(name.clone())]);
     }
 }
@@ -84,12 +82,12 @@ fn clock(name: &NodeName, skew: i64, chart: &mut Chart) {
 fn disk(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
     if host.setup.free_disk_bytes < LEAST_DISK {
         let message = format!("{name} has {} free in /var/lib", megabytes(host.setup.free_disk_bytes));
-        let finding = Finding::error("disk-full", message, "free at least 2 GiB there").on(name);
+        let finding = Code::DiskFull.error(message, "free at least 2 GiB there").on(name);
         chart.add(finding).breaking(["etcd", "kubelet", "containerd"].map(|component| Part::of(name, component)));
     } else if let Some(free) = host.setup.etcd_free_bytes.filter(|free| *free < LEAST_DISK) {
         let message = format!("{name} has {} free where etcd has its data", megabytes(free));
         chart
-            .add(Finding::error("disk-full", message, "free at least 512 MiB there").on(name))
+            .add(Code::DiskFull.error(message, "free at least 512 MiB there").on(name))
             .breaking([Part::of(name, "etcd")]);
     }
 }
@@ -116,7 +114,8 @@ fn drift(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
     }
     let lost = list(uses.iter().map(|(address, _)| address).collect::<BTreeSet<_>>());
     let fix = format!("give {name} {lost} again, and keep DHCP from moving it; or remove {name} and join it anew");
-    let finding = Finding::error("address-drift", format!("{name} no longer has the address {lost}"), fix)
+    let finding = Code::AddressDrift
+        .error(format!("{name} no longer has the address {lost}"), fix)
         .on(name)
         .detail(format!(
             "it is in the settings of {}",
@@ -140,8 +139,8 @@ fn files(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
         let message = format!("{path} is missing on {name}, and {components} cannot do without it");
         let fix = "put the file back, or change the setting that names it";
         let finding = match users.iter().any(|(component, _)| *component == "kubelet") {
-            true => Finding::error("kubelet-file-missing", message, fix),
-            false => Finding::error("file-missing", message, fix),
+            true => Code::KubeletFileMissing.error(message, fix),
+            false => Code::FileMissing.error(message, fix),
         };
         let finding = finding
             .on(name)
@@ -149,11 +148,8 @@ fn files(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
         chart.add(finding).breaking(users.iter().map(|(component, _)| Part::of(name, component)));
     }
     for (path, why) in &host.setup.unreadable {
-        let finding = Finding::warning(
-            "manifest-unreadable",
-            format!("{path} on {name} cannot be understood"),
-            "mend the file, or move it away",
-        );
+        let finding = Code::ManifestUnreadable
+            .warning(format!("{path} on {name} cannot be understood"), "mend the file, or move it away");
         let component = path.rsplit('/').next().and_then(|file| file.split('.').next()).unwrap_or_default();
         chart.add(finding.on(name).detail(why)).breaking([Part::of(name, component)]);
     }

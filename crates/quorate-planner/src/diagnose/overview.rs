@@ -4,15 +4,16 @@ use std::net::IpAddr;
 
 use quorate_model::base::{NodeName, Role, StaticPod, Version};
 use quorate_model::cluster::Member;
-use quorate_model::observed::{EtcdView, Quorum, Standing, Survey};
+use quorate_model::observed::{EtcdView, Observation, Quorum, Standing};
 use quorate_model::spec::{HostSpec, Spec};
 use quorate_model::stored::Latest;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::diagnose::Examination;
 use crate::resolve::remembered;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Overview {
     pub name: String,
@@ -29,7 +30,7 @@ pub struct Overview {
     pub last_backup: Option<Latest>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct VirtualIpStatus {
     pub address: IpAddr,
     /// One when all is well, unless it is `routed`.
@@ -38,7 +39,7 @@ pub struct VirtualIpStatus {
     pub routed: bool,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct HostStatus {
     pub name: NodeName,
@@ -52,7 +53,7 @@ pub struct HostStatus {
     pub version: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct EtcdStatus {
     #[serde(flatten)]
     pub quorum: Quorum,
@@ -62,7 +63,7 @@ pub struct EtcdStatus {
     pub alarms: Vec<&'static str>,
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct MemberStatus {
     pub name: String,
@@ -76,7 +77,7 @@ pub struct MemberStatus {
     pub version: Option<Version>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Expiry {
     pub host: NodeName,
@@ -86,16 +87,16 @@ pub struct Expiry {
 }
 
 impl Overview {
-    pub fn of(spec: &Spec, survey: &Survey, examination: &Examination) -> Self {
-        let (view, settings) = (&survey.etcd, survey.running().map(|claim| &claim.settings));
+    pub fn of(spec: &Spec, observed: &Observation, examination: &Examination) -> Self {
+        let (view, settings) = (&observed.etcd, observed.running().map(|claim| &claim.settings));
         let mut members: Vec<MemberStatus> = view.members().iter().map(|member| member_status(member, view)).collect();
         members.sort_by(|one, other| one.name.cmp(&other.name));
         let alarms: Vec<_> = ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| view.has_alarm(alarm)).collect();
-        let servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
-        let (old, upgrading_to) = survey.upgrading().unzip();
+        let servers = observed.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+        let (old, upgrading_to) = observed.upgrading().unzip();
         Self {
             name: spec.name.clone(),
-            id: survey.running().map(|claim| claim.cluster.id.clone()),
+            id: observed.running().map(|claim| claim.cluster.id.clone()),
             upgrading_to,
             kubernetes: old.or(servers.min()).or(settings.map(|settings| settings.versions.kubernetes)),
             endpoint: examination.endpoint(),
@@ -105,7 +106,7 @@ impl Overview {
                 routed: examination.is_virtual_ip_routed(),
             }),
             addons: examination.addons.clone(),
-            hosts: spec.hosts.iter().map(|host| host_status(host, survey)).collect(),
+            hosts: spec.hosts.iter().map(|host| host_status(host, observed)).collect(),
             etcd: EtcdStatus {
                 quorum: view.quorum(),
                 writable: view.has_quorum() && alarms.is_empty(),
@@ -122,28 +123,31 @@ impl Overview {
     }
 }
 
-fn host_status(host: &HostSpec, survey: &Survey) -> HostStatus {
-    let (name, node, facts) = (&host.name, survey.node(&host.name), survey.facts.get(&host.name));
-    let recorded = survey.record(name).map(|record| record.claim.addresses);
+fn host_status(host: &HostSpec, observed: &Observation) -> HostStatus {
+    let (name, node, facts) = (&host.name, observed.node(&host.name), observed.facts.get(&host.name));
+    let recorded = observed.record(name).map(|record| record.claim.addresses);
     let is_node = host.roles.iter().any(|role| *role != Role::Etcd);
-    let in_quorum = survey.etcd.hosts.get(name).is_some_and(|local| local.has_quorum);
+    let in_quorum = observed.etcd.hosts.get(name).is_some_and(|local| local.has_quorum);
     let ready = if is_node { node.is_some_and(|node| node.is_ready()) } else { in_quorum };
     let state = match (facts, ready) {
         (None, _) => "unreachable",
         (Some(facts), _) if recorded.is_none() && facts.installation.maker.is_none() => "not joined",
         (_, true) if node.is_some_and(|node| node.is_cordoned()) => "Ready, cordoned",
         (_, true) => "Ready",
-        (_, false) if is_node && survey.nodes.is_none() => "unknown",
+        (_, false) if is_node && observed.nodes.is_none() => "unknown",
         (_, false) => "NotReady",
     };
     HostStatus {
         name: name.clone(),
         roles: host.roles.iter().copied().collect(),
-        address: recorded.or_else(|| Some(remembered(name, survey)?.0)).map(|own| own.advertise),
+        address: recorded.or_else(|| Some(remembered(name, observed)?.0)).map(|own| own.advertise),
         reachable: facts.is_some(),
         ready,
         state,
-        api_server_ready: host.roles.contains(&Role::ControlPlane).then(|| survey.is_ready(name, StaticPod::ApiServer)),
+        api_server_ready: host
+            .roles
+            .contains(&Role::ControlPlane)
+            .then(|| observed.is_ready(name, StaticPod::ApiServer)),
         version: node.and_then(|node| node.kubelet_version()).map(str::to_owned),
     }
 }

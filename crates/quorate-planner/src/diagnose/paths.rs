@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{NodeName, Role, StaticPod};
+use quorate_model::base::{Code, NodeName, Role, StaticPod};
 use quorate_model::cluster::{Addresses, Cluster, Host};
 use quorate_model::observed::installation::{host_of, port_of};
 use quorate_model::rpc::{Dialled, Failure, Verdict};
@@ -105,13 +105,13 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
             continue;
         };
         let failed = evidence.results.iter().filter(|(path, dialled)| {
-            let is_named = finding.code != "port-blocked" || finding.message.contains(&format!("{}/tcp", path.port()));
+            let is_named = finding.port.is_none_or(|port| port == path.port());
             is_named && (path.from == host || path.to == host) && dialled.verdict != Verdict::Passed
         });
         let ends = failed.flat_map(|(path, _)| [&path.from, &path.to].map(|end| Part::Port(end.clone(), path.port())));
         let ends: Vec<Part> = ends.collect();
         // Only an address that the host has lost is known to break its ports by now.
-        let drift = (finding.code == "address-unreachable").then_some(Part::Port(host, 2379));
+        let drift = (finding.code == Code::AddressUnreachable).then_some(Part::Port(host, 2379));
         chart.add_after(finding, drift).breaking(ends);
     }
 }

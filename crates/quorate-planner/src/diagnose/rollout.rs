@@ -1,8 +1,6 @@
 //! The named conditions on which a release counts as working.
 
-use quorate_model::base::json::{condition, items, text};
-use quorate_model::cluster::addons::{Builtin, Release};
-use serde_json::Value;
+use quorate_model::observed::objects::{self, Pod, Workload, condition, holds};
 
 /// The API and the resource of each kind that has a condition.
 pub const AWAITED: [(&str, &str); 7] = [
@@ -15,91 +13,67 @@ pub const AWAITED: [(&str, &str); 7] = [
     ("/apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations"),
 ];
 
-/// The paths of workloads that the release's operator makes.
-pub fn made_later(release: &Release) -> &'static [&'static str] {
-    match release.builtin {
-        Some(Builtin::Calico) => &[
-            "/apis/apps/v1/namespaces/calico-system/deployments/calico-typha",
-            "/apis/apps/v1/namespaces/calico-system/daemonsets/calico-node",
-        ],
-        _ => &[],
-    }
-}
-
-pub fn is_workload(object: &Value) -> bool {
-    object["spec"]["template"].is_object()
-}
-
 /// Whether it can run before there is a pod network and DNS.
-pub fn is_on_host_network(workload: &Value) -> bool {
-    workload["spec"]["template"]["spec"]["hostNetwork"] == true
+pub fn is_on_host_network(workload: &Workload) -> bool {
+    workload.spec.template.as_ref().is_some_and(|pod| pod.spec.host_network)
 }
 
 /// What the object still lacks. `lost` counts its pods on nodes that have stopped reporting.
-pub fn lacks(object: &Value, lost: u64) -> Option<String> {
-    let (kind, name) = (text(&object["kind"]), text(&object["metadata"]["name"]));
-    let (spec, status) = (&object["spec"], &object["status"]);
-    let count = |field: &str| status[field].as_u64().unwrap_or(0);
+pub fn lacks(object @ Workload { kind, spec, status, .. }: &Workload, lost: u64) -> Option<String> {
+    let name = &object.metadata.name;
     let unmet = |wanted: &str| {
-        let found = condition(object, wanted);
-        let why = found["message"].as_str().map(|why| format!(": {why}")).unwrap_or_default();
-        (found["status"] != "True").then(|| format!("{kind} {name} is not {wanted}{why}"))
+        let why = condition(&status.conditions, wanted).and_then(|own| Some(format!(": {}", own.message.as_ref()?)));
+        (!holds(&status.conditions, wanted))
+            .then(|| format!("{kind} {name} is not {wanted}{}", why.unwrap_or_default()))
     };
-    let strategy = &spec["updateStrategy"];
-    let is_by_hand = strategy["type"] == "OnDelete" || strategy["rollingUpdate"]["partition"].as_u64() > Some(0);
-    let replicas = spec["replicas"].as_u64().unwrap_or(1);
-    let (wanted, updated, available) = match kind {
+    let replicas = spec.replicas.unwrap_or(1);
+    let (wanted, updated, available) = match kind.as_str() {
         "CustomResourceDefinition" => return unmet("Established"),
         "APIService" => return unmet("Available"),
-        "Deployment" if spec["paused"] != true => {
+        "Deployment" if !spec.paused => {
             // The old pods that are left may be the available ones.
-            let old = count("replicas").saturating_sub(count("updatedReplicas"));
-            (replicas, count("updatedReplicas"), count("availableReplicas").saturating_sub(old))
+            let old = status.replicas.saturating_sub(status.updated_replicas);
+            (replicas, status.updated_replicas, status.available_replicas.saturating_sub(old))
         }
-        "StatefulSet" => (replicas, count("updatedReplicas"), count("readyReplicas")),
+        "StatefulSet" => (replicas, status.updated_replicas, status.ready_replicas),
         "DaemonSet" => (
-            count("desiredNumberScheduled").saturating_sub(lost),
-            count("updatedNumberScheduled"),
-            count("numberAvailable"),
+            status.desired_number_scheduled.saturating_sub(lost),
+            status.updated_number_scheduled,
+            status.number_available,
         ),
         _ => return None,
     };
-    if !is_observed(object) {
+    if !object.is_observed() {
         return Some(format!("{kind} {name} has not been taken up by its controller"));
     }
+    let is_by_hand = spec.update_strategy.r#type == "OnDelete" || spec.update_strategy.rolling_update.partition > 0;
     let ready = if is_by_hand { available } else { available.min(updated) };
     (ready < wanted).then(|| format!("{kind} {name}: {ready} of {wanted} pods are ready"))
 }
 
-fn is_observed(workload: &Value) -> bool {
-    workload["status"]["observedGeneration"].as_u64() >= workload["metadata"]["generation"].as_u64()
-}
-
 /// For a query. It may match more than the workload's own pods, which their owners tell apart.
-pub fn selector(workload: &Value) -> String {
-    let labels = workload["spec"]["selector"]["matchLabels"].as_object().into_iter().flatten();
-    labels.map(|(key, value)| format!("{key}%3D{}", text(value))).collect::<Vec<_>>().join(",")
-}
-
-pub fn is_owned_by(object: &Value, owner: &Value) -> bool {
-    items(&object["metadata"]["ownerReferences"]).iter().any(|reference| reference["uid"] == owner["metadata"]["uid"])
+pub fn selector(workload: &Workload) -> String {
+    Vec::from_iter(workload.spec.selector.match_labels.iter().map(|(key, value)| format!("{key}%3D{value}"))).join(",")
 }
 
 /// What makes the pods of the workload's present revision, and those pods. An older one's faults are past.
-pub fn present<'a>(workload: &'a Value, replica_sets: &'a [Value], pods: &[Value]) -> Option<(&'a Value, Vec<Value>)> {
-    let revision = |object: &'a Value| &object["metadata"]["annotations"]["deployment.kubernetes.io/revision"];
-    let is_present = |set: &&'a Value| is_owned_by(set, workload) && revision(set) == revision(workload);
-    let (maker, label) = match text(&workload["kind"]) {
-        _ if !is_observed(workload) => return None,
+pub fn present<'a>(
+    workload: &'a Workload,
+    replica_sets: &'a [Workload],
+    pods: &[Pod],
+) -> Option<(&'a Workload, Vec<Pod>)> {
+    let revision = |own: &'a Workload| own.metadata.annotation("deployment.kubernetes.io/revision");
+    let is_present =
+        |set: &&'a Workload| set.metadata.is_owned_by(&workload.metadata) && revision(set) == revision(workload);
+    let generation = workload.metadata.annotation("deprecated.daemonset.template.generation");
+    let (maker, label) = match workload.kind.as_str() {
+        _ if !workload.is_observed() => return None,
         "Deployment" => (replica_sets.iter().find(is_present)?, None),
-        "DaemonSet" => {
-            let generation = &workload["metadata"]["annotations"]["deprecated.daemonset.template.generation"];
-            (workload, Some(("pod-template-generation", generation)))
-        }
-        _ => (workload, Some(("controller-revision-hash", &workload["status"]["updateRevision"]))),
+        "DaemonSet" => (workload, Some(("pod-template-generation", generation))),
+        _ => (workload, Some(("controller-revision-hash", workload.status.update_revision.as_deref()))),
     };
-    let is_own = |pod: &&Value| {
-        is_owned_by(pod, maker) && label.is_none_or(|(key, value)| pod["metadata"]["labels"][key] == *value)
+    let is_own = |pod: &&Pod| {
+        pod.metadata.is_owned_by(&maker.metadata) && label.is_none_or(|(key, value)| pod.metadata.label(key) == value)
     };
     Some((maker, pods.iter().filter(is_own).cloned().collect()))
 }
@@ -112,16 +86,17 @@ pub struct Webhook {
     pub proxy_path: Option<String>,
 }
 
-pub fn webhooks(configuration: &Value) -> Vec<Webhook> {
-    let webhook = |entry: &Value| {
-        let client = &entry["clientConfig"];
-        let service = client.get("service").filter(|_| entry["failurePolicy"] != "Ignore")?;
-        let (namespace, name, port) = (text(&service["namespace"]), text(&service["name"]), &service["port"]);
+pub fn webhooks(configuration: &Workload) -> Vec<Webhook> {
+    let webhook = |entry: &objects::Webhook| {
+        let objects::ServicePort { namespace, name, port } =
+            entry.client_config.service.as_ref().filter(|_| entry.failure_policy != "Ignore")?;
         let path = format!("/api/v1/namespaces/{namespace}/services/https:{name}:{port}/proxy/");
-        let proxy_path = (!text(&client["caBundle"]).is_empty()).then_some(path);
-        Some(Webhook { name: text(&entry["name"]).to_owned(), proxy_path })
+        Some(Webhook {
+            name: entry.name.clone(),
+            proxy_path: (!entry.client_config.ca_bundle.is_empty()).then_some(path),
+        })
     };
-    let mut webhooks: Vec<Webhook> = items(&configuration["webhooks"]).iter().filter_map(webhook).collect();
+    let mut webhooks: Vec<Webhook> = configuration.webhooks.iter().filter_map(webhook).collect();
     webhooks.dedup_by(|one, other| one.proxy_path == other.proxy_path);
     webhooks
 }

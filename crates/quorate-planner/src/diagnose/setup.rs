@@ -99,7 +99,7 @@ impl Setup {
         let announced = ["address", "vip_address"].into_iter().find_map(|name| variable(name)?.parse().ok());
         Self {
             maker: installation.maker,
-            // On another tool's cluster, the survey makes up the records that the hosts would have.
+            // On another tool's cluster, the observation makes up the records that the hosts would have.
             has_record: installation.has_record,
             virtual_ip: settings.and_then(|settings| Some(settings.virtual_ip.as_ref()?.address)).or(announced),
             announces_by_bgp: variable("bgp_enable") == Some("true"),

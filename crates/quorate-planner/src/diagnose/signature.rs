@@ -1,7 +1,7 @@
 //! Failures that are known by a line of the component's own log. `doctor` and the waits of `apply` share them.
 
 use quorate_model::base::log::Line;
-use quorate_model::base::{Finding, NodeName, log};
+use quorate_model::base::{Code, Finding, NodeName, log};
 
 /// A program that gives up says why within this many seconds of its last line.
 const LAST_WORDS: u64 = 30;
@@ -24,7 +24,7 @@ pub enum Effect {
 
 #[derive(Debug)]
 pub struct Signature {
-    pub code: &'static str,
+    pub code: Code,
     /// Empty for any.
     components: &'static [&'static str],
     /// A line must have every part of one of these.
@@ -39,153 +39,153 @@ pub struct Signature {
 #[rustfmt::skip]
 const SIGNATURES: &[Signature] = &[
     Signature {
-        code: "flag-rejected", components: &[], effect: Effect::AlwaysExits,
+        code: Code::FlagRejected, components: &[], effect: Effect::AlwaysExits,
         marks: &[&["unknown flag: "], &["flag provided but not defined"], &["invalid argument", "\" flag: "],
             &["invalid value", " for flag -"], &["unrecognized feature gate"], &["conflicting environment variable"]],
         cause: "it does not accept one of its flags",
         fix: "correct the flag that the log names, or take it away",
     },
     Signature {
-        code: "certificate-key-mismatch", components: &[], effect: Effect::AlwaysExits,
+        code: Code::CertificateKeyMismatch, components: &[], effect: Effect::AlwaysExits,
         marks: &[&["private key does not match public key"], &["private key type does not match"]],
         cause: "its certificate was made for another key",
         fix: "put back the key that belongs to the certificate, or issue the certificate again",
     },
     Signature {
-        code: "peer-url-mismatch", components: &["etcd"], effect: Effect::AlwaysExits,
+        code: Code::PeerUrlMismatch, components: &["etcd"], effect: Effect::AlwaysExits,
         marks: &[&["resolved urls"], &["--initial-cluster has", "missing from"]],
         cause: "its member list and its own peer URL give HOST two different addresses",
         fix: "use one address for HOST in --initial-cluster and --initial-advertise-peer-urls, and listen where it \
               arrives; in kubespray these come from `ip` and `access_ip`",
     },
     Signature {
-        code: "member-removed", components: &["etcd"], effect: Effect::AlwaysExits,
+        code: Code::MemberRemoved, components: &["etcd"], effect: Effect::AlwaysExits,
         marks: &[&["the member has been permanently removed from the cluster"], &["data-dir used by this member must be removed"]],
         cause: "its member was removed from the cluster",
         fix: "join HOST again as a new member, with no data: `quorate apply` does that",
     },
     Signature {
-        code: "member-list-mismatch", components: &["etcd"], effect: Effect::Stops,
+        code: Code::MemberListMismatch, components: &["etcd"], effect: Effect::Stops,
         marks: &[&["member count is unequal"], &["error validating peerURLs"], &["has already been bootstrapped"],
             &["is out of range", "Was the raft log corrupted"]],
         cause: "it has no data, and the cluster does not expect it as a new member",
         fix: "remove the member of HOST, and join HOST again: `quorate apply` does that",
     },
     Signature {
-        code: "address-drift", components: &[], effect: Effect::Stops,
+        code: Code::AddressDrift, components: &[], effect: Effect::Stops,
         marks: &[&["listen tcp", "cannot assign requested address"]],
         cause: "it is set to listen on an address that HOST does not have",
         fix: "give HOST its address back, and keep DHCP from moving it",
     },
     Signature {
-        code: "port-in-use", components: &[], effect: Effect::Stops,
+        code: Code::PortInUse, components: &[], effect: Effect::Stops,
         marks: &[&["listen tcp", "address already in use"]],
         cause: "another program has its port",
         fix: "stop that program; `ss -ltnp` on HOST names it",
     },
     Signature {
-        code: "disk-full", components: &[], effect: Effect::Stops,
+        code: Code::DiskFull, components: &[], effect: Effect::Stops,
         marks: &[&["no space left on device"]],
         cause: "its disk is full",
         fix: "free space on HOST",
     },
     Signature {
-        code: "etcd-data-damaged", components: &["etcd"], effect: Effect::AlwaysExits,
+        code: Code::EtcdDataDamaged, components: &["etcd"], effect: Effect::AlwaysExits,
         marks: &[&["walpb: crc mismatch"], &["failed to find database snapshot file"], &["invalid freelist page"],
             &["freepages: failed"], &["failed to open database", "invalid database"], &["found data inconsistency"]],
         cause: "its data is damaged",
         fix: "if the other members have a quorum, run `quorate remove HOST` and apply; else restore a backup",
     },
     Signature {
-        code: "swap-on", components: &["kubelet"], effect: Effect::AlwaysExits,
+        code: Code::SwapOn, components: &["kubelet"], effect: Effect::AlwaysExits,
         marks: &[&["unning with swap on is not supported"]],
         cause: "swap is on, and it is set to refuse that",
         fix: "turn swap off, in /etc/fstab too, or set `failSwapOn: false`",
     },
     Signature {
-        code: "cgroup-driver-differs", components: &["kubelet"], effect: Effect::Lasts,
+        code: Code::CgroupDriverDiffers, components: &["kubelet"], effect: Effect::Lasts,
         marks: &[&["is different from docker cgroup driver"], &["expected cgroupsPath to be of format"]],
         cause: "it and the container runtime use different cgroup drivers",
         fix: "set `cgroupDriver: systemd` for the kubelet, and `SystemdCgroup = true` for containerd",
     },
     Signature {
-        code: "file-missing", components: &[], effect: Effect::Stops,
+        code: Code::FileMissing, components: &[], effect: Effect::Stops,
         marks: &[&["command failed", "no such file or directory"], &["Error: ", "no such file or directory"],
             &["\"fatal\"", "no such file or directory"], &["Failed to load environment files"], &["Failed at step EXEC"]],
         cause: "a file that its settings name is missing",
         fix: "put the file back, or change the setting that names it",
     },
     Signature {
-        code: "kubelet-file-missing", components: &["kubelet"], effect: Effect::Lasts,
+        code: Code::KubeletFileMissing, components: &["kubelet"], effect: Effect::Lasts,
         marks: &[&["andbox", "open /", "resolv", "no such file or directory"]],
         cause: "its resolver file is missing, so it starts no pod",
         fix: "put the file back, or point --resolv-conf or `resolvConf` at one that exists",
     },
     Signature {
-        code: "settings-rejected", components: &["kubelet", "containerd", "kube-proxy", "coredns"], effect: Effect::AlwaysExits,
+        code: Code::SettingsRejected, components: &["kubelet", "containerd", "kube-proxy", "coredns"], effect: Effect::AlwaysExits,
         marks: &[&["failed to load kubelet config file"], &["failed to validate kubelet configuration"],
             &["failed to load TOML"], &["failed to unmarshal TOML"], &["Error during parsing"]],
         cause: "it does not accept its configuration",
         fix: "correct the setting that the log names",
     },
     Signature {
-        code: "certificate-expired", components: &[], effect: Effect::Stops,
+        code: Code::CertificateExpired, components: &[], effect: Effect::Stops,
         marks: &[&["certificate has expired or is not yet valid"], &["bootstrap client certificate", "expired"]],
         cause: "a certificate, its own or the other side's, is out of date",
         fix: "check the hosts' clocks, and renew the certificate",
     },
     Signature {
-        code: "peer-certificate-refused", components: &["etcd"], effect: Effect::Lasts,
+        code: Code::PeerCertificateRefused, components: &["etcd"], effect: Effect::Lasts,
         marks: &[&["rejected connection", "x509: certificate is valid for"], &["rejected connection", "does not match any of DNSNames"]],
         cause: "it refuses a peer whose certificate does not name the address that its connections come from",
         fix: "issue that peer's certificate with its source address, or route its traffic from the address that is \
               named. The quorum may hold now and be lost at the next restart",
     },
     Signature {
-        code: "two-etcd-clusters", components: &["etcd"], effect: Effect::Lasts,
+        code: Code::TwoEtcdClusters, components: &["etcd"], effect: Effect::Lasts,
         marks: &[&["cluster ID mismatch"]],
         cause: "it and one of its peers belong to different clusters",
         fix: "stop the member that does not belong, move its data away, and join its host again",
     },
     Signature {
-        code: "peers-unreachable", components: &["etcd"], effect: Effect::Stops,
+        code: Code::PeersUnreachable, components: &["etcd"], effect: Effect::Stops,
         marks: &[&["cannot fetch cluster info from peer urls"]],
         cause: "it is joining, and no member answers it",
         fix: "open 2380/tcp both ways, and check that its peer certificate names the address that it dials from",
     },
     Signature {
-        code: "snapshot-interrupted", components: &["etcd"], effect: Effect::Lasts,
+        code: Code::SnapshotInterrupted, components: &["etcd"], effect: Effect::Lasts,
         marks: &[&["failed to save incoming database snapshot"], &["failed to send database snapshot"]],
         cause: "the transfer of its database breaks off, and starts from zero each time",
         fix: "mend the link: a gap of 5 s ends a transfer. A defragmented database is sent sooner",
     },
     Signature {
-        code: "virtual-ip-deadlock", components: &["kube-vip"], effect: Effect::Lasts,
+        code: Code::VirtualIpDeadlock, components: &["kube-vip"], effect: Effect::Lasts,
         marks: &[&["leases.coordination.k8s.io", "is forbidden", "kubernetes-admin"]],
         cause: "its admin.conf has no rights yet, and kubeadm would grant them through the virtual IP",
         fix: "on HOST, mount super-admin.conf in kube-vip's manifest until the cluster is up",
     },
     Signature {
-        code: "resolver-loop", components: &["coredns", "node-cache"], effect: Effect::AlwaysExits,
+        code: Code::ResolverLoop, components: &["coredns", "node-cache"], effect: Effect::AlwaysExits,
         marks: &[&["plugin/loop: Loop"]],
         cause: "it forwards queries to itself, since its node's resolver file names a loopback server",
         fix: "point the kubelet's `resolvConf` on HOST at a file with the real name servers",
     },
     Signature {
-        code: "runtime-unreachable", components: &["kubelet"], effect: Effect::Stops,
+        code: Code::RuntimeUnreachable, components: &["kubelet"], effect: Effect::Stops,
         marks: &[&["unknown service runtime.v1"], &["validate CRI v1 runtime API"]],
         cause: "it cannot use the container runtime",
         fix: "start the runtime; in containerd's configuration, take `cri` out of `disabled_plugins`",
     },
     Signature {
-        code: "etcd-unreachable", components: &["kube-apiserver"], effect: Effect::WaitsForEtcd,
+        code: Code::EtcdUnreachable, components: &["kube-apiserver"], effect: Effect::WaitsForEtcd,
         marks: &[&["Error creating leases"], &["createTransport failed to connect", ":2379"], &["etcd-client", "DeadlineExceeded"],
             &["etcdserver: request timed out"], &["etcdserver: no leader"], &["rpc not supported for learner"]],
         cause: "etcd does not answer it",
         fix: "see `quorate logs HOST etcd`, and check --etcd-servers and the certificate that it has for etcd",
     },
     Signature {
-        code: "api-unreachable", components: &["kube-controller-manager", "kube-scheduler", "kube-vip"], effect: Effect::WaitsForApi,
+        code: Code::ApiUnreachable, components: &["kube-controller-manager", "kube-scheduler", "kube-vip"], effect: Effect::WaitsForApi,
         marks: &[&["leaderelection lost"], &["Leaderelection lost"], &["failed to wait for apiserver being healthy"]],
         cause: "it has lost the API server",
         fix: "see `quorate logs HOST kube-apiserver`",
@@ -210,7 +210,7 @@ impl Recognised {
 
     /// `state` is what the component does, as in "etcd on n1 keeps exiting".
     pub fn finding(&self, host: &NodeName, state: &str) -> Finding {
-        let finding = Finding::error(self.signature.code, format!("{state}: {}", self.cause(host)), self.fix(host));
+        let finding = self.signature.code.error(format!("{state}: {}", self.cause(host)), self.fix(host));
         finding.on(host).detail(format!("| {}", self.quote))
     }
 }

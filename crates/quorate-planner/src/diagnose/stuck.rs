@@ -1,8 +1,7 @@
 //! Why pods do not become ready, from the pods and their events alone.
 
-use quorate_model::base::json::{condition, items, text};
+use quorate_model::observed::objects::{Container, Event, Metadata, Pod, Why};
 use quorate_model::spec;
-use serde_json::Value;
 
 /// A pod may exit once or twice while what it talks to is starting too.
 const CRASHES: u64 = 3;
@@ -97,17 +96,12 @@ impl Stuck {
 }
 
 /// Each pod that is not ready for a reason that shows, the most telling first.
-pub fn explain(pods: &[Value], events: &[Value]) -> Vec<Stuck> {
-    let is_awaited = |pod: &&Value| {
-        pod["metadata"]["deletionTimestamp"].is_null()
-            && pod["status"]["phase"] != "Succeeded"
-            && condition(pod, "Ready")["status"] != "True"
-    };
-    let stuck = |pod: &Value| {
-        let (cause, why) = cause_of(pod, events)?;
-        let node = pod["spec"]["nodeName"].as_str();
+pub fn explain(pods: &[Pod], events: &[Event]) -> Vec<Stuck> {
+    let is_awaited = |pod: &&Pod| !pod.is_ending() && pod.status.phase != "Succeeded" && !pod.is_ready();
+    let stuck = |pod: &Pod| {
+        let ((cause, why), node) = (cause_of(pod, events)?, pod.spec.node_name.as_deref());
         let place = node.map(|node| format!(" on {node}")).unwrap_or_default();
-        Some(about(pod, cause, node, format!("pod {}{place} {why}", text(&pod["metadata"]["name"]))))
+        Some(about(&pod.metadata, cause, node, format!("pod {}{place} {why}", pod.metadata.name)))
     };
     let mut all: Vec<Stuck> = pods.iter().filter(is_awaited).filter_map(stuck).collect();
     all.sort();
@@ -115,40 +109,35 @@ pub fn explain(pods: &[Value], events: &[Value]) -> Vec<Stuck> {
 }
 
 /// Why a ReplicaSet, DaemonSet, StatefulSet or Job could not make its last pod.
-pub fn refused(maker: &Value, events: &[Value]) -> Option<Stuck> {
+pub fn refused(maker: &Metadata, events: &[Event]) -> Option<Stuck> {
     let event =
-        latest(maker, events, &["FailedCreate", "SuccessfulCreate"]).filter(|event| event["type"] == "Warning")?;
-    let message = format!("{} cannot make a pod: {}", text(&maker["metadata"]["name"]), text(&event["message"]));
+        latest(maker, events, &["FailedCreate", "SuccessfulCreate"]).filter(|event| event.r#type == "Warning")?;
+    let message = format!("{} cannot make a pod: {}", maker.name, event.message);
     Some(about(maker, Cause::Refused, None, message))
 }
 
-fn about(object: &Value, cause: Cause, node: Option<&str>, message: String) -> Stuck {
-    let [namespace, name] = ["namespace", "name"].map(|field| text(&object["metadata"][field]).to_owned());
+fn about(object: &Metadata, cause: Cause, node: Option<&str>, message: String) -> Stuck {
+    let (namespace, name) = (object.namespace.clone(), object.name.clone());
     let message = spec::printable(&message.split_whitespace().collect::<Vec<_>>().join(" "), 600);
     Stuck { cause, namespace, name, node: node.map(str::to_owned), message }
 }
 
-fn latest<'a>(object: &Value, events: &'a [Value], reasons: &[&str]) -> Option<&'a Value> {
-    let is_about = |event: &&Value| {
-        event["involvedObject"]["uid"] == object["metadata"]["uid"] && reasons.contains(&text(&event["reason"]))
-    };
+fn latest<'a>(object: &Metadata, events: &'a [Event], reasons: &[&str]) -> Option<&'a Event> {
+    let is_about = |event: &&Event| event.involved_object.uid == object.uid && reasons.contains(&event.reason.as_str());
     // Times are in whole seconds, and an event's name ends in the time at which it was first seen.
-    events.iter().filter(is_about).max_by_key(|event| (text(&event["lastTimestamp"]), text(&event["metadata"]["name"])))
+    events.iter().filter(is_about).max_by_key(|event| (&event.last_timestamp, &event.metadata.name))
 }
 
-fn cause_of(pod: &Value, events: &[Value]) -> Option<(Cause, String)> {
-    let scheduled = condition(pod, "PodScheduled");
-    if scheduled["status"] == "False" {
-        let why = text(&scheduled["message"]).split(" preemption:").next().unwrap_or_default();
+fn cause_of(pod: &Pod, events: &[Event]) -> Option<(Cause, String)> {
+    if let Some(unscheduled) = pod.unscheduled() {
+        let why = unscheduled.message.as_deref().unwrap_or_default().split(" preemption:").next().unwrap_or_default();
         return Some((Cause::Unschedulable, format!("fits on no node: {why}")));
     }
-    let status = &pod["status"];
-    let containers = items(&status["initContainerStatuses"]).iter().chain(items(&status["containerStatuses"]));
-    containers.filter_map(|container| of_container(container, pod, events)).min().or_else(|| {
+    pod.containers().filter_map(|container| of_container(container, pod, events)).min().or_else(|| {
         let reasons = ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "NetworkNotReady", "Unhealthy"];
-        let event = latest(pod, events, &[&reasons[..], &["Pulling", "Pulled", "Started"]].concat())?;
-        let why = text(&event["message"]);
-        match text(&event["reason"]) {
+        let event = latest(&pod.metadata, events, &[&reasons[..], &["Pulling", "Pulled", "Started"]].concat())?;
+        let why = &event.message;
+        match event.reason.as_str() {
             "Pulled" | "Started" => None,
             "Pulling" => Some((Cause::Pulling, format!("waits for the registry: {why}"))),
             "Unhealthy" => Some((Cause::Probe, format!("runs and is not ready: {why}"))),
@@ -157,24 +146,27 @@ fn cause_of(pod: &Value, events: &[Value]) -> Option<(Cause, String)> {
     })
 }
 
-fn of_container(container: &Value, pod: &Value, events: &[Value]) -> Option<(Cause, String)> {
-    let (state, name, image) = (&container["state"], text(&container["name"]), text(&container["image"]));
-    let waiting = text(&state["waiting"]["message"]);
-    let crash = |ending: &Value, previous| {
-        let restarts = container["restartCount"].as_u64().unwrap_or(0);
-        let why = format!("fails: {name} exits with status {} ({})", ending["exitCode"], text(&ending["reason"]));
+fn of_container(container: &Container, pod: &Pod, events: &[Event]) -> Option<(Cause, String)> {
+    let &Container { ref state, ref name, ref image, restart_count: restarts, .. } = container;
+    let waiting = state.waiting.as_ref().and_then(|why| why.message.as_deref()).unwrap_or_default();
+    let crash = |ending: &Why, previous| {
+        let why = format!(
+            "fails: {name} exits with status {} ({})",
+            ending.exit_code,
+            ending.reason.as_deref().unwrap_or_default()
+        );
         // A program that could not be started has no log, only this.
-        let why = ending["message"].as_str().map_or(why.clone(), |message| format!("{why}: {message}"));
+        let why = ending.message.as_ref().map_or(why.clone(), |message| format!("{why}: {message}"));
         Some((Cause::Crash { container: name.to_owned(), restarts, previous }, why))
     };
-    match text(&state["waiting"]["reason"]) {
+    match container.waits_for() {
         "ErrImageNeverPull" | "InvalidImageName" => {
             Some((Cause::ImageMissing, format!("has no image {image}: {waiting}")))
         }
         "ErrImagePull" | "ImagePullBackOff" => {
             // While it backs off, only an event may still have the registry's answer.
-            let own = events.iter().filter(|event| event["involvedObject"]["uid"] == pod["metadata"]["uid"]);
-            let mut answers = own.map(|event| text(&event["message"]));
+            let own = events.iter().filter(|event| event.involved_object.uid == pod.metadata.uid);
+            let mut answers = own.map(|event| event.message.as_str());
             let why = answers
                 .rfind(|answer| answer.starts_with("Failed to pull") && answer.contains(image))
                 .unwrap_or(waiting);
@@ -183,13 +175,10 @@ fn of_container(container: &Value, pod: &Value, events: &[Value]) -> Option<(Cau
                 if is_final.iter().any(|words| why.contains(words)) { Cause::ImageMissing } else { Cause::ImagePull };
             Some((cause, format!("cannot pull {image}: {why}")))
         }
-        "CrashLoopBackOff" => crash(&container["lastState"]["terminated"], true),
+        "CrashLoopBackOff" => crash(&container.last_state.terminated.clone().unwrap_or_default(), true),
         "CreateContainerConfigError" | "CreateContainerError" | "RunContainerError" => {
             Some((Cause::Container, format!("cannot start {name}: {waiting}")))
         }
-        _ if state["terminated"]["exitCode"].as_i64().is_some_and(|code| code != 0) => {
-            crash(&state["terminated"], false)
-        }
-        _ => None,
+        _ => crash(state.terminated.as_ref().filter(|ending| ending.exit_code != 0)?, false),
     }
 }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use quorate_model::base::log::Line;
-use quorate_model::base::{StaticPod, Version, catalogue};
+use quorate_model::base::{Code, StaticPod, Version, catalogue};
 use quorate_model::cluster::{Maker, Member, MemberId, PeerUrl};
 use quorate_model::observed::{Certificate, EtcdMetrics, LocalEtcd, MemberStatus, Standing};
 use quorate_model::rpc::{ComponentState, Failure, Verdict};
@@ -99,7 +99,7 @@ impl Case {
     }
 
     fn findings(&self) -> Vec<Finding> {
-        let down = |host: &NodeName| (host.clone(), Finding::error("host-unreachable", "", "power it on").on(host));
+        let down = |host: &NodeName| (host.clone(), Code::HostUnreachable.error("", "power it on").on(host));
         diagnose(&self.0, &self.0.silent.keys().map(down).collect::<BTreeMap<_, _>>())
     }
 }
@@ -111,11 +111,12 @@ fn names(code: &str, host: Option<&str>, fix: &str, fault: impl FnOnce(&mut Case
     fault(&mut case);
     let findings = case.findings();
     let (first, rest) = findings.split_first().expect(code);
-    let is_right = first.code == code && first.hosts.first().map(NodeName::as_str) == host && first.fix.contains(fix);
+    let is_right =
+        first.code.as_str() == code && first.hosts.first().map(NodeName::as_str) == host && first.fix.contains(fix);
     let has_one_cause = rest.iter().all(|other| other.follows_from == Some(first.code));
     assert!(is_right && has_one_cause, "wanted {code} on {host:?} from {findings:#?}");
     assert!(catalogue::look_up(code).is_ok());
-    rest.iter().map(|symptom| symptom.code).collect()
+    rest.iter().map(|symptom| symptom.code.as_str()).collect()
 }
 
 #[test]
@@ -250,7 +251,7 @@ fn faults_of_the_endpoint_and_of_addons_are_named() {
     names("addon-unfinished", None, "quorate apply", |case| {
         let revision = |number: &str, status: &str| {
             let labels = serde_json::json!({"name": "web", "version": number, "status": status, "quorate/ready": "9"});
-            serde_json::json!({"metadata": {"namespace": "tools", "labels": labels}})
+            crate::testing::object(serde_json::json!({"metadata": {"namespace": "tools", "labels": labels}}))
         };
         assert!(Standing::of(&[revision("9", "deployed")])[0].finished);
         case.0.addons = Standing::of(&[revision("10", "failed"), revision("9", "deployed")]);
@@ -330,8 +331,8 @@ fn what_the_test_pods_show_stands_before_any_warning() {
         trial.pods.push((name(from), name(to), verdict));
     }
     trial.dns.insert(name("n3"), Some("no answer".into()));
-    let findings = errors_first(&[vec![Finding::warning("disk-slow", "", "")], trial.findings()].concat());
-    let codes: Vec<&str> = findings.iter().map(|finding| finding.code).collect();
+    let findings = errors_first(&[vec![Code::DiskSlow.warning("", "")], trial.findings()].concat());
+    let codes: Vec<&str> = findings.iter().map(|finding| finding.code.as_str()).collect();
     assert_eq!(codes, ["pod-network-broken", "dns-broken", "pod-large-packets-lost", "disk-slow"]);
-    assert_eq!((&findings[0].hosts[0], findings[1].follows_from), (&name("n3"), Some("pod-network-broken")));
+    assert_eq!((&findings[0].hosts[0], findings[1].follows_from), (&name("n3"), Some(Code::PodNetworkBroken)));
 }

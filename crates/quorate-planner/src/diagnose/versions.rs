@@ -1,6 +1,6 @@
 //! Versions that do not go together, by Kubernetes' skew policy.
 
-use quorate_model::base::{Finding, NodeName, Severity, StaticPod, Version};
+use quorate_model::base::{Code, Finding, NodeName, Severity, StaticPod, Version};
 use quorate_model::observed::EtcdView;
 
 use super::{Chart, Examination};
@@ -31,7 +31,7 @@ pub fn diagnose(examination: &Examination, view: &EtcdView, chart: &mut Chart) {
         } else {
             return;
         };
-        chart.add(Finding::error("version-skew", format!("{component} {version} on {name} {message}"), fix).on(name));
+        chart.add(Code::VersionSkew.error(format!("{component} {version} on {name} {message}"), fix).on(name));
     };
     for pod in [StaticPod::ControllerManager, StaticPod::Scheduler] {
         of(pod).into_iter().for_each(|(name, version)| judge(pod.name(), name, version, 1));
@@ -49,10 +49,10 @@ fn mixed(what: &str, all: &[(&NodeName, Version)], chart: &mut Chart) {
     let minors = || all.iter().map(|(_, version)| version.minor);
     let (Some(oldest), Some(newest)) = (minors().min(), minors().max()) else { return };
     if oldest < newest {
-        let finding =
-            Finding::warning("version-skew", format!("{what} run different minor releases"), "finish the upgrade")
-                .on_all(all.iter().filter(|(_, version)| version.minor < newest).map(|(name, _)| *name))
-                .details(all.iter().map(|(name, version)| format!("{name}: {version}")));
+        let finding = Code::VersionSkew
+            .warning(format!("{what} run different minor releases"), "finish the upgrade")
+            .on_all(all.iter().filter(|(_, version)| version.minor < newest).map(|(name, _)| *name))
+            .details(all.iter().map(|(name, version)| format!("{name}: {version}")));
         chart.add(Finding {
             severity: if newest - oldest > 1 { Severity::Error } else { Severity::Warning },
             ..finding

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{API_PORT, Finding, NodeName, list};
+use quorate_model::base::{API_PORT, Code, NodeName, list};
 use quorate_model::cluster::Endpoint;
 use quorate_model::observed::installation::host_of;
 use quorate_model::rpc::Verdict;
@@ -43,7 +43,7 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
     if holders.len() > 1 && !examination.is_virtual_ip_routed() {
         let message = format!("the virtual IP {address} is on {}, so clients reach either", list(&holders));
         let fix = "see which has not let go, and there run `ip address delete` for it; stop any keepalived that has it";
-        chart.add(Finding::error("virtual-ip-two-holders", message, fix).on_all(holders));
+        chart.add(Code::VirtualIpTwoHolders.error(message, fix).on_all(holders));
         return;
     }
     // A host that could not be examined may hold it, and a handover leaves a gap. So the dialling decides.
@@ -55,8 +55,7 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
     let planes: Vec<_> = examination.hosts.iter().filter(|(_, host)| host.setup.api_server.is_some()).collect();
     let by_kube_vip = planes.iter().any(|(_, host)| host.setup.other_pods.contains("kube-vip"));
     let keeper = if by_kube_vip { "kube-vip" } else { "quorate" };
-    let finding = Finding::error(
-        "virtual-ip-unheld",
+    let finding = Code::VirtualIpUnheld.error(
         format!("no host holds the virtual IP {address}"),
         format!("see `quorate logs HOST {keeper}` on the control planes"),
     );

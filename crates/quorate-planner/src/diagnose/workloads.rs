@@ -1,7 +1,7 @@
 //! What the API says of the nodes, the add-ons and the cluster's own pods.
 
 use quorate_model::base::text::span;
-use quorate_model::base::{API_PORT, Finding, NodeName, list};
+use quorate_model::base::{API_PORT, Code, NodeName, list};
 
 use super::{Chart, Examination, Part, PodState, components};
 
@@ -33,8 +33,7 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
             };
             let agents = ["calico-node", "cilium-agent", "kube-flannel"].map(|agent| Part::of(name, agent));
             let own_server = Part::of(name, "kube-apiserver");
-            let finding =
-                Finding::error("node-not-ready", format!("the node {name} is not Ready"), fix).on(name).detail(why);
+            let finding = Code::NodeNotReady.error(format!("the node {name} is not Ready"), fix).on(name).detail(why);
             chart
                 .add_after(finding, beneath(name).into_iter().chain(agents).chain([own_server]))
                 .breaking([Part::Node(name.clone())]);
@@ -42,13 +41,12 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
         if !node.pressures.is_empty() {
             let message =
                 format!("the node {name} reports {}, so it evicts pods and takes no new ones", list(&node.pressures));
-            chart.add(Finding::warning("node-pressure", message, "free what it is short of").on(name));
+            chart.add(Code::NodePressure.warning(message, "free what it is short of").on(name));
         }
         if node.cordoned {
             let fix = format!("if nobody is at work on it, run `kubectl uncordon {name}`");
             chart.add(
-                Finding::warning("node-cordoned", format!("the node {name} is cordoned, and takes no new pods"), fix)
-                    .on(name),
+                Code::NodeCordoned.warning(format!("the node {name} is cordoned, and takes no new pods"), fix).on(name),
             );
         }
     }
@@ -61,8 +59,7 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
             .any(|node| node.address.is_some_and(|address| examination.hosts[name].setup.has_address(address)));
         if !is_renamed {
             let message = format!("{name} has a kubelet set up, and the cluster has no such node");
-            let finding =
-                Finding::error("node-not-registered", message, format!("see `quorate logs {name} kubelet`")).on(name);
+            let finding = Code::NodeNotRegistered.error(message, format!("see `quorate logs {name} kubelet`")).on(name);
             chart.add_after(finding, beneath(name));
         }
     }
@@ -71,18 +68,15 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
         let fix = "unless a run is at work on it, run `quorate apply`, which finishes it or says why it cannot";
         let pods = troubled().filter(|pod| pod.namespace == addon.namespace).take(MOST_SHOWN);
         let why = pods.map(|pod| format!("{}: {}", pod.name, pod.trouble.as_deref().unwrap_or_default()));
-        chart.add(Finding::warning("addon-unfinished", message, fix).details(why));
+        chart.add(Code::AddonUnfinished.warning(message, fix).details(why));
     }
     for pod in troubled().filter(|pod| !is_looping(pod) && pod.age > SETTLING) {
         let message = format!("the pod {} of {} is not ready", pod.name, pod.namespace);
-        let finding = Finding::warning(
-            "pod-not-ready",
-            message,
-            format!("see `kubectl -n {} describe pod {}`", pod.namespace, pod.name),
-        )
-        .on_all(&pod.node)
-        .details(pod.trouble.clone())
-        .detail(format!("it is {} old", span(pod.age)));
+        let finding = Code::PodNotReady
+            .warning(message, format!("see `kubectl -n {} describe pod {}`", pod.namespace, pod.name))
+            .on_all(&pod.node)
+            .details(pod.trouble.clone())
+            .detail(format!("it is {} old", span(pod.age)));
         let suspects = match &pod.node {
             Some(name) => beneath(name),
             None => nodes.keys().map(|name| Part::Node(name.clone())).collect(),
@@ -102,7 +96,7 @@ fn crashing(examination: &Examination, pod: &PodState, chart: &mut Chart) {
         Some(component) => components::failure(name, container, Some(component), beneath(name), chart),
         None => {
             let fix = format!("see `kubectl -n {} logs --previous {} -c {container}`", pod.namespace, pod.name);
-            let finding = Finding::error("crash-loop", format!("{container} on {name} keeps exiting"), fix);
+            let finding = Code::CrashLoop.error(format!("{container} on {name} keeps exiting"), fix);
             chart
                 .add_after(finding.on(name).details(pod.trouble.clone()), beneath(name))
                 .breaking([Part::of(name, container)]);

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use quorate_model::base::json::{items, text};
+use quorate_model::base::json::text;
 use quorate_model::base::{counted, list};
+use quorate_model::observed::{Metadata, Object};
 use quorate_model::spec;
 use serde_json::Value;
 
@@ -86,21 +87,17 @@ impl Dropped {
     }
 
     /// Adds those of `objects` that the cluster deletes with their owner.
-    pub fn add_dependants(&mut self, version: &str, kind: &str, objects: &[Value]) {
-        let name =
-            |metadata: &Value| ObjectName::new(version, kind, text(&metadata["namespace"]), text(&metadata["name"]));
-        let owned =
-            objects.iter().map(|object| &object["metadata"]).filter(|metadata| self.owner_of(metadata).is_some());
+    pub fn add_dependants(&mut self, version: &str, kind: &str, objects: &[Object]) {
+        let name = |own: &Metadata| ObjectName::new(version, kind, &own.namespace, &own.name);
+        let owned = objects.iter().map(|object| &object.metadata).filter(|metadata| self.owner_of(metadata).is_some());
         self.0.extend(owned.map(name).collect::<Vec<_>>());
     }
 
     /// A manifest does not show which kinds have no namespace, so an owner of that name in any namespace counts, unless
     /// it is a StatefulSet.
-    fn owner_of(&self, metadata: &Value) -> Option<&ObjectName> {
-        items(&metadata["ownerReferences"]).iter().find_map(|owner| {
-            let namespace = text(&metadata["namespace"]);
-            let named =
-                ObjectName::new(text(&owner["apiVersion"]), text(&owner["kind"]), namespace, text(&owner["name"]));
+    fn owner_of(&self, metadata: &Metadata) -> Option<&ObjectName> {
+        metadata.owner_references.iter().find_map(|owner| {
+            let named = ObjectName::new(&owner.api_version, &owner.kind, &metadata.namespace, &owner.name);
             let is_namesake =
                 |own: &&ObjectName| (&own.kind, &own.group, &own.name) == (&named.kind, &named.group, &named.name);
             self.0.iter().filter(is_namesake).find(|own| own.namespace == named.namespace || own.kind != "StatefulSet")
@@ -108,34 +105,32 @@ impl Dropped {
     }
 
     /// The claims among them, and those that the cluster deletes with them. `claims` are all that exist.
-    pub fn lost_claims(&self, claims: &[Value]) -> Vec<Loss> {
-        let lost = |claim: &Value| {
-            let metadata = &claim["metadata"];
-            let name = ObjectName::new("v1", CLAIM, text(&metadata["namespace"]), text(&metadata["name"]));
+    pub fn lost_claims(&self, claims: &[Object]) -> Vec<Loss> {
+        let lost = |Object { metadata }: &Object| {
+            let name = ObjectName::new("v1", CLAIM, &metadata.namespace, &metadata.name);
             let why = match self.owner_of(metadata) {
                 Some(owner) => format!(", which belongs to the {owner}"),
                 None => self.0.contains(&name).then(String::new)?,
             };
-            Some(Loss { id: name.to_string(), what: format!("the {name}{why}, and as a rule its volume") })
+            Some(Loss::Object { name: name.to_string(), with: format!("{why}, and as a rule its volume") })
         };
         claims.iter().filter_map(lost).collect()
     }
 
     /// What is lost with a Namespace or a definition. `inside` has the metadata of what it holds, by version and kind.
-    pub fn lost_with(&self, holder: &ObjectName, inside: &[(String, String, Vec<Value>)]) -> Option<Loss> {
+    pub fn lost_with(&self, holder: &ObjectName, inside: &[(String, String, Vec<Object>)]) -> Option<Loss> {
         let all = inside.iter().flat_map(|(version, kind, objects)| objects.iter().map(move |it| (version, kind, it)));
-        let counts = |(version, kind, object): &(&String, &String, &Value)| {
-            let metadata = &object["metadata"];
-            let name = ObjectName::new(version, kind, text(&metadata["namespace"]), text(&metadata["name"]));
+        let counts = |(version, kind, Object { metadata }): &(&String, &String, &Object)| {
+            let name = ObjectName::new(version, kind, &metadata.namespace, &metadata.name);
             let is_made_again = PASSING_KINDS.contains(&kind.as_str())
                 || IN_EVERY_NAMESPACE.contains(&(kind, &name.name))
-                || *kind == "Secret" && metadata["labels"]["owner"] == "helm"
-                || items(&metadata["ownerReferences"]).iter().any(|owner| owner["controller"] == true);
+                || *kind == "Secret" && metadata.label("owner") == Some("helm")
+                || metadata.owner_references.iter().any(|owner| owner.controller);
             let is_data = holder.is_definition() || *kind == CLAIM || !is_made_again;
             is_data && !self.0.contains(&name)
         };
         let held = tally(all.filter(counts).map(|(_, kind, _)| kind.as_str()))?;
-        Some(Loss { id: holder.to_string(), what: format!("the {holder}, with {held}") })
+        Some(Loss::Object { name: holder.to_string(), with: format!(", with {held}") })
     }
 }
 
@@ -171,10 +166,10 @@ items:
         Dropped(objects.into_iter().filter(|(_, is_kept)| !is_kept).map(|(name, _)| name).collect())
     }
 
-    fn object(namespace: &str, name: &str, owner: Option<&str>) -> Value {
+    fn object(namespace: &str, name: &str, owner: Option<&str>) -> Object {
         let owners = owner
             .map(|name| json!([{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": name, "controller": true}]));
-        json!({"metadata": {"namespace": namespace, "name": name, "ownerReferences": owners}})
+        crate::testing::object(json!({"metadata": {"namespace": namespace, "name": name, "ownerReferences": owners}}))
     }
 
     #[test]
@@ -182,7 +177,7 @@ items:
         assert_eq!(dropped().summary().unwrap(), "1 Namespace, 1 PersistentVolumeClaim and 1 StatefulSet");
         let claims =
             [object("default", "own", None), object("team", "data", Some("db")), object("default", "x", Some("db"))];
-        let lost = Vec::from_iter(dropped().lost_claims(&claims).into_iter().map(|loss| loss.id));
+        let lost = Vec::from_iter(dropped().lost_claims(&claims).into_iter().map(|loss| loss.id()));
         assert_eq!(lost, ["PersistentVolumeClaim default/own", "PersistentVolumeClaim team/data"]);
     }
 
@@ -191,14 +186,15 @@ items:
         let mut dropped = Dropped([ObjectName::new("db.test/v1", "Database", "default", "main")].into());
         let owners = json!([{"apiVersion": "db.test/v1", "kind": "Database", "name": "main"}]);
         let set = json!({"metadata": {"namespace": "team", "name": "db", "ownerReferences": owners}});
-        dropped.add_dependants("apps/v1", "StatefulSet", &[set]);
+        dropped.add_dependants("apps/v1", "StatefulSet", &[crate::testing::object(set)]);
         assert_eq!(dropped.lost_claims(&[object("team", "data", Some("db"))]).len(), 1);
     }
 
     #[test]
     fn a_namespace_is_a_loss_only_with_what_nothing_makes_again() {
         let (dropped, team) = (dropped(), ObjectName::new("v1", "Namespace", "", "team"));
-        let of = |version: &str, kind: &str, objects: &[Value]| (version.to_owned(), kind.to_owned(), objects.to_vec());
+        let of =
+            |version: &str, kind: &str, objects: &[Object]| (version.to_owned(), kind.to_owned(), objects.to_vec());
         let mut inside = vec![
             of("apps/v1", "StatefulSet", &[object("team", "db", None)]),
             of("v1", "Pod", &[object("team", "db-0", Some("db"))]),
@@ -206,6 +202,6 @@ items:
         ];
         assert_eq!(dropped.lost_with(&team, &inside), None);
         inside.push(of("v1", "Secret", &[object("team", "a", None), object("team", "b", None)]));
-        assert_eq!(dropped.lost_with(&team, &inside).unwrap().what, "the Namespace team, with 2 Secrets");
+        assert_eq!(dropped.lost_with(&team, &inside).unwrap().to_string(), "the Namespace team, with 2 Secrets");
     }
 }

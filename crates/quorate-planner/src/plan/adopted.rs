@@ -2,116 +2,72 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{Authority, CLUSTER_CA, Credential, Finding, NodeName, PKI_DIR, Role, Storage, list};
+use quorate_model::base::{Authority, CLUSTER_CA, Code, Credential, Finding, NodeName, PKI_DIR, Role, Storage, list};
 use quorate_model::cluster::{CONTROL_PLANE, Cluster, Declared, host};
 use quorate_model::observed::installation::etcd;
 use quorate_model::observed::{
-    Adoption, CRI_SOCKET, Found, KeyPair, Marks, NOT_BALANCED_LABEL, Node, WORKER_LABEL, balancer_url,
+    AdoptedHost, Adoption, CRI_SOCKET, KeyPair, Marks, NOT_BALANCED_LABEL, Node, Observation, WORKER_LABEL,
+    balancer_url,
 };
 
-use super::control_plane::Started;
-use super::{Action, Inputs, Plan, SettingStep, Site, Step, StepId};
-use crate::render::adopted::inherit::Inheritance;
+use super::{Action, Graph, HostState, Inputs, Milestone, Plan, Step, StepId};
 use crate::render::adopted::objects::{KUBE_PROXY, Patch};
 use crate::render::adopted::{objects, paths_of};
-use crate::render::change::FileChange;
 use crate::render::{self, DAEMON_GROUP, Group, Object};
 
-#[derive(Clone, Debug)]
-pub enum Adopted {
-    Inherit(Inheritance),
-    /// Puts the old server back if the kubelet does not report through the new one.
-    PointKubelet {
-        kubeconfig: String,
-        server: String,
-    },
-    AwaitServer(String),
-    Patch(Patch),
-    /// Stops a kubelet and control plane that are not Quorate's, and deletes nothing.
-    Retire,
-    /// A unit would start the removed member again and again.
-    StopEtcd,
-}
-
-impl Adopted {
-    pub fn kind(&self) -> &'static str {
-        match self {
-            Self::Inherit(_) => "inherit-files",
-            Self::PointKubelet { .. } => "point-kubelet",
-            Self::AwaitServer(_) => "await-server",
-            Self::Patch(_) => "patch-object",
-            Self::Retire => "retire",
-            Self::StopEtcd => "stop-etcd",
-        }
-    }
-
-    pub fn summary(&self) -> String {
-        match self {
-            Self::Inherit(Inheritance { from, files }) => format!("Copy {} from {from}", list(files.values())),
-            Self::PointKubelet { server, .. } => format!("Point the kubelet at {server}, and restart it"),
-            Self::AwaitServer(server) => format!("See that {server} answers"),
-            Self::Patch(patch) => patch.what.clone(),
-            Self::Retire => "Stop and disable the kubelet, and stop any control plane".to_owned(),
-            Self::StopEtcd => "Stop and disable etcd, and keep its data".to_owned(),
-        }
-    }
-
-    pub fn files(&self) -> &[FileChange] {
-        match self {
-            Self::Patch(patch) => &patch.shown,
-            _ => &[],
-        }
-    }
-}
-
 /// Where no control plane has all the keys, the one with the most.
-pub(super) fn best_signer<'a, 'b>(inputs: &Inputs, sites: &'a [Site<'b>]) -> Option<&'a Site<'b>> {
-    let adoption = inputs.survey.adoption.as_ref()?;
-    let members = sites.iter().filter(|site| adoption.control_planes().any(|(name, _)| name == site.name()));
-    members.max_by_key(|site| site.contents.keys.shared.len())
+pub(super) fn best_signer<'a, 'b>(inputs: &Inputs, targets: &'a [HostState<'b>]) -> Option<&'a HostState<'b>> {
+    let adoption = inputs.observed.adoption.as_ref()?;
+    let members = targets.iter().filter(|target| adoption.control_planes().any(|(name, _)| name == target.name()));
+    members.max_by_key(|target| target.contents.keys.shared.len())
 }
 
 /// The host, if the other tool joined it.
-pub(super) fn is_theirs<'a>(inputs: &Inputs<'a>, name: &NodeName) -> Option<&'a Found> {
-    inputs.survey.adoption.as_ref()?.hosts.get(name).filter(|found| found.is_theirs())
+pub(super) fn is_theirs<'a>(inputs: &Inputs<'a>, name: &NodeName) -> Option<&'a AdoptedHost> {
+    inputs.observed.adoption.as_ref()?.hosts.get(name).filter(|found| found.is_theirs())
 }
 
 /// Gives a member the record that any change needs.
-pub(super) fn claim(plan: &mut Plan, inputs: &Inputs, name: &NodeName) -> Option<StepId> {
-    let mut claim = Box::new(inputs.survey.record(name).filter(|_| !inputs.survey.is_recorded(name))?.claim.clone());
-    claim.cluster.name.clone_from(&inputs.cluster.name);
-    Some(plan.add(Some(name), Action::Claim { claim, founders: None, trees: BTreeSet::new() }, []))
+pub(super) fn claim(graph: &mut Graph, cluster: &Cluster, observed: &Observation, name: &NodeName) -> Option<StepId> {
+    let mut claim = Box::new(observed.record(name).filter(|_| !observed.is_recorded(name))?.claim.clone());
+    claim.cluster.name.clone_from(&cluster.name);
+    Some(graph.add(Some(name), Action::Claim { claim, founders: None, trees: BTreeSet::new() }, []))
 }
 
 /// A kubelet that ran on would register its Node again.
-pub(super) fn retire(plan: &mut Plan, inputs: &Inputs, name: &NodeName, last: Option<StepId>) -> Option<StepId> {
+pub(super) fn retire(graph: &mut Graph, inputs: &Inputs, name: &NodeName, last: Option<StepId>) -> Option<StepId> {
     is_theirs(inputs, name).filter(|found| found.is_node())?;
-    let needs = last.into_iter().chain(claim(plan, inputs, name));
-    Some(plan.add(Some(name), Action::Adopted(Adopted::Retire), needs))
+    let needs = last.into_iter().chain(claim(graph, inputs.cluster, inputs.observed, name));
+    Some(graph.add(Some(name), Action::Retire, needs))
 }
 
-pub(super) fn stop_etcd(plan: &mut Plan, inputs: &Inputs, name: &NodeName, last: Option<StepId>) -> Option<StepId> {
+pub(super) fn stop_etcd(graph: &mut Graph, inputs: &Inputs, name: &NodeName, last: Option<StepId>) -> Option<StepId> {
     is_theirs(inputs, name)?
         .installation
         .etcd
         .as_ref()
         .filter(|member| member.has_data && member.manifest().is_none())?;
-    Some(plan.add(Some(name), Action::Adopted(Adopted::StopEtcd), last))
+    Some(graph.add(Some(name), Action::StopEtcd, last))
 }
 
 /// Copies what the host inherits. Gives the last step.
-pub(super) fn inherit(plan: &mut Plan, site: &Site, needs: Vec<StepId>) -> Option<StepId> {
-    plan.findings.extend(site.needs.fit.findings.iter().cloned());
-    site.needs.fit.inherited.iter().fold(None, |last, files| {
-        let action = Action::Adopted(Adopted::Inherit(files.clone()));
-        Some(plan.add(Some(site.name()), action, needs.iter().copied().chain(last)))
+pub(super) fn inherit(graph: &mut Graph, target: &HostState, needs: Vec<StepId>) -> Option<StepId> {
+    graph.findings.extend(target.desired.fit.findings.iter().cloned());
+    target.desired.fit.inherited.iter().fold(None, |last, files| {
+        let action = Action::InheritFiles(files.clone());
+        Some(graph.add(Some(target.name()), action, needs.iter().copied().chain(last)))
     })
 }
 
 /// Lists the certificates that must be supplied, since the signer lacks their authority's key or cannot use it.
-pub(super) fn unsignable(inputs: &Inputs, signer: &NodeName, site: &Site, wanted: &[Credential]) -> Option<Finding> {
-    inputs.survey.adoption.as_ref()?;
-    let (name, keys) = (site.name(), &inputs.contents.hosts.get(signer)?.keys);
+pub(super) fn unsignable(
+    inputs: &Inputs,
+    signer: &NodeName,
+    target: &HostState,
+    wanted: &[Credential],
+) -> Option<Finding> {
+    inputs.observed.adoption.as_ref()?;
+    let (name, keys) = (target.name(), &inputs.contents.hosts.get(signer)?.keys);
     let has_key = |authority: Authority| keys.shared.contains_key(&format!("{}.key", authority.stem()));
     let can_sign = |authority: Authority| has_key(authority) && !keys.cannot_sign.contains_key(&authority);
     let lacking: Vec<&Credential> = wanted.iter().filter(|credential| !can_sign(credential.authority)).collect();
@@ -129,15 +85,15 @@ pub(super) fn unsignable(inputs: &Inputs, signer: &NodeName, site: &Site, wanted
     // By the cluster's own CA, a joiner's files are told from those that another cluster has left.
     let mut copies: BTreeSet<String> = authorities.iter().map(|authority| files(authority).certificate).collect();
     copies.insert(CLUSTER_CA.to_owned());
-    let copies = inputs.survey.record(name).is_none().then(|| format!("{}: as on {signer}", list(copies)));
+    let copies = inputs.observed.record(name).is_none().then(|| format!("{}: as on {signer}", list(copies)));
     let details = faults.chain(lacking.iter().copied().map(to_supply)).chain(copies);
-    (!lacking.is_empty()).then(|| Finding::error("ca-key-missing", message, fix).on(name).details(details))
+    (!lacking.is_empty()).then(|| Code::CaKeyMissing.error(message, fix).on(name).details(details))
 }
 
 /// Of the access rules, only those of Quorate's daemon and of the features that the file turns on.
 pub(super) fn is_ours(inputs: &Inputs, group: Group) -> impl Fn(&Object) -> bool {
     let cluster = inputs.cluster;
-    let theirs = inputs.survey.adoption.as_ref().map(|adoption| {
+    let theirs = inputs.observed.adoption.as_ref().map(|adoption| {
         let is_daemons = |object: &Object| object.body["metadata"]["name"] == DAEMON_GROUP;
         let bare = Cluster { settings: adoption.bare.clone(), ..cluster.clone() };
         let is_balanced = adoption.is_balanced(cluster);
@@ -148,72 +104,72 @@ pub(super) fn is_ours(inputs: &Inputs, group: Group) -> impl Fn(&Object) -> bool
 }
 
 /// A member's Node keeps the labels and taints that the other tool gave it, until its roles change.
-pub(super) fn marks(adoption: &Adoption, site: &Site, node: Option<&Node>, mut marks: Marks) -> Marks {
-    let Some(found) = adoption.hosts.get(site.name()) else { return marks };
+pub(super) fn marks(adoption: &Adoption, target: &HostState, node: Option<&Node>, mut marks: Marks) -> Marks {
+    let Some(found) = adoption.hosts.get(target.name()) else { return marks };
     let runtime = found.installation.runtime.as_ref().filter(|_| found.has_their_runtime());
     if let Some((socket, runtime)) = marks.annotations.get_mut(CRI_SOCKET).zip(runtime) {
         *socket = format!("unix://{}", runtime.socket);
     }
     let Some(node) = node else { return marks };
-    let metadata = &node.0["metadata"];
-    marks.annotations.retain(|key, _| metadata["annotations"].get(key).is_none() && !found.is_theirs());
-    if [Role::ControlPlane, Role::Worker].into_iter().all(|role| found.has(role) == site.host.has(role)) {
+
+    marks.annotations.retain(|key, _| node.metadata.annotation(key).is_none() && !found.is_theirs());
+    if [Role::ControlPlane, Role::Worker].into_iter().all(|role| found.has(role) == target.host.has(role)) {
         let is_optional = |key: &str| [WORKER_LABEL, NOT_BALANCED_LABEL].contains(&key);
-        marks.labels.retain(|key, _| !is_optional(key) || site.host.labels.contains_key(key));
-        let live =
-            node.0["spec"]["taints"].as_array().into_iter().flatten().filter(|taint| taint["key"] == CONTROL_PLANE);
+        marks.labels.retain(|key, _| !is_optional(key) || target.host.labels.contains_key(key));
+        let live = node.spec.taints.iter().filter(|taint| taint.key == CONTROL_PLANE);
         marks.taints.retain(|taint| taint.key != CONTROL_PLANE);
-        marks.taints.extend(live.filter_map(|taint| serde_json::from_value(taint.clone()).ok()));
+        marks.taints.extend(live.map(|taint| taint.as_written()));
     }
     marks
 }
 
 /// Once the control plane is as it should be: the kubelets move to their balancers, then kube-proxy, then what kubeadm
 /// reads. Nothing moves while a control plane is silent, since its certificate may lack the new names.
-pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Started) {
-    let Some(adoption) = inputs.survey.adoption.as_ref().filter(|adoption| adoption.objects.is_some()) else { return };
-    let mut on_host: BTreeMap<Option<NodeName>, Vec<StepId>> = BTreeMap::new();
-    for step in &plan.steps {
-        on_host.entry(step.host.clone()).or_default().push(step.id);
-    }
-    let steps_on = |host: Option<&NodeName>| on_host.get(&host.cloned()).into_iter().flatten().copied();
+pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+    let Some(adoption) = inputs.observed.adoption.as_ref().filter(|adoption| adoption.objects.is_some()) else {
+        return;
+    };
     let core = inputs.cluster.hosts.values().filter(|host| host.is_trusted());
-    let base: Vec<StepId> =
-        core.flat_map(|host| steps_on(Some(&host.name))).chain(steps_on(None)).chain(started.api).collect();
+    let base: Vec<StepId> = core
+        .flat_map(|host| graph.steps_on(Some(&host.name)))
+        .chain(graph.steps_on(None))
+        .chain(graph.at(Milestone::ApiReady))
+        .collect();
     let patches = objects::patches(adoption, inputs.cluster);
-    let nodes = || sites.iter().filter(|site| site.host.is_node());
-    let moving = |site: &Site| {
-        let found = adoption.hosts.get(site.name())?;
+    let nodes = || targets.iter().filter(|target| target.host.is_node());
+    let moving = |target: &HostState| {
+        let found = adoption.hosts.get(target.name())?;
         let kubeconfig = found.installation.kubelet.as_ref()?.kubeconfig_path.clone()?;
         let is_elsewhere = found.kubelet_server().is_some_and(|server| server != balancer_url());
-        (is_elsewhere && site.needs.daemon_config.is_some()).then_some(kubeconfig)
+        (is_elsewhere && target.desired.daemon_config.is_some()).then_some(kubeconfig)
     };
-    let is_absent = |name: &&NodeName| sites.iter().all(|site| site.name() != *name);
+    let is_absent = |name: &&NodeName| targets.iter().all(|target| target.name() != *name);
     let planes = inputs.cluster.with_role(Role::ControlPlane).map(|host| &host.name);
     let silent: Vec<&NodeName> = planes.filter(is_absent).collect();
     if !silent.is_empty() {
-        if patches.proxy_server.is_some() || nodes().any(|site| moving(site).is_some()) {
-            plan.findings.push(postponed("the nodes keep their API server", &silent));
+        if patches.proxy_server.is_some() || nodes().any(|target| moving(target).is_some()) {
+            graph.findings.push(postponed("the nodes keep their API server", &silent));
         }
         return;
     }
 
     let mut moved: Vec<StepId> = Vec::new();
-    for (site, kubeconfig) in nodes().filter_map(|site| Some((site, moving(site)?))) {
-        let action = Action::Adopted(Adopted::PointKubelet { kubeconfig, server: balancer_url() });
-        let needs = base.iter().copied().chain(steps_on(Some(site.name()))).chain(moved.first().copied());
-        let id = plan.add(Some(site.name()), action, needs.collect::<Vec<_>>());
+    for (target, kubeconfig) in nodes().filter_map(|target| Some((target, moving(target)?))) {
+        let action = Action::PointKubelet { kubeconfig, server: balancer_url() };
+        let needs = base.iter().copied().chain(graph.steps_on(Some(target.name()))).chain(moved.first().copied());
+        let id = graph.add(Some(target.name()), action, needs.collect::<Vec<_>>());
         moved.push(id);
     }
     let mut needs: Vec<StepId> = base.iter().chain(&moved).copied().collect();
-    let unseen: Vec<&NodeName> = inputs.survey.nodes.iter().flat_map(BTreeMap::keys).filter(is_absent).collect();
+    let unseen: Vec<&NodeName> = inputs.observed.nodes.iter().flat_map(BTreeMap::keys).filter(is_absent).collect();
     let mut changes = Vec::new();
     match &patches.proxy_server {
-        Some(_) if !unseen.is_empty() => plan.findings.push(postponed("kube-proxy keeps its API server", &unseen)),
+        Some(_) if !unseen.is_empty() => graph.findings.push(postponed("kube-proxy keeps its API server", &unseen)),
         Some(server) => {
-            for site in nodes() {
-                let own = base.iter().copied().chain(steps_on(Some(site.name())));
-                needs.push(plan.add(Some(site.name()), Action::Adopted(Adopted::AwaitServer(server.clone())), own));
+            for target in nodes() {
+                let prepares = |action: &Action| !matches!(action, Action::PointKubelet { .. });
+                let own = base.iter().copied().chain(graph.steps_that(Some(target.name()), prepares));
+                needs.push(graph.add(Some(target.name()), Action::AwaitServer(server.clone()), own));
             }
             changes = patches.proxy;
         }
@@ -223,35 +179,35 @@ pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started
     let restart = changes.iter().rfind(|change| change.path == KUBE_PROXY).cloned();
     // Pods that refuse the configuration never get ready, and a failed wait would skip the step that puts it back.
     let changes = changes.into_iter().map(|change| Patch { is_awaited: !is_reconfigured, ..change });
-    let mut needs = patch(plan, changes, needs);
+    let mut needs = patch(graph, changes, needs);
     if is_reconfigured {
-        needs = vec![plan.add(None, Action::Setting(SettingStep::ProveKubeProxy { undo: patches.proxy_undo }), needs)];
-        needs = patch(plan, restart.map(|again| Patch { what: "Wait for kube-proxy".to_owned(), ..again }), needs);
+        needs = vec![graph.add(None, Action::ProveKubeProxy { undo: patches.proxy_undo }, needs)];
+        needs = patch(graph, restart.map(|again| Patch { what: "Wait for kube-proxy".to_owned(), ..again }), needs);
     }
-    patch(plan, patches.others, needs);
+    patch(graph, patches.others, needs);
 }
 
 /// One after the other. Gives the steps after which all are done.
-pub(super) fn patch(plan: &mut Plan, patches: impl IntoIterator<Item = Patch>, needs: Vec<StepId>) -> Vec<StepId> {
-    patches.into_iter().fold(needs, |needs, patch| vec![plan.add(None, Action::Adopted(Adopted::Patch(patch)), needs)])
+pub(super) fn patch(graph: &mut Graph, patches: impl IntoIterator<Item = Patch>, needs: Vec<StepId>) -> Vec<StepId> {
+    patches.into_iter().fold(needs, |needs, patch| vec![graph.add(None, Action::PatchObject(patch), needs)])
 }
 
 fn postponed(what: &str, hosts: &[&NodeName]) -> Finding {
     let message = format!("{what} for now, since {} cannot be prepared", list(hosts));
     let fix = "list those hosts and let them answer, or remove them; then run `quorate apply`";
-    Finding::warning("move-postponed", message, fix).on_all(hosts.iter().copied())
+    Code::MovePostponed.warning(message, fix).on_all(hosts.iter().copied())
 }
 
 /// Hosts get their records only when something is to change.
-pub(super) fn claim_sparingly(plan: &mut Plan, inputs: &Inputs) {
-    let Some(adoption) = &inputs.survey.adoption else { return };
+pub(super) fn claim_sparingly(plan: Plan, inputs: &Inputs) -> Plan {
+    let Some(adoption) = &inputs.observed.adoption else { return plan };
     let is_spared = |step: &Step| match &step.action {
         // It would only note which of the Node's own labels and taints the file names.
-        Action::MarkNode(marks) => step.host.as_ref().and_then(|name| inputs.survey.node(name)).is_some_and(|node| {
+        Action::MarkNode(marks) => step.host.as_ref().and_then(|name| inputs.observed.node(name)).is_some_and(|node| {
             let unnoted = Marks { declared: Declared::default(), ..marks.clone() };
             node.patch_for(&unnoted).is_none()
         }),
-        Action::Claim { claim, .. } => inputs.survey.stored_claim(&claim.name).is_none_or(|stored| {
+        Action::Claim { claim, .. } => inputs.observed.stored_claim(&claim.name).is_none_or(|stored| {
             !stored.holds_too_much() && host::is_trusted(&stored.roles) == host::is_trusted(&claim.roles)
         }),
         Action::RecordSettings { .. } => adoption.recorded.is_none(),
@@ -259,17 +215,9 @@ pub(super) fn claim_sparingly(plan: &mut Plan, inputs: &Inputs) {
     };
     let only_looks = |action: &Action| matches!(action, Action::AwaitPod(_) | Action::AwaitNode { .. });
     if !plan.steps.iter().all(|step| is_spared(step) || only_looks(&step.action)) {
-        return;
+        return plan;
     }
-    plan.steps.retain(|step| !is_spared(step));
-    let places: BTreeMap<StepId, StepId> =
-        plan.steps.iter().enumerate().map(|(place, step)| (step.id, place)).collect();
-    for (place, step) in plan.steps.iter_mut().enumerate() {
-        step.id = place;
-        for earlier in [&mut step.needs, &mut step.after] {
-            *earlier = earlier.iter().filter_map(|id| places.get(id).copied()).collect();
-        }
-    }
+    Plan { steps: Graph::part_of(&plan, |step| !is_spared(step)).finish().steps, ..plan }
 }
 
 /// A certificate as the operator must have it made.

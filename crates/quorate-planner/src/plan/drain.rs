@@ -2,10 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::json::text;
-use quorate_model::base::{Finding, MOST_SHOWN, NodeName, list};
-use quorate_model::observed::Pod;
-use serde_json::Value;
+use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, list};
+use quorate_model::observed::{Budget, Pod};
 
 use crate::plan::{Action, Loss, Plan};
 
@@ -18,15 +16,12 @@ impl Plan {
     }
 
     /// Says on those steps what they delete of each node's `pods`. Gives the budgets that would hold a drain up.
-    pub fn weigh_drains(&mut self, pods: &BTreeMap<NodeName, Vec<Pod>>, budgets: &[Value]) -> Vec<Finding> {
+    pub fn weigh_drains(&mut self, pods: &BTreeMap<NodeName, Vec<Pod>>, budgets: &[Budget]) -> Vec<Finding> {
         let mut evicted: Vec<(&NodeName, &Pod)> = Vec::new();
         for (name, id) in self.drains() {
             let (Some((name, pods)), step) = (pods.get_key_value(&name), &mut self.steps[id]) else { continue };
             let leaving = || pods.iter().filter(|pod| pod.must_leave());
-            let loss = |pod: &Pod| Loss {
-                id: pod.uid().to_owned(),
-                what: format!("the pod {pod} on {name}, which has no controller to make it again"),
-            };
+            let loss = |pod: &Pod| Loss::Pod { uid: pod.uid().to_owned(), name: pod.to_string(), node: name.clone() };
             step.losses = leaving().filter(|pod| pod.is_unmanaged()).map(loss).collect();
             let mut names: Vec<String> = leaving().filter(|pod| pod.has_empty_dir()).map(Pod::to_string).collect();
             let more = names.drain(MOST_SHOWN.min(names.len())..).count();
@@ -42,22 +37,21 @@ impl Plan {
 }
 
 /// A warning, since a budget that is used up now may have room by the time of the drain.
-fn blocking(budget: &Value, evicted: &[(&NodeName, &Pod)]) -> Option<Finding> {
-    let (metadata, status) = (&budget["metadata"], &budget["status"]);
-    let (healthy, wanted) = (status["currentHealthy"].as_u64()?, status["desiredHealthy"].as_u64()?);
-    if status["disruptionsAllowed"] != 0 || healthy == 0 {
+fn blocking(budget @ Budget { metadata, status, .. }: &Budget, evicted: &[(&NodeName, &Pod)]) -> Option<Finding> {
+    let (healthy, wanted) = (status.current_healthy, status.desired_healthy);
+    if status.disruptions_allowed > 0 || healthy == 0 {
         return None;
     }
     let mut hosts: Vec<&NodeName> = evicted.iter().filter(|(_, pod)| pod.is_under(budget)).map(|(on, _)| *on).collect();
     hosts.dedup();
-    let (namespace, name) = (text(&metadata["namespace"]), text(&metadata["name"]));
+    let (namespace, name) = (&metadata.namespace, &metadata.name);
     let message = format!("the disruption budget {namespace}/{name} lets no pod go, so a drain would wait for it");
-    let finding = Finding::warning("budget-blocks-drain", message, "add a replica, or loosen the budget meanwhile");
+    let finding = Code::BudgetBlocksDrain.warning(message, "add a replica, or loosen the budget meanwhile");
     (!hosts.is_empty()).then(|| finding.on_all(hosts).detail(format!("it wants {wanted} healthy, and has {healthy}")))
 }
 
 pub fn left_by_reboot(name: &NodeName) -> Finding {
     let message = format!("{name} stays cordoned, since its reboot did not finish");
     let fix = format!("run `quorate reboot {name}` again, or `kubectl uncordon {name}` once the host is fit");
-    Finding::warning("node-cordoned", message, fix).on(name)
+    Code::NodeCordoned.warning(message, fix).on(name)
 }

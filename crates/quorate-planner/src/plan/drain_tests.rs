@@ -1,6 +1,7 @@
 //! What a plan says of the pods that it evicts.
 
 use quorate_model::observed::pod::*;
+use quorate_model::observed::{Budget, Pod};
 use serde_json::{Value, json};
 
 use crate::plan::maintenance;
@@ -13,18 +14,18 @@ fn pod(name: &str, more: Value) -> Pod {
         json!({"name": name, "namespace": "db", "uid": name, "labels": {"app": name}, "ownerReferences": owner});
     let mut pod = json!({"metadata": metadata, "spec": {"nodeName": "n4"}});
     quorate_model::base::json::merge_patch(&mut pod, more.as_object().unwrap());
-    Pod(pod)
+    testing::object(pod)
 }
 
-fn budget(selector: Value) -> Value {
-    json!({"metadata": {"name": "b", "namespace": "db"}, "spec": {"selector": selector},
-        "status": {"disruptionsAllowed": 0, "currentHealthy": 1, "desiredHealthy": 1}})
+fn budget(selector: Value) -> Budget {
+    testing::object(json!({"metadata": {"name": "b", "namespace": "db"}, "spec": {"selector": selector},
+        "status": {"disruptionsAllowed": 0, "currentHealthy": 1, "desiredHealthy": 1}}))
 }
 
 #[test]
 fn a_plan_names_what_its_drains_delete_and_only_their_budgets() {
     let cluster = testing::cluster();
-    let mut plan = maintenance::reboot(&cluster, &World::running(&cluster).survey, &[name("n4")].into(), None);
+    let mut plan = maintenance::reboot(&cluster, &World::running(&cluster).observed, &[name("n4")].into(), None);
     let pods = vec![
         pod("bare", json!({"metadata": {"ownerReferences": [{"kind": "ConfigMap"}]}})),
         pod("done", json!({"metadata": {"ownerReferences": null}, "status": {"phase": "Succeeded"}})),
@@ -32,7 +33,7 @@ fn a_plan_names_what_its_drains_delete_and_only_their_budgets() {
     ];
     let budgets = ["cache", "elsewhere"].map(|app| budget(json!({"matchLabels": {"app": app}})));
     let findings = plan.weigh_drains(&[(name("n4"), pods)].into(), &budgets);
-    assert_eq!(Vec::from_iter(plan.losses().map(|loss| &loss.id)), ["bare"]);
+    assert_eq!(Vec::from_iter(plan.losses().map(|loss| loss.id())), ["bare"]);
     assert_eq!(plan.steps[0].deletes, ["the emptyDir volumes of db/cache on n4"]);
     assert_eq!(Vec::from_iter(findings.iter().map(|finding| &finding.hosts)), [&[name("n4")]]);
 }

@@ -1,7 +1,8 @@
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use quorate_model::base::Role::{ControlPlane, Etcd};
-use quorate_model::base::{DAEMON_CONFIG, StaticPod};
+use quorate_model::base::{Code, DAEMON_CONFIG, StaticPod};
 use quorate_model::cluster::{Endpoint, KUBE_VIP_VERSION, KubeVip, VirtualIp};
 use quorate_model::observed::Manifest;
 use quorate_model::stored::{Claim, Config};
@@ -25,7 +26,7 @@ fn with_virtual_ip(mut cluster: Cluster, by_kube_vip: bool) -> Cluster {
 /// With the files of its virtual IP in place, and `n1` as the holder.
 fn holding(cluster: &Cluster) -> World {
     let mut world = World::running(cluster);
-    for record in world.survey.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
+    for record in world.observed.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
         record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
     }
     for step in world.plan(cluster).steps {
@@ -34,7 +35,7 @@ fn holding(cluster: &Cluster) -> World {
             host.inspection.files.insert(change.after.path.clone(), change.after.clone());
         }
     }
-    world.survey.facts.get_mut(&name("n1")).unwrap().virtual_ips.insert(address());
+    world.observed.facts.get_mut(&name("n1")).unwrap().virtual_ips.insert(address());
     world
 }
 
@@ -62,8 +63,12 @@ fn nothing_in_a_founding_waits_for_the_virtual_ip_and_a_second_run_has_no_steps(
         let plan = World::blank(&cluster).plan(&cluster);
         assert_eq!(hosts_of(&plan, "offer-virtual-ip"), ["n1", "n2", "n3"]);
         assert!(all_after(&plan, "await-endpoint", "offer-virtual-ip") && plan.disruptions().is_empty());
-        let own: BTreeSet<StepId> =
-            plan.steps.iter().filter(|step| matches!(step.action, Action::Endpoint(_))).map(|step| step.id).collect();
+        let own: BTreeSet<StepId> = plan
+            .steps
+            .iter()
+            .filter(|step| matches!(step.action, Action::OfferVirtualIp { .. } | Action::AwaitEndpoint(_)))
+            .map(|step| step.id)
+            .collect();
         let mut others =
             plan.steps.iter().filter(|step| !own.contains(&step.id) && step.action.kind() != "record-settings");
         assert!(others.all(|step| step.needs.is_disjoint(&own) && step.after.is_disjoint(&own)));
@@ -83,7 +88,7 @@ fn the_daemon_reaches_etcd_as_its_api_server_does() {
     let theirs = "spec:\n  volumes: [{name: etcd, hostPath: {path: /etc/ssl/etcd/ssl}}]\n  containers:\n  \
         - command: [kube-apiserver, '--etcd-servers=https://a:2379', --etcd-certfile=/ssl/node-n1.pem]\n    \
         volumeMounts: [{name: etcd, mountPath: /ssl}]\n";
-    let pods = &mut world.survey.facts.get_mut(&name("n1")).unwrap().installation.control_plane;
+    let pods = &mut world.observed.facts.get_mut(&name("n1")).unwrap().installation.control_plane;
     pods.insert(StaticPod::ApiServer, Manifest::parse("/theirs.yaml", theirs).unwrap());
     let inherited = access(&of_kind(&world.plan(&cluster), "configure")[0].action.files()[0].after);
     assert_eq!(inherited.servers, ["https://a:2379"]);
@@ -113,7 +118,7 @@ fn only_a_waiver_takes_the_proof_away() {
     cluster.settings.endpoint = Some(Endpoint { host: "lb.example.org".into(), port: 443 });
     let mut plan = world.plan(&cluster);
     for (waived, proofs) in [(false, 1), (true, 0)] {
-        plan.heed_endpoint_waivers(&cluster, &[Finding { waived, ..Finding::error("endpoint-unproven", "", "") }]);
+        plan.heed_endpoint_waivers(&cluster, &[Finding { waived, ..Code::EndpointUnproven.error("", "") }]);
         assert_eq!(of_kind(&plan, "await-endpoint").len(), proofs);
     }
 }
@@ -124,7 +129,10 @@ fn one_provider_is_gone_from_every_host_before_the_other_starts() {
     let plan = holding(&builtin).plan(&kube_vip);
     assert!(all_after(&plan, "offer-virtual-ip", "release-virtual-ip") && of_kind(&plan, "configure").is_empty());
     assert!(all_after(&plan, "release-virtual-ip", "load-images"));
-    assert_eq!(Vec::from_iter(plan.disruptions()), ["198.18.1.100 does not answer while it passes to kube-vip"]);
+    assert_eq!(
+        Vec::from_iter(plan.disruptions().iter().map(ToString::to_string)),
+        ["198.18.1.100 does not answer while it passes to kube-vip"]
+    );
     let plan = holding(&kube_vip).plan(&builtin);
     assert!(
         all_after(&plan, "offer-virtual-ip", "remove-kube-vip")

@@ -1,53 +1,41 @@
 //! Brings hosts into the newest epoch: their dropped data goes aside, they hear of it, and the balancers take them back.
 
-use std::collections::BTreeSet;
-
-use quorate_model::base::{ETCD_KEPT_DIR, NodeName};
-use quorate_model::observed::Survey;
 use quorate_model::rpc::TellEpoch;
 
-use super::founding::Start;
-use super::{Inputs, Loss, Plan, Site, StepId, UpkeepStep};
+use super::{Graph, HostState, Inputs, Loss, Milestone};
+use crate::plan::Action;
 
-/// All that a host gets afterwards waits for this, as it does for its claim.
-pub(super) fn converge(plan: &mut Plan, inputs: &Inputs, start: &mut Start, sites: &[Site]) {
-    let survey = inputs.survey;
-    let Some(signed) = survey.epochs.newest.as_ref().filter(|_| survey.running().is_some()) else { return };
-    for site in sites {
-        let name = site.name();
-        let mut then = |plan: &mut Plan, step: UpkeepStep| {
-            let id = plan.add(Some(name), step.into(), start.claims.get(name).copied());
-            start.claims.insert(name.clone(), id);
-            id
-        };
-        if survey.dropped.contains_key(name) {
-            let id = then(plan, UpkeepStep::SetAside);
-            plan.steps[id].losses.extend(second_history(survey, name, &format!("stay only in {ETCD_KEPT_DIR}")));
+pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+    let observed = inputs.observed;
+    let newest = observed.epochs.newest.as_ref().filter(|_| observed.running().is_some());
+    let (mut fenced, mut told) = (Vec::new(), Vec::new());
+    for target in targets {
+        let name = target.name();
+        let mut last = graph.on(name, Milestone::Claimed);
+        if newest.is_some() && observed.dropped.contains_key(name) {
+            let id = graph.then(Some(name), Action::SetAside, &mut last);
+            graph[id].losses.extend(observed.dropped[name].then(|| Loss::HistorySetAside(name.clone())));
         }
         // An adopted host gets no record for this alone. But a daemon that heard it first would take its member for dropped.
-        let can_keep = survey.is_recorded(name) || site.facts.record.is_none() || site.needs.daemon_config.is_some();
-        if survey.epochs.is_behind(name) && can_keep {
-            then(
-                plan,
-                UpkeepStep::TellEpoch(Box::new(TellEpoch {
-                    signed: signed.clone(),
-                    is_member: survey.has_etcd_data(name),
-                })),
-            );
+        let can_keep =
+            observed.is_recorded(name) || target.facts.record.is_none() || target.desired.daemon_config.is_some();
+        if let Some(signed) = newest.filter(|_| observed.epochs.is_behind(name) && can_keep) {
+            let request = TellEpoch { signed: signed.clone(), is_member: observed.has_etcd_data(name) };
+            graph.then(Some(name), Action::TellEpoch(Box::new(request)), &mut last);
+        }
+        if newest.is_some_and(|signed| signed.epoch.fenced.contains(&target.host.addresses.advertise)) {
+            fenced.push(target.host);
+            told.extend(last);
+        } else {
+            graph.reach(Some(name), Milestone::Enrolled, last);
         }
     }
-    let back: Vec<&Site> =
-        sites.iter().filter(|site| signed.epoch.fenced.contains(&site.host.addresses.advertise)).collect();
-    if !back.is_empty() {
-        let needs: Vec<StepId> = back.iter().filter_map(|site| start.claims.get(site.name()).copied()).collect();
-        let addresses: BTreeSet<_> = back.iter().map(|site| site.host.addresses.advertise).collect();
-        let admitted = plan.add(None, UpkeepStep::Admit(addresses).into(), needs);
-        start.claims.extend(back.iter().map(|site| (site.name().clone(), admitted)));
+    if !fenced.is_empty() {
+        let admitted =
+            graph.add(None, Action::Admit(fenced.iter().map(|host| host.addresses.advertise).collect()), told);
+        // Only the hosts that have heard of the epoch get its new revision.
+        let tells = graph.steps().iter().filter(|step| matches!(step.action, Action::TellEpoch(_)));
+        graph[admitted].after = tells.map(|step| step.id).filter(|id| !graph[admitted].needs.contains(id)).collect();
+        fenced.iter().for_each(|host| graph.reach(Some(&host.name), Milestone::Enrolled, [admitted]));
     }
-}
-
-/// `fate` says what becomes of the writes.
-pub(super) fn second_history(survey: &Survey, name: &NodeName, fate: &str) -> Option<Loss> {
-    let what = format!("any writes that {name} took apart from the cluster, which {fate}");
-    (survey.dropped.get(name) == Some(&true)).then(|| Loss { id: format!("history/{name}"), what })
 }

@@ -2,7 +2,7 @@
 
 use quorate_model::base::ImageArchive;
 
-use super::{Action, Inputs, Site};
+use super::{Action, HostState, Inputs};
 use crate::render;
 
 #[derive(Default)]
@@ -20,21 +20,21 @@ impl Images {
         (Self { archives, pulls }, Self { archives: late_archives, pulls: late_pulls })
     }
 
-    pub fn load(self, site: &Site) -> Option<Action> {
-        let (Self { archives, pulls }, arch) = (self, site.host.platform.arch);
+    pub fn load(self, target: &HostState) -> Option<Action> {
+        let (Self { archives, pulls }, arch) = (self, target.host.platform.arch);
         (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
     }
 }
 
-pub fn missing_images(inputs: &Inputs, site: &Site) -> Images {
-    let arch = site.host.platform.arch;
+pub fn missing_images(inputs: &Inputs, target: &HostState) -> Images {
+    let arch = target.host.platform.arch;
     let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
     let is_recorded =
-        |reference: &String| site.facts.record.as_ref().is_some_and(|record| record.owned.images.contains(reference));
+        |reference: &String| target.facts.record.as_ref().is_some_and(|record| record.owned.images.contains(reference));
     // The kubelet collects images that no pod uses. It can pull one again, but not import it.
-    let held = site.contents.policy.images.as_ref();
+    let held = target.contents.policy.images.as_ref();
     let is_loaded = |reference: &String| held.map_or_else(|| is_recorded(reference), |held| held.contains(reference));
-    let own = site.needs.fit.images.clone().unwrap_or_else(|| render::images(inputs.cluster, site.host));
+    let own = target.desired.fit.images.clone().unwrap_or_else(|| render::images(inputs.cluster, target.host));
     if own.is_empty() {
         return Images::default();
     }

@@ -3,28 +3,28 @@
 use std::collections::BTreeMap;
 
 use quorate_model::base::{
-    Authority, Credential, File, Finding, NodeName, Profile, Service, Storage, list, split_image,
+    Authority, Code, Credential, File, Finding, NodeName, Profile, Service, Storage, list, split_image,
 };
 use quorate_model::cluster::{EtcdLayout, Settings, Tuning};
 use quorate_model::observed::installation::edit::Changes;
 use quorate_model::observed::installation::etcd_tag;
 use quorate_model::observed::{EtcdMember, KeyPair, STOPPED_ETCD_MANIFEST};
 
-use super::{Action, Inputs, Site};
+use super::{Action, HostState, Inputs};
 use crate::render;
 use crate::render::change::FileChange;
 
 /// What differs from one member to the next, or matters only at the first start.
 const OWN_FLAG_PARTS: [&str; 6] = ["name", "-urls", "-file", "initial-cluster", "instance-id", "force-new-cluster"];
 
-fn member<'a>(site: &Site<'a>) -> Option<&'a EtcdMember> {
-    site.facts.installation.etcd.as_ref()
+fn member<'a>(target: &HostState<'a>) -> Option<&'a EtcdMember> {
+    target.facts.installation.etcd.as_ref()
 }
 
 /// The changes to the files of a member that has joined.
-pub fn staying(inputs: &Inputs, site: &Site) -> Vec<FileChange> {
+pub fn staying(inputs: &Inputs, target: &HostState) -> Vec<FileChange> {
     if inputs.cluster.settings.etcd_layout == EtcdLayout::Quorate {
-        return site.changes(site.needs.services.get(&Service::Etcd).into_iter().flatten());
+        return target.changes(target.desired.services.get(&Service::Etcd).into_iter().flatten());
     }
     let change = |member: &EtcdMember| {
         let (flags, env) = tuning(inputs, member);
@@ -34,41 +34,41 @@ pub fn staying(inputs: &Inputs, site: &Site) -> Vec<FileChange> {
             .filter(|_| !flags.is_empty() || !env.is_empty() || image.is_some())?;
         Some(FileChange { before: member.settings_file(), after })
     };
-    member(site).and_then(change).into_iter().collect()
+    member(target).and_then(change).into_iter().collect()
 }
 
 /// The image to which a static pod moves for `etcd.version`: from its own repository, with a tag of the same form.
 fn new_image(inputs: &Inputs, member: &EtcdMember) -> Option<String> {
-    let (old, new) = (inputs.survey.running()?.settings.versions.etcd, inputs.cluster.settings.versions.etcd);
+    let (old, new) = (inputs.observed.running()?.settings.versions.etcd, inputs.cluster.settings.versions.etcd);
     let (name, tag) = split_image(&member.manifest()?.image);
     (old != new && member.version != Some(new)).then(|| format!("{name}:{}", etcd_tag(new, tag)))
 }
 
 /// Loads that image before the member stops.
-pub fn load_new_image(inputs: &Inputs, site: &Site) -> Option<Action> {
-    load_image(inputs, site, &new_image(inputs, member(site)?)?)
+pub fn load_new_image(inputs: &Inputs, target: &HostState) -> Option<Action> {
+    load_image(inputs, target, &new_image(inputs, member(target)?)?)
 }
 
 /// What the cluster file asks of etcd, and Quorate can do only in its own layout.
 pub fn unusable_settings(inputs: &Inputs) -> Option<Finding> {
     let Settings { etcd_layout: layout, tuning, .. } = &inputs.cluster.settings;
     let of_etcd = |own: &Settings| (own.versions.etcd, own.tuning.etcd.clone(), own.tuning.etcd_limits.clone());
-    if *layout == EtcdLayout::Other && of_etcd(&inputs.survey.running()?.settings) != of_etcd(&inputs.cluster.settings)
+    if *layout == EtcdLayout::Other
+        && of_etcd(&inputs.observed.running()?.settings) != of_etcd(&inputs.cluster.settings)
     {
         let message = "this cluster's etcd is a service of its own, so Quorate cannot change its version or settings";
         let fix = "leave the `etcd` section as `quorate adopt` prints it, and make the change on the members";
-        return Some(Finding::error("setting-fixed", message, fix));
+        return Some(Code::SettingFixed.error(message, fix));
     }
     let message = format!("etcd runs as {layout} in this cluster, so Quorate cannot give it etcd.files");
     let fix = "take etcd.files out of the cluster file, and put the files on the members yourself";
-    (*layout != EtcdLayout::Quorate && !tuning.etcd.files.is_empty())
-        .then(|| Finding::error("etcd-files-theirs", message, fix))
+    (*layout != EtcdLayout::Quorate && !tuning.etcd.files.is_empty()).then(|| Code::EtcdFilesTheirs.error(message, fix))
 }
 
 /// Where the cluster file differs from a member: what it sets, and what it no longer sets.
 fn tuning(inputs: &Inputs, member: &EtcdMember) -> (Changes, Changes) {
     let none = Tuning::default();
-    let before = inputs.survey.running().map_or(&none, |claim| &claim.settings.tuning);
+    let before = inputs.observed.running().map_or(&none, |claim| &claim.settings.tuning);
     let wanted = &inputs.cluster.settings.tuning;
     let flags = |tuning: &Tuning| tuning.etcd_limits.clone().into_iter().chain(tuning.etcd.args.clone()).collect();
     let env = member.env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
@@ -89,42 +89,43 @@ pub struct Joining {
     pub image: Option<Action>,
 }
 
-pub fn joining(inputs: &Inputs, site: &Site, voters: &[&Site]) -> Result<Joining, Finding> {
-    let (layout, name) = (inputs.cluster.settings.etcd_layout, site.name());
+pub fn joining(inputs: &Inputs, target: &HostState, voters: &[&HostState]) -> Result<Joining, Finding> {
+    let (layout, name) = (inputs.cluster.settings.etcd_layout, target.name());
     if layout == EtcdLayout::Quorate {
-        return Ok(Joining { files: staying(inputs, site), image: None });
+        return Ok(Joining { files: staying(inputs, target), image: None });
     }
-    if layout == EtcdLayout::Kubeadm && !site.host.is_node() {
+    if layout == EtcdLayout::Kubeadm && !target.host.is_node() {
         let message = format!("etcd runs as {layout} in this cluster, and {name} would have no kubelet");
         return Err(cannot_grow(name, message, "give it the role control-plane or worker too"));
     }
     let peer = model(inputs, name, voters)?;
     // After a recovery or a failed attempt of another tool, the host's own files are the better guide.
     let is_fit = |own: &&EtcdMember| {
-        let is_rendered = own.settings_file().is_some_and(|file| site.facts.owns_file(&file.path))
-            || site.facts.owns_file(STOPPED_ETCD_MANIFEST);
+        let is_rendered = own.settings_file().is_some_and(|file| target.facts.owns_file(&file.path))
+            || target.facts.owns_file(STOPPED_ETCD_MANIFEST);
         let is_alike = own.layout == layout && own.version == peer.version && own.client.is_some();
-        is_alike && !is_rendered && own.peer_urls() == [site.host.addresses.peer_url().as_str()]
+        is_alike && !is_rendered && own.peer_urls() == [target.host.addresses.peer_url().as_str()]
     };
-    let files = match member(site).filter(is_fit) {
-        Some(_) => staying(inputs, site),
+    let files = match member(target).filter(is_fit) {
+        Some(_) => staying(inputs, target),
         None => {
-            let own = member(site).and_then(EtcdMember::settings_file);
+            let own = member(target).and_then(EtcdMember::settings_file);
             let change = |after: File| FileChange { before: own.clone().filter(|own| own.path == after.path), after };
-            render::inherited_etcd(site.host, peer, &tuning(inputs, peer)).into_iter().map(change).collect()
+            render::inherited_etcd(target.host, peer, &tuning(inputs, peer)).into_iter().map(change).collect()
         }
     };
-    Ok(Joining { files, image: peer.manifest().and_then(|pod| load_image(inputs, site, &pod.image)) })
+    Ok(Joining { files, image: peer.manifest().and_then(|pod| load_image(inputs, target, &pod.image)) })
 }
 
 pub fn cannot_grow(host: &NodeName, message: String, fix: &str) -> Finding {
-    Finding::error("etcd-cannot-grow", message, fix).on(host)
+    Code::EtcdCannotGrow.error(message, fix).on(host)
 }
 
 /// The member whose settings a joiner takes. All voters must agree on them.
-fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&Site<'a>]) -> Result<&'a EtcdMember, Finding> {
+fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&HostState<'a>]) -> Result<&'a EtcdMember, Finding> {
     let layout = inputs.cluster.settings.etcd_layout;
-    let peers = voters.iter().filter_map(|site| Some((site.name(), member(site).filter(|own| own.layout == layout)?)));
+    let peers =
+        voters.iter().filter_map(|target| Some((target.name(), member(target).filter(|own| own.layout == layout)?)));
     let peers: Vec<(&NodeName, &EtcdMember)> = peers.collect();
     let Some(&(first, model)) = peers.first() else {
         let message = format!("no voter that answers runs {layout}, so {joiner} has no settings to inherit");
@@ -149,17 +150,17 @@ fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&Site<'a>]) -> Result
             let message = format!("etcd on {first} and {other} differs, so it is unclear what {joiner} should inherit");
             let fix = "set those flags under etcd.args, which makes them the same on all members";
             let flags = differing.into_keys().map(|flag| format!("--{flag} differs"));
-            return Err(Finding::error("etcd-members-differ", message, fix).on(first).on(other).details(flags));
+            return Err(Code::EtcdMembersDiffer.error(message, fix).on(first).on(other).details(flags));
         }
     }
     Ok(model)
 }
 
 /// Another runtime than containerd is left to pull it when the pod starts.
-fn load_image(inputs: &Inputs, site: &Site, image: &str) -> Option<Action> {
-    let (arch, facts) = (site.host.platform.arch, site.facts);
+fn load_image(inputs: &Inputs, target: &HostState, image: &str) -> Option<Action> {
+    let (arch, facts) = (target.host.platform.arch, target.facts);
     let recorded = facts.record.as_ref().map(|record| &record.owned.images);
-    let is_loaded = site.contents.policy.images.as_ref().or(recorded).is_some_and(|images| images.contains(image));
+    let is_loaded = target.contents.policy.images.as_ref().or(recorded).is_some_and(|images| images.contains(image));
     if is_loaded || facts.installation.runtime.as_ref().is_some_and(|runtime| runtime.name != "containerd") {
         return None;
     }
@@ -171,14 +172,14 @@ fn load_image(inputs: &Inputs, site: &Site, image: &str) -> Option<Action> {
 
 /// A joiner checks a member's certificate against the address that its connections come from, which another tool
 /// need not have thought of. The certificate keeps its key and all its names.
-pub fn widened_certificate(site: &Site) -> Option<Credential> {
-    let (pair, issued) = (member(site)?.peer.as_ref()?, &site.contents.keys.etcd_peer.as_ref()?.profile);
+pub fn widened_certificate(target: &HostState) -> Option<Credential> {
+    let (pair, issued) = (member(target)?.peer.as_ref()?, &target.contents.keys.etcd_peer.as_ref()?.profile);
     let stem = pair.certificate.trim_end_matches(".crt").to_owned();
     // A certificate that names nothing passes from anywhere.
-    let is_enough = issued.addresses.is_superset(&site.host.sources)
+    let is_enough = issued.addresses.is_superset(&target.host.sources)
         || (issued.addresses.is_empty() && issued.dns_names.is_empty());
     let profile =
-        Profile { addresses: &issued.addresses | &site.host.sources, server: true, client: true, ..issued.clone() };
+        Profile { addresses: &issued.addresses | &target.host.sources, server: true, client: true, ..issued.clone() };
     (!is_enough && KeyPair::at(&stem) == *pair).then(|| Credential {
         name: "etcd-peer".into(),
         authority: Authority::Etcd,

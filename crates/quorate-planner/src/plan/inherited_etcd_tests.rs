@@ -37,7 +37,7 @@ fn growing(layout: EtcdLayout, voters: usize) -> (Cluster, World) {
         let own = |text: &str| {
             text.replace("=NAME", "=old").replace("NAME,", "old,").replace("OWN", &host.addresses.address.to_string())
         };
-        let facts = world.survey.facts.get_mut(&host.name).unwrap();
+        let facts = world.observed.facts.get_mut(&host.name).unwrap();
         facts.installation = match layout {
             EtcdLayout::Kubeadm => read(&[("/etc/kubernetes/manifests/etcd.yaml", &own(POD))]),
             _ => read(&[
@@ -58,7 +58,7 @@ fn etcd_files(plan: &Plan) -> (&Step, Installation) {
 }
 
 fn codes(plan: &Plan) -> Vec<&str> {
-    plan.findings.iter().filter(|finding| finding.is_error()).map(|finding| finding.code).collect()
+    plan.findings.iter().filter(|finding| finding.is_error()).map(|finding| finding.code.as_str()).collect()
 }
 
 #[test]
@@ -141,7 +141,7 @@ fn a_members_file_changes_only_where_the_cluster_file_asks() {
 #[test]
 fn a_member_that_joins_again_with_its_own_file_is_patient_and_never_forced() {
     for layout in [EtcdLayout::Kubeadm, EtcdLayout::Kubespray] {
-        let mut member = growing(layout, 1).1.survey.facts[&name("n1")].installation.etcd.clone().unwrap();
+        let mut member = growing(layout, 1).1.observed.facts[&name("n1")].installation.etcd.clone().unwrap();
         member.env_text = Some(Secret::new(format!("{ENV}ETCD_FORCE_NEW_CLUSTER=true\n")));
         let text = member.joining("a=u1,b=u2".into()).unwrap().text.to_lowercase().replace('_', "-");
         assert!(text.contains("initial-cluster=a=u1,b=u2") && text.contains("state=existing"), "{text}");
@@ -154,14 +154,14 @@ fn an_etcd_that_a_worker_runs_for_something_else_is_no_member() {
     let cluster = cluster_of(&[PLANE, &[Role::Worker]]);
     let mut world = World::running(&cluster);
     world.wipe(&cluster.hosts[&name("n2")]);
-    let mut theirs = world.survey.etcd.hosts[&name("n1")].clone();
+    let mut theirs = world.observed.etcd.hosts[&name("n1")].clone();
     theirs.data.as_mut().unwrap().cluster_id += 1;
     theirs.status.as_mut().unwrap().cluster_id += 1;
-    world.survey.etcd.hosts.insert(name("n2"), theirs);
-    world.survey.facts.get_mut(&name("n2")).unwrap().installation =
+    world.observed.etcd.hosts.insert(name("n2"), theirs);
+    world.observed.facts.get_mut(&name("n2")).unwrap().installation =
         read(&[("/lib/systemd/system/etcd.service", "[Service]\nExecStart=/usr/bin/etcd")]);
     assert_eq!(codes(&world.plan(&cluster)), ["two-clusters"]);
-    world.survey.ignore_unrelated_etcd();
+    world.observed.ignore_unrelated_etcd();
     assert_eq!(codes(&world.plan(&cluster)), [""; 0]);
 }
 
@@ -169,14 +169,14 @@ fn an_etcd_that_a_worker_runs_for_something_else_is_no_member() {
 fn members_that_differ_or_cannot_be_matched_stop_a_join() {
     let (mut cluster, mut world) = growing(EtcdLayout::Kubeadm, 2);
     let mut set = |host: &str, flag: &str| {
-        let member = world.survey.facts.get_mut(&name(host)).unwrap().installation.etcd.as_mut().unwrap();
+        let member = world.observed.facts.get_mut(&name(host)).unwrap().installation.etcd.as_mut().unwrap();
         member.flags.insert(flag.into(), "9".into());
     };
     set("n2", "quota-backend-bytes");
     assert_eq!(codes(&world.plan(&cluster)), ["etcd-members-differ"]);
     cluster.settings.tuning.etcd.args.insert("quota-backend-bytes".into(), "9".into());
     assert_eq!(codes(&world.plan(&cluster)), [""; 0]);
-    let first = world.survey.facts.get_mut(&name("n1")).unwrap().installation.etcd.as_mut().unwrap();
+    let first = world.observed.facts.get_mut(&name("n1")).unwrap().installation.etcd.as_mut().unwrap();
     first.flags.insert("peer-cert-allowed-cn".into(), "etcd".into());
     assert_eq!(codes(&world.plan(&cluster)), ["etcd-cannot-grow"]);
     cluster.settings.etcd_layout = EtcdLayout::Other;

@@ -1,13 +1,13 @@
 //! `--limit`: a whole plan, cut down to some hosts. Every check has been made for the whole cluster by then.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use quorate_model::base::{Finding, NodeName, Role, list};
+use quorate_model::base::{Code, NodeName, Role, list};
 use quorate_model::cluster::Cluster;
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::spec::Spec;
 
-use super::{Action, AddonAction, Plan, Step, StepId};
+use super::{Action, Graph, Plan, Step, StepId};
 
 /// The hosts that names of hosts, groups and roles stand for; or what is wrong with one of the names.
 pub fn select(spec: &Spec, names: &[String]) -> Result<BTreeSet<NodeName>, String> {
@@ -34,7 +34,7 @@ pub fn select(spec: &Spec, names: &[String]) -> Result<BTreeSet<NodeName>, Strin
 }
 
 /// Keeps the steps on `hosts`, in their order. Steps for the whole cluster stay if every control plane is among them.
-pub fn narrow(plan: Plan, cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<NodeName>) -> Plan {
+pub fn narrow(plan: Plan, cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>) -> Plan {
     let has_control_plane = cluster.with_role(Role::ControlPlane).all(|host| hosts.contains(&host.name));
     let is_inside = |step: &Step| step.host.as_ref().map_or(has_control_plane, |host| hosts.contains(host));
     let records = |step: &Step| matches!(step.action, Action::RecordSettings { .. });
@@ -48,7 +48,7 @@ pub fn narrow(plan: Plan, cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<N
         missed.extend(needed.filter(|other| !is_kept(other) && !may_skip(step, other)).map(|other| other.id));
     }
     // Versions move in an order that spans hosts, and a partial plan has yet to mend etcd.
-    if plan.partial || survey.running().is_some_and(|claim| claim.settings.versions != cluster.settings.versions) {
+    if plan.partial || observed.running().is_some_and(|claim| claim.settings.versions != cluster.settings.versions) {
         let is_worker =
             |name: &NodeName| cluster.hosts.get(name).is_some_and(|host| host.roles == [Role::Worker].into());
         let vital = left.iter().filter(|step| step.host.as_ref().is_some_and(|name| !is_worker(name)));
@@ -58,28 +58,15 @@ pub fn narrow(plan: Plan, cluster: &Cluster, survey: &Survey, hosts: &BTreeSet<N
         let missed: Vec<&Step> = missed.into_iter().map(|id| &plan.steps[id]).collect();
         let message = "the steps on these hosts are not safe without others that --limit leaves out";
         let fix = "add the hosts that are named here, or every control plane for a step on the cluster";
-        narrowed.findings.push(Finding::error("limit-too-narrow", message, fix).details(described(&missed)));
+        narrowed.findings.push(Code::LimitTooNarrow.error(message, fix).details(described(&missed)));
         return narrowed;
     }
 
-    // A step that is left out stands for the kept steps before it, so that those stay in order.
-    let mut stands_for: BTreeMap<StepId, BTreeSet<StepId>> = BTreeMap::new();
-    for step in &plan.steps {
-        let kept = |ids: &BTreeSet<StepId>| -> BTreeSet<StepId> {
-            ids.iter().flat_map(|id| &stands_for[id]).copied().collect()
-        };
-        let (id, needs, after) = (narrowed.steps.len(), kept(&step.needs), kept(&step.after));
-        if is_kept(step) {
-            narrowed.steps.push(Step { id, needs, after, ..step.clone() });
-            stands_for.insert(step.id, [id].into());
-        } else {
-            stands_for.insert(step.id, needs);
-        }
-    }
+    narrowed.steps = Graph::part_of(&plan, is_kept).finish().steps;
     if !left.is_empty() {
         let message = format!("--limit leaves out {} of the steps, so no new setting is recorded yet", left.len());
         let fix = "keep the changed fields in the file, and run `quorate apply` without --limit to finish";
-        narrowed.findings.push(Finding::warning("limited", message, fix).details(described(&left)));
+        narrowed.findings.push(Code::Limited.warning(message, fix).details(described(&left)));
     }
     narrowed
 }
@@ -101,10 +88,7 @@ fn may_skip(step: &Step, earlier: &Step) -> bool {
         )
     };
     matches!(earlier.action, Action::AwaitNode { .. } | Action::MarkNode(_))
-        || matches!(
-            (&step.action, &earlier.action),
-            (Action::AwaitNode { .. }, Action::Addon(AddonAction::Await { .. }))
-        )
+        || matches!((&step.action, &earlier.action), (Action::AwaitNode { .. }, Action::AwaitAddon { .. }))
         || takes_turns(&step.action) && takes_turns(&earlier.action)
 }
 

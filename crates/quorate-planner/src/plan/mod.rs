@@ -1,10 +1,13 @@
 //! The planner: from the cluster that is wanted and what was observed, to a graph of steps.
 
+mod action;
 pub mod addon_losses;
 mod addons;
 mod adopted;
 mod backups;
 mod control_plane;
+mod cost;
+mod describe;
 pub mod drain;
 #[cfg(test)]
 mod drain_tests;
@@ -15,6 +18,7 @@ mod endpoint_tests;
 mod epoch;
 mod etcd;
 mod founding;
+mod graph;
 mod host;
 mod images;
 mod inherited_etcd;
@@ -24,6 +28,7 @@ pub mod limit;
 pub mod maintenance;
 pub mod membership;
 mod objects;
+pub mod outage;
 mod policy;
 pub mod record;
 pub mod recovery;
@@ -31,28 +36,25 @@ mod remove;
 pub mod renewal;
 pub mod restore;
 pub mod saved;
-mod setting_step;
 mod stages;
 mod step;
 mod upgrade;
-mod upkeep_step;
+pub mod verify;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-pub use addons::{AddonAction, DNS_CACHES, obstacle};
-pub use adopted::Adopted;
-pub use endpoint::EndpointStep;
-pub use policy::PolicyAction;
-use quorate_model::base::{Arch, File, Finding, ImageArchives, NodeName, Program, Role, any_error};
+pub use action::{Action, ProgramPaths, Workloads};
+pub use addons::{DNS_CACHES, obstacle};
+pub use cost::{Disruption, Loss};
+use graph::{Graph, Milestone};
+use quorate_model::base::{Arch, File, Finding, ImageArchives, NodeName, Program, Role};
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::{Contents, Facts, HostContents, Quorum, Survey};
+use quorate_model::observed::{Contents, Facts, HostContents, Observation, Quorum};
 pub use remove::{remove, reset};
-pub use setting_step::SettingStep;
-pub use step::{Action, Loss, Step, StepId};
-pub use upkeep_step::{Placed, UpkeepStep, Workloads};
+pub use step::{Step, StepId, StepView};
 
 use crate::render::change::FileChange;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -62,9 +64,10 @@ pub struct Plan {
     pub partial: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     pub cluster: &'a Cluster,
-    pub survey: &'a Survey,
+    pub observed: &'a Observation,
     pub contents: &'a Contents,
     pub archives: &'a ImageArchives,
     /// A random identifier, for the case that a cluster is founded.
@@ -72,9 +75,9 @@ pub struct Inputs<'a> {
 }
 
 /// A host that answered, with what it should have and what it has.
-struct Site<'a> {
+struct HostState<'a> {
     host: &'a Host,
-    needs: Needs,
+    desired: DesiredState,
     facts: &'a Facts,
     contents: &'a HostContents,
     outdated: upgrade::Outdated,
@@ -85,29 +88,30 @@ struct Site<'a> {
 impl<'a> Inputs<'a> {
     /// Whether the plan founds a cluster whose API holds no object yet.
     fn starts_from_nothing(&self) -> bool {
-        self.survey.running().is_none() && self.survey.restored.is_none()
+        self.observed.running().is_none() && self.observed.restored.is_none()
     }
 
-    fn sites(&self) -> Vec<Site<'a>> {
-        let (settled, needs_of) =
-            (upgrade::settled(self), Needs::within(self.cluster, self.survey.adoption.as_deref()));
-        let site = |host: &'a Host| {
-            let (facts, contents) = (self.survey.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
-            let (needs, outdated) = (needs_of(host), upgrade::outdated(self, host, settled));
-            let is_unregistered = self.survey.nodes.is_some() && self.survey.node(&host.name).is_none();
-            Some(Site { host, needs, facts, contents, outdated, is_unregistered }.keeping_virtual_ip(self.cluster))
+    fn targets(&self) -> Vec<HostState<'a>> {
+        let (settled, desired_of) =
+            (upgrade::settled(self), DesiredState::within(self.cluster, self.observed.adoption.as_deref()));
+        let target = |host: &'a Host| {
+            let (facts, contents) = (self.observed.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
+            let (desired, outdated) = (desired_of(host), upgrade::outdated(self, host, settled));
+            let is_unregistered = self.observed.nodes.is_some() && self.observed.node(&host.name).is_none();
+            Some(
+                HostState { host, desired, facts, contents, outdated, is_unregistered }
+                    .keeping_virtual_ip(self.cluster),
+            )
         };
-        let mut sites: Vec<Site> = self.cluster.hosts.values().filter_map(site).collect();
-        if self.survey.adoption.is_none() {
-            sites.iter_mut().for_each(Site::keep_retired_flag);
-        }
+        let mut targets: Vec<HostState> = self.cluster.hosts.values().filter_map(target).collect();
+
         // The first host tries each restart for the rest, and no worker's failure may hold them up.
-        sites.sort_by_key(|site| !site.host.has(Role::ControlPlane));
-        sites
+        targets.sort_by_key(|target| !target.host.has(Role::ControlPlane));
+        targets
     }
 }
 
-impl Site<'_> {
+impl HostState<'_> {
     fn name(&self) -> &NodeName {
         &self.host.name
     }
@@ -124,107 +128,46 @@ impl Site<'_> {
     }
 }
 
-/// The steps that make the hosts what the file says.
+/// The steps that make the hosts what the file says. Each pass reaches [`Milestone`]s that later ones need.
 pub fn converge(inputs: &Inputs) -> Plan {
-    let (mut plan, sites) = (Plan::default(), inputs.sites());
-    let Some(mut start) = founding::begin(&mut plan, inputs, &sites) else { return plan.checked() };
-    epoch::converge(&mut plan, inputs, &mut start, &sites);
-    let mut rollout = host::Rollout::default();
-    let mut prepared: BTreeMap<NodeName, host::Prepared> = sites
-        .iter()
-        .map(|site| (site.name().clone(), host::prepare(&mut plan, inputs, &start, site, &mut rollout)))
-        .collect();
-    policy::converge(&mut plan, inputs, &start, &sites, &mut prepared);
-    let upgrade = upgrade::Upgrade::begin(&mut plan, inputs, &sites, &mut prepared);
-    let etcd = etcd::converge(&mut plan, inputs, &start, &sites, &prepared);
-    if plan.partial {
-        return plan.checked();
+    let (mut graph, targets) = (Graph::default(), inputs.targets());
+    let Some(start) = founding::begin(&mut graph, inputs, &targets) else { return graph.finish() };
+    epoch::converge(&mut graph, inputs, &targets);
+    let mut restarts = host::converge(&mut graph, inputs, &start, &targets);
+    policy::converge(&mut graph, inputs, &targets);
+    upgrade::begin(&mut graph, inputs, &targets);
+    etcd::converge(&mut graph, inputs, &start, &targets, &restarts);
+    if graph.partial {
+        return graph.finish();
     }
-    let mut started = control_plane::converge(&mut plan, inputs, &sites, &prepared, &etcd, &mut rollout);
-    upgrade.nodes(&mut plan, inputs, &sites, &prepared, &mut started);
-    objects::converge(&mut plan, inputs, &sites, &started);
-    stages::conclude(&mut plan, inputs, &sites);
-    endpoint::converge(&mut plan, inputs, &start, &sites);
-    adopted::converge(&mut plan, inputs, &sites, &started);
-    upgrade::Upgrade::conclude(&mut plan, inputs);
-    founding::record_settings(&mut plan, inputs, &start, &sites);
-    backups::converge(&mut plan, inputs, &sites);
-    adopted::claim_sparingly(&mut plan, inputs);
-    plan.checked()
+    control_plane::converge(&mut graph, inputs, &targets, &mut restarts);
+    upgrade::nodes(&mut graph, inputs, &targets);
+    objects::converge(&mut graph, inputs, &targets);
+    stages::conclude(&mut graph, inputs, &targets);
+    endpoint::converge(&mut graph, inputs, &start, &targets);
+    adopted::converge(&mut graph, inputs, &targets);
+    upgrade::conclude(&mut graph, inputs);
+    founding::record_settings(&mut graph, inputs, &start, &targets);
+    backups::converge(&mut graph, inputs, &targets);
+    adopted::claim_sparingly(graph.finish(), inputs)
 }
 
 impl Plan {
-    fn add(&mut self, host: Option<&NodeName>, action: Action, needs: impl IntoIterator<Item = StepId>) -> StepId {
-        let (id, needs) = (self.steps.len(), needs.into_iter().collect());
-        self.steps.push(Step {
-            id,
-            host: host.cloned(),
-            action,
-            needs,
-            after: BTreeSet::new(),
-            quorum: None,
-            disruption: None,
-            deletes: Vec::new(),
-            losses: Vec::new(),
-        });
-        id
-    }
-
-    /// Adds a step that follows the `last` ones, and is the last from now on.
-    fn then(&mut self, host: Option<&NodeName>, action: Action, last: &mut Vec<StepId>) -> StepId {
-        let id = self.add(host, action, std::mem::take(last));
-        last.push(id);
-        id
-    }
-
-    /// A plan with an error has no steps, so that nothing can run it.
-    fn checked(mut self) -> Self {
-        if any_error(&self.findings) {
-            self.steps.clear();
-        }
-        self
-    }
-
-    /// Gives a record to each host of an adopted cluster that the steps change, since a change needs one.
-    pub fn claim_first(&mut self, cluster: &Cluster, survey: &Survey) {
-        let needs_record = |step: &&Step| {
-            matches!(step.action, Action::IssueCredentials { .. } | Action::Start { .. } | Action::RestartPod { .. })
-        };
-        let hosts: BTreeSet<NodeName> =
-            self.steps.iter().filter(needs_record).filter_map(|step| step.host.clone()).collect();
-        let (contents, archives) = (Contents::default(), ImageArchives::new());
-        let inputs = Inputs { cluster, survey, contents: &contents, archives: &archives, fresh_id: "" };
-        let rest = std::mem::take(&mut self.steps);
-        let claims: Vec<StepId> = hosts.iter().filter_map(|name| adopted::claim(self, &inputs, name)).collect();
-        let moved = |ids: BTreeSet<StepId>| ids.into_iter().map(|id| id + claims.len());
-        self.steps.extend(rest.into_iter().map(|step| Step {
-            id: step.id + claims.len(),
-            needs: moved(step.needs).chain(claims.iter().copied()).collect(),
-            after: moved(step.after).collect(),
-            ..step
-        }));
-    }
-
     pub fn programs(&self) -> BTreeSet<(Arch, Program)> {
-        let of_step = |step: &Step| match &step.action {
-            Action::InstallPrograms { arch, programs } => programs.iter().map(|program| (*arch, *program)).collect(),
-            Action::Upkeep(step) => step.programs(),
-            _ => Vec::new(),
-        };
-        self.steps.iter().flat_map(of_step).collect()
+        self.steps.iter().flat_map(|step| step.action.programs()).collect()
     }
 
     /// etcd as it will be once the plan has run.
-    pub fn final_quorum(&self, survey: &Survey) -> Quorum {
-        self.steps.iter().rev().find_map(|step| step.quorum).unwrap_or_else(|| survey.etcd.quorum())
+    pub fn final_quorum(&self, observed: &Observation) -> Quorum {
+        self.steps.iter().rev().find_map(|step| step.quorum).unwrap_or_else(|| observed.etcd.quorum())
     }
 
     pub fn losses(&self) -> impl Iterator<Item = &Loss> {
         self.steps.iter().flat_map(|step| &step.losses)
     }
 
-    pub fn disruptions(&self) -> BTreeSet<&str> {
-        self.steps.iter().filter_map(|step| step.disruption.as_deref()).collect()
+    pub fn disruptions(&self) -> BTreeSet<&Disruption> {
+        self.steps.iter().filter_map(|step| step.disruption.as_ref()).collect()
     }
 }
 

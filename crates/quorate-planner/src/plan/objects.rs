@@ -1,97 +1,106 @@
 //! What goes through the API: access rules, kube-proxy, Nodes and cluster DNS.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{Finding, NodeName, Role, list};
+use quorate_model::base::{Code, Finding, NodeName, Role, list};
 use quorate_model::cluster::Host;
 use quorate_model::cluster::addons::hosts;
-use quorate_model::observed::{DNS_DEPLOYMENT, Marks, Node, is_available};
+use quorate_model::observed::{DNS_DEPLOYMENT, Marks, Node};
 use quorate_model::spec::Plugin;
 use serde_json::Value;
 
 use super::addons::{self, Addons};
-use super::control_plane::Started;
-use super::{Action, Inputs, Plan, Site, StepId};
+use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
 use crate::render::adopted::objects::{KUBEADM_CONFIG, KUBELET_CONFIG_MAP};
 use crate::render::{self, Group, Object, node};
 
-pub fn converge(plan: &mut Plan, inputs: &Inputs, sites: &[Site], started: &Started) {
-    let access = apply(plan, inputs, Group::Access, started.api);
-    if let Some(access) = access {
-        tell_kubeadm_last(plan, inputs, access);
-    }
-    let for_pods = || started.api.into_iter().chain(started.late_images.iter().copied());
-    let proxy = apply(plan, inputs, Group::KubeProxy, for_pods());
+pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+    let (api, late_images) = (graph.at(Milestone::ApiReady), graph.at(Milestone::LateImagesLoaded));
+    let access = access(graph, inputs, &api);
+    let for_pods = || api.iter().chain(&late_images).copied();
+    let proxy = apply(graph, inputs, Group::KubeProxy, for_pods());
+    graph.reach(None, Milestone::KubeProxyApplied, proxy);
+    let kubelets = BTreeMap::from_iter(
+        targets
+            .iter()
+            .filter_map(|target| Some((target.name(), graph.on(target.name(), Milestone::KubeletStarted).pop()?))),
+    );
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
-    let mut addons = Addons::new(plan, inputs, sites);
-    let adoption = inputs.survey.adoption.as_ref();
+    let mut addons = Addons::new(graph, inputs, targets);
+    let adoption = inputs.observed.adoption.as_ref();
     // An adopted cluster's Nodes are unknown while its API is down, and then only new ones are looked after.
-    let is_known = |site: &Site| {
-        adoption.is_none_or(|adoption| adoption.objects.is_some()) || started.kubelets.contains_key(site.name())
+    let is_known = |target: &HostState| {
+        adoption.is_none_or(|adoption| adoption.objects.is_some()) || kubelets.contains_key(target.name())
     };
-    let sites: Vec<&Site> = sites.iter().filter(|site| site.host.is_node() && is_known(site)).collect();
-    let needs = |site: &Site| started.kubelets.get(site.name()).copied().into_iter().chain(started.api);
+    let targets: Vec<&HostState> = targets.iter().filter(|target| target.host.is_node() && is_known(target)).collect();
+    let needs = |target: &HostState| kubelets.get(target.name()).copied().into_iter().chain(api.clone());
 
     let mut nodes = Vec::new();
-    for site in &sites {
-        let node = inputs.survey.node(site.name());
-        let mut marks = marks(inputs, site.host);
+    for target in &targets {
+        let node = inputs.observed.node(target.name());
+        let mut marks = marks(inputs, target.host);
         if let Some(adoption) = adoption {
-            marks = super::adopted::marks(adoption, site, node, marks);
+            marks = super::adopted::marks(adoption, target, node, marks);
         }
-        plan.findings.extend(node.and_then(|node| unproven_taints(site.name(), node, &marks)));
+        graph.findings.extend(node.and_then(|node| unproven_taints(target.name(), node, &marks)));
         if node.is_none_or(|node| node.patch_for(&marks).is_some()) {
-            nodes.push(plan.add(Some(site.name()), Action::MarkNode(marks), needs(site)));
+            nodes.push(graph.add(Some(target.name()), Action::MarkNode(marks), needs(target)));
         }
     }
+    graph.reach(None, Milestone::NodesMarked, nodes.clone());
     let serving: Vec<StepId> = for_pods().chain(access).chain(proxy).collect();
-    let network = addons.network(plan, serving.clone(), &nodes);
-    for site in &sites {
-        let (name, node) = (site.name(), inputs.survey.node(site.name()));
-        let kubelet = started.kubelets.get(name).copied();
+    let network = addons.network(graph, serving.clone(), &nodes);
+    for target in &targets {
+        let (name, node) = (target.name(), inputs.observed.node(target.name()));
+        let kubelet = kubelets.get(name).copied();
         if kubelet.is_some() || node.is_none_or(|node| has_pod_network && !node.is_ready()) {
             let stale_heartbeat = kubelet.and(node).and_then(|node| node.heartbeat()).map(str::to_owned);
-            let needs = needs(site).chain(access).chain(proxy).chain(network);
-            nodes.push(plan.add(Some(name), Action::AwaitNode { stale_heartbeat }, needs));
+            let needs = needs(target).chain(access).chain(proxy).chain(network);
+            nodes.push(graph.add(Some(name), Action::AwaitNode { stale_heartbeat }, needs));
         }
     }
 
     // CoreDNS comes last: started before its node's kube-proxy, it loses 30 s to a dead connection.
-    let dns = apply(plan, inputs, Group::Dns, for_pods());
-    let deployment = inputs.contents.api.as_ref().and_then(|api| api.objects.get(DNS_DEPLOYMENT));
-    let wait = has_pod_network && (dns.is_some() || !deployment.is_some_and(is_available));
-    let wait = wait.then(|| plan.add(None, Action::AwaitDns, dns.into_iter().chain(started.api).chain(network)));
+    let dns = apply(graph, inputs, Group::Dns, for_pods());
+    let deployment = inputs.contents.workload(DNS_DEPLOYMENT);
+    let wait = has_pod_network && (dns.is_some() || !deployment.is_some_and(|own| own.is_available()));
+    let wait = wait.then(|| graph.add(None, Action::AwaitDns, dns.into_iter().chain(api.clone()).chain(network)));
     if let Some(first) = dns.or(wait) {
-        plan.steps[first].after.extend(&nodes);
+        graph[first].after.extend(&nodes);
     }
-    let cache = addons::dns_cache(plan, inputs, serving.clone(), &nodes);
-    addons.rest(plan, serving.into_iter().chain([network, dns, wait, cache].into_iter().flatten()).collect(), &nodes);
+    let cache = addons::dns_cache(graph, inputs, serving.clone(), &nodes);
+    addons.rest(graph, serving.into_iter().chain([network, dns, wait, cache].into_iter().flatten()).collect(), &nodes);
 }
 
-/// kubeadm's ConfigMaps repeat the settings, and must not keep one that a control plane has refused.
-fn tell_kubeadm_last(plan: &mut Plan, inputs: &Inputs, access: StepId) {
-    let is_server = |name: &NodeName| inputs.cluster.hosts.get(name).is_some_and(|host| host.has(Role::ControlPlane));
-    let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some());
-    let restarts: Vec<StepId> =
-        restarts.filter(|step| step.host.as_ref().is_some_and(is_server)).map(|step| step.id).collect();
-    let Action::ApplyObjects { paths, .. } = &mut plan.steps[access].action else { return };
+/// kubeadm's ConfigMaps repeat the settings, and must not keep one that a control plane has refused. So they go last.
+fn access(graph: &mut Graph, inputs: &Inputs, api: &[StepId]) -> Option<StepId> {
+    let servers = inputs.cluster.with_role(Role::ControlPlane);
+    let restarts = Vec::from_iter(
+        servers.flat_map(|host| graph.steps_that(Some(&host.name), |action| action.restarts().is_some())),
+    );
+    let is_late = |path: &String| !restarts.is_empty() && [KUBEADM_CONFIG, KUBELET_CONFIG_MAP].contains(&path.as_str());
     let (late, early): (BTreeSet<String>, BTreeSet<String>) =
-        paths.iter().cloned().partition(|path| [KUBEADM_CONFIG, KUBELET_CONFIG_MAP].contains(&path.as_str()));
-    if early.is_empty() {
-        plan.steps[access].needs.extend(restarts);
-    } else if !late.is_empty() && !restarts.is_empty() {
-        *paths = early;
-        plan.add(None, Action::ApplyObjects { group: Group::Access, paths: late }, restarts);
-    }
+        outdated(inputs, Group::Access).into_iter().partition(is_late);
+    let mut add = |paths: BTreeSet<String>, needs| {
+        (!paths.is_empty()).then(|| graph.add(None, Action::ApplyObjects { group: Group::Access, paths }, needs))
+    };
+    let first = add(early, api.to_vec());
+    first.or(add(late, [&restarts[..], if first.is_some() { &[] } else { api }].concat()))
 }
 
 pub fn apply(
-    plan: &mut Plan,
+    graph: &mut Graph,
     inputs: &Inputs,
     group: Group,
     needs: impl IntoIterator<Item = StepId>,
 ) -> Option<StepId> {
+    let paths = outdated(inputs, group);
+    (!paths.is_empty()).then(|| graph.add(None, Action::ApplyObjects { group, paths }, needs))
+}
+
+/// The paths of the objects that are not as wanted.
+fn outdated(inputs: &Inputs, group: Group) -> BTreeSet<String> {
     let api = inputs.contents.api.as_ref();
     let mut objects = render::objects(inputs.cluster, group, api.map_or("", |api| &api.ca_pem));
     objects.retain(super::adopted::is_ours(inputs, group));
@@ -102,20 +111,20 @@ pub fn apply(
     let mut paths: BTreeSet<String> =
         objects.into_iter().filter(|object| !is_live(object)).map(|object| object.path).collect();
     paths.retain(|path| !super::endpoint::object_waits(inputs, path));
-    (!paths.is_empty()).then(|| plan.add(None, Action::ApplyObjects { group, paths }, needs))
+    paths
 }
 
 fn unproven_taints(name: &NodeName, node: &Node, marks: &Marks) -> Option<Finding> {
     let keys = node.unproven_taints(marks);
     let message = format!("{name} keeps the taint {}, since only its own word says that the file gave it", list(&keys));
     let fix = format!("write it in the file, or take it off with `kubectl taint node {name} KEY-`");
-    (!keys.is_empty()).then(|| Finding::warning("record-disagrees", message, fix).on(name))
+    (!keys.is_empty()).then(|| Code::RecordDisagrees.warning(message, fix).on(name))
 }
 
 fn marks(inputs: &Inputs, host: &Host) -> Marks {
-    let Inputs { cluster, survey, .. } = inputs;
+    let Inputs { cluster, observed, .. } = inputs;
     Marks {
-        labels: node::pool_labels(cluster, survey, host).into_iter().chain(render::node_labels(host)).collect(),
+        labels: node::pool_labels(cluster, observed, host).into_iter().chain(render::node_labels(host)).collect(),
         annotations: hosts::node_annotations(&cluster.settings, host)
             .into_iter()
             .chain(render::node_annotations(cluster))

@@ -1,15 +1,15 @@
 //! Putting a backup's data in place, on the cluster's own hosts or on blank ones.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use quorate_model::base::{Arch, DAEMON_CONFIG, NodeName, Role, Service, StaticPod};
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::StageRestore;
 use quorate_model::stored::{Backup, Claim, Identity, Restoring, Stage};
 
-use super::{Action, Plan, Step, StepId, UpkeepStep};
+use super::{Action, Disruption, Graph, Plan, Step, StepId};
 
 /// Puts the restored revisions well past any that a watcher has seen, so that each one starts afresh.
 const REVISION_LEAP: u64 = 1_000_000_000;
@@ -29,36 +29,32 @@ pub struct Source {
 
 impl Source {
     fn note(&self, stage: Stage) -> Action {
-        UpkeepStep::NoteRestore(Some(self.restoring.at(stage))).into()
+        Action::NoteRestore(Some(self.restoring.at(stage)))
     }
 
     /// From swapped data to a quorum. `others` start with the members.
     fn start(
         &self,
-        plan: &mut Plan,
+        graph: &mut Graph,
         members: BTreeSet<NodeName>,
         others: &BTreeSet<&NodeName>,
         last: &mut Vec<StepId>,
     ) {
         if self.restoring.stage == Stage::Begun {
-            plan.then(None, self.note(Stage::Swapped), last);
+            graph.then(None, self.note(Stage::Swapped), last);
         }
         if self.restoring.stage < Stage::Serving {
-            plan.then(
-                None,
-                UpkeepStep::RaiseEpoch { members: members.clone(), fenced: self.fenced.clone() }.into(),
-                last,
-            );
+            graph.then(None, Action::RaiseEpoch { members: members.clone(), fenced: self.fenced.clone() }, last);
         }
         let hosts: BTreeSet<&NodeName> = members.iter().chain(others.iter().copied()).collect();
-        *last = on_each(plan, hosts.into_iter(), UpkeepStep::Resume, last);
-        plan.then(None, Action::AwaitQuorum { members }, last);
+        *last = graph.on_each(hosts, &Action::Resume, last);
+        graph.then(None, Action::AwaitQuorum { members }, last);
     }
 
-    fn stage(&self, members: &[(&Host, String)], name: &str, tool: Option<Arch>) -> UpkeepStep {
+    fn stage(&self, members: &[(&Host, String)], name: &str, tool: Option<Arch>) -> Action {
         let members = members.iter().map(|(host, name)| (name.clone(), host.addresses.peer_url())).collect();
         let (name, token, leap) = (name.to_owned(), self.token.clone(), self.revision + REVISION_LEAP);
-        UpkeepStep::StageSnapshot {
+        Action::StageSnapshot {
             snapshot: self.snapshot.clone(),
             stage: StageRestore { name, members, token, leap },
             tool,
@@ -67,15 +63,15 @@ impl Source {
 }
 
 /// Whether etcd has yet to start on these hosts, so that the backup founds the cluster.
-pub fn is_founding(survey: &Survey) -> bool {
-    let is_unstarted = survey.running().is_none() || survey.records().any(|(_, record)| record.founders.is_some());
-    is_unstarted && survey.etcd.hosts.values().all(|local| local.data.is_none())
+pub fn is_founding(observed: &Observation) -> bool {
+    let is_unstarted = observed.running().is_none() || observed.records().any(|(_, record)| record.founders.is_some());
+    is_unstarted && observed.etcd.hosts.values().all(|local| local.data.is_none())
 }
 
 /// Replaces the data of the members that are set up. Any other host joins later, like a new one.
-pub fn in_place(cluster: &Cluster, survey: &Survey, lacking_tool: &BTreeSet<NodeName>, source: &Source) -> Plan {
-    let mut plan = Plan::default();
-    let installed = |host: &Host| survey.facts.get(&host.name).map(|facts| &facts.installation);
+pub fn in_place(cluster: &Cluster, observed: &Observation, lacking_tool: &BTreeSet<NodeName>, source: &Source) -> Plan {
+    let mut graph = Graph::default();
+    let installed = |host: &Host| observed.facts.get(&host.name).map(|facts| &facts.installation);
     let members: Vec<(&Host, String)> = (cluster.with_role(Role::Etcd))
         .filter_map(|host| Some((host, installed(host)?.etcd.as_ref()?.name.clone())))
         .collect();
@@ -88,52 +84,44 @@ pub fn in_place(cluster: &Cluster, survey: &Survey, lacking_tool: &BTreeSet<Node
     if source.restoring.stage == Stage::Begun {
         let stage = |(host, name): &(&Host, String)| {
             let tool = lacking_tool.contains(&host.name).then_some(host.platform.arch);
-            plan.add(Some(&host.name), source.stage(&members, name, tool).into(), [])
+            graph.add(Some(&host.name), source.stage(&members, name, tool), [])
         };
         last = members.iter().map(stage).collect();
-        let begun = plan.then(None, source.note(Stage::Begun), &mut last);
-        plan.steps[begun].disruption =
-            Some("the API stops, and all that was stored since the backup is undone".to_owned());
-        let halted = on_each(&mut plan, running.iter().copied(), UpkeepStep::Halt, &last);
-        last = on_each(&mut plan, names(), UpkeepStep::SwapData, &halted);
+        let begun = graph.then(None, source.note(Stage::Begun), &mut last);
+        graph[begun].disruption = Some(Disruption::Restore);
+        let halted = graph.on_each(running.iter().copied(), &Action::Halt, &last);
+        last = graph.on_each(names(), &Action::SwapData, &halted);
     }
-    source.start(&mut plan, names().cloned().collect(), &running, &mut last);
-    plan.then(None, source.note(Stage::Serving), &mut last);
+    source.start(&mut graph, names().cloned().collect(), &running, &mut last);
+    graph.then(None, source.note(Stage::Serving), &mut last);
     let servers = nodes.iter().filter(|host| installed(host).is_some_and(|own| own.api_server().is_some()));
     let serving: Vec<StepId> =
-        servers.map(|host| plan.add(Some(&host.name), Action::AwaitPod(StaticPod::ApiServer), last.clone())).collect();
+        servers.map(|host| graph.add(Some(&host.name), Action::AwaitPod(StaticPod::ApiServer), last.clone())).collect();
     if !serving.is_empty() {
-        last = on_each(&mut plan, nodes.iter().map(|host| &host.name), UpkeepStep::AwaitKubelet(None), &serving);
+        last = graph.on_each(nodes.iter().map(|host| &host.name), &Action::AwaitKubelet(None), &serving);
     }
-    plan.add(None, UpkeepStep::NoteRestore(None).into(), last);
-    plan
+    graph.add(None, Action::NoteRestore(None), last);
+    graph.finish()
 }
 
 fn starts_a_node(step: &Step) -> bool {
     matches!(step.action, Action::AwaitPod(_) | Action::Start { service: Service::Kubelet, .. })
 }
 
-/// Copies the `wanted` steps and all that they need, as far as `convert` takes them and what they need. Gives the copies.
-fn extract(
-    whole: &Plan,
-    plan: &mut Plan,
-    wanted: impl Fn(&Step) -> bool,
-    convert: impl Fn(&Action) -> Option<Action>,
-) -> Vec<StepId> {
+/// The `wanted` steps of a plan and all that they need, without the steps that need a `barred` one.
+fn extract(whole: &Plan, wanted: impl Fn(&Step) -> bool, is_barred: impl Fn(&Step) -> bool) -> Graph {
     let mut kept: BTreeSet<StepId> = whole.steps.iter().filter(|step| wanted(step)).map(|step| step.id).collect();
     for step in whole.steps.iter().rev() {
         if kept.contains(&step.id) {
             kept.extend(&step.needs);
         }
     }
-    let mut moved = BTreeMap::new();
-    for step in whole.steps.iter().filter(|step| kept.contains(&step.id)) {
-        let needs: Option<Vec<StepId>> = step.needs.iter().map(|id| moved.get(id).copied()).collect();
-        if let Some((action, needs)) = convert(&step.action).zip(needs) {
-            moved.insert(step.id, plan.add(step.host.as_ref(), action, needs));
+    for step in &whole.steps {
+        if is_barred(step) || !step.needs.is_subset(&kept) {
+            kept.remove(&step.id);
         }
     }
-    moved.into_values().collect()
+    Graph::part_of(whole, |step| kept.contains(&step.id))
 }
 
 /// On blank hosts, up to a quorum: all of a founding's plan that needs no etcd, with the backup's keys, and then its data.
@@ -141,82 +129,71 @@ pub fn found_etcd(whole: &Plan, cluster: &Cluster, identity: &Identity, backup: 
     let restored = |claim: &Claim| {
         Box::new(Claim { cluster: identity.clone(), settings: cluster.settings.clone(), ..claim.clone() })
     };
-    let convert = |action: &Action| match action.clone() {
-        Action::FoundEtcd => None,
-        Action::Found { claim, founders } => {
-            let (claim, keys, restoring) = (restored(&claim), backup.keys.clone(), source.restoring.clone());
-            Some(UpkeepStep::Refound { claim, founders, keys, restoring }.into())
+    let founds = |step: &Step| matches!(step.action, Action::FoundEtcd);
+    let mut graph = extract(whole, |step| starts_a_node(step) || founds(step), founds);
+    let mut last = Vec::from_iter(0..graph.steps().len());
+    for &id in &last {
+        match &mut graph[id].action {
+            Action::Claim { claim, .. } => **claim = restored(claim).to_store(),
+            Action::Found { claim, founders } => {
+                let (keys, restoring) = (backup.keys.clone(), source.restoring.clone());
+                graph[id].action =
+                    Action::Refound { claim: restored(claim), founders: founders.clone(), keys, restoring };
+            }
+            _ => {}
         }
-        Action::Claim { claim, founders, trees } => {
-            Some(Action::Claim { claim: Box::new(restored(&claim).to_store()), founders, trees })
-        }
-        other => Some(other),
-    };
-    let mut plan = Plan::default();
-    let mut last =
-        extract(whole, &mut plan, |step| starts_a_node(step) || matches!(step.action, Action::FoundEtcd), convert);
-    let first = whole.steps.iter().filter(|step| matches!(step.action, Action::FoundEtcd));
+    }
+    let first = whole.steps.iter().filter(|step| founds(step));
     let members: Vec<(&Host, String)> = first
         .filter_map(|step| cluster.hosts.get(step.host.as_ref()?))
         .map(|host| (host, host.name.to_string()))
         .collect();
-    plan.then(None, source.note(Stage::Begun), &mut last);
-    let stage = |(host, name): &(&Host, String)| {
-        plan.add(Some(&host.name), source.stage(&members, name, None).into(), last.clone())
-    };
+    graph.then(None, source.note(Stage::Begun), &mut last);
+    let stage =
+        |(host, name): &(&Host, String)| graph.add(Some(&host.name), source.stage(&members, name, None), last.clone());
     let staged: Vec<StepId> = members.iter().map(stage).collect();
     let names = || members.iter().map(|(host, _)| &host.name);
-    let mut last = on_each(&mut plan, names(), UpkeepStep::SwapData, &staged);
-    source.start(&mut plan, names().cloned().collect(), &BTreeSet::new(), &mut last);
-    plan
+    let mut last = graph.on_each(names(), &Action::SwapData, &staged);
+    source.start(&mut graph, names().cloned().collect(), &BTreeSet::new(), &mut last);
+    graph.finish()
 }
 
 /// The same for hosts that all have the snapshot in place.
-pub fn resume_etcd(survey: &Survey, source: &Source) -> Plan {
-    let (mut plan, members) = (Plan::default(), survey.facts.keys().filter(|name| survey.has_etcd_data(name)));
-    source.start(&mut plan, members.cloned().collect(), &BTreeSet::new(), &mut Vec::new());
-    plan
+pub fn resume_etcd(observed: &Observation, source: &Source) -> Plan {
+    let (mut graph, members) = (Graph::default(), observed.facts.keys().filter(|name| observed.has_etcd_data(name)));
+    source.start(&mut graph, members.cloned().collect(), &BTreeSet::new(), &mut Vec::new());
+    graph.finish()
 }
 
 /// The part of `whole` that starts the nodes. What is in the API can be planned only once the old hosts' Nodes are gone.
-pub fn start_nodes(whole: &Plan, cluster: &Cluster, survey: &Survey, is_copy: bool, source: &Source) -> Plan {
-    let mut plan = Plan::default();
+pub fn start_nodes(whole: &Plan, cluster: &Cluster, observed: &Observation, is_copy: bool, source: &Source) -> Plan {
     // A worker that has outlived its control planes learns of the new ones from this.
     let points_daemon = |step: &Step| {
         step.action.files().iter().any(|file| file.after.path == DAEMON_CONFIG)
             && matches!(step.action, Action::Configure { .. })
     };
-    let mut last =
-        extract(whole, &mut plan, |step| starts_a_node(step) || points_daemon(step), |action| Some(action.clone()));
+    let mut graph = extract(whole, |step| starts_a_node(step) || points_daemon(step), |_| false);
+    let mut last = Vec::from_iter(0..graph.steps().len());
     if is_copy {
-        let served = plan
-            .steps
+        let served = graph
+            .steps()
             .iter()
             .find(|step| matches!(step.action, Action::AwaitPod(StaticPod::ApiServer)))
             .map(|step| step.id);
-        last.push(plan.add(None, UpkeepStep::WithdrawPools.into(), served));
+        last.push(graph.add(None, Action::WithdrawPools, served));
     }
-    let nodes = || cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));
-    plan.then(None, UpkeepStep::KeepNodes(cluster.nodes().map(|host| host.name.clone()).collect()).into(), &mut last);
+    let nodes = || cluster.nodes().filter(|host| observed.facts.contains_key(&host.name));
+    graph.then(None, Action::KeepNodes(cluster.nodes().map(|host| host.name.clone()).collect()), &mut last);
     // Its Node may be newer than the backup. Its pods run on.
     let is_old = |host: &&Host| {
-        !host.is_trusted() && survey.facts[&host.name].services.get(&Service::Kubelet).is_some_and(|own| own.active)
+        !host.is_trusted() && observed.facts[&host.name].services.get(&Service::Kubelet).is_some_and(|own| own.active)
     };
     let restart = |host: &Host| {
-        plan.add(Some(&host.name), Action::Restart { service: Service::Kubelet, files: Vec::new() }, last.clone())
+        graph.add(Some(&host.name), Action::Restart { service: Service::Kubelet, files: Vec::new() }, last.clone())
     };
     let restarted: Vec<StepId> = nodes().filter(is_old).map(restart).collect();
     last.extend(restarted);
-    plan.then(None, source.note(Stage::Serving), &mut last);
-    on_each(&mut plan, nodes().map(|host| &host.name), UpkeepStep::AwaitKubelet(None), &last);
-    plan
-}
-
-fn on_each<'a>(
-    plan: &mut Plan,
-    hosts: impl Iterator<Item = &'a NodeName>,
-    step: UpkeepStep,
-    needs: &[StepId],
-) -> Vec<StepId> {
-    hosts.map(|host| plan.add(Some(host), step.clone().into(), needs.iter().copied())).collect()
+    graph.then(None, source.note(Stage::Serving), &mut last);
+    graph.on_each(nodes().map(|host| &host.name), &Action::AwaitKubelet(None), &last);
+    graph.finish()
 }

@@ -4,15 +4,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{Finding, NodeName};
-use quorate_model::observed::{Contents, Survey};
+use quorate_model::base::{Code, Finding, NodeName};
+use quorate_model::observed::{Contents, Observation};
 use quorate_model::spec::Spec;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Action, AddonAction, Plan, Step};
-use crate::plan::membership::Change;
+use super::{Action, Plan, Step};
 
 pub const KIND: &str = "quorate-plan";
 /// Raised when a fingerprint changes its meaning.
@@ -38,7 +37,7 @@ pub struct Saved {
 pub struct Basis<'a> {
     /// With the files that it names read into it.
     pub spec: &'a Spec,
-    pub survey: &'a Survey,
+    pub observed: &'a Observation,
     pub contents: &'a Contents,
     /// The certificates of the operator's CAs.
     pub authorities: Vec<&'a str>,
@@ -50,7 +49,8 @@ impl Saved {
     pub fn of(plan: &Plan, basis: &Basis, limit: Option<BTreeSet<NodeName>>) -> Self {
         // Keyed with what only the hosts know, so that the file is of no use for guessing at a secret.
         let signing_key = basis.contents.hosts.values().find_map(|host| host.keys.shared.get("sa.key").cloned());
-        let key = signing_key.unwrap_or_else(|| basis.survey.facts.values().map(|it| it.machine_id.as_str()).collect());
+        let key =
+            signing_key.unwrap_or_else(|| basis.observed.facts.values().map(|it| it.machine_id.as_str()).collect());
         let prints = |parts: Vec<(String, Value)>| -> Prints {
             let mut grouped: BTreeMap<String, Vec<Value>> = BTreeMap::new();
             parts.into_iter().for_each(|(name, value)| grouped.entry(name).or_default().push(value));
@@ -63,11 +63,11 @@ impl Saved {
         Self {
             kind: KIND.to_owned(),
             version: FORMAT,
-            cluster: basis.survey.running().map(|claim| claim.cluster.id.clone()),
+            cluster: basis.observed.running().map(|claim| claim.cluster.id.clone()),
             limit,
-            steps: json!(plan.steps),
+            steps: plan.steps.iter().map(|step| json!(step.view(0))).collect(),
             input: prints(input(basis)),
-            observed: prints(observed(basis.survey)),
+            observed: prints(observed(basis.observed)),
             planned: prints(plan.steps.iter().map(planned).collect()),
         }
     }
@@ -100,7 +100,7 @@ impl Saved {
         };
         let message = "the cluster or its file has moved since the plan was saved";
         let fix = "run `quorate plan --out` again, and review the new plan";
-        (!lines.is_empty()).then(|| Finding::error("plan-outdated", message, fix).details(lines))
+        (!lines.is_empty()).then(|| Code::PlanOutdated.error(message, fix).details(lines))
     }
 }
 
@@ -139,20 +139,20 @@ fn input(basis: &Basis) -> Vec<(String, Value)> {
 }
 
 /// Nothing that moves by itself: no heartbeat, leader, index or time.
-fn observed(survey: &Survey) -> Vec<(String, Value)> {
-    let members: BTreeSet<String> = survey
+fn observed(observed: &Observation) -> Vec<(String, Value)> {
+    let members: BTreeSet<String> = observed
         .etcd
         .members()
         .iter()
         .map(|it| json!([it.id.to_string(), it.peer_urls, it.learner]).to_string())
         .collect();
     let mut parts = vec![("etcd's membership".to_owned(), json!(members))];
-    for (name, facts) in &survey.facts {
+    for (name, facts) in &observed.facts {
         let claim = facts.record.as_ref().map(|record| &record.claim);
         parts.push((format!("the host {name}, or its record,"), json!([facts.machine_id, claim])));
     }
-    for (name, node) in survey.nodes.iter().flatten() {
-        let state = json!([node.0["metadata"]["uid"], node.is_ready(), node.is_cordoned(), node.kubelet_version()]);
+    for (name, node) in observed.nodes.iter().flatten() {
+        let state = json!([node.metadata.uid, node.is_ready(), node.is_cordoned(), node.kubelet_version()]);
         parts.push((format!("the Node {name}"), state));
     }
     parts
@@ -160,19 +160,18 @@ fn observed(survey: &Survey) -> Vec<(String, Value)> {
 
 /// Without its place in the plan, which follows etcd's leader.
 fn planned(step: &Step) -> (String, Value) {
-    let summary = match &step.action {
-        // Its summary has the database's size.
-        Action::Membership(Change::Defragment { .. }) => step.action.kind().to_owned(),
-        action => action.summary(),
-    };
+    let summary = step.action.summary();
     let files = step.action.files().iter();
     let files: Value = files.map(|it| json!([it.before.as_ref().map(|file| &file.text), it.after])).collect();
     let objects = match &step.action {
         Action::ApplyObjects { paths, .. } => json!(paths),
-        Action::Addon(AddonAction::Install { release, .. }) => json!(release.digest()),
+        Action::InstallAddon { release, .. } => json!(release.digest()),
         _ => Value::Null,
     };
     let place = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
-    let losses = step.losses.iter().map(|loss| json!(loss.id));
-    (format!("\"{summary}\"{place}"), [files, objects, json!(step.disruption)].into_iter().chain(losses).collect())
+    let losses = step.losses.iter().map(|loss| json!(loss.id()));
+    (
+        format!("\"{summary}\"{place}"),
+        [files, objects, json!(step.disruption.as_ref().map(ToString::to_string))].into_iter().chain(losses).collect(),
+    )
 }

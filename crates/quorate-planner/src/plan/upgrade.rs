@@ -2,30 +2,28 @@
 //!
 //! What is outdated is read from what runs, so a run that was killed carries on where it was.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, NodeName, Program, Role, Secret, Service, StaticPod, Version, list, version_in};
-use quorate_model::cluster::{Host, Versions};
-use quorate_model::observed::{Cordon, Node, Runner};
+use quorate_model::base::{
+    Code, Finding, NodeName, Program, Role, Secret, Service, StaticPod, Version, list, version_in,
+};
+use quorate_model::cluster::{Cluster, Host, Versions};
+use quorate_model::observed::{Cordon, Runner};
 use quorate_model::rpc::BackUpHere;
-use quorate_model::stored::{Schedule, Subject};
+use quorate_model::stored::Subject;
 
-use super::control_plane::Started;
-use super::host::Prepared;
-use super::maintenance::{cannot_spare, evicts};
-use super::upkeep_step::Placed;
-use super::{Action, Inputs, Plan, Site, StepId, UpkeepStep, Workloads};
-use crate::plan::drain;
-use crate::render::Group;
+use super::outage::cannot_spare;
+use super::{Action, Disruption, Graph, HostState, Inputs, Milestone, StepId, Workloads, outage};
+use crate::plan::{ProgramPaths, drain};
 use crate::render::adopted::objects::KUBEADM_CONFIG;
 
 /// A host's programs that are to be replaced, by the service that restarts for them.
-pub(super) type Outdated = BTreeMap<Option<Service>, Placed>;
+pub(super) type Outdated = BTreeMap<Option<Service>, ProgramPaths>;
 
 /// The versions with which a run last finished.
 pub(super) fn settled(inputs: &Inputs) -> Option<Versions> {
-    let recorded = inputs.survey.adoption.as_ref().and_then(|adoption| adoption.recorded.as_ref());
-    let running = inputs.survey.running()?.settings.versions;
+    let recorded = inputs.observed.adoption.as_ref().and_then(|adoption| adoption.recorded.as_ref());
+    let running = inputs.observed.running()?.settings.versions;
     // Another tool may have moved an adopted cluster on since; what runs then counts.
     let wanted = inputs.cluster.settings.versions.kubernetes;
     let behind = recorded.map(|settings| settings.versions.kubernetes).filter(|_| running.kubernetes == wanted);
@@ -35,7 +33,7 @@ pub(super) fn settled(inputs: &Inputs) -> Option<Versions> {
 
 /// kubeadm stores a new version before the kubelets move, and Quorate only after.
 fn kubeadm_has(inputs: &Inputs, version: Version) -> bool {
-    let stored = inputs.survey.adoption.as_ref().and_then(|adoption| adoption.objects.as_ref()?.get(KUBEADM_CONFIG));
+    let stored = inputs.observed.adoption.as_ref().and_then(|adoption| adoption.objects.as_ref()?.get(KUBEADM_CONFIG));
     let text = stored.and_then(|map| map["data"]["ClusterConfiguration"].as_str()).unwrap_or_default();
     text.lines().filter_map(|line| line.strip_prefix("kubernetesVersion:")).any(|own| version_in(own) == Some(version))
 }
@@ -45,9 +43,9 @@ pub(super) fn moves_kubernetes(inputs: &Inputs) -> bool {
 }
 
 fn has_begun(inputs: &Inputs, old: &Versions) -> bool {
-    let (survey, new) = (inputs.survey, inputs.cluster.settings.versions);
-    let mut servers = survey.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
-    let mut members = survey.etcd.hosts.values().filter_map(|local| local.status.as_ref()?.version);
+    let (observed, new) = (inputs.observed, inputs.cluster.settings.versions);
+    let mut servers = observed.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+    let mut members = observed.etcd.hosts.values().filter_map(|local| local.status.as_ref()?.version);
     servers.any(|own| own == new.kubernetes && own != old.kubernetes)
         || members.any(|own| own == new.etcd && own != old.etcd)
 }
@@ -55,45 +53,42 @@ fn has_begun(inputs: &Inputs, old: &Versions) -> bool {
 fn lags(inputs: &Inputs) -> bool {
     let wanted = inputs.cluster.settings.versions.kubernetes;
     inputs
-        .survey
+        .observed
         .nodes
         .iter()
         .flatten()
-        .any(|(_, node)| reported(node, "kubeletVersion").is_some_and(|own| own < wanted))
-}
-
-fn reported(node: &Node, field: &str) -> Option<Version> {
-    version_in(node.0["status"]["nodeInfo"][field].as_str()?)
+        .any(|(_, node)| node.kubelet_version().and_then(version_in).is_some_and(|own| own < wanted))
 }
 
 pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) -> Outdated {
-    let (survey, new) = (inputs.survey, inputs.cluster.settings.versions);
-    let Some((old, facts)) = settled.zip(survey.facts.get(&host.name)) else { return Outdated::new() };
+    let (observed, new) = (inputs.observed, inputs.cluster.settings.versions);
+    let Some((old, facts)) = settled.zip(observed.facts.get(&host.name)) else { return Outdated::new() };
     let installation = &facts.installation;
-    let own = |programs: &[Program]| -> Placed {
+    let own = |programs: &[Program]| -> ProgramPaths {
         programs
             .iter()
             .map(|program| (*program, program.host_path()))
             .filter(|(_, path)| facts.owns_file(path))
             .collect()
     };
-    let differs =
-        |field, wanted| survey.node(&host.name).and_then(|node| reported(node, field)).is_some_and(|own| own != wanted);
+    let reported = observed.node(&host.name).map(|node| node.status.node_info.clone()).unwrap_or_default();
+    let differs = |own: &Option<String>, wanted| own.as_deref().and_then(version_in).is_some_and(|own| own != wanted);
     let mut outdated = Outdated::new();
 
     // A node that was away during an upgrade catches up. On an adopted cluster, an old kubelet may be meant so.
     let moves = old.kubernetes != new.kubernetes || facts.owns_file(&Program::Kubelet.host_path());
-    if let Some(kubelet) = installation.kubelet.as_ref().filter(|_| moves && differs("kubeletVersion", new.kubernetes))
+    if let Some(kubelet) =
+        installation.kubelet.as_ref().filter(|_| moves && differs(&reported.kubelet_version, new.kubernetes))
     {
         let programs = own(&[Program::Kubectl]).into_iter().chain([(Program::Kubelet, kubelet.program.clone())]);
         outdated.insert(Some(Service::Kubelet), programs.collect());
     }
-    if old.containerd != new.containerd && differs("containerRuntimeVersion", new.containerd) {
+    if old.containerd != new.containerd && differs(&reported.container_runtime_version, new.containerd) {
         outdated.insert(Some(Service::Containerd), own(&[Program::Containerd, Program::ContainerdShim, Program::Ctr]));
     }
     let unattended = [(old.runc != new.runc, &[Program::Runc][..]), (old.cni != new.cni, &Program::CNI[..])];
     outdated.insert(None, unattended.into_iter().filter(|(moves, _)| *moves).flat_map(|(_, all)| own(all)).collect());
-    let member = survey.etcd.hosts.get(&host.name).and_then(|local| local.status.as_ref()?.version);
+    let member = observed.etcd.hosts.get(&host.name).and_then(|local| local.status.as_ref()?.version);
     if let Some(Runner::Unit { program, .. }) = installation.etcd.as_ref().map(|etcd| &etcd.runner)
         && old.etcd != new.etcd
         && member.is_some_and(|own| own != new.etcd)
@@ -105,180 +100,155 @@ pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) 
     outdated
 }
 
-impl Site<'_> {
+impl HostState<'_> {
     pub(super) fn replaces(&self, service: Service) -> bool {
         self.outdated.contains_key(&Some(service))
     }
 }
 
-#[derive(Default)]
-pub(super) struct Upgrade {
-    backup: Option<StepId>,
-    sent: BTreeMap<NodeName, StepId>,
-}
-
-impl Upgrade {
-    /// Nothing restarts before the backup is taken and the host has its new programs.
-    pub fn begin(
-        plan: &mut Plan,
-        inputs: &Inputs,
-        sites: &[Site],
-        prepared: &mut BTreeMap<NodeName, Prepared>,
-    ) -> Self {
-        let (mut upgrade, new) = (Self::default(), inputs.cluster.settings.versions);
-        let Some((old, running)) = settled(inputs).zip(inputs.survey.running()) else { return upgrade };
-        if (old.kubernetes, old.etcd) != (new.kubernetes, new.etcd) {
-            plan.findings.extend(unfit(inputs, sites));
-            // A resumed run's backup would push out the one from before the upgrade.
-            let source = inputs.survey.ready_api_servers().next().filter(|_| !has_begun(inputs, &old));
-            upgrade.backup = source.map(|host| {
-                let (cluster, settings) = (running.cluster.clone(), running.settings.clone());
-                let recipients = inputs
-                    .cluster
-                    .settings
-                    .supplied
-                    .backups
-                    .as_ref()
-                    .and_then(Schedule::read)
-                    .map(|own| own.recipients);
-                let subject = Subject {
-                    host: host.clone(),
-                    cluster,
-                    settings,
-                    spec: inputs.cluster.settings.supplied.spec.clone().unwrap_or_else(|| Secret::new("")),
-                };
-                plan.add(
-                    Some(host),
-                    UpkeepStep::BackUp(Box::new(BackUpHere { subject, recipients })).into(),
-                    prepared.get(host).into_iter().flat_map(|own| own.for_etcd.clone()),
-                )
-            });
-        }
-        for site in sites {
-            let Some(prepared) = prepared.get_mut(site.name()) else { continue };
-            let programs: Placed =
-                site.outdated.values().flatten().map(|(program, path)| (*program, path.clone())).collect();
-            plan.findings.extend(packaged(site, &programs).into_iter().chain(dropped_flag(site, new.kubernetes)));
-            let send = UpkeepStep::SendPrograms { arch: site.host.platform.arch, programs };
-            let sent = (!site.outdated.is_empty())
-                .then(|| plan.add(Some(site.name()), send.into(), prepared.for_etcd.clone()));
-            upgrade.sent.extend(sent.map(|id| (site.name().clone(), id)));
-            prepared.for_etcd.extend(upgrade.backup.into_iter().chain(sent));
-            prepared.for_kubelet.extend(upgrade.backup);
-        }
-        upgrade
-    }
-
-    /// Follows the control plane's steps. Whatever uses the API then waits for the last node.
-    pub fn nodes(
-        &self,
-        plan: &mut Plan,
-        inputs: &Inputs,
-        sites: &[Site],
-        prepared: &BTreeMap<NodeName, Prepared>,
-        started: &mut Started,
-    ) {
-        replace_etcd(plan, sites);
-        let cordon = |site: &Site| inputs.survey.node(site.name())?.own_cordon();
-        let held = sites.iter().filter(|site| cordon(site) == Some(Cordon::Reboot));
-        plan.findings.extend(held.map(|site| drain::left_by_reboot(site.name())));
-        let is_left_cordoned = |site: &&Site| !is_drained(site) && cordon(site) == Some(Cordon::Drained);
-        if !moves_kubernetes(inputs) && sites.iter().all(|site| site.outdated.is_empty() && !is_left_cordoned(&site)) {
-            return;
-        }
-        let restarts = plan
-            .steps
-            .iter()
-            .filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
-        let mut gate: Vec<StepId> = restarts.map(|step| step.id).chain(self.backup).chain(started.api).collect();
-        // A killed run's node must take pods again before the next one is drained.
-        for site in sites.iter().filter(is_left_cordoned) {
-            gate.extend(started.kubelets.get(site.name()));
-            plan.then(Some(site.name()), UpkeepStep::AwaitKubelet(None).into(), &mut gate);
-            plan.then(Some(site.name()), UpkeepStep::Uncordon(Cordon::Drained).into(), &mut gate);
-        }
-        let due = sites.iter().filter(|site| site.outdated.keys().any(|service| *service != Some(Service::Etcd)));
-        let (servers, workers): (Vec<&Site>, Vec<&Site>) = due.partition(|site| site.host.has(Role::ControlPlane));
-        let upgrade = |plan: &mut Plan, site: &Site, after: &[StepId]| {
-            let needs = after.iter().chain(&prepared[site.name()].for_kubelet).chain(self.sent.get(site.name()));
-            upgrade_node(plan, inputs, site, needs.copied().collect())
-        };
-        for site in servers.iter().chain(workers.first()) {
-            gate = upgrade(plan, site, &gate);
-        }
-        let mut lanes =
-            vec![gate; usize::from(inputs.cluster.settings.upkeep.max_unavailable.max(1)).min(workers.len().max(1))];
-        for (index, site) in workers.iter().skip(1).enumerate() {
-            let lane = index % lanes.len();
-            lanes[lane] = upgrade(plan, site, &lanes[lane]);
-        }
-        let nodes: BTreeSet<NodeName> =
-            sites.iter().filter(|site| site.replaces(Service::Kubelet)).map(|site| site.name().clone()).collect();
-        let version = inputs.cluster.settings.versions.kubernetes;
-        if !servers.is_empty() || !workers.is_empty() || moves_kubernetes(inputs) {
-            started.api = Some(plan.add(None, UpkeepStep::ConfirmUpgrade { nodes, version }.into(), lanes.concat()));
+/// Nothing restarts before the backup is taken and the host has its new programs.
+pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+    let (Cluster { settings, secrets, .. }, new) = (inputs.cluster, inputs.cluster.settings.versions);
+    let Some((old, running)) = settled(inputs).zip(inputs.observed.running()) else { return };
+    let installed =
+        |graph: &Graph, host| [graph.on(host, Milestone::EtcdInstalled), graph.at(Milestone::PathsOpen)].concat();
+    if (old.kubernetes, old.etcd) != (new.kubernetes, new.etcd) {
+        graph.findings.extend(unfit(inputs, targets));
+        // A resumed run's backup would push out the one from before the upgrade.
+        if let Some(host) = inputs.observed.ready_api_servers().next().filter(|_| !has_begun(inputs, &old)) {
+            let recipients = secrets.schedule().map(|own| own.recipients);
+            let spec = secrets.spec.clone().unwrap_or_else(|| Secret::new(""));
+            let subject = Subject {
+                host: host.clone(),
+                cluster: running.cluster.clone(),
+                settings: running.settings.clone(),
+                spec,
+            };
+            let backup = graph.add(
+                Some(host),
+                Action::BackUp(Box::new(BackUpHere { subject, recipients })),
+                installed(graph, host),
+            );
+            graph.reach(None, Milestone::BackedUp, [backup]);
         }
     }
-
-    /// Follows the objects' steps. A node that is down holds a DaemonSet's update up, so then there is no wait.
-    pub fn conclude(plan: &mut Plan, inputs: &Inputs) {
-        let is_whole = inputs.survey.nodes.iter().flatten().all(|(_, node)| node.is_ready());
-        let proxy =
-            plan.steps.iter().find(|step| matches!(step.action, Action::ApplyObjects { group: Group::KubeProxy, .. }));
-        if let Some(applied) = proxy.map(|step| step.id).filter(|_| is_whole && moves_kubernetes(inputs)) {
-            plan.add(None, UpkeepStep::AwaitWorkloads(Workloads::KubeProxy).into(), [applied]);
-        }
+    for target in targets.iter().filter(|target| !target.outdated.is_empty()) {
+        let programs: ProgramPaths = target.outdated.values().flat_map(Clone::clone).collect();
+        graph
+            .findings
+            .extend(packaged(target, &programs).into_iter().chain(dropped_flag(target, settings.versions.kubernetes)));
+        let send = Action::SendPrograms { arch: target.host.platform.arch, programs };
+        let sent = graph.add(Some(target.name()), send, installed(graph, target.name()));
+        graph.reach(Some(target.name()), Milestone::ProgramsSent, [sent]);
     }
 }
 
-/// etcd's planner has put the restarts in their order, and said what they cost.
-fn replace_etcd(plan: &mut Plan, sites: &[Site]) {
-    let members = sites.iter().filter_map(|site| Some((site.name(), site.outdated.get(&Some(Service::Etcd))?)));
-    for (name, programs) in members {
-        for step in plan.steps.iter_mut().filter(|step| step.host.as_ref() == Some(name)) {
-            if let Action::Restart { service: Service::Etcd, files } = &step.action {
-                let (programs, files) = (programs.clone(), files.clone());
-                step.action = UpkeepStep::Replace { service: Some(Service::Etcd), programs, files }.into();
-            }
-        }
+/// Whatever uses the API waits for the last node.
+pub(super) fn nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+    let confirmed = upgrade_nodes(graph, inputs, targets);
+    graph.reach(
+        None,
+        Milestone::ApiReady,
+        confirmed.map_or_else(|| graph.at(Milestone::ControlPlaneReady), |id| vec![id]),
+    );
+}
+
+fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Option<StepId> {
+    let cordon = |target: &HostState| inputs.observed.node(target.name())?.own_cordon();
+    let held = targets.iter().filter(|target| cordon(target) == Some(Cordon::Reboot));
+    graph.findings.extend(held.map(|target| drain::left_by_reboot(target.name())));
+    let is_left_cordoned = |target: &&HostState| !is_drained(target) && cordon(target) == Some(Cordon::Drained);
+    if !moves_kubernetes(inputs)
+        && targets.iter().all(|target| target.outdated.is_empty() && !is_left_cordoned(&target))
+    {
+        return None;
+    }
+    let restarts = graph
+        .steps()
+        .iter()
+        .filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
+    let mut gate =
+        [restarts.map(|step| step.id).collect(), graph.at(Milestone::BackedUp), graph.at(Milestone::ControlPlaneReady)]
+            .concat();
+    // A killed run's node must take pods again before the next one is drained.
+    for target in targets.iter().filter(is_left_cordoned) {
+        gate.extend(graph.on(target.name(), Milestone::KubeletStarted));
+        graph.then(Some(target.name()), Action::AwaitKubelet(None), &mut gate);
+        graph.then(Some(target.name()), Action::Uncordon(Cordon::Drained), &mut gate);
+    }
+    let due = targets.iter().filter(|target| target.outdated.keys().any(|service| *service != Some(Service::Etcd)));
+    let (servers, workers): (Vec<&HostState>, Vec<&HostState>) =
+        due.partition(|target| target.host.has(Role::ControlPlane));
+    let upgrade = |graph: &mut Graph, target: &HostState, after: &[StepId]| {
+        let needs = [after, &graph.ready_for_kubelet(target.name()), &graph.on(target.name(), Milestone::ProgramsSent)]
+            .concat();
+        upgrade_node(graph, inputs, target, needs)
+    };
+    for target in servers.iter().chain(workers.first()) {
+        gate = upgrade(graph, target, &gate);
+    }
+    let mut lanes =
+        vec![gate; usize::from(inputs.cluster.settings.maintenance.max_unavailable.max(1)).min(workers.len().max(1))];
+    for (index, target) in workers.iter().skip(1).enumerate() {
+        let lane = index % lanes.len();
+        lanes[lane] = upgrade(graph, target, &lanes[lane]);
+    }
+    let nodes =
+        targets.iter().filter(|target| target.replaces(Service::Kubelet)).map(|target| target.name().clone()).collect();
+    let confirm = Action::ConfirmUpgrade { nodes, version: inputs.cluster.settings.versions.kubernetes };
+    (!servers.is_empty() || !workers.is_empty() || moves_kubernetes(inputs))
+        .then(|| graph.add(None, confirm, lanes.concat()))
+}
+
+/// A node that is down holds a DaemonSet's update up, so then there is no wait.
+pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs) {
+    let is_whole = inputs.observed.nodes.iter().flatten().all(|(_, node)| node.is_ready());
+    let applied = graph.at(Milestone::KubeProxyApplied);
+    if !applied.is_empty() && is_whole && moves_kubernetes(inputs) {
+        graph.add(None, Action::AwaitWorkloads(Workloads::KubeProxy), applied);
     }
 }
 
-fn is_drained(site: &Site) -> bool {
-    site.replaces(Service::Kubelet) || site.replaces(Service::Containerd)
+fn is_drained(target: &HostState) -> bool {
+    target.replaces(Service::Kubelet) || target.replaces(Service::Containerd)
 }
 
-fn upgrade_node(plan: &mut Plan, inputs: &Inputs, site: &Site, mut last: Vec<StepId>) -> Vec<StepId> {
-    let mut then = |plan: &mut Plan, action: Action| plan.then(Some(site.name()), action, &mut last);
-    if is_drained(site) {
-        let drain = then(plan, Action::Drain { cordon: Cordon::Drained, is_abandoned: false });
-        plan.steps[drain].disruption = Some(evicts(site.name()));
+fn upgrade_node(graph: &mut Graph, inputs: &Inputs, target: &HostState, mut last: Vec<StepId>) -> Vec<StepId> {
+    let mut then = |graph: &mut Graph, action: Action| graph.then(Some(target.name()), action, &mut last);
+    if is_drained(target) {
+        let drain = then(graph, Action::Drain { cordon: Cordon::Drained, is_abandoned: false });
+        graph[drain].disruption = Some(Disruption::Eviction(target.name().clone()));
     }
-    for (&service, programs) in site.outdated.iter().filter(|(service, _)| **service != Some(Service::Etcd)) {
-        let files = site.changes(service.and_then(|service| site.needs.services.get(&service)).into_iter().flatten());
-        then(plan, UpkeepStep::Replace { service, programs: programs.clone(), files }.into());
+    for (&service, programs) in target.outdated.iter().filter(|(service, _)| **service != Some(Service::Etcd)) {
+        let files =
+            target.changes(service.and_then(|service| target.desired.services.get(&service)).into_iter().flatten());
+        let id = then(graph, Action::ReplacePrograms { service, programs: programs.clone(), files });
+        // A new kubelet starts the static pods anew.
+        if service == Some(Service::Kubelet) {
+            graph[id].disruption = outage::of_api(inputs.cluster, inputs.observed, target.name(), "restarts");
+        }
     }
-    if is_drained(site) {
-        let version = site.replaces(Service::Kubelet).then_some(inputs.cluster.settings.versions.kubernetes);
-        then(plan, UpkeepStep::AwaitKubelet(version).into());
-        for pod in StaticPod::ALL.into_iter().filter(|_| site.host.has(Role::ControlPlane)) {
-            then(plan, Action::AwaitPod(pod));
+    if is_drained(target) {
+        let version = target.replaces(Service::Kubelet).then_some(inputs.cluster.settings.versions.kubernetes);
+        then(graph, Action::AwaitKubelet(version));
+        for pod in StaticPod::ALL.into_iter().filter(|_| target.host.has(Role::ControlPlane)) {
+            then(graph, Action::AwaitPod(pod));
         }
-        if inputs.survey.has_etcd_data(site.name()) {
-            then(plan, Action::AwaitQuorum { members: [site.name().clone()].into() });
+        if inputs.observed.has_etcd_data(target.name()) {
+            then(graph, Action::AwaitQuorum { members: [target.name().clone()].into() });
         }
-        then(plan, UpkeepStep::Uncordon(Cordon::Drained).into());
+        then(graph, Action::Uncordon(Cordon::Drained));
     }
     last
 }
 
 /// A control plane that is left behind would come back too old, and a joiner would start too new.
-fn unfit(inputs: &Inputs, sites: &[Site]) -> Vec<Finding> {
-    let survey = inputs.survey;
+fn unfit(inputs: &Inputs, targets: &[HostState]) -> Vec<Finding> {
+    let observed = inputs.observed;
     let has_joined = |host: &Host| {
-        let installation = survey.facts.get(&host.name).map(|facts| &facts.installation);
-        sites.iter().any(|site| *site.name() == host.name)
-            && (!host.has(Role::Etcd) || survey.has_etcd_data(&host.name))
+        let installation = observed.facts.get(&host.name).map(|facts| &facts.installation);
+        targets.iter().any(|target| *target.name() == host.name)
+            && (!host.has(Role::Etcd) || observed.has_etcd_data(&host.name))
             && (!host.has(Role::ControlPlane) || installation.is_some_and(|own| own.api_server().is_some()))
     };
     let absent: Vec<&NodeName> = inputs
@@ -288,31 +258,32 @@ fn unfit(inputs: &Inputs, sites: &[Site]) -> Vec<Finding> {
         .filter(|host| host.is_trusted() && !has_joined(host))
         .map(|host| &host.name)
         .collect();
-    let mut findings = Vec::from_iter(cannot_spare(survey, survey.etcd.hosts.keys(), "an upgrade"));
+    let mut findings =
+        Vec::from_iter(cannot_spare(observed, observed.etcd.quorum(), observed.etcd.hosts.keys(), "an upgrade"));
     if !absent.is_empty() {
         let message = format!("an upgrade needs every control plane and etcd member, and lacks {}", list(&absent));
         let fix = "with the old versions in the file, `quorate apply` brings hosts in, and `quorate remove` takes a dead one out";
-        findings.push(Finding::error("upgrade-needs-all", message, fix).on_all(absent));
-    } else if survey.nodes.is_none() {
+        findings.push(Code::UpgradeNeedsAll.error(message, fix).on_all(absent));
+    } else if observed.nodes.is_none() {
         let fix = "write the old versions and run `quorate apply`, which puts the old control plane back; or see `quorate doctor`";
-        findings.push(Finding::error("api-unavailable", "no API server answers, so an upgrade cannot go on", fix));
+        findings.push(Code::ApiUnavailable.error("no API server answers, so an upgrade cannot go on", fix));
     }
     findings
 }
 
 /// kubeadm gave every kubelet this flag until 1.34.
-fn dropped_flag(site: &Site, version: Version) -> Option<Finding> {
+fn dropped_flag(target: &HostState, version: Version) -> Option<Finding> {
     const FLAG: &str = "pod-infra-container-image";
-    let has_it = site.facts.installation.kubelet.as_ref()?.flags.contains_key(FLAG);
-    let message = format!("the kubelet of {} has --{FLAG}, with which {version} does not start", site.name());
+    let has_it = target.facts.installation.kubelet.as_ref()?.flags.contains_key(FLAG);
+    let message = format!("the kubelet of {} has --{FLAG}, with which {version} does not start", target.name());
     let fix = "take it out of /var/lib/kubelet/kubeadm-flags.env, or wherever else it is set";
-    (has_it && version.minor >= 35 && site.replaces(Service::Kubelet))
-        .then(|| Finding::error("flag-rejected", message, fix).on(site.name()))
+    (has_it && version.minor >= 35 && target.replaces(Service::Kubelet))
+        .then(|| Code::FlagRejected.error(message, fix).on(target.name()))
 }
 
-fn packaged(site: &Site, programs: &Placed) -> Option<Finding> {
-    let theirs: Vec<&String> = programs.values().filter(|path| !site.facts.owns_file(path)).collect();
+fn packaged(target: &HostState, programs: &ProgramPaths) -> Option<Finding> {
+    let theirs: Vec<&String> = programs.values().filter(|path| !target.facts.owns_file(path)).collect();
     let message = format!("the upgrade replaces {}, which Quorate did not install", list(&theirs));
     let fix = "if a package holds it, keep the package manager from replacing it again, as with `apt-mark hold`";
-    (!theirs.is_empty()).then(|| Finding::warning("program-theirs", message, fix).on(site.name()))
+    (!theirs.is_empty()).then(|| Code::ProgramTheirs.warning(message, fix).on(target.name()))
 }

@@ -2,14 +2,15 @@
 
 use quorate_model::base::{CNI_BIN_DIR, CNI_CONFIG_DIR, File, Program};
 use quorate_model::cluster::releases::pause_image;
-use quorate_model::cluster::{CONTAINERD_CONFIG, Host, REGISTRIES_DIR, Settings};
+use quorate_model::cluster::{CONTAINERD_CONFIG, Cluster, Host, REGISTRIES_DIR};
 use serde_json::{Value, json};
 
 use super::unit::{lasting_service, limits};
 use super::{registries, toml_file};
 
-pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
-    let proxy = registries::proxy_file(settings, host);
+pub(super) fn files(cluster: &Cluster, host: &Host) -> Vec<File> {
+    let settings = &cluster.settings;
+    let proxy = registries::proxy_file(cluster, host);
     let environment = proxy.as_ref().map(|file| format!("EnvironmentFile={}\n", file.path)).unwrap_or_default();
     let has_login = settings.images.registries.values().any(|registry| registry.username.is_some());
     // Only the main process is stopped, so containers outlive a restart.
@@ -20,12 +21,13 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     );
     let files = [
         lasting_service("containerd.service", "containerd", "After=network.target local-fs.target\n", &service),
-        toml_file(CONTAINERD_CONFIG, if has_login { 0o600 } else { 0o644 }, &config(settings, host)),
+        toml_file(CONTAINERD_CONFIG, if has_login { 0o600 } else { 0o644 }, &config(cluster, host)),
     ];
     proxy.into_iter().chain(files).collect()
 }
 
-fn config(settings: &Settings, host: &Host) -> Value {
+fn config(cluster: &Cluster, host: &Host) -> Value {
+    let settings = &cluster.settings;
     let (containerd, pause) = (settings.versions.containerd, settings.image(&pause_image(&settings.versions)));
     let mut runtime = json!({
         "restrict_oom_score_adj": !host.platform.can_raise_limits,
@@ -39,7 +41,7 @@ fn config(settings: &Settings, host: &Host) -> Value {
         runtime["cni"]["bin_dirs"] = json!([CNI_BIN_DIR]);
     }
     let mut registry = json!({"config_path": REGISTRIES_DIR});
-    for (server, login) in registries::logins(&settings.images) {
+    for (server, login) in registries::logins(cluster) {
         registry["configs"][server]["auth"] = login;
     }
     // containerd 2 split the CRI plugin in two. Releases with a later format convert this one as they start.

@@ -26,9 +26,9 @@ pub(super) fn files(host: &Host) -> Vec<File> {
 }
 
 pub fn duties(cluster: &Cluster, host: &Host) -> Duties {
-    let upkeep = cluster.settings.upkeep;
-    let metrics = (upkeep.metrics_port != 0 && host.is_node())
-        .then(|| SocketAddr::new(host.addresses.node_ip(), upkeep.metrics_port));
+    let maintenance = cluster.settings.maintenance;
+    let metrics = (maintenance.metrics_port != 0 && host.is_node())
+        .then(|| SocketAddr::new(host.addresses.node_ip(), maintenance.metrics_port));
     let place = |mut credential: Credential| {
         match &mut credential.storage {
             // The kubelet renews its own.
@@ -38,8 +38,8 @@ pub fn duties(cluster: &Cluster, host: &Host) -> Duties {
         }
         Some(Credential { profile: Profile::default(), ..credential })
     };
-    let renewal = upkeep.auto_renew.then(|| Renewal {
-        lifetime: upkeep.certificate_lifetime,
+    let renewal = maintenance.auto_renew.then(|| Renewal {
+        lifetime: maintenance.certificate_lifetime,
         credentials: crate::render::credentials(cluster, host).into_iter().filter_map(place).collect(),
     });
     Duties { metrics, renewal }

@@ -16,7 +16,7 @@ use crate::render::adopted;
 use crate::render::adopted::Fit;
 
 #[derive(Clone, Debug)]
-pub struct Needs {
+pub struct DesiredState {
     pub fit: Fit,
     pub programs: BTreeSet<Program>,
     pub kernel_files: Vec<File>,
@@ -34,7 +34,7 @@ pub struct Needs {
     pub trees: BTreeSet<String>,
 }
 
-impl Needs {
+impl DesiredState {
     pub fn of(cluster: &Cluster, adoption: Option<&Adoption>, host: &Host) -> Self {
         Self::within(cluster, adoption)(host)
     }
@@ -43,11 +43,11 @@ impl Needs {
     pub fn within(cluster: &Cluster, adoption: Option<&Adoption>) -> impl Fn(&Host) -> Self {
         let control_planes: Vec<&Host> = cluster.with_role(Role::ControlPlane).collect();
         move |host| {
-            let mut needs = Self::rendered(cluster, host, &control_planes);
+            let mut desired = Self::rendered(cluster, host, &control_planes);
             if let Some(adoption) = adoption {
-                adopted::fit(&mut needs, adoption, cluster, host);
+                adopted::fit(&mut desired, adoption, cluster, host);
             }
-            needs
+            desired
         }
     }
 
@@ -79,8 +79,8 @@ impl Needs {
             registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
             daemon_config: Some(crate::render::daemon::config(cluster, host, control_planes).to_file()),
-            pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(&cluster.settings, pod))).collect(),
-            backup_schedule: cluster.settings.supplied.backups.clone().filter(|_| host.has(Role::ControlPlane)),
+            pod_files: manifests.keys().map(|&pod| (pod, render::pod_files(cluster, pod))).collect(),
+            backup_schedule: cluster.secrets.backups.clone().filter(|_| host.has(Role::ControlPlane)),
             manifests,
             credentials: render::credentials(cluster, host),
             trees: render::trees(&cluster.settings, host),

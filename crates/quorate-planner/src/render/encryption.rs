@@ -2,6 +2,7 @@
 
 use quorate_model::base::{ENCRYPTION_CHANGE, ENCRYPTION_KEY, File, PKI_DIR};
 use quorate_model::cluster::ENCRYPTION_FLAG;
+use quorate_model::observed::Manifest;
 
 use crate::render::edit;
 
@@ -36,8 +37,11 @@ impl Phase {
 
     /// The manifest in this phase. The user's own flag is neither replaced nor made up.
     pub(crate) fn put_in(self, manifest: &File) -> File {
+        let Some(pod) = Manifest::parse(&manifest.path, &manifest.text) else { return manifest.clone() };
+        let flag = pod.flags.get(ENCRYPTION_FLAG).cloned();
+        let is_set = flag == self.config() && (self == Self::Off || pod.host_path(PKI_DIR).is_some());
         match self.config() {
-            _ if self == Self::Theirs || Self::of(manifest) == Self::Theirs => manifest.clone(),
+            _ if is_set || self == Self::Theirs || Self::with(flag) == Self::Theirs => manifest.clone(),
             None => edit::with_flag(manifest, ENCRYPTION_FLAG, None),
             Some(config) => edit::with_keys(&edit::with_flag(manifest, ENCRYPTION_FLAG, Some(&config))),
         }

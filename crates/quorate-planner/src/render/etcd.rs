@@ -6,14 +6,14 @@ use std::net::{Ipv4Addr, SocketAddr};
 use quorate_model::base::{
     ETCD_CA, ETCD_CLIENT_PORT, ETCD_ENV, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT, File, Program, Version,
 };
-use quorate_model::cluster::{Host, Settings, variable_for};
+use quorate_model::cluster::{Cluster, Host, Settings, variable_for};
 use quorate_model::observed::installation::unit::environment_entry;
 
 use super::pod_files::users_files;
 use super::unit::{argument, lasting_service, limits};
 use super::{file, pki_path};
 
-pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
+pub(super) fn files(Cluster { settings, secrets, .. }: &Cluster, host: &Host) -> Vec<File> {
     // etcd refuses to start when a setting is both a flag and a variable. The user's flag wins over the user's
     // variable, and that over Quorate's flag. The membership file alone sets the initial cluster.
     let user = &settings.tuning.etcd;
@@ -37,7 +37,7 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     // Units stop in reverse order, and an API server needs its etcd to withdraw its own address.
     let order = "Wants=network-online.target\nAfter=network-online.target\nBefore=containerd.service kubelet.service\n";
     let own = [lasting_service("etcd.service", "etcd", order, &service), file(ETCD_ENV, 0o600, &variables)];
-    own.into_iter().chain(users_files(settings, user)).collect()
+    own.into_iter().chain(users_files(secrets, user)).collect()
 }
 
 fn own_flags(settings: &Settings, host: &Host) -> BTreeMap<String, String> {

@@ -32,7 +32,7 @@ use std::net::IpAddr;
 use ipnet::{IpAdd, IpNet};
 use quorate_model::base::{File, NODE_TREES, NOTICE, PKI_DIR, Role, Service, StaticPod};
 use quorate_model::cluster::releases::{dns_image, kube_image, pause_image};
-use quorate_model::cluster::{Cluster, Host, Settings, releases};
+use quorate_model::cluster::{Cluster, EtcdLayout, Host, Settings, releases};
 use quorate_model::spec::KubeProxy;
 
 pub use self::credentials::{DAEMON_GROUP, believed, credentials, shared_keys};
@@ -49,11 +49,11 @@ pub use self::registries::{files_for_registry, is_for_registry, registry_files};
 /// A service's units and configuration.
 pub fn service_files(cluster: &Cluster, host: &Host, service: Service) -> Vec<File> {
     match service {
-        Service::Containerd => containerd::files(&cluster.settings, host),
+        Service::Containerd => containerd::files(cluster, host),
         Service::Quorate => daemon::files(host),
         // Those of another tool's layout come from a peer: see `inherited_etcd`.
-        Service::Etcd if !cluster.settings.etcd_layout.is_default() => Vec::new(),
-        Service::Etcd => etcd::files(&cluster.settings, host),
+        Service::Etcd if cluster.settings.etcd_layout != EtcdLayout::Quorate => Vec::new(),
+        Service::Etcd => etcd::files(cluster, host),
         Service::Kubelet => kubelet::files(&cluster.settings, host),
     }
 }

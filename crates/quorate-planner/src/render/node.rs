@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use quorate_model::base::Role;
-use quorate_model::cluster::addons::hosts::{FLANNEL_LABEL, pools};
-use quorate_model::cluster::addons::{Builtin, metallb};
+use quorate_model::cluster::addons::hosts::pools;
+use quorate_model::cluster::addons::metallb;
 use quorate_model::cluster::{CONTROL_PLANE, Cluster, Host};
 use quorate_model::observed::facts::is_on;
-use quorate_model::observed::{CRI_SOCKET, NOT_BALANCED_LABEL, Survey, WORKER_LABEL};
+use quorate_model::observed::{CRI_SOCKET, NOT_BALANCED_LABEL, Observation, WORKER_LABEL};
 use quorate_model::spec::{Taint, TaintEffect};
 
 use super::kubelet::runtime_endpoint;
@@ -43,15 +43,13 @@ pub fn node_annotations(cluster: &Cluster) -> BTreeMap<String, String> {
     wanted.then(|| (CRI_SOCKET.to_owned(), runtime_endpoint())).into_iter().collect()
 }
 
-pub fn pool_labels(cluster: &Cluster, survey: &Survey, host: &Host) -> BTreeMap<String, String> {
-    let mut labels = BTreeMap::new();
-    if cluster.settings.network_chart() == Some(Builtin::Flannel) {
-        labels.insert(FLANNEL_LABEL.to_owned(), true.to_string());
-    }
+pub fn pool_labels(cluster: &Cluster, observed: &Observation, host: &Host) -> BTreeMap<String, String> {
+    let asked = cluster.settings.addons.builtins().filter_map(|(builtin, _)| builtin.about().node_label);
+    let mut labels = BTreeMap::from_iter(asked.map(|label| (label.to_owned(), true.to_string())));
     // MetalLB would elect any node to answer for an address, even one that never hears the question.
     for (name, pool) in pools(cluster).filter(|(_, pool)| pool.on_layer2()) {
         let hears = |host: &Host| {
-            survey.facts.get(&host.name).is_some_and(|facts| metallb::spans(&pool).any(|span| is_on(facts, span)))
+            observed.facts.get(&host.name).is_some_and(|facts| metallb::spans(&pool).any(|span| is_on(facts, span)))
         };
         labels.insert(metallb::pool_label(name), (hears(host) || !cluster.nodes().any(hears)).to_string());
     }

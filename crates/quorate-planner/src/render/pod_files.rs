@@ -1,14 +1,14 @@
 //! The files that the control plane and etcd read beside their certificates.
 
 use quorate_model::base::{AUDIT_POLICY, File, OIDC_CA, StaticPod, yaml};
-use quorate_model::cluster::{Overrides, Settings};
+use quorate_model::cluster::{Cluster, Overrides, Secrets, Settings};
 use serde_json::{Value, json};
 
 use super::file;
 
 /// Those of a pod's files whose text is known.
-pub fn pod_files(settings: &Settings, pod: StaticPod) -> Vec<File> {
-    own_files(settings, pod).into_iter().chain(users_files(settings, settings.overrides(pod))).collect()
+pub fn pod_files(Cluster { settings, secrets, .. }: &Cluster, pod: StaticPod) -> Vec<File> {
+    own_files(settings, pod).into_iter().chain(users_files(secrets, settings.overrides(pod))).collect()
 }
 
 /// The paths of all of a pod's files.
@@ -17,8 +17,8 @@ pub fn pod_paths(settings: &Settings, pod: StaticPod) -> Vec<String> {
     own.chain(settings.overrides(pod).files.iter().cloned()).collect()
 }
 
-pub(super) fn users_files(settings: &Settings, user: &Overrides) -> Vec<File> {
-    user.files.iter().filter_map(|path| Some(File::private(path, settings.supplied.files.get(path)?))).collect()
+pub(super) fn users_files(secrets: &Secrets, user: &Overrides) -> Vec<File> {
+    user.files.iter().filter_map(|path| Some(File::private(path, secrets.files.get(path)?))).collect()
 }
 
 fn own_files(settings: &Settings, pod: StaticPod) -> Vec<File> {

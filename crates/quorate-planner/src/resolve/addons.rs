@@ -1,18 +1,18 @@
 //! The settings of add-ons that depend on what is there.
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::cluster::releases::LOCAL_DNS;
 use quorate_model::cluster::{Cluster, releases};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::spec::{Origins, Spec};
 
 /// Lowers the pod network's MTU to that of each node's own interface.
-pub(crate) fn measure_mtu(cluster: &mut Cluster, survey: &Survey) {
+pub(crate) fn measure_mtu(cluster: &mut Cluster, observed: &Observation) {
     /// What IPv6 asks of every link. No one node may take the whole network below it.
     const LOWEST_MTU: u32 = 1280;
     if cluster.settings.network_chart().is_some() {
         let seen =
-            cluster.nodes().filter_map(|host| survey.facts.get(&host.name)?.interface_with(host.addresses.node_ip()));
+            cluster.nodes().filter_map(|host| observed.facts.get(&host.name)?.interface_with(host.addresses.node_ip()));
         cluster.settings.addons.mtu =
             seen.map(|interface| interface.mtu.max(LOWEST_MTU)).chain(cluster.settings.addons.mtu).min();
     }
@@ -31,5 +31,5 @@ pub fn drop_default_dns_cache(
     let image = releases::local_dns_image(LOCAL_DNS);
     let message = format!("NodeLocal DNS, which kubespray has by default, is left out: no archive holds {image}");
     let fix = "put the image in the artifacts directory, or set `enable_nodelocaldns` to say which you want";
-    (!is_running).then(|| Finding::warning("dns-cache-skipped", message, fix))
+    (!is_running).then(|| Code::DnsCacheSkipped.warning(message, fix))
 }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use quorate_model::base::{Finding, NodeName, Service, list};
+use quorate_model::base::{Code, Finding, NodeName, Service, list};
 use quorate_model::cluster::{Addresses, Cluster, Settings};
-use quorate_model::observed::{Facts, Survey};
+use quorate_model::observed::{Facts, Observation};
 use quorate_model::spec::{HostSpec, Origins, Spec};
 use quorate_model::stored::Record;
 
@@ -14,12 +14,12 @@ use crate::render;
 
 type Choices = BTreeMap<NodeName, (Addresses, String)>;
 
-pub fn choose(spec: &Spec, origins: &Origins, survey: &Survey, settings: &Settings) -> (Choices, Vec<Finding>) {
+pub fn choose(spec: &Spec, origins: &Origins, observed: &Observation, settings: &Settings) -> (Choices, Vec<Finding>) {
     let (mut choices, mut findings) = (Choices::new(), Vec::new());
     let mut open = Vec::new();
     for host in &spec.hosts {
-        let Some(facts) = survey.facts.get(&host.name) else { continue };
-        match stated(host, facts, origins, survey) {
+        let Some(facts) = observed.facts.get(&host.name) else { continue };
+        match stated(host, facts, origins, observed) {
             Ok(Some(choice)) => drop(choices.insert(host.name.clone(), choice)),
             Ok(None) => open.push((host, facts)),
             Err(finding) => findings.push(*finding),
@@ -29,9 +29,10 @@ pub fn choose(spec: &Spec, origins: &Origins, survey: &Survey, settings: &Settin
     let candidates: Vec<Candidates> =
         open.iter().map(|(host, facts)| Candidates::of(&host.name, facts, settings)).collect();
     // A member says more about the network in use than a host that is only listed.
-    let settled = choices.iter().min_by_key(|(name, _)| (!is_pinned(name, survey), survey.workers.contains_key(*name)));
+    let settled =
+        choices.iter().min_by_key(|(name, _)| (!is_pinned(name, observed), observed.workers.contains_key(*name)));
     let anchor = settled.and_then(|(name, (addresses, _))| {
-        Some((name.clone(), survey.facts.get(name)?.interface_with(addresses.node_ip())?.clone()))
+        Some((name.clone(), observed.facts.get(name)?.interface_with(addresses.node_ip())?.clone()))
     });
     let picks = match (spec.network.nodes, &anchor) {
         (Some(nodes), _) => candidates.iter().map(|host| network::within(host, nodes, origins)).collect(),
@@ -60,11 +61,11 @@ fn pair(address: IpAddr, advertise: Option<IpAddr>, facts: &Facts) -> Addresses 
 }
 
 /// Whether something already depends on the host's recorded address.
-fn is_pinned(host: &NodeName, survey: &Survey) -> bool {
+fn is_pinned(host: &NodeName, observed: &Observation) -> bool {
     let in_use = |record: &Record| {
-        record.founders.is_some() || record.owned.services.contains(&Service::Kubelet) || survey.has_etcd_data(host)
+        record.founders.is_some() || record.owned.services.contains(&Service::Kubelet) || observed.has_etcd_data(host)
     };
-    survey.record(host).is_some_and(in_use)
+    observed.record(host).is_some_and(in_use)
 }
 
 /// The addresses that the file or the host's record states; `None` if they are left to the network.
@@ -72,7 +73,7 @@ fn stated(
     host: &HostSpec,
     facts: &Facts,
     origins: &Origins,
-    survey: &Survey,
+    observed: &Observation,
 ) -> Result<Option<(Addresses, String)>, Box<Finding>> {
     let name = &host.name;
     let has = || format!("{name} has {}", list(facts.addresses.iter().map(network::describe)));
@@ -80,9 +81,9 @@ fn stated(
         let message = format!("{address} is not an address of {name} ({})", origins.describe_host(name, "address"));
         let fix =
             "write one of the host's own addresses there; an address that is translated to it goes in `advertise`";
-        return Err(Finding::error("address-not-local", message, fix).on(name).detail(has()).into());
+        return Err(Code::AddressNotLocal.error(message, fix).on(name).detail(has()).into());
     }
-    if let Some(record) = survey.record(name).filter(|_| is_pinned(name, survey)) {
+    if let Some(record) = observed.record(name).filter(|_| is_pinned(name, observed)) {
         let kept = record.claim.addresses;
         for (field, written, kept) in
             [("address", host.address, kept.address), ("advertise", host.advertise, kept.advertise)]
@@ -91,7 +92,7 @@ fn stated(
                 let source = origins.describe_host(name, field);
                 let message = format!("{name} joined with {kept}, but {source} says {written}");
                 let fix = format!("write {kept}; or move the host with `quorate remove {name}`, then `quorate apply`");
-                return Err(Finding::error("address-changed", message, fix).on(name).into());
+                return Err(Code::AddressChanged.error(message, fix).on(name).into());
             }
         }
         if let Some(lost) = kept.local().into_iter().find(|address| facts.interface_with(*address).is_none()) {
@@ -99,7 +100,7 @@ fn stated(
             let fix = format!(
                 "give it {lost} back, as a fixed address; or run `quorate remove {name}`, then `quorate apply`"
             );
-            return Err(Finding::error("address-drift", message, fix).on(name).detail(has()).into());
+            return Err(Code::AddressDrift.error(message, fix).on(name).detail(has()).into());
         }
         return Ok(Some((kept, "as it joined".to_owned())));
     }
@@ -119,7 +120,7 @@ fn duplicates(choices: &Choices) -> Vec<Finding> {
     }
     let finding = |(address, hosts): (IpAddr, Vec<&NodeName>)| {
         let fix = "give each host an `address` of its own, and list each machine once";
-        Finding::error("address-duplicate", format!("{} share the address {address}", list(&hosts)), fix).on_all(hosts)
+        Code::AddressDuplicate.error(format!("{} share the address {address}", list(&hosts)), fix).on_all(hosts)
     };
     holders.into_iter().filter(|(_, hosts)| hosts.len() > 1).map(finding).collect()
 }
@@ -143,12 +144,12 @@ pub fn refuse_borrowed(cluster: &mut Cluster, known: &[Finding]) -> Vec<Finding>
         let borrowed =
             own.into_iter().find(|address| reserved.contains(address) || address.is_loopback() || is_anothers(address));
         let Some(address) = borrowed.filter(|_| !host.is_trusted()) else { return true };
-        if !known.iter().any(|finding| finding.code == "address-duplicate" && finding.hosts.contains(name)) {
+        if !known.iter().any(|finding| finding.code == Code::AddressDuplicate && finding.hosts.contains(name)) {
             let message = format!(
                 "{name} is a worker, and would have {address}, at which the API, etcd or another host is reached"
             );
             let fix = format!("give {name} an `address` of its own; if it has joined, `quorate remove {name}` first");
-            findings.push(Finding::error("address-duplicate", message, fix).on(name));
+            findings.push(Code::AddressDuplicate.error(message, fix).on(name));
         }
         false
     });

@@ -1,10 +1,10 @@
 //! Dual-stack and IPv6-only clusters.
 
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::spec::Origins;
 use serde_json::json;
 
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 use crate::resolve::{Resolved, resolve};
 use crate::testing::{self, name};
 
@@ -13,12 +13,13 @@ fn resolved(network: serde_json::Value, interfaces: &[(&str, &str)]) -> Resolved
     let spec = serde_json::from_value(json!({"network": network, "hosts": hosts})).unwrap();
     let mut facts = testing::facts(interfaces);
     facts.platform.advertised_interfaces = vec!["eth0.7".into()];
-    resolve(&spec, &Origins::default(), &Survey { facts: [(name("n1"), facts)].into(), ..Survey::default() })
+    resolve(&spec, &Origins::default(), &Observation { facts: [(name("n1"), facts)].into(), ..Observation::default() })
 }
 
 fn has_all(Resolved { cluster, findings, .. }: Resolved, parts: &[&str]) {
     assert_eq!(findings, []);
-    let text: String = Needs::of(&cluster, None, &cluster.hosts[&name("n1")]).files().map(|file| &*file.text).collect();
+    let text: String =
+        DesiredState::of(&cluster, None, &cluster.hosts[&name("n1")]).files().map(|file| &*file.text).collect();
     parts.iter().for_each(|part| assert!(text.contains(part), "no {part} in {text}"));
 }
 
@@ -36,7 +37,7 @@ fn a_dual_stack_node_takes_the_address_beside_its_own() {
         "replaces this file.\nnet.ipv6.conf.eth0/7.accept_ra = 2\n",
     ];
     has_all(resolved(network.clone(), &INTERFACES), &parts);
-    assert_eq!(resolved(network, &INTERFACES[..2]).findings[0].code, "address-not-local");
+    assert_eq!(resolved(network, &INTERFACES[..2]).findings[0].code.as_str(), "address-not-local");
 }
 
 #[test]

@@ -1,14 +1,16 @@
-//! Turns the user's spec and a survey of the hosts into the cluster that is wanted.
+//! Turns the user's spec and an observation of the hosts into the cluster that is wanted.
 
 pub mod addons;
 mod addresses;
 pub mod adopted;
+#[cfg(test)]
 mod families_tests;
 pub mod kept;
 pub mod network;
 mod secondary;
 #[cfg(test)]
 mod trust_tests;
+#[cfg(test)]
 mod tuning_tests;
 #[cfg(test)]
 #[cfg(test)]
@@ -20,8 +22,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
 use quorate_model::base::{Finding, NodeName};
-use quorate_model::cluster::{Addresses, Cluster, Host, Omitted, settings, tuning};
-use quorate_model::observed::Survey;
+use quorate_model::cluster::{Addresses, Cluster, Host, Omitted, Secrets, settings, tuning};
+use quorate_model::observed::Observation;
 use quorate_model::spec::{Origins, Spec};
 
 #[derive(Clone, Debug)]
@@ -33,24 +35,25 @@ pub struct Resolved {
     pub findings: Vec<Finding>,
 }
 
-pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
-    let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings).or(survey.restored.as_ref()));
-    let (mut chosen, mut findings) = addresses::choose(spec, origins, survey, &settings);
+pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolved {
+    let settings =
+        settings::resolve(spec, observed.running().map(|claim| &claim.settings).or(observed.restored.as_ref()));
+    let (mut chosen, mut findings) = addresses::choose(spec, origins, observed, &settings);
     let (mut hosts, mut reasons) = (BTreeMap::new(), BTreeMap::new());
     for listed in &spec.hosts {
         let name = &listed.name;
-        let choice = if survey.facts.contains_key(name) { chosen.remove(name) } else { remembered(name, survey) };
+        let choice = if observed.facts.contains_key(name) { chosen.remove(name) } else { remembered(name, observed) };
         // Nothing is written to a host that does not answer, so another's platform serves for it.
-        let facts = survey.facts.get(name).or_else(|| survey.facts.values().next());
+        let facts = observed.facts.get(name).or_else(|| observed.facts.values().next());
         let (Some((addresses, reason)), Some(facts)) = (choice, facts) else { continue };
         // A worker's record could name any label, and the operator may set any.
-        let recorded = survey.record(name).filter(|_| !survey.workers.contains_key(name));
+        let recorded = observed.record(name).filter(|_| !observed.workers.contains_key(name));
         let recorded = recorded.map(|record| record.claim.declared.clone());
-        let mut declared = recorded.or_else(|| survey.node(name).map(|node| node.declared())).unwrap_or_default();
+        let mut declared = recorded.or_else(|| observed.node(name).map(|node| node.declared())).unwrap_or_default();
         // The record has what was tried, and the Node what the kubelet came up with.
-        if let Some(node) = survey.node(name) {
+        if let Some(node) = observed.node(name) {
             declared.kubelet = node.declared().kubelet;
-        } else if let Some(record) = survey.record(name) {
+        } else if let Some(record) = observed.record(name) {
             declared.kubelet.clone_from(&record.claim.declared.kubelet);
         }
         let declared = tuning::declared(spec, listed, declared);
@@ -69,19 +72,25 @@ pub fn resolve(spec: &Spec, origins: &Origins, survey: &Survey) -> Resolved {
         reasons.insert(name.clone(), reason);
     }
 
-    let mut cluster = Cluster { name: spec.name.clone(), settings, addons: spec.addons.clone(), hosts };
-    addons::measure_mtu(&mut cluster, survey);
-    findings.extend(secondary::assign(&mut cluster, spec, origins, survey));
+    let mut cluster = Cluster {
+        name: spec.name.clone(),
+        settings,
+        secrets: Secrets::written(spec),
+        addons: spec.addons.clone(),
+        hosts,
+    };
+    addons::measure_mtu(&mut cluster, observed);
+    findings.extend(secondary::assign(&mut cluster, spec, origins, observed));
     findings.extend(addresses::refuse_borrowed(&mut cluster, &findings));
     Resolved { cluster, reasons, findings }
 }
 
 /// The address under which the cluster knows a host, so that a dead one changes no other host's files.
-pub fn remembered(name: &NodeName, survey: &Survey) -> Option<(Addresses, String)> {
-    let member = survey.etcd.members().iter().find(|member| member.name == name.as_str());
+pub fn remembered(name: &NodeName, observed: &Observation) -> Option<(Addresses, String)> {
+    let member = observed.etcd.members().iter().find(|member| member.name == name.as_str());
     let peer = member.and_then(|member| member.peer_urls.first()?.as_str().strip_prefix("https://")?.parse().ok());
     let advertise = peer.map(|peer: SocketAddr| peer.ip());
-    let address = survey.node(name).and_then(|node| node.address()).or(advertise)?;
+    let address = observed.node(name).and_then(|node| node.address()).or(advertise)?;
     let advertise = advertise.unwrap_or(address);
     Some((
         Addresses { address, advertise, nat: address != advertise, secondary: None },

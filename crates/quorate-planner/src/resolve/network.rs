@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv6Net};
-use quorate_model::base::{Finding, NodeName, list};
+use quorate_model::base::{Code, Finding, NodeName, list};
 use quorate_model::cluster::{Family, Settings, default_node_prefix};
-use quorate_model::observed::{Facts, InterfaceAddress, Survey};
+use quorate_model::observed::{Facts, InterfaceAddress, Observation};
 use quorate_model::spec::Origins;
 
 /// An address, and why it was taken.
@@ -70,7 +70,7 @@ pub fn within(host: &Candidates, nodes: IpNet, origins: &Origins) -> Result<Pick
     let address = host.find(|own| nodes.contains(&own.network.addr())).ok_or_else(|| {
         let message = format!("{} has no address in {nodes} ({source})", host.name);
         let fix = "connect the host to that network, or give it an `address`";
-        Finding::error("address-not-local", message, fix).on(host.name).detail(host.has())
+        Code::AddressNotLocal.error(message, fix).on(host.name).detail(host.has())
     })?;
     Ok((address, format!("in {nodes}, from {source}")))
 }
@@ -91,7 +91,7 @@ pub fn towards(host: &Candidates, peer: &NodeName, theirs: &InterfaceAddress) ->
     pick.ok_or_else(|| {
         let message = format!("{} has no route to {target}, which {peer} uses", host.name);
         let fix = "connect the host to that network, or give it an `address`";
-        Finding::error("address-unreachable", message, fix).on(host.name).detail(host.has()).into()
+        Code::AddressUnreachable.error(message, fix).on(host.name).detail(host.has()).into()
     })
 }
 
@@ -100,7 +100,7 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
     if let Some(host) = hosts.iter().find(|host| host.addresses.is_empty()) {
         let message = format!("{} has no address of the family of the pods' range", host.name);
         let fix = "give it one, or set `network.pods` and `network.services` to ranges of the family that it has";
-        return Err(Finding::error("address-not-local", message, fix).on(host.name).detail(host.has()).into());
+        return Err(Code::AddressNotLocal.error(message, fix).on(host.name).detail(host.has()).into());
     }
     let mut members: BTreeMap<IpNet, BTreeSet<IpAddr>> = BTreeMap::new();
     for host in hosts {
@@ -134,7 +134,8 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
             [] => "the hosts share no network, so it is unclear which addresses they should use".to_owned(),
             _ => format!("the hosts share {}, and it is unclear which of those they should use", list(&common)),
         };
-        Finding::error("network-unclear", message, "set `network.nodes`, or give each host an `address`")
+        Code::NetworkUnclear
+            .error(message, "set `network.nodes`, or give each host an `address`")
             .on_all(hosts.iter().map(|host| host.name))
             .details(hosts.iter().take(10).map(Candidates::has))
             .into()
@@ -142,11 +143,11 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
 }
 
 /// Ranges for a new cluster of which some host has only IPv6.
-pub fn without_ipv4(survey: &Survey) -> Option<Family> {
+pub fn without_ipv4(observed: &Observation) -> Option<Family> {
     const PODS: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfd00, 0x10, 0x244, 0, 0, 0, 0, 0), 56);
     const SERVICES: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfd00, 0x10, 0x96, 0, 0, 0, 0, 0), 112);
     let lacks_ipv4 = |facts: &Facts| facts.addresses.iter().all(|own| own.network.addr().is_ipv6());
-    (survey.running().is_none() && survey.facts.values().any(lacks_ipv4)).then(|| Family {
+    (observed.running().is_none() && observed.facts.values().any(lacks_ipv4)).then(|| Family {
         pods: PODS.into(),
         node_prefix: default_node_prefix(PODS.into()),
         services: SERVICES.into(),

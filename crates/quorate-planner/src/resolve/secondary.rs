@@ -2,24 +2,21 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{Finding, Service, list};
+use quorate_model::base::{Code, Finding, Service, list};
 use quorate_model::cluster::{Cluster, Host, family_name};
-use quorate_model::observed::{Facts, InterfaceAddress, Survey};
+use quorate_model::observed::{Facts, InterfaceAddress, Observation};
 use quorate_model::spec::{HostSpec, Origins, Spec};
 
 use super::network::describe;
 
-pub fn assign(cluster: &mut Cluster, spec: &Spec, origins: &Origins, survey: &Survey) -> Vec<Finding> {
+pub fn assign(cluster: &mut Cluster, spec: &Spec, origins: &Origins, observed: &Observation) -> Vec<Finding> {
     let Some(family) = cluster.settings.secondary else { return Vec::new() };
     let mut findings = Vec::new();
     for listed in &spec.hosts {
         let Some(host) = cluster.hosts.get_mut(&listed.name).filter(|host| host.is_node()) else { continue };
         let is_of_family = |address: &IpAddr| address.is_ipv4() == family.pods.addr().is_ipv4();
-        let registered = survey.node(&host.name).and_then(|node| {
-            let all = node.0["status"]["addresses"].as_array()?.iter().filter(|entry| entry["type"] == "InternalIP");
-            all.filter_map(|entry| entry["address"].as_str()?.parse().ok()).find(is_of_family)
-        });
-        let Some(facts) = survey.facts.get(&host.name) else {
+        let registered = observed.node(&host.name).and_then(|node| node.addresses().find(is_of_family));
+        let Some(facts) = observed.facts.get(&host.name) else {
             host.addresses.secondary = registered;
             continue;
         };
@@ -54,24 +51,20 @@ fn fault(
     let (name, place) = (&host.name, origins.describe_host(&host.name, "secondaryAddress"));
     let rejoin = format!("run `quorate remove {name}`, then `quorate apply`");
     let finding = match (address, listed.secondary_address) {
-        (None, _) => Finding::error(
-            "address-not-local",
+        (None, _) => Code::AddressNotLocal.error(
             format!("{name} has no {family} address to go with {}", host.addresses.node_ip()),
             "give that interface one, or set `network.secondary.nodes` or the host's `secondaryAddress`",
         ),
-        (Some(kept), Some(written)) if kept != written => Finding::error(
-            "address-changed",
+        (Some(kept), Some(written)) if kept != written => Code::AddressChanged.error(
             format!("{name} joined with {kept}, but {place} says {written}"),
             format!("write {kept}; or {rejoin}"),
         ),
         (Some(address), _) if facts.interface_with(address).is_some() => return None,
-        (Some(lost), _) if joined.is_some() => Finding::error(
-            "address-drift",
+        (Some(lost), _) if joined.is_some() => Code::AddressDrift.error(
             format!("{name} joined with {lost}, and no longer has that address"),
             format!("give it {lost} back, as a fixed address; or {rejoin}"),
         ),
-        (Some(address), _) => Finding::error(
-            "address-not-local",
+        (Some(address), _) => Code::AddressNotLocal.error(
             format!("{address} is not an address of {name} ({place})"),
             "write one of the host's own addresses there",
         ),

@@ -7,13 +7,13 @@ use crate::testing::{facts, host, name, record};
 
 fn resolved(top: &str, hosts: Vec<(&str, Facts)>) -> Resolved {
     let mut text = format!("apiVersion: quorate/v1\nname: prod\n{top}\nhosts:\n");
-    let mut survey = Survey::default();
+    let mut observed = Observation::default();
     for (number, (fields, facts)) in (1..).zip(hosts) {
         text += &format!("  - {{name: n{number}, roles: [control-plane, etcd]{fields}}}\n");
-        survey.facts.insert(name(&format!("n{number}")), facts);
+        observed.facts.insert(name(&format!("n{number}")), facts);
     }
     let loaded = spec::parse("cluster.yaml", text.as_bytes()).unwrap();
-    resolve(&loaded.spec, &loaded.origins, &survey)
+    resolve(&loaded.spec, &loaded.origins, &observed)
 }
 
 fn dialled(resolved: &Resolved) -> Vec<String> {
@@ -22,7 +22,7 @@ fn dialled(resolved: &Resolved) -> Vec<String> {
 }
 
 fn codes(resolved: &Resolved) -> Vec<&str> {
-    resolved.findings.iter().map(|finding| finding.code).collect()
+    resolved.findings.iter().map(|finding| finding.code.as_str()).collect()
 }
 
 fn two_cards(number: u8) -> Facts {

@@ -35,20 +35,23 @@ fn only_a_control_plane_stores_the_control_planes_settings() {
 #[test]
 fn a_workers_record_steers_nothing_and_is_named() {
     let (cluster, worker) = (testing::cluster(), name("n4"));
-    let mut survey = World::running(&cluster).survey;
-    let mut honest = survey.clone();
+    let mut observed = World::running(&cluster).observed;
+    let mut honest = observed.clone();
     honest.trust_only(&trusted(&cluster));
     assert_eq!(findings(&honest), []);
 
-    let claim = &mut survey.facts.get_mut(&worker).unwrap().record.as_mut().unwrap().claim;
+    let claim = &mut observed.facts.get_mut(&worker).unwrap().record.as_mut().unwrap().claim;
     (claim.revision, claim.settings) = (99, with_secret().settings);
     claim.roles.insert(Role::ControlPlane);
-    survey.trust_only(&survey.vouched_for(&trusted(&cluster)));
-    assert_eq!(survey.running().unwrap().settings, cluster.settings);
-    assert_eq!(survey.record(&worker).unwrap().claim.roles, [Role::Worker].into());
-    assert!(survey.records().all(|(name, _)| *name != worker));
-    let found = findings(&survey);
-    assert_eq!((found[0].code, &found[0].hosts[..], found[0].details.len()), ("record-disagrees", &[worker][..], 2));
+    observed.trust_only(&observed.vouched_for(&trusted(&cluster)));
+    assert_eq!(observed.running().unwrap().settings, cluster.settings);
+    assert_eq!(observed.record(&worker).unwrap().claim.roles, [Role::Worker].into());
+    assert!(observed.records().all(|(name, _)| *name != worker));
+    let found = findings(&observed);
+    assert_eq!(
+        (found[0].code.as_str(), &found[0].hosts[..], found[0].details.len()),
+        ("record-disagrees", &[worker][..], 2)
+    );
 }
 
 #[test]
@@ -68,10 +71,18 @@ fn a_workers_certificate_gives_the_next_one_no_name() {
 #[test]
 fn a_worker_with_anothers_record_is_only_silent_whatever_its_label() {
     let (cluster, worker) = (testing::cluster(), name("n4"));
-    let mut survey = World::running(&cluster).survey;
-    survey.nodes.as_mut().unwrap().get_mut(&worker).unwrap().0["metadata"]["labels"][CONTROL_PLANE] = "".into();
-    survey.facts.get_mut(&worker).unwrap().record.as_mut().unwrap().claim.cluster.id = "other".into();
-    survey.trust_only(&survey.vouched_for(&trusted(&cluster)));
-    survey.set_strangers_aside();
-    assert_eq!(Vec::from_iter(survey.unreachable.keys()), [&worker]);
+    let mut observed = World::running(&cluster).observed;
+    observed
+        .nodes
+        .as_mut()
+        .unwrap()
+        .get_mut(&worker)
+        .unwrap()
+        .metadata
+        .labels
+        .insert(CONTROL_PLANE.into(), String::new());
+    observed.facts.get_mut(&worker).unwrap().record.as_mut().unwrap().claim.cluster.id = "other".into();
+    observed.trust_only(&observed.vouched_for(&trusted(&cluster)));
+    observed.set_strangers_aside();
+    assert_eq!(Vec::from_iter(observed.unreachable.keys()), [&worker]);
 }

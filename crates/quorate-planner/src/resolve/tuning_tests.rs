@@ -1,9 +1,12 @@
 //! The user's flags and files, from the cluster file to the manifests.
 
 use quorate_model::base::StaticPod;
-use quorate_model::cluster::Settings;
+use quorate_model::cluster::{Declared, Secrets, Settings, settings};
+use quorate_model::observed::redact;
 use quorate_model::spec;
 use quorate_model::spec::Spec;
+use quorate_model::stored::Claim;
+use serde_json::json;
 
 use crate::plan::limit;
 use crate::{render, testing};
@@ -25,9 +28,10 @@ dns: {upstreams: [192.0.2.1]}";
 #[test]
 fn an_api_server_with_every_setting() {
     let mut cluster = testing::cluster();
-    cluster.settings = settings::resolve(&parsed(EVERYTHING), None);
+    (cluster.settings, cluster.secrets) =
+        (settings::resolve(&parsed(EVERYTHING), None), Secrets::written(&parsed(EVERYTHING)));
     let manifest = render::manifest(&cluster, &cluster.hosts[&testing::name("n1")], StaticPod::ApiServer);
-    let files = render::pod_files(&cluster.settings, StaticPod::ApiServer).into_iter().chain([manifest]);
+    let files = render::pod_files(&cluster, StaticPod::ApiServer).into_iter().chain([manifest]);
     let shown: String = files.map(|file| format!("== {}\n{}", file.path, redact::hide_secrets(&file))).collect();
     insta::assert_snapshot!(shown);
 }
@@ -35,8 +39,9 @@ fn an_api_server_with_every_setting() {
 #[test]
 fn the_record_keeps_every_setting_and_no_files_text() {
     let written = settings::resolve(&parsed(EVERYTHING), None);
-    let record = json!(written).to_string();
-    let kept = settings::resolve(&parsed(""), Some(&serde_json::from_str(&record).unwrap()));
+    let record =
+        json!(Claim { settings: written.clone(), ..testing::record(&testing::host(1, &[])).claim }).to_string();
+    let kept = settings::resolve(&parsed(""), Some(&serde_json::from_str::<Claim>(&record).unwrap().settings));
     assert!(kept == written && !record.contains("hunter2"));
     assert_eq!((kept.etcd_data_dir(), &*kept.tuning.etcd_limits["quota-backend-bytes"]), ("/data/etcd", "8589934592"));
 }

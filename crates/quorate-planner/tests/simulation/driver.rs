@@ -11,7 +11,7 @@ use crate::referee::{Before, Picture, Step};
 use crate::world::World;
 
 /// Looks before a change is given up. It outlasts etcd's 5 s rule and a snapshot.
-const PATIENCE: usize = 5;
+const TIMEOUT: usize = 5;
 
 /// A safeguard that the driver takes out, to show that the simulation notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +121,7 @@ impl Driver {
         self.start_stopped_members();
         let plan = plan(wanted, &self.world.observe());
         if let Some(error) = plan.findings.into_iter().find(Finding::is_error) {
-            self.count(error.code, |_| error.message.clone());
+            self.count(error.code.as_str(), |_| error.message.clone());
             return Err(Stop::Refused(Box::new(error)));
         }
         for planned in &plan.changes {
@@ -147,7 +147,7 @@ impl Driver {
     }
 
     fn drive(&mut self, change: &Change, cancellable: bool) -> Result<(), Stop> {
-        for _ in 0..PATIENCE {
+        for _ in 0..TIMEOUT {
             self.gap()?;
             if cancellable && !matches!(change, Change::ConfirmVoter(_)) && self.chance(8) {
                 self.count("quorate cancelled", |_| String::new());

@@ -43,7 +43,6 @@ fn no_step_costs_a_quorum_and_every_schedule_converges() {
     for case in [
         "promote-learner",
         "move-leader",
-        "defragment",
         "disk wiped",
         "leftover learner",
         "leftover voter",

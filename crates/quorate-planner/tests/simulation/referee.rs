@@ -49,7 +49,6 @@ pub struct Before {
     surprises: usize,
     /// The promise that the step breaks if etcd or the host accepts it.
     harm: Option<String>,
-    pauses_writes: bool,
 }
 
 impl Before {
@@ -71,23 +70,17 @@ impl Before {
             }
             _ => None,
         };
-        let blocked = match &step.action {
-            Action::Defragment { host } => data_on(host).filter(|id| world.acting().contains(id)),
-            _ => None,
-        };
         let margin = world.margin();
-        Self { margin, surprises: step.seen.surprises(world), harm, pauses_writes: blocked.is_some() && margin == 0 }
+        Self { margin, surprises: step.seen.surprises(world), harm }
     }
 
     /// Gives the stated limit that the step ran into, if any, or else the promise that it broke.
     pub fn judge(self, step: &Step, world: &World) -> Result<Option<&'static str>, String> {
-        let Self { margin, surprises, harm, pauses_writes } = self;
+        let Self { margin, surprises, harm } = self;
         let declared = step.change.disruption().is_some();
         let lost = margin >= 0 && world.margin() < 0;
         if let Some(harm) = harm {
             Err(harm)
-        } else if pauses_writes && !declared && surprises == 0 {
-            Err("paused writes unannounced".to_owned())
         } else if lost && surprises >= 1 && declared && world.voters().len() == 2 {
             Ok(Some("quorum lost in the two-voter window"))
         } else if lost && surprises >= 2 {

@@ -28,7 +28,6 @@ impl World {
                 (etcd.unit, etcd.joining) = (true, true);
             }
             Action::Clear { host, .. } => *self.etcd_on(host)? = Etcd::default(),
-            Action::Defragment { host } => self.etcd_on(host)?.bloated = false,
         }
         self.settle();
         Ok(())

@@ -28,7 +28,6 @@ pub struct Etcd {
     pub joining: bool,
     /// Ticks until its first snapshot is in. Until then it answers nothing.
     pub receiving: u32,
-    pub bloated: bool,
     pub connected_since: Option<u64>,
     /// What it last heard, which goes stale while it is cut off.
     pub applied: u64,
@@ -84,12 +83,11 @@ impl World {
             rng,
             last_id: 0xa0,
         };
-        let bloated = world.rng.u8(..5) == 0;
         let mut order: Vec<_> = (0..hosts).collect();
         world.rng.shuffle(&mut order);
         for &index in &order[..founders] {
             let id = world.enrol(world.hosts[index].url.clone(), false);
-            world.hosts[index].etcd = Etcd { unit: true, data: Some(id), bloated, ..Etcd::default() };
+            world.hosts[index].etcd = Etcd { unit: true, data: Some(id), ..Etcd::default() };
         }
         world.settle();
         world.now = 60;
@@ -218,7 +216,7 @@ impl World {
             term: 1,
             committed_index: etcd.applied,
             applied_index: etcd.applied,
-            db_size: if etcd.bloated { 163_000_000 } else { 23_000_000 },
+            db_size: 23_000_000,
             db_size_in_use: 23_000_000,
             errors: Vec::new(),
         };

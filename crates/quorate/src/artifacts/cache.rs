@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{self, SHA256};
 use flate2::read::GzDecoder;
-use quorate_model::base::{Finding, Program};
+use quorate_model::base::{Code, Finding, Program};
 use quorate_shared::digest::sha256_of;
 
 use super::download::MAX_FILE_BYTES;
@@ -29,11 +29,11 @@ pub fn root() -> Option<PathBuf> {
 }
 
 pub fn no_home() -> Finding {
-    Finding::error("cache-failed", "there is no home folder to keep downloads in", "set XDG_CACHE_HOME or HOME")
+    Code::CacheFailed.error("there is no home folder to keep downloads in", "set XDG_CACHE_HOME or HOME")
 }
 
 pub fn unwritable(what: &str, error: &io::Error) -> Finding {
-    Finding::error("cache-failed", format!("cannot write {what} to the download cache: {error}"), FIX)
+    Code::CacheFailed.error(format!("cannot write {what} to the download cache: {error}"), FIX)
 }
 
 /// The folder for the programs of one download.
@@ -66,7 +66,7 @@ impl Shelf {
         };
         let unusable = |fault: String| {
             let fix = format!("check `{}`, and what any mirror serves under this name", asset.field);
-            Finding::error("download-failed", format!("{} {fault}", asset.shown(&asset.file)), fix)
+            Code::DownloadFailed.error(format!("{} {fault}", asset.shown(&asset.file)), fix)
         };
         match kept {
             Ok(()) => self.intact(wanted).ok_or_else(|| unusable(format!("does not hold {wanted}"))),

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use quorate_model::base::{Finding, NodeName, Version};
+use quorate_model::base::{Code, Finding, NodeName, Version};
+use quorate_model::cluster::Cluster;
 use quorate_model::cluster::addons::{Builtin, Release};
-use quorate_model::cluster::{Cluster, releases};
 use quorate_model::rpc::InstallRelease;
 use quorate_model::spec::chart::{Chart, Published};
 use quorate_model::spec::{AddonSpec, Spec};
@@ -34,7 +34,7 @@ pub fn findings(spec: &Spec, plan: &Plan) -> Vec<Finding> {
         let Some(Chart::Published(chart)) = &release.chart else { return None };
         if let Some(path) = at_hand(directory, chart) {
             let why = addon_files::chart(&path).err()?;
-            return Some(Finding::error("artifact-unusable", why, "fetch it again with `helm pull`"));
+            return Some(Code::ArtifactUnusable.error(why, "fetch it again with `helm pull`"));
         }
         let is_named =
             spec.addons.get(&release.addon).is_some_and(|addon| addon.repository.is_some() || addon.chart.is_some());
@@ -46,7 +46,7 @@ pub fn findings(spec: &Spec, plan: &Plan) -> Vec<Finding> {
         let folder = directory.unwrap_or(Path::new("ARTIFACTS")).join("charts");
         let looked_at = format!("no file {}", folder.join(&chart.file_names()[0]).display());
         let upstream = chart.repository.as_ref().map(|url| format!("its repository is {url}"));
-        Some(Finding::error("artifact-missing", message, fix).detail(looked_at).details(upstream))
+        Some(Code::ArtifactMissing.error(message, fix).detail(looked_at).details(upstream))
     };
     plan.installs().filter_map(finding).collect()
 }
@@ -55,8 +55,8 @@ pub fn findings(spec: &Spec, plan: &Plan) -> Vec<Finding> {
 pub fn pin_versions(directory: &Path, spec: &mut Spec) {
     let entries = fs::read_dir(directory.join("charts")).into_iter().flatten().flatten();
     let names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    for builtin in Builtin::ALL {
-        let chart = releases::chart(builtin);
+    for &builtin in Builtin::ALL {
+        let chart = builtin.chart();
         let version = |name: &String| {
             name.strip_prefix(chart.name())?.strip_prefix('-')?.strip_suffix(".tgz")?.parse::<Version>().ok()
         };
@@ -85,10 +85,10 @@ pub fn request(
 ) -> anyhow::Result<InstallRelease> {
     let chart = release.chart.as_ref().context("the release has no chart")?;
     let mut request = release.request(for_helm(directory, chart).map_err(anyhow::Error::msg)?, revision);
-    let proxy = cluster.hosts.get(host).and_then(|host| cluster.settings.proxy_variables(host));
+    let proxy = cluster.hosts.get(host).and_then(|host| cluster.settings.proxy_variables(host, &cluster.secrets));
     request.env.extend(proxy.into_iter().flat_map(|proxy| proxy.pairs()));
     if let Chart::Published(chart) = &request.chart {
-        request.server = cluster.settings.images.server_for_chart(chart);
+        request.server = cluster.settings.images.server_for_chart(chart, &cluster.secrets);
     }
     Ok(request)
 }

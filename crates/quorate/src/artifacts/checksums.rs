@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::spec::chart::Chart;
 use quorate_model::stored::{CHECKSUMS, Checksums};
 use quorate_planner::plan::{Action, Plan};
@@ -28,7 +28,7 @@ pub(super) fn damaged(checksums: &Checksums, directory: &Path, files: &BTreeSet<
     let check = |path: &PathBuf| {
         // One that is missing or unreadable has a finding of its own.
         let (wanted, actual) = (listed(checksums, directory, path)?, sha256_of(path).ok()?);
-        let finding = Finding::error("artifact-damaged", format!("{} is damaged", path.display()), FIX);
+        let finding = Code::ArtifactDamaged.error(format!("{} is damaged", path.display()), FIX);
         (actual != *wanted)
             .then(|| finding.detail(format!("its SHA-256 is {actual}")).detail(format!("{CHECKSUMS} says {wanted}")))
     };

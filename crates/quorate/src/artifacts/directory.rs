@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use quorate_model::base::{Arch, Finding, Program, Version, list};
+use quorate_model::base::{Arch, Code, Finding, Program, Version, list};
 use quorate_model::cluster::Versions;
 use quorate_model::cluster::releases::LOCAL_DNS;
 use quorate_model::spec::Spec;
@@ -27,7 +27,7 @@ pub fn findings(
     if !directory.is_dir() {
         let message = format!("the artifacts directory {} is not there", directory.display());
         let fix = "correct `artifacts.directory`, which is relative to the cluster file, or remove it to download";
-        return vec![Finding::error("artifact-missing", message, fix)];
+        return vec![Code::ArtifactMissing.error(message, fix)];
     }
     let (mut findings, mut absent) = (Vec::new(), BTreeMap::<Arch, Vec<Program>>::new());
     for &(arch, program) in needs {
@@ -48,7 +48,8 @@ pub fn findings(
 
 pub fn missing(directory: &Path, arch: Arch, programs: &[Program]) -> Finding {
     let message = format!("the artifacts directory lacks {} for {arch}", list(programs));
-    Finding::error("artifact-missing", message, "put them there, or set `artifacts.mirror` to download what is missing")
+    Code::ArtifactMissing
+        .error(message, "put them there, or set `artifacts.mirror` to download what is missing")
         .details(programs.iter().map(|program| format!("no file {}", path(directory, arch, *program).display())))
 }
 
@@ -64,8 +65,8 @@ fn other_version(path: &Path, program: Program, versions: &Versions) -> Option<F
     let actual = inspect::version(path).filter(|actual| *actual != wanted)?;
     let message = format!("{} is version {actual}, and the cluster is set to {field} {wanted}", path.display());
     let fix = format!("set `{field}.version` to {actual}, or put {program} {wanted} there");
-    let finding = if alike(actual, wanted) { Finding::warning } else { Finding::error };
-    Some(finding("artifact-version", message, fix))
+    let finding = if alike(actual, wanted) { Code::warning } else { Code::error };
+    Some(finding(Code::ArtifactVersion, message, fix))
 }
 
 /// The versions that an artifacts directory holds, where they can be told.

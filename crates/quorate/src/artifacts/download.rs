@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::time::Duration;
 
-use quorate_model::base::{Finding, names};
+use quorate_model::base::{Code, Finding, names};
 use reqwest::header::RANGE;
 use reqwest::{Client, Response, StatusCode, Url};
 
@@ -111,5 +111,5 @@ impl<'a> Downloader<'a> {
 
 fn failed(asset: &Asset, name: &str, cause: impl Into<String>, fix: &str) -> Finding {
     let detail = format!("{}: {}", asset.shown(name), cause.into());
-    Finding::error("download-failed", format!("cannot download {}", asset.title), fix).detail(detail)
+    Code::DownloadFailed.error(format!("cannot download {}", asset.title), fix).detail(detail)
 }

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use quorate_model::base::{Arch, Finding, ImageArchive};
+use quorate_model::base::{Arch, Code, Finding, ImageArchive};
 use serde::Deserialize;
 
 const MAX_MANIFEST_BYTES: u64 = 4 << 20;
@@ -32,7 +32,7 @@ pub fn archives(directory: &Path, arch: Arch) -> Result<Vec<ImageArchive>, Findi
     let folder = super::directory::images(directory, arch);
     let unusable = |path: &Path, error: anyhow::Error| {
         let fix = "write it again with `docker save NAME:TAG` or `ctr images export`, uncompressed, or remove it";
-        Finding::error("artifact-unusable", format!("cannot use the images in {}: {error:#}", path.display()), fix)
+        Code::ArtifactUnusable.error(format!("cannot use the images in {}: {error:#}", path.display()), fix)
     };
     let listed = fs::read_dir(&folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let paths: BTreeSet<_> = match listed {

@@ -6,16 +6,16 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use quorate_model::base::{Arch, Finding, Version};
+use quorate_model::base::{Arch, Code, Finding, Version};
 
 const ELF_HEADER_BYTES: usize = 64;
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn runs_on(path: &Path, arch: Arch) -> Result<(), Finding> {
     let fault = fault(path, arch).unwrap_or_else(|error| Some(format!("cannot be read: {error}")));
     fault.map_or(Ok(()), |fault| {
         let fix = format!("replace it with a readable copy of the linux-{arch} build");
-        Err(Finding::error("artifact-unusable", format!("{} {fault}", path.display()), fix))
+        Err(Code::ArtifactUnusable.error(format!("{} {fault}", path.display()), fix))
     })
 }
 
@@ -56,7 +56,7 @@ pub fn version(path: &Path) -> Option<Version> {
     let mut output = tempfile::tempfile().ok()?;
     let mut command = Command::new(path);
     command.arg("--version").env_clear().stdin(Stdio::null()).stdout(output.try_clone().ok()?).stderr(Stdio::null());
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let wait = || {
         std::thread::sleep(Duration::from_millis(5));
         Instant::now() < deadline

@@ -6,7 +6,7 @@ use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_shared::digest::sha256_of_stream;
 use reqwest::{Response, StatusCode};
 
@@ -164,7 +164,7 @@ pub async fn small_body(mut response: Response, most_bytes: usize, stall: Durati
 pub fn mismatch(title: &str) -> Finding {
     let message = format!("the download of {title} does not match its published checksum");
     let fix = "it was thrown away; if it happens again, the mirror or a proxy is serving another file";
-    Finding::error("checksum-mismatch", message, fix)
+    Code::ChecksumMismatch.error(message, fix)
 }
 
 fn mebibytes(bytes: u64) -> String {

@@ -203,7 +203,7 @@ async fn a_bad_download_is_explained_and_not_kept() {
         }
         let finding = fetch(store, &[Program::Kubelet]).await.unwrap_err();
         let shown = format!("{finding:?}");
-        assert!(finding.code == code && shown.contains(words) && !shown.contains("hunter2"), "{shown}");
+        assert!(finding.code.as_str() == code && shown.contains(words) && !shown.contains("hunter2"), "{shown}");
         for shelf in fs::read_dir(bench.folder.path().join("cache/programs")).unwrap() {
             assert_eq!(fs::read_dir(shelf.unwrap().path()).unwrap().count(), usize::from(served == Some(STALLS)));
         }
@@ -270,7 +270,7 @@ async fn a_directory_comes_first_and_only_a_mirror_fills_its_gaps() {
     put(&bench.folder, "arm64/cni/bridge", elf("bridge"));
     let alone = local(&bench.folder);
     assert_eq!(alone.check(&needs(ARM, &programs))[0].message, "the artifacts directory lacks kubelet for arm64");
-    assert_eq!(fetch(alone.clone(), &programs).await.unwrap_err().code, "artifact-missing");
+    assert_eq!(fetch(alone.clone(), &programs).await.unwrap_err().code.as_str(), "artifact-missing");
 
     let both = Store { directory: alone.directory, ..bench.store() };
     assert_eq!(both.check(&needs(ARM, &programs)), []);
@@ -293,8 +293,9 @@ fn files_that_cannot_run_on_the_host_are_reported() {
 }
 
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "runs a Linux program")]
 fn versions_are_read_from_programs_and_tags() {
-    let Some(arch) = inspect::native_arch() else { return println!("skipped: no Linux program runs here") };
+    let arch = inspect::native_arch().unwrap();
     let folder = tempfile::tempdir().unwrap();
     let install =
         |name: &str, says: &str| put(&folder, &format!("{arch}/bin/{name}"), format!("#!/bin/sh\necho '{says}'"));
@@ -307,7 +308,7 @@ fn versions_are_read_from_programs_and_tags() {
     let [kubernetes, etcd, dns, containerd] = ["1.34.2", "3.5.16", "1.8.4", "1.7.20"].map(|text| text.parse().ok());
     assert_eq!(versions_in(folder.path()), FoundVersions { kubernetes, etcd, dns, containerd, runc: None });
     let findings = local(&folder).check(&needs(arch, &[Program::Kubelet, Program::Containerd, Program::Etcd]));
-    let found: Vec<_> = findings.iter().map(|finding| (finding.code, finding.severity)).collect();
+    let found: Vec<_> = findings.iter().map(|finding| (finding.code.as_str(), finding.severity)).collect();
     assert_eq!(found, [("artifact-version", Severity::Error), ("artifact-version", Severity::Warning)]);
 }
 

@@ -2,7 +2,7 @@
 
 use quorate_model::base::{Finding, Severity, any_error};
 use quorate_model::cluster::settings;
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::spec;
 use quorate_model::spec::{Loaded, Origins};
 use quorate_planner::check::{adopted, half_installed};
@@ -14,21 +14,23 @@ use crate::output::outcome::{Outcome, Report, Status};
 use crate::output::{note, printable};
 
 pub async fn run(target: &str, options: &Options, report: &mut Report) -> Outcome {
-    let (fleet, survey) = one_host::whole_cluster(target, options, report).await?;
+    let (fleet, observed) = one_host::whole_cluster(target, options, report).await?;
     fleet.close().await;
     // Neither keeps the rest of the cluster from being described.
-    let troubles = survey.unreachable.values().cloned().chain(half_installed::findings(&survey));
+    let troubles = observed.unreachable.values().cloned().chain(half_installed::findings(&observed));
     report.add(troubles.map(|finding| Finding { severity: Severity::Warning, ..finding }));
-    let Some((adoption, spec)) =
-        survey.adoption.as_ref().zip(quorate_planner::resolve::adopted::describe::describe(&survey, &fleet.logins()))
+    let Some((adoption, spec)) = observed
+        .adoption
+        .as_ref()
+        .zip(quorate_planner::resolve::adopted::describe::describe(&observed, &fleet.logins()))
     else {
-        return Err(report.refuse(adopted::nothing_to_adopt(&survey, target)));
+        return Err(report.refuse(adopted::nothing_to_adopt(&observed, target)));
     };
     let lines: String = adoption.report.iter().map(|setting| format!("{setting}\n")).collect();
     note(&printable(&format!("The cluster {}, which {} made:\n{lines}", spec.name, adoption.maker)));
 
     let loaded = Loaded { spec, origins: Origins::default() };
-    report.add(obstacles(&loaded, &survey));
+    report.add(obstacles(&loaded, &observed));
     // Also with an error, since editing the file may be the way past it.
     match options.output {
         Format::Text => report.text = spec::to_yaml(&loaded.spec, false),
@@ -38,13 +40,13 @@ pub async fn run(target: &str, options: &Options, report: &mut Report) -> Outcom
 }
 
 /// What `plan` would say of the cluster, or else of the file.
-fn obstacles(loaded: &Loaded, survey: &Survey) -> Vec<Finding> {
-    let (blockers, Loaded { spec, origins }) = (adopted::blockers(survey), loaded);
+fn obstacles(loaded: &Loaded, observed: &Observation) -> Vec<Finding> {
+    let (blockers, Loaded { spec, origins }) = (adopted::blockers(observed), loaded);
     if !blockers.is_empty() {
         return blockers;
     }
-    let settings = settings::resolve(spec, survey.running().map(|claim| &claim.settings));
-    let blind = survey.adoption.as_deref().and_then(adopted::without_api);
+    let settings = settings::resolve(spec, observed.running().map(|claim| &claim.settings));
+    let blind = observed.adoption.as_deref().and_then(adopted::without_api);
     [validate::spec_findings(loaded), validate::settings_findings(spec, origins, &settings), Vec::from_iter(blind)]
         .concat()
 }

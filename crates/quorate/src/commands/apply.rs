@@ -1,24 +1,24 @@
 //! `apply`: plan, ask, and run, until nothing is left to plan.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use quorate_model::base::{Arch, Finding, NodeName, Program, Role, names};
+use quorate_model::base::{Code, Finding, NodeName, Role, names};
 use quorate_model::spec::Plugin;
 use quorate_model::stored::runs;
 use quorate_planner::diagnose::services;
-use quorate_planner::plan::Plan;
+use quorate_planner::plan::{Disruption, Loss};
 
 use super::plan;
-use crate::artifacts::Store;
 use crate::input::options::{Confirm, Limit};
 use crate::observe::doctor;
+use crate::output::document::Answer;
 use crate::output::note;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::remote::api::Api;
 use crate::remote::records;
-use crate::workflow::assess::{Assessment, Purpose, assess_within};
+use crate::workflow::assess::{Assessment, Purpose, assess};
 use crate::workflow::carry_out::Work;
 use crate::workflow::{Job, ask, carry_out, saved_plan};
 
@@ -37,7 +37,7 @@ pub async fn run(
     ask::check_name(confirm, &job.loaded.spec.name)?;
     let saved = saved.map(saved_plan::read).transpose()?;
     let limit = saved.as_ref().map_or_else(|| limit.hosts(&job.loaded.spec), |saved| Ok(saved.limit.clone()))?;
-    let mut first = assess_within(&job.loaded, &job.fleet, Purpose::Change, limit, report).await?;
+    let mut first = assess(job, Purpose::Change, limit, None, report).await?;
     if let Some(moved) = saved.as_ref().and_then(|saved| saved.moved(&saved_plan::of(job, &first))) {
         return Err(report.refuse(moved));
     }
@@ -50,19 +50,15 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
     let again = if first.limit.is_some() { "quorate apply --limit HOST,..." } else { runs::APPLY };
     let (mut assessment, mut began) = (first, Instant::now());
     for round in 1..=ROUNDS {
-        let Assessment { plan, cluster, survey, store, .. } = &assessment;
+        let Assessment { plan, cluster, observed, .. } = &assessment;
         if plan.steps.is_empty() {
-            carry_out::end_run(job, &survey.runs(), again).await;
+            carry_out::end_run(job, &observed.runs(), again).await;
             break;
         }
         let is_first = accepted.is_none();
         let yes = yes || assessment.reviewed || confirm.confirm.is_some();
-        let disruptions: BTreeSet<String> = plan
-            .disruptions()
-            .into_iter()
-            .chain(plan.losses().map(|loss| loss.id.as_str()))
-            .map(str::to_owned)
-            .collect();
+        let disruptions: BTreeSet<String> =
+            plan.disruptions().into_iter().map(Disruption::to_string).chain(plan.losses().map(Loss::id)).collect();
         if accepted.as_ref().is_none_or(|accepted| !disruptions.is_subset(accepted)) {
             // With --yes nobody weighs the steps, and the progress names each one anyway.
             ask::announce(report, &plan::describe(&assessment, !yes));
@@ -78,21 +74,21 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
         }
         accepted.get_or_insert_default().extend(disruptions);
 
-        let programs = fetch(store, plan, report).await;
-        let programs =
-            programs.map_err(|stop| if is_first { stop } else { halfway("the programs were not fetched") })?;
-        carry_out::run(job, Work { plan, cluster, survey, programs, again }, report).await?;
+        Work { job, cluster, observed, again }.run(plan, report).await.map_err(|stop| match stop {
+            Stop::Refused if !is_first => halfway("the findings above stop the rest"),
+            stop => stop,
+        })?;
         if !plan.partial {
             break;
         }
         if round == ROUNDS {
             return Err(halfway("its members keep stopping; see `quorate status` and `quorate logs HOST etcd`"));
         }
-        let next = assess_within(&job.loaded, &job.fleet, Purpose::Change, assessment.limit.clone(), report).await;
+        let next = assess(job, Purpose::Change, assessment.limit.clone(), None, report).await;
         assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
     }
     prove_services(job, &assessment, accepted.is_some(), report).await?;
-    if assessment.survey.records().any(|(_, record)| record.restoring.is_some()) && assessment.limit.is_none() {
+    if assessment.observed.records().any(|(_, record)| record.restoring.is_some()) && assessment.limit.is_none() {
         records::note_restore(&job.fleet, None).await.map_err(|error| Stop::Failed(format!("{error:#}")))?;
     }
     conclude(&assessment, accepted.map(|_| began), report);
@@ -110,14 +106,14 @@ async fn prove_services(
     let (api, began) = (Api::new(&job.fleet, servers), Instant::now());
     let is_chosen = |name: &NodeName| assessment.limit.as_ref().is_none_or(|hosts| hosts.contains(name));
     // A run that was killed has left DNS to come up too.
-    let is_settling = has_changed || assessment.survey.restoring().is_some() || assessment.survey.runs().has_open();
+    let is_settling = has_changed || assessment.observed.restoring().is_some() || assessment.observed.runs().has_open();
     let mut told = String::new();
     let findings = loop {
-        let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.survey.nodes.clone() };
+        let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.observed.nodes.clone() };
         nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
         let findings: Vec<Finding> = match doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await {
             Ok(faults) => faults.iter().filter_map(|(name, faults)| services::finding(faults, name)).collect(),
-            Err(why) => vec![Finding::error("api-unavailable", why, "see `quorate doctor`")],
+            Err(why) => vec![Code::ApiUnavailable.error(why, "see `quorate doctor`")],
         };
         let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
         if !is_settling || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
@@ -138,36 +134,23 @@ async fn prove_services(
     })
 }
 
-pub async fn fetch(
-    store: &Store,
-    plan: &Plan,
-    report: &mut Report,
-) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
-    let fetched = carry_out::downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
-    report.timings.phase("download", "Get the programs");
-    match fetched {
-        Some(fetched) => fetched.map_err(|finding| report.refuse(finding)),
-        None => Err(Stop::Failed("interrupted. Nothing was changed.".to_owned())),
-    }
-}
-
 fn halfway(why: &str) -> Stop {
     Stop::Failed(format!("etcd was started, but {why}.\nOnce that is mended, `quorate apply` finishes the job."))
 }
 
 fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report) {
-    let Assessment { cluster, survey, .. } = assessment;
-    let quorum = assessment.plan.final_quorum(survey);
-    report.set("etcd", quorum);
+    let Assessment { cluster, observed, .. } = assessment;
+    let quorum = assessment.plan.final_quorum(observed);
+    report.json.result = Answer::Changed { etcd: quorum };
     let Some(began) = began else { return report.say(format!("Nothing to do. etcd has {quorum}.")) };
     if let Some(hosts) = &assessment.limit {
         let (hosts, seconds) = (names::counted(hosts.len(), "host"), began.elapsed().as_secs_f64());
         return report.say(format!("The steps on {hosts} are done after {seconds:.0} s. etcd has {quorum}."));
     }
-    let nodes = cluster.nodes().filter(|host| survey.facts.contains_key(&host.name));
+    let nodes = cluster.nodes().filter(|host| observed.facts.contains_key(&host.name));
     let (count, planes) =
         nodes.fold((0, 0), |(all, planes), host| (all + 1, planes + usize::from(host.has(Role::ControlPlane))));
-    let state = if survey.adoption.is_some() {
+    let state = if observed.adoption.is_some() {
         "registered"
     } else if cluster.settings.plugin == Plugin::None {
         "registered, and Ready once you install a pod network"
@@ -181,7 +164,7 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
         began.elapsed().as_secs_f64()
     ));
     report.say(format!("etcd has {quorum}."));
-    if survey.running().is_none() {
+    if observed.running().is_none() {
         report.say("To reach it: quorate kubeconfig --out ~/.kube/config");
     }
 }

@@ -4,16 +4,16 @@ use std::io::Write;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_model::base::{Finding, Role, StaticPod, megabytes};
+use quorate_model::base::{Code, Role, StaticPod, megabytes};
 use quorate_model::rpc::{NoteBackup, OpenBackup, ReadBackup};
 use quorate_model::stored::Subject;
 use quorate_model::stored::backup::is_recipient;
 use quorate_shared::backup::file;
-use serde_json::json;
 use tokio::runtime::Handle;
 
 use crate::commands::cli::Backup;
 use crate::input::spec_file;
+use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::ssh::Session;
 use crate::workflow::Job;
@@ -34,10 +34,10 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
         }
         _ => {}
     }
-    let Running { cluster, survey } = Running::find(job, Purpose::Plan, report).await?;
+    let Running { cluster, observed } = Running::find(job, Purpose::Plan, report).await?;
     let mut servers: Vec<_> =
-        cluster.with_role(Role::ControlPlane).filter_map(|host| survey.record(&host.name)).collect();
-    servers.sort_by_key(|record| !survey.is_ready(&record.claim.name, StaticPod::ApiServer));
+        cluster.with_role(Role::ControlPlane).filter_map(|host| observed.record(&host.name)).collect();
+    servers.sort_by_key(|record| !observed.is_ready(&record.claim.name, StaticPod::ApiServer));
     let (mut causes, spec) = (Vec::new(), spec_file::as_written(&job.loaded));
     for claim in servers.into_iter().map(|record| &record.claim) {
         let (host, settings) = (claim.name.clone(), cluster.settings.clone());
@@ -59,10 +59,9 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
         session.call(NoteBackup { place: "the operator's machine".to_owned() }).await.ok();
         let bytes = path.metadata().map_or(0, |file| file.len());
         let encrypted = !recipient.is_empty();
-        report.set(
-            "backup",
-            json!({"path": path, "bytes": bytes, "taken": taken, "host": claim.name, "encrypted": encrypted}),
-        );
+        report.json.result = Answer::Backup {
+            backup: document::Backup { path: path.clone(), bytes, taken, host: claim.name.clone(), encrypted },
+        };
         report.say(format!("Wrote and verified {} ({}), from {}.", path.display(), megabytes(bytes), claim.name));
         if !encrypted {
             report.say("It holds the cluster's keys and Secrets. With --recipient, it is encrypted.");
@@ -70,7 +69,7 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
         return Ok(Status::Done);
     }
     let fix = "see `quorate doctor`; `quorate recover` regains a lost quorum";
-    Err(report.refuse(Finding::error("no-quorum", "no control plane can take a snapshot of etcd", fix).details(causes)))
+    Err(report.refuse(Code::NoQuorum.error("no control plane can take a snapshot of etcd", fix).details(causes)))
 }
 
 /// Blocks.

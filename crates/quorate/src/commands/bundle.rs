@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use quorate_model::base::{counted, list, megabytes};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::spec::Loaded;
 use quorate_planner::render::bundle;
 use quorate_planner::resolve::{resolve, validate};
-use serde_json::json;
 
 use crate::artifacts::bundle::{Order, gather};
 use crate::commands::cli::Bundle;
 use crate::observe::registries;
+use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::workflow::assess::{Purpose, look};
 use crate::workflow::{Job, carry_out};
@@ -24,22 +24,22 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     report.add(validate::spec_findings(&job.loaded));
     report.gate()?;
     let asks_hosts = request.arch.is_empty();
-    let survey =
-        if asks_hosts { look(&job.loaded, &job.fleet, Purpose::Plan, report).await? } else { Survey::default() };
-    let resolved = resolve(spec, origins, &survey);
+    let observed =
+        if asks_hosts { look(&job.loaded, &job.fleet, Purpose::Plan, report).await? } else { Observation::default() };
+    let resolved = resolve(spec, origins, &observed);
     let mut cluster = resolved.cluster;
     report.add(validate::settings_findings(spec, origins, &cluster.settings));
     cluster.settings.proxy = None;
-    report.add(registries::complete(&mut cluster.settings, &job.loaded, &job.fleet, &survey).await);
+    report.add(registries::complete(&mut cluster, &job.loaded, &job.fleet, &observed).await);
     report.gate()?;
     job.fleet.close().await;
 
-    let of_hosts = survey.facts.values().map(|facts| facts.platform.arch);
+    let of_hosts = observed.facts.values().map(|facts| facts.platform.arch);
     let arches: BTreeSet<_> = request.arch.iter().copied().chain(of_hosts).collect();
-    let images = bundle::images(&cluster, &survey).into_iter().chain(request.image.iter().cloned()).collect();
+    let images = bundle::images(&cluster, &observed).into_iter().chain(request.image.iter().cloned()).collect();
     let order =
         Order { cluster: &cluster, arches: &arches, images, skipped: &request.skip, artifacts: &spec.artifacts };
-    report.add(bundle::unknown_values(&cluster, &survey));
+    report.add(bundle::unknown_values(&cluster, &observed));
     let gathered = carry_out::downloading(async |progress| gather(&request.folder, order, progress).await).await;
     report.timings.phase("download", "Gather the files");
     let gathered =
@@ -48,8 +48,12 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     report.add(warnings);
 
     let size = |path: &String| request.folder.join(path).metadata().map_or(0, |file| file.len());
-    let file = |(path, sha256): (&String, &String)| json!({"path": path, "bytes": size(path), "sha256": sha256});
-    report.set("files", Vec::from_iter(checksums.0.iter().map(file)));
+    let file = |(path, sha256): (&String, &String)| document::BundledFile {
+        path: path.clone(),
+        bytes: size(path),
+        sha256: sha256.clone(),
+    };
+    report.json.result = Answer::Bundle { files: checksums.0.iter().map(file).collect() };
     let (files, bytes) = (counted(checksums.0.len(), "file"), megabytes(checksums.0.keys().map(size).sum()));
     let (folder, kubernetes) = (request.folder.display(), cluster.settings.versions.kubernetes);
     report.say(format!("{folder} holds Kubernetes {kubernetes} for {}: {files}, {bytes}.", list(&arches)));

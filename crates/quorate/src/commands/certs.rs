@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 use quorate_model::base::text::span;
-use quorate_model::base::{Finding, NodeName, Role, Severity, names};
+use quorate_model::base::{Code, NodeName, Role, Severity, names};
 use quorate_model::observed::{Certificate, KeyInspection};
 use quorate_model::rpc::{InspectKeys, MakeAuthorities, ReadRotation, ReadSharedKeys};
 use quorate_model::stored::rotation::FORMAT;
@@ -14,13 +14,13 @@ use quorate_planner::plan::renewal::Certified;
 use quorate_planner::{check, render};
 use quorate_shared::clock;
 use quorate_shared::x509::authority;
-use serde_json::json;
 
 use crate::commands::cli::Certs;
 use crate::input::options::Confirm;
 use crate::input::supplied;
 use crate::observe::doctor;
 use crate::output;
+use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::text;
 use crate::ssh::{CallError, Session};
@@ -51,15 +51,24 @@ async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
         [host.to_string(), one.path.clone(), expiry, one.subject.clone()]
     };
     report.text += &text::table(["HOST", "FILE", "EXPIRES", "SUBJECT"], all.iter().map(row));
-    let entry = |(host, one): &(&NodeName, &Certificate)| {
-        json!({"host": host, "path": one.path, "subject": one.subject, "issuer": one.issuer, "names": one.names,
-            "authority": one.is_authority, "inKubeconfig": one.in_kubeconfig, "notAfter": one.not_after})
+    let entry = |&(host, one): &(&NodeName, &Certificate)| {
+        let Certificate { path, subject, issuer, names, is_authority: authority, in_kubeconfig, not_after, .. } =
+            one.clone();
+        document::Certificate {
+            host: host.clone(),
+            path,
+            subject,
+            issuer,
+            names: names.into_iter().collect(),
+            authority,
+            in_kubeconfig,
+            not_after,
+        }
     };
-    report.set("certificates", Vec::from_iter(all.iter().map(entry)));
+    report.json.result = Answer::Certs { certificates: all.iter().map(entry).collect() };
     for (name, host) in &examination.hosts {
         let damaged = |path| {
-            Finding::warning("certificate-damaged", format!("{path} on {name} cannot be read"), "run `quorate apply`")
-                .on(name)
+            Code::CertificateDamaged.warning(format!("{path} on {name} cannot be read"), "run `quorate apply`").on(name)
         };
         report.add(host.certificates.damaged.iter().map(damaged));
     }
@@ -69,9 +78,9 @@ async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
 /// The cluster as it runs, but with the file's lifetime.
 async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTreeMap<NodeName, KeyInspection>), Stop> {
     let mut running = Running::find(job, Purpose::Change, report).await?;
-    let lifetime = &mut running.cluster.settings.upkeep.certificate_lifetime;
+    let lifetime = &mut running.cluster.settings.maintenance.certificate_lifetime;
     *lifetime = job.loaded.spec.certificates.lifetime.unwrap_or(*lifetime);
-    let hosts = running.cluster.hosts.values().filter(|host| running.survey.facts.contains_key(&host.name));
+    let hosts = running.cluster.hosts.values().filter(|host| running.observed.facts.contains_key(&host.name));
     let looks = hosts.map(async |host| {
         let credentials = render::credentials(&running.cluster, host);
         let keys = job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?;
@@ -82,14 +91,15 @@ async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTree
 }
 
 fn unreadable(error: &CallError, report: &mut Report) -> Stop {
-    report.refuse(Finding::error("host-unreadable", error.to_string(), "mend that on the host, and run this again"))
+    report.refuse(Code::HostUnreadable.error(error.to_string(), "mend that on the host, and run this again"))
 }
 
 async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
     let (running, keys) = certified(job, report).await?;
-    let plan = Certified { cluster: &running.cluster, survey: &running.survey, keys: &keys }.renew();
-    running.carry_out(job, plan, &Confirm::default(), "quorate certs renew", report).await?;
-    let (hosts, lifetime) = (names::counted(keys.len(), "host"), running.cluster.settings.upkeep.certificate_lifetime);
+    let plan = Certified { cluster: &running.cluster, observed: &running.observed, keys: &keys }.renew();
+    running.work(job, "quorate certs renew").carry_out(plan, &Confirm::default(), report).await?;
+    let (hosts, lifetime) =
+        (names::counted(keys.len(), "host"), running.cluster.settings.maintenance.certificate_lifetime);
     report.say(format!("The certificates of {hosts} are renewed for {lifetime}."));
     report.say("Kubeconfigs that you have handed out are not: `quorate kubeconfig --out FILE` gives a new one.");
     Ok(Status::Done)
@@ -98,8 +108,8 @@ async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
 /// Runs the next phase, and says which that was.
 async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
     let (running, keys) = certified(job, report).await?;
-    let Running { cluster, survey } = &running;
-    report.add(check::rotation::obstacles(survey));
+    let Running { cluster, observed } = &running;
+    report.add(check::rotation::obstacles(observed));
     report.gate()?;
     let servers: Vec<Session> =
         cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();
@@ -111,13 +121,13 @@ async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
         (Some(rotation), _) => rotation,
         (None, [first, ..]) => begin(job, first, report).await?,
         (None, []) => {
-            return Err(report.refuse(Finding::error("keys-missing", "no control plane answers", "bring one back")));
+            return Err(report.refuse(Code::KeysMissing.error("no control plane answers", "bring one back")));
         }
     };
     output::note(&format!("Phase {}.\n", rotation.phase));
-    let plan = Certified { cluster, survey, keys: &keys }.rotate(&rotation);
-    running.carry_out(job, plan, &Confirm::default(), "quorate certs rotate-ca", report).await?;
-    report.set("phase", rotation.phase);
+    let plan = Certified { cluster, observed, keys: &keys }.rotate(&rotation);
+    running.work(job, "quorate certs rotate-ca").carry_out(plan, &Confirm::default(), report).await?;
+    report.json.result = Answer::RotateCa { phase: rotation.phase };
     report.text = match rotation.phase {
         Phase::Trust => {
             "The new CAs are trusted beside the old. Restart your pods that call the API, and hand out new kubeconfigs.\n\
@@ -146,7 +156,7 @@ async fn begin(job: &Job<'_>, server: &Session, report: &mut Report) -> Result<R
     if let Some(name) = named.keys().find(is_in_use) {
         let message = format!("`security.authorities` names the {name} that is in use");
         let fix = "name the CA that is to replace it, or leave the field out to have one made";
-        return Err(report.refuse(Finding::error("rotation-not-possible", message, fix)));
+        return Err(report.refuse(Code::RotationNotPossible.error(message, fix)));
     }
     new.extend(named);
     Ok(Rotation { version: FORMAT, phase: Phase::Trust, finished: false, old, new })

@@ -112,7 +112,11 @@ pub enum Command {
     /// Gather the cluster's programs, images and charts into a folder, for use without internet
     Bundle(Bundle),
     /// Print the cluster file's JSON schema
-    Schema,
+    Schema {
+        /// Print the schema of what `--output json` prints instead
+        #[arg(long)]
+        report: bool,
+    },
     /// Print a script with which a shell completes these commands
     Completions { shell: clap_complete::Shell },
     /// Write a man page for each command into a folder

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, NodeName, any_error, counted, merged};
-use quorate_model::observed::{Survey, trust};
+use quorate_model::base::{Code, Finding, NodeName, any_error, counted, merged};
+use quorate_model::observed::{Observation, trust};
 use quorate_model::spec;
 use quorate_model::spec::Loaded;
 use quorate_model::stored::Restoring;
@@ -21,6 +21,7 @@ use crate::input::options::Options;
 use crate::observe::doctor;
 use crate::observe::doctor::active;
 use crate::observe::doctor::bundle::Bundle;
+use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::progress::{Progress, Verb};
 use crate::output::style::Style;
@@ -32,14 +33,14 @@ use crate::{observe, output};
 pub async fn of_file(job: &Job<'_>, doctor: &Doctor, report: &mut Report) -> Outcome {
     doctor.host.as_deref().map(|host| one_host::listed(host, &job.loaded.spec)).transpose()?;
     let bundle = begin_bundle(doctor)?;
-    let survey = observe::survey(&job.fleet, job.fleet.connect_all().await).await;
-    run(&job.fleet, &survey, Some(&job.loaded), doctor, bundle, report).await
+    let observed = observe::cluster(&job.fleet, job.fleet.connect_all().await).await;
+    run(&job.fleet, &observed, Some(&job.loaded), doctor, bundle, report).await
 }
 
 pub async fn of_host(host: &str, options: &Options, doctor: &Doctor, report: &mut Report) -> Outcome {
     let bundle = begin_bundle(doctor)?;
-    let (fleet, survey) = one_host::whole_cluster(host, options, report).await?;
-    let outcome = run(&fleet, &survey, None, doctor, bundle, report).await;
+    let (fleet, observed) = one_host::whole_cluster(host, options, report).await?;
+    let outcome = run(&fleet, &observed, None, doctor, bundle, report).await;
     fleet.close().await;
     outcome
 }
@@ -54,32 +55,34 @@ fn begin_bundle(doctor: &Doctor) -> Result<Option<Bundle>, Stop> {
 
 async fn run(
     fleet: &Fleet,
-    survey: &Survey,
+    observed: &Observation,
     loaded: Option<&Loaded>,
     doctor: &Doctor,
     bundle: Option<Bundle>,
     report: &mut Report,
 ) -> Outcome {
-    let (examination, gaps) = doctor::examine(fleet, survey).await;
-    report.add(loaded.into_iter().flat_map(|loaded| check::identity::findings(&loaded.spec, &loaded.origins, survey)));
-    report.add(diagnose(&examination, &survey.unreachable));
-    report.add(loaded.into_iter().flat_map(|loaded| check::identity::unlisted(&loaded.spec, survey)).chain(gaps));
-    report.add(trust::findings(survey));
-    report.add(doctor::unfinished(fleet, survey).await);
-    let trial = if doctor.active { try_pods(fleet, survey, &examination, report).await? } else { None };
+    let (examination, gaps) = doctor::examine(fleet, observed).await;
+    report
+        .add(loaded.into_iter().flat_map(|loaded| check::identity::findings(&loaded.spec, &loaded.origins, observed)));
+    report.add(diagnose(&examination, &observed.unreachable));
+    report.add(loaded.into_iter().flat_map(|loaded| check::identity::unlisted(&loaded.spec, observed)).chain(gaps));
+    report.add(trust::findings(observed));
+    report.add(doctor::unfinished(fleet, observed).await);
+    let trial = if doctor.active { try_pods(fleet, observed, &examination, report).await? } else { None };
     // Halfway through a restore the cluster is down on purpose, and any other advice would do harm.
-    if let Some(cause) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
+    if let Some(cause) = observed.restoring().map(Restoring::finding).filter(Finding::is_error) {
         report.findings.retain(|finding| {
-            finding.code == cause.code || finding.code == "host-unreachable" || finding.code == "disk-full"
+            finding.code == cause.code || finding.code == Code::HostUnreachable || finding.code == Code::DiskFull
         });
     }
     report.findings = errors_first(&report.findings);
 
     let (found, results) = (merged(&report.findings), examination.path_results());
-    report.set("hosts", hosts(&examination));
-    report.set("etcd", examination.etcd().quorum());
-    report.set("paths", matrix::json(&results));
-    trial.iter().for_each(|trial| report.set("active", tested(trial)));
+
+    report.json.paths = Some(matrix::json(&results));
+    let active = trial
+        .as_ref()
+        .map(|trial| document::Tested { nodes: trial.dns.keys().cloned().collect(), pod_paths: trial.pods.len() });
     (report.screen, report.shown) =
         (diagnosis::text(&found, &examination, trial.as_ref(), Style::stdout()), report.findings.len());
     if let Some(mut bundle) = bundle {
@@ -94,8 +97,9 @@ async fn run(
         let wrote =
             format!("Wrote {}: {files} files, with secrets hidden. It still has names and addresses.", path.display());
         report.screen += &Style::stdout().line(&wrote);
-        report.set("bundle", path.display().to_string());
     }
+    let (hosts, etcd) = (hosts(&examination), examination.etcd().quorum());
+    report.json.result = Answer::Doctor { hosts, etcd, active, bundle: doctor.bundle.clone() };
     Ok(if any_error(&found) { Status::Refused } else { Status::Done })
 }
 
@@ -113,19 +117,16 @@ fn interruption() -> impl Future<Output = ()> {
 
 async fn try_pods(
     fleet: &Fleet,
-    survey: &Survey,
+    observed: &Observation,
     examination: &Examination,
     report: &mut Report,
 ) -> Result<Option<Trial>, Stop> {
     let skipped = |why: String| {
-        Finding::warning(
-            "active-test-skipped",
-            "the pod network, Services and DNS were not tested",
-            "mend that, and run this again",
-        )
-        .detail(why)
+        Code::ActiveTestSkipped
+            .warning("the pod network, Services and DNS were not tested", "mend that, and run this again")
+            .detail(why)
     };
-    let nodes = active::nodes(examination, survey);
+    let nodes = active::nodes(examination, observed);
     if nodes.is_empty() {
         report.add([skipped("no API server knows of a Ready node on a host that answers".to_owned())]);
         return Ok(None);
@@ -133,7 +134,7 @@ async fn try_pods(
     let work = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "test-pods" };
         let id = format!("{:x}-{:x}", clock::now() & 0xff_ffff, std::process::id());
-        let run = active::Run { fleet, api: observe::api(fleet, survey), id, progress };
+        let run = active::Run { fleet, api: observe::api(fleet, observed), id, progress };
         let interrupted = interruption();
         run.progress.report(Verb::Start, format!("Test the pod network on {}", counted(nodes.len(), "node")));
         let service = run.start(&nodes).await;
@@ -160,15 +161,11 @@ async fn try_pods(
     }
 }
 
-fn hosts(examination: &Examination) -> Vec<serde_json::Value> {
+fn hosts(examination: &Examination) -> Vec<document::ExaminedHost> {
     let examined = examination.hosts.iter().map(|(name, host)| (name, (true, host.setup.maker)));
     let all: BTreeMap<&NodeName, _> =
         examined.chain(examination.silent.keys().map(|name| (name, (false, None)))).collect();
     all.into_iter()
-        .map(|(name, (reachable, maker))| json!({"name": name, "reachable": reachable, "madeBy": maker}))
+        .map(|(name, (reachable, made_by))| document::ExaminedHost { name: name.clone(), reachable, made_by })
         .collect()
-}
-
-fn tested(trial: &Trial) -> serde_json::Value {
-    json!({"nodes": trial.dns.keys().collect::<Vec<_>>(), "podPaths": trial.pods.len()})
 }

@@ -28,6 +28,6 @@ pub fn account_for(source: &Source, report: &mut Report) {
     report.add(source.findings.iter().cloned());
     if let Some(variables) = &source.variables {
         note(&printable(&variables.iter().map(|variable| format!("{variable}\n")).collect::<String>()));
-        report.set("variables", variables);
+        report.json.variables = Some(variables.clone());
     }
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use quorate_model::base::{Finding, NodeName, Role, Severity};
 use quorate_model::cluster::Cluster;
-use quorate_model::observed::{Survey, trust};
+use quorate_model::observed::{Observation, trust};
 use quorate_model::spec;
 use quorate_model::spec::{API_VERSION, HostSpec, KubeProxy, Loaded, Origins, Spec};
 use quorate_planner::check;
@@ -17,6 +17,7 @@ use crate::input::options::Options;
 use crate::input::source;
 use crate::observe;
 use crate::observe::discover::parse_target;
+use crate::output::document::Answer;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::style::Style;
 use crate::output::text;
@@ -32,31 +33,35 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     }
     let mut spec = first_spec(init)?;
     let all = spec.hosts.iter().map(|host| host.name.clone()).collect();
-    let mut survey = look(&spec, all, options, report).await?;
-    take_own_names(&mut spec, &mut survey);
+    let mut observed = look(&spec, all, options, report).await?;
+    take_own_names(&mut spec, &mut observed);
     // Of a cluster that exists, the first control plane that is named says which the others are.
-    if let Some(first) = spec.hosts.iter().find(|host| survey.records().any(|(name, _)| *name == host.name)) {
-        survey = look(&spec, [first.name.clone()].into(), options, report).await?;
-        report
-            .add(trust::findings(&survey).into_iter().map(|finding| Finding { severity: Severity::Error, ..finding }));
+    if let Some(first) = spec.hosts.iter().find(|host| observed.records().any(|(name, _)| *name == host.name)) {
+        observed = look(&spec, [first.name.clone()].into(), options, report).await?;
+        report.add(
+            trust::findings(&observed).into_iter().map(|finding| Finding { severity: Severity::Error, ..finding }),
+        );
     }
     for host in &mut spec.hosts {
-        survey.record(&host.name).into_iter().for_each(|record| host.roles.clone_from(&record.claim.roles));
+        observed.record(&host.name).into_iter().for_each(|record| host.roles.clone_from(&record.claim.roles));
     }
-    if let Some(running) = survey.running() {
+    if let Some(running) = observed.running() {
         spec.name.clone_from(&running.cluster.name);
-    } else if survey.facts.values().any(|facts| kernel_release(&facts.kernel).is_some_and(|release| release < (5, 13)))
+    } else if observed
+        .facts
+        .values()
+        .any(|facts| kernel_release(&facts.kernel).is_some_and(|release| release < (5, 13)))
     {
         spec.network.kube_proxy = Some(KubeProxy::Iptables);
     }
-    if let Some(family) = network::without_ipv4(&survey) {
+    if let Some(family) = network::without_ipv4(&observed) {
         (spec.network.pods, spec.network.services) = (Some(family.pods), Some(family.services));
     }
 
-    let mut spec = assess::with_versions_at_hand(&spec, &survey);
+    let mut spec = assess::with_versions_at_hand(&spec, &observed);
     let origins = Origins::default();
-    report.add(check::identity::findings(&spec, &origins, &survey));
-    let resolved = resolve(&spec, &origins, &survey);
+    report.add(check::identity::findings(&spec, &origins, &observed));
+    let resolved = resolve(&spec, &origins, &observed);
     report.add(resolved.findings);
     pin(&mut spec, &resolved.cluster);
     let loaded = Loaded { spec, origins };
@@ -68,8 +73,7 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     written.map_err(|error| Stop::Input(format!("cannot write {}: {error}", path.display())))?;
     report.text = text::addresses(&resolved.cluster, &resolved.reasons, Style::stdout());
     report.say(format!("\nWrote {}. Look it over, then run `quorate apply`.", path.display()));
-    report.set("file", path);
-    report.set("cluster", spec::to_json(&loaded.spec));
+    report.json.result = Answer::Init { file: path.into(), cluster: spec::to_json(&loaded.spec) };
     Ok(Status::Done)
 }
 
@@ -78,13 +82,13 @@ async fn look(
     trusted: BTreeSet<NodeName>,
     options: &Options,
     report: &mut Report,
-) -> Result<Survey, Stop> {
+) -> Result<Observation, Stop> {
     let fleet = source::fleet(options, spec)?;
     fleet.trust_only(trusted);
-    let survey = observe::survey(&fleet, fleet.connect_all().await).await;
+    let observed = observe::cluster(&fleet, fleet.connect_all().await).await;
     fleet.close().await;
-    report.add(survey.unreachable.values().cloned());
-    report.gate().map(|()| survey)
+    report.add(observed.unreachable.values().cloned());
+    report.gate().map(|()| observed)
 }
 
 fn first_spec(init: &Init) -> Result<Spec, Stop> {
@@ -118,9 +122,9 @@ fn roles(index: usize, hosts: usize) -> BTreeSet<Role> {
 }
 
 /// Names each host as its record does, else as it names itself, unless another does so too.
-fn take_own_names(spec: &mut Spec, survey: &mut Survey) {
+fn take_own_names(spec: &mut Spec, observed: &mut Observation) {
     let own_name = |name: &NodeName| {
-        let facts = survey.facts.get(name)?;
+        let facts = observed.facts.get(name)?;
         let short = || facts.hostname.split('.').next().filter(|short| *short != "localhost")?.parse().ok();
         facts.record.as_ref().map(|record| record.claim.name.clone()).or_else(short)
     };
@@ -132,11 +136,11 @@ fn take_own_names(spec: &mut Spec, survey: &mut Survey) {
             (0..listed.len())
                 .all(|other| other == index || (own[other].as_ref() != Some(name) && listed[other] != **name))
         };
-        let facts = survey.facts.remove(&host.name);
+        let facts = observed.facts.remove(&host.name);
         host.name = own[index].as_ref().filter(is_unique).unwrap_or(&listed[index]).clone();
         renamed.extend(facts.map(|facts| (host.name.clone(), facts)));
     }
-    survey.facts = renamed;
+    observed.facts = renamed;
 }
 
 /// Writes out what was resolved, so that the file says what will be built.

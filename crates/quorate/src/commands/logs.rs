@@ -12,6 +12,7 @@ use crate::commands::cli::Logs;
 use crate::input::options::Options;
 use crate::observe::discover::Discovery;
 use crate::output;
+use crate::output::document::Answer;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::{note, printable};
 use crate::remote::fleet::Fleet;
@@ -57,7 +58,7 @@ async fn run(fleet: &Fleet, host: &NodeName, component: Component, logs: &Logs, 
         };
     }
     lines.iter().for_each(|line| report.say(line));
-    report.set("lines", lines);
+    report.json.result = Answer::Logs { lines };
     Ok(Status::Done)
 }
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use quorate_model::base::{Finding, NodeName, Secret, list, megabytes};
+use quorate_model::base::{Code, NodeName, Secret, list, megabytes};
 use quorate_model::observed::EtcdView;
 use quorate_planner::plan::{limit, maintenance};
-use serde_json::json;
 
 use crate::commands::cli::Reboot;
 use crate::input::options::Confirm;
+use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::workflow::Job;
 use crate::workflow::as_running::Running;
@@ -22,29 +22,30 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, confirm }: &Reboot, repo
     let chosen =
         (!hosts.is_empty()).then(|| limit::select(&job.loaded.spec, hosts)).transpose().map_err(Stop::Input)?;
     let running = Running::find(job, Purpose::Change, report).await?;
-    let Running { cluster, survey } = &running;
+    let Running { cluster, observed } = &running;
     let hosts: BTreeSet<NodeName> = chosen.unwrap_or_else(|| cluster.hosts.keys().cloned().collect());
-    let absent: Vec<&NodeName> = hosts.iter().filter(|name| survey.record(name).is_none()).collect();
+    let absent: Vec<&NodeName> = hosts.iter().filter(|name| observed.record(name).is_none()).collect();
     if !absent.is_empty() {
         let message = format!("{} cannot be rebooted, being silent or no part of the cluster", list(&absent));
-        return Err(report.refuse(Finding::error("host-unreachable", message, "name the other hosts").on_all(absent)));
+        return Err(report.refuse(Code::HostUnreachable.error(message, "name the other hosts").on_all(absent)));
     }
-    if survey.nodes.is_none() && survey.etcd.has_quorum() {
+    if observed.nodes.is_none() && observed.etcd.has_quorum() {
         let message = "no API server answers, so no node can be drained";
-        return Err(report.refuse(Finding::error("api-unavailable", message, "see `quorate doctor`")));
+        return Err(report.refuse(Code::ApiUnavailable.error(message, "see `quorate doctor`")));
     }
     let again = hosts.iter().fold("quorate reboot".to_owned(), |command, name| format!("{command} {name}"));
-    let plan = maintenance::reboot(cluster, survey, &hosts, run.as_deref().map(Secret::new).as_ref());
-    running.carry_out(job, plan, confirm, &again, report).await?;
+    let plan = maintenance::reboot(cluster, observed, &hosts, run.as_deref().map(Secret::new).as_ref());
+    running.work(job, &again).carry_out(plan, confirm, report).await?;
     report.say(format!("Rebooted {}.", list(&hosts)));
     Ok(Status::Done)
 }
 
 pub async fn defrag(job: &Job<'_>, report: &mut Report) -> Outcome {
     let running = Running::find(job, Purpose::Change, report).await?;
-    let before = &running.survey.etcd;
+    let before = &running.observed.etcd;
     running
-        .carry_out(job, maintenance::defragment(&running.survey), &Confirm::default(), "quorate defrag", report)
+        .work(job, "quorate defrag")
+        .carry_out(maintenance::defragment(&running.cluster, &running.observed), &Confirm::default(), report)
         .await?;
     let was_full = before.has_alarm("NOSPACE");
     if was_full {
@@ -56,9 +57,9 @@ pub async fn defrag(job: &Job<'_>, report: &mut Report) -> Outcome {
     let mut members = Vec::new();
     for (name, old, new) in sizes {
         report.say(format!("{name}: from {} to {}.", megabytes(old), megabytes(new)));
-        members.push(json!({"name": name, "bytesBefore": old, "bytesAfter": new}));
+        members.push(document::Defragmented { name: name.clone(), bytes_before: old, bytes_after: new });
     }
-    report.set("members", members);
+    report.json.result = Answer::Defrag { members };
     if after.has_alarm("NOSPACE") {
         return Err(Stop::Failed(
             "etcd is still over its quota, with data that is in use, so the cluster takes no writes.\n\

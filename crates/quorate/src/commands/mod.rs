@@ -66,7 +66,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
             | Command::Reboot(_)
             | Command::Defrag
     ) {
-        report.set("steps", json!([]));
+        report.json.steps = Some(Vec::new());
     }
     let is_diagnosis = matches!(command, Command::Status { .. } | Command::Doctor(_) | Command::Logs(_));
     for waiver in options.waivers() {
@@ -86,7 +86,7 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Adopt { host } => return adopt::run(host, options, report).await,
         Command::Explain { code } => return explain::run(code.as_deref(), report),
         Command::Recover { host: Some(host), confirm } => return rescue::run(host, confirm, options, report).await,
-        Command::Schema => return read::schema(report),
+        Command::Schema { report: of_report } => return read::schema(*of_report, report),
         Command::Completions { shell } => return shell_help::completions(*shell, report),
         Command::ManPages { folder } => return shell_help::man_pages(folder),
         Command::Init(init) => return init::run(init, options, report).await,
@@ -158,9 +158,8 @@ fn conclude(outcome: Outcome, mut report: Report, format: Format, findings_are_r
         }
         Format::Text => report.screen + &printable(&report.text),
         Format::Json => {
-            report.fields.insert("findings".to_owned(), json!(merged(&report.findings)));
-            report.fields.extend(error.iter().map(|error| ("error".to_owned(), json!(error))));
-            printable(&format!("{:#}\n", report.document.unwrap_or(report.fields.into())))
+            (report.json.findings, report.json.error) = (merged(&report.findings), error.clone());
+            printable(&format!("{:#}\n", report.document.unwrap_or_else(|| json!(report.json))))
         }
     };
     output::note(&(found + &closing));

@@ -1,8 +1,8 @@
-//! What the program is on a host: the helper, the daemon, or one of the daemon's chores.
+//! What the program is on a host: the helper, the daemon, or one of the daemon's scheduled tasks.
 
 use std::process::ExitCode;
 
-use quorate_node::daemon::tasks::Chore;
+use quorate_node::daemon::tasks::ScheduledTask;
 use tokio::runtime::Builder;
 
 use crate::output::note;
@@ -14,7 +14,7 @@ pub enum Role {
     #[command(hide = true)]
     Daemon,
     #[command(hide = true)]
-    Chore { chore: Chore },
+    ScheduledTask { task: ScheduledTask },
 }
 
 impl Role {
@@ -27,8 +27,8 @@ impl Role {
         let served = match self {
             Self::Helper => quorate_node::helper::serve().await,
             Self::Daemon => quorate_node::daemon::run().await,
-            Self::Chore { chore } => {
-                chore.run().await.map(|said| said.iter().for_each(|line| note(&format!("{line}\n"))))
+            Self::ScheduledTask { task } => {
+                task.run().await.map(|said| said.iter().for_each(|line| note(&format!("{line}\n"))))
             }
         };
         if let Err(error) = &served {

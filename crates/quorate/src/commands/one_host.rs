@@ -6,7 +6,7 @@ use std::time::Duration;
 use quorate_model::base::{DAEMON_CONFIG, Finding, NodeName, is_loopback, list};
 use quorate_model::cluster::Member;
 use quorate_model::observed::installation::host_of;
-use quorate_model::observed::{Node, Survey};
+use quorate_model::observed::{Node, Observation};
 use quorate_model::rpc::{Inspect, ReadStoredMembers};
 use quorate_model::spec::Spec;
 use quorate_model::stored::Config;
@@ -19,7 +19,7 @@ use crate::output::outcome::{Report, Stop};
 use crate::remote::api::Api;
 use crate::remote::fleet::Fleet;
 
-/// The survey asks again, and for longer.
+/// The observation asks again, and for longer.
 const NODES_WITHIN: Duration = Duration::from_secs(3);
 
 /// Whether a file is to say how `target` is reached: one was named, or `cluster.yaml` lists it.
@@ -35,7 +35,7 @@ pub fn listed(target: &str, spec: &Spec) -> Result<NodeName, Stop> {
 }
 
 /// Every host that etcd or the API knows of, beginning with `target`.
-pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report) -> Result<(Fleet, Survey), Stop> {
+pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report) -> Result<(Fleet, Observation), Stop> {
     let mut found = Discovery::start(target, options, report).await?;
     // One is enough, and a dead one is then waited for once, under its name.
     for server in balanced_servers(&found).await {
@@ -60,8 +60,8 @@ pub async fn whole_cluster(target: &str, options: &Options, report: &mut Report)
     let silent = silent.filter_map(|(_, finding)| Some((finding.hosts.first()?.clone(), finding.clone())));
     let silent: BTreeMap<NodeName, Finding> = silent.filter(|(name, _)| !found.facts.contains_key(name)).collect();
     let fleet = found.fleet();
-    let survey = observe::survey(&fleet, silent).await;
-    Ok((fleet, survey))
+    let observed = observe::cluster(&fleet, silent).await;
+    Ok((fleet, observed))
 }
 
 /// A worker of Quorate's calls the API on loopback, so only its daemon knows the control planes.

@@ -2,16 +2,17 @@
 
 use std::path::Path;
 
+use quorate_model::cluster::{Addresses, Host};
 use quorate_planner::resolve::validate;
-use serde_json::json;
 
 use crate::input::options::Limit;
 use crate::input::supplied;
 use crate::observe::registries;
+use crate::output::document::{Answer, ResolvedHost, RunStep};
 use crate::output::outcome::{Outcome, Report, Status};
 use crate::output::style::Style;
-use crate::output::text;
-use crate::workflow::assess::{Assessment, Purpose, assess_within};
+use crate::output::{matrix, text};
+use crate::workflow::assess::{Assessment, Purpose, assess};
 use crate::workflow::{Job, saved_plan};
 
 pub fn check_offline(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome {
@@ -25,21 +26,27 @@ pub fn check_offline(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outco
 }
 
 pub async fn check(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome {
-    let assessment =
-        assess_within(&job.loaded, &job.fleet, Purpose::Check, limit.hosts(&job.loaded.spec)?, report).await?;
-    set_hosts(&assessment, report);
+    let assessment = assess(job, Purpose::Check, limit.hosts(&job.loaded.spec)?, None, report).await;
+    if let Some(probed) = &report.probed {
+        (report.screen, report.json.paths) = (matrix::text(probed, Style::stdout()), Some(matrix::json(probed)));
+    }
+    let assessment = assessment?;
+    report.json.result = Answer::Check { hosts: hosts(&assessment) };
     report.text += &text::addresses(&assessment.cluster, &assessment.reasons, Style::stdout());
     report.say("No errors.");
     Ok(Status::Done)
 }
 
 pub async fn plan(job: &Job<'_>, exit_code: bool, out: Option<&Path>, limit: &Limit, report: &mut Report) -> Outcome {
-    let assessment =
-        assess_within(&job.loaded, &job.fleet, Purpose::Plan, limit.hosts(&job.loaded.spec)?, report).await?;
-    set_hosts(&assessment, report);
-    report.set("steps", &assessment.plan.steps);
-    report.set("partial", assessment.plan.partial);
-    report.set("etcd", assessment.plan.final_quorum(&assessment.survey));
+    let assessment = assess(job, Purpose::Plan, limit.hosts(&job.loaded.spec)?, None, report).await?;
+    let Assessment { plan, observed, .. } = &assessment;
+    report.json.steps = Some(plan.steps.iter().map(|step| RunStep { step: step.view(0), ending: None }).collect());
+    report.json.result = Answer::Plan {
+        hosts: hosts(&assessment),
+        partial: plan.partial,
+        etcd: plan.final_quorum(observed),
+        verified: plan.proof.clone(),
+    };
     report.text += &describe(&assessment, true);
     if let Some(path) = out {
         saved_plan::write(path, &saved_plan::of(job, &assessment))?;
@@ -48,21 +55,28 @@ pub async fn plan(job: &Job<'_>, exit_code: bool, out: Option<&Path>, limit: &Li
     Ok(if exit_code && !assessment.plan.steps.is_empty() { Status::HasSteps } else { Status::Done })
 }
 
-fn set_hosts(assessment: &Assessment, report: &mut Report) {
-    let hosts = assessment.cluster.hosts.values().map(|host| {
-        let (own, why) = (host.addresses, assessment.reasons.get(&host.name));
-        json!({"name": host.name, "roles": host.roles, "address": own.address, "advertise": own.advertise, "nat": own.nat, "why": why})
-    });
-    report.set("hosts", Vec::from_iter(hosts));
+fn hosts(assessment: &Assessment) -> Vec<ResolvedHost> {
+    let resolved = |host: &Host| {
+        let Addresses { address, advertise, nat, .. } = host.addresses;
+        ResolvedHost {
+            name: host.name.clone(),
+            roles: host.roles.clone(),
+            address,
+            advertise,
+            nat,
+            why: assessment.reasons.get(&host.name).cloned(),
+        }
+    };
+    assessment.cluster.hosts.values().map(resolved).collect()
 }
 
 pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
-    let Assessment { cluster, reasons, survey, plan, .. } = assessment;
+    let Assessment { cluster, reasons, observed, plan, .. } = assessment;
     let mut text = text::addresses(cluster, reasons, Style::stdout()) + "\n";
     if with_steps && !plan.steps.is_empty() {
         text += &(text::steps(plan) + "\n");
     }
-    let (now, then) = (survey.etcd.quorum(), plan.final_quorum(survey));
+    let (now, then) = (observed.etcd.quorum(), plan.final_quorum(observed));
     if now.voters > 0 {
         text += &format!("etcd has {now}.\n");
     }

@@ -1,18 +1,19 @@
 //! Commands that print one thing: `schema` and `kubeconfig`.
 
-use quorate_model::base::{ADMIN_CONFIG, Finding, StaticPod};
+use quorate_model::base::{ADMIN_CONFIG, Code, StaticPod};
 use quorate_model::cluster::Settings;
 use quorate_model::rpc::{IssueKubeconfig, ReadAdminConfig};
 use quorate_model::spec;
 
 use crate::commands::cli::Kubeconfig;
 use crate::commands::kubeconfig_file;
+use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::workflow::Job;
 use crate::workflow::assess::{Purpose, look};
 
-pub fn schema(report: &mut Report) -> Outcome {
-    let schema = spec::schema();
+pub fn schema(of_report: bool, report: &mut Report) -> Outcome {
+    let schema = if of_report { document::schema() } else { spec::schema() };
     report.say(format!("{schema:#}"));
     report.document = Some(schema);
     Ok(Status::Done)
@@ -27,12 +28,12 @@ pub async fn kubeconfig(
     if !user.iter().chain(&group).all(is_name) {
         return Err(Stop::input("--user and --group each take a name of at most 256 bytes, on one line"));
     }
-    let survey = look(&job.loaded, &job.fleet, Purpose::Plan, report).await?;
-    let holders = survey.records().filter(|(_, record)| record.owned.files.contains(ADMIN_CONFIG));
-    let holder = holders.min_by_key(|(name, _)| !survey.is_ready(name, StaticPod::ApiServer));
-    let (Some((name, record)), Some(running)) = (holder, survey.running()) else {
+    let observed = look(&job.loaded, &job.fleet, Purpose::Plan, report).await?;
+    let holders = observed.records().filter(|(_, record)| record.owned.files.contains(ADMIN_CONFIG));
+    let holder = holders.min_by_key(|(name, _)| !observed.is_ready(name, StaticPod::ApiServer));
+    let (Some((name, record)), Some(running)) = (holder, observed.running()) else {
         let fix = "run `quorate apply` first, or bring a control plane back";
-        return Err(report.refuse(Finding::error("no-cluster", "no host that answers is a control plane", fix)));
+        return Err(report.refuse(Code::NoCluster.error("no host that answers is a control plane", fix)));
     };
     let Settings { endpoint, .. } = &running.settings;
     let authority = endpoint
@@ -52,8 +53,7 @@ pub async fn kubeconfig(
     if let Some(path) = out {
         let context = kubeconfig_file::merge_into(&path, document, job.options.yes)?;
         report.say(format!("{} has the context {context}, and uses it.", path.display()));
-        report.set("file", path.to_string_lossy());
-        report.set("context", context);
+        report.json.result = Answer::Kubeconfig { file: path, context };
         return Ok(Status::Done);
     }
     report.document = Some(document);

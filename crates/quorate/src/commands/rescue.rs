@@ -2,23 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, Severity, StaticPod, list};
+use quorate_model::base::{Code, Finding, Severity, StaticPod, list};
 use quorate_model::cluster::{Cluster, settings};
-use quorate_model::observed::{EtcdView, Survey};
-use quorate_model::spec::Spec;
+use quorate_model::observed::{EtcdView, Observation};
+use quorate_model::rpc::ApiState;
+use quorate_model::spec::{Loaded, Spec};
 use quorate_model::stored::Restoring;
+use quorate_model::stored::runs::RECOVER;
 use quorate_planner::check::{half_installed, identity};
-use quorate_planner::plan::recovery::{Recovery, Way};
+use quorate_planner::plan::Action;
+use quorate_planner::plan::recovery::Recovery;
 use quorate_shared::clock;
 
 use super::one_host;
-use super::recover::{agree, regain, revive_api, with_etcd};
-use crate::execute::recovery;
+use super::recover::agree;
 use crate::input::options::{Confirm, Options};
 use crate::observe::discover::Discovery;
+use crate::observe::recovery;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::{note, printable};
-use crate::workflow::ask;
+use crate::workflow::carry_out::{self, Work};
+use crate::workflow::{Job, ask};
 
 /// Each round that only starts members may show further ones.
 const ROUNDS: usize = 4;
@@ -26,7 +30,7 @@ const ROUNDS: usize = 4;
 pub async fn run(target: &str, confirm: &Confirm, options: &Options, report: &mut Report) -> Outcome {
     let mut found = Discovery::start(target, options, report).await?;
     found.visit(one_host::balanced_servers(&found).await).await;
-    let outcome = rescue(&mut found, target, confirm, options.yes || confirm.confirm.is_some(), report).await;
+    let outcome = rescue(&mut found, target, confirm, options, report).await;
     found.fleet().close().await;
     // Messages that are shared with the form that reads a file name the command without its host.
     let with_host = |text: &str| {
@@ -37,66 +41,47 @@ pub async fn run(target: &str, confirm: &Confirm, options: &Options, report: &mu
     outcome.map_err(|stop| if let Stop::Failed(text) = stop { Stop::Failed(with_host(&text)) } else { stop })
 }
 
-async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: bool, report: &mut Report) -> Outcome {
-    let (mut set_aside, mut has_changed) = (Vec::new(), false);
+async fn rescue(
+    found: &mut Discovery,
+    target: &str,
+    confirm: &Confirm,
+    options: &Options,
+    report: &mut Report,
+) -> Outcome {
+    let mut set_aside = Vec::new();
     for round in 1..=ROUNDS {
         found.follow_members().await;
-        let (fleet, cluster) = (found.fleet(), cluster_of(found));
+        let cluster = cluster_of(found);
         ask::check_name(confirm, &cluster.name)?;
-        fleet.lock(found.facts.keys().cloned()).await.map_err(|busy| report.refuse(busy))?;
-        let mut view = crate::remote::etcd::observe(&fleet, found.facts.keys().cloned()).await;
-        report.add(leave_other_clusters(found, &mut view).await);
-        let survey = Survey { facts: found.facts.clone(), etcd: view, ..Survey::default() };
-        if let Some(unfinished) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
-            return Err(report.refuse(unfinished));
-        }
-        let warn = |finding| Finding { severity: Severity::Warning, ..finding };
-        let unreached = found.unreachable.values().cloned();
-        report.add(unreached.chain(half_installed::findings(&survey)).map(warn));
-
-        let planned = recovery::survey(&fleet, &cluster).await.and_then(|plan| without_live_strangers(plan, found));
-        let recovery = match planned {
-            Ok(Some(recovery)) => recovery,
-            Ok(None) => break,
-            Err(Finding { message, details, fix, .. }) if has_changed => {
-                return Err(Stop::Failed(format!("{message}\n{}\nfix: {fix}", details.join("\n"))));
-            }
-            Err(finding) => return Err(report.refuse(finding)),
+        let (observed, recovery) = look(found, &cluster, report).await.map_err(|stop| halfway(stop, round))?;
+        let job = Job {
+            options,
+            loaded: Loaded { spec: Spec::default(), origins: Default::default() },
+            lacking: Vec::new(),
+            fleet: found.fleet(),
         };
-        report.cluster = identity::introduction(&survey, clock::now());
-        let agreed = agree(&recovery, &fleet, &cluster, confirm, yes, report).await;
-        let outcome = if agreed.is_ok() { regain(&recovery, &fleet, &cluster).await } else { agreed };
-        (has_changed, set_aside) = (true, [set_aside, recovery.set_aside].concat());
-        match outcome {
-            Ok(()) => break,
-            Err(Stop::Failed(why))
-                if matches!(recovery.way, Way::Start { .. }) && round < ROUNDS && !why.starts_with("interrupted") =>
-            {
-                let evidence: String = why
-                    .lines()
-                    .skip(1)
-                    .filter(|line| !line.contains("quorate recover"))
-                    .map(|line| format!("  {line}\n"))
-                    .collect();
-                note(&printable(&format!("Starting them was not enough.\n{evidence}")));
+        if recovery.is_none() && round == 1 {
+            let servers = recovery::api_servers(&job.fleet).await;
+            if servers.is_empty() || servers.iter().any(|(_, state)| *state == ApiState::Ready) {
+                carry_out::end_run(&job, &observed.runs(), &format!("{RECOVER} {target}")).await;
+                report.say("Nothing to do: etcd has its quorum.");
+                return Ok(Status::Done);
             }
-            Err(Stop::Input(why)) if round > 1 => {
-                return Err(Stop::Input(why.replace("Nothing was changed", "Only the stopped members were started")));
+        }
+        let work = Work { job: &job, cluster: &cluster, observed: &observed, again: &format!("{RECOVER} {target}") };
+        let plan = agree(work, recovery.as_ref(), confirm, report).await.map_err(|stop| halfway(stop, round))?;
+        let attempt = work.attempt(&plan, report).await?;
+        set_aside.extend(recovery.into_iter().flat_map(|recovery| recovery.set_aside));
+        match attempt.failed_at(|action| matches!(action, Action::StartMembers(_))).filter(|_| round < ROUNDS) {
+            Some(why) => note(&printable(&format!("{why}\n"))),
+            None => {
+                work.account_for(&attempt, report).await?;
+                work.end(&attempt).await;
+                break;
             }
-            Err(stop) => return Err(stop),
         }
     }
-    let fleet = found.fleet();
-    let servers = with_etcd(&fleet, &found.facts).await;
-    if has_changed {
-        report.say("etcd has its quorum again.");
-    } else if recovery::api::is_down(&fleet, &servers).await {
-        ask::announce(report, &format!("etcd has its quorum, but the API is down.\n   1  {}\n", recovery::api::STEP));
-        ask::to_go_on(yes).await?;
-    } else {
-        report.say("Nothing to do: etcd has its quorum.");
-        return Ok(Status::Done);
-    }
+    report.say("etcd has its quorum again.");
     if !set_aside.is_empty() {
         let file = match found.facts.values().any(|facts| facts.record.is_some()) {
             true => "the cluster file".to_owned(),
@@ -106,7 +91,43 @@ async fn rescue(found: &mut Discovery, target: &str, confirm: &Confirm, yes: boo
         report
             .say(format!("etcd is stopped on {hosts}. With the role etcd in {file}, `quorate apply` joins it again."));
     }
-    revive_api(&fleet, &servers, report).await.map(|()| Status::Done)
+    Ok(Status::Done)
+}
+
+/// After the first round it is no longer true that nothing was changed.
+fn halfway(stop: Stop, round: usize) -> Stop {
+    match stop {
+        Stop::Refused if round > 1 => {
+            Stop::Failed("the stopped members were started, but the findings above stop the rest.".into())
+        }
+        Stop::Input(_) if round > 1 => Stop::input(
+            "the stopped members were started, but the rest needs --yes, or --confirm if it can lose writes.",
+        ),
+        stop => stop,
+    }
+}
+
+async fn look(
+    found: &Discovery,
+    cluster: &Cluster,
+    report: &mut Report,
+) -> Result<(Observation, Option<Recovery>), Stop> {
+    let fleet = found.fleet();
+    fleet.lock(found.facts.keys().cloned()).await.map_err(|busy| report.refuse(busy))?;
+    let mut view = crate::remote::etcd::observe(&fleet, found.facts.keys().cloned()).await;
+    report.add(leave_other_clusters(found, &mut view).await);
+    let observed = Observation { facts: found.facts.clone(), etcd: view, ..Observation::default() };
+    if let Some(unfinished) = observed.restoring().map(Restoring::finding).filter(Finding::is_error) {
+        return Err(report.refuse(unfinished));
+    }
+    let troubles = found.unreachable.values().cloned().chain(half_installed::findings(&observed));
+    report.add(troubles.map(|finding| Finding { severity: Severity::Warning, ..finding }));
+    report.cluster = identity::introduction(&observed, clock::now());
+    let (recovery, etcd) = recovery::choose(&fleet, cluster).await.map_err(|finding| report.refuse(finding))?;
+    Ok((
+        Observation { etcd, ..observed },
+        without_live_strangers(recovery, found).map_err(|finding| report.refuse(finding))?,
+    ))
 }
 
 /// A member's address may lead to a host with an etcd of its own, such as one that a failed join started. Its quorum
@@ -121,15 +142,15 @@ async fn leave_other_clusters(found: &Discovery, view: &mut EtcdView) -> Vec<Fin
         }
         let message = format!("{name} holds the data of another etcd cluster than {}, and is left alone", found.first);
         let fix = format!("if that is the cluster to rescue, name {name} instead");
-        findings.push(Finding::warning("foreign-etcd-data", message, fix).on(&name));
+        findings.push(Code::ForeignEtcdData.warning(message, fix).on(&name));
     }
     findings
 }
 
 /// A host that refuses the login is alive, and may hold the longest log. That matters only if writes are at stake.
 fn without_live_strangers(plan: Option<Recovery>, found: &Discovery) -> Result<Option<Recovery>, Finding> {
-    let refusing = found.unreachable.values().find(|finding| finding.code != "host-unreachable");
-    match refusing.filter(|_| plan.as_ref().is_some_and(|recovery| recovery.lossy)) {
+    let refusing = found.unreachable.values().find(|finding| finding.code != Code::HostUnreachable);
+    match refusing.filter(|_| plan.as_ref().is_some_and(|recovery| !recovery.losses.is_empty())) {
         Some(finding) => Err(finding.clone().detail("it may hold writes that the hosts which answer lack")),
         None => Ok(plan),
     }

@@ -11,19 +11,19 @@ use crate::output::outcome::{Outcome, Report, Status};
 use crate::remote::etcd;
 use crate::workflow::assess::{Purpose, look};
 use crate::workflow::carry_out::Work;
-use crate::workflow::{Job, ask, carry_out};
+use crate::workflow::{Job, ask};
 
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
-    let survey = look(&job.loaded, &job.fleet, Purpose::Rescue, report).await?;
-    if survey.facts.keys().any(|name| survey.is_recorded(name) && survey.has_etcd_data(name)) {
-        report.add(identity::members_left_out(spec, &survey, &etcd::members(&job.fleet, &survey).await));
+    let observed = look(&job.loaded, &job.fleet, Purpose::Rescue, report).await?;
+    if observed.facts.keys().any(|name| observed.is_recorded(name) && observed.has_etcd_data(name)) {
+        report.add(identity::members_left_out(spec, &observed, &etcd::members(&job.fleet, &observed).await));
     }
     report.gate()?;
-    report.add(identity::unlisted(spec, &survey));
-    let plan = plan::reset(&survey);
-    let left = adopted::leftovers(&survey, survey.facts.keys());
+    report.add(identity::unlisted(spec, &observed));
+    let plan = plan::reset(&observed);
+    let left = adopted::leftovers(&observed, observed.facts.keys());
     if plan.steps.is_empty() {
         report.say(match left {
             Some(left) => format!("Nothing to do: Quorate has put nothing on the hosts.\n{left}"),
@@ -31,7 +31,7 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
         });
         return Ok(Status::Done);
     }
-    let hosts = list(survey.joined().filter(|name| survey.is_recorded(name)));
+    let hosts = list(observed.joined().filter(|name| observed.is_recorded(name)));
     let warning = match &left {
         None => {
             format!("This deletes the cluster {}, with its keys, etcd's data and all pods, from {hosts}.\n", spec.name)
@@ -41,17 +41,14 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
              The rest may lose its quorum and its endpoint; to keep it working, use `quorate remove HOST` instead.\n{left}\n"
         ),
     };
-    let shelves = backups::shelves(&job.fleet, survey.joined()).await;
-    ask::announce(report, &warning);
+    let shelves = backups::shelves(&job.fleet, observed.joined()).await;
+    let (cluster, again) =
+        (&resolve(spec, origins, &observed).cluster, &format!("quorate reset --confirm {}", spec.name));
+    let work = Work { job, cluster, observed: &observed, again };
+    let plan = work.review(plan, report).await?;
+    ask::show(&plan, &warning, report);
     ask::to_lose_data(confirm, &spec.name, report).await?;
-
-    let (cluster, again) = (resolve(spec, origins, &survey).cluster, format!("quorate reset --confirm {}", spec.name));
-    carry_out::run(
-        job,
-        Work { plan: &plan, cluster: &cluster, survey: &survey, programs: [].into(), again: &again },
-        report,
-    )
-    .await?;
+    work.run(&plan, report).await?;
     report.say(match left {
         None => format!("{} is gone from {hosts}.", spec.name),
         Some(left) => format!("All that Quorate put on {hosts} is gone.\n{left}"),
@@ -59,8 +56,9 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     for (name, shelf) in shelves.iter().filter(|(_, shelf)| !shelf.backups.is_empty()) {
         report.say(format!("{name} still has {}, with the cluster's keys and data.", shelf.describe()));
     }
-    if !survey.unreachable.is_empty() {
-        report.say(format!("Not reached: {}. Run `{again}` again once they answer.", list(survey.unreachable.keys())));
+    if !observed.unreachable.is_empty() {
+        report
+            .say(format!("Not reached: {}. Run `{again}` again once they answer.", list(observed.unreachable.keys())));
     }
     Ok(Status::Done)
 }

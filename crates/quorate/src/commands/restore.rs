@@ -7,10 +7,10 @@ use std::time::Instant;
 use futures::future::join_all;
 use quorate_model::base::text::span;
 use quorate_model::base::{
-    Authority, ENCRYPTION_KEY, ETCD_KEPT_DIR, Finding, NodeName, PKI_DIR, Program, Role, Secret, list,
+    Authority, Code, ENCRYPTION_KEY, ETCD_KEPT_DIR, Finding, NodeName, PKI_DIR, Program, Role, Secret, list,
 };
 use quorate_model::cluster::{Endpoint, Member, security};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::endpoint::Answer;
 use quorate_model::rpc::{Inspect, InspectKeys, ProbeEndpoint, ReadRevision};
 use quorate_model::spec::HostSpec;
@@ -25,14 +25,13 @@ use quorate_shared::{clock, digest};
 use tempfile::NamedTempFile;
 
 use super::apply;
-use crate::artifacts::Store;
 use crate::commands::cli::Restore;
 use crate::input::options::Confirm;
 use crate::input::{snapshot, supplied};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::remote::etcd;
 use crate::workflow::as_running::Running;
-use crate::workflow::assess::{Assessment, Purpose, assess_for_restore, fresh_id, look};
+use crate::workflow::assess::{Assessment, Purpose, assess, fresh_id, look};
 use crate::workflow::carry_out::Work;
 use crate::workflow::{Job, ask, carry_out};
 
@@ -40,21 +39,21 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     ask::check_name(&request.confirm, &job.loaded.spec.name)?;
     let (backup, snapshot) = open(request, report).await?;
     let (spec, fleet) = (&job.loaded.spec, &job.fleet);
-    let survey = look(&job.loaded, fleet, Purpose::Rescue, report).await?;
-    report.add(check::restore::members_answer(spec, &survey));
+    let observed = look(&job.loaded, fleet, Purpose::Rescue, report).await?;
+    report.add(check::restore::members_answer(spec, &observed));
     let digest = digest::sha256_of(snapshot.path())
         .map_err(|error| Stop::Failed(format!("cannot read the snapshot: {error}")))?;
     let identity = request.identity.as_ref().map(|path| format!(" --identity {}", path.display())).unwrap_or_default();
     let command = format!("quorate restore {}{identity} --confirm {}", request.path.display(), spec.name);
-    let (is_founding, stage) = match survey.restoring() {
+    let (is_founding, stage) = match observed.restoring() {
         Some(begun) if begun.snapshot == digest => (begun.is_founding, begun.stage),
         Some(begun) if begun.is_founding && begun.stage < Stage::Serving => return Err(report.refuse(begun.finding())),
-        _ => (restore::is_founding(&survey), Stage::Begun),
+        _ => (restore::is_founding(&observed), Stage::Begun),
     };
     let revisions =
         join_all(fleet.live_trusted().into_iter().map(|session| async move { session.call(ReadRevision).await }));
     let revision = revisions.await.into_iter().flatten().max().unwrap_or(0);
-    let since = clock::now().max(survey.epochs.epoch().map_or(0, |epoch| epoch.number + 1));
+    let since = clock::now().max(observed.epochs.epoch().map_or(0, |epoch| epoch.number + 1));
     let restoring = Restoring { command, snapshot: digest, is_founding, stage, since };
     let source = Source {
         snapshot: snapshot.path().display().to_string(),
@@ -65,9 +64,9 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     };
     let run = Run { job, request, source, backup };
     if is_founding {
-        run.on_blank_hosts(survey, report).await
+        run.on_blank_hosts(observed, report).await
     } else {
-        run.in_place(Running::of(job, survey, report)?, report).await
+        run.in_place(Running::of(job, observed, report)?, report).await
     }
 }
 
@@ -87,7 +86,7 @@ async fn open(
     let opened = tokio::task::spawn_blocking(move || Ok((file::open(&file, key.as_deref(), &mut snapshot)?, snapshot)));
     opened.await.map_err(anyhow::Error::from).flatten().map_err(|error| {
         let message = format!("{} cannot be restored: {error:#}", path.display());
-        report.refuse(Finding::error("backup-damaged", message, "use a whole backup, or the right --identity"))
+        report.refuse(Code::BackupDamaged.error(message, "use a whole backup, or the right --identity"))
     })
 }
 
@@ -100,15 +99,13 @@ struct Run<'a> {
 
 impl Run<'_> {
     async fn in_place(mut self, running: Running, report: &mut Report) -> Outcome {
-        let (Running { cluster, survey }, fleet) = (&running, &self.job.fleet);
+        let (Running { cluster, observed }, fleet) = (&running, &self.job.fleet);
         let (mut lacking_tool, mut keys) = (BTreeSet::<NodeName>::new(), None);
         for session in fleet.live_trusted() {
             let look = Inspect { look_for: vec![Program::Etcdutl.host_path()], ..Inspect::default() };
             let (seen, own) =
                 tokio::try_join!(session.call(look), session.call(InspectKeys { credentials: Vec::new() })).map_err(
-                    |error| {
-                        report.refuse(Finding::error("host-unreadable", error.to_string(), "mend that on the host"))
-                    },
+                    |error| report.refuse(Code::HostUnreadable.error(error.to_string(), "mend that on the host")),
                 )?;
             lacking_tool.extend(seen.present.is_empty().then(|| session.name().clone()));
             keys = keys.or(own.shared.contains_key("sa.key").then_some(own.shared));
@@ -119,14 +116,14 @@ impl Run<'_> {
             }
             None => report.add(self.unreadable_secrets(&running).await?),
         }
-        let (spec, members) = (&self.job.loaded.spec, etcd::members(fleet, survey).await);
-        report.add(check::identity::members_left_out(spec, survey, &members));
-        report.add(check::identity::unlisted(spec, survey));
+        let (spec, members) = (&self.job.loaded.spec, etcd::members(fleet, observed).await);
+        report.add(check::identity::members_left_out(spec, observed, &members));
+        report.add(check::identity::unlisted(spec, observed));
         let is_silent = |member: &&Member| {
-            !survey
+            !observed
                 .facts
                 .keys()
-                .any(|name| name.as_str() == member.name || roster::holds(&survey.etcd, name, member.id))
+                .any(|name| name.as_str() == member.name || roster::holds(&observed.etcd, name, member.id))
         };
         self.source.fenced = members
             .iter()
@@ -134,14 +131,14 @@ impl Run<'_> {
             .flat_map(|member| &member.peer_urls)
             .filter_map(|url| Some(url.socket()?.ip()))
             .collect();
-        let plan = running.propose(restore::in_place(cluster, survey, &lacking_tool, &self.source), report)?;
-        let began = self.agree(report).await?;
-        self.carry_out(&plan, &running, &Store::new(&spec.artifacts, cluster.settings.versions), report).await?;
+        let began = self
+            .agree_and_run(&running, restore::in_place(cluster, observed, &lacking_tool, &self.source), report)
+            .await?;
         report.say(format!("{} is restored after {:.0} s.", cluster.name, began.elapsed().as_secs_f64()));
         report.say(format!("Each member keeps the data that it had, in {ETCD_KEPT_DIR}."));
-        let has_joined = |host: &HostSpec| survey.record(&host.name).is_some();
+        let has_joined = |host: &HostSpec| observed.record(&host.name).is_some();
         if !self.job.loaded.spec.hosts.iter().all(has_joined)
-            || cluster.with_role(Role::Etcd).any(|host| !survey.has_etcd_data(&host.name))
+            || cluster.with_role(Role::Etcd).any(|host| !observed.has_etcd_data(&host.name))
         {
             report.say("`quorate apply` brings the other hosts in.");
         }
@@ -149,8 +146,8 @@ impl Run<'_> {
     }
 
     /// Compaction leaves old values in the file, so one that opens is enough.
-    async fn unreadable_secrets(&self, Running { cluster, survey }: &Running) -> Result<Option<Finding>, Stop> {
-        let (holders, path) = (survey.records().map(|(name, _)| name), format!("{PKI_DIR}/{ENCRYPTION_KEY}"));
+    async fn unreadable_secrets(&self, Running { cluster, observed }: &Running) -> Result<Option<Finding>, Stop> {
+        let (holders, path) = (observed.records().map(|(name, _)| name), format!("{PKI_DIR}/{ENCRYPTION_KEY}"));
         let config = supplied::first_copy(&self.job.fleet, holders, &path)
             .await
             .filter(|_| cluster.settings.security.encrypt_secrets);
@@ -163,26 +160,22 @@ impl Run<'_> {
             self.request.path.display()
         );
         let fix = "restore a backup, which has its key, or a snapshot of this cluster";
-        Ok(is_locked.then(|| Finding::error("secrets-unreadable", message, fix)))
+        Ok(is_locked.then(|| Code::SecretsUnreadable.error(message, fix)))
     }
 
     /// In three plans: up to etcd's quorum, up to Ready nodes, and the rest of what `apply` would do.
-    async fn on_blank_hosts(mut self, survey: Survey, report: &mut Report) -> Outcome {
+    async fn on_blank_hosts(mut self, observed: Observation, report: &mut Report) -> Outcome {
         let Some(mut backup) = self.backup.clone() else {
             let message = "a plain snapshot of etcd holds no keys, and the hosts have no cluster";
-            return Err(report.refuse(Finding::error(
-                "backup-mismatch",
-                message,
-                "run `quorate apply`, then restore it",
-            )));
+            return Err(report.refuse(Code::BackupMismatch.error(message, "run `quorate apply`, then restore it")));
         };
         keep_only_signers(&mut backup);
-        let identity = self.identity(&backup, &survey, report).await?;
+        let identity = self.identity(&backup, &observed, report).await?;
         let is_copy = identity != backup.manifest.cluster;
         let job = self.job.with(check::restore::where_it_goes(&self.job.loaded.spec, &backup, is_copy));
         let assess_next = async |report: &mut Report| {
-            let assessed = assess_for_restore(&job.loaded, &job.fleet, &backup, report).await;
-            report.forget(&["setting-kept", "host-unlisted"]);
+            let assessed = assess(&job, Purpose::Rescue, None, Some(&backup), report).await;
+            report.forget(&[Code::SettingKept, Code::HostUnlisted]);
             assessed
         };
         let (stage, again) = (self.source.restoring.stage, self.source.restoring.command.clone());
@@ -191,26 +184,26 @@ impl Run<'_> {
                 "the data is restored, but the findings above stop the rest.\n`{again}` finishes the job."
             ))
         };
-        let own: BTreeSet<IpAddr> = (self.job.fleet.trusted().iter().filter_map(|name| survey.facts.get(name)))
+        let own: BTreeSet<IpAddr> = (self.job.fleet.trusted().iter().filter_map(|name| observed.facts.get(name)))
             .flat_map(|facts| &facts.addresses)
             .map(|own| own.network.addr())
             .collect();
         self.source.fenced = &backup.manifest.servers - &own;
-        let (plan, running, store) = if stage == Stage::Begun {
-            let Assessment { cluster, survey, store, plan, .. } = assess_next(report).await?;
-            (restore::found_etcd(&plan, &cluster, &identity, &backup, &self.source), Running { cluster, survey }, store)
+        let (plan, running) = if stage == Stage::Begun {
+            let Assessment { cluster, observed, plan, .. } = assess_next(report).await?;
+            (restore::found_etcd(&plan, &cluster, &identity, &backup, &self.source), Running { cluster, observed })
         } else {
-            let (plan, running) = (restore::resume_etcd(&survey, &self.source), Running::of(&job, survey, report)?);
-            let store = Store::new(&job.loaded.spec.artifacts, running.cluster.settings.versions);
-            (plan, running, store)
+            (restore::resume_etcd(&observed, &self.source), Running::of(&job, observed, report)?)
         };
-        let plan = running.propose(plan, report)?;
-        let began = self.agree(report).await?;
-        self.carry_out(&plan, &running, &store, report).await?;
+        let began = self.agree_and_run(&running, plan, report).await?;
         if stage < Stage::Serving {
-            let Assessment { cluster, survey, store, plan, .. } = assess_next(report).await.map_err(halfway)?;
-            let plan = restore::start_nodes(&plan, &cluster, &survey, is_copy, &self.source);
-            self.carry_out(&plan, &Running { cluster, survey }, &store, report).await?;
+            let Assessment { cluster, observed, plan, .. } = &assess_next(report).await.map_err(halfway)?;
+            let work = Work { job: &job, cluster, observed, again: &again };
+            let plan = work
+                .review(restore::start_nodes(plan, cluster, observed, is_copy, &self.source), report)
+                .await
+                .map_err(halfway)?;
+            work.run(&plan, report).await?;
         }
         report.say(format!("{} is restored after {:.0} s.", identity.name, began.elapsed().as_secs_f64()));
         if is_copy {
@@ -222,13 +215,14 @@ impl Run<'_> {
     }
 
     /// The backup's, unless its cluster still runs: then the hosts become a copy, if the file lets them.
-    async fn identity(&self, backup: &Backup, survey: &Survey, report: &mut Report) -> Result<Identity, Stop> {
+    async fn identity(&self, backup: &Backup, observed: &Observation, report: &mut Report) -> Result<Identity, Stop> {
         let (original, spec) = (&backup.manifest.cluster, &self.job.loaded.spec);
-        if let Some(begun) = survey.running().filter(|_| survey.restoring().is_some()) {
+        if let Some(begun) = observed.running().filter(|_| observed.restoring().is_some()) {
             return Ok(begun.cluster.clone());
         }
-        let others =
-            survey.joined().filter(|name| survey.record(name).is_some_and(|record| record.claim.cluster != *original));
+        let others = observed
+            .joined()
+            .filter(|name| observed.record(name).is_some_and(|record| record.claim.cluster != *original));
         let others: Vec<&NodeName> = others.collect();
         if !others.is_empty() {
             let message = format!(
@@ -238,17 +232,17 @@ impl Run<'_> {
                 original.id
             );
             let fix = "check the backup, or take those hosts out of the file";
-            return Err(report.refuse(Finding::error("backup-mismatch", message, fix).on_all(others)));
+            return Err(report.refuse(Code::BackupMismatch.error(message, fix).on_all(others)));
         } else if spec.id.as_ref().is_some_and(|id| *id != original.id) {
             let message = format!(
                 "the backup is of the cluster {}, and {} gives another",
                 original.id,
                 self.job.loaded.origins.describe("id")
             );
-            return Err(report.refuse(Finding::error("backup-mismatch", message, "check the backup and the file")));
+            return Err(report.refuse(Code::BackupMismatch.error(message, "check the backup and the file")));
         }
         let Some((is_proven, at)) = self.original_at(backup).await else { return Ok(original.clone()) };
-        let taken = check::restore::beside_original(backup, spec, survey, &at, is_proven);
+        let taken = check::restore::beside_original(backup, spec, observed, &at, is_proven);
         // If that is waived, the server is another cluster's, and the original is gone.
         let is_copy = taken.is_none();
         report.add(taken);
@@ -276,7 +270,9 @@ impl Run<'_> {
     }
 
     /// Gives the time at which the operator agreed.
-    async fn agree(&self, report: &mut Report) -> Result<Instant, Stop> {
+    async fn agree_and_run(&self, running: &Running, plan: Plan, report: &mut Report) -> Result<Instant, Stop> {
+        let work = running.work(self.job, &self.source.restoring.command);
+        let plan = work.review(plan, report).await?;
         let what = match &self.backup {
             Some(Backup { manifest: Manifest { cluster, taken, host, .. }, .. }) => {
                 format!(
@@ -293,18 +289,10 @@ impl Run<'_> {
         } else {
             ""
         };
-        ask::announce(report, &format!("{} is whole. It {what}.{resumed}\n", self.request.path.display()));
-        ask::to_lose_data(&self.request.confirm, &self.job.loaded.spec.name, report).await.map(|()| Instant::now())
-    }
-
-    async fn carry_out(&self, plan: &Plan, running: &Running, store: &Store, report: &mut Report) -> Result<(), Stop> {
-        let (programs, again) = (apply::fetch(store, plan, report).await?, &self.source.restoring.command);
-        carry_out::run(
-            self.job,
-            Work { plan, cluster: &running.cluster, survey: &running.survey, programs, again },
-            report,
-        )
-        .await
+        ask::show(&plan, &format!("{} is whole. It {what}.{resumed}\n", self.request.path.display()), report);
+        ask::to_lose_data(&self.request.confirm, &self.job.loaded.spec.name, report).await?;
+        let began = Instant::now();
+        work.run(&plan, report).await.map(|()| began)
     }
 }
 

@@ -6,13 +6,14 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::commands::cli::Cli;
+use crate::output::document::Answer;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 
 pub fn completions(shell: Shell, report: &mut Report) -> Outcome {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut for_people(), "quorate", &mut script);
     report.text = String::from_utf8_lossy(&script).into_owned();
-    report.set("script", report.text.clone());
+    report.json.result = Answer::Completions { script: report.text.clone() };
     Ok(Status::Done)
 }
 

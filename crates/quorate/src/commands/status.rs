@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use quorate_model::base::{Finding, NodeName};
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::observed::{EtcdView, trust};
 use quorate_model::stored::backup;
 use quorate_planner::check;
@@ -10,11 +10,11 @@ use quorate_planner::diagnose::overview::Overview;
 use quorate_planner::diagnose::{Examination, services};
 use quorate_planner::resolve::validate;
 use quorate_shared::clock;
-use serde_json::json;
 use time::OffsetDateTime;
 use tokio::time::{Instant, sleep};
 
 use crate::observe::{backups, doctor};
+use crate::output::document::Answer;
 use crate::output::outcome::{Outcome, Report, Status};
 use crate::output::style::Style;
 use crate::output::{findings, matrix, overview};
@@ -65,29 +65,29 @@ pub async fn watch(job: &Job<'_>, outer: &Report) -> Outcome {
 /// Takes the paths, Services and certificates from `earlier`, if there is one.
 async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report: &mut Report) -> Examination {
     let (spec, origins, fleet) = (&job.loaded.spec, &job.loaded.origins, &job.fleet);
-    let survey = observe::survey(fleet, fleet.connect_all().await).await;
-    report.add(check::identity::unreachable(spec, &survey));
-    report.add(check::identity::findings(spec, origins, &survey));
-    report.add(trust::findings(&survey));
-    report.add(check::identity::unlisted(spec, &survey));
-    report.add(no_quorum(&survey.etcd));
-    report.add(validate::even_voters(spec, survey.etcd.quorum().voters));
+    let observed = observe::cluster(fleet, fleet.connect_all().await).await;
+    report.add(check::identity::unreachable(spec, &observed));
+    report.add(check::identity::findings(spec, origins, &observed));
+    report.add(trust::findings(&observed));
+    report.add(check::identity::unlisted(spec, &observed));
+    report.add(no_quorum(&observed.etcd));
+    report.add(validate::even_voters(spec, observed.etcd.quorum().voters));
 
-    let mut examination = Examination::of(&survey, clock::now());
-    let api = observe::api(fleet, &survey);
+    let mut examination = Examination::of(&observed, clock::now());
+    let api = observe::api(fleet, &observed);
     examination.addons = doctor::addons(&api).await;
     if let Some(earlier) = earlier {
         for (name, host) in &earlier.hosts {
             examination.hosts.entry(name.clone()).and_modify(|now| now.certificates = host.certificates.clone());
         }
         examination.services.clone_from(&earlier.services);
-        let is_seen = |name: &NodeName| survey.facts.contains_key(name);
+        let is_seen = |name: &NodeName| observed.facts.contains_key(name);
         examination
             .paths
             .extend(earlier.paths.iter().filter(|(path, _)| is_seen(&path.from) && is_seen(&path.to)).cloned());
     } else {
         let mut network = examination.clone();
-        let services = doctor::dial_services(fleet, &api, survey.nodes.as_ref());
+        let services = doctor::dial_services(fleet, &api, observed.nodes.as_ref());
         examination.services = tokio::join!(
             services,
             doctor::list_certificates(fleet, &mut examination),
@@ -99,24 +99,24 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
         examination.paths = network.path_results().into_iter().collect();
     }
     report.add(examination.services.iter().filter_map(|(name, faults)| services::finding(faults, name)));
-    report.add(doctor::unfinished(fleet, &survey).await);
+    report.add(doctor::unfinished(fleet, &observed).await);
     report.add(examination.dropped.clone());
-    let backups = backups::standings(fleet, &survey).await;
+    let backups = backups::standings(fleet, &observed).await;
     report.add(backups.iter().filter_map(|(host, own)| own.finding(host, clock::now())));
     let last_backup = backup::latest(&backups);
     let (overview, results) =
-        (Overview { last_backup, ..Overview::of(spec, &survey, &examination) }, examination.path_results());
+        (Overview { last_backup, ..Overview::of(spec, &observed, &examination) }, examination.path_results());
     report.screen = overview::text(&overview, examination.now, style);
     report
         .screen
         .extend(Some(matrix::text(&results, style)).filter(|text| !text.is_empty()).map(|text| format!("\n{text}")));
-    report.fields.extend(json!(overview).as_object().cloned().unwrap_or_default());
-    report.set("paths", matrix::json(&results));
+    report.json.result = Answer::Status(Box::new(overview));
+    report.json.paths = Some(matrix::json(&results));
     examination
 }
 
 fn no_quorum(view: &EtcdView) -> Option<Finding> {
     let is_lost = !view.has_quorum() && view.hosts.values().any(|local| local.data.is_some());
     let fix = "`quorate doctor` names the cause, and `quorate recover` regains it";
-    is_lost.then(|| Finding::error("no-quorum", "etcd has no quorum, so the cluster is not writable", fix))
+    is_lost.then(|| Code::NoQuorum.error("etcd has no quorum, so the cluster is not writable", fix))
 }

@@ -1,88 +1,75 @@
 //! Steps on a cluster that another tool made.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use quorate_model::base::{Service, StaticPod};
 use quorate_model::rpc::{PointKubelet, ReadInherited, StopContainer, StopService, TryServer, Verb, WriteInherited};
-use quorate_planner::plan::Adopted;
 use quorate_planner::render::adopted::inherit::Inheritance;
 use quorate_planner::render::adopted::objects::{KUBE_PROXY, Patch};
 
-use super::patience::{Patience, Watch};
-use super::upkeep::workloads::unfinished;
+use super::deadline::{ProgressDeadline, Watch};
+use super::workloads::unfinished;
 use super::{Task, services};
+use crate::execute::deadline::extended;
 use crate::output::progress;
 use crate::remote::api::found;
 
-pub async fn run(task: &Task<'_>, step: &Adopted) -> Result<()> {
-    match step {
-        Adopted::Inherit(inheritance) => inherit(task, inheritance).await,
-        Adopted::PointKubelet { kubeconfig, server } => point_kubelet(task, kubeconfig, server).await,
-        Adopted::AwaitServer(server) => await_server(task, server).await,
-        Adopted::Patch(change) => patch(task, change).await,
-        Adopted::Retire => retire(task).await,
-        Adopted::StopEtcd => Ok(task.session()?.call(StopService { service: Service::Etcd }).await?),
-    }
-}
-
 /// The files pass through this process's memory only.
-async fn inherit(task: &Task<'_>, Inheritance { from, files }: &Inheritance) -> Result<()> {
+pub async fn inherit(task: &Task<'_>, Inheritance { from, files }: &Inheritance) -> Result<()> {
     let read = task.context.fleet.get(from)?.call(ReadInherited { paths: files.keys().cloned().collect() }).await?;
     let files = read.into_iter().filter_map(|(path, file)| Some((files.get(&path)?.clone(), file))).collect();
-    Ok(task.session()?.call(WriteInherited { files }).await?)
+    task.call(WriteInherited { files }).await
 }
 
-async fn await_server(task: &Task<'_>, server: &str) -> Result<()> {
-    let mut patience = Patience::new(&task.progress);
-    while let Some(why) = task.session()?.call(TryServer { server: server.to_owned() }).await? {
-        patience.wait(format!("{server} does not serve the cluster: {why}")).await?;
+pub async fn await_server(task: &Task<'_>, server: &str) -> Result<()> {
+    let mut deadline = ProgressDeadline::new(&task.progress);
+    while let Some(why) = task.call(TryServer { server: server.to_owned() }).await? {
+        deadline.wait(format!("{server} does not serve the cluster: {why}")).await?;
     }
     Ok(())
 }
 
-async fn point_kubelet(task: &Task<'_>, kubeconfig: &str, server: &str) -> Result<()> {
+pub async fn point_kubelet(task: &Task<'_>, kubeconfig: &str, server: &str) -> Result<()> {
     await_server(task, server).await?;
-    let point = async |server: &str| {
-        anyhow::Ok(task.session()?.call(PointKubelet { path: kubeconfig.to_owned(), server: server.to_owned() }).await?)
-    };
+    let point =
+        async |server: &str| task.call(PointKubelet { path: kubeconfig.to_owned(), server: server.to_owned() }).await;
     let former = point(server).await?;
     let Err(error) = restart_and_hear(task).await else { return Ok(()) };
     task.progress.report(progress::Verb::Undo, format!("Point the kubelet at {former} again"));
     point(&former).await?;
     services::restart(task, Service::Kubelet, &[]).await?;
-    Err(anyhow!("{error:#}\n  the kubelet uses {former} again"))
+    Err(extended(error, format!("\n  the kubelet uses {former} again")))
 }
 
 /// Only the new process can renew the node's lease once the restart is over.
 async fn restart_and_hear(task: &Task<'_>) -> Result<()> {
     services::restart(task, Service::Kubelet, &[]).await?;
-    let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{}", task.host()?);
-    let renewed =
-        async || anyhow::Ok(task.context.api.get(&path).await?.map(|lease| lease["spec"]["renewTime"].clone()));
-    let (mut kubelet, mut patience) = (Watch::new(task.session()?, Service::Kubelet), Patience::new(&task.progress));
+    let renewed = async || task.context.api.last_heard(task.host()?).await;
+    let (mut kubelet, mut deadline) =
+        (Watch::new(task.session()?, Service::Kubelet), ProgressDeadline::new(&task.progress));
     let before = renewed().await?;
     while renewed().await? == before {
         kubelet.check().await?;
-        if let Err(stall) = patience.wait("the kubelet has not reported yet").await {
+        if let Err(stall) = deadline.wait("the kubelet has not reported yet").await {
             return Err(kubelet.with_log(stall).await);
         }
     }
     Ok(())
 }
 
-async fn patch(task: &Task<'_>, Patch { path, body, is_awaited, .. }: &Patch) -> Result<()> {
+pub async fn patch(task: &Task<'_>, Patch { path, body, is_awaited, .. }: &Patch) -> Result<()> {
     let api = &task.context.api;
     found(api.send(Verb::MergePatch(body.clone()), path).await?, path)?.with_context(|| format!("{path} is gone"))?;
-    let mut patience = Patience::new(&task.progress);
+    let mut deadline = ProgressDeadline::new(&task.progress);
     while *is_awaited
         && *path == KUBE_PROXY
         && let Some(state) = api.get(path).await?.as_ref().and_then(unfinished)
     {
-        patience.wait(state).await.context("see `quorate logs HOST kube-proxy`")?;
+        deadline.wait(state).await.context("see `quorate logs HOST kube-proxy`")?;
     }
     Ok(())
 }
 
-async fn retire(task: &Task<'_>) -> Result<()> {
+pub async fn retire(task: &Task<'_>) -> Result<()> {
     let session = task.session()?;
     session.call(StopService { service: Service::Kubelet }).await?;
     for pod in StaticPod::ALL {

@@ -12,7 +12,7 @@ use quorate_model::rpc::{Inspect, ProbeControlPlane};
 use tokio::time::{Instant, timeout};
 
 use super::Task;
-use super::patience::Patience;
+use super::deadline::ProgressDeadline;
 
 /// Several of a balancer's checks. One that lacks a ready server after this has no path to it.
 const NOTICED_WITHIN: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ pub async fn other_servers<'a>(task: &Task<'a>) -> Vec<(&'a Host, bool)> {
 
 /// Until the host's API server can go: another is ready, if any answers at all, and the balancers know it.
 pub async fn make_way(task: &Task<'_>) -> Result<()> {
-    let (host, mut patience) = (task.host()?, Patience::new(&task.progress));
+    let (host, mut deadline) = (task.host()?, ProgressDeadline::new(&task.progress));
     let mut since = Instant::now();
     loop {
         let others = other_servers(task).await;
@@ -38,7 +38,7 @@ pub async fn make_way(task: &Task<'_>) -> Result<()> {
         if others.is_empty() {
             return Ok(());
         } else if ready.is_empty() {
-            patience.wait(format!("no other API server is ready, so the one on {host} stays up")).await?;
+            deadline.wait(format!("no other API server is ready, so the one on {host} stays up")).await?;
             since = Instant::now();
             continue;
         }
@@ -54,7 +54,7 @@ pub async fn make_way(task: &Task<'_>) -> Result<()> {
                 .then(|| format!("the balancer on {} does not have {} as ready yet", node.name, list(missing)))
         };
         match views.iter().flatten().find_map(obstacle) {
-            Some(obstacle) => patience.wait(obstacle).await?,
+            Some(obstacle) => deadline.wait(obstacle).await?,
             None => return Ok(()),
         }
     }

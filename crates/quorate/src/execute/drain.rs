@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use quorate_model::observed::{CORDONED, Cordon, Node, Pod, pods_on};
+use quorate_model::observed::{Budget, CORDONED, Cordon, Node, Pod, pods_on};
 use quorate_model::rpc::{PodSignal, SignalPods, Verb};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::Task;
-use super::patience::Patience;
+use super::deadline::ProgressDeadline;
+use crate::execute::deadline::extended;
 use crate::observe::doctor;
 use crate::output::progress;
 use crate::remote::api::{explain, found};
@@ -49,16 +50,16 @@ async fn cordon(task: &Task<'_>, reason: Option<Cordon>) -> Result<()> {
     let patch =
         json!({"metadata": {"annotations": {CORDONED: reason}}, "spec": {"unschedulable": reason.map(|_| true)}});
     let path = Node::path(task.host()?);
-    found(task.context.api.send(Verb::MergePatch(patch), &path).await?, &path).map(drop)
+    task.context.api.patch(&path, patch).await
 }
 
 /// Only the pods that are there at first: one that tolerates the cordon comes back under another UID.
 async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
-    let (api, host, mut patience) = (&task.context.api, task.host()?, Patience::new(&task.progress));
-    let timeout = task.context.cluster.settings.upkeep.drain_timeout.seconds;
+    let (api, host, mut deadline) = (&task.context.api, task.host()?, ProgressDeadline::new(&task.progress));
+    let timeout = task.context.cluster.settings.maintenance.drain_timeout.seconds;
     let (mut first, mut signalled) = (None, BTreeMap::new());
     loop {
-        let mut pods: Vec<Pod> = api.list(&pods_on(host)).await?.into_iter().map(Pod).filter(Pod::must_leave).collect();
+        let mut pods: Vec<Pod> = api.list::<Pod>(&pods_on(host)).await?.into_iter().filter(Pod::must_leave).collect();
         let first: &BTreeSet<String> =
             first.get_or_insert_with(|| pods.iter().map(|pod| pod.uid().to_owned()).collect());
         pods.retain(|pod| first.contains(pod.uid()));
@@ -81,12 +82,17 @@ async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
         }
         if let Some(starting) = starting_beside(task, &refused).await? {
             state += &format!("; {starting} is starting");
-            patience.note_progress();
+            deadline.note_progress();
         }
-        let grace = pods.iter().filter(|pod| pod.is_ending()).map(Pod::grace_seconds).max().unwrap_or(0);
-        patience.allow(Duration::from_secs(timeout.saturating_add(grace)));
-        let waited = patience.wait(format!("{} left; {state}", pods.len())).await;
-        waited.map_err(|stall| anyhow!("{stall}\n  `upgrade.drainTimeout` sets how long a drain waits"))?;
+        let grace = pods
+            .iter()
+            .filter(|pod| pod.is_ending())
+            .map(|pod| pod.spec.termination_grace_period_seconds)
+            .max()
+            .unwrap_or(0);
+        deadline.allow(Duration::from_secs(timeout.saturating_add(grace)));
+        let waited = deadline.wait(format!("{} left; {state}", pods.len())).await;
+        waited.map_err(|stall| extended(stall, "\n  `upgrade.drainTimeout` sets how long a drain waits"))?;
         if !refused.is_empty() {
             sleep(ROUND).await;
         }
@@ -95,11 +101,11 @@ async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
 
 /// Gives the reason if a budget forbids it.
 async fn evict(task: &Task<'_>, pod: &Pod) -> Result<Option<String>> {
-    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", pod.namespace(), pod.name());
+    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", pod.metadata.namespace, pod.metadata.name);
     let eviction = json!({
         "apiVersion": "policy/v1",
         "kind": "Eviction",
-        "metadata": {"name": pod.name(), "namespace": pod.namespace()},
+        "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
         "deleteOptions": {"preconditions": {"uid": pod.uid()}},
     });
     let response = task.context.api.send(Verb::Create(eviction), &path).await?;
@@ -114,12 +120,14 @@ async fn evict(task: &Task<'_>, pod: &Pod) -> Result<Option<String>> {
 /// A pod on its way to being ready, under a budget that holds one of these back.
 async fn starting_beside(task: &Task<'_>, refused: &[&Pod]) -> Result<Option<Pod>> {
     let api = &task.context.api;
-    for namespace in BTreeSet::from_iter(refused.iter().map(|pod| pod.namespace())) {
-        let mut budgets = api.list(&format!("/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")).await?;
+    for namespace in BTreeSet::from_iter(refused.iter().map(|pod| &pod.metadata.namespace)) {
+        let mut budgets: Vec<Budget> =
+            api.list(&format!("/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")).await?;
         budgets.retain(|budget| refused.iter().any(|pod| pod.is_under(budget)));
-        let mut pods = api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?.into_iter().map(Pod);
-        let counts =
-            |pod: &Pod| budgets.iter().any(|budget| pod.is_under(budget)) && pod.is_starting(doctor::age(&pod.0));
+        let mut pods = api.list::<Pod>(&format!("/api/v1/namespaces/{namespace}/pods")).await?.into_iter();
+        let counts = |pod: &Pod| {
+            budgets.iter().any(|budget| pod.is_under(budget)) && pod.is_starting(doctor::age(&pod.metadata))
+        };
         if let Some(starting) = pods.find(counts) {
             return Ok(Some(starting));
         }
@@ -136,7 +144,9 @@ async fn stand_in_for_kubelet(
     let signal = |pod: &Pod| {
         let signal = match signalled.get(pod.uid()) {
             _ if !pod.is_ending() => None,
-            Some(since) => (since.elapsed().as_secs() >= pod.grace_seconds()).then_some(PodSignal::Kill),
+            Some(since) => {
+                (since.elapsed().as_secs() >= pod.spec.termination_grace_period_seconds).then_some(PodSignal::Kill)
+            }
             None => Some(PodSignal::Terminate),
         };
         if signal == Some(PodSignal::Terminate) {
@@ -145,18 +155,18 @@ async fn stand_in_for_kubelet(
         (pod.uid().to_owned(), signal)
     };
     let request = SignalPods(pods.iter().map(signal).collect());
-    let running = async { anyhow::Ok(task.session()?.call(request).await?) }.await;
+    let running = async { anyhow::Ok(task.call(request).await?) }.await;
     running.map_err(|error| error.context("the node is not Ready, and its pods may still run"))
 }
 
 /// The cluster then deletes the pods that are left on it.
 pub async fn delete_node(task: &Task<'_>) -> Result<()> {
-    let mut pods = task.context.api.list(&pods_on(task.host()?)).await?.into_iter().map(Pod);
+    let mut pods = task.context.api.list::<Pod>(&pods_on(task.host()?)).await?.into_iter();
     if let Some(pod) =
         pods.find(|pod| pod.must_leave() && pod.is_unmanaged() && !pod.is_ending() && !task.may_lose(pod.uid()))
     {
         anyhow::bail!("{pod} has no controller, and was not in the plan; the next plan names it");
     }
     let path = Node::path(task.host()?);
-    found(task.context.api.send(Verb::Delete, &path).await?, &path).map(drop)
+    task.context.api.delete(&path).await
 }

@@ -7,17 +7,18 @@ use quorate_model::base::{NodeName, Role, Service, list};
 use quorate_model::cluster::majority;
 use quorate_model::observed::EtcdView;
 use quorate_model::rpc::{SealEtcd, Start, StartEtcd};
+use quorate_planner::plan::Disruption;
 
 use super::Task;
-use super::patience::{Patience, Watch};
+use super::deadline::{ProgressDeadline, Watch};
 
 pub async fn found(task: &Task<'_>) -> Result<()> {
     let session = task.session()?;
     session.call(StartEtcd { start: Start::Found }).await?;
-    let (mut watch, mut patience) = (Watch::new(session.clone(), Service::Etcd), Patience::new(&task.progress));
+    let (mut watch, mut deadline) = (Watch::new(session.clone(), Service::Etcd), ProgressDeadline::new(&task.progress));
     while !session.call(SealEtcd).await? {
         watch.check().await?;
-        if let Err(stall) = patience.wait("etcd has written no data yet").await {
+        if let Err(stall) = deadline.wait("etcd has written no data yet").await {
             return Err(watch.with_log(stall).await);
         }
     }
@@ -31,7 +32,7 @@ pub async fn await_healthy(task: &Task<'_>, members: &BTreeSet<NodeName>) -> Res
     for name in members {
         watches.push((name, Watch::new(fleet.get(name)?, Service::Etcd)));
     }
-    let mut patience = Patience::new(&task.progress);
+    let mut deadline = ProgressDeadline::new(&task.progress);
     loop {
         let view = crate::remote::etcd::observe(fleet, members.iter().cloned()).await;
         watches.retain(|(name, _)| !view.hosts.get(*name).is_some_and(|local| local.has_quorum));
@@ -40,7 +41,7 @@ pub async fn await_healthy(task: &Task<'_>, members: &BTreeSet<NodeName>) -> Res
         }
         let Some((_, first)) = watches.first() else { return Ok(()) };
         if let Err(stall) =
-            patience.wait(format!("no quorum yet on {}", list(watches.iter().map(|(name, _)| name)))).await
+            deadline.wait(format!("no quorum yet on {}", list(watches.iter().map(|(name, _)| name)))).await
         {
             return Err(first.with_log(stall).await);
         }
@@ -50,12 +51,14 @@ pub async fn await_healthy(task: &Task<'_>, members: &BTreeSet<NodeName>) -> Res
 /// Until the host's member can restart at no cost beyond what the plan declared.
 pub async fn make_way(task: &Task<'_>) -> Result<()> {
     let hosts: Vec<NodeName> = task.context.cluster.with_role(Role::Etcd).map(|host| host.name.clone()).collect();
-    let mut patience = Patience::new(&task.progress);
-    patience.allow(std::time::Duration::from_secs(30));
-    while let Some(obstacle) =
-        obstacle(&crate::remote::etcd::observe(task.context.fleet, hosts.clone()).await, task.host()?, task.may_disrupt)
-    {
-        patience.wait(obstacle).await?;
+    let mut deadline = ProgressDeadline::new(&task.progress);
+    deadline.allow(std::time::Duration::from_secs(30));
+    while let Some(obstacle) = obstacle(
+        &crate::remote::etcd::observe(task.context.fleet, hosts.clone()).await,
+        task.host()?,
+        task.disruption.is_some_and(Disruption::stops_etcd),
+    ) {
+        deadline.wait(obstacle).await?;
     }
     Ok(())
 }

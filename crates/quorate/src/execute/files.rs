@@ -20,21 +20,21 @@ pub async fn revert(task: &Task<'_>, changes: &[FileChange], stale: Option<Servi
     let added = changes.iter().filter(|change| change.before.is_none() && change.after.is_private());
     let paths: Vec<String> = added.map(|change| change.after.path.clone()).collect();
     if !paths.is_empty() {
-        task.session()?.call(RemoveFiles { paths }).await?;
+        task.call(RemoveFiles { paths }).await?;
     }
     Ok(())
 }
 
 async fn put(task: &Task<'_>, files: Vec<File>, stale: Option<Service>) -> Result<()> {
     if !files.is_empty() {
-        task.session()?.call(WriteFiles { files, stale }).await?;
+        task.call(WriteFiles { files, stale }).await?;
     }
     Ok(())
 }
 
 /// The running kernel first: the files, once there, say that this step is done.
 pub async fn prepare_kernel(task: &Task<'_>, changes: &[FileChange], kernel: &PrepareKernel) -> Result<()> {
-    task.session()?.call(kernel.clone()).await?;
+    task.call(kernel.clone()).await?;
     write(task, changes, None).await
 }
 
@@ -55,7 +55,7 @@ pub async fn load_images(task: &Task<'_>, arch: Arch, archives: &[ImageArchive],
     }
     for reference in pulls {
         task.progress.wait(format!("pulling {reference}"));
-        let pulled = task.session()?.call(PullImage { reference: reference.clone() }).await;
+        let pulled = task.call(PullImage { reference: reference.clone() }).await;
         pulled.with_context(|| {
             format!(
                 "cannot pull {reference}; let the host reach the registry, or put the image in the artifacts directory"

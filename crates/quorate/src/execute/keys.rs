@@ -12,7 +12,7 @@ use super::Task;
 /// The keys pass through this process's memory only.
 pub async fn share(task: &Task<'_>, from: &NodeName, names: &BTreeSet<String>) -> Result<()> {
     let keys = task.context.fleet.get(from)?.call(ReadSharedKeys { names: names.clone() }).await?;
-    Ok(task.session()?.call(WriteSharedKeys { keys }).await?)
+    task.call(WriteSharedKeys { keys }).await
 }
 
 pub async fn issue(task: &Task<'_>, signer: &NodeName, credentials: &[Credential]) -> Result<()> {
@@ -21,7 +21,7 @@ pub async fn issue(task: &Task<'_>, signer: &NodeName, credentials: &[Credential
         let credential = credential.clone();
         async move {
             let public_key = host.call(MakeKey { credential: credential.clone() }).await?;
-            let lifetime = task.context.cluster.settings.upkeep.certificate_lifetime;
+            let lifetime = task.context.cluster.settings.maintenance.certificate_lifetime;
             let request =
                 Sign { authority: credential.authority, profile: credential.profile.clone(), public_key, lifetime };
             let certificate = signer.call(request).await?;

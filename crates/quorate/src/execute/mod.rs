@@ -2,40 +2,46 @@
 
 mod addons;
 mod adopted;
+mod backups;
 mod balancers;
+mod deadline;
 mod drain;
 mod endpoint;
 mod etcd;
 mod files;
 mod keys;
+mod members;
 pub mod membership;
 mod nodes;
-mod patience;
+mod perform;
 mod pods;
 mod policy;
+mod reboot;
 pub mod recovery;
 mod services;
 mod settings;
-mod upkeep;
+mod upgrade;
+mod workloads;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use quorate_model::base::{Arch, NodeName, Program};
 use quorate_model::cluster::Cluster;
-use quorate_model::rpc::{ForgetFounders, InstallDaemon, Reset, WriteClaim};
-use quorate_model::stored::{Claim, Runs};
+use quorate_model::rpc::Call;
+use quorate_model::stored::Runs;
 use quorate_planner::plan::membership::Change;
-use quorate_planner::plan::{Action, Plan, Step};
-use serde::Serialize;
+use quorate_planner::plan::verify::Verified;
+use quorate_planner::plan::{Action, Disruption, Plan, Step};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
+use crate::output::document::Ending;
 use crate::output::progress::{Event, Progress, Verb};
 use crate::output::timings::StepTimes;
 use crate::remote::api::Api;
@@ -54,28 +60,12 @@ pub struct Context<'a> {
     pub runs: Runs,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase", tag = "status", content = "error")]
-pub enum Ending {
-    Done,
-    Failed(String),
-    /// A step that it needs did not succeed, or the run was interrupted first.
-    Skipped,
-    Interrupted,
-}
-
-impl Ending {
-    pub fn has_stalled(&self) -> bool {
-        matches!(self, Self::Failed(why) if why.contains(patience::STALLED))
-    }
-}
-
 /// One step at work.
 struct Task<'a> {
     context: &'a Context<'a>,
     host: Option<&'a NodeName>,
-    /// The operator has accepted a disruption for it.
-    may_disrupt: bool,
+    /// The one that the operator has accepted for it.
+    disruption: Option<&'a Disruption>,
     /// Its losses are those that the operator has confirmed.
     plan: &'a Plan,
     progress: Progress,
@@ -87,7 +77,15 @@ impl Task<'_> {
     }
 
     fn may_lose(&self, id: &str) -> bool {
-        self.plan.losses().any(|loss| loss.id == id)
+        self.plan.losses().any(|loss| loss.id() == id)
+    }
+
+    fn may_stop_api(&self) -> bool {
+        self.disruption.is_some_and(Disruption::stops_api)
+    }
+
+    async fn call<C: Call>(&self, request: C) -> Result<C::Reply> {
+        Ok(self.session()?.call(request).await?)
     }
 
     fn session(&self) -> Result<Session> {
@@ -96,7 +94,7 @@ impl Task<'_> {
 }
 
 /// Gives each step's ending. A failure stops only the steps that need that one.
-pub async fn run(plan: &Plan, context: &Context<'_>, events: &UnboundedSender<Event>) -> (Vec<Ending>, StepTimes) {
+pub async fn run(plan: &Verified, context: &Context<'_>, events: &UnboundedSender<Event>) -> (Vec<Ending>, StepTimes) {
     let times = RefCell::new(StepTimes::new());
     let timed = async |step: &Step| {
         let began = Instant::now();
@@ -148,11 +146,11 @@ async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &Unbou
     }
     let progress =
         Progress { events: events.clone(), step: step.id, host: step.host.clone(), kind: step.action.kind() };
-    let task = Task { context, host: step.host.as_ref(), may_disrupt: step.disruption.is_some(), plan, progress };
+    let task = Task { context, host: step.host.as_ref(), disruption: step.disruption.as_ref(), plan, progress };
     task.progress.report(Verb::Start, step.action.summary());
     let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain { .. });
     let result = tokio::select! {
-        result = Box::pin(perform(&step.action, &task)) => result,
+        result = Box::pin(perform::perform(&step.action, &task)) => result,
         () = context.cancel.cancelled(), if !undoes_itself => {
             task.progress.report(Verb::Fail, "interrupted");
             return Ending::Interrupted;
@@ -166,54 +164,8 @@ async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &Unbou
         Err(error) => {
             let message = format!("{error:#}");
             task.progress.report(Verb::Fail, message.lines().next().unwrap_or_default());
-            Ending::Failed(message)
+            if error.is::<deadline::Stalled>() { Ending::Stalled(message) } else { Ending::Failed(message) }
         }
-    }
-}
-
-async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
-    let Context { fleet, cluster, cancel, runs, .. } = task.context;
-    let claim_with = |claim: &Claim, founders, trees| WriteClaim {
-        claim: claim.clone().to_store(),
-        runs: runs.clone(),
-        founders,
-        trees,
-    };
-    match action {
-        Action::Found { claim, founders } => settings::found_cluster(task, claim, founders).await,
-        Action::Claim { claim, founders, trees } => {
-            Ok(task.session()?.call(claim_with(claim, founders.clone(), trees.clone())).await?)
-        }
-        Action::RecordSettings { claim } => Ok(task.session()?.call(claim_with(claim, None, [].into())).await?),
-        Action::ForgetFounders => Ok(task.session()?.call(ForgetFounders).await?),
-        Action::ShareKeys { from, names } => keys::share(task, from, names).await,
-        Action::IssueCredentials { signer, credentials } => keys::issue(task, signer, credentials).await,
-        Action::PrepareKernel { files, kernel } => files::prepare_kernel(task, files, kernel).await,
-        Action::Policy(action) => policy::run(task, action).await,
-        Action::InstallPrograms { arch, programs } => files::install(task, *arch, programs).await,
-        Action::Adopted(step) => adopted::run(task, step).await,
-        Action::InstallDaemon => Ok(task.session()?.call(InstallDaemon).await?),
-        Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,
-        Action::Configure { files, .. } => files::write(task, files, None).await,
-        Action::Start { service, files } => services::start(task, *service, files).await,
-        Action::Restart { service, files } => services::restart(task, *service, files).await,
-        Action::FoundEtcd => etcd::found(task).await,
-        Action::AwaitQuorum { members } => etcd::await_healthy(task, members).await,
-        Action::Membership(change) => membership::run(change, fleet, cluster, &task.progress, cancel).await,
-        Action::RestartPod { pod, files } => pods::restart(task, *pod, files).await,
-        Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
-        Action::Setting(step) => settings::perform(task, step).await,
-        Action::Endpoint(step) => endpoint::run(task, step).await,
-        Action::Upkeep(step) => upkeep::perform(task, step).await,
-        Action::StopControlPlane => pods::stop(task).await,
-        Action::ApplyObjects { group, paths } => nodes::apply_objects(task, *group, paths).await,
-        Action::AwaitNode { stale_heartbeat } => nodes::await_ready(task, stale_heartbeat.as_deref()).await,
-        Action::MarkNode(marks) => nodes::mark(task, marks).await,
-        Action::AwaitDns => nodes::await_dns(task).await,
-        Action::Addon(action) => addons::perform(task, action).await,
-        Action::Drain { cordon, is_abandoned } => drain::run(task, *cordon, *is_abandoned).await,
-        Action::DeleteNode => drain::delete_node(task).await,
-        Action::Reset => task.session()?.call(Reset).await.map_err(|error| anyhow!(error)),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use quorate_model::base::{File, KUBELET_DIR, Role, Service, StaticPod};
 use quorate_model::rpc::{
     CheckHealth, Health, Inspect, KubeRequest, MarkPod, ProbeControlPlane, RemoveFiles, ReviveApi, StopContainer,
@@ -12,8 +12,9 @@ use quorate_planner::render::change::FileChange;
 use quorate_planner::render::edit;
 use tokio::time::Instant;
 
-use super::patience::{Patience, Watch};
+use super::deadline::{ProgressDeadline, Watch};
 use super::{Task, balancers, files};
+use crate::execute::deadline::extended;
 use crate::output::progress::Verb;
 use crate::ssh::Session;
 
@@ -29,7 +30,7 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
     let session = task.session()?;
     let (mut container, mut kubelet) =
         (Watch::new(session.clone(), pod), Watch::new(session.clone(), Service::Kubelet));
-    let (mut patience, mut last_ran) = (Patience::new(&task.progress), Instant::now());
+    let (mut deadline, mut last_ran) = (ProgressDeadline::new(&task.progress), Instant::now());
     loop {
         let health = container.check().await?;
         let is_old = replaced.is_some() && health.instance.as_deref() == replaced;
@@ -48,14 +49,14 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
             (true, false, _) | (_, _, None) => format!("the kubelet has not started {pod} yet"),
             (false, true, _) => format!("{pod} runs, and is not ready yet{}", failing_checks(&session, pod).await),
             (false, false, Some(_)) => {
-                patience.allow(LONGEST_BACK_OFF);
+                deadline.allow(LONGEST_BACK_OFF);
                 format!("{pod} has exited, and the kubelet will start it again")
             }
         };
         if !health.running {
             kubelet.check().await?;
         }
-        if let Err(stall) = patience.wait(state).await {
+        if let Err(stall) = deadline.wait(state).await {
             let culprit = if is_old || health.instance.is_none() { &kubelet } else { &container };
             return Err(culprit.with_log(stall).await);
         }
@@ -79,7 +80,7 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
     let was_ready = session.call(ProbeControlPlane { pod }).await?;
     // An API server is not ready for a moment after its etcd has restarted, and the other two are down after it has.
     let did_work = was_ready || pod != StaticPod::ApiServer || health(task, pod).await?.running;
-    if was_ready && pod == StaticPod::ApiServer && !task.may_disrupt {
+    if was_ready && pod == StaticPod::ApiServer && !task.may_stop_api() {
         take_out_of_service(task).await?;
     }
     let (manifest, others): (Vec<FileChange>, Vec<FileChange>) =
@@ -97,8 +98,8 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
     let reverted = replace(task, pod, manifest.first().and_then(|change| change.before.as_ref())).await;
     let what = if others.is_empty() { "manifest" } else { "files" };
     Err(match reverted {
-        Ok(()) => anyhow!("{error:#}\n  {pod} runs with its old {what} again"),
-        Err(_) => anyhow!("{error:#}\n  {pod} does not run with its old {what} either"),
+        Ok(()) => extended(error, format!("\n  {pod} runs with its old {what} again")),
+        Err(_) => extended(error, format!("\n  {pod} does not run with its old {what} either")),
     })
 }
 
@@ -109,7 +110,7 @@ async fn take_out_of_service(task: &Task<'_>) -> Result<()> {
 }
 
 async fn health(task: &Task<'_>, pod: StaticPod) -> Result<Health> {
-    Ok(task.session()?.call(CheckHealth { component: pod.into() }).await?)
+    task.call(CheckHealth { component: pod.into() }).await
 }
 
 /// Ends the pod, and waits for its successor: one of `manifest`, or else of the same.
@@ -133,10 +134,10 @@ async fn replace(task: &Task<'_>, pod: StaticPod, manifest: Option<&File>) -> Re
 /// Until the kubelet has cleared the pod away, or will evidently not say so. Gives the newest instance by then.
 async fn await_gone(task: &Task<'_>, pod: StaticPod, instance: String) -> Result<Option<String>> {
     let uid = instance.split('/').next().unwrap_or_default();
-    let (folder, mut patience) = (format!("{KUBELET_DIR}/pods/{uid}"), Patience::new(&task.progress));
+    let (folder, mut deadline) = (format!("{KUBELET_DIR}/pods/{uid}"), ProgressDeadline::new(&task.progress));
     let mut last_ran = Instant::now();
     loop {
-        let seen = task.session()?.call(Inspect { look_for: vec![folder.clone()], ..Inspect::default() }).await?;
+        let seen = task.call(Inspect { look_for: vec![folder.clone()], ..Inspect::default() }).await?;
         let now = health(task, pod).await?;
         if now.running {
             last_ran = Instant::now();
@@ -145,7 +146,7 @@ async fn await_gone(task: &Task<'_>, pod: StaticPod, instance: String) -> Result
         if seen.present.is_empty()
             || is_other
             || last_ran.elapsed() > CLEARED_WITHIN
-            || patience.wait(format!("the old {pod} is stopping")).await.is_err()
+            || deadline.wait(format!("the old {pod} is stopping")).await.is_err()
         {
             return Ok(now.instance);
         }
@@ -158,17 +159,17 @@ pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Resu
     let session = task.session()?;
     let is_server = task.context.cluster.hosts.get(task.host()?).is_some_and(|host| host.has(Role::ControlPlane));
     if !is_server
-        || task.may_disrupt
+        || task.may_stop_api()
         || !session.call(ProbeControlPlane { pod: POD }).await?
         || !balancers::other_servers(task).await.iter().any(|(_, is_ready)| *is_ready)
     {
         return work.await;
     }
     take_out_of_service(task).await?;
-    let (old, mut patience) = (health(task, POD).await?.instance, Patience::new(&task.progress));
+    let (old, mut deadline) = (health(task, POD).await?.instance, ProgressDeadline::new(&task.progress));
     session.call(StopContainer { pod: POD }).await?;
     while health(task, POD).await.map(|now| now.running && now.instance == old)? {
-        patience.wait("the API server is finishing its requests").await?;
+        deadline.wait("the API server is finishing its requests").await?;
     }
     // The kubelet starts it again at once, and it waits for etcd.
     work.await?;
@@ -186,9 +187,9 @@ pub async fn stop(task: &Task<'_>) -> Result<()> {
 }
 
 pub async fn await_api_server_gone(task: &Task<'_>) -> Result<()> {
-    let mut patience = Patience::new(&task.progress);
+    let mut deadline = ProgressDeadline::new(&task.progress);
     while health(task, StaticPod::ApiServer).await?.running {
-        patience.wait("the API server is finishing its requests").await?;
+        deadline.wait("the API server is finishing its requests").await?;
     }
     Ok(())
 }

@@ -4,21 +4,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 use quorate_model::base::{Finding, NodeName, list};
-use quorate_model::rpc::RemoveFiles;
-use quorate_planner::plan::PolicyAction;
 
 use super::Task;
 use crate::observe::host_policy;
 
-pub async fn run(task: &Task<'_>, action: &PolicyAction) -> Result<()> {
-    match action {
-        PolicyAction::Set { change, .. } => Ok(task.session()?.call(change.clone()).await?),
-        PolicyAction::RemoveFiles { paths } => Ok(task.session()?.call(RemoveFiles { paths: paths.clone() }).await?),
-        PolicyAction::ProvePaths { hosts } => prove(task, hosts).await,
-    }
-}
-
-async fn prove(task: &Task<'_>, hosts: &BTreeSet<NodeName>) -> Result<()> {
+pub async fn prove(task: &Task<'_>, hosts: &BTreeSet<NodeName>) -> Result<()> {
     let cluster = task.context.cluster;
     let probed = host_policy::probe(task.context.fleet, cluster, hosts, &BTreeSet::new()).await;
     let describe = |it: &Finding| {

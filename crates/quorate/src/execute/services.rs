@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use quorate_model::base::Service;
 use quorate_model::rpc::{CheckHealth, Component, RunService, Switch, WriteFiles};
-use quorate_planner::plan::Placed;
+use quorate_planner::plan::ProgramPaths;
 use quorate_planner::render::change::FileChange;
 use tokio::time::sleep;
 
-use super::patience::Watch;
-use super::{Task, etcd, files, pods, upkeep};
+use super::deadline::Watch;
+use super::{Task, etcd, files, pods, upgrade};
+use crate::execute::deadline::extended;
 use crate::output::progress::Verb;
 
 /// A service that rejects its configuration exits within this.
@@ -30,11 +31,16 @@ async fn run(task: &Task<'_>, service: Service) -> Result<()> {
 }
 
 pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
-    restart_with(task, service, changes, &Placed::new()).await
+    restart_with(task, service, changes, &ProgramPaths::new()).await
 }
 
 /// `programs` have their successors beside them, and change with the files.
-pub async fn restart_with(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &Placed) -> Result<()> {
+pub async fn restart_with(
+    task: &Task<'_>,
+    service: Service,
+    changes: &[FileChange],
+    programs: &ProgramPaths,
+) -> Result<()> {
     if service == Service::Quorate && task.context.cluster.settings.kube_vip().is_none() {
         super::endpoint::hand_over(task).await?;
     }
@@ -45,21 +51,21 @@ pub async fn restart_with(task: &Task<'_>, service: Service, changes: &[FileChan
     pods::without_api_server(task, restart_now(task, service, changes, programs)).await
 }
 
-async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &Placed) -> Result<()> {
-    upkeep::switch(task, programs, Switch::Uploaded, Some(service)).await?;
+async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &ProgramPaths) -> Result<()> {
+    upgrade::switch(task, programs, Switch::Uploaded, Some(service)).await?;
     // Even with no file to write, this marks the service as one that must restart.
     let files = changes.iter().map(|change| change.after.clone()).collect();
-    task.session()?.call(WriteFiles { files, stale: Some(service) }).await?;
+    task.call(WriteFiles { files, stale: Some(service) }).await?;
     let Err(error) = run_and_prove(task, service).await else { return Ok(()) };
     if changes.is_empty() && programs.is_empty() || task.session().is_err() {
         return Err(error);
     }
     task.progress.report(Verb::Undo, format!("Put back the files that {service} ran with"));
-    upkeep::switch(task, programs, Switch::Previous, Some(service)).await?;
+    upgrade::switch(task, programs, Switch::Previous, Some(service)).await?;
     files::revert(task, changes, Some(service)).await?;
     Err(match run_and_prove(task, service).await {
-        Ok(()) => anyhow!("{error:#}\n  {service} runs with its old files again"),
-        Err(_) => anyhow!("{error:#}\n  {service} does not run with its old files either"),
+        Ok(()) => extended(error, format!("\n  {service} runs with its old files again")),
+        Err(_) => extended(error, format!("\n  {service} does not run with its old files either")),
     })
 }
 

@@ -7,41 +7,24 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use quorate_model::base::{NodeName, Service, StaticPod};
-use quorate_model::rpc::{
-    BeginEncryptionChange, Component, Found, FoundWithAuthorities, GatherFacts, Inspect, KubeRequest,
-    MakeEncryptionKey, RemoveFiles, Verb,
-};
+use quorate_model::observed::{Metadata, Object, Pod, Workload};
+use quorate_model::rpc::{Component, FoundCluster, FoundWithAuthorities, GatherFacts, Inspect, KubeRequest, Verb};
 use quorate_model::stored::{Claim, Founders};
-use quorate_planner::plan::SettingStep;
 use quorate_planner::render::adopted::objects::KUBE_PROXY;
 use quorate_planner::render::encryption::Phase;
-use serde_json::Value;
 
 use super::Task;
-use super::patience::{Patience, Watch};
+use super::deadline::{ProgressDeadline, Watch};
+use crate::execute::deadline::extended;
 use crate::output::progress;
-use crate::remote::api::{explain, found};
+use crate::remote::api::{explain, found, parse};
 
 const PAGE: usize = 100;
 const REWRITES_AT_ONCE: usize = 8;
 
-pub async fn perform(task: &Task<'_>, step: &SettingStep) -> Result<()> {
-    match step {
-        SettingStep::MakeEncryptionKey => Ok(task.session()?.call(MakeEncryptionKey).await?),
-        SettingStep::BeginEncryptionChange => Ok(task.session()?.call(BeginEncryptionChange).await?),
-        SettingStep::ConfirmEncryption { servers, phases } => {
-            try_join_all(servers.iter().map(|server| confirm_phase(task, server, phases))).await.map(drop)
-        }
-        SettingStep::RewriteSecrets { .. } => rewrite_secrets(task).await,
-        SettingStep::ConfirmKubelets { nodes } => confirm_kubelets(task, nodes).await,
-        SettingStep::ProveKubeProxy { undo } => prove_kube_proxy(task, undo).await,
-        SettingStep::RemoveFiles { paths } => Ok(task.session()?.call(RemoveFiles { paths: paths.clone() }).await?),
-    }
-}
-
 pub async fn found_cluster(task: &Task<'_>, claim: &Claim, founders: &Founders) -> Result<()> {
-    let (session, found) = (task.session()?, Found { claim: claim.clone(), founders: founders.clone() });
-    let keys = task.context.cluster.settings.supplied.authorities.clone();
+    let (session, found) = (task.session()?, FoundCluster { claim: claim.clone(), founders: founders.clone() });
+    let keys = task.context.cluster.secrets.authorities.clone();
     if keys.is_empty() {
         session.call(found).await?;
     } else {
@@ -50,7 +33,7 @@ pub async fn found_cluster(task: &Task<'_>, claim: &Claim, founders: &Founders) 
     Ok(())
 }
 
-async fn confirm_phase(task: &Task<'_>, server: &NodeName, phases: &[Phase]) -> Result<()> {
+pub async fn confirm_phase(task: &Task<'_>, server: &NodeName, phases: &[Phase]) -> Result<()> {
     let (session, path) = (task.context.fleet.get(server)?, StaticPod::ApiServer.manifest_path());
     let inspect = Inspect { read: vec![path.clone()], ..Inspect::default() };
     let (facts, seen) = tokio::try_join!(session.call(GatherFacts), session.call(inspect))?;
@@ -61,7 +44,7 @@ async fn confirm_phase(task: &Task<'_>, server: &NodeName, phases: &[Phase]) -> 
 }
 
 /// A server stores an unchanged Secret again only if it was stored in another way, so a repeat costs etcd nothing.
-async fn rewrite_secrets(task: &Task<'_>) -> Result<()> {
+pub async fn rewrite_secrets(task: &Task<'_>) -> Result<()> {
     let (api, mut token, mut done) = (&task.context.api, String::new(), 0);
     loop {
         let path = format!("/api/v1/secrets?limit={PAGE}&continue={}", escaped(&token));
@@ -70,8 +53,9 @@ async fn rewrite_secrets(task: &Task<'_>) -> Result<()> {
         // A list that has outlived its revision goes on at the newest; what was written since is stored rightly.
         if response.status != 410 || next.is_empty() {
             let page = found(response, "/api/v1/secrets")?.context("the API has no Secrets")?;
-            let secrets = page["items"].as_array().map(Vec::as_slice).unwrap_or_default();
-            let rewrites = stream::iter(secrets).map(|secret| rewrite(task, &secret["metadata"]));
+            let secrets: Vec<Object> =
+                parse(page["items"].as_array().cloned().unwrap_or_default().into(), "/api/v1/secrets")?;
+            let rewrites = stream::iter(&secrets).map(|secret| rewrite(task, &secret.metadata));
             rewrites.buffer_unordered(REWRITES_AT_ONCE).try_collect::<()>().await?;
             done += secrets.len();
             task.progress.wait(format!("Secrets rewritten: {done}"));
@@ -83,14 +67,13 @@ async fn rewrite_secrets(task: &Task<'_>) -> Result<()> {
     }
 }
 
-async fn rewrite(task: &Task<'_>, metadata: &Value) -> Result<()> {
-    let [namespace, name] = ["namespace", "name"].map(|field| metadata[field].as_str().unwrap_or_default());
-    let (path, mut patience) =
-        (format!("/api/v1/namespaces/{namespace}/secrets/{name}"), Patience::new(&task.progress));
+async fn rewrite(task: &Task<'_>, Metadata { namespace, name, .. }: &Metadata) -> Result<()> {
+    let (path, mut deadline) =
+        (format!("/api/v1/namespaces/{namespace}/secrets/{name}"), ProgressDeadline::new(&task.progress));
     loop {
         let response = task.context.api.send(Verb::Rewrite, &path).await?;
         match response.status {
-            409 | 429 => patience.wait(format!("{namespace}/{name}: {}", explain(&response))).await?,
+            409 | 429 => deadline.wait(format!("{namespace}/{name}: {}", explain(&response))).await?,
             _ => return found(response, &path).map(drop),
         }
     }
@@ -103,7 +86,7 @@ fn escaped(text: &str) -> String {
     })
 }
 
-async fn confirm_kubelets(task: &Task<'_>, nodes: &BTreeSet<NodeName>) -> Result<()> {
+pub async fn confirm_kubelets(task: &Task<'_>, nodes: &BTreeSet<NodeName>) -> Result<()> {
     let confirm = async |node: &NodeName| {
         let facts = task.context.fleet.get(node)?.call(GatherFacts).await?;
         let runs = facts.services.get(&Service::Kubelet).is_some_and(|state| state.active);
@@ -114,45 +97,44 @@ async fn confirm_kubelets(task: &Task<'_>, nodes: &BTreeSet<NodeName>) -> Result
     try_join_all(nodes.iter().map(confirm)).await.map(drop)
 }
 
-async fn prove_kube_proxy(task: &Task<'_>, undo: &[KubeRequest]) -> Result<()> {
+pub async fn prove_kube_proxy(task: &Task<'_>, undo: &[KubeRequest]) -> Result<()> {
     let Err(error) = await_first_proxy(task).await else { return Ok(()) };
     task.progress.report(progress::Verb::Undo, "Put back the configuration that kube-proxy ran with");
     for KubeRequest { verb, path } in undo {
         found(task.context.api.send(verb.clone(), path).await?, path)?;
     }
-    Err(anyhow!("{error:#}\n  kube-proxy has its old configuration again"))
+    Err(extended(error, "\n  kube-proxy has its old configuration again"))
 }
 
 /// Until one pod with the new configuration has stayed up. The DaemonSet replaces the others by itself.
 async fn await_first_proxy(task: &Task<'_>) -> Result<()> {
     const STAYS_UP: std::time::Duration = std::time::Duration::from_secs(5);
-    let (api, mut patience) = (&task.context.api, Patience::new(&task.progress));
-    let Some(daemon_set) = api.get(KUBE_PROXY).await? else { return Ok(()) };
+    let (api, mut deadline) = (&task.context.api, ProgressDeadline::new(&task.progress));
+    let Some(Workload { spec, status, .. }) = api.get(KUBE_PROXY).await? else { return Ok(()) };
     // That is how some operators turn it off.
-    if daemon_set["status"]["desiredNumberScheduled"] == 0 && daemon_set["status"]["observedGeneration"].is_number() {
+    if status.desired_number_scheduled == 0 && status.observed_generation.is_some() {
         return Ok(());
     }
-    let marks = daemon_set["spec"]["template"]["metadata"]["annotations"].as_object().cloned().unwrap_or_default();
+    let marks = spec.template.unwrap_or_default().metadata.annotations;
     let mut up_since = None;
     loop {
-        let mut pods = api.list("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-proxy").await?;
-        pods.retain(|pod| marks.iter().all(|(key, value)| pod["metadata"]["annotations"][key] == *value));
-        let status = |pod: &Value, field: &str| pod["status"]["containerStatuses"][0][field].clone();
-        let is_failing = |pod: &&Value| status(pod, "restartCount").as_u64() >= Some(2) && status(pod, "ready") != true;
-        if let Some(failing) = pods.iter().find(is_failing) {
-            let host: NodeName = failing["spec"]["nodeName"].as_str().unwrap_or_default().parse()?;
+        let mut pods: Vec<Pod> =
+            api.list("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-proxy").await?;
+        pods.retain(|pod| marks.iter().all(|(key, value)| pod.metadata.annotation(key) == Some(value)));
+        let is_up = |pod: &Pod| pod.status.container_statuses.iter().any(|container| container.ready);
+        if let Some(host) = pods.iter().find(|pod| pod.restarts() >= 2 && !is_up(pod)).and_then(Pod::node) {
             let error = anyhow!("kube-proxy keeps exiting on {host}");
             return Err(match task.context.fleet.get(&host) {
                 Ok(session) => Watch::new(session, Component::Container("kube-proxy".to_owned())).with_log(error).await,
                 Err(_) => error,
             });
         }
-        if !pods.iter().any(|pod| status(pod, "ready") == true) {
+        if !pods.iter().any(is_up) {
             up_since = None;
         } else if up_since.get_or_insert_with(tokio::time::Instant::now).elapsed() > STAYS_UP {
             return Ok(());
         }
-        patience
+        deadline
             .wait(if pods.is_empty() { "no new kube-proxy pod yet" } else { "seeing that kube-proxy stays up" })
             .await?;
     }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use quorate_kubespray::VariableReport;
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::spec::{Faults, Loaded, Spec, SpecError};
 
 use crate::input::options::Options;
@@ -45,7 +45,7 @@ pub fn ignored(fault: &impl Display) -> Finding {
     let said = fault.to_string();
     let mut lines = said.lines().map(|line| line.trim().to_owned());
     let message = format!("a faulty part is ignored: {}", lines.next().unwrap_or_default());
-    Finding::warning("file-faulty", message, "mend it: no command changes the cluster until then").details(lines)
+    Code::FileFaulty.warning(message, "mend it: no command changes the cluster until then").details(lines)
 }
 
 fn load_with(

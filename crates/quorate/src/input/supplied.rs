@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Finding, NodeName, PKI_DIR, Role, Secret, Service, Severity, StaticPod};
-use quorate_model::cluster::Settings;
-use quorate_model::observed::Survey;
+use quorate_model::base::{Code, Finding, NodeName, PKI_DIR, Role, Secret, Service, Severity, StaticPod};
+use quorate_model::cluster::Cluster;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::Inspect;
 use quorate_model::spec::{Loaded, Origins, Spec};
 use quorate_model::stored::Record;
@@ -32,7 +32,7 @@ pub fn read_into(spec: &Spec, origins: &Origins) -> (Spec, Vec<Finding>) {
         let refuse = |fault| {
             let message = format!("{} names {path:?}, which {fault}", origins.describe(field));
             let fix = "name a text file, relative to the cluster file";
-            findings.push(Finding::error("file-unreadable", message, fix));
+            findings.push(Code::FileUnreadable.error(message, fix));
         };
         read(path).map_err(refuse).ok()
     };
@@ -68,35 +68,38 @@ pub fn offline(loaded: &Loaded) -> Vec<Finding> {
 }
 
 /// Gives the settings the secrets that they lack: the operator's CAs for a founding, and the text of kept files.
-pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
-    if survey.running().is_none() {
+pub async fn complete(
+    Cluster { settings, secrets, .. }: &mut Cluster,
+    loaded: &Loaded,
+    fleet: &Fleet,
+    observed: &Observation,
+) -> Vec<Finding> {
+    if observed.running().is_none() {
         let (keys, findings) = authorities(&loaded.spec, &loaded.origins, Severity::Error);
-        settings.supplied.authorities = keys;
+        secrets.authorities = keys;
         return findings;
     }
-    let mut findings = changed_authorities(loaded, fleet, survey).await;
+    let mut findings = changed_authorities(loaded, fleet, observed).await;
     let pods = StaticPod::ALL
         .into_iter()
         .flat_map(|pod| settings.overrides(pod).files.iter().map(move |path| (Some(pod), path)));
     let all = pods.chain(settings.tuning.etcd.files.iter().map(|path| (None, path)));
-    let kept: Vec<(Option<StaticPod>, String)> = all
-        .filter(|(_, path)| !settings.supplied.files.contains_key(*path))
-        .map(|(pod, path)| (pod, path.clone()))
-        .collect();
+    let kept: Vec<(Option<StaticPod>, String)> =
+        all.filter(|(_, path)| !secrets.files.contains_key(*path)).map(|(pod, path)| (pod, path.clone())).collect();
     for (pod, path) in kept {
         // A killed run may have left a copy that nothing has come up with.
-        let mut holders: Vec<_> = survey.records().filter(|(_, record)| may_hold(record, &path)).collect();
+        let mut holders: Vec<_> = observed.records().filter(|(_, record)| may_hold(record, &path)).collect();
         holders.sort_by_key(|(name, record)| match pod {
-            Some(pod) => record.stale_pods.contains(&pod) || !survey.is_ready(name, pod),
+            Some(pod) => record.stale_pods.contains(&pod) || !observed.is_ready(name, pod),
             None => {
-                record.stale.contains(&Service::Etcd) || !survey.etcd.hosts.get(*name).is_some_and(|it| it.has_quorum)
+                record.stale.contains(&Service::Etcd) || !observed.etcd.hosts.get(*name).is_some_and(|it| it.has_quorum)
             }
         });
         match first_copy(fleet, holders.into_iter().map(|(name, _)| name), &path).await {
-            Some(text) => drop(settings.supplied.files.insert(path, Secret::new(text))),
+            Some(text) => drop(secrets.files.insert(path, Secret::new(text))),
             None => {
                 let message = format!("the cluster runs with {path}, and no host that answers has it");
-                findings.push(Finding::error("file-lost", message, "write it in `files` or `filesFrom` again"));
+                findings.push(Code::FileLost.error(message, "write it in `files` or `filesFrom` again"));
             }
         }
     }
@@ -144,30 +147,28 @@ pub fn authorities(spec: &Spec, origins: &Origins, without_key: Severity) -> (BT
             Err((severity, fault)) => {
                 let message = format!("no cluster can be founded on {}: {fault}", origins.describe(field));
                 let fix = "give each purpose a CA of its own, as a PEM certificate and an unencrypted PEM key";
-                findings.push(Finding { severity, ..Finding::error("invalid-authority", message, fix) });
+                findings.push(Finding { severity, ..Code::InvalidAuthority.error(message, fix) });
             }
         }
     }
     (keys, findings)
 }
 
-async fn changed_authorities(loaded: &Loaded, fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
+async fn changed_authorities(loaded: &Loaded, fleet: &Fleet, observed: &Observation) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (authority, field, files) in loaded.spec.security.authorities.written() {
         let (place, path) = (loaded.origins.describe(field), format!("{PKI_DIR}/{}.crt", authority.stem()));
-        let Some(running) = first_copy(fleet, survey.records().map(|(name, _)| name), &path).await else { continue };
+        let Some(running) = first_copy(fleet, observed.records().map(|(name, _)| name), &path).await else { continue };
         let fix = "name the cluster's own certificate, or leave the field out";
         findings.extend(match read(&files.certificate) {
             Ok(certificate) if authority::overlap(&certificate, &running) => None,
             Ok(_) => {
                 let message = format!("{place} is not the cluster's {path}, which has signed every certificate in use");
-                Some(Finding::error("setting-fixed", message, fix))
+                Some(Code::SettingFixed.error(message, fix))
             }
-            Err(fault) => Some(Finding::error(
-                "file-unreadable",
-                format!("{place} names {:?}, which {fault}", files.certificate),
-                fix,
-            )),
+            Err(fault) => {
+                Some(Code::FileUnreadable.error(format!("{place} names {:?}, which {fault}", files.certificate), fix))
+            }
         });
     }
     findings

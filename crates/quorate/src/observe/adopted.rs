@@ -1,10 +1,10 @@
-//! The part of a survey that only a cluster made by another tool needs.
+//! The part of an observation that only a cluster made by another tool needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::{join_all, try_join_all};
 use quorate_model::base::NodeName;
-use quorate_model::observed::{Facts, Survey};
+use quorate_model::observed::{Facts, Observation};
 use quorate_model::rpc::Fingerprint;
 use quorate_planner::render::adopted::inherit;
 use quorate_planner::render::adopted::objects::OBJECTS;
@@ -19,27 +19,27 @@ use crate::ssh::CallError;
 type Digests = BTreeMap<NodeName, BTreeMap<String, String>>;
 
 /// Gives the hosts that could not be read.
-pub async fn recognise(fleet: &Fleet, survey: &mut Survey) -> Vec<(NodeName, CallError)> {
-    if !adopted::is_candidate(survey) {
+pub async fn recognise(fleet: &Fleet, observed: &mut Observation) -> Vec<(NodeName, CallError)> {
+    if !adopted::is_candidate(observed) {
         return Vec::new();
     }
-    let (objects, (named, failures)) = tokio::join!(objects(fleet, survey), named(fleet, survey));
-    survey.facts.retain(|name, _| failures.iter().all(|(failed, _)| failed != name));
-    quorate_planner::resolve::adopted::recognise(survey, Seen { objects, named });
+    let (objects, (named, failures)) = tokio::join!(objects(fleet, observed), named(fleet, observed));
+    observed.facts.retain(|name, _| failures.iter().all(|(failed, _)| failed != name));
+    quorate_planner::resolve::adopted::recognise(observed, Seen { objects, named });
     failures
 }
 
-async fn objects(fleet: &Fleet, survey: &Survey) -> Option<BTreeMap<String, Value>> {
-    survey.nodes.as_ref()?;
-    let api = observe::api(fleet, survey);
+async fn objects(fleet: &Fleet, observed: &Observation) -> Option<BTreeMap<String, Value>> {
+    observed.nodes.as_ref()?;
+    let api = observe::api(fleet, observed);
     let live = try_join_all(OBJECTS.map(|path| api.try_get(path))).await.ok()?;
     Some(OBJECTS.into_iter().zip(live).filter_map(|(path, live)| Some((path.to_owned(), live?))).collect())
 }
 
 /// The files that the control planes name, then the same files on the hosts that might inherit them.
-async fn named(fleet: &Fleet, survey: &Survey) -> (Digests, Vec<(NodeName, CallError)>) {
+async fn named(fleet: &Fleet, observed: &Observation) -> (Digests, Vec<(NodeName, CallError)>) {
     let (planes, others): (Vec<_>, Vec<_>) =
-        survey.facts.iter().partition(|(_, facts)| facts.installation.api_server().is_some());
+        observed.facts.iter().partition(|(_, facts)| facts.installation.api_server().is_some());
     let (mut digests, mut failures) = (Digests::new(), Vec::new());
     let own = |&(name, facts): &(&NodeName, &Facts)| {
         let (paths, mounts) = inherit::named_files(&facts.installation);

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
-use quorate_model::base::{Finding, NodeName};
-use quorate_model::cluster::Settings;
-use quorate_model::observed::Survey;
+use quorate_model::base::{Code, Finding, NodeName};
+use quorate_model::cluster::Cluster;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::{ListStoredBackups, ReadBackupHistory};
 use quorate_model::spec::{BackupsSpec, Loaded, omitted};
 use quorate_model::stored::{Backup, SCHEDULE, Schedule, Shelves, Standing};
@@ -16,21 +16,21 @@ use crate::remote::fleet::Fleet;
 
 /// Gives the settings the cluster file's text and the schedule: what is written, over the one that runs.
 pub async fn complete(
-    settings: &mut Settings,
+    Cluster { secrets, .. }: &mut Cluster,
     loaded: &Loaded,
     fleet: &Fleet,
-    survey: &Survey,
+    observed: &Observation,
     restored: Option<&Backup>,
 ) -> Vec<Finding> {
     let (spec, mut findings) = (spec_file::as_written(loaded), Vec::new());
-    let holders = survey.records().filter(|(_, record)| record.owned.files.contains(SCHEDULE)).map(|(name, _)| name);
+    let holders = observed.records().filter(|(_, record)| record.owned.files.contains(SCHEDULE)).map(|(name, _)| name);
     let copies = join_all(holders.map(|name| supplied::first_copy(fleet, [name].into_iter(), SCHEDULE))).await;
     let parsed: Vec<Option<Schedule>> =
         copies.iter().flatten().filter_map(|text| serde_json::from_str(text).ok()).collect();
     let has_file = copies.iter().any(Option::is_some);
     if has_file && parsed.is_empty() && loaded.spec.backups.is_none() {
         let fix = "write the whole `backups` section, or `backups: {enabled: false}`";
-        findings.push(Finding::error("file-lost", format!("{SCHEDULE} is damaged on every control plane"), fix));
+        findings.push(Code::FileLost.error(format!("{SCHEDULE} is damaged on every control plane"), fix));
     }
     let running = parsed.into_iter().flatten().max_by_key(|own| own.serial);
     let kept = running.as_ref().map(Schedule::as_spec).or_else(|| restored?.schedule());
@@ -40,7 +40,7 @@ pub async fn complete(
             let place = loaded.origins.describe("backups.s3");
             let fields = [("url", &s3.url), ("bucket", &s3.bucket), ("accessKeyId", &s3.access_key_id)];
             for (field, _) in fields.into_iter().filter(|(_, value)| value.is_none()) {
-                findings.push(Finding::error("invalid-setting", format!("{place} has no `{field}`"), "write it"));
+                findings.push(Code::InvalidSetting.error(format!("{place} has no `{field}`"), "write it"));
             }
             let kept = running
                 .clone()
@@ -57,8 +57,8 @@ pub async fn complete(
             |old: &Schedule| old.serial + u64::from((old.as_spec(), &old.bucket) != (new.as_spec(), &new.bucket));
         Schedule { serial: running.as_ref().map_or(0, serial), ..new }
     });
-    settings.supplied.backups = (wanted.is_some() || has_file).then(|| Schedule::file(wanted.as_ref()));
-    settings.supplied.spec = Some(spec);
+    secrets.backups = (wanted.is_some() || has_file).then(|| Schedule::file(wanted.as_ref()));
+    secrets.spec = Some(spec);
     findings
 }
 
@@ -68,8 +68,8 @@ fn of_secret_key(finding: Finding) -> Finding {
 }
 
 /// Of the control planes that answer.
-pub async fn standings(fleet: &Fleet, survey: &Survey) -> BTreeMap<NodeName, Standing> {
-    let servers = survey.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
+pub async fn standings(fleet: &Fleet, observed: &Observation) -> BTreeMap<NodeName, Standing> {
+    let servers = observed.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
     let asked =
         servers.map(async |(name, _)| Some((name.clone(), fleet.get(name).ok()?.call(ReadBackupHistory).await.ok()?)));
     join_all(asked).await.into_iter().flatten().collect()

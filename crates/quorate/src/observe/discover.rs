@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::{join_all, maybe_done, pending};
-use quorate_model::base::{Finding, InvalidName, NodeName};
+use quorate_model::base::{Code, Finding, InvalidName, NodeName};
 use quorate_model::observed::Facts;
 use quorate_model::observed::installation::host_of;
 use quorate_model::rpc::{Dial, GatherFacts, ObserveEtcd, Target, Verdict};
@@ -141,7 +141,7 @@ impl Discovery {
 
     /// By its address, by its name, and then through the first host, which shares a network with it.
     async fn try_logins(&self, peer: &Peer) -> Result<(Session, Facts, Ssh), Finding> {
-        let unnamed = |error| Finding::error("host-unreachable", format!("{error}"), "name that host instead");
+        let unnamed = |error| Code::HostUnreachable.error(format!("{error}"), "name that host instead");
         let name = peer.name.clone().map_or_else(|| provisional_name(&peer.address), Ok).map_err(unnamed)?;
         let typed = &self.logins[&self.first];
         let at = |host: &str| Ssh { host: Some(host.to_owned()), ..typed.clone() };
@@ -160,7 +160,7 @@ impl Discovery {
         others.as_mut().await;
         let (is_same_place, jumping) = others.take_output().unwrap_or_default();
         // If the host answered and refused, a jump leads to the same refusal, but its name may bring another key.
-        let is_silent = failure.code == "host-unreachable";
+        let is_silent = failure.code == Code::HostUnreachable;
         let by_name = peer.name.iter().filter(|_| !(is_silent && is_same_place)).map(|name| at(name.as_str()));
         for login in by_name.chain(jumping.filter(|_| is_silent)) {
             match reach(&self.connector, &name, &login).await {
@@ -212,7 +212,7 @@ impl Discovery {
 async fn reach(connector: &Connector, name: &NodeName, login: &Ssh) -> Result<(Session, Facts), Finding> {
     let session = connector.connect(name, login).await?;
     let unreadable = |error: crate::ssh::CallError| {
-        Finding::error("host-unreadable", error.to_string(), "mend that on the host, and run this again").on(name)
+        Code::HostUnreadable.error(error.to_string(), "mend that on the host, and run this again").on(name)
     };
     let facts = session.call(GatherFacts).await.map_err(unreadable)?;
     Ok((session, facts))

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use quorate_model::base::{Finding, NodeName, Role, StaticPod};
 use quorate_model::cluster::{Cluster, Endpoint};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::{AskNeighbours, Call, HandOver, HeldAddresses, ProbeControlPlane, ProbeEndpoint};
 use quorate_model::spec::Origins;
 use quorate_planner::check::endpoint_probes;
@@ -67,23 +67,23 @@ pub async fn findings(
     fleet: &Fleet,
     cluster: &Cluster,
     origins: &Origins,
-    survey: &Survey,
+    observed: &Observation,
     scope: &BTreeSet<NodeName>,
 ) -> Vec<Finding> {
     let outside = async {
-        let endpoint = endpoint_probes::endpoint_to_probe(cluster, survey)?;
-        if scope.is_empty() && !endpoint_probes::is_new_endpoint(cluster, survey) {
+        let endpoint = endpoint_probes::endpoint_to_probe(cluster, observed)?;
+        if scope.is_empty() && !endpoint_probes::is_new_endpoint(cluster, observed) {
             return None;
         }
         let planes = cluster.with_role(Role::ControlPlane).map(|host| &host.name);
         let ca_pem = crate::observe::cluster_ca(fleet, planes).await;
         // Without the CA of a cluster that has one, its own servers would pass for strangers.
-        let ca_pem = ca_pem.or_else(|| survey.running().is_none().then(String::new))?;
-        let is_serving = survey.ready_api_servers().next().is_some();
+        let ca_pem = ca_pem.or_else(|| observed.running().is_none().then(String::new))?;
+        let is_serving = observed.ready_api_servers().next().is_some();
         let answers = dial(fleet, cluster, endpoint, ca_pem, is_serving).await;
-        endpoint_probes::endpoint_findings(cluster, origins, survey, &answers)
+        endpoint_probes::endpoint_findings(cluster, origins, observed, &answers)
     };
-    let (mut findings, outside) = tokio::join!(address_findings(fleet, cluster, origins, survey, scope), outside);
+    let (mut findings, outside) = tokio::join!(address_findings(fleet, cluster, origins, observed, scope), outside);
     findings.extend(outside);
     findings
 }
@@ -92,16 +92,16 @@ async fn address_findings(
     fleet: &Fleet,
     cluster: &Cluster,
     origins: &Origins,
-    survey: &Survey,
+    observed: &Observation,
     scope: &BTreeSet<NodeName>,
 ) -> Vec<Finding> {
     let Some(virtual_ip) = cluster.settings.virtual_ip.as_ref().filter(|own| !own.is_routed()) else {
         return Vec::new();
     };
-    let is_new = endpoint_probes::is_new_address(cluster, survey);
+    let is_new = endpoint_probes::is_new_address(cluster, observed);
     let planes = cluster.with_role(Role::ControlPlane).filter(|host| is_new || scope.contains(&host.name));
     let asking = planes.filter_map(|host| {
-        let interface = virtual_ip.interface(survey.facts.get(&host.name)?)?.to_owned();
+        let interface = virtual_ip.interface(observed.facts.get(&host.name)?)?.to_owned();
         let request = AskNeighbours { interface: interface.clone(), address: virtual_ip.address };
         Some(async move { (&host.name, interface, call(fleet, &host.name, request).await) })
     });
@@ -112,7 +112,7 @@ async fn address_findings(
             None => findings.push(not_probed(name).detail(format!("it could not ask who has {}", virtual_ip.address))),
         }
     }
-    findings.extend(endpoint_probes::address_findings(cluster, origins, survey, &answers));
+    findings.extend(endpoint_probes::address_findings(cluster, origins, observed, &answers));
     findings
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::join_all;
 use quorate_model::base::{Finding, NodeName};
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::InspectPolicy;
 use quorate_model::spec::FirewallPolicy;
 use quorate_planner::render::host_policy::firewall::Pending;
@@ -15,13 +15,13 @@ use crate::observe::probe::Outcome;
 use crate::remote::fleet::Fleet;
 
 /// The hosts whose firewalls have yet to be opened. Paths to them are probed by a step, once they are.
-pub async fn closed(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> BTreeSet<NodeName> {
+pub async fn closed(fleet: &Fleet, cluster: &Cluster, observed: &Observation) -> BTreeSet<NodeName> {
     if cluster.settings.host_policy.firewall != Some(FirewallPolicy::Open) {
         return BTreeSet::new();
     }
     let is_closed = async |host: &Host| {
         let seen = fleet.get(&host.name).ok()?.call(InspectPolicy).await.ok()?;
-        Pending::of(cluster, host, survey, &seen).opens().then(|| host.name.clone())
+        Pending::of(cluster, host, observed, &seen).opens().then(|| host.name.clone())
     };
     join_all(cluster.hosts.values().map(is_closed)).await.into_iter().flatten().collect()
 }
@@ -32,9 +32,9 @@ pub async fn probe(
     scope: &BTreeSet<NodeName>,
     closed: &BTreeSet<NodeName>,
 ) -> Outcome {
-    let mut outcome = probe::run_except(fleet, cluster, scope, closed).await;
+    let mut outcome = probe::run(fleet, cluster, scope, closed).await;
     if let Some(secondary) = cluster.in_secondary_family() {
-        let findings = probe::run_except(fleet, &secondary, scope, closed).await.findings;
+        let findings = probe::run(fleet, &secondary, scope, closed).await.findings;
         let news: Vec<Finding> = findings.into_iter().filter(|finding| !outcome.findings.contains(finding)).collect();
         outcome.findings.extend(news);
     }

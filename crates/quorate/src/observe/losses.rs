@@ -9,13 +9,13 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::read::GzDecoder;
 use futures::{StreamExt, TryStreamExt, stream};
 use quorate_model::base::json::{items, text};
-use quorate_model::base::{Finding, NodeName};
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::cluster::Cluster;
 use quorate_model::cluster::addons::Release;
-use quorate_model::observed::{BUDGETS, Pod, Survey, pods_on};
+use quorate_model::observed::{BUDGETS, Object, Observation, pods_on};
 use quorate_model::rpc::RenderRelease;
 use quorate_planner::plan::addon_losses::{Dropped, ObjectName, objects_in};
-use quorate_planner::plan::{Action, AddonAction, Loss, Plan};
+use quorate_planner::plan::{Action, Loss, Plan};
 use serde_json::Value;
 
 use crate::artifacts::charts;
@@ -32,22 +32,21 @@ const LARGEST_RELEASE: u64 = 128 << 20;
 pub async fn weigh(
     fleet: &Fleet,
     cluster: &Cluster,
-    survey: &Survey,
+    observed: &Observation,
     artifacts: Option<&Path>,
     plan: &mut Plan,
 ) -> Vec<Finding> {
-    if survey.nodes.is_none() {
+    if observed.nodes.is_none() {
         return Vec::new();
     }
     let unknown = |what: String, error: anyhow::Error| {
         let fix = "go on: a step that would lose data then stops, and the next plan names it";
-        Finding::warning("losses-unknown", format!("it is unknown what {what} would delete"), fix)
-            .detail(format!("{error:#}"))
+        Code::LossesUnknown.warning(format!("it is unknown what {what} would delete"), fix).detail(format!("{error:#}"))
     };
-    let api = observe::api(fleet, survey);
+    let api = observe::api(fleet, observed);
     let mut findings = drains(&api, plan).await.unwrap_or_else(|error| vec![unknown("the drains".to_owned(), error)]);
     for step in &mut plan.steps {
-        let (Action::Addon(AddonAction::Install { release, .. } | AddonAction::Uninstall(release)), Some(host)) =
+        let (Action::InstallAddon { release, .. } | Action::UninstallAddon(release), Some(host)) =
             (&step.action, &step.host)
         else {
             continue;
@@ -62,10 +61,7 @@ pub async fn weigh(
 }
 
 async fn drains(api: &Api, plan: &mut Plan) -> Result<Vec<Finding>> {
-    let of_node = async |name: NodeName| {
-        let pods = api.list(&pods_on(&name)).await?;
-        anyhow::Ok((name, pods.into_iter().map(Pod).collect()))
-    };
+    let of_node = async |name: NodeName| api.list(&pods_on(&name)).await.map(|pods| (name, pods));
     let pods: BTreeMap<_, _> =
         stream::iter(plan.drains().into_keys()).map(of_node).buffered(AT_ONCE).try_collect().await?;
     let budgets = if pods.is_empty() { Vec::new() } else { api.list(BUDGETS).await? };
@@ -91,14 +87,16 @@ impl Preview<'_> {
         dropped.add_dependants("apps/v1", "StatefulSet", &api.list_metadata("/apis/apps/v1/statefulsets").await?);
         let mut losses = dropped.lost_claims(&api.list_metadata("/api/v1/persistentvolumeclaims").await?);
         for object in &dropped.0 {
-            if object.is_volume() && api.get(&format!("/api/v1/persistentvolumes/{}", object.name)).await?.is_some() {
-                losses.push(Loss { id: object.to_string(), what: format!("the {object}") });
+            if object.is_volume()
+                && api.get::<Object>(&format!("/api/v1/persistentvolumes/{}", object.name)).await?.is_some()
+            {
+                losses.push(Loss::Object { name: object.to_string(), with: String::new() });
             } else if object.is_namespace() || object.is_definition() {
                 match self.inside(object).await {
                     Ok(inside) => losses.extend(dropped.lost_with(object, &inside)),
-                    Err(error) => losses.push(Loss {
-                        id: object.to_string(),
-                        what: format!("the {object}, with all that it holds, which cannot be counted ({error:#})"),
+                    Err(error) => losses.push(Loss::Object {
+                        name: object.to_string(),
+                        with: format!(", with all that it holds, which cannot be counted ({error:#})"),
                     }),
                 }
             }
@@ -128,9 +126,9 @@ impl Preview<'_> {
     }
 
     /// The metadata of all that a Namespace or a definition holds, by version and kind.
-    async fn inside(&self, holder: &ObjectName) -> Result<Vec<(String, String, Vec<Value>)>> {
+    async fn inside(&self, holder: &ObjectName) -> Result<Vec<(String, String, Vec<Object>)>> {
         let api = self.api;
-        let get = async |path: &str| anyhow::Ok(api.try_get(path).await?.unwrap_or_default());
+        let get = async |path: &str| anyhow::Ok(api.try_get::<Value>(path).await?.unwrap_or_default());
         let root = |version: &str| if version == "v1" { "/api/v1".to_owned() } else { format!("/apis/{version}") };
         let mut lists = Vec::new();
         if holder.is_definition() {

@@ -10,6 +10,7 @@ pub mod examine;
 pub mod host_policy;
 pub mod losses;
 pub mod probe;
+pub mod recovery;
 pub mod registries;
 pub mod room;
 
@@ -17,10 +18,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures::future::join_all;
-use quorate_model::base::{CLUSTER_CA, Finding, NodeName, StaticPod};
+use quorate_model::base::{CLUSTER_CA, Code, Finding, NodeName, StaticPod};
 use quorate_model::cluster::addons::Release;
 use quorate_model::cluster::{Cluster, Host, addons, majority};
-use quorate_model::observed::{ApiContents, Contents, Facts, HostContents, Observed, Survey};
+use quorate_model::observed::{ApiContents, Contents, Facts, HostContents, Observation, Observed};
 use quorate_model::rpc::{GatherFacts, InspectKeys, InspectPolicy, ObserveEtcd, ProbeControlPlane, Verb};
 use quorate_model::spec::Spec;
 use quorate_model::stored::Stage;
@@ -28,7 +29,7 @@ use quorate_planner::check::identity;
 use quorate_planner::plan::DNS_CACHES;
 use quorate_planner::render;
 use quorate_planner::render::Group;
-use quorate_planner::render::desired::Needs;
+use quorate_planner::render::desired::DesiredState;
 use time::OffsetDateTime;
 use tokio::time::{Instant, sleep};
 
@@ -42,7 +43,7 @@ use crate::ssh::{CallError, Session};
 const ELECTION: Duration = Duration::from_secs(6);
 const HUNG: Duration = Duration::from_secs(45);
 
-async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Survey {
+async fn cluster_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Observation {
     let sessions = fleet.live();
     let names = sessions.iter().map(|session| session.name().clone());
     let (looks, etcd, epochs) = tokio::join!(
@@ -50,68 +51,66 @@ async fn survey_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<N
         etcd::as_told(pace, fleet, names),
         epoch::gather(fleet)
     );
-    let mut survey = Survey { etcd, epochs, ..Survey::default() };
+    let mut observed = Observation { etcd, epochs, ..Observation::default() };
     for (name, look) in sessions.iter().map(Session::name).zip(looks) {
         match look {
             Ok((facts, ready)) => {
-                survey.facts.insert(name.clone(), facts);
-                survey.ready_pods.extend(ready.into_iter().map(|pod| (name.clone(), pod)));
+                observed.facts.insert(name.clone(), facts);
+                observed.ready_pods.extend(ready.into_iter().map(|pod| (name.clone(), pod)));
             }
             Err(error) => drop(unreachable.insert(name.clone(), unobserved(name, &error))),
         }
     }
-    survey.unreachable = unreachable;
+    observed.unreachable = unreachable;
     // Halfway through a restore, the members have data that no epoch names yet.
-    let mut believed = survey.clone();
+    let mut believed = observed.clone();
     believed.trust_only(&fleet.trusted());
     if believed.restoring().is_none_or(|restoring| restoring.stage == Stage::Serving) {
-        let mut dropped = epoch::dropped(fleet, &survey.epochs, &survey.etcd).await;
+        let mut dropped = epoch::dropped(fleet, &observed.epochs, &observed.etcd).await;
         dropped.retain(|name, _| fleet.trusted().contains(name));
-        survey.drop_hosts(dropped);
+        observed.drop_hosts(dropped);
     }
-    let trusted = survey.vouched_for(&fleet.trusted());
-    let servers = survey.ready_api_servers().filter(|name| trusted.contains(*name)).cloned();
-    survey.nodes = Api::new(fleet, servers).try_nodes().await.ok();
-    fleet.trust_only(survey.vouched_for(&trusted));
-    survey.trust_only(&fleet.trusted());
-    survey
+    let trusted = observed.vouched_for(&fleet.trusted());
+    let servers = observed.ready_api_servers().filter(|name| trusted.contains(*name)).cloned();
+    observed.nodes = Api::new(fleet, servers).try_nodes().await.ok();
+    fleet.trust_only(observed.vouched_for(&trusted));
+    observed.trust_only(&fleet.trusted());
+    observed
 }
 
 /// Looks again for a while at members that run and are silent: an election or a busy moment is no failure.
-pub async fn survey(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) -> Survey {
-    let mut survey = survey_at(ObserveEtcd::Quickly, fleet, unreachable.clone()).await;
+pub async fn cluster(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) -> Observation {
+    let mut observed = cluster_at(ObserveEtcd::Quickly, fleet, unreachable.clone()).await;
     let deadline = Instant::now() + ELECTION;
-    while may_settle(&survey) && Instant::now() < deadline {
+    while may_settle(&observed) && Instant::now() < deadline {
         sleep(Duration::from_millis(300)).await;
-        survey = survey_at(ObserveEtcd::Patiently, fleet, unreachable.clone()).await;
+        observed = cluster_at(ObserveEtcd::Patiently, fleet, unreachable.clone()).await;
     }
-    for (name, error) in adopted::recognise(fleet, &mut survey).await {
-        survey.unreachable.insert(name.clone(), unobserved(&name, &error));
+    for (name, error) in adopted::recognise(fleet, &mut observed).await {
+        observed.unreachable.insert(name.clone(), unobserved(&name, &error));
     }
-    survey
+    observed
 }
 
-fn may_settle(survey: &Survey) -> bool {
-    let view = &survey.etcd;
+fn may_settle(observed: &Observation) -> bool {
+    let view = &observed.etcd;
     let is_voter =
         |id| view.members().is_empty() || view.members().iter().any(|member| member.id == id && !member.learner);
     let running =
         || view.hosts.values().filter(|local| local.unit_active && local.data.is_some_and(|data| is_voter(data.id)));
     let could_agree = running().count() >= majority(view.quorum().voters);
-    view.hosts.len() < survey.facts.len() || (could_agree && running().any(|local| !local.has_quorum))
+    view.hosts.len() < observed.facts.len() || (could_agree && running().any(|local| !local.has_quorum))
 }
 
-pub fn api(fleet: &Fleet, survey: &Survey) -> Api {
-    Api::new(fleet, survey.ready_api_servers().cloned())
+pub fn api(fleet: &Fleet, observed: &Observation) -> Api {
+    Api::new(fleet, observed.ready_api_servers().cloned())
 }
 
 fn unobserved(name: &NodeName, error: &CallError) -> Finding {
     match error {
-        CallError::Lost { .. } => {
-            Finding::error("host-unreachable", error.to_string(), "check the host's power and network")
-        }
+        CallError::Lost { .. } => Code::HostUnreachable.error(error.to_string(), "check the host's power and network"),
         CallError::Failed { .. } => {
-            Finding::error("host-unreadable", error.to_string(), "mend that on the host, and run this again")
+            Code::HostUnreadable.error(error.to_string(), "mend that on the host, and run this again")
         }
     }
     .on(name)
@@ -144,15 +143,20 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 }
 
 /// What the hosts and the API hold of what `cluster` would put there.
-pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Survey) -> (Contents, Vec<Finding>) {
-    let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| survey.facts.contains_key(&host.name)).collect();
-    let needs_of = Needs::within(cluster, survey.adoption.as_deref());
+pub async fn contents(
+    fleet: &Fleet,
+    spec: &Spec,
+    cluster: &Cluster,
+    observed: &Observation,
+) -> (Contents, Vec<Finding>) {
+    let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| observed.facts.contains_key(&host.name)).collect();
+    let desired_of = DesiredState::within(cluster, observed.adoption.as_deref());
     let looks =
-        join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host, needs_of(host)))));
-    let (servers, wanted) = (api(fleet, survey), addons::releases(cluster));
+        join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host, desired_of(host)))));
+    let (servers, wanted) = (api(fleet, observed), addons::releases(cluster));
     let (looks, api, addons, deployed) = tokio::join!(
         looks,
-        api_contents(fleet, cluster, survey),
+        api_contents(fleet, cluster, observed),
         releases(&servers, &wanted, &DNS_CACHES),
         servers.try_list(Verb::ListNames, Observed::DEPLOYED)
     );
@@ -162,15 +166,20 @@ pub async fn contents(fleet: &Fleet, spec: &Spec, cluster: &Cluster, survey: &Su
     for (host, look) in hosts.into_iter().zip(looks) {
         match look {
             Ok(look) => drop(contents.hosts.insert(host.name.clone(), look)),
-            Err(error) => findings.push(identity::weigh(spec, survey, &host.name, unobserved(&host.name, &error))),
+            Err(error) => findings.push(identity::weigh(spec, observed, &host.name, unobserved(&host.name, &error))),
         }
     }
     (contents, findings)
 }
 
-async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host, needs: Needs) -> Result<HostContents, CallError> {
+async fn host_contents(
+    fleet: &Fleet,
+    cluster: &Cluster,
+    host: &Host,
+    desired: DesiredState,
+) -> Result<HostContents, CallError> {
     let session = fleet.get(&host.name)?;
-    let (inspect, credentials) = (needs.inspect(), needs.credentials);
+    let (inspect, credentials) = (desired.inspect(), desired.credentials);
     let (inspection, keys, policy) = tokio::try_join!(
         session.call(inspect),
         session.call(InspectKeys { credentials }),
@@ -179,11 +188,11 @@ async fn host_contents(fleet: &Fleet, cluster: &Cluster, host: &Host, needs: Nee
     Ok(HostContents { inspection, keys: render::believed(keys, cluster, host), policy })
 }
 
-async fn api_contents(fleet: &Fleet, cluster: &Cluster, survey: &Survey) -> Option<ApiContents> {
-    let ca_pem = cluster_ca(fleet, survey.ready_api_servers()).await?;
+async fn api_contents(fleet: &Fleet, cluster: &Cluster, observed: &Observation) -> Option<ApiContents> {
+    let ca_pem = cluster_ca(fleet, observed.ready_api_servers()).await?;
     let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
     let paths: BTreeSet<String> = objects.map(|object| object.path).collect();
-    let api = api(fleet, survey);
+    let api = api(fleet, observed);
     let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await.ok()?;
     let objects = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path, live?))).collect();
     Some(ApiContents { ca_pem, objects })

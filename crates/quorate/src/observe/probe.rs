@@ -28,18 +28,8 @@ pub struct Outcome {
     pub sources: BTreeMap<NodeName, BTreeSet<IpAddr>>,
 }
 
-/// Probes the paths with an end in `scope`, between hosts that have a live session.
-pub async fn run(fleet: &Fleet, cluster: &Cluster, scope: &BTreeSet<NodeName>) -> Outcome {
-    run_except(fleet, cluster, scope, &BTreeSet::new()).await
-}
-
 /// Leaves out the paths to the `closed` hosts.
-pub async fn run_except(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    scope: &BTreeSet<NodeName>,
-    closed: &BTreeSet<NodeName>,
-) -> Outcome {
+pub async fn run(fleet: &Fleet, cluster: &Cluster, scope: &BTreeSet<NodeName>, closed: &BTreeSet<NodeName>) -> Outcome {
     let mut run = Run { fleet, cluster, evidence: Evidence::default(), failed_calls: BTreeMap::new() };
     let mut paths = probe::paths(cluster, scope);
     paths.retain(|path| !closed.contains(&path.to));

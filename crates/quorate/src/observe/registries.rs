@@ -5,9 +5,9 @@ use std::io::ErrorKind;
 
 use futures::StreamExt;
 use futures::future::join_all;
-use quorate_model::base::{Finding, NodeName, Secret, Severity, server_of};
-use quorate_model::cluster::{CONTAINERD_CONFIG, PROXY_ENV, ProxyVariables, Settings, settings};
-use quorate_model::observed::{Survey, containerd};
+use quorate_model::base::{Code, Finding, NodeName, Secret, Severity, server_of};
+use quorate_model::cluster::{CONTAINERD_CONFIG, Cluster, PROXY_ENV, ProxyVariables, Secrets, Settings, settings};
+use quorate_model::observed::{Observation, containerd};
 use quorate_model::rpc::{Inspect, InspectPolicy};
 use quorate_model::spec::{Loaded, Origins};
 use quorate_planner::check::registries::Attempt;
@@ -29,24 +29,29 @@ struct Running {
 }
 
 /// Gives `settings` its CAs and passwords: from where the spec says, else those that the hosts have.
-pub async fn complete(settings: &mut Settings, loaded: &Loaded, fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
-    let running = running(settings, fleet, survey).await;
-    fill(settings, loaded, &running)
+pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, observed: &Observation) -> Vec<Finding> {
+    let running = running(&cluster.settings, fleet, observed).await;
+    fill(&mut cluster.settings, &mut cluster.secrets, loaded, &running)
 }
 
 /// For `check --offline`, which cannot know whether the hosts have a password already.
 pub fn file_findings(loaded: &Loaded) -> Vec<Finding> {
-    let mut findings = fill(&mut settings::resolve(&loaded.spec, None), loaded, &Running::default());
-    findings.iter_mut().filter(|it| it.code == "password-missing").for_each(|it| it.severity = Severity::Warning);
+    let mut findings = fill(
+        &mut settings::resolve(&loaded.spec, None),
+        &mut Secrets::written(&loaded.spec),
+        loaded,
+        &Running::default(),
+    );
+    findings.iter_mut().filter(|it| it.code == Code::PasswordMissing).for_each(|it| it.severity = Severity::Warning);
     findings
 }
 
-async fn running(settings: &Settings, fleet: &Fleet, survey: &Survey) -> Running {
+async fn running(settings: &Settings, fleet: &Fleet, observed: &Observation) -> Running {
     let proxy = settings.proxy.as_ref().filter(|proxy| proxy.needs_password());
     if proxy.is_none() && settings.images.registries.values().all(|registry| registry.username.is_none()) {
         return Running::default();
     }
-    let mut members: Vec<_> = survey.records().collect();
+    let mut members: Vec<_> = observed.records().collect();
     // The last one counts. A changed password reaches only the containerd that Quorate looks after.
     members.sort_by_key(|(_, record)| (record.owned.files.contains(CONTAINERD_CONFIG), record.claim.revision));
     let of_member = async |name: &NodeName| {
@@ -76,7 +81,12 @@ async fn running(settings: &Settings, fleet: &Fleet, survey: &Survey) -> Running
     all
 }
 
-fn fill(settings: &mut Settings, Loaded { spec, origins }: &Loaded, running: &Running) -> Vec<Finding> {
+fn fill(
+    settings: &mut Settings,
+    secrets: &mut Secrets,
+    Loaded { spec, origins }: &Loaded,
+    running: &Running,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     for (name, registry) in &mut settings.images.registries {
         let written = spec.images.registries.as_ref().and_then(|all| all.get(name)).cloned().unwrap_or_default();
@@ -84,8 +94,7 @@ fn fill(settings: &mut Settings, Loaded { spec, origins }: &Loaded, running: &Ru
         if let Some(path) = written.ca_file.filter(|path| !path.is_empty()) {
             match authorities(&path) {
                 Ok(pem) => registry.ca = Some(pem),
-                Err(why) => findings.push(Finding::error(
-                    "invalid-registry",
+                Err(why) => findings.push(Code::InvalidRegistry.error(
                     format!("the `caFile` of {place}, {path}, {why}"),
                     "name a PEM file with the CA's certificate",
                 )),
@@ -95,22 +104,19 @@ fn fill(settings: &mut Settings, Loaded { spec, origins }: &Loaded, running: &Ru
         match &registry.username {
             Some(user) => {
                 let kept = running.logins.get(server_of(name)).filter(|(known, _)| known == user);
-                registry.password.0 = password(&place, file, variable, kept.map(|(_, it)| it), &mut findings);
+                let password = password(&place, file, variable, kept.map(|(_, it)| it), &mut findings);
+                secrets.registries.extend(password.map(|password| (name.clone(), password)));
             }
             None if file.is_some() || variable.is_some() => {
-                findings.push(Finding::error(
-                    "invalid-registry",
-                    format!("{place} has a password and no user"),
-                    "set `username`",
-                ));
+                findings
+                    .push(Code::InvalidRegistry.error(format!("{place} has a password and no user"), "set `username`"));
             }
             None => {}
         }
     }
-    if let Some(proxy) = settings.proxy.as_mut().filter(|proxy| proxy.needs_password() && proxy.password.0.is_none()) {
+    if settings.proxy.as_ref().is_some_and(|proxy| proxy.needs_password()) && secrets.proxy.is_none() {
         let (file, variable) = (spec.proxy.password_file.clone(), spec.proxy.password_env.clone());
-        proxy.password.0 =
-            password(&origins.describe("proxy.url"), file, variable, running.proxy.as_ref(), &mut findings);
+        secrets.proxy = password(&origins.describe("proxy.url"), file, variable, running.proxy.as_ref(), &mut findings);
     }
     findings
 }
@@ -136,20 +142,18 @@ pub fn password(
     let line = text.map(|text| text.map(without_blank_lines));
     let unusable = |why: &str| {
         let message = format!("the password for {place} cannot be used: {why}");
-        Finding::error("password-invalid", message, "give the password alone, on one line")
+        Code::PasswordInvalid.error(message, "give the password alone, on one line")
     };
     findings.push(match line {
         Ok(Some(line)) if line.is_empty() => unusable("it is empty"),
         Ok(Some(line)) if line.contains(|it: char| it.is_control() && it != '\t') => unusable("it has several lines"),
         Ok(Some(line)) => return Some(Secret::new(line)),
         Err(why) => unusable(&why),
-        Ok(None) if kept.is_some() => Finding::warning(
-            "password-missing",
+        Ok(None) if kept.is_some() => Code::PasswordMissing.warning(
             format!("the hosts keep the password that they have for {place}: {absent}"),
             "supply it to change the password",
         ),
-        Ok(None) => Finding::error(
-            "password-missing",
+        Ok(None) => Code::PasswordMissing.error(
             format!("there is no password for {place}: {absent}"),
             "put it in a file that `passwordFile` names, or in a variable that `passwordEnv` names",
         ),
@@ -198,7 +202,7 @@ pub async fn prove_pulls(fleet: &Fleet, inputs: &Inputs<'_>, plan: &Plan, origin
     }
     let untested = untested.into_iter().map(|(host, why)| {
         let message = format!("whether {host} can pull its images could not be tested");
-        Finding::warning("probe-incomplete", message, "run `quorate check` again").on(&host).detail(why)
+        Code::ProbeIncomplete.warning(message, "run `quorate check` again").on(&host).detail(why)
     });
     registries::findings(&attempts, origins).into_iter().chain(untested).collect()
 }
@@ -213,10 +217,11 @@ mod tests {
         );
         let loaded = quorate_model::spec::parse("c.yaml", text.as_bytes()).unwrap();
         let mut settings = settings::resolve(&loaded.spec, None);
-        let findings = fill(&mut settings, &loaded, running);
+        let mut secrets = Secrets::default();
+        let findings = fill(&mut settings, &mut secrets, &loaded, running);
         assert!(!format!("{findings:?}").contains("hunter2"));
-        let password = settings.images.registries["r.test"].password.0.as_ref().map(|it| it.expose().to_owned());
-        (password, findings.iter().map(|finding| (finding.code, finding.is_error())).collect())
+        let password = secrets.registries.get("r.test").map(|it| it.expose().to_owned());
+        (password, findings.iter().map(|finding| (finding.code.as_str(), finding.is_error())).collect())
     }
 
     #[test]

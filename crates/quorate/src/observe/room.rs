@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use futures::future::join_all;
-use quorate_model::base::{Arch, Finding, NodeName, PKI_DIR, Program, STATE_DIR};
+use quorate_model::base::{Arch, Code, Finding, NodeName, PKI_DIR, Program, STATE_DIR};
 use quorate_model::rpc::{MeasureRoom, Shortfall, Write};
 use quorate_planner::plan::membership::Change;
-use quorate_planner::plan::{Action, Plan, Step, UpkeepStep};
+use quorate_planner::plan::{Action, Plan, Step};
 
 use crate::artifacts::directory;
 use crate::remote::fleet::Fleet;
@@ -28,7 +28,7 @@ pub async fn for_plan(fleet: &Fleet, plan: &Plan, programs: &Programs, artifacts
 }
 
 /// A host that cannot tell is left to fail its own steps, which may be a part of removing it.
-pub async fn measure(fleet: &Fleet, writes: impl IntoIterator<Item = (NodeName, Vec<Write>)>) -> Vec<Finding> {
+async fn measure(fleet: &Fleet, writes: impl IntoIterator<Item = (NodeName, Vec<Write>)>) -> Vec<Finding> {
     let asked = writes.into_iter().filter(|(_, writes)| !writes.is_empty()).map(async |(name, writes)| {
         let finding = |Shortfall { mount, needed, free }| {
             let message = format!(
@@ -36,7 +36,7 @@ pub async fn measure(fleet: &Fleet, writes: impl IntoIterator<Item = (NodeName, 
                 free >> 20,
                 needed.div_ceil(1 << 20)
             );
-            Finding::error("disk-full", message, format!("make room in {mount}")).on(&name)
+            Code::DiskFull.error(message, format!("make room in {mount}")).on(&name)
         };
         Some(fleet.get(&name).ok()?.call(MeasureRoom(writes)).await.ok()?.into_iter().map(finding).collect::<Vec<_>>())
     });
@@ -52,15 +52,13 @@ fn writes(step: &Step, programs: &Programs, artifacts: Option<&Path>) -> Vec<Wri
         Action::Found { .. } | Action::Claim { .. } | Action::RecordSettings { .. } => {
             vec![Write::At(STATE_DIR.into(), SMALL)]
         }
-        Action::ShareKeys { .. }
-        | Action::IssueCredentials { .. }
-        | Action::Upkeep(UpkeepStep::WriteAuthorities(_)) => {
+        Action::ShareKeys { .. } | Action::IssueCredentials { .. } | Action::WriteAuthorities(_) => {
             vec![Write::At(PKI_DIR.into(), SMALL), Write::At(STATE_DIR.into(), SMALL)]
         }
         Action::InstallPrograms { arch, programs } => {
             programs.iter().map(|own| program(*arch, *own, own.host_path())).collect()
         }
-        Action::Upkeep(UpkeepStep::SendPrograms { arch, programs }) => {
+        Action::SendPrograms { arch, programs } => {
             programs.iter().map(|(own, to)| program(*arch, *own, to.clone())).collect()
         }
         Action::InstallDaemon => vec![Write::Daemon],
@@ -72,15 +70,15 @@ fn writes(step: &Step, programs: &Programs, artifacts: Option<&Path>) -> Vec<Wri
                 .map(|own| Write::At("/var/lib/containerd".into(), 2 * size(&folder.join(&own.file_name))))
                 .collect()
         }
-        Action::Upkeep(UpkeepStep::StageSnapshot { snapshot, tool, .. }) => {
+        Action::StageSnapshot { snapshot, tool, .. } => {
             let tool = tool.map(|arch| program(arch, Program::Etcdutl, STATE_DIR.into()));
             tool.into_iter().chain([Write::InEtcdFolder(2 * size(snapshot.as_ref()) + FIRST_LOGS)]).collect()
         }
-        Action::Upkeep(UpkeepStep::SwapData | UpkeepStep::SetAside)
-        | Action::Membership(Change::ClearMember { discard: None, .. }) => {
+        Action::SwapData | Action::SetAside | Action::Membership(Change::ClearMember { discard: None, .. }) => {
             vec![Write::KeptData, Write::At(STATE_DIR.into(), SMALL)]
         }
-        Action::Upkeep(UpkeepStep::Defragment { .. }) | Action::Membership(Change::Defragment { .. }) => {
+        Action::BeginRecovery { is_resumed: false, .. } => vec![Write::CopiedData, Write::At(STATE_DIR.into(), SMALL)],
+        Action::Defragment { .. } => {
             vec![Write::Defragmented]
         }
         _ => Vec::new(),

@@ -1,6 +1,6 @@
 //! Findings as people read them.
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 
 use super::style::{Style, Tone};
 
@@ -28,7 +28,7 @@ pub fn by_cause(findings: &[Finding], style: Style) -> String {
     };
     let group = |(cause, symptoms): &(&Finding, Vec<&Finding>)| {
         let title = if symptoms.is_empty() { "" } else { "  Symptoms that follow from it:\n" };
-        let other_way = symptoms.iter().find(|one| one.code == "no-quorum" && !one.fix.ends_with(&cause.fix));
+        let other_way = symptoms.iter().find(|one| one.code == Code::NoQuorum && !one.fix.ends_with(&cause.fix));
         let other_way = other_way.map(|finding| fix(finding, "    ", style)).unwrap_or_default();
         one(cause, style) + title + &symptoms.iter().map(symptom).collect::<String>() + &other_way
     };

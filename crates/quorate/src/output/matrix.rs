@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use quorate_model::base::{NodeName, counted, names};
 use quorate_model::rpc::Verdict;
 use quorate_planner::diagnose::probe::{Path, Results};
-use serde_json::{Value, json};
 
 use super::style::{Style, Tone, shortened};
+use crate::output::document::FailedPath;
 
 const MOST_HOSTS: usize = 6;
 const WIDEST_CELL: usize = 9;
@@ -27,9 +27,13 @@ fn failed(results: &Results) -> impl Iterator<Item = (&Path, &'static str)> {
 }
 
 /// The paths that fail.
-pub fn json(results: &Results) -> Value {
-    let entry =
-        |(path, how): (&Path, &str)| json!({"from": path.from, "to": path.to, "port": path.port(), "result": how});
+pub fn json(results: &Results) -> Vec<FailedPath> {
+    let entry = |(path, result): (&Path, _)| FailedPath {
+        from: path.from.clone(),
+        to: path.to.clone(),
+        port: path.port(),
+        result,
+    };
     failed(results).map(entry).collect()
 }
 

@@ -1,6 +1,7 @@
 //! All that people read: progress while steps run, and findings, plans and tables around it.
 
 pub mod diagnosis;
+pub mod document;
 pub mod findings;
 mod lines;
 mod live;

@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
-use quorate_model::base::{Finding, any_error, merged};
+use quorate_model::base::{Code, Finding, any_error, merged};
 use quorate_model::spec::waiver::Waivers;
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use quorate_planner::diagnose::probe::Results;
+use serde_json::Value;
 
+use super::document::Document;
 use crate::output::timings::Timings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,9 +42,8 @@ pub type Outcome = Result<Status, Stop>;
 #[derive(Default)]
 pub struct Report {
     pub findings: Vec<Finding>,
-    /// The fields of the JSON document beside `findings`.
-    pub fields: Map<String, Value>,
-    /// The JSON document, for a command whose result is not a report.
+    pub json: Document,
+    /// Takes the place of `json`, for a command whose result is not a report.
     pub document: Option<Value>,
     /// The result for people.
     pub text: String,
@@ -53,6 +53,8 @@ pub struct Report {
     pub shown: usize,
     /// They apply to findings as those are added.
     pub waivers: Waivers,
+    /// What probing the paths between the hosts has shown.
+    pub probed: Option<Results>,
     pub timings: Timings,
     /// Which cluster the hosts are, in a sentence.
     pub cluster: Option<String>,
@@ -72,7 +74,7 @@ impl Report {
     }
 
     /// For warnings that say nothing in this command.
-    pub fn forget(&mut self, codes: &[&str]) {
+    pub fn forget(&mut self, codes: &[Code]) {
         self.shown -= self.findings[..self.shown].iter().filter(|finding| codes.contains(&finding.code)).count();
         self.findings.retain(|finding| !codes.contains(&finding.code));
     }
@@ -109,12 +111,8 @@ impl Report {
     /// Puts the timings into the JSON document, and gives them as text.
     pub fn conclude_timings(&mut self) -> String {
         self.timings.phase("finish", "Finish");
-        self.fields.insert("timings".to_owned(), json!(self.timings.stretches));
+        self.json.timings = Some(self.timings.stretches.clone());
         self.timings.text()
-    }
-
-    pub fn set(&mut self, field: &str, value: impl Serialize) {
-        self.fields.insert(field.to_owned(), json!(value));
     }
 
     pub fn say(&mut self, line: impl Display) {
@@ -124,7 +122,7 @@ impl Report {
 
 #[cfg(test)]
 mod tests {
-    use quorate_model::observed::Survey;
+    use quorate_model::observed::Observation;
     use quorate_model::rpc::{Dialled, Failure, Verdict};
     use quorate_model::spec::{KubeProxy, Origins};
     use quorate_model::testing;
@@ -139,13 +137,13 @@ mod tests {
 
     /// Two control planes with little memory, swap that is waived, and a member that drops 2380.
     fn screen_of_check(style: Style) -> String {
-        let (mut cluster, mut survey) = (testing::cluster(), Survey::default());
+        let (mut cluster, mut observed) = (testing::cluster(), Observation::default());
         cluster.settings.kube_proxy = KubeProxy::Ipvs;
         for (host, memory_mib) in cluster.hosts.values().zip([4000, 1024, 900, 4000]) {
             let mut facts = testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
             facts.memory_bytes = memory_mib << 20;
             facts.system.swap.extend((host.name == name("n4")).then(|| "/swap.img".to_owned()));
-            survey.facts.insert(host.name.clone(), facts);
+            observed.facts.insert(host.name.clone(), facts);
         }
         let (everyone, mut evidence) = (cluster.hosts.keys().cloned().collect(), Evidence::default());
         for path in probe::paths(&cluster, &everyone) {
@@ -158,7 +156,7 @@ mod tests {
         let mut report = Report::default();
         report.waivers.add(&["swap-on".parse().unwrap()]);
         report.add(probe::findings(&cluster, &everyone, &evidence));
-        report.add(hosts::findings(&cluster, &Origins::default(), &survey));
+        report.add(hosts::findings(&cluster, &Origins::default(), &observed));
         let found = findings::by_severity(&report.unshown(), style);
         found + &matrix::text(&evidence.results, style) + &report.closing_line(Status::Refused)
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 pub use quorate_model::base::counted;
 use quorate_model::base::{NodeName, joined, list};
 use quorate_model::cluster::Cluster;
+use quorate_planner::plan::verify::Verified;
 use quorate_planner::plan::{Plan, Step};
 
 use super::style::Style;
@@ -62,7 +63,7 @@ pub fn steps(plan: &Plan) -> String {
 }
 
 /// How many steps there are, and all that users will notice.
-pub fn summary(plan: &Plan) -> String {
+pub fn summary(plan: &Verified) -> String {
     let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some()).count();
     let mut text = match plan.steps.len() {
         0 => "Nothing to do.\n".to_owned(),
@@ -73,6 +74,7 @@ pub fn summary(plan: &Plan) -> String {
     }
     text.extend(plan.disruptions().into_iter().map(|disruption| format!("Disruption: {disruption}\n")));
     text.extend(plan.steps.iter().flat_map(|step| &step.deletes).map(|what| format!("Deletes: {what}\n")));
-    text.extend(plan.losses().map(|loss| format!("Data loss, only with --confirm: {}\n", loss.what)));
+    text.extend(plan.losses().map(|loss| format!("Data loss, only with --confirm: {loss}\n")));
+    text.extend((!plan.steps.is_empty()).then(|| format!("Verified: {}.\n", plan.proof)));
     text
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use quorate_model::base::NodeName;
 use quorate_planner::plan::{Step, StepId};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::output::text::table;
@@ -13,7 +14,7 @@ use crate::output::text::table;
 /// When each step that has run began and ended.
 pub type StepTimes = BTreeMap<StepId, Range<Instant>>;
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize, JsonSchema)]
 pub struct Stretch {
     /// In seconds since the command began.
     start: f64,

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use quorate_model::base::NodeName;
-use quorate_model::observed::Node;
+use quorate_model::observed::{Lease, Node, Object, objects};
 use quorate_model::rpc::{KubeRequest, KubeResponse, Verb};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -93,39 +94,57 @@ impl Api {
         }
     }
 
-    pub async fn get(&self, path: &str) -> Result<Option<Value>> {
-        found(self.send(Verb::Get, path).await?, path)
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        found(self.send(Verb::Get, path).await?, path)?.map(|object| parse(object, path)).transpose()
     }
 
-    pub async fn try_get(&self, path: &str) -> Result<Option<Value>> {
-        found(self.try_send(Verb::Get, path).await?, path)
+    /// An object that is gone needs no patch.
+    pub async fn patch(&self, path: &str, patch: Value) -> Result<()> {
+        found(self.send(Verb::MergePatch(patch), path).await?, path).map(drop)
     }
 
-    pub async fn list(&self, path: &str) -> Result<Vec<Value>> {
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        found(self.send(Verb::Delete, path).await?, path).map(drop)
+    }
+
+    pub async fn try_get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        found(self.try_send(Verb::Get, path).await?, path)?.map(|object| parse(object, path)).transpose()
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
         pages(path, async |page| self.send(Verb::Get, page).await).await
     }
 
     /// Only each item's metadata.
-    pub async fn list_metadata(&self, path: &str) -> Result<Vec<Value>> {
+    pub async fn list_metadata(&self, path: &str) -> Result<Vec<Object>> {
         pages(path, async |page| self.send(Verb::ListNames, page).await).await
     }
 
     /// With [`Verb::Get`] or [`Verb::ListNames`].
-    pub async fn try_list(&self, verb: Verb, path: &str) -> Result<Vec<Value>> {
+    pub async fn try_list<T: DeserializeOwned>(&self, verb: Verb, path: &str) -> Result<Vec<T>> {
         pages(path, async |page| self.try_send(verb.clone(), page).await).await
     }
 
     pub async fn node(&self, name: &NodeName) -> Result<Option<Node>> {
-        Ok(self.get(&Node::path(name)).await?.map(Node))
+        self.get(&Node::path(name)).await
+    }
+
+    /// When its kubelet last renewed its lease.
+    pub async fn last_heard(&self, node: &NodeName) -> Result<Option<String>> {
+        Ok(self.get::<Lease>(&Lease::path(node)).await?.and_then(|lease| lease.spec.renew_time))
     }
 
     pub async fn try_nodes(&self) -> Result<BTreeMap<NodeName, Node>> {
-        let nodes = self.try_list(Verb::Get, "/api/v1/nodes").await?.into_iter().map(Node);
+        let nodes = self.try_list::<Node>(Verb::Get, "/api/v1/nodes").await?.into_iter();
         Ok(nodes.filter_map(|node| Some((node.name()?, node))).collect())
     }
 }
 
-async fn pages(path: &str, get: impl AsyncFn(&str) -> Result<KubeResponse>) -> Result<Vec<Value>> {
+pub fn parse<T: DeserializeOwned>(object: Value, path: &str) -> Result<T> {
+    objects::parse(object).with_context(|| format!("the API's answer for {path} cannot be read"))
+}
+
+async fn pages<T: DeserializeOwned>(path: &str, get: impl AsyncFn(&str) -> Result<KubeResponse>) -> Result<Vec<T>> {
     let first = format!("{path}{}limit={PAGE}", if path.contains('?') { '&' } else { '?' });
     let (mut items, mut page) = (Vec::new(), first.clone());
     loop {
@@ -136,7 +155,9 @@ async fn pages(path: &str, get: impl AsyncFn(&str) -> Result<KubeResponse>) -> R
             continue;
         }
         let mut list = found(response, path)?.unwrap_or_default();
-        items.append(list.get_mut("items").and_then(Value::as_array_mut).unwrap_or(&mut Vec::new()));
+        for item in list.get_mut("items").and_then(Value::as_array_mut).into_iter().flatten() {
+            items.push(parse(item.take(), path)?);
+        }
         match list["metadata"]["continue"].as_str().filter(|token| !token.is_empty()) {
             // The token is base64 of the kind that is made for URLs.
             Some(token) => page = format!("{first}&continue={token}"),

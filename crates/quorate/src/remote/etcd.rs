@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use quorate_model::base::NodeName;
 use quorate_model::cluster::Member;
-use quorate_model::observed::{EtcdView, Survey};
+use quorate_model::observed::{EtcdView, Observation};
 use quorate_model::rpc::{ObserveEtcd, ReadStoredMembers};
 
 use crate::remote::fleet::Fleet;
@@ -23,7 +23,7 @@ pub async fn observe_at(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterat
     as_told(pace, fleet, hosts.into_iter().filter(|host| trusted.contains(host))).await
 }
 
-/// With what workers say, for a survey to judge.
+/// With what workers say, for an observation to judge.
 pub async fn as_told(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
     let ask = |host: NodeName| async move {
         let session = fleet.get(&host).ok()?;
@@ -34,9 +34,10 @@ pub async fn as_told(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<
 }
 
 /// As a member that runs has them, else as the databases on the disks do.
-pub async fn members(fleet: &Fleet, survey: &Survey) -> Vec<Member> {
-    let mut members = survey.etcd.members().to_vec();
-    for name in survey.facts.keys().filter(|name| survey.etcd.members().is_empty() && survey.has_etcd_data(name)) {
+pub async fn members(fleet: &Fleet, observed: &Observation) -> Vec<Member> {
+    let mut members = observed.etcd.members().to_vec();
+    for name in observed.facts.keys().filter(|name| observed.etcd.members().is_empty() && observed.has_etcd_data(name))
+    {
         let stored = async { fleet.get(name)?.call(ReadStoredMembers).await }.await.unwrap_or_default();
         members.extend(Vec::from_iter(stored.into_iter().filter(|member| !members.contains(member))));
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
-use quorate_model::base::{Finding, NodeName};
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::rpc::{LockOutcome, TakeLock};
 use quorate_model::spec::Ssh;
 use time::OffsetDateTime;
@@ -109,8 +109,7 @@ impl Fleet {
 
     /// The host's live session, or else a new one, which holds the lock if this run has asked for it.
     pub async fn reconnect(&self, name: &NodeName) -> Result<Session, Finding> {
-        let unlisted =
-            || Finding::error("host-unreachable", format!("{name} is not listed"), "add it to hosts").on(name);
+        let unlisted = || Code::HostUnreachable.error(format!("{name} is not listed"), "add it to hosts").on(name);
         let host = self.0.hosts.get(name).ok_or_else(unlisted)?;
         let _connecting = host.connecting.lock().await;
         if let Ok(session) = self.get(name) {
@@ -135,21 +134,19 @@ impl Fleet {
         let name = session.name();
         let finding = match session.call(TakeLock { holder: self.0.holder.clone(), name: name.clone() }).await {
             Ok(LockOutcome::Taken) => return Ok(()),
-            Ok(LockOutcome::Busy { holder }) => Finding::error(
-                "locked",
+            Ok(LockOutcome::Busy { holder }) => Code::Locked.error(
                 format!("{name} is locked by another run of Quorate: {holder}"),
                 "wait for that run or stop it; the lock ends with it, or 30 s after its connection is lost",
             ),
-            Ok(LockOutcome::SameMachine { name: other }) => Finding::error(
-                "host-duplicate",
-                format!("{name} and {other} are the same machine"),
-                "list each machine once, and check the ssh.host and address of both",
-            )
-            .on(&other),
-            Err(error) => {
-                Finding::error("host-unreachable", format!("{name} could not be locked"), "run the command again")
-                    .detail(error.to_string())
-            }
+            Ok(LockOutcome::SameMachine { name: other }) => Code::HostDuplicate
+                .error(
+                    format!("{name} and {other} are the same machine"),
+                    "list each machine once, and check the ssh.host and address of both",
+                )
+                .on(&other),
+            Err(error) => Code::HostUnreachable
+                .error(format!("{name} could not be locked"), "run the command again")
+                .detail(error.to_string()),
         };
         Err(finding.on(name))
     }

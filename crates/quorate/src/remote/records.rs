@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use futures::future::try_join_all;
-use quorate_model::base::{ETCD_ENV, Finding, NodeName};
-use quorate_model::observed::Survey;
+use quorate_model::base::{Code, ETCD_ENV, Finding, NodeName};
+use quorate_model::observed::Observation;
 use quorate_model::rpc::{Inspect, InspectKeys, MendRecord, NoteRestore};
 use quorate_model::spec::Loaded;
+use quorate_model::stored::record::RecordFault;
 use quorate_model::stored::{Record, Restoring};
 use quorate_planner::plan::record;
 
@@ -18,13 +19,17 @@ pub async fn note_restore(fleet: &Fleet, restoring: Option<&Restoring>) -> Resul
     Ok(try_join_all(sessions.iter().map(|session| session.call(NoteRestore(restoring.cloned())))).await.map(drop)?)
 }
 
-/// Gives the survey a record for each host whose own is damaged, and under the lock gives it to the host too.
-pub async fn rebuild(fleet: &Fleet, loaded: &Loaded, survey: &mut Survey, is_locked: bool) -> Vec<Finding> {
-    let damaged: Vec<NodeName> =
-        survey.facts.iter().filter(|(_, facts)| facts.has_damaged_record()).map(|(name, _)| name.clone()).collect();
+/// Gives the observation a record for each host whose own is damaged, and under the lock gives it to the host too.
+pub async fn rebuild(fleet: &Fleet, loaded: &Loaded, observed: &mut Observation, is_locked: bool) -> Vec<Finding> {
+    let damaged: Vec<NodeName> = observed
+        .facts
+        .iter()
+        .filter(|(_, facts)| facts.record_fault == Some(RecordFault::Damaged))
+        .map(|(name, _)| name.clone())
+        .collect();
     let mut findings = Vec::new();
     for name in damaged {
-        let Some(record) = rebuilt_for(fleet, loaded, survey, &name).await else { continue };
+        let Some(record) = rebuilt_for(fleet, loaded, observed, &name).await else { continue };
         if is_locked && async { fleet.get(&name)?.call(MendRecord(record.clone())).await }.await.is_err() {
             continue;
         }
@@ -34,23 +39,23 @@ pub async fn rebuild(fleet: &Fleet, loaded: &Loaded, survey: &mut Survey, is_loc
             ("can be rebuilt", "run `quorate apply`")
         };
         let message = format!("the record on {name} was damaged, and {state} from the host and its peers");
-        findings.push(Finding::warning("record-unreadable", message, fix).on(&name));
-        survey.facts.entry(name).and_modify(|facts| (facts.record, facts.record_fault) = (Some(record), None));
+        findings.push(Code::RecordUnreadable.warning(message, fix).on(&name));
+        observed.facts.entry(name).and_modify(|facts| (facts.record, facts.record_fault) = (Some(record), None));
     }
     findings
 }
 
 /// `None` unless the host has a CA of the cluster's.
-async fn rebuilt_for(fleet: &Fleet, loaded: &Loaded, survey: &Survey, name: &NodeName) -> Option<Record> {
+async fn rebuilt_for(fleet: &Fleet, loaded: &Loaded, observed: &Observation, name: &NodeName) -> Option<Record> {
     let authorities = async |host: &NodeName| {
         let keys = fleet.get(host).ok()?.call(InspectKeys { credentials: Vec::new() }).await.ok()?;
         Some(keys.shared.into_iter().filter(|(key, _)| key.ends_with("ca.crt")).collect::<BTreeSet<_>>())
     };
     let (own, mut is_ours) = (authorities(name).await?, false);
-    for (peer, _) in survey.records() {
+    for (peer, _) in observed.records() {
         is_ours |= authorities(peer).await.is_some_and(|theirs| !theirs.is_disjoint(&own));
     }
-    let mut record = record::most(&loaded.spec, &loaded.origins, survey, name).filter(|_| is_ours)?;
+    let mut record = record::most(&loaded.spec, &loaded.origins, observed, name).filter(|_| is_ours)?;
     let look_for = record.owned.files.iter().cloned().collect();
     let present = fleet.get(name).ok()?.call(Inspect { look_for, ..Inspect::default() }).await.ok()?.present;
     // An empty file does not count as there, and Quorate writes one.

@@ -21,7 +21,7 @@ const LOOK: &str = concat!(
     r#""$([ -d /run/systemd/system ] && echo yes || echo no)" "$(command -v sudo >/dev/null && echo yes || echo no)""#,
 );
 /// How long any one answer or write may take.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Shell {
     pub process: Process,
@@ -45,9 +45,9 @@ impl Shell {
     }
 
     /// Waits for the login, and finds out whether the host can run a helper.
-    pub async fn look(&mut self, patience: Duration) -> Result<System, Failure> {
+    pub async fn look(&mut self, deadline: Duration) -> Result<System, Failure> {
         self.say(LOOK).await;
-        let Some(Heard::Answer(answer)) = self.hear(patience).await? else { return Err(Failure::Login) };
+        let Some(Heard::Answer(answer)) = self.hear(deadline).await? else { return Err(Failure::Login) };
         // From here on, a banner can be mistaken for nothing.
         self.process.transcript.take();
         let [kernel, machine, uid, systemd, sudo] = answer.split(' ').collect::<Vec<_>>()[..] else {
@@ -72,7 +72,7 @@ impl Shell {
         self.say(&start_command(system, helper, reuse)).await;
         let mut password = Some(password);
         loop {
-            match self.hear(PATIENCE).await? {
+            match self.hear(TIMEOUT).await? {
                 Some(Heard::Answer(_)) => return Ok(()),
                 Some(Heard::PasswordPrompt) => {
                     let password = password.take().ok_or(Failure::WrongPassword)?;
@@ -89,7 +89,7 @@ impl Shell {
         let mut sent = false;
         loop {
             // On a slow link, megabytes may still be on their way after the last write.
-            match self.hear(if sent { PATIENCE * 4 } else { PATIENCE }).await? {
+            match self.hear(if sent { TIMEOUT * 4 } else { TIMEOUT }).await? {
                 Some(Heard::Answer(answer)) if answer == "start" => return Ok(sent),
                 Some(Heard::Answer(answer)) if answer == "send" && !sent => {
                     let _turn = uploads.acquire().await;
@@ -109,8 +109,8 @@ impl Shell {
             if part.is_empty() {
                 return Ok(());
             }
-            let written = timeout(PATIENCE, self.streams.input.write(part)).await;
-            file.consume(written.map_err(|_| Failure::Stalled(PATIENCE))?.map_err(|_| Failure::HelperFailed)?);
+            let written = timeout(TIMEOUT, self.streams.input.write(part)).await;
+            file.consume(written.map_err(|_| Failure::Stalled(TIMEOUT))?.map_err(|_| Failure::HelperFailed)?);
         }
     }
 
@@ -120,7 +120,7 @@ impl Shell {
     }
 
     /// `None` when the connection has closed.
-    async fn hear(&mut self, patience: Duration) -> Result<Option<Heard>, Failure> {
+    async fn hear(&mut self, deadline: Duration) -> Result<Option<Heard>, Failure> {
         let listen = async {
             loop {
                 let line = tokio::select! {
@@ -133,7 +133,7 @@ impl Shell {
                 }
             }
         };
-        timeout(patience, listen).await.map_err(|_| Failure::Stalled(patience))
+        timeout(deadline, listen).await.map_err(|_| Failure::Stalled(deadline))
     }
 }
 

@@ -11,7 +11,7 @@ use quorate_model::spec::Ssh;
 use quorate_shared::wire::{self, Ended, Frame, Header, Receiver};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::bootstrap::{PATIENCE, Shell};
+use super::bootstrap::{Shell, TIMEOUT};
 use super::failure::{self, Failure, Refusal};
 use super::helper_program::HelperProgram;
 use super::login::Login;
@@ -135,7 +135,7 @@ impl Connector {
 
         let started = async {
             let system =
-                shell.look(if approach.may_prompt { TIME_TO_TYPE } else { login.connect_timeout() + PATIENCE }).await;
+                shell.look(if approach.may_prompt { TIME_TO_TYPE } else { login.connect_timeout() + TIMEOUT }).await;
             drop((terminal, turn));
             let system = system?;
             let helper = self.helper_for(system.arch).await.map_err(Failure::HelperMissing)?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use quorate_model::base::{Finding, NodeName, STATE_DIR};
+use quorate_model::base::{Code, Finding, NodeName, STATE_DIR};
 use quorate_shared::wire::VERSION;
 
 use super::login::Login;
@@ -75,7 +75,7 @@ impl Refusal {
 
 pub fn bad_settings(name: &NodeName, faults: Vec<String>) -> Finding {
     let fix = "correct the host's ssh settings or the SSH configuration; OpenSSH 7.6 or later must be on the PATH";
-    Finding::error("host-unreachable", format!("ssh cannot be started for {name}"), fix).on(name).details(faults)
+    Code::HostUnreachable.error(format!("ssh cannot be started for {name}"), fix).on(name).details(faults)
 }
 
 impl Failure {
@@ -83,23 +83,17 @@ impl Failure {
         let (user, by_hand) = (login.user(), login.by_hand());
         let finding = match self {
             Self::Login => refused(name, login, said),
-            Self::Stalled(waited) => Finding::error(
-                "host-unreachable",
+            Self::Stalled(waited) => Code::HostUnreachable.error(
                 format!("{name} gave no answer for {} s while Quorate logged in", waited.as_secs()),
                 format!("see that `{by_hand} true` returns, and that no shell profile or sudo waits for input"),
             ),
-            Self::Unsupported(system) => Finding::error(
-                "unsupported-architecture",
-                format!("{name} runs {system}"),
-                "use a host with 64-bit Linux on amd64 or arm64",
-            ),
-            Self::NoSystemd => Finding::error(
-                "systemd-missing",
+            Self::Unsupported(system) => Code::UnsupportedArchitecture
+                .error(format!("{name} runs {system}"), "use a host with 64-bit Linux on amd64 or arm64"),
+            Self::NoSystemd => Code::SystemdMissing.error(
                 format!("{name} was not booted with systemd, which runs Quorate's services"),
                 "use a distribution that has systemd as its init",
             ),
-            Self::NoSudo => Finding::error(
-                "sudo-missing",
+            Self::NoSudo => Code::SudoMissing.error(
                 format!("{name} has no sudo, and {user} is not root"),
                 format!("install sudo on {name} and let {user} use it, or set ssh.user to root"),
             ),
@@ -110,35 +104,30 @@ impl Failure {
                 } else {
                     format!("{user} ALL=(ALL) ALL")
                 };
-                Finding::error(
-                    "sudo-missing",
+                Code::SudoMissing.error(
                     format!("sudo on {name} does not let {user} run commands as root"),
                     format!("add `{rule}` to the sudoers of {name}, or set ssh.user to root"),
                 )
             }
-            Self::NoPassword => Finding::error(
-                "sudo-password",
+            Self::NoPassword => Code::SudoPassword.error(
                 format!("sudo on {name} wants a password for {user}, and none was given"),
                 format!("set {VARIABLE}, run Quorate on a terminal, or give {user} NOPASSWD in sudoers"),
             ),
-            Self::WrongPassword => Finding::error(
-                "sudo-password",
+            Self::WrongPassword => Code::SudoPassword.error(
                 format!("sudo on {name} refused the password for {user}"),
                 format!("give the right one, in {VARIABLE} or at the prompt; all hosts get the same"),
             ),
-            Self::HelperMissing(reasons) => Finding::error(
-                "helper-missing",
-                format!("no copy of Quorate at hand can run on {name}"),
-                format!("put a static Linux build of Quorate {VERSION} at ARCH/bin/quorate in artifacts.directory"),
-            )
-            .details(reasons),
-            Self::HelperVersion(version) => Finding::error(
-                "helper-missing",
+            Self::HelperMissing(reasons) => Code::HelperMissing
+                .error(
+                    format!("no copy of Quorate at hand can run on {name}"),
+                    format!("put a static Linux build of Quorate {VERSION} at ARCH/bin/quorate in artifacts.directory"),
+                )
+                .details(reasons),
+            Self::HelperVersion(version) => Code::HelperMissing.error(
                 format!("the artifacts hold Quorate {version} for {name}, but this is {VERSION}"),
                 format!("replace ARCH/bin/quorate in artifacts.directory with a static Linux build of {VERSION}"),
             ),
-            Self::HelperFailed | Self::CachedHelperFailed => Finding::error(
-                "host-unreachable",
+            Self::HelperFailed | Self::CachedHelperFailed => Code::HostUnreachable.error(
                 format!("Quorate's helper did not start on {name}"),
                 format!("see that {STATE_DIR} on {name} has free space, can be written and is not mounted noexec"),
             ),
@@ -151,36 +140,31 @@ fn refused(name: &NodeName, login: &Login, said: &[String]) -> Finding {
     let (account, by_hand) = (login.account(), login.by_hand());
     let or_jump = if login.is_proxied() { " or of its jump host" } else { "" };
     match Refusal::of(said) {
-        Refusal::ChangedKey => Finding::error(
-            "host-key-changed",
+        Refusal::ChangedKey => Code::HostKeyChanged.error(
             format!("the SSH host key of {name}{or_jump} is not the one on record ({account})"),
             format!(
                 "if the host was reinstalled, remove its old key with `ssh-keygen -R` and run `{by_hand}` to accept \
                  the new one; if not, find out what answers at its address"
             ),
         ),
-        Refusal::UnknownKey => Finding::error(
-            "host-key-unknown",
+        Refusal::UnknownKey => Code::HostKeyUnknown.error(
             format!("the SSH host key of {name}{or_jump} is not known ({account})"),
             format!(
                 "run `{by_hand}` once and compare the fingerprint, or trust new hosts with \
                  `ssh: {{options: {{StrictHostKeyChecking: accept-new}}}}`"
             ),
         ),
-        Refusal::Denied => Finding::error(
-            "login-refused",
+        Refusal::Denied => Code::LoginRefused.error(
             format!("the SSH login to {name} was refused ({account})"),
             format!(
                 "set ssh.user and ssh.identityFile, or load the key with ssh-add, until `{by_hand} true` asks nothing"
             ),
         ),
-        Refusal::NoShell => Finding::error(
-            "login-refused",
+        Refusal::NoShell => Code::LoginRefused.error(
             format!("{} may not run commands on {name} ({account})", login.user()),
             format!("set ssh.user to an account with a shell and a current password; try it with `{by_hand} true`"),
         ),
-        Refusal::Dropped | Refusal::Unreachable => Finding::error(
-            "host-unreachable",
+        Refusal::Dropped | Refusal::Unreachable => Code::HostUnreachable.error(
             format!("{name} cannot be reached over SSH ({account})"),
             format!("see that the host is up and that ssh.host and ssh.port are right; try it with `{by_hand} true`"),
         ),

@@ -3,16 +3,22 @@
 use std::io::IsTerminal;
 
 use quorate_planner::plan::Plan;
+use quorate_planner::plan::verify::Verified;
 
 use crate::input::options::Confirm;
 use crate::output::outcome::{Report, Stop};
 use crate::output::style::Style;
-use crate::output::{findings, note, printable};
+use crate::output::{findings, note, printable, text};
 
 /// Shows the findings so far and `what`, ahead of the result.
 pub fn announce(report: &mut Report, what: &str) {
     note(&(findings::by_severity(&report.unshown(), Style::stderr()) + &printable(what)));
     report.shown = report.findings.len();
+}
+
+/// `more` follows the summary.
+pub fn show(plan: &Verified, more: &str, report: &mut Report) {
+    announce(report, &format!("{}\n{}{more}", text::steps(plan), text::summary(plan)));
 }
 
 pub async fn to_go_on(yes: bool) -> Result<(), Stop> {

@@ -4,24 +4,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use quorate_model::base::{Finding, ImageArchives, NodeName, Role, Service, StaticPod, any_error};
+use quorate_model::base::{Code, Finding, ImageArchives, NodeName, Role, Service, StaticPod, any_error};
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::{Contents, Survey, epochs, trust, unfinished};
+use quorate_model::observed::{Contents, Observation, epochs, trust, unfinished};
 use quorate_model::spec::{Loaded, Spec};
 use quorate_model::stored::{Backup, Restoring, runs};
+use quorate_planner::assess::Evidence;
+use quorate_planner::check;
 use quorate_planner::check::adopted;
-use quorate_planner::plan::{Inputs, Plan};
+use quorate_planner::plan::Inputs;
+use quorate_planner::plan::verify::Verified;
 use quorate_planner::resolve::{Resolved, kept, resolve, validate};
-use quorate_planner::{check, plan};
 use quorate_shared::clock;
 
+use super::Job;
+use super::carry_out::Work;
 use crate::artifacts::{self, Store};
 use crate::input::supplied;
 use crate::observe;
-use crate::observe::{backups, datagrams, endpoint, examine, host_policy, losses, registries};
-use crate::output::matrix;
+use crate::observe::{backups, datagrams, endpoint, examine, host_policy, registries};
 use crate::output::outcome::{Report, Stop};
-use crate::output::style::Style;
 use crate::remote::fleet::Fleet;
 use crate::remote::records;
 
@@ -39,16 +41,13 @@ pub enum Purpose {
 
 const API_RESTART: Duration = Duration::from_secs(30);
 /// With one of these, logging in could reach the wrong machine.
-const NO_LOGIN: [&str; 4] = ["invalid-ssh", "control-character", "duplicate-name", "duplicate-ssh-target"];
-/// With one of these, the planner would only report what follows from it.
-const NO_PLAN: [&str; 4] = ["no-control-plane", "no-etcd", "no-roles", "role-removed"];
+const NO_LOGIN: [Code; 4] = [Code::InvalidSsh, Code::ControlCharacter, Code::DuplicateName, Code::DuplicateSshTarget];
 
 pub struct Assessment {
     pub cluster: Cluster,
     pub reasons: BTreeMap<NodeName, String>,
-    pub survey: Survey,
-    pub store: Store,
-    pub plan: Plan,
+    pub observed: Observation,
+    pub plan: Verified,
     /// With the files that it names read into it.
     pub spec: Spec,
     pub contents: Contents,
@@ -59,7 +58,7 @@ pub struct Assessment {
 
 /// Connects, locks if things are to change, and takes the first look. Ends the command unless the hosts are the
 /// file's cluster, or blank.
-pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Survey, Stop> {
+pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Observation, Stop> {
     let unreachable = fleet.connect_all().await;
     report.timings.phase("connect", "Log in and start the helpers");
     let is_locked = matches!(purpose, Purpose::Change | Purpose::Rescue);
@@ -69,73 +68,49 @@ pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut
             .await
             .map_err(|busy| report.refuse(busy))?;
     }
-    let mut survey = observe::survey(fleet, unreachable.clone()).await;
+    let mut observed = observe::cluster(fleet, unreachable.clone()).await;
     // A new kubelet restarts the static pods, so the only API server may be away just after an upgrade was killed.
     let deadline = Instant::now() + API_RESTART;
     while purpose == Purpose::Change
-        && survey.upgrading().is_some()
-        && survey.nodes.is_none()
+        && observed.upgrading().is_some()
+        && observed.nodes.is_none()
         && Instant::now() < deadline
     {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        survey = observe::survey(fleet, unreachable.clone()).await;
+        observed = observe::cluster(fleet, unreachable.clone()).await;
     }
     report.timings.phase("survey", "Look at the hosts, etcd and the Nodes");
-    survey.ignore_unrelated_etcd();
-    report.add(records::rebuild(fleet, loaded, &mut survey, is_locked).await);
-    survey.set_strangers_aside();
-    report.cluster = check::identity::introduction(&survey, clock::now());
+    observed.ignore_unrelated_etcd();
+    report.add(records::rebuild(fleet, loaded, &mut observed, is_locked).await);
+    observed.set_strangers_aside();
+    report.cluster = check::identity::introduction(&observed, clock::now());
     if purpose != Purpose::Rescue {
-        if let Some(unfinished) = survey.restoring().map(Restoring::finding).filter(Finding::is_error) {
+        if let Some(unfinished) = observed.restoring().map(Restoring::finding).filter(Finding::is_error) {
             return Err(report.refuse(unfinished));
         }
         // An `apply` that is unfinished shows in the next one's plan.
-        let open = unfinished::findings(&survey, false, clock::now()).into_iter();
-        report.add(open.filter(|finding| !finding.fix.contains(runs::APPLY)));
-        report.add(epochs::findings(&survey, clock::now()));
+        let open = unfinished::by_command(&observed, false, clock::now()).into_iter();
+        report.add(open.filter(|(command, _)| !command.starts_with(runs::APPLY)).map(|(_, finding)| finding));
+        report.add(epochs::findings(&observed, clock::now()));
     }
-    report.add(check::identity::unreachable(&loaded.spec, &survey));
-    report.add(trust::findings(&survey));
-    let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &survey);
+    report.add(check::identity::unreachable(&loaded.spec, &observed));
+    report.add(trust::findings(&observed));
+    let mismatches = check::identity::findings(&loaded.spec, &loaded.origins, &observed);
     let is_foreign = !mismatches.is_empty();
     report.add(mismatches);
-    if is_foreign || survey.facts.is_empty() { Err(Stop::Refused) } else { Ok(survey) }
+    if is_foreign || observed.facts.is_empty() { Err(Stop::Refused) } else { Ok(observed) }
 }
 
-pub async fn assess(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Assessment, Stop> {
-    assess_within(loaded, fleet, purpose, None, report).await
-}
-
-/// With a `limit`, every host is still locked, looked at and judged, and only the steps are narrowed.
-pub async fn assess_within(
-    loaded: &Loaded,
-    fleet: &Fleet,
-    purpose: Purpose,
-    limit: Option<BTreeSet<NodeName>>,
-    report: &mut Report,
-) -> Result<Assessment, Stop> {
-    assess_from(loaded, fleet, purpose, limit, None, report).await
-}
-
-/// A founding in which omitted fields keep what the backup's cluster ran with.
-pub async fn assess_for_restore(
-    loaded: &Loaded,
-    fleet: &Fleet,
-    backup: &Backup,
-    report: &mut Report,
-) -> Result<Assessment, Stop> {
-    assess_from(loaded, fleet, Purpose::Rescue, None, Some(backup), report).await
-}
-
-async fn assess_from(
-    loaded: &Loaded,
-    fleet: &Fleet,
+/// With a `limit`, every host is still locked, looked at and judged, and only the steps are narrowed. With a `backup`,
+/// omitted fields keep what its cluster ran with.
+pub async fn assess(
+    job: &Job<'_>,
     purpose: Purpose,
     limit: Option<BTreeSet<NodeName>>,
     backup: Option<&Backup>,
     report: &mut Report,
 ) -> Result<Assessment, Stop> {
-    let Loaded { spec, origins } = loaded;
+    let Job { loaded: loaded @ Loaded { spec, origins }, fleet, .. } = job;
     report.add(validate::spec_findings(loaded));
     let (spec, unreadable) = &supplied::read_into(spec, origins);
     report.add(unreadable.iter().cloned());
@@ -145,139 +120,125 @@ async fn assess_from(
     }
     let fresh_id = fresh_id()?;
     let restored = backup.map(|backup| backup.manifest.settings_anew(&fresh_id));
-    let mut survey = Survey { restored, ..look(loaded, fleet, purpose, report).await? };
-    survey.forget_swaps();
-    if let Some(blocker) = adopted::blockers(&survey).pop() {
+    let mut observed = Observation { restored, ..look(loaded, fleet, purpose, report).await? };
+    observed.forget_swaps();
+    if let Some(blocker) = adopted::blockers(&observed).pop() {
         return Err(report.refuse(blocker));
     }
-    let mut spec = with_versions_at_hand(spec, &survey);
+    let mut spec = with_versions_at_hand(spec, &observed);
     let directory = spec.artifacts.directory.clone();
     let lacks_image = || directory.is_some_and(|directory| artifacts::lacks_only_dns_cache(Path::new(&directory)));
     report.add(quorate_planner::resolve::addons::drop_default_dns_cache(
         &mut spec,
         origins,
-        survey.running().is_some(),
+        observed.running().is_some(),
         lacks_image,
     ));
     let spec = &spec;
-    let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &survey);
+    let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &observed);
     let is_resolved = !any_error(&findings);
     report.add(findings);
     report.add(validate::settings_findings(spec, origins, &cluster.settings));
-    report.add(registries::complete(&mut cluster.settings, loaded, fleet, &survey).await);
+    report.add(registries::complete(&mut cluster, loaded, fleet, &observed).await);
     if let Some(backup) = backup {
-        report.add(check::restore::take_up(backup, &spec.name, &mut cluster.settings));
+        report.add(check::restore::take_up(backup, &spec.name, &mut cluster));
     }
-    report.add(backups::complete(&mut cluster.settings, loaded, fleet, &survey, backup).await);
-    report.add(supplied::complete(&mut cluster.settings, loaded, fleet, &survey).await);
-    let kept = kept::of_settings(spec, origins, &mut cluster.settings);
-    report.add(check::of_survey(spec, origins, &cluster, &survey));
+    report.add(backups::complete(&mut cluster, loaded, fleet, &observed, backup).await);
+    report.add(supplied::complete(&mut cluster, loaded, fleet, &observed).await);
+    let kept = kept::of_settings(spec, origins, &mut cluster);
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
-    let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &survey);
+    let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &observed);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
-    let closed = host_policy::closed(fleet, &cluster, &survey).await;
-    let to_probe = without_shared_addresses(&cluster, report);
-    let mut flows = quorate_planner::check::datagrams::flows(&to_probe, &survey);
+    let closed = host_policy::closed(fleet, &cluster, &observed).await;
+    let to_probe = without_shared_addresses(&cluster, &check::hosts::findings(&cluster, origins, &observed), report);
+    let mut flows = quorate_planner::check::datagrams::flows(&to_probe, &observed);
     flows.retain(|flow| !closed.contains(&flow.to));
     let ((contents, unread), probed, mut lost, examined) = tokio::join!(
-        observe::contents(fleet, spec, &cluster, &survey),
+        observe::contents(fleet, spec, &cluster, &observed),
         host_policy::probe(fleet, &to_probe, &scope, &closed),
         datagrams::lost(fleet, flows, &fresh_id),
-        examine::run(fleet, &cluster, origins, &survey, purpose == Purpose::Check)
+        examine::run(fleet, &cluster, origins, &observed, purpose == Purpose::Check)
     );
     // After those, since a balancer would pass it on to their temporary listeners.
-    report.add(endpoint::findings(fleet, &cluster, origins, &survey, &scope).await);
+    report.add(endpoint::findings(fleet, &cluster, origins, &observed, &scope).await);
     report.timings.phase("probe", "Read files and objects, and probe the paths");
     report.add(examined);
     report.add(unread);
     report.add(kept::finding(kept, spec, &cluster, &contents.addons));
-    report.add(check::of_contents(&cluster, &survey, &contents));
-    report.add(quorate_planner::check::host_policy::findings(
-        &cluster,
-        &survey,
-        &contents,
-        &host_policy::blocked(&probed.findings),
-    ));
-    for cut_off in probed.findings.iter().filter(|finding| finding.code == "address-unreachable") {
+    let blocked = host_policy::blocked(&probed.findings);
+    for cut_off in probed.findings.iter().filter(|finding| finding.code == Code::AddressUnreachable) {
         lost.retain(|flow| !cut_off.at_fault().iter().any(|host| [&flow.from, &flow.to].contains(&host)));
     }
     report.add(quorate_planner::check::datagrams::findings(&lost));
     report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));
-    if purpose == Purpose::Check {
-        report.screen = matrix::text(&probed.results, Style::stdout());
-        report.set("paths", matrix::json(&probed.results));
-    }
+    report.probed = Some(probed.results);
     for (name, sources) in probed.sources {
         cluster.hosts.entry(name).and_modify(|host| host.sources = sources);
     }
 
-    if !is_resolved || has_error(report, &NO_PLAN) {
-        return Err(Stop::Refused);
-    }
     let store = Store::new(&spec.artifacts, cluster.settings.versions);
-    let arches = cluster.hosts.values().map(|host| host.platform.arch).collect();
-    let archives = match store.image_archives(&arches) {
-        Ok(archives) => archives,
+    let archives = match store.image_archives(&cluster.hosts.values().map(|host| host.platform.arch).collect()) {
         // Someone who only looks after a running cluster need not have its artifacts.
-        Err(_) if scope.iter().all(|name| !is_joining(&cluster.hosts[name], &survey)) && !has_directory(loaded) => {
+        Err(_) if scope.iter().all(|name| !is_joining(&cluster.hosts[name], &observed)) && !has_directory(loaded) => {
             ImageArchives::new()
         }
-        Err(finding) => return Err(report.refuse(finding)),
-    };
-    let inputs =
-        Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &archives, fresh_id: &fresh_id };
-    let plan = plan::converge(&inputs);
-    if purpose == Purpose::Check {
-        report.add(check::running::mendable(&inputs, &plan));
-    }
-    let mut plan = match &limit {
-        Some(hosts) => plan::limit::narrow(plan, &cluster, &survey, hosts),
-        None => plan,
-    };
-    let directory = spec.artifacts.directory.as_deref().map(Path::new);
-    report.add(losses::weigh(fleet, &cluster, &survey, directory, &mut plan).await);
-    report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
-    plan.heed_endpoint_waivers(&cluster, &report.findings);
-    for finding in plan.findings.iter().cloned() {
-        // The planner gives no steps after an error, so waiving one would pass for "nothing to do".
-        if finding.is_error() {
+        archives => archives.unwrap_or_else(|finding| {
             report.refuse(finding);
-        } else {
-            report.add([finding]);
-        }
-    }
-    report.add(validate::even_voters(spec, plan.final_quorum(&survey).voters));
+            ImageArchives::new()
+        }),
+    };
+
+    let inputs = Inputs {
+        cluster: &cluster,
+        observed: &observed,
+        contents: &contents,
+        archives: &archives,
+        fresh_id: &fresh_id,
+    };
+    let (loaded, is_check) = (&Loaded { spec: spec.clone(), origins: origins.clone() }, purpose == Purpose::Check);
+    let evidence =
+        Evidence { loaded, inputs, is_resolved, blocked, findings: &report.findings, limit: limit.as_ref(), is_check };
+    let (findings, plan) = quorate_planner::assess::assess(&evidence);
+    report.add(findings);
+    let plan = plan.ok_or(Stop::Refused)?;
+
+    report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
     report.add(store.check(&plan.programs()));
     report.add(artifacts::charts::findings(spec, &plan));
     report.add(spec.artifacts.directory.iter().flat_map(|root| artifacts::checksums::findings(root.as_ref(), &plan)));
     report.timings.phase("plan", "Plan, and check the artifacts and registries");
-    report.gate()?;
-    Ok(Assessment { cluster, reasons, survey, store, plan, spec: spec.clone(), contents, limit, reviewed: false })
+    let plan = Work { job, cluster: &cluster, observed: &observed, again: runs::APPLY }.review(plan, report).await?;
+    Ok(Assessment { cluster, reasons, observed, plan, spec: spec.clone(), contents, limit, reviewed: false })
 }
 
-fn has_error(report: &Report, codes: &[&str]) -> bool {
+fn has_error(report: &Report, codes: &[Code]) -> bool {
     report.findings.iter().any(|finding| finding.is_error() && codes.contains(&finding.code))
 }
 
 /// Probes of an address that two hosts have would only blame their ports.
-fn without_shared_addresses(cluster: &Cluster, report: &Report) -> Cluster {
+fn without_shared_addresses(cluster: &Cluster, of_hosts: &[Finding], report: &Report) -> Cluster {
     let mut cluster = cluster.clone();
-    for finding in report.findings.iter().filter(|finding| finding.is_error() && finding.code == "address-duplicate") {
+    for finding in report
+        .findings
+        .iter()
+        .chain(of_hosts)
+        .filter(|finding| finding.is_error() && finding.code == Code::AddressDuplicate)
+    {
         cluster.hosts.retain(|name, _| !finding.hosts.contains(name));
     }
     cluster
 }
 
 /// For a new cluster, an omitted version is the one that the artifacts directory holds.
-pub fn with_versions_at_hand(spec: &Spec, survey: &Survey) -> Spec {
+pub fn with_versions_at_hand(spec: &Spec, observed: &Observation) -> Spec {
     let mut spec = spec.clone();
-    if let Some(directory) = spec.artifacts.directory.clone().filter(|_| survey.running().is_none()) {
+    if let Some(directory) = spec.artifacts.directory.clone().filter(|_| observed.running().is_none()) {
         artifacts::versions_in(Path::new(&directory)).fill(&mut spec);
         artifacts::charts::pin_versions(Path::new(&directory), &mut spec);
     }
     // Likewise for what Quorate installs on the first joiners of an adopted cluster.
-    let is_untouched = survey.adoption.as_ref().is_some_and(|adoption| adoption.recorded.is_none());
+    let is_untouched = observed.adoption.as_ref().is_some_and(|adoption| adoption.recorded.is_none());
     if let Some(directory) = spec.artifacts.directory.clone().filter(|_| is_untouched) {
         let mut filled = spec.clone();
         artifacts::versions_in(Path::new(&directory)).fill(&mut filled);
@@ -291,13 +252,13 @@ fn has_directory(loaded: &Loaded) -> bool {
 }
 
 /// Whether the host has yet to take up one of its roles.
-fn is_joining(host: &Host, survey: &Survey) -> bool {
+fn is_joining(host: &Host, observed: &Observation) -> bool {
     let name = &host.name;
-    let Some(facts) = survey.facts.get(name) else { return false };
+    let Some(facts) = observed.facts.get(name) else { return false };
     let Some(record) = &facts.record else { return true };
     let is_voter = || {
-        let data = survey.etcd.hosts.get(name).and_then(|local| local.data);
-        data.is_some_and(|data| survey.etcd.members().iter().any(|member| member.id == data.id && !member.learner))
+        let data = observed.etcd.hosts.get(name).and_then(|local| local.data);
+        data.is_some_and(|data| observed.etcd.members().iter().any(|member| member.id == data.id && !member.learner))
     };
     let manifest = StaticPod::ApiServer.manifest_path();
     (host.has(Role::Etcd) && !is_voter())
@@ -307,7 +268,7 @@ fn is_joining(host: &Host, survey: &Survey) -> bool {
 
 /// An address that nobody reaches may simply be the wrong one, so the finding says where it came from.
 fn with_address_source(mut finding: Finding, loaded: &Loaded, reasons: &BTreeMap<NodeName, String>) -> Finding {
-    let Some(name) = finding.hosts.first().filter(|_| finding.code == "address-unreachable") else { return finding };
+    let Some(name) = finding.hosts.first().filter(|_| finding.code == Code::AddressUnreachable) else { return finding };
     let is_advertised = loaded.spec.hosts.iter().any(|host| host.name == *name && host.advertise.is_some());
     let written = is_advertised.then(|| format!("from {}", loaded.origins.describe_host(name, "advertise")));
     if let Some(source) = written.or_else(|| reasons.get(name).cloned()) {

@@ -1,39 +1,58 @@
-//! Runs a plan for a command: progress, Ctrl-C, and an account of what failed.
+//! From a plan on, the same for every command: verify, ask, run, and account for what failed.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use futures::future::join_all;
-use quorate_model::base::{Arch, NodeName, Program, Role};
+use quorate_model::base::{Arch, Code, NodeName, Program, Role, StaticPod};
 use quorate_model::cluster::Cluster;
-use quorate_model::observed::{Survey, Writable};
+use quorate_model::observed::{Observation, Writable};
 use quorate_model::rpc::{NoteRuns, ObserveEtcd};
 use quorate_model::stored::Runs;
-use quorate_planner::plan::{Action, Plan, Step};
+use quorate_planner::plan::verify::{Verified, verify};
+use quorate_planner::plan::{Action, Disruption, Plan};
 use quorate_shared::clock;
-use serde_json::{Value, json};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::Job;
-use crate::execute::{self, Context, Ending};
-use crate::observe::{doctor, room};
-use crate::output;
+use super::{Job, ask};
+use crate::artifacts::Store;
+use crate::execute::Context;
+use crate::input::options::Confirm;
+use crate::observe::{doctor, losses, room};
+use crate::output::document::{Ending, RunStep};
 use crate::output::note;
 use crate::output::outcome::{Report, Status, Stop};
 use crate::output::progress::Progress;
 use crate::remote::api::Api;
 use crate::remote::etcd;
 use crate::remote::fleet::Fleet;
+use crate::{execute, output};
 
+/// What a command works on.
+#[derive(Clone, Copy)]
 pub struct Work<'a> {
-    pub plan: &'a Plan,
+    pub job: &'a Job<'a>,
     pub cluster: &'a Cluster,
-    pub survey: &'a Survey,
-    pub programs: BTreeMap<(Arch, Program), PathBuf>,
+    pub observed: &'a Observation,
     /// The command that finishes the job after a failure.
     pub again: &'a str,
+}
+
+/// A plan that has been run.
+pub struct Attempt<'a> {
+    plan: &'a Plan,
+    endings: Vec<Ending>,
+    runs: Runs,
+}
+
+impl Attempt<'_> {
+    /// Whether the first step that did not succeed is of this kind, and failed.
+    pub fn failed_at(&self, is_it: fn(&Action) -> bool) -> Option<&str> {
+        let (step, ending) = self.plan.steps.iter().zip(&self.endings).find(|(_, ending)| **ending != Ending::Done)?;
+        ending.error().filter(|_| is_it(&step.action))
+    }
 }
 
 /// From the first call on, a signal cancels the token instead of ending the program; a second one ends it.
@@ -68,59 +87,124 @@ pub async fn downloading<T>(work: impl AsyncFnOnce(&Progress) -> T) -> Option<T>
     output::showing(&Plan::default(), shown).await
 }
 
-pub async fn run(job: &Job<'_>, work: Work<'_>, report: &mut Report) -> Result<(), Stop> {
-    let Work { plan, cluster, survey, programs, again } = work;
-    let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
-    servers.sort_by_key(|name| !survey.ready_api_servers().any(|ready| ready == name));
-    let artifacts_directory = job.loaded.spec.artifacts.directory.as_ref().map(PathBuf::from);
-    report.add(room::for_plan(&job.fleet, plan, &programs, artifacts_directory.as_deref()).await);
-    report.gate()?;
-    let runs = survey.runs().begin(again, clock::now());
-    note_runs(&job.fleet, &runs).await;
-    let context = Context {
-        fleet: &job.fleet,
-        cluster,
-        api: Api::new(&job.fleet, servers),
-        programs,
-        artifacts_directory,
-        cancel: interruption(),
-        runs,
-    };
-    let (endings, times) = output::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
-    report.timings.steps(&plan.steps, &times);
-    record(plan, &endings, report);
-    if endings.iter().all(|ending| *ending == Ending::Done) {
-        end_run(job, &context.runs, again).await;
-        return Ok(());
+impl Work<'_> {
+    /// The rest of the way through: verify, show, ask and run.
+    pub async fn carry_out(self, plan: Plan, confirm: &Confirm, report: &mut Report) -> Result<(), Stop> {
+        let plan = self.review(plan, report).await?;
+        ask::show(&plan, "", report);
+        ask::to_run(&plan, confirm, self.job.options.yes, &self.cluster.name, report).await?;
+        self.run(&plan, report).await
     }
 
-    let mut failures: Vec<String> = Vec::new();
-    for (step, ending) in plan.steps.iter().zip(&endings) {
-        let Ending::Failed(why) = ending else { continue };
-        // One cause, such as a lost host, fails several steps in the same words.
-        if !failures.iter().any(|failure| failure.ends_with(why)) {
-            let host = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
-            failures.push(format!("{} failed{host}: {why}", step.action.kind()));
+    /// Finds out what the plan would delete, and verifies it. Any error so far ends the command.
+    pub async fn review(self, mut plan: Plan, report: &mut Report) -> Result<Verified, Stop> {
+        let Self { job, cluster, observed, .. } = self;
+        report.add(losses::weigh(&job.fleet, cluster, observed, job.artifacts(), &mut plan).await);
+        for finding in std::mem::take(&mut plan.findings) {
+            // A plan with an error has no steps, so waiving one would pass for "nothing to do".
+            if finding.is_error() { drop(report.refuse(finding)) } else { report.add([finding]) }
+        }
+        report.gate()?;
+        verify(plan, cluster, observed, &report.findings).map_err(|violation| {
+            let message = format!("this is a bug in Quorate: its plan is not safe, since {violation}");
+            report.refuse(Code::PlanUnsafe.error(message, "report it; a smaller change at a time may get round it"))
+        })
+    }
+
+    pub async fn run(self, plan: &Verified, report: &mut Report) -> Result<(), Stop> {
+        let attempt = self.attempt(plan, report).await?;
+        self.account_for(&attempt, report).await?;
+        self.end(&attempt).await;
+        Ok(())
+    }
+
+    /// Fails only before the first step. The hosts' records have the run as open until [`Self::end`].
+    pub async fn attempt<'p>(self, plan: &'p Verified, report: &mut Report) -> Result<Attempt<'p>, Stop> {
+        let Self { job: job @ Job { fleet, .. }, cluster, observed, again } = self;
+        let programs = self.fetch(plan, report).await?;
+        report.add(room::for_plan(fleet, plan, &programs, job.artifacts()).await);
+        report.gate()?;
+        let runs = observed.runs().begin(again, clock::now());
+        note_runs(fleet, &runs).await;
+        let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
+        servers.sort_by_key(|name| !observed.is_ready(name, StaticPod::ApiServer));
+        let (api, artifacts_directory) = (Api::new(fleet, servers), job.artifacts().map(PathBuf::from));
+        let context = Context { fleet, cluster, api, programs, artifacts_directory, cancel: interruption(), runs };
+        let (endings, times) = output::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
+        report.timings.steps(&plan.steps, &times);
+        // After those of any earlier plan of this command.
+        let steps = report.json.steps.get_or_insert_default();
+        let first = steps.len();
+        steps.extend(
+            plan.steps
+                .iter()
+                .zip(endings.clone())
+                .map(|(step, ending)| RunStep { step: step.view(first), ending: Some(ending) }),
+        );
+        Ok(Attempt { plan, endings, runs: context.runs })
+    }
+
+    async fn fetch(self, plan: &Plan, report: &mut Report) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
+        let store = Store::new(&self.job.loaded.spec.artifacts, self.cluster.settings.versions);
+        let fetched = downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
+        report.timings.phase("download", "Get the programs");
+        fetched
+            .ok_or_else(|| Stop::Failed("interrupted before the first step.".to_owned()))?
+            .map_err(|finding| report.refuse(finding))
+    }
+
+    pub async fn end(self, attempt: &Attempt<'_>) {
+        end_run(self.job, &attempt.runs, self.again).await;
+    }
+
+    /// Says what failed, how the cluster stands, and what to run next.
+    pub async fn account_for(
+        self,
+        Attempt { plan, endings, .. }: &Attempt<'_>,
+        report: &mut Report,
+    ) -> Result<(), Stop> {
+        let done = endings.iter().filter(|ending| **ending == Ending::Done).count();
+        if done == endings.len() {
+            return Ok(());
+        }
+        let failed = || plan.steps.iter().zip(endings).filter_map(|(step, ending)| Some((step, ending.error()?)));
+        let mut failures: Vec<String> = Vec::new();
+        for (step, why) in failed() {
+            // One cause, such as a lost host, fails several steps in the same words.
+            if !failures.iter().any(|failure| failure.ends_with(why)) {
+                let host = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+                failures.push(format!("{} failed{host}: {why}", step.action.kind()));
+            }
+        }
+        if failures.is_empty() {
+            failures.push("interrupted".to_owned());
+        }
+        if endings.iter().any(|ending| matches!(ending, Ending::Stalled(_))) {
+            note("A wait has stalled. Examining the cluster for the cause.\n");
+            let causes =
+                interruption().run_until_cancelled(doctor::root_causes(&self.job.fleet)).await.unwrap_or_default();
+            failures
+                .extend(causes.first().map(|cause| format!("The likely cause: {} [{}]", cause.message, cause.code)));
+            report.add(causes);
+        }
+        // A membership change ends its own message with the cluster's state and the next command.
+        if !failed().any(|(step, _)| matches!(step.action, Action::Membership(_))) {
+            failures.push(format!("{done} of {} steps are done. {}", endings.len(), self.state_and_next(plan).await));
+        }
+        Err(Stop::Failed(failures.join("\n")))
+    }
+
+    async fn state_and_next(self, plan: &Plan) -> String {
+        let (fleet, again) = (&self.job.fleet, self.again);
+        let view = etcd::observe_at(ObserveEtcd::Patiently, fleet, fleet.trusted()).await;
+        let is_down_on_purpose = plan.disruptions().into_iter().any(Disruption::lasts);
+        match view.writable() {
+            Writable::No | Writable::Unknown if is_down_on_purpose || !self.observed.etcd.has_quorum() => {
+                format!("Once the cause is mended, `{again}` finishes the job.")
+            }
+            writable => writable.account(again),
         }
     }
-    if failures.is_empty() {
-        failures.push("interrupted".to_owned());
-    }
-    if endings.iter().any(Ending::has_stalled) {
-        note("A wait has stalled. Examining the cluster for the cause.\n");
-        let causes = context.cancel.run_until_cancelled(doctor::root_causes(&job.fleet)).await.unwrap_or_default();
-        failures.extend(causes.first().map(|cause| format!("The likely cause: {} [{}]", cause.message, cause.code)));
-        report.add(causes);
-    }
-    // A membership change ends its own message with the cluster's state and the next command.
-    let has_spoken =
-        |(step, ending): (&Step, &Ending)| matches!((&step.action, ending), (Action::Membership(_), Ending::Failed(_)));
-    if plan.steps.iter().zip(&endings).any(has_spoken) {
-        return Err(Stop::Failed(failures.join("\n")));
-    }
-    let done = endings.iter().filter(|ending| **ending == Ending::Done).count();
-    let state = state_and_next(job, survey, again).await;
-    Err(Stop::Failed(format!("{}\n{done} of {} steps are done. {state}", failures.join("\n"), endings.len())))
 }
 
 pub async fn end_run(job: &Job<'_>, runs: &Runs, command: &str) {
@@ -130,40 +214,6 @@ pub async fn end_run(job: &Job<'_>, runs: &Runs, command: &str) {
 }
 
 /// A full disk must not keep a run from mending it, so a host that cannot note this is passed over.
-pub async fn note_runs(fleet: &Fleet, runs: &Runs) {
+async fn note_runs(fleet: &Fleet, runs: &Runs) {
     join_all(fleet.live_trusted().iter().map(|session| session.call(NoteRuns(runs.clone())))).await;
-}
-
-/// Appends the steps, with their endings, to those of any earlier plan of this command.
-fn record(plan: &Plan, endings: &[Ending], report: &mut Report) {
-    let Some(Value::Array(steps)) = report.fields.get_mut("steps") else { return };
-    let offset = steps.len();
-    for (step, ending) in plan.steps.iter().zip(endings) {
-        let mut step = step.clone();
-        step.id += offset;
-        for earlier in [&mut step.needs, &mut step.after] {
-            *earlier = earlier.iter().map(|id| id + offset).collect();
-        }
-        let (mut entry, ending) = (json!(step), json!(ending));
-        for (field, value) in ending.as_object().into_iter().flatten() {
-            entry[field] = value.clone();
-        }
-        steps.push(entry);
-    }
-}
-
-async fn state_and_next(job: &Job<'_>, before: &Survey, again: &str) -> String {
-    let view = etcd::observe_at(
-        ObserveEtcd::Patiently,
-        &job.fleet,
-        job.fleet.live().iter().map(|session| session.name().clone()),
-    )
-    .await;
-    let is_down_on_purpose = ["quorate reset", "quorate restore"].iter().any(|command| again.starts_with(command));
-    match view.writable() {
-        Writable::No | Writable::Unknown if is_down_on_purpose || !before.etcd.has_quorum() => {
-            format!("Once the cause is mended, `{again}` finishes the job.")
-        }
-        writable => writable.account(again),
-    }
 }

@@ -6,6 +6,8 @@ pub mod assess;
 pub mod carry_out;
 pub mod saved_plan;
 
+use std::path::Path;
+
 use quorate_model::base::Finding;
 use quorate_model::spec::{Loaded, Spec};
 
@@ -22,6 +24,10 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
+    pub fn artifacts(&self) -> Option<&Path> {
+        self.loaded.spec.artifacts.directory.as_deref().map(Path::new)
+    }
+
     /// The same hosts, with only a part of what the file says.
     pub fn with(&self, spec: Spec) -> Self {
         let loaded = Loaded { spec, origins: self.loaded.origins.clone() };

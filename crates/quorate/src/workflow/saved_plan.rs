@@ -15,12 +15,12 @@ use crate::workflow::assess::Assessment;
 const MAX_BYTES: usize = 256 << 20;
 
 pub fn of(job: &Job<'_>, assessment: &Assessment) -> Saved {
-    let Assessment { spec, cluster, survey, contents, plan, limit, .. } = assessment;
+    let Assessment { spec, cluster, observed, contents, plan, limit, .. } = assessment;
     let file = std::path::absolute(source::file_path(job.options)).unwrap_or_default();
     let folder = file.parent().unwrap_or(&file).display().to_string();
-    let certificates = cluster.settings.supplied.authorities.iter().filter(|(name, _)| name.ends_with(".crt"));
+    let certificates = cluster.secrets.authorities.iter().filter(|(name, _)| name.ends_with(".crt"));
     let authorities = certificates.map(|(_, certificate)| certificate.expose()).collect();
-    Saved::of(plan, &Basis { spec, survey, contents, authorities, folder: &folder }, limit.clone())
+    Saved::of(plan, &Basis { spec, observed, contents, authorities, folder: &folder }, limit.clone())
 }
 
 /// Only its owner can read it. It replaces an earlier plan, and no other file.

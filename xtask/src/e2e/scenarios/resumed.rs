@@ -36,8 +36,8 @@ impl Ordeal<'_> {
                 let Some(event) = run.next_event()? else { break None };
                 let moment = match (event.verb.as_str(), event.kind.as_str()) {
                     ("start" | "done", kind) => format!("{} {kind}", event.verb),
-                    // A recovery is one step, and only its words tell its parts apart.
-                    (_, "recover") => event.text.replace(|letter: char| letter.is_ascii_digit(), ""),
+                    // Only its words tell the parts of this step apart.
+                    (_, "shrink-etcd") => event.text.replace(|letter: char| letter.is_ascii_digit(), ""),
                     _ => continue,
                 };
                 if moments.insert((now.clone(), moment.clone())) {
@@ -124,7 +124,7 @@ pub fn recover(world: &mut World) -> Result<()> {
     let writer = Writer::api(world, &kubectl, &[N1])?;
     world.lab.off(N2)?;
     let after_kill = &|_: &str| Ok(Some(String::new()));
-    Ordeal { command: "recover --yes", power_cut: (N1, "recover"), after_kill }.run(world)?;
+    Ordeal { command: "recover --yes", power_cut: (N1, "shrink-etcd"), after_kill }.run(world)?;
     has_voters(world, &[N1])?;
     writer.await_writes(90)?;
     world.lab.on(N2)?;

@@ -1,4 +1,4 @@
-//! MetalLB's pools, announcements and BGP peers.
+//! MetalLB, and its pools, announcements and BGP peers.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -7,8 +7,9 @@ use std::str::FromStr;
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
+use super::builtin::*;
 use crate::base::Role;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Settings};
 use crate::spec::{AddonSpec, MetallbPeer, PoolSpec};
 
 /// A release of its own, since MetalLB's webhook must answer before it accepts any of it.
@@ -77,7 +78,7 @@ pub fn lacks_workers(cluster: &Cluster) -> bool {
     cluster.with_role(Role::Worker).next().is_none()
 }
 
-pub(super) fn has_ipv6_bgp(addon: &AddonSpec) -> bool {
+fn has_ipv6_bgp(addon: &AddonSpec) -> bool {
     addon.peers.iter().flatten().any(|(_, peer)| peer.address.is_ipv6())
         || pools(addon).any(|(_, pool)| pool.by_bgp() && spans(&pool).any(|span| span.first.is_ipv6()))
 }
@@ -133,4 +134,46 @@ fn of_peer(name: &str, peer: &MetallbPeer) -> Vec<Value> {
 
 fn object(version: &str, kind: &str, name: &str, spec: Value) -> Value {
     json!({"apiVersion": format!("metallb.io/{version}"), "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+pub struct MetalLb;
+
+impl Addon for MetalLb {
+    fn about(&self) -> About {
+        About {
+            name: "metallb",
+            chart: "metallb",
+            repository: "https://metallb.github.io/metallb",
+            version: "0.16.1",
+            namespace: "metallb-system",
+            images: &[
+                ("controller.image", "quay.io/metallb/controller"),
+                ("speaker.image", "quay.io/metallb/speaker"),
+                ("frr-k8s.frrk8s.image", "quay.io/metallb/frr-k8s"),
+                ("frr-k8s.frrk8s.frr.image", "quay.io/frrouting/frr"),
+            ],
+            signs: &["/apis/apiextensions.k8s.io/v1/customresourcedefinitions/ipaddresspools.metallb.io"],
+            main_image: Some("quay.io/metallb/speaker"),
+            is_privileged: true,
+            ..About::default()
+        }
+    }
+
+    fn values(&self, cluster: &Cluster, addon: &AddonSpec) -> Value {
+        json!({
+            // MetalLB's own BGP needs no further pods, but has no IPv6.
+            "frrk8s": {"enabled": has_ipv6_bgp(addon)},
+            "controller": {"tolerations": on_control_planes()},
+            "speaker": {
+                "frr": {"enabled": false},
+                // A control plane that is no worker is labelled to be left out, and then nobody would announce.
+                "ignoreExcludeLB": lacks_workers(cluster),
+            },
+        })
+    }
+
+    fn ports(&self, _: &Settings, addon: &AddonSpec) -> Vec<Port> {
+        let number = addon.port("/speaker/memberlist/mlBindPort", 7946);
+        vec![Port::tcp(number, "MetalLB's speakers"), Port::udp(number, "MetalLB's speakers")]
+    }
 }

@@ -1,59 +1,28 @@
 //! Add-ons: the Helm releases that a cluster should have, what the API shows of them, and why one is stuck.
 
+mod builtin;
+mod calico;
+mod cilium;
+mod flannel;
 pub mod hosts;
 pub mod metallb;
+mod metrics_server;
 pub(crate) mod release;
-mod values;
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::builtin::{Builtin, Port};
 pub use self::release::{Release, releases};
 use crate::base::Version;
 pub use crate::cluster::addons::release::READY_LABEL;
 use crate::cluster::{Settings, releases};
-use crate::spec::{AddonSpec, KubeProxy, Plugin, Spec};
+use crate::spec::{AddonSpec, Addons, KubeProxy, Plugin, Spec};
 
-/// The add-ons whose values Quorate works out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Builtin {
-    Cilium,
-    Calico,
-    Flannel,
-    MetalLb,
-    MetricsServer,
-}
-
-impl Builtin {
-    pub const ALL: [Self; 5] = [Self::Cilium, Self::Calico, Self::Flannel, Self::MetalLb, Self::MetricsServer];
-
-    /// Its key under `addons`, and its release's name.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Cilium => "cilium",
-            Self::Calico => "calico",
-            Self::Flannel => "flannel",
-            Self::MetalLb => "metallb",
-            Self::MetricsServer => "metrics-server",
-        }
-    }
-
-    pub fn named(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|builtin| builtin.name() == name)
-    }
-
-    pub fn of_plugin(plugin: Plugin) -> Option<Self> {
-        match plugin {
-            Plugin::Cilium => Some(Self::Cilium),
-            Plugin::Calico => Some(Self::Calico),
-            Plugin::Flannel => Some(Self::Flannel),
-            Plugin::Direct | Plugin::None => None,
-        }
-    }
-
-    pub fn is_network(self) -> bool {
-        matches!(self, Self::Cilium | Self::Calico | Self::Flannel)
+impl Addons {
+    pub fn written(&self, builtin: Builtin) -> AddonSpec {
+        self.get(builtin.name()).cloned().unwrap_or_default()
     }
 }
 
@@ -75,13 +44,14 @@ pub struct AddonSettings {
 }
 
 impl AddonSettings {
-    pub fn is_default(&self) -> bool {
-        *self == Self::default()
+    /// Those that Quorate looks after, each with its chart's version.
+    pub fn builtins(&self) -> impl Iterator<Item = (Builtin, &String)> {
+        self.charts.iter().filter_map(|(name, version)| Some((Builtin::named(name)?, version)))
     }
 
     pub fn resolve(spec: &Spec, plugin: Plugin, kube_proxy: KubeProxy, running: Option<&Settings>) -> Self {
         let mut settings = running.map(|running| running.addons.clone()).unwrap_or_default();
-        for builtin in Builtin::ALL {
+        for &builtin in Builtin::ALL {
             let (addon, recorded) = (spec.addons.get(builtin.name()), settings.charts.get(builtin.name()));
             let is_used = match builtin.is_network() {
                 // Another tool's pod network is never taken over.
@@ -91,7 +61,7 @@ impl AddonSettings {
             if is_used {
                 let written = addon.and_then(|addon| addon.version.as_deref()).map(|text| text.trim_start_matches('v'));
                 let version = written.map(str::to_owned).or(recorded.cloned());
-                let version = version.unwrap_or_else(|| releases::chart(builtin).version);
+                let version = version.unwrap_or_else(|| builtin.chart().version);
                 settings.charts.insert(builtin.name().to_owned(), version);
             } else if !builtin.is_network() && addon.is_some() {
                 settings.charts.remove(builtin.name());
@@ -109,7 +79,7 @@ impl AddonSettings {
 /// and would answer ARP for it too.
 pub fn announces(spec: &Spec, running: Option<&Settings>) -> bool {
     let (metallb, virtual_ip) =
-        (Builtin::MetalLb.name(), spec.endpoint.as_ref().and_then(|own| own.virtual_ip.as_ref()));
+        (Builtin::METALLB.name(), spec.endpoint.as_ref().and_then(|own| own.virtual_ip.as_ref()));
     let has_metallb = running.is_some_and(|running| running.addons.charts.contains_key(metallb));
     let holds_services = running.and_then(Settings::kube_vip).is_some_and(|kube_vip| kube_vip.services);
     spec.addons.get(metallb).is_some_and(AddonSpec::is_enabled) && !has_metallb

@@ -5,10 +5,10 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Builtin, metallb, values};
+use super::{Builtin, metallb};
 use crate::base::json::lay_over;
 use crate::base::{Secret, yaml};
-use crate::cluster::{Cluster, releases};
+use crate::cluster::Cluster;
 use crate::spec::chart::{Chart, Published};
 use crate::spec::{AddonSpec, Content};
 
@@ -46,15 +46,14 @@ impl std::fmt::Debug for Release {
 pub fn releases(cluster: &Cluster) -> Vec<Release> {
     let mut releases = Vec::new();
     if let Some(network) = cluster.settings.network_chart() {
-        let addon = cluster.addons.get(network.name()).cloned().unwrap_or_default();
-        releases.push(of_builtin(cluster, network, &addon));
+        releases.push(of_builtin(cluster, network, &cluster.addons.written(network)));
     }
     for (name, addon) in &cluster.addons.0 {
         match Builtin::named(name) {
             Some(builtin) if Builtin::of_plugin(cluster.settings.plugin) == Some(builtin) => {}
             Some(builtin) if !builtin.is_network() => {
                 let own = of_builtin(cluster, builtin, addon);
-                let pools = (builtin == Builtin::MetalLb).then(|| pools(&own, addon)).flatten();
+                let pools = (builtin == Builtin::METALLB).then(|| pools(&own, addon)).flatten();
                 releases.extend(
                     if addon.is_enabled() { [Some(own), pools] } else { [pools, Some(own)] }.into_iter().flatten(),
                 );
@@ -100,23 +99,17 @@ fn chart_of(addon: &AddonSpec, default: Published) -> Option<Chart> {
 }
 
 fn of_builtin(cluster: &Cluster, builtin: Builtin, addon: &AddonSpec) -> Release {
-    let mut upstream = releases::chart(builtin);
+    let mut upstream = builtin.chart();
     if let Some(version) = cluster.settings.addons.charts.get(builtin.name()) {
         upstream.version.clone_from(version);
     }
-    let namespace = match builtin {
-        Builtin::Cilium | Builtin::MetricsServer => "kube-system",
-        Builtin::Calico => "tigera-operator",
-        Builtin::Flannel => "kube-flannel",
-        Builtin::MetalLb => "metallb-system",
-    };
     let chart = chart_of(addon, upstream.clone()).unwrap_or(Chart::Published(upstream));
     Release {
         builtin: Some(builtin),
         chart: (addon.is_enabled() || builtin.is_network()).then_some(chart),
-        privileged: addon.privileged.unwrap_or(builtin != Builtin::MetricsServer),
-        values: values::of(builtin, cluster, addon),
-        ..plain(builtin.name(), addon, namespace)
+        privileged: addon.privileged.unwrap_or(builtin.about().is_privileged),
+        values: builtin.all_values(cluster, addon),
+        ..plain(builtin.name(), addon, builtin.about().namespace)
     }
 }
 
@@ -262,12 +255,3 @@ pub const NO_VALUES: &str = "none";
 pub const REVISION_LABEL: &str = "quorate/revision";
 
 pub const READY_LABEL: &str = "quorate/ready";
-
-impl Release {
-    /// Helm writes this on every object of a release.
-    pub fn owns(&self, object: &Value) -> bool {
-        let annotations = &object["metadata"]["annotations"];
-        annotations["meta.helm.sh/release-name"] == self.name
-            && annotations["meta.helm.sh/release-namespace"] == self.namespace
-    }
-}

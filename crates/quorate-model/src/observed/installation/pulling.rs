@@ -120,7 +120,7 @@ fn proxy(environment: &BTreeMap<String, String>) -> Option<Proxy> {
     let url = split_password(variables.https.as_ref().or(variables.http.as_ref())?.expose()).0;
     let entries = variables.no_proxy.split(',').map(|entry| entry.trim().to_ascii_lowercase());
     let no_proxy = entries.filter(|entry| is_exclusion(entry)).collect();
-    Some(Proxy { url: if url.contains("://") { url } else { format!("http://{url}") }, no_proxy, ..Proxy::default() })
+    Some(Proxy { url: if url.contains("://") { url } else { format!("http://{url}") }, no_proxy })
 }
 
 #[cfg(test)]

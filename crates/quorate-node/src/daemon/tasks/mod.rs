@@ -1,4 +1,4 @@
-//! What the daemon does from time to time. Each chore is a process of its own, so that the balancer never waits for one.
+//! What the daemon does from time to time. Each scheduled task is a process of its own, so that the balancer never waits for one.
 
 mod renewal;
 mod requests;
@@ -14,14 +14,14 @@ use crate::etcd::epoch;
 use crate::sys::state::HostState;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Chore {
+pub enum ScheduledTask {
     BackUp,
     Renew,
     /// Before etcd starts at a boot.
     Hear,
 }
 
-impl Chore {
+impl ScheduledTask {
     pub fn name(self) -> &'static str {
         match self {
             Self::BackUp => "back-up",
@@ -50,13 +50,13 @@ async fn hear_once(state: &HostState) -> Result<Option<String>> {
     if is_first && has_member { epoch::hear(state, config.peers()).await } else { Ok(None) }
 }
 
-impl FromStr for Chore {
+impl FromStr for ScheduledTask {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
         [Self::BackUp, Self::Renew, Self::Hear]
             .into_iter()
-            .find(|chore| chore.name() == name)
+            .find(|task| task.name() == name)
             .ok_or_else(|| "no such chore".into())
     }
 }

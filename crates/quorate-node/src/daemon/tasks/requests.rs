@@ -1,15 +1,16 @@
 //! A worker has no CA's key, so it asks the control planes through a CertificateSigningRequest.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_model::base::json::condition;
+use quorate_model::base::json::items;
 use quorate_model::base::{Authority, BALANCER_PORT, Credential, DAEMON_USER, NodeName, Span, Storage};
 use quorate_model::observed::Node;
+use quorate_model::observed::objects::{self, SigningRequest, condition};
 use quorate_model::rpc::{KubeRequest, Verb};
 use quorate_model::stored::RENEWAL_SIGNER;
 use reqwest::StatusCode;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::daemon::own_client;
 use crate::host::kube;
@@ -32,13 +33,12 @@ pub async fn ask(state: &HostState, node: &NodeName, credential: &Credential) ->
     let wait = std::time::Duration::from_secs(20);
     let answer = client.get(format!("{url}/{name}")).timeout(wait).send().await?;
     if answer.status() != StatusCode::NOT_FOUND {
-        let request: Value = answer.error_for_status()?.json().await?;
-        let (status, denial) = (&request["status"], condition(&request, "Denied"));
-        if !denial.is_null() {
-            bail!("the request {name} was denied: {}", denial["message"].as_str().unwrap_or_default());
+        let SigningRequest { status, .. } = objects::parse(answer.error_for_status()?.json().await?)?;
+        if let Some(denial) = condition(&status.conditions, "Denied") {
+            bail!("the request {name} was denied: {}", denial.message.as_deref().unwrap_or_default());
         }
         let decode = |text: &str| Ok(String::from_utf8(BASE64_STANDARD.decode(text)?)?);
-        return status["certificate"].as_str().map(decode).transpose();
+        return status.certificate.as_deref().map(decode).transpose();
     }
     let usage = if credential.profile.client { "client auth" } else { "server auth" };
     let body = json!({
@@ -54,21 +54,18 @@ pub async fn answer_all(state: &HostState, lifetime: Span) -> Result<()> {
     let call = async |verb, path: String| kube::request(state, KubeRequest { verb, path }).await;
     let listed = call(Verb::Get, format!("{REQUESTS}?fieldSelector=spec.signerName%3D{RENEWAL_SIGNER}")).await?;
     ensure!(listed.status == 200, "the API server answers {}", listed.status);
-    let is_open =
-        |request: &&Value| request["status"]["certificate"].is_null() && condition(request, "Denied").is_null();
-    for request in listed.body["items"].as_array().into_iter().flatten().filter(is_open) {
-        let path = format!("{REQUESTS}/{}", request["metadata"]["name"].as_str().context("a request has no name")?);
+    let requests: Vec<SigningRequest> = objects::parse(json!(items(&listed.body["items"])))?;
+    for request in requests
+        .iter()
+        .filter(|own| own.status.certificate.is_none() && condition(&own.status.conditions, "Denied").is_none())
+    {
+        let path = format!("{REQUESTS}/{}", request.metadata.name);
         // The API server itself writes the user's name.
-        let node = request["spec"]["username"].as_str().and_then(|user| user.strip_prefix(DAEMON_USER)?.parse().ok());
+        let node = request.spec.username.strip_prefix(DAEMON_USER).and_then(|name| name.parse().ok());
         let signed = match node {
             None => Err(anyhow::anyhow!("only a node's daemon may ask")),
             Some(node) => match call(Verb::Get, Node::path(&node)).await?.status {
-                200 => renewal::extend(
-                    state,
-                    &node,
-                    request["metadata"]["annotations"][RENEWS].as_str().unwrap_or_default(),
-                    lifetime,
-                ),
+                200 => renewal::extend(state, &node, request.metadata.annotation(RENEWS).unwrap_or_default(), lifetime),
                 404 => Err(anyhow::anyhow!("{node} is no node of this cluster")),
                 other => bail!("the API server answers {other}"),
             },

@@ -99,12 +99,11 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs root"]
     fn volumes_keep_their_data_and_their_own_mounts() {
         let root = tempfile::tempdir().unwrap();
         let in_own_namespace = || {
-            if let Err(error) = unshare(CloneFlags::CLONE_NEWNS) {
-                return println!("skipped: cannot make a mount namespace ({error})");
-            }
+            unshare(CloneFlags::CLONE_NEWNS).unwrap();
             mount(None::<&str>, "/", None::<&str>, MsFlags::MS_PRIVATE | MsFlags::MS_REC, None::<&str>).unwrap();
             let script = "mkdir host; mount -t tmpfs host host; mount --make-shared host; cd host
                 mkdir -p data/disk kubelet; mount -t tmpfs disk data/disk; touch data/file data/disk/file

@@ -47,8 +47,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
     let release = [text(state, "/etc/os-release"), text(state, "/usr/lib/os-release")].join("\n");
     let memory_kib = field(&text(state, "/proc/meminfo"), "MemTotal:", 0).and_then(|number| number.parse::<u64>().ok());
     let disk = statvfs(&state.path("/var/lib")).context("cannot look at /var/lib")?;
-    let (mut record, record_fault) =
-        state.record().map_or_else(|error| (None, Some(error.to_string())), |found| (found, None));
+    let (mut record, record_fault) = state.record().map_or_else(|fault| (None, Some(fault)), |found| (found, None));
     record.iter_mut().filter_map(|record| record.pending_keys.as_mut()).for_each(BTreeMap::clear);
     let (addresses, kernel) = (network::addresses(state)?, system.release().to_string_lossy().into_owned());
     let missing_modules = modules::missing(state, &kernel, platform.owns_kernel);

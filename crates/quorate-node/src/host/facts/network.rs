@@ -156,6 +156,7 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs root, ip and nft"]
     fn only_usable_addresses_and_the_main_tables_routes_are_given() {
         isolated(async {
             sh("ip link add lan type veth peer off; ip link set lan up

@@ -32,6 +32,7 @@ fn the_next_hop_is_the_internal_address_of_the_range_s_family() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn routes_follow_the_nodes_and_leave_others_alone() {
     isolated(async {
         add_interface().await;
@@ -58,6 +59,7 @@ fn routes_follow_the_nodes_and_leave_others_alone() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn rules_come_back_and_everything_is_removed() {
     isolated(async {
         add_interface().await;

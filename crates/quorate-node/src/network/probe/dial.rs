@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::wire::{self, Answer, GREETING, Wire};
 
 /// How long the first attempt may stand still. The second starts later and ends with it.
-const PATIENCE: Duration = Duration::from_millis(3400);
+const TIMEOUT: Duration = Duration::from_millis(3400);
 const SECOND_ATTEMPT_AFTER: Duration = Duration::from_millis(1300);
 /// Kernels connect promptly under any load, but the answer needs the other helper to be scheduled.
 const ANSWER_WITHIN: Duration = Duration::from_secs(6);
@@ -38,10 +38,10 @@ pub async fn all(targets: Vec<Target>) -> Vec<Dialled> {
 }
 
 async fn dial(target: &Target) -> Dialled {
-    let resolved = timeout(PATIENCE, lookup_host((target.host.as_str(), target.port))).await;
+    let resolved = timeout(TIMEOUT, lookup_host((target.host.as_str(), target.port))).await;
     let addresses: Vec<SocketAddr> = resolved.into_iter().flatten().flatten().collect();
     let Some(&address) = addresses.first() else { return not_connected(Failure::UnknownName) };
-    let Some(listeners) = &target.listeners else { return twice(|patience| knock(&addresses, patience)).await };
+    let Some(listeners) = &target.listeners else { return twice(|deadline| knock(&addresses, deadline)).await };
     if listeners.temporary.get(&target.port) == Some(&true) {
         dial_temporary(address, listeners).await
     } else {
@@ -50,7 +50,7 @@ async fn dial(target: &Target) -> Dialled {
 }
 
 async fn dial_temporary(address: SocketAddr, listeners: &Listeners) -> Dialled {
-    let mut examined = pin!(twice(|patience| examine(address, &listeners.token, patience)));
+    let mut examined = pin!(twice(|deadline| examine(address, &listeners.token, deadline)));
     let mut spare = pin!(spare_connects(address.ip(), listeners));
     let (dialled, spare_connected) = match timeout(SECOND_ATTEMPT_AFTER, &mut examined).await {
         Ok(dialled) if dialled.verdict == Verdict::Passed => return dialled,
@@ -67,10 +67,10 @@ async fn dial_server(address: SocketAddr, listeners: &Listeners) -> Dialled {
         if !spare_connects(address.ip(), listeners).await {
             return None;
         }
-        Some(twice(|patience| examine(spare, &listeners.token, patience)).await)
+        Some(twice(|deadline| examine(spare, &listeners.token, deadline)).await)
     };
     let addresses = [address];
-    match tokio::join!(twice(|patience| knock(&addresses, patience)), on_spare) {
+    match tokio::join!(twice(|deadline| knock(&addresses, deadline)), on_spare) {
         (Dialled { verdict: Verdict::Passed, .. }, Some(examined))
             if matches!(examined.verdict, Verdict::Passed | Verdict::LargePacketsLost { .. }) =>
         {
@@ -93,15 +93,15 @@ fn with_spare(mut dialled: Dialled, connected: bool) -> Dialled {
 
 /// Starts a second attempt beside a slow first one. A new connection is free of the first one's back-off.
 async fn twice<Attempt: Future<Output = Dialled>>(attempt: impl Fn(Duration) -> Attempt) -> Dialled {
-    let mut first = pin!(attempt(PATIENCE));
+    let mut first = pin!(attempt(TIMEOUT));
     if let Ok(dialled) = timeout(SECOND_ATTEMPT_AFTER, &mut first).await {
         if dialled.verdict == Verdict::Passed {
             return dialled;
         }
         sleep(Duration::from_millis(100)).await;
-        return agree(dialled, attempt(PATIENCE - SECOND_ATTEMPT_AFTER).await);
+        return agree(dialled, attempt(TIMEOUT - SECOND_ATTEMPT_AFTER).await);
     }
-    match select(first, pin!(attempt(PATIENCE - SECOND_ATTEMPT_AFTER))).await {
+    match select(first, pin!(attempt(TIMEOUT - SECOND_ATTEMPT_AFTER))).await {
         Either::Left((dialled, _)) | Either::Right((dialled, _)) if dialled.verdict == Verdict::Passed => dialled,
         Either::Left((dialled, other)) | Either::Right((dialled, other)) => agree(dialled, other.await),
     }
@@ -116,8 +116,8 @@ fn agree(one: Dialled, other: Dialled) -> Dialled {
     }
 }
 
-async fn connect(addresses: &[SocketAddr], patience: Duration) -> Result<TcpStream, Dialled> {
-    let connected = timeout(patience, TcpStream::connect(addresses)).await;
+async fn connect(addresses: &[SocketAddr], deadline: Duration) -> Result<TcpStream, Dialled> {
+    let connected = timeout(deadline, TcpStream::connect(addresses)).await;
     connected.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| match error.kind() {
         ErrorKind::TimedOut => not_connected(Failure::TimedOut),
         ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset => not_connected(Failure::Refused),
@@ -129,17 +129,17 @@ async fn connect(addresses: &[SocketAddr], patience: Duration) -> Result<TcpStre
     })
 }
 
-async fn knock(addresses: &[SocketAddr], patience: Duration) -> Dialled {
-    match connect(addresses, patience).await {
+async fn knock(addresses: &[SocketAddr], deadline: Duration) -> Dialled {
+    match connect(addresses, deadline).await {
         Ok(stream) => Dialled { verdict: Verdict::Passed, source: stream.local_addr().ok().map(|own| own.ip()) },
         Err(failed) => failed,
     }
 }
 
 /// The whole exchange with a temporary listener.
-async fn examine(address: SocketAddr, token: &str, patience: Duration) -> Dialled {
-    let mut wire = match connect(&[address], patience).await {
-        Ok(stream) => Wire { stream, patience: ANSWER_WITHIN },
+async fn examine(address: SocketAddr, token: &str, deadline: Duration) -> Dialled {
+    let mut wire = match connect(&[address], deadline).await {
+        Ok(stream) => Wire { stream, deadline: ANSWER_WITHIN },
         Err(failed) => return failed,
     };
     let wrong_host = |name| Dialled { verdict: Verdict::WrongHost(name), source: None };
@@ -152,7 +152,7 @@ async fn examine(address: SocketAddr, token: &str, patience: Duration) -> Dialle
             _ => return undecided(error),
         },
     };
-    wire.patience = patience;
+    wire.deadline = deadline;
     let transfer = async {
         wire.send_large().await.map_err(|error| (error, false))?;
         wire.receive_large().await.map_err(|error| (error, true))

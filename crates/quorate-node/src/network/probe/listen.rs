@@ -21,7 +21,7 @@ use super::wire::{self, Answer, GREETING, NONCE_BYTES, Wire};
 /// For listeners whose run was interrupted before it closed them.
 pub(super) const LIFETIME: Duration = Duration::from_secs(90);
 /// Longer than any dialler's, which is the one to give the verdict.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const BACKLOG: u32 = 4096;
 
 /// The open listeners of this session, by token.
@@ -85,7 +85,7 @@ async fn serve(sockets: Vec<TcpListener>, name: NodeName, token: String) {
 async fn converse(stream: TcpStream, name: &NodeName, token: &str) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let source = stream.peer_addr()?.ip().to_canonical();
-    let mut wire = Wire { stream, patience: PATIENCE };
+    let mut wire = Wire { stream, deadline: TIMEOUT };
     // Real clients call too, when their server is down.
     if wire.read().await? != *GREETING {
         return Ok(());

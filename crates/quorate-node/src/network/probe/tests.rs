@@ -44,6 +44,7 @@ async fn only_the_expected_listener_passes() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn a_port_in_use_is_left_to_its_owner_and_a_free_one_is_given_back() {
     isolated(async {
         let registry = Registry::default();
@@ -59,6 +60,7 @@ fn a_port_in_use_is_left_to_its_owner_and_a_free_one_is_given_back() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn each_kind_of_filter_gets_its_verdict() {
     isolated(async {
         sh("ip link set lo mtu 1500; nft -f - <<END
@@ -95,6 +97,7 @@ fn each_kind_of_filter_gets_its_verdict() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn the_spare_port_tests_a_real_server_s_path_and_may_be_blocked() {
     isolated(async {
         let _server = TcpListener::bind((LOOPBACK, 2380)).await.unwrap();
@@ -110,6 +113,7 @@ fn the_spare_port_tests_a_real_server_s_path_and_may_be_blocked() {
 }
 
 #[test]
+#[ignore = "needs root, ip and nft"]
 fn many_probes_on_a_slow_link_all_pass() {
     isolated(async {
         sh("ip link set lo mtu 1500; tc qdisc add dev lo root tbf rate 8mbit burst 32kb latency 50ms").await;

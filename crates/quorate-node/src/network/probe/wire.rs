@@ -41,7 +41,7 @@ pub fn nonce() -> io::Result<String> {
 /// A connection whose reads fail with `TimedOut` when nothing has moved for a while, however long the whole takes.
 pub struct Wire {
     pub stream: TcpStream,
-    pub patience: Duration,
+    pub deadline: Duration,
 }
 
 impl Wire {
@@ -52,7 +52,7 @@ impl Wire {
 
     async fn fill(&mut self, mut rest: &mut [u8]) -> io::Result<()> {
         while !rest.is_empty() {
-            match timeout(self.patience, self.stream.read(rest)).await?? {
+            match timeout(self.deadline, self.stream.read(rest)).await?? {
                 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
                 count => rest = &mut rest[count..],
             }
@@ -61,7 +61,7 @@ impl Wire {
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        timeout(self.patience, self.stream.write_all(bytes)).await?
+        timeout(self.deadline, self.stream.write_all(bytes)).await?
     }
 
     /// Its length in two bytes, then the body.

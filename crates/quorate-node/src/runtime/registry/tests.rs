@@ -68,12 +68,10 @@ async fn push(api: &str) {
 }
 
 #[test]
+#[ignore = "needs root, and docker-registry and tinyproxy in QUORATE_TEST_PROGRAMS"]
 fn each_way_that_a_pull_fails_is_told_apart() {
-    let programs = std::env::var_os("QUORATE_TEST_PROGRAMS").map(PathBuf::from).unwrap_or_default();
+    let programs = std::env::var_os("QUORATE_TEST_PROGRAMS").map(PathBuf::from).unwrap();
     let [registry, tinyproxy] = ["docker-registry", "tinyproxy"].map(|name| programs.join(name));
-    if !registry.exists() || !tinyproxy.exists() {
-        return println!("skipped: QUORATE_TEST_PROGRAMS has no docker-registry and tinyproxy");
-    }
     isolated(async move {
         sh(&format!("ip address add {HERE}/32 dev lo")).await;
         let folder = tempfile::tempdir().unwrap();

@@ -1,7 +1,7 @@
 use quorate_model::base::{Finding, StaticPod, names};
 use quorate_model::cluster::endpoint::*;
 use quorate_model::cluster::{Cluster, Host, Settings, settings};
-use quorate_model::observed::{Facts, Manifest, Survey};
+use quorate_model::observed::{Facts, Manifest, Observation};
 use quorate_model::rpc::Neighbours;
 use quorate_model::rpc::endpoint::Answer;
 use quorate_model::spec::{KubeProxy, Loaded, Origins, parse};
@@ -28,19 +28,19 @@ fn after(endpoints: &[&str]) -> Settings {
 }
 
 fn codes(findings: impl IntoIterator<Item = Finding>) -> Vec<String> {
-    findings.into_iter().map(|finding| format!("{} {}", finding.code, names::list(&finding.hosts))).collect()
+    findings.into_iter().map(|finding| format!("{} {}", finding.code.as_str(), names::list(&finding.hosts))).collect()
 }
 
 /// The sample cluster with this virtual IP, on blank hosts.
-fn with(virtual_ip: &str) -> (Cluster, Survey) {
+fn with(virtual_ip: &str) -> (Cluster, Observation) {
     let cluster = Cluster { settings: after(&[&format!("{{virtualIp: {virtual_ip}}}")]), ..testing::cluster() };
     let facts = |host: &Host| testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
     let facts = cluster.hosts.values().map(|host| (host.name.clone(), facts(host))).collect();
-    (cluster, Survey { facts, ..Survey::default() })
+    (cluster, Observation { facts, ..Observation::default() })
 }
 
-fn facts_of<'a>(survey: &'a mut Survey, host: &str) -> &'a mut Facts {
-    survey.facts.get_mut(&name(host)).unwrap()
+fn facts_of<'a>(observed: &'a mut Observation, host: &str) -> &'a mut Facts {
+    observed.facts.get_mut(&name(host)).unwrap()
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn mistakes_in_the_file_are_named_with_their_line() {
         ("virtual-ip-in-use", "{virtualIp: {address: 198.18.1.11}}".to_owned()),
     ] {
         let findings = validate::findings(&file(&endpoint));
-        assert!(findings.len() == 1 && findings[0].code == code, "{endpoint}: {findings:?}");
+        assert!(findings.len() == 1 && findings[0].code.as_str() == code, "{endpoint}: {findings:?}");
         assert!(findings[0].message.contains("c.yaml:3"), "{findings:?}");
     }
     assert_eq!(validate::findings(&file(&kube_vip("{bgp: {peers: [{address: 198.18.1.1, as: 1}]}}"))), []);
@@ -91,75 +91,80 @@ fn mistakes_in_the_file_are_named_with_their_line() {
 
 #[test]
 fn the_address_must_be_on_a_network_of_every_control_plane_unless_it_is_routed() {
-    let on_hosts = |cluster: &Cluster, survey: &Survey| endpoint::on_hosts(cluster, &Origins::default(), survey);
-    let (cluster, mut survey) = with(ADDRESS);
-    *facts_of(&mut survey, "n4") = testing::facts(&[("eth0", "198.18.2.14/24")]);
-    assert_eq!(on_hosts(&cluster, &survey), []);
-    assert_eq!(codes(on_hosts(&with("{address: 198.18.1.255}").0, &survey)), ["unusable-address none"]);
-    assert_eq!(codes(on_hosts(&with("{address: 198.18.1.12}").0, &survey)), ["virtual-ip-in-use n2"]);
-    *facts_of(&mut survey, "n3") = testing::facts(&[("eth0", "198.18.2.13/24")]);
-    assert_eq!(codes(on_hosts(&cluster, &survey)), ["virtual-ip-off-network n3"]);
-    assert!(on_hosts(&cluster, &survey)[0].fix.contains("DNS name"));
+    let on_hosts =
+        |cluster: &Cluster, observed: &Observation| endpoint::on_hosts(cluster, &Origins::default(), observed);
+    let (cluster, mut observed) = with(ADDRESS);
+    *facts_of(&mut observed, "n4") = testing::facts(&[("eth0", "198.18.2.14/24")]);
+    assert_eq!(on_hosts(&cluster, &observed), []);
+    assert_eq!(codes(on_hosts(&with("{address: 198.18.1.255}").0, &observed)), ["unusable-address none"]);
+    assert_eq!(codes(on_hosts(&with("{address: 198.18.1.12}").0, &observed)), ["virtual-ip-in-use n2"]);
+    *facts_of(&mut observed, "n3") = testing::facts(&[("eth0", "198.18.2.13/24")]);
+    assert_eq!(codes(on_hosts(&cluster, &observed)), ["virtual-ip-off-network n3"]);
+    assert!(on_hosts(&cluster, &observed)[0].fix.contains("DNS name"));
     let routed = "{address: 192.0.2.1, provider: kube-vip, kubeVip: {bgp: {peers: [{address: 198.18.1.1, as: 1}]}}}";
-    assert_eq!(on_hosts(&with(routed).0, &survey), []);
+    assert_eq!(on_hosts(&with(routed).0, &observed), []);
 }
 
 #[test]
 fn what_another_tool_left_in_the_way_is_named() {
-    let (cluster, mut survey) = with(ADDRESS);
+    let (cluster, mut observed) = with(ADDRESS);
     let pod = |container| Manifest::parse("/theirs.yaml", &json!({"spec": {"containers": [container]}}).to_string());
     let kube_vip = pod(json!({"env": [{"name": "address", "value": "198.18.1.100"}]}));
-    facts_of(&mut survey, "n1").installation.other_pods.extend(kube_vip);
+    facts_of(&mut observed, "n1").installation.other_pods.extend(kube_vip);
     let api_server = pod(json!({"command": ["kube-apiserver", "--bind-address=198.18.1.12"]})).unwrap();
-    facts_of(&mut survey, "n2").installation.control_plane.insert(StaticPod::ApiServer, api_server);
-    let findings = endpoint::on_hosts(&cluster, &Origins::default(), &survey);
+    facts_of(&mut observed, "n2").installation.control_plane.insert(StaticPod::ApiServer, api_server);
+    let findings = endpoint::on_hosts(&cluster, &Origins::default(), &observed);
     assert_eq!(codes(findings), ["virtual-ip-in-use n1", "virtual-ip-not-served n2"]);
 }
 
 #[test]
 fn the_provider_changes_only_with_every_control_plane_there() {
-    let (cluster, mut survey) = with(ADDRESS);
+    let (cluster, mut observed) = with(ADDRESS);
     let mut record = testing::record(&cluster.hosts[&name("n1")]);
     record.claim.settings = with("{address: 198.18.1.100, provider: kube-vip}").0.settings;
-    facts_of(&mut survey, "n1").record = Some(record);
-    assert_eq!(endpoint::on_hosts(&cluster, &Origins::default(), &survey), []);
-    survey.facts.remove(&name("n3"));
-    assert_eq!(codes(endpoint::on_hosts(&cluster, &Origins::default(), &survey)), ["virtual-ip-switch-blocked n3"]);
+    facts_of(&mut observed, "n1").record = Some(record);
+    assert_eq!(endpoint::on_hosts(&cluster, &Origins::default(), &observed), []);
+    observed.facts.remove(&name("n3"));
+    assert_eq!(codes(endpoint::on_hosts(&cluster, &Origins::default(), &observed)), ["virtual-ip-switch-blocked n3"]);
 }
 
 #[test]
 fn an_answer_for_the_address_counts_unless_it_is_the_clusters_own() {
-    let (cluster, mut survey) = with(ADDRESS);
+    let (cluster, mut observed) = with(ADDRESS);
     let answers = [("n1", Neighbours::Free), ("n2", Neighbours::Taken("02:00".into())), ("n3", Neighbours::None)];
     let answers = answers.map(|(host, answer)| (name(host), ("eth0".to_owned(), answer))).into();
-    let found =
-        |survey: &Survey| codes(endpoint_probes::address_findings(&cluster, &Origins::default(), survey, &answers));
-    assert_eq!(found(&survey), ["virtual-ip-on-tunnel n3", "virtual-ip-in-use n2"]);
-    let holder = facts_of(&mut survey, "n1");
+    let found = |observed: &Observation| {
+        codes(endpoint_probes::address_findings(&cluster, &Origins::default(), observed, &answers))
+    };
+    assert_eq!(found(&observed), ["virtual-ip-on-tunnel n3", "virtual-ip-in-use n2"]);
+    let holder = facts_of(&mut observed, "n1");
     holder.record = Some(testing::record(&cluster.hosts[&name("n1")]));
     holder.virtual_ips.insert("198.18.1.100".parse().unwrap());
-    assert_eq!(found(&survey), ["virtual-ip-on-tunnel n3"]);
+    assert_eq!(found(&observed), ["virtual-ip-on-tunnel n3"]);
 }
 
 #[test]
 fn a_hairpin_is_a_warning_and_a_stranger_an_error() {
-    let (mut cluster, mut survey) = (testing::cluster(), with(ADDRESS).1);
+    let (mut cluster, mut observed) = (testing::cluster(), with(ADDRESS).1);
     let down = || Answer::None("timed out".into());
-    let judge = |cluster: &Cluster, survey: &Survey, plane: Answer, worker: Answer, operator| {
+    let judge = |cluster: &Cluster, observed: &Observation, plane: Answer, worker: Answer, operator| {
         let answers = Answers { hosts: [(name("n1"), plane), (name("n4"), worker)].into(), operator };
-        let finding = endpoint_probes::endpoint_findings(cluster, &Origins::default(), survey, &answers);
-        finding.map(|finding| (finding.code, finding.is_error()))
+        let finding = endpoint_probes::endpoint_findings(cluster, &Origins::default(), observed, &answers);
+        finding.map(|finding| (finding.code.as_str(), finding.is_error()))
     };
-    assert_eq!(judge(&cluster, &survey, down(), down(), None), None, "nothing can answer before the founding");
-    assert_eq!(judge(&cluster, &survey, down(), Answer::Stranger, None), Some(("endpoint-foreign", true)));
-    facts_of(&mut survey, "n1").record = Some(testing::record(&cluster.hosts[&name("n1")]));
-    survey.ready_pods.insert((name("n1"), StaticPod::ApiServer));
-    assert_eq!(judge(&cluster, &survey, down(), Answer::Good, None), Some(("endpoint-hairpin", false)));
-    assert_eq!(judge(&cluster, &survey, down(), down(), Some(down())), Some(("endpoint-unreachable", false)));
+    assert_eq!(judge(&cluster, &observed, down(), down(), None), None, "nothing can answer before the founding");
+    assert_eq!(judge(&cluster, &observed, down(), Answer::Stranger, None), Some(("endpoint-foreign", true)));
+    facts_of(&mut observed, "n1").record = Some(testing::record(&cluster.hosts[&name("n1")]));
+    observed.ready_pods.insert((name("n1"), StaticPod::ApiServer));
+    assert_eq!(judge(&cluster, &observed, down(), Answer::Good, None), Some(("endpoint-hairpin", false)));
+    assert_eq!(judge(&cluster, &observed, down(), down(), Some(down())), Some(("endpoint-unreachable", false)));
     cluster.settings.endpoint = Some(Endpoint { host: "new.example.org".into(), port: 443 });
-    assert_eq!(judge(&cluster, &survey, Answer::Outdated, Answer::Outdated, None), None);
-    assert_eq!(judge(&cluster, &survey, down(), down(), Some(down())), Some(("endpoint-unproven", true)));
-    assert_eq!(judge(&cluster, &survey, down(), down(), Some(Answer::Outdated)), Some(("endpoint-unreachable", false)));
+    assert_eq!(judge(&cluster, &observed, Answer::Outdated, Answer::Outdated, None), None);
+    assert_eq!(judge(&cluster, &observed, down(), down(), Some(down())), Some(("endpoint-unproven", true)));
+    assert_eq!(
+        judge(&cluster, &observed, down(), down(), Some(Answer::Outdated)),
+        Some(("endpoint-unreachable", false))
+    );
 }
 
 #[test]

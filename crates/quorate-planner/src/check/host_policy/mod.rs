@@ -6,46 +6,53 @@ mod tests;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
-use quorate_model::base::{API_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Finding, NodeName, Role, list, split_password};
+use quorate_model::base::{
+    API_PORT, Code, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Finding, NodeName, Role, list, split_password,
+};
 use quorate_model::cluster::{Cluster, Host, ProxyVariables};
-use quorate_model::observed::{Contents, PolicyState, Survey};
+use quorate_model::observed::{Contents, Observation, PolicyState};
 use quorate_model::spec::FirewallPolicy;
 
 use crate::render::host_policy::firewall;
 use crate::render::host_policy::firewall::{firewalld_commands, missing_from};
 
 /// `blocked` are the hosts that a probe could not reach.
-pub fn findings(cluster: &Cluster, survey: &Survey, contents: &Contents, blocked: &BTreeSet<NodeName>) -> Vec<Finding> {
+pub fn findings(
+    cluster: &Cluster,
+    observed: &Observation,
+    contents: &Contents,
+    blocked: &BTreeSet<NodeName>,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     for host in cluster.hosts.values() {
         let Some(seen) = contents.hosts.get(&host.name).map(|contents| &contents.policy) else { continue };
         // A member that works has had its firewall seen to, in whatever way.
-        let is_new = survey.record(&host.name).is_none() && survey.node(&host.name).is_none();
+        let is_new = observed.record(&host.name).is_none() && observed.node(&host.name).is_none();
         if cluster.settings.host_policy.firewall == Some(FirewallPolicy::Open) {
             findings.extend(cannot_open(cluster, host, seen));
         } else if is_new || blocked.contains(&host.name) {
-            findings.extend(firewall_active(cluster, host, survey, seen));
+            findings.extend(firewall_active(cluster, host, observed, seen));
         }
         if is_new && host.is_node() && seen.selinux_enforces && cluster.settings.host_policy.selinux.is_none() {
             let message =
                 format!("SELinux is enforcing on {}, and Quorate installs no policy for containers", host.name);
             let fix = "set `hostPolicy.selinux: permissive`, or `keep` to go on as it is";
-            findings.push(Finding::warning("selinux-enforcing", message, fix).on(&host.name));
+            findings.push(Code::SelinuxEnforcing.warning(message, fix).on(&host.name));
         }
-        findings.extend(inherited_proxy(cluster, host, survey, seen));
+        findings.extend(inherited_proxy(cluster, host, observed, seen));
     }
     findings
 }
 
-fn firewall_active(cluster: &Cluster, host: &Host, survey: &Survey, seen: &PolicyState) -> Vec<Finding> {
-    let openings = || firewall::openings(cluster, host, survey);
+fn firewall_active(cluster: &Cluster, host: &Host, observed: &Observation, seen: &PolicyState) -> Vec<Finding> {
+    let openings = || firewall::openings(cluster, host, observed);
     let ufw = seen.ufw.as_ref().map(|ufw| missing_from(ufw, &openings()));
     let ufw = ufw.map(|rules| ("ufw", rules.iter().map(|rule| format!("ufw {rule}")).collect::<Vec<_>>()));
     let firewalld = seen.firewalld.as_ref().map(|_| ("firewalld", firewalld_commands(&openings())));
     let finding = |(program, commands): (&str, Vec<String>)| {
         let message = format!("{program} is on on {}, and may stop the cluster's or the pods' traffic", host.name);
         let fix = format!("set `hostPolicy.firewall: open`, or run these commands on {}", host.name);
-        Finding::warning("firewall-active", message, fix).on(&host.name).details(commands)
+        Code::FirewallActive.warning(message, fix).on(&host.name).details(commands)
     };
     ufw.into_iter().chain(firewalld).filter(|(_, commands)| !commands.is_empty()).map(finding).collect()
 }
@@ -60,11 +67,11 @@ fn cannot_open(cluster: &Cluster, host: &Host, seen: &PolicyState) -> Option<Fin
     } else {
         return None;
     };
-    Some(Finding::error("firewall-unsupported", message, fix).on(name))
+    Some(Code::FirewallUnsupported.error(message, fix).on(name))
 }
 
 /// Go's programs send even their traffic to peers through a proxy that they find in their environment.
-fn inherited_proxy(cluster: &Cluster, host: &Host, survey: &Survey, seen: &PolicyState) -> Option<Finding> {
+fn inherited_proxy(cluster: &Cluster, host: &Host, observed: &Observation, seen: &PolicyState) -> Option<Finding> {
     let name = &host.name;
     let caught = |variables: &ProxyVariables, role, port| {
         variables.https.as_ref()?;
@@ -82,10 +89,10 @@ fn inherited_proxy(cluster: &Cluster, host: &Host, survey: &Survey, seen: &Polic
             format!("systemd on {name} gives every service the proxy {proxy}, so etcd would reach {peers} through it");
         let fix = "take it out of DefaultEnvironment and set `proxy.url` instead, or add the hosts' network to NO_PROXY there";
         // A member that runs has shown that its proxy passes this.
-        if survey.has_etcd_data(name) {
-            Finding::warning("proxy-inherited", message, fix)
+        if observed.has_etcd_data(name) {
+            Code::ProxyInherited.warning(message, fix)
         } else {
-            Finding::error("proxy-inherited", message, fix)
+            Code::ProxyInherited.error(message, fix)
         }
     } else {
         let for_api = caught(&seen.login_proxy, Role::ControlPlane, API_PORT).filter(|_| host.has(Role::ControlPlane));
@@ -93,7 +100,7 @@ fn inherited_proxy(cluster: &Cluster, host: &Host, survey: &Survey, seen: &Polic
         let (proxy, servers) = for_api.or_else(for_etcd)?;
         let message =
             format!("/etc/environment on {name} sends kubectl and etcdctl to {servers} through the proxy {proxy}");
-        Finding::warning("proxy-inherited", message, "add the hosts' network to no_proxy there")
+        Code::ProxyInherited.warning(message, "add the hosts' network to no_proxy there")
     };
     Some(finding.on(name))
 }

@@ -2,12 +2,12 @@ use std::collections::BTreeSet;
 
 use quorate_model::base::{Finding, Role};
 use quorate_model::cluster::{CONTROL_PLANE, Cluster, ProxyVariables};
-use quorate_model::observed::{Contents, Firewalld, HostContents, Node, PolicyState, Survey, Ufw};
+use quorate_model::observed::{Contents, Firewalld, HostContents, Node, Observation, PolicyState, Ufw};
 use quorate_model::spec::{FirewallPolicy, SelinuxPolicy, SwapPolicy};
 use serde_json::json;
 
 use super::findings;
-use crate::plan::{self, Inputs, Plan, Step};
+use crate::plan::{self, Action, Inputs, Plan, Step};
 use crate::render::host_policy::firewall::Pending;
 use crate::testing;
 use crate::testing::name;
@@ -24,14 +24,14 @@ fn with_ufw(rules: &[(&str, bool)]) -> PolicyState {
 }
 
 /// Blank hosts, of which n2 has this state.
-fn observed(cluster: &Cluster, policy: PolicyState) -> (Survey, Contents) {
-    let (mut survey, mut contents) = (Survey::default(), Contents::default());
+fn observed(cluster: &Cluster, policy: PolicyState) -> (Observation, Contents) {
+    let (mut observed, mut contents) = (Observation::default(), Contents::default());
     for (name, host) in &cluster.hosts {
-        survey.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
+        observed.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
         contents.hosts.insert(name.clone(), HostContents::default());
     }
     contents.hosts.get_mut(&name("n2")).unwrap().policy = policy;
-    (survey, contents)
+    (observed, contents)
 }
 
 fn pending(cluster: &Cluster, host: &str, seen: &PolicyState) -> Pending {
@@ -39,10 +39,10 @@ fn pending(cluster: &Cluster, host: &str, seen: &PolicyState) -> Pending {
 }
 
 fn planned(cluster: &Cluster, policy: PolicyState) -> Plan {
-    let (survey, contents) = observed(cluster, policy);
+    let (observed, contents) = observed(cluster, policy);
     plan::converge(&Inputs {
         cluster,
-        survey: &survey,
+        observed: &observed,
         contents: &contents,
         archives: &Default::default(),
         fresh_id: "a",
@@ -50,8 +50,8 @@ fn planned(cluster: &Cluster, policy: PolicyState) -> Plan {
 }
 
 fn reported(cluster: &Cluster, policy: PolicyState) -> Vec<Finding> {
-    let (survey, contents) = observed(cluster, policy);
-    findings(cluster, &survey, &contents, &BTreeSet::new())
+    let (observed, contents) = observed(cluster, policy);
+    findings(cluster, &observed, &contents, &BTreeSet::new())
 }
 
 #[test]
@@ -79,11 +79,18 @@ fn etcd_is_opened_to_its_peers_alone_and_others_rules_stay() {
 #[test]
 fn a_control_plane_that_the_file_leaves_out_is_not_cut_off() {
     let cluster = opening();
-    let (mut survey, _) = observed(&cluster, PolicyState::default());
+    let (mut observed, _) = observed(&cluster, PolicyState::default());
     let status = json!({"addresses": [{"type": "InternalIP", "address": "198.18.7.7"}]});
-    survey.nodes =
-        Some([(name("n7"), Node(json!({"metadata": {"labels": {CONTROL_PLANE: ""}}, "status": status})))].into());
-    let rules = Pending::of(&cluster, &cluster.hosts[&name("n1")], &survey, &with_ufw(&[])).ufw_add;
+    observed.nodes = Some(
+        [(
+            name("n7"),
+            quorate_model::testing::object::<Node>(
+                json!({"metadata": {"labels": {CONTROL_PLANE: ""}}, "status": status}),
+            ),
+        )]
+        .into(),
+    );
+    let rules = Pending::of(&cluster, &cluster.hosts[&name("n1")], &observed, &with_ufw(&[])).ufw_add;
     for port in [2379, 10250] {
         assert!(rules.contains(&format!("allow from 198.18.7.7 to any port {port} proto tcp")), "{rules:?}");
     }
@@ -119,13 +126,13 @@ fn swap_and_selinux_change_only_when_asked_and_never_from_a_container() {
     let kinds = |cluster: &Cluster| {
         let steps = planned(cluster, seen.clone()).steps.into_iter().filter(|step| step.host == Some(name("n2")));
         steps
-            .filter(|step| matches!(step.action, plan::Action::Policy(_)))
+            .filter(|step| matches!(step.action, Action::SetPolicy { .. }))
             .map(|it| it.action.kind())
             .collect::<Vec<_>>()
     };
     let mut cluster = testing::cluster();
     assert_eq!(kinds(&cluster), ["configure-network-manager"]);
-    assert_eq!(reported(&cluster, seen.clone())[0].code, "selinux-enforcing");
+    assert_eq!(reported(&cluster, seen.clone())[0].code.as_str(), "selinux-enforcing");
     cluster.settings.host_policy.swap = Some(SwapPolicy::Disable);
     cluster.settings.host_policy.selinux = Some(SelinuxPolicy::Permissive);
     assert_eq!(kinds(&cluster), ["configure-network-manager", "disable-swap", "set-selinux"]);
@@ -138,7 +145,7 @@ fn a_proxy_that_would_catch_etcds_traffic_is_named_without_its_password() {
     let proxied = |no_proxy: &str| ProxyVariables::parse(["HTTPS_PROXY=http://me:hunter2@p.test", no_proxy]);
     let by_systemd = |no_proxy| PolicyState { systemd_proxy: proxied(no_proxy), ..PolicyState::default() };
     let found = reported(&testing::cluster(), by_systemd("no_proxy=198.18.1.11,198.18.1.12"));
-    assert!(found.len() == 1 && found[0].code == "proxy-inherited" && found[0].is_error());
+    assert!(found.len() == 1 && found[0].code.as_str() == "proxy-inherited" && found[0].is_error());
     assert!(found[0].message.contains("reach 198.18.1.13 ") && !found[0].message.contains("hunter2"));
     assert_eq!(reported(&testing::cluster(), by_systemd("NO_PROXY=198.18.0.0/16")), []);
     let found = reported(&testing::cluster(), PolicyState { login_proxy: proxied(""), ..PolicyState::default() });

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::net::SocketAddr;
 
-use quorate_model::base::{Finding, MOST_SHOWN, NodeName, list};
+use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, list};
 use quorate_model::cluster::Cluster;
 use quorate_model::observed::{Direction, Drops, Filter};
 use quorate_model::rpc::{Failure, Verdict};
@@ -57,7 +57,7 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
 /// For a host whose probes gave no result.
 pub fn not_probed(host: &NodeName) -> Finding {
     let fix = "run `quorate check` again; if this stays, look at the host's load and its addresses";
-    Finding::warning("probe-incomplete", format!("not every network path of {host} could be tested"), fix).on(host)
+    Code::ProbeIncomplete.warning(format!("not every network path of {host} could be tested"), fix).on(host)
 }
 
 fn group<'a, Key: Ord>(
@@ -93,7 +93,8 @@ impl Report<'_> {
              `network.nodes`); if {address} is right, check the routes and firewalls between them"
         );
         let filters = self.judge.filters_of(host).filter(|filter| filter.drops == Drops::Anything);
-        Finding::error("address-unreachable", message, fix)
+        Code::AddressUnreachable
+            .error(message, fix)
             .on(host)
             .seen_from(others(host, &failed))
             .details(self.lines(&[incoming, outgoing].concat()))
@@ -129,7 +130,7 @@ impl Report<'_> {
             dialled.verdict == Verdict::Passed && reverses.contains(&(path.purpose, &path.from, &path.to))
         });
         let working: Vec<_> = working.map(|(path, dialled)| (path, &dialled.verdict)).collect();
-        Finding::error("port-blocked", message, fix)
+        Finding { port: Some(port), ..Code::PortBlocked.error(message, fix) }
             .on(host)
             .seen_from(others(host, blocked))
             .details(self.lines(&[incoming, outgoing, working].concat()))
@@ -144,7 +145,8 @@ impl Report<'_> {
             "lower the MTU of the interface on {host} to what the path carries, or let full-size packets and \
              ICMP \"fragmentation needed\" through"
         );
-        Finding::error("large-packets-lost", message, fix)
+        Code::LargePacketsLost
+            .error(message, fix)
             .on(host)
             .seen_from(others(host, lost))
             .details(self.lines(lost))
@@ -154,8 +156,7 @@ impl Report<'_> {
     fn optional_path(&self, host: &NodeName, purpose: Purpose, failed: &[Probe]) -> Finding {
         let (address, port) = (some(failed.iter().map(|(path, _)| path.address).collect()), purpose.port());
         let finding = if purpose == Purpose::Hairpin {
-            Finding::warning(
-                "nat-hairpin",
+            Code::NatHairpin.warning(
                 format!("{host} cannot reach its own advertised address {address} on {port}/tcp"),
                 format!(
                     "turn on hairpin NAT for {address}; until then, pods on {host} fail to reach the API \
@@ -163,14 +164,12 @@ impl Report<'_> {
                 ),
             )
         } else if purpose == Purpose::Epoch {
-            Finding::warning(
-                "fencing-blocked",
+            Code::FencingBlocked.warning(
                 format!("{host} cannot be reached at {address} on {port}/tcp ({})", use_of(purpose)),
                 format!("allow {port}/tcp between the hosts; until then, a member may not hear that it was dropped"),
             )
         } else {
-            Finding::warning(
-                "kubelet-unreachable",
+            Code::KubeletUnreachable.warning(
                 format!("{host} is behind NAT, and its kubelet cannot be reached at {address} on {port}/tcp"),
                 format!(
                     "route {address} from the control planes; until then, `kubectl logs`, `exec` and \

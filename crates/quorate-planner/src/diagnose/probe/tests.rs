@@ -50,7 +50,7 @@ impl Scene {
     }
 
     fn blamed(&self) -> Vec<String> {
-        self.findings().iter().map(|finding| format!("{} {}", finding.code, finding.hosts[0])).collect()
+        self.findings().iter().map(|finding| format!("{} {}", finding.code.as_str(), finding.hosts[0])).collect()
     }
 }
 

@@ -2,7 +2,7 @@ use quorate_model::base::json::lay_over;
 use quorate_model::cluster::Cluster;
 use quorate_model::cluster::addons::*;
 use quorate_model::observed::releases::State;
-use quorate_model::observed::{Contents, Observed, Survey};
+use quorate_model::observed::{Contents, Event, Object, Observation, Observed, Pod, Workload};
 use quorate_model::spec::chart::Chart;
 use quorate_model::spec::{Origin, Origins, Spec, parse};
 use serde_json::{Value, json};
@@ -11,19 +11,19 @@ use crate::diagnose::rollout;
 use crate::diagnose::stuck::{Cause, explain, refused};
 use crate::plan::{self, Inputs, Plan};
 use crate::resolve::addons::{drop_default_dns_cache, measure_mtu};
-use crate::testing::name;
+use crate::testing::{name, object};
 use crate::{resolve, testing};
 
 const HOSTS: &str = "hosts: [{name: n1, roles: [control-plane, etcd]}, {name: n2, roles: [worker]}]";
 
 /// Two blank hosts in two subnets, of which the second has the lower MTU.
-fn survey() -> Survey {
-    let mut survey = Survey::default();
+fn observed() -> Observation {
+    let mut observed = Observation::default();
     let mut far = testing::facts(&[("wg0", "198.18.2.12/24")]);
     far.addresses[0].mtu = 1420;
-    survey.facts.extend([(name("n1"), testing::facts(&[("eth0", "198.18.1.11/24")])), (name("n2"), far)]);
-    survey.etcd.hosts.extend(["n1", "n2"].map(|host| (name(host), Default::default())));
-    survey
+    observed.facts.extend([(name("n1"), testing::facts(&[("eth0", "198.18.1.11/24")])), (name("n2"), far)]);
+    observed.etcd.hosts.extend(["n1", "n2"].map(|host| (name(host), Default::default())));
+    observed
 }
 
 fn spec(rest: &str) -> Spec {
@@ -35,13 +35,13 @@ fn spec(rest: &str) -> Spec {
 }
 
 fn cluster(rest: &str) -> Cluster {
-    resolve::resolve(&spec(rest), &Default::default(), &survey()).cluster
+    resolve::resolve(&spec(rest), &Default::default(), &observed()).cluster
 }
 
 fn plan(cluster: &Cluster, addons: Observed) -> Plan {
     let hosts = cluster.hosts.keys().map(|name| (name.clone(), Default::default())).collect();
     let contents = Contents { hosts, addons, ..Default::default() };
-    plan::converge(&Inputs { cluster, survey: &survey(), contents: &contents, archives: &[].into(), fresh_id: "a" })
+    plan::converge(&Inputs { cluster, observed: &observed(), contents: &contents, archives: &[].into(), fresh_id: "a" })
 }
 
 fn addon_steps(plan: &Plan) -> Vec<String> {
@@ -57,7 +57,7 @@ fn revision(release: &Release, number: u64, status: &str, more: Value) -> Value 
 }
 
 fn state(release: &Release, revisions: &[Value]) -> State {
-    Observed { revisions: revisions.to_vec(), ..Observed::default() }.state(release)
+    Observed { revisions: object(json!(revisions)), ..Observed::default() }.state(release)
 }
 
 fn own_chart(fields: &str) -> Release {
@@ -87,7 +87,7 @@ fn the_network_comes_first_and_the_rest_as_declared() {
 fn values_reach_no_plan_record_or_message() {
     let cluster = cluster("network: {plugin: cilium}\naddons: {cilium: {values: {a: [{key: hunter22}]}}}");
     let plan = plan(&cluster, Observed::default());
-    assert!(!format!("{:?} {} {}", plan.steps, json!(plan.steps), json!(cluster.settings)).contains("hunter22"));
+    assert!(!format!("{:?} {:?}", plan.steps, cluster.settings).contains("hunter22"));
     assert_eq!(releases(&cluster)[0].without_secrets("bad hunter22, aHVudGVyMjI="), "bad <hidden>, <hidden>");
 }
 
@@ -99,7 +99,7 @@ fn each_network_gets_the_lowest_mtu_in_its_own_terms() {
         ("calico", "/installation/calicoNetwork/mtu", 1370),
     ] {
         let mut cluster = cluster(&format!("network: {{plugin: {plugin}}}"));
-        let mut without_it = survey();
+        let mut without_it = observed();
         without_it.facts.remove(&name("n2"));
         measure_mtu(&mut cluster, &without_it);
         assert_eq!(releases(&cluster)[0].all_values().pointer(pointer), Some(&json!(mtu)), "{plugin}");
@@ -109,7 +109,7 @@ fn each_network_gets_the_lowest_mtu_in_its_own_terms() {
 #[test]
 fn only_a_node_on_a_pools_network_announces_it() {
     let cluster = cluster("addons: {metallb: {pools: {near: 198.18.1.200, routed: 10.9.0.0/28}}}");
-    let labels = |host| json!(crate::render::node::pool_labels(&cluster, &survey(), &cluster.hosts[&name(host)]));
+    let labels = |host| json!(crate::render::node::pool_labels(&cluster, &observed(), &cluster.hosts[&name(host)]));
     assert_eq!(labels("n1"), json!({"pool.quorate/near": "true", "pool.quorate/routed": "true"}));
     assert_eq!(labels("n2"), json!({"pool.quorate/near": "false", "pool.quorate/routed": "true"}));
 }
@@ -123,9 +123,9 @@ fn a_pool_that_nobody_would_announce_is_reported() {
         ("pools: {a: 198.18.2.200}", None),
     ] {
         let cluster = cluster(&format!("addons: {{metallb: {{{fields}}}}}"));
-        match (&crate::check::addons::findings(&cluster, &Default::default(), &survey())[..], fault) {
+        match (&crate::check::addons::findings(&cluster, &Default::default(), &observed())[..], fault) {
             ([], None) => {}
-            ([only], Some(fault)) if only.code == "pool-off-network" && only.message.contains(fault) => {}
+            ([only], Some(fault)) if only.code.as_str() == "pool-off-network" && only.message.contains(fault) => {}
             (findings, _) => panic!("{fields}: {findings:?}"),
         }
     }
@@ -138,8 +138,8 @@ fn two_subnets_need_a_tunnel() {
         ("network: {plugin: flannel}\naddons: {flannel: {values: {flannel: {backend: host-gw}}}}", true),
         ("network: {plugin: cilium}\naddons: {cilium: {values: {autoDirectNodeRoutes: true}}}", true),
     ] {
-        let findings = crate::check::hosts::findings(&cluster(rest), &Default::default(), &survey());
-        assert_eq!(findings.iter().any(|finding| finding.code == "not-one-network"), is_reported, "{rest}");
+        let findings = crate::check::hosts::findings(&cluster(rest), &Default::default(), &observed());
+        assert_eq!(findings.iter().any(|finding| finding.code.as_str() == "not-one-network"), is_reported, "{rest}");
     }
 }
 
@@ -150,7 +150,7 @@ fn kubesprays_default_starts_no_dns_cache_on_a_running_cluster_or_without_its_im
         let origins = Origins([("dns.localCache".to_owned(), origin)].into());
         let mut spec = spec("dns: {localCache: true}");
         let finding = drop_default_dns_cache(&mut spec, &origins, is_running, || lacks_image);
-        (spec.dns.local_cache, finding.map(|finding| finding.code))
+        (spec.dns.local_cache, finding.map(|finding| finding.code.as_str()))
     };
     assert_eq!(settled(0, false, false), (Some(true), None));
     assert_eq!(settled(0, true, false), (None, None));
@@ -166,7 +166,7 @@ fn what_runs_keeps_its_version_and_anothers_network_is_not_taken_over() {
     assert_eq!(quorate_model::cluster::settings::resolve(&spec(""), Some(&running)), running);
     running.addons = AddonSettings::default();
     let asked = spec("network: {plugin: calico}\naddons: {calico: {version: 3.31.7}}");
-    assert_eq!(quorate_model::cluster::settings::resolve(&asked, Some(&running)).network_chart(), None);
+    assert!(quorate_model::cluster::settings::resolve(&asked, Some(&running)).network_chart().is_none());
 }
 
 #[test]
@@ -210,12 +210,13 @@ fn what_others_installed_is_left_alone_with_all_that_belongs_to_it() {
     let cluster = cluster("addons: {metallb: {pools: {p: 198.18.1.200}}, a: {version: 1.0.0}}");
     let wanted = releases(&cluster);
     let by_helm = vec![revision(&wanted[0], 1, "deployed", json!({"quorate/digest": null}))];
-    let by_manifest = Observed::signs(&wanted).into_iter().map(|path| (path.to_owned(), json!({}))).collect();
-    for observed in
-        [Observed { revisions: by_helm, ..Observed::default() }, Observed { signs: by_manifest, ..Observed::default() }]
-    {
+    let by_manifest = Observed::signs(&wanted).into_iter().map(|path| (path.to_owned(), Workload::default())).collect();
+    for observed in [
+        Observed { revisions: object(json!(by_helm)), ..Observed::default() },
+        Observed { signs: by_manifest, ..Observed::default() },
+    ] {
         let plan = plan(&cluster, observed);
-        assert_eq!(Vec::from_iter(plan.findings.iter().map(|finding| finding.code)), ["addon-foreign"]);
+        assert_eq!(Vec::from_iter(plan.findings.iter().map(|finding| finding.code.as_str())), ["addon-foreign"]);
         assert_eq!(addon_steps(&plan), ["Install a 1.0.0 in a", "Wait for a"]);
     }
 }
@@ -226,9 +227,11 @@ fn pod(container: Value) -> Value {
     json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": {"nodeName": "n1"}, "status": {"containerStatuses": [status]}})
 }
 
-fn event(reason: &str, second: u8, message: &str) -> Value {
+fn event(reason: &str, second: u8, message: &str) -> Event {
     let kind = if reason.starts_with("Failed") { "Warning" } else { "Normal" };
-    json!({"involvedObject": {"uid": "u"}, "type": kind, "reason": reason, "message": message, "lastTimestamp": format!("00:{second:02}")})
+    object(
+        json!({"involvedObject": {"uid": "u"}, "type": kind, "reason": reason, "message": message, "lastTimestamp": format!("00:{second:02}")}),
+    )
 }
 
 #[test]
@@ -257,19 +260,24 @@ fn a_cause_is_named_and_only_a_lasting_one_ends_the_wait() {
         (unplaced, vec![], Some(30), "fits on no node: Insufficient cpu."),
     ];
     for (pod, events, lasts_after, end) in cases {
-        let [stuck] = &explain(&[pod], &events)[..] else { panic!("{end}") };
+        let [stuck] = &explain(&[object(pod)], &events)[..] else { panic!("{end}") };
         assert!(stuck.lasts_after() == lasts_after && stuck.message.ends_with(end), "{stuck:?}");
     }
-    assert!(explain(&[crashed(1)], &[])[0].log_path().unwrap().contains("/pods/p/log?container=c&previous=true"));
+    assert!(
+        explain(&[object(crashed(1))], &[])[0].log_path().unwrap().contains("/pods/p/log?container=c&previous=true")
+    );
 
-    let (maker, denied) = (pod(json!({})), event("FailedCreate", 1, "failed calling webhook \"w\""));
+    let (maker, denied) =
+        (object::<Object>(pod(json!({}))).metadata, event("FailedCreate", 1, "failed calling webhook \"w\""));
     assert_eq!(refused(&maker, std::slice::from_ref(&denied)).map(|stuck| stuck.cause), Some(Cause::Refused));
     assert_eq!(refused(&maker, &[denied, event("SuccessfulCreate", 2, "")]), None);
 }
 
 #[test]
 fn a_rollout_counts_neither_old_pods_nor_lost_nodes() {
-    let workload = |kind: &str, status: Value| json!({"kind": kind, "metadata": {"name": "w"}, "spec": {"replicas": 1}, "status": status});
+    let workload = |kind: &str, status: Value| {
+        object::<Workload>(json!({"kind": kind, "metadata": {"name": "w"}, "spec": {"replicas": 1}, "status": status}))
+    };
     let surging = workload("Deployment", json!({"replicas": 2, "updatedReplicas": 1, "availableReplicas": 1}));
     assert_eq!(rollout::lacks(&surging, 0).unwrap(), "Deployment w: 0 of 1 pods are ready");
     let agents =
@@ -280,7 +288,7 @@ fn a_rollout_counts_neither_old_pods_nor_lost_nodes() {
         let annotations = json!({"deployment.kubernetes.io/revision": revision});
         json!({"kind": "Deployment", "metadata": {"uid": uid, "ownerReferences": [{"uid": owner}], "annotations": annotations}})
     };
-    let (deployment, sets) = (made("d", "", "2"), [made("old", "d", "1"), made("new", "d", "2")]);
-    let pods = [made("a", "old", ""), made("b", "new", "")];
+    let (deployment, sets) = (object(made("d", "", "2")), [made("old", "d", "1"), made("new", "d", "2")].map(object));
+    let pods = [made("a", "old", ""), made("b", "new", "")].map(object::<Pod>);
     assert_eq!(rollout::present(&deployment, &sets, &pods).unwrap().1, pods[1..]);
 }

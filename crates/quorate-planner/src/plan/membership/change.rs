@@ -1,18 +1,13 @@
 //! The steps of a membership plan.
 
-use quorate_model::base::{NodeName, megabytes};
+use quorate_model::base::NodeName;
 use quorate_model::cluster::{Member, MemberId, PeerUrl};
 use quorate_model::observed::EtcdView;
 
+use crate::plan::Disruption;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
-    Defragment {
-        host: NodeName,
-        db_size: u64,
-        in_use: u64,
-        /// The others make no quorum, so writes wait for it.
-        blocks: bool,
-    },
     RemoveMember {
         id: MemberId,
         host: Option<NodeName>,
@@ -67,7 +62,6 @@ impl Join {
 impl Change {
     pub fn kind(&self) -> &'static str {
         match self {
-            Self::Defragment { .. } => "defragment",
             Self::RemoveMember { .. } => "remove-member",
             Self::ClearMember { .. } => "clear-member",
             Self::MoveLeader { .. } => "move-leader",
@@ -82,9 +76,7 @@ impl Change {
     /// The host that the change is about. That of a member being removed may be dead.
     pub fn host(&self) -> Option<&NodeName> {
         match self {
-            Self::Defragment { host, .. } | Self::ClearMember { host, .. } | Self::MoveLeader { host, .. } => {
-                Some(host)
-            }
+            Self::ClearMember { host, .. } | Self::MoveLeader { host, .. } => Some(host),
             Self::RemoveMember { host, .. } => host.as_ref(),
             _ => self.joiner(),
         }
@@ -108,9 +100,6 @@ impl Change {
 
     pub fn summary(&self) -> String {
         match self {
-            Self::Defragment { db_size, in_use, .. } => {
-                format!("defragment etcd before the join ({} of {} in use)", megabytes(*in_use), megabytes(*db_size))
-            }
             Self::RemoveMember { id, why, .. } => match why {
                 Removal::Asked => format!("remove etcd member {id}"),
                 Removal::Learner => format!("remove etcd learner {id}, whose join did not finish"),
@@ -130,17 +119,10 @@ impl Change {
     }
 
     /// What the operator must know before agreeing to this change.
-    pub fn disruption(&self) -> Option<String> {
+    pub fn disruption(&self) -> Option<Disruption> {
         match self {
-            Self::Defragment { host, blocks: true, .. } => {
-                Some(format!("etcd takes no writes while {host} is defragmented, as it has no quorum without it"))
-            }
-            Self::PromoteLearner(Join { host, voters: 1, .. }) => Some(format!(
-                "{host} becomes etcd's second voter: until there is a third, a failure of either stops writes"
-            )),
-            Self::RemoveMember { leaves_two: true, .. } => {
-                Some("etcd is left with two voters: a failure of either stops writes".to_owned())
-            }
+            Self::PromoteLearner(Join { host, voters: 1, .. }) => Some(Disruption::SecondVoter(host.clone())),
+            Self::RemoveMember { leaves_two: true, .. } => Some(Disruption::TwoVoters),
             _ => None,
         }
     }

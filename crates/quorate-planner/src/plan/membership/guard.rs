@@ -21,7 +21,6 @@ pub enum Verdict {
 /// One call to one host. `via` is the healthy voter that takes the request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
-    Defragment { host: NodeName },
     Remove { via: NodeName, id: MemberId },
     Clear { host: NodeName, keep_data: bool },
     MoveLeader { via: NodeName, to: MemberId },
@@ -50,7 +49,6 @@ pub fn guard(change: &Change, view: &EtcdView) -> Verdict {
         return Verdict::Wait(format!("etcd on {rival} has a quorum apart from the other members"));
     }
     match change {
-        Change::Defragment { host, blocks, .. } => defragment(view, host, *blocks),
         Change::RemoveMember { id, host, why, leaves_two } => remove(view, *id, host.as_ref(), *why, *leaves_two),
         Change::ClearMember { host, discard } => clear(view, host, *discard),
         Change::MoveLeader { from, .. } => move_leader(view, *from).unwrap_or(Verdict::Done),
@@ -72,16 +70,6 @@ fn through_voter(view: &EtcdView, except: Option<MemberId>, action: impl FnOnce(
     match roster::best_voter(view, except) {
         Some((via, _)) => Verdict::Go(action(via.clone())),
         None => Verdict::Wait("no healthy voter can take the request".to_owned()),
-    }
-}
-
-fn defragment(view: &EtcdView, host: &NodeName, may_block: bool) -> Verdict {
-    let wasteful = view.hosts.get(host).and_then(|local| local.status.as_ref()).is_some_and(roster::is_mostly_empty);
-    // It only saves time, so it is dropped rather than allowed to cause an outage that the plan did not announce.
-    if wasteful && (may_block || view.quorum().survives > 0) {
-        Verdict::Go(Action::Defragment { host: host.clone() })
-    } else {
-        Verdict::Done
     }
 }
 

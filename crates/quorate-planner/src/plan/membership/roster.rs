@@ -67,9 +67,14 @@ pub fn best_voter(view: &EtcdView, except: Option<MemberId>) -> Option<(&NodeNam
         .map(|(host, status)| (host, status.id))
 }
 
-pub fn is_mostly_empty(status: &MemberStatus) -> bool {
-    // Old versions report no size in use.
-    status.db_size >= SIZEABLE_DATABASE && (1..=status.db_size / 2).contains(&status.db_size_in_use)
+/// The voters whose database is mostly free pages, the leader last. A snapshot is the whole file, and any voter may be
+/// the leader that sends it.
+pub fn mostly_empty(view: &EtcdView) -> Vec<NodeName> {
+    let mut wasteful = Vec::from_iter(
+        voters(view).filter_map(|voter| view.live(voter.id)).filter(|(_, status)| is_mostly_empty(status)),
+    );
+    wasteful.sort_by_key(|(host, status)| (view.leader() == Some(status.id), *host));
+    wasteful.into_iter().map(|(host, _)| host.clone()).collect()
 }
 
 pub fn without(quorum: Quorum, member: &Member, healthy: bool) -> Quorum {
@@ -97,4 +102,9 @@ pub fn removal_risk(before: Quorum, after: Quorum) -> Option<String> {
     } else {
         None
     }
+}
+
+pub fn is_mostly_empty(status: &MemberStatus) -> bool {
+    // Old versions report no size in use.
+    status.db_size >= SIZEABLE_DATABASE && (1..=status.db_size / 2).contains(&status.db_size_in_use)
 }

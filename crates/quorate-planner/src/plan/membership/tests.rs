@@ -106,7 +106,7 @@ impl Scene {
     fn says(&self, code: &str, is_error: bool, fix: &str) {
         let MembershipPlan { changes, findings } = plan(&self.wanted, &self.view);
         let [finding] = &findings[..] else { panic!("{findings:#?}") };
-        assert_eq!((finding.code, finding.is_error()), (code, is_error));
+        assert_eq!((finding.code.as_str(), finding.is_error()), (code, is_error));
         assert!(finding.fix.contains(fix), "{}", finding.fix);
         assert!(!is_error || changes.is_empty());
     }
@@ -123,22 +123,6 @@ fn hosts_join_one_at_a_time_and_only_the_second_voter_is_a_disruption() {
     let disruptive: Vec<_> = scene.changes().into_iter().filter(|change| change.disruption().is_some()).collect();
     assert_eq!(disruptive, [Change::PromoteLearner(join(2, 1))]);
     assert_eq!(plan(&Scene::new(3, 3).wanted, &Scene::new(3, 3).view), MembershipPlan::default());
-}
-
-#[test]
-fn a_mostly_empty_database_is_defragmented_before_a_join_with_the_leader_last() {
-    let bloated = |voters, hosts| {
-        let mut scene = Scene::new(voters, hosts);
-        for number in 1..=voters {
-            (scene.status(number).db_size, scene.status(number).db_size_in_use) = (163_000_000, 23_000_000);
-        }
-        scene
-    };
-    bloated(3, 4).plans(&["defragment n2", "defragment n3", "defragment n1"], &[4]);
-    bloated(3, 3).plans(&[], &[]);
-    assert!(bloated(1, 2).changes()[0].disruption().is_some());
-    let quiet = &bloated(3, 4).changes()[0];
-    assert_eq!((quiet.disruption(), guard(quiet, &bloated(3, 4).dead(3).view)), (None, Verdict::Done));
 }
 
 #[test]

@@ -5,9 +5,9 @@
 
 mod order;
 mod planner;
+mod steps;
 #[cfg(test)]
 mod tests;
-mod wording;
 
 use std::collections::BTreeMap;
 
@@ -15,28 +15,24 @@ use quorate_model::base::NodeName;
 use quorate_model::cluster::{Member, MemberId};
 use quorate_model::rpc::DataReport;
 use quorate_model::stored::{Loss, Obstacle};
-use serde::Serialize;
 
 pub use self::order::{next_removal, stand_ins};
 pub use self::planner::{plan, plan_without_second_voter};
-pub use self::wording::label;
+pub use self::steps::{label, revive_api};
 
 pub type Reports = BTreeMap<NodeName, DataReport>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recovery {
-    /// Acknowledged writes could be lost, for the reasons in `losses`.
-    pub lossy: bool,
+    /// The ways in which acknowledged writes could be lost.
     pub losses: Vec<Loss>,
-    pub way: Way,
+    pub strategy: Strategy,
     /// Hosts whose member is stopped, and whose data is moved aside.
     pub set_aside: Vec<NodeName>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case", tag = "kind")]
-pub enum Way {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Strategy {
     /// There is a quorum. `unfinished` still has the rules and files of a recovery that was interrupted.
     Tidy {
         unfinished: Option<NodeName>,
@@ -48,8 +44,7 @@ pub enum Way {
 }
 
 /// Shrinks etcd to one member.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rebuild {
     pub survivor: NodeName,
     pub id: MemberId,
@@ -61,15 +56,8 @@ pub struct Rebuild {
     pub resumed: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Method {
     StandIns { signer: NodeName },
     Force(Obstacle),
-}
-
-impl Recovery {
-    fn new(way: Way, set_aside: Vec<NodeName>, losses: Vec<Loss>) -> Self {
-        Self { lossy: !losses.is_empty(), losses, way, set_aside }
-    }
 }

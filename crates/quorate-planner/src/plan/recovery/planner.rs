@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use quorate_model::base::{Finding, NodeName, STATE_DIR, list};
+use quorate_model::base::{Code, Finding, NodeName, STATE_DIR, list};
 use quorate_model::cluster::{DataIdentity, Member, MemberId, majority};
 use quorate_model::observed::{EtcdView, LocalEtcd};
 use quorate_model::rpc::DataReport;
 use quorate_model::stored::{Loss, Obstacle, Unfinished};
 
-use super::{Method, Rebuild, Recovery, Reports, Way, label, stand_ins};
+use super::{Method, Rebuild, Recovery, Reports, Strategy, label, stand_ins};
 
 /// After this many runs in which stand-ins did not help, forcing is offered.
 const MAX_STALLS: u32 = 2;
@@ -83,13 +83,13 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
         .max_by_key(|(holder, _)| (holder.local.has_quorum, holder.report.log_end));
     let is_stopped = |holder: &Holder| !holder.local.unit_active || holder.report.backing_off;
     let stopped = hosts(&current, |holder| is_stopped(holder) && !holder.report.failed_start);
-    let way = if let Some((survivor, unfinished)) = interrupted {
+    let strategy = if let Some((survivor, unfinished)) = interrupted {
         resume(survivor, unfinished, &current, reports, &mut set_aside, &mut losses)?
     } else if current.iter().any(|holder| holder.local.has_quorum) {
         if set_aside.is_empty() && losses.is_empty() {
             return Ok(None);
         }
-        Way::Tidy { unfinished: None }
+        Strategy::Tidy { unfinished: None }
     } else {
         refuse_mixed_data(&current)?;
         let chosen_before = current.iter().filter_map(|holder| holder.report.journal.yielded_to.as_ref());
@@ -102,12 +102,12 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
             let leaving = survivor.peers().unwrap_or_default();
             losses.extend(lost_majority(survivor, &leaving, &current).or_else(|| unproven(&leaving, &current)));
             set_aside.extend(hosts(&current, |holder| holder.host != survivor.host));
-            Way::Rebuild(rebuild(survivor, leaving, &current, reports, &mut losses)?)
+            Strategy::Rebuild(rebuild(survivor, leaving, &current, reports, &mut losses)?)
         } else {
-            Way::Start { hosts: stopped }
+            Strategy::Start { hosts: stopped }
         }
     };
-    Ok(Some(Recovery::new(way, set_aside, losses)))
+    Ok(Some(Recovery { strategy, set_aside, losses }))
 }
 
 /// Drops one of two voters without losing anything, or says why that cannot be done.
@@ -119,7 +119,7 @@ pub fn plan_without_second_voter(
 ) -> Result<Recovery, Finding> {
     let refusal = |why: &str| {
         let message = format!("member {dead} cannot be dropped unasked: {why}");
-        Finding::error("no-quorum", message, "run `quorate recover`").on(survivor)
+        Code::NoQuorum.error(message, "run `quorate recover`").on(survivor)
     };
     let all = holders(view, reports);
     let holder = all.iter().find(|holder| holder.host == survivor && holder.runs_as_voter());
@@ -129,9 +129,12 @@ pub fn plan_without_second_voter(
         return Err(refusal("etcd has further members"));
     }
     let mut losses = Vec::new();
-    let way = Way::Rebuild(rebuild(holder, leaving, &all, reports, &mut losses)?);
-    let recovery = Recovery::new(way, hosts(&all, |holder| holder.data.id == dead), losses);
-    if recovery.lossy { Err(refusal("that could lose writes").detail(recovery.risk())) } else { Ok(recovery) }
+    let strategy = Strategy::Rebuild(rebuild(holder, leaving, &all, reports, &mut losses)?);
+    let recovery = Recovery { strategy, set_aside: hosts(&all, |holder| holder.data.id == dead), losses };
+    match recovery.losses.first() {
+        Some(loss) => Err(refusal("that could lose writes").detail(loss.to_string())),
+        None => Ok(recovery),
+    }
 }
 
 fn resume(
@@ -141,21 +144,21 @@ fn resume(
     reports: &Reports,
     set_aside: &mut Vec<NodeName>,
     losses: &mut Vec<Loss>,
-) -> Result<Way, Finding> {
+) -> Result<Strategy, Finding> {
     let was_leaving = |holder: &Holder| unfinished.leaving.iter().any(|member| member.id == holder.data.id);
     let is_other = |holder: &Holder| holder.host != survivor.host;
     let serving = hosts(current, |holder| is_other(holder) && holder.local.has_quorum);
     if survivor.local.has_quorum && !unfinished.leaving.iter().any(|member| survivor.lists(member.id)) {
         set_aside.extend(hosts(current, was_leaving));
         losses.extend(rivals(hosts(current, |holder| was_leaving(holder) && holder.local.has_quorum)));
-        return Ok(Way::Tidy { unfinished: Some(survivor.host.clone()) });
+        return Ok(Strategy::Tidy { unfinished: Some(survivor.host.clone()) });
     }
     if !survivor.local.has_quorum && !serving.is_empty() {
         // The others came back with everything that the recovery was about to give up. But the survivor may have
         // committed through stand-ins, so its log can no longer be joined with theirs.
         set_aside.push(survivor.host.clone());
         losses.push(Loss::Rivals(vec![survivor.host.clone()]));
-        return Ok(Way::Tidy { unfinished: None });
+        return Ok(Strategy::Tidy { unfinished: None });
     }
     set_aside.extend(hosts(current, is_other));
     losses.extend(
@@ -165,7 +168,7 @@ fn resume(
         is_other(holder) && (holder.local.has_quorum || holder.report.journal.unfinished.is_some())
     })));
     let leaving = survivor.peers().unwrap_or_else(|| unfinished.leaving.clone());
-    rebuild(survivor, leaving, current, reports, losses).map(Way::Rebuild)
+    rebuild(survivor, leaving, current, reports, losses).map(Strategy::Rebuild)
 }
 
 fn choose_survivor<'a>(current: &'a [Holder], view: &EtcdView) -> Result<&'a Holder<'a>, Finding> {
@@ -179,7 +182,8 @@ fn choose_survivor<'a>(current: &'a [Holder], view: &EtcdView) -> Result<&'a Hol
             _ => format!("{host} is not a voter, or its log cannot be read"),
         };
         let fix = "bring back a host that was a voter, or restore a backup";
-        Finding::error("no-survivor", "no reachable host runs a voter of etcd to recover from", fix)
+        Code::NoSurvivor
+            .error("no reachable host runs a voter of etcd to recover from", fix)
             .on_all(current.iter().map(|holder| holder.host))
             .details(view.hosts.iter().map(state))
     })
@@ -225,7 +229,7 @@ fn rebuild(
     if leaving.is_empty() && unfinished.is_none() {
         let message = format!("etcd on {host} is the only member, and does not serve");
         let fix = format!("see `quorate logs {host} etcd`; if its data is damaged, restore a backup");
-        return Err(Finding::error("no-survivor", message, fix).on(host));
+        return Err(Code::NoSurvivor.error(message, fix).on(host));
     }
     let signers = reports.iter().filter(|(_, report)| report.can_sign).map(|(signer, _)| signer);
     let method = match signers.min_by_key(|&signer| signer != host) {
@@ -247,7 +251,7 @@ fn rebuild(
         let (room, free) = (room.div_ceil(1 << 20), report.free_bytes >> 20);
         let message = format!("{host} needs {room} MiB for copies of etcd's data, and has {free} MiB free");
         let fix = format!("make room in {} on {host}", STATE_DIR);
-        return Err(Finding::error("recovery-needs-space", message, fix).on(host));
+        return Err(Code::RecoveryNeedsSpace.error(message, fix).on(host));
     }
     let is_unseen = |member: &&Member| !member.name.is_empty() && current.iter().all(|held| held.data.id != member.id);
     let unseen = leaving.iter().filter(is_unseen).map(label).collect();
@@ -265,7 +269,7 @@ fn refuse_two_clusters(all: &[Holder]) -> Result<(), Finding> {
         let others = hosts(all, went_on);
         if !others.is_empty() {
             let message = format!("{} and {} have each gone on as a cluster", survivor.host, list(&others));
-            return Err(Finding::error("two-etcd-clusters", message, CHOOSE_A_SIDE).on(survivor.host).on_all(&others));
+            return Err(Code::TwoEtcdClusters.error(message, CHOOSE_A_SIDE).on(survivor.host).on_all(&others));
         }
     }
     Ok(())
@@ -278,7 +282,8 @@ fn refuse_mixed_data(current: &[Holder]) -> Result<(), Finding> {
     if current.iter().map(|holder| holder.data.cluster_id).collect::<BTreeSet<_>>().len() < 2 {
         return Ok(());
     }
-    Err(Finding::error("two-etcd-clusters", "the hosts hold the data of different etcd clusters", CHOOSE_A_SIDE)
+    Err(Code::TwoEtcdClusters
+        .error("the hosts hold the data of different etcd clusters", CHOOSE_A_SIDE)
         .on_all(current.iter().map(|holder| holder.host))
         .details(current.iter().map(|holder| format!("{}: cluster {:x}", holder.host, holder.data.cluster_id))))
 }
@@ -289,5 +294,5 @@ fn refuse_while_founding(reports: &Reports) -> Result<(), Finding> {
         return Ok(());
     }
     let message = format!("the cluster's creation is unfinished: etcd has never started on {}", list(&waiting));
-    Err(Finding::error("no-quorum", message, "run `quorate apply`").on_all(waiting))
+    Err(Code::NoQuorum.error(message, "run `quorate apply`").on_all(waiting))
 }

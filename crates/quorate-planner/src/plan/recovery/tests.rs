@@ -68,7 +68,7 @@ impl World {
     }
 
     fn rebuild(&self) -> Rebuild {
-        let Way::Rebuild(rebuild) = self.plan().way else { panic!("not a rebuild: {:?}", self.plan()) };
+        let Strategy::Rebuild(rebuild) = self.plan().strategy else { panic!("not a rebuild: {:?}", self.plan()) };
         rebuild
     }
 }
@@ -85,20 +85,23 @@ fn a_quorum_needs_nothing_even_with_a_stopped_member() {
 fn stopped_members_are_started_first_but_not_for_ever() {
     let mut world = World::new(3, &[(1, 2, 9), (2, 2, 10)]);
     world.stop(2);
-    assert_eq!((world.plan().way, world.plan().lossy), (Way::Start { hosts: vec![name(2)] }, false));
+    assert_eq!(
+        (world.plan().strategy, !world.plan().losses.is_empty()),
+        (Strategy::Start { hosts: vec![name(2)] }, false)
+    );
 
     // The longer log is on a member that cannot run, so it counts as lost.
     world.report(2).failed_start = true;
-    assert_eq!((world.rebuild().survivor, world.plan().lossy), (name(1), true));
+    assert_eq!((world.rebuild().survivor, !world.plan().losses.is_empty()), (name(1), true));
     world.report(2).log_end = Some(LogPosition { term: 2, index: 9 });
-    assert!(!world.plan().lossy);
+    assert!(world.plan().losses.is_empty());
 }
 
 #[test]
 fn the_later_term_beats_the_higher_index() {
     let world = World::new(3, &[(1, 2, 90), (2, 3, 40), (3, 3, 39)]);
     assert_eq!(world.rebuild().survivor, name(2));
-    assert_eq!((world.plan().set_aside, world.plan().lossy), (vec![name(1), name(3)], false));
+    assert_eq!((world.plan().set_aside, !world.plan().losses.is_empty()), (vec![name(1), name(3)], false));
 }
 
 #[test]
@@ -106,26 +109,22 @@ fn it_is_lossy_exactly_when_a_majority_of_started_voters_is_lost() {
     for (voters, seen, lossy) in [(2, 1, false), (3, 1, true), (4, 1, true), (4, 2, false), (5, 2, true), (5, 3, false)]
     {
         let logs: Vec<_> = (1..=seen).map(|id| (id, 2, 9)).collect();
-        assert_eq!(World::new(voters, &logs).plan().lossy, lossy, "{seen} of {voters}");
+        assert_eq!(!World::new(voters, &logs).plan().losses.is_empty(), lossy, "{seen} of {voters}");
     }
     let mut world = World::new(3, &[(1, 2, 9)]);
     world.local(1).members.as_mut().unwrap()[2].name.clear();
-    assert!(!world.plan().lossy);
+    assert!(world.plan().losses.is_empty());
 }
 
 #[test]
-fn the_operator_is_told_the_steps_and_the_risk() {
-    let recovery = World::new(3, &[(1, 2, 9)]).plan();
-    let steps = [
-        "copy etcd's data on n1, which has the longest log, to /var/lib/quorate/etcd-kept",
-        "cut n1 off from all etcd peers",
-        "stand in for n2 on n1, until it has committed its log",
-        "remove n2 and n3 from etcd, which leaves n1 as the only voter",
-        "take the stand-ins and the firewall rules off n1",
-    ];
-    assert_eq!(recovery.summary(), steps);
-    assert!(recovery.risk().starts_with("n2 and n3 are a majority of the 3 voters"), "{}", recovery.risk());
-    assert_eq!(serde_json::to_value(&recovery).unwrap()["way"]["kind"], "rebuild");
+fn a_lossy_recovery_carries_its_loss() {
+    let plan = World::new(3, &[(1, 2, 9)]).plan().steps(&crate::testing::cluster(), &Default::default());
+    let kinds = Vec::from_iter(plan.steps.iter().map(|step| step.action.kind()));
+    assert_eq!(
+        kinds,
+        ["confirm-recovery", "begin-recovery", "raise-epoch", "shrink-etcd", "finish-recovery", "await-api"]
+    );
+    assert!(plan.losses().next().unwrap().to_string().starts_with("n2 and n3 are a majority of the 3 voters"));
 }
 
 #[test]
@@ -136,27 +135,27 @@ fn forcing_is_the_last_way_and_never_taken_unasked() {
     assert!(unasked(&World::new(3, &[(1, 2, 9)])).is_err());
 
     world.report(1).can_sign = false;
-    assert_eq!((world.rebuild().method, world.plan().lossy), (Method::Force(Obstacle::NoSigner), true));
+    assert_eq!((world.rebuild().method, !world.plan().losses.is_empty()), (Method::Force(Obstacle::NoSigner), true));
     assert!(unasked(&world).is_err());
     world.reports.insert(name(7), DataReport { can_sign: true, ..DataReport::default() });
     assert_eq!(world.rebuild().method, Method::StandIns { signer: name(7) });
 
     world.report(1).journal.unfinished = Some(Unfinished { stalls: 2, ..Unfinished::default() });
-    assert_eq!((world.rebuild().method, world.plan().lossy), (Method::Force(Obstacle::Stalled), true));
+    assert_eq!((world.rebuild().method, !world.plan().losses.is_empty()), (Method::Force(Obstacle::Stalled), true));
 }
 
 #[test]
 fn what_cannot_be_recovered_is_refused() {
-    assert_eq!(World::default().refusal().code, "no-survivor");
+    assert_eq!(World::default().refusal().code.as_str(), "no-survivor");
     let mut world = World::new(2, &[(2, 2, 9)]);
     world.report(2).free_bytes = 199;
-    assert_eq!(world.refusal().code, "recovery-needs-space");
+    assert_eq!(world.refusal().code.as_str(), "recovery-needs-space");
     world.local(2).members.as_mut().unwrap()[1].learner = true;
-    assert_eq!(world.refusal().code, "no-survivor");
+    assert_eq!(world.refusal().code.as_str(), "no-survivor");
 
     let mut world = World::new(3, &[(1, 2, 9), (2, 2, 9)]);
     world.local(2).data.as_mut().unwrap().cluster_id = 2;
-    assert_eq!(world.refusal().code, "two-etcd-clusters");
+    assert_eq!(world.refusal().code.as_str(), "two-etcd-clusters");
 }
 
 #[test]
@@ -166,15 +165,21 @@ fn an_interrupted_recovery_keeps_its_survivor() {
     let leaving = vec![voter(2), voter(3)];
     world.report(1).journal.unfinished = Some(Unfinished { leaving, losses, ..Unfinished::default() });
     world.stop(1);
-    assert_eq!((world.rebuild().survivor, world.plan().set_aside, world.plan().lossy), (name(1), vec![name(2)], true));
+    assert_eq!(
+        (world.rebuild().survivor, world.plan().set_aside, !world.plan().losses.is_empty()),
+        (name(1), vec![name(2)], true)
+    );
 
     // Unless the others have come back with a quorum.
     world.serve(2, &[1, 2, 3]);
-    assert_eq!((world.plan().way, world.plan().set_aside), (Way::Tidy { unfinished: None }, vec![name(1)]));
+    assert_eq!((world.plan().strategy, world.plan().set_aside), (Strategy::Tidy { unfinished: None }, vec![name(1)]));
 
     world.local(2).has_quorum = false;
     world.serve(1, &[1]);
-    assert_eq!((world.plan().way, world.plan().lossy), (Way::Tidy { unfinished: Some(name(1)) }, false));
+    assert_eq!(
+        (world.plan().strategy, !world.plan().losses.is_empty()),
+        (Strategy::Tidy { unfinished: Some(name(1)) }, false)
+    );
 }
 
 #[test]
@@ -182,14 +187,14 @@ fn retired_members_are_never_started_or_believed() {
     let mut world = World::new(3, &[(1, 3, 20), (2, 9, 90), (3, 9, 90)]);
     world.report(1).journal.retired = [MemberId(2), MemberId(3)].into();
     (1..=3).for_each(|id| world.stop(id));
-    assert_eq!(world.plan().way, Way::Start { hosts: vec![name(1)] });
-    assert_eq!((world.plan().set_aside, world.plan().lossy), (vec![name(2), name(3)], false));
+    assert_eq!(world.plan().strategy, Strategy::Start { hosts: vec![name(1)] });
+    assert_eq!((world.plan().set_aside, !world.plan().losses.is_empty()), (vec![name(2), name(3)], false));
 
     world.serve(1, &[1]);
     world.serve(2, &[1, 2, 3]);
-    assert_eq!((world.plan().set_aside, world.plan().lossy), (vec![name(2), name(3)], true));
+    assert_eq!((world.plan().set_aside, !world.plan().losses.is_empty()), (vec![name(2), name(3)], true));
     world.serve(2, &[2, 3]);
-    assert_eq!(world.refusal().code, "two-etcd-clusters");
+    assert_eq!(world.refusal().code.as_str(), "two-etcd-clusters");
 }
 
 /// Tries every size up to nine, with every number of voters that never started.
@@ -225,7 +230,7 @@ fn going_on_without_an_earlier_runs_survivor_is_lossy() {
 fn a_lost_learner_may_have_been_a_voter() {
     let mut world = World::new(3, &[(1, 2, 9)]);
     world.local(1).members.as_mut().unwrap()[2].learner = true;
-    assert!(world.plan().lossy);
+    assert!(!world.plan().losses.is_empty());
 }
 
 #[test]

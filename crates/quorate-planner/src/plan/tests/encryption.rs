@@ -26,13 +26,11 @@ impl Store {
         let is_made = self.world.contents.hosts.values().any(has_key);
         let host = step.host.as_ref().and_then(|name| self.world.contents.hosts.get_mut(name));
         match (&step.action, host) {
-            (Action::Setting(SettingStep::ConfirmEncryption { phases: allowed, .. }), _) => {
+            (Action::ConfirmEncryption { phases: allowed, .. }, _) => {
                 assert!(phases.iter().all(|phase| allowed.contains(phase)), "{phases:?}");
             }
-            (Action::Setting(SettingStep::RewriteSecrets { .. }), _) => {
-                (self.has_plain, self.has_encrypted) = (false, false)
-            }
-            (Action::Setting(SettingStep::MakeEncryptionKey), Some(host)) => {
+            (Action::RewriteSecrets { .. }, _) => (self.has_plain, self.has_encrypted) = (false, false),
+            (Action::MakeEncryptionKey, Some(host)) => {
                 assert!(!is_made, "a second key");
                 host.keys.shared.insert(ENCRYPTION_KEY.into(), "digest".into());
             }
@@ -40,15 +38,13 @@ impl Store {
                 assert!(is_made);
                 host.keys.shared.extend(names.iter().map(|name| (name.clone(), "digest".into())));
             }
-            (Action::Setting(SettingStep::BeginEncryptionChange), Some(host)) => {
+            (Action::BeginEncryptionChange, Some(host)) => {
                 assert!(has_key(host));
                 host.inspection.present.insert(ENCRYPTION_CHANGE.into());
             }
-            (Action::Setting(SettingStep::RemoveFiles { .. }), Some(host)) => {
-                _ = host.inspection.present.remove(ENCRYPTION_CHANGE)
-            }
+            (Action::RemoveFiles { .. }, Some(host)) => _ = host.inspection.present.remove(ENCRYPTION_CHANGE),
             (Action::RecordSettings { claim } | Action::Claim { claim, .. }, _) => {
-                let facts = self.world.survey.facts.get_mut(&claim.name).unwrap();
+                let facts = self.world.observed.facts.get_mut(&claim.name).unwrap();
                 facts.record.as_mut().unwrap().claim = *claim.clone();
             }
             (action, Some(host)) => {
@@ -132,9 +128,9 @@ fn a_new_cluster_encrypts_from_its_first_start() {
 
 #[test]
 fn what_would_lose_secrets_is_refused() {
-    let refusal = |world: &World| world.plan(&encrypting(true)).findings.first().map(|finding| finding.code);
+    let refusal = |world: &World| world.plan(&encrypting(true)).findings.first().map(|finding| finding.code.as_str());
     let mut silent = World::running(&encrypting(false));
-    silent.survey.facts.remove(&name("n3"));
+    silent.observed.facts.remove(&name("n3"));
     assert_eq!(refusal(&silent), Some("encryption-needs-all"));
     assert_eq!(refusal(&World::running(&encrypting(true))), Some("encryption-key-missing"));
     let mut theirs = encrypting(false);
@@ -148,7 +144,7 @@ fn a_key_outlives_its_listing_and_is_never_made_twice() {
     const OWN: &str = "/etc/kubernetes/pki/mine.yaml";
     let recorded = |cluster: &Cluster| {
         let mut world = World::running(cluster);
-        let records = world.survey.facts.values_mut().flat_map(|facts| &mut facts.record);
+        let records = world.observed.facts.values_mut().flat_map(|facts| &mut facts.record);
         records.for_each(|record| {
             record.claim.settings = cluster.settings.clone();
             record.owned.files.insert(OWN.into());
@@ -165,6 +161,6 @@ fn a_key_outlives_its_listing_and_is_never_made_twice() {
     for host in damaged.contents.hosts.values_mut() {
         host.inspection.files.get_mut(&StaticPod::ApiServer.manifest_path()).unwrap().text = "{".into();
     }
-    let codes = Vec::from_iter(damaged.plan(&encrypting(true)).findings.iter().map(|finding| finding.code));
+    let codes = Vec::from_iter(damaged.plan(&encrypting(true)).findings.iter().map(|finding| finding.code.as_str()));
     assert_eq!(codes, ["encryption-key-missing"]);
 }

@@ -2,7 +2,9 @@ mod encryption;
 mod overlap;
 mod settings;
 mod snapshots;
-mod upkeep;
+mod upgrades;
+
+use std::collections::BTreeMap;
 
 use quorate_model::base::Role::{ControlPlane, Etcd, Worker};
 use quorate_model::base::{DAEMON_CONFIG, Role, StaticPod};
@@ -66,7 +68,7 @@ fn an_interrupted_founding_resumes_from_the_record_and_not_the_file() {
     let founders = cluster.hosts.values().take(2).map(|host| (host.name.clone(), host.addresses.peer_url())).collect();
     let mut record = testing::record(&cluster.hosts[&name("n2")]);
     (record.founders, record.pending_keys) = (Some(founders), Some(BTreeMap::new()));
-    world.survey.facts.get_mut(&name("n2")).unwrap().record = Some(record);
+    world.observed.facts.get_mut(&name("n2")).unwrap().record = Some(record);
     let plan = world.plan(&cluster);
     assert_eq!(
         (hosts_of(&plan, "found"), hosts_of(&plan, "found-etcd")),
@@ -74,9 +76,9 @@ fn an_interrupted_founding_resumes_from_the_record_and_not_the_file() {
     );
     assert!(plan.partial);
 
-    world.survey.facts.remove(&name("n1"));
+    world.observed.facts.remove(&name("n1"));
     let plan = world.plan(&cluster);
-    assert_eq!((plan.findings[0].code, plan.steps.len()), ("founder-missing", 0));
+    assert_eq!((plan.findings[0].code.as_str(), plan.steps.len()), ("founder-missing", 0));
 }
 
 #[test]
@@ -130,7 +132,7 @@ fn a_wiped_member_never_starts_as_new() {
     let mut world = World::running(&cluster);
     world.wipe(&cluster.hosts[&name("n1")]);
     world
-        .survey
+        .observed
         .etcd
         .hosts
         .values_mut()
@@ -161,10 +163,7 @@ fn a_restart_of_the_only_server_is_declared() {
     let mut cluster = cluster_of(&[&[ControlPlane, Etcd, Worker]]);
     let world = World::running(&cluster);
     cluster.settings.tuning.api_server.args.insert("audit-log-maxage".into(), "30".into());
-    assert_eq!(
-        Vec::from_iter(world.plan(&cluster).disruptions()),
-        ["n1 has the only ready API server, so the API stops while it restarts"]
-    );
+    assert_eq!(Vec::from_iter(world.plan(&cluster).disruptions()), [&Disruption::ApiOutage(name("n1"), "restarts")]);
 }
 
 #[test]
@@ -184,7 +183,7 @@ fn lost_keys_are_never_made_anew() {
     let mut world = World::running(&cluster);
     world.contents.hosts.values_mut().for_each(|host| drop(host.keys.shared.remove("ca.key")));
     let plan = world.plan(&cluster);
-    assert_eq!((plan.findings[0].code, plan.steps.len()), ("keys-missing", 0));
+    assert_eq!((plan.findings[0].code.as_str(), plan.steps.len()), ("keys-missing", 0));
 }
 
 #[test]
@@ -204,7 +203,7 @@ fn the_last_control_plane_is_not_removed() {
     let world = World::running(&cluster);
     cluster.hosts.remove(&name("n1"));
     let plan = remove(&world.inputs(&cluster), &name("n1"), None, &world.shelves());
-    assert_eq!((plan.findings[0].code, plan.steps.len()), ("last-control-plane", 0));
+    assert_eq!((plan.findings[0].code.as_str(), plan.steps.len()), ("last-control-plane", 0));
 }
 
 #[test]
@@ -213,7 +212,7 @@ fn a_member_left_with_bad_flags_is_mended_without_a_quorum() {
     let mut broken = cluster.clone();
     broken.settings.tuning.etcd.args.insert("no-such-flag".into(), "1".into());
     let mut world = World::running(&broken);
-    let local = world.survey.etcd.hosts.get_mut(&name("n1")).unwrap();
+    let local = world.observed.etcd.hosts.get_mut(&name("n1")).unwrap();
     (local.status, local.members, local.has_quorum) = (None, None, false);
     let plan = world.plan(&cluster);
     assert_eq!(plan.steps.iter().map(|step| step.action.kind()).collect::<Vec<_>>(), ["start-service", "await-quorum"]);
@@ -236,6 +235,6 @@ fn a_comment_in_a_manifest_restarts_nothing_and_an_edited_corefile_stays() {
 fn a_restart_that_a_killed_renewal_owes_is_made() {
     let cluster = testing::cluster();
     let mut world = World::running(&cluster);
-    world.survey.facts.get_mut(&name("n2")).unwrap().record.as_mut().unwrap().stale_pods.insert(StaticPod::Scheduler);
+    world.observed.facts.get_mut(&name("n2")).unwrap().record.as_mut().unwrap().stale_pods.insert(StaticPod::Scheduler);
     assert_eq!(hosts_of(&world.plan(&cluster), "restart-pod"), ["n2"]);
 }

@@ -34,7 +34,7 @@ fn only_the_first_control_planes_start_before_they_have_every_image() {
 fn a_restored_cluster_has_pods_at_once_so_no_image_is_put_off() {
     let cluster = testing::cluster();
     let mut world = World::blank(&cluster);
-    world.survey.restored = Some(cluster.settings.clone());
+    world.observed.restored = Some(cluster.settings.clone());
     let plan = world.plan(&cluster);
     assert!(depends(&plan, on(&plan, "n1", "Start kubelet"), loading(&plan, "n1", "kube-proxy")[0]));
 }

@@ -13,26 +13,26 @@ const TOKENS: &str = "/etc/kubernetes/extra/tokens";
 fn with_file(text: &str) -> Cluster {
     let mut cluster = testing::cluster();
     cluster.settings.tuning.api_server.files.insert(TOKENS.into());
-    cluster.settings.supplied.files.insert(TOKENS.into(), Secret::new(text));
+    cluster.secrets.files.insert(TOKENS.into(), Secret::new(text));
     cluster
 }
 
 /// With the cluster's settings in its records.
 fn running(cluster: &Cluster) -> World {
     let mut world = World::running(cluster);
-    for record in world.survey.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
+    for record in world.observed.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
         record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
     }
     world
 }
 
 fn narrowed(world: &World, cluster: &Cluster, hosts: &[&str]) -> Plan {
-    limit::narrow(world.plan(cluster), cluster, &world.survey, &hosts.iter().map(|host| name(host)).collect())
+    limit::narrow(world.plan(cluster), cluster, &world.observed, &hosts.iter().map(|host| name(host)).collect())
 }
 
 fn saved(world: &World, cluster: &Cluster, spec: &Spec) -> Saved {
     let basis =
-        Basis { spec, survey: &world.survey, contents: &world.contents, authorities: Vec::new(), folder: "/ci" };
+        Basis { spec, observed: &world.observed, contents: &world.contents, authorities: Vec::new(), folder: "/ci" };
     Saved::of(&world.plan(cluster), &basis, None)
 }
 
@@ -42,7 +42,7 @@ fn a_changed_file_restarts_its_reader_and_is_never_shown() {
     let plan = world.plan(&cluster);
     assert_eq!(hosts_of(&plan, "restart-pod"), ["n1", "n2", "n3"]);
     assert!(plan.steps.iter().all(|step| step.action.restarts() == Some("kube-apiserver")));
-    let shown = format!("{plan:?}{}{}", json!(cluster.settings), json!(saved(&world, &cluster, &Spec::default())));
+    let shown = format!("{plan:?}{cluster:?}{}", json!(saved(&world, &cluster, &Spec::default())));
     assert!(shown.contains(TOKENS) && !shown.contains("hunter"));
 }
 
@@ -54,21 +54,6 @@ fn kubeadm_learns_of_a_flag_only_once_every_server_runs_with_it() {
     let plan = world.plan(&cluster);
     let (told, restarts) = (of_kind(&plan, "apply-objects"), restarts(&plan));
     assert!(told.len() == 1 && restarts.len() == 3 && restarts.iter().all(|restart| depends(&plan, told[0], restart)));
-}
-
-#[test]
-fn an_earlier_releases_flag_goes_only_with_another_change() {
-    const FLAG: &str = "shutdown-send-retry-after";
-    let mut cluster = testing::cluster();
-    let mut world = World::running(&cluster);
-    let files = world.contents.hosts.values_mut().map(|host| &mut host.inspection.files);
-    for manifest in files.filter_map(|files| files.get_mut(&StaticPod::ApiServer.manifest_path())) {
-        *manifest = render::edit::with_flag(manifest, FLAG, Some("true"));
-    }
-    assert!(world.plan(&cluster).steps.is_empty());
-    cluster.settings.tuning.api_server.args.insert("event-ttl".into(), "2h".into());
-    let plan = world.plan(&cluster);
-    assert!(!restarts(&plan)[0].action.files()[0].after.text.contains(FLAG));
 }
 
 #[test]
@@ -93,11 +78,11 @@ fn servers_check_kubelets_only_once_every_node_has_its_certificate() {
     assert_eq!((hosts_of(&plan, "restart-service").len(), hosts_of(&plan, "restart-pod").len()), (4, 3));
     let first = of_kind(&plan, "restart-pod")[0];
     assert!(of_kind(&plan, "restart-service").iter().all(|kubelet| depends(&plan, first, kubelet)));
-    assert_eq!(narrowed(&world, &cluster, &["n1", "n2", "n3"]).findings[0].code, "limit-too-narrow");
+    assert_eq!(narrowed(&world, &cluster, &["n1", "n2", "n3"]).findings[0].code.as_str(), "limit-too-narrow");
 
-    world.survey.facts.remove(&name("n4"));
+    world.observed.facts.remove(&name("n4"));
     let plan = world.plan(&cluster);
-    assert_eq!((plan.findings[0].code, of_kind(&plan, "restart-pod").len()), ("kubelets-unchecked", 0));
+    assert_eq!((plan.findings[0].code.as_str(), of_kind(&plan, "restart-pod").len()), ("kubelets-unchecked", 0));
 }
 
 #[test]
@@ -106,7 +91,7 @@ fn a_limit_keeps_the_order_and_records_only_what_runs_everywhere() {
     let world = World::running(&cluster);
     cluster.settings.tuning.scheduler.args.insert("v".into(), "1".into());
     let plan = narrowed(&world, &cluster, &["n1", "n3"]);
-    assert_eq!((plan.steps.len(), plan.findings[0].code), (2, "limited"));
+    assert_eq!((plan.steps.len(), plan.findings[0].code.as_str()), (2, "limited"));
     assert!(hosts_of(&plan, "restart-pod") == ["n1", "n3"] && depends(&plan, &plan.steps[1], &plan.steps[0]));
     let plan = narrowed(&world, &cluster, &["n1", "n2", "n3"]);
     assert_eq!((hosts_of(&plan, "record-settings").len(), plan.findings.len()), (3, 0));
@@ -119,7 +104,7 @@ fn a_limit_lets_one_worker_join_and_splits_no_founding() {
     grown.hosts.values().skip(4).for_each(|host| world.wipe(host));
     assert_eq!(hosts_of(&narrowed(&world, &grown, &["n6"]), "await-node"), ["n6"]);
     let plan = narrowed(&World::blank(&grown), &grown, &["n1", "n2"]);
-    assert_eq!((plan.findings[0].code, plan.steps.len()), ("limit-too-narrow", 0));
+    assert_eq!((plan.findings[0].code.as_str(), plan.steps.len()), ("limit-too-narrow", 0));
     assert_eq!(hosts_of(&narrowed(&World::blank(&grown), &grown, &["n1", "n2", "n3"]), "found-etcd").len(), 3);
 }
 
@@ -131,16 +116,16 @@ fn a_saved_plan_outlives_heartbeats_elections_and_time_and_names_what_moved() {
     cluster.settings.tuning.kubelet.insert("maxPods".into(), json!(9));
     let then = Saved::parse(json!(saved(&world, &cluster, &spec)).to_string().as_bytes()).unwrap();
     world.contents.now += 3600;
-    for node in world.survey.nodes.iter_mut().flatten().map(|(_, node)| node) {
-        node.0["status"]["conditions"][0]["lastHeartbeatTime"] = json!("later");
+    for node in world.observed.nodes.iter_mut().flatten().map(|(_, node)| node) {
+        node.status.conditions[0].last_heartbeat_time = Some("later".into());
     }
-    for status in world.survey.etcd.hosts.values_mut().filter_map(|local| local.status.as_mut()) {
+    for status in world.observed.etcd.hosts.values_mut().filter_map(|local| local.status.as_mut()) {
         (status.leader, status.term, status.db_size) = (Some(MemberId(3)), 3, 2000);
     }
     assert_eq!(then.moved(&saved(&world, &cluster, &spec)), None);
 
     spec.dns.domain = Some("other".into());
-    world.survey.nodes.as_mut().unwrap().get_mut(&name("n4")).unwrap().0["spec"]["unschedulable"] = json!(true);
+    world.observed.nodes.as_mut().unwrap().get_mut(&name("n4")).unwrap().spec.unschedulable = true;
     let files = &mut world.contents.hosts.get_mut(&name("n2")).unwrap().inspection.files;
     files.get_mut("/etc/systemd/system/etcd.service").unwrap().text += "# edited\n";
     assert_eq!(
@@ -153,8 +138,13 @@ fn a_saved_plan_outlives_heartbeats_elections_and_time_and_names_what_moved() {
 fn a_foundings_random_identity_is_no_part_of_its_saved_plan() {
     let (cluster, spec) = (testing::cluster(), Spec::default());
     let world = World::blank(&cluster);
-    let basis =
-        Basis { spec: &spec, survey: &world.survey, contents: &world.contents, authorities: Vec::new(), folder: "/" };
+    let basis = Basis {
+        spec: &spec,
+        observed: &world.observed,
+        contents: &world.contents,
+        authorities: Vec::new(),
+        folder: "/",
+    };
     let other = converge(&Inputs { fresh_id: "other", ..world.inputs(&cluster) });
     let then = saved(&world, &cluster, &spec);
     assert_eq!(then.moved(&Saved::of(&other, &basis, None)), None);

@@ -1,24 +1,26 @@
 //! The plans for a wide set of worlds, as `plan --output json` gives them: one step a line, with a digest for each diff.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use quorate_model::base::{ENCRYPTION_KEY, Finding, Secret, Service};
+use quorate_model::base::{Code, ENCRYPTION_KEY, Secret, Service};
 use quorate_model::cluster::releases::LOCAL_DNS;
 use quorate_model::cluster::{KUBE_VIP_VERSION, KubeVip, VirtualIp};
 use quorate_model::spec::{KubeProxy, Plugin};
 use quorate_model::stored::{Backup, Manifest, Restoring, Rotation, Schedule, Stage, rotation};
 use sha2::{Digest, Sha256};
 
-use super::upkeep::{NEW, OLD, running, stop_member};
+use super::upgrades::{NEW, OLD, running, stop_member};
 use super::*;
 use crate::resolve::adopted::tests as kubeadm;
 use crate::resolve::adopted::tests::{control_plane, packages};
+use crate::testing::verified;
 
 fn assert_plan(case: &str, plan: &Plan) {
-    let findings = Vec::from_iter(plan.findings.iter().map(|finding| finding.code));
+    let findings = Vec::from_iter(plan.findings.iter().map(|finding| finding.code.as_str()));
     let mut text = format!("{}\n", json!({"partial": plan.partial, "findings": findings}));
     for step in &plan.steps {
-        let mut fields = json!(step);
+        let mut fields = json!(step.view(0));
         for file in fields["files"].as_array_mut().unwrap() {
             let digest = hex::encode(&Sha256::digest(file.to_string())[..4]);
             *file = json!(format!("{} {digest}", file["path"].as_str().unwrap()));
@@ -56,7 +58,7 @@ fn with_addons(cluster: &Cluster) -> Cluster {
 
 fn with_backups(cluster: &Cluster) -> Cluster {
     let schedule = Schedule::new(&Default::default(), None, Secret::new(""));
-    edited(cluster, |cluster| cluster.settings.supplied.backups = Some(Schedule::file(Some(&schedule))))
+    edited(cluster, |cluster| cluster.secrets.backups = Some(Schedule::file(Some(&schedule))))
 }
 
 fn small() -> Cluster {
@@ -113,7 +115,7 @@ fn repairing() {
     let cluster = testing::cluster();
     let (mut stopped, mut wiped) = (running(&cluster), running(&cluster));
     stop_member(&mut stopped, "n3");
-    stopped.survey.facts.get_mut(&name("n3")).unwrap().services.remove(&Service::Etcd);
+    stopped.observed.facts.get_mut(&name("n3")).unwrap().services.remove(&Service::Etcd);
     wiped.wipe(&cluster.hosts[&name("n3")]);
     assert_plan("repair-stopped-member", &stopped.plan(&cluster));
     assert_plan("repair-wiped-member", &wiped.plan(&cluster));
@@ -150,7 +152,7 @@ fn changing_settings() {
     }
     let whole = running(&usual)
         .plan(&edited(&usual, |cluster| cluster.settings.tuning.kubelet.extend([("maxPods".into(), json!(9))])));
-    assert_plan("change-limited", &limit::narrow(whole, &usual, &running(&usual).survey, &[name("n4")].into()));
+    assert_plan("change-limited", &limit::narrow(whole, &usual, &running(&usual).observed, &[name("n4")].into()));
 }
 
 #[test]
@@ -162,7 +164,7 @@ fn upgrading() {
             cluster.settings.versions.kubernetes = NEW;
             cluster.settings.versions.etcd.patch += 1;
             cluster.settings.versions.runc.patch += 1;
-            cluster.settings.upkeep.max_unavailable = 2;
+            cluster.settings.maintenance.max_unavailable = 2;
         });
         assert_plan(&format!("upgrade-{case}"), &running(&old).plan(&new));
     }
@@ -187,19 +189,20 @@ fn adopted() {
 #[test]
 fn maintaining() {
     for (size, cluster) in [("one-host", small()), ("four-hosts", testing::cluster())] {
-        let World { survey, contents } = running(&cluster);
+        let World { observed, contents } = running(&cluster);
         let keys = contents.hosts.into_iter().map(|(name, host)| (name, host.keys)).collect();
-        let certified = renewal::Certified { cluster: &cluster, survey: &survey, keys: &keys };
+        let certified = renewal::Certified { cluster: &cluster, observed: &observed, keys: &keys };
         let hosts = cluster.hosts.keys().cloned().collect();
-        assert_plan(&format!("reboot-{size}"), &maintenance::reboot(&cluster, &survey, &hosts, None));
-        assert_plan(&format!("defrag-{size}"), &maintenance::defragment(&survey));
-        assert_plan(&format!("renew-{size}"), &certified.renew());
-        assert_plan(&format!("reset-{size}"), &reset(&survey));
+        let check = |case: &str, plan| assert_plan(&format!("{case}-{size}"), &verified(plan, &cluster, &observed));
+        check("reboot", maintenance::reboot(&cluster, &observed, &hosts, None));
+        check("defrag", maintenance::defragment(&cluster, &observed));
+        check("renew", certified.renew());
+        check("reset", reset(&observed));
         for phase in [rotation::Phase::Trust, rotation::Phase::Sign, rotation::Phase::Retire] {
             let authority = |text| ["ca.crt", "ca.key"].map(|name| (name.to_owned(), Secret::new(text))).into();
             let rotation =
                 Rotation { version: 1, phase, finished: false, old: authority("old"), new: authority("new") };
-            assert_plan(&format!("rotate-{phase:?}-{size}").to_lowercase(), &certified.rotate(&rotation));
+            check(&format!("rotate-{phase:?}").to_lowercase(), certified.rotate(&rotation));
         }
     }
 }
@@ -215,13 +218,13 @@ fn removing() {
         let (mut world, mut rest, leaving) = (running(&whole), whole.clone(), name(leaving));
         let host = rest.hosts.remove(&leaving).unwrap();
         if is_dead {
-            world.survey.facts.remove(&leaving);
-            world.survey.etcd.hosts.remove(&leaving);
-            world.survey.ready_pods.retain(|(name, _)| *name != leaving);
-            world.survey.unreachable.insert(leaving.clone(), Finding::error("host-unreachable", "", ""));
+            world.observed.facts.remove(&leaving);
+            world.observed.etcd.hosts.remove(&leaving);
+            world.observed.ready_pods.retain(|(name, _)| *name != leaving);
+            world.observed.unreachable.insert(leaving.clone(), Code::HostUnreachable.error("", ""));
         }
         let plan = remove(&world.inputs(&rest), &leaving, Some(host.addresses.peer_url()), &world.shelves());
-        assert_plan(&format!("remove-{case}"), &plan);
+        assert_plan(&format!("remove-{case}"), &verified(plan, &rest, &world.observed));
     }
 }
 
@@ -235,12 +238,12 @@ fn restoring() {
         restoring: Restoring { command: String::new(), snapshot: String::new(), is_founding, stage, since: 0 },
         fenced: BTreeSet::new(),
     };
-    let survey = running(&cluster).survey;
+    let observed = running(&cluster).observed;
     for stage in [Stage::Begun, Stage::Swapped] {
-        let plan = restore::in_place(&cluster, &survey, &BTreeSet::new(), &source(false, stage));
-        assert_plan(&format!("restore-in-place-{stage:?}").to_lowercase(), &plan);
+        let plan = restore::in_place(&cluster, &observed, &BTreeSet::new(), &source(false, stage));
+        assert_plan(&format!("restore-in-place-{stage:?}").to_lowercase(), &verified(plan, &cluster, &observed));
     }
-    let identity = survey.running().unwrap().cluster.clone();
+    let identity = observed.running().unwrap().cluster.clone();
     let manifest = Manifest {
         version: 1,
         taken: 0,
@@ -253,19 +256,21 @@ fn restoring() {
     };
     let backup = Backup { manifest, spec: Secret::new(""), keys: BTreeMap::new(), files: BTreeMap::new() };
     let mut blank = World::blank(&cluster);
-    blank.survey.restored = Some(cluster.settings.clone());
+    blank.observed.restored = Some(cluster.settings.clone());
     let plan = restore::found_etcd(&blank.plan(&cluster), &cluster, &identity, &backup, &source(true, Stage::Begun));
-    assert_plan("restore-found-etcd", &plan);
-    assert_plan("restore-resume-etcd", &restore::resume_etcd(&survey, &source(true, Stage::Swapped)));
+    assert_plan("restore-found-etcd", &verified(plan, &cluster, &blank.observed));
+    let plan = restore::resume_etcd(&observed, &source(true, Stage::Swapped));
+    assert_plan("restore-resume-etcd", &verified(plan, &cluster, &observed));
 
     let mut bare = running(&cluster);
-    (bare.survey.nodes, bare.contents.api) = (None, None);
-    bare.survey.ready_pods.clear();
+    (bare.observed.nodes, bare.contents.api) = (None, None);
+    bare.observed.ready_pods.clear();
     for host in cluster.with_role(ControlPlane) {
-        bare.survey.facts.get_mut(&host.name).unwrap().services.remove(&Service::Kubelet);
+        bare.observed.facts.get_mut(&host.name).unwrap().services.remove(&Service::Kubelet);
         let files = &mut bare.contents.hosts.get_mut(&host.name).unwrap().inspection.files;
         files.retain(|path, _| !path.contains("/manifests/"));
     }
-    let plan = restore::start_nodes(&bare.plan(&cluster), &cluster, &bare.survey, true, &source(true, Stage::Swapped));
-    assert_plan("restore-start-nodes", &plan);
+    let plan =
+        restore::start_nodes(&bare.plan(&cluster), &cluster, &bare.observed, true, &source(true, Stage::Swapped));
+    assert_plan("restore-start-nodes", &verified(plan, &cluster, &bare.observed));
 }

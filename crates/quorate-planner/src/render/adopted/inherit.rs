@@ -6,19 +6,19 @@ use std::net::IpAddr;
 
 use quorate_model::base::json::{items, merge_patch};
 use quorate_model::base::{
-    File, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NOTICE, NodeName, PKI_DIR, Role, SHARED_KEYS,
-    StaticPod, is_loopback, list, yaml,
+    Code, File, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NOTICE, NodeName, PKI_DIR, Role,
+    SHARED_KEYS, StaticPod, is_loopback, list, yaml,
 };
 use quorate_model::cluster::{Host, Maker};
 use quorate_model::observed::installation::host_of;
-use quorate_model::observed::{Found, Installation, Volume, balancer_url, parse_yaml};
+use quorate_model::observed::{AdoptedHost, Installation, Volume, balancer_url, parse_yaml};
 use quorate_model::rpc::SOCKET;
 use serde_json::{Value, json};
 
 use super::merge::{container, container_mut, flags, merge_pod, set_flag, with_one_command};
 use super::objects::{self, KUBELET_CONFIG_MAP};
 use crate::render::adopted::{Fit, Fitting, insisted, paths_of};
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
 /// The API server's flags that describe its own host.
 pub const OWN_FLAGS: [&str; 5] = ["advertise-address", "etcd-servers", "etcd-cafile", "etcd-certfile", "etcd-keyfile"];
@@ -65,7 +65,7 @@ pub fn on_joiner(peer: &Installation, text: &str) -> String {
     }
 }
 
-fn peers<'a>(fitting: &Fitting<'a>) -> impl Iterator<Item = (&'a NodeName, &'a Found)> {
+fn peers<'a>(fitting: &Fitting<'a>) -> impl Iterator<Item = (&'a NodeName, &'a AdoptedHost)> {
     let own = &fitting.host.name;
     fitting.adoption.control_planes().filter(move |(name, _)| *name != own)
 }
@@ -73,20 +73,20 @@ fn peers<'a>(fitting: &Fitting<'a>) -> impl Iterator<Item = (&'a NodeName, &'a F
 fn disagreement(what: &str, host: &Host, details: impl IntoIterator<Item = String>) -> Finding {
     let message = format!("the control planes disagree on {what}, so it is unclear what {} should get", host.name);
     let fix = "make them the same, or settle a flag in the cluster file";
-    Finding::error("peers-disagree", message, fix).on(&host.name).details(details)
+    Code::PeersDisagree.error(message, fix).on(&host.name).details(details)
 }
 
 /// The manifest that every peer's amounts to on this host, with the change from `old` to `new`.
-pub fn manifest(fitting: &Fitting, pod: StaticPod, old: &Value, new: &Value) -> Result<Value, Box<Finding>> {
+pub(super) fn manifest(fitting: &Fitting, pod: StaticPod, old: &Value, new: &Value) -> Result<Value, Box<Finding>> {
     let user = &insisted(&fitting.cluster.settings, pod);
-    let inherited = |(name, peer): (&NodeName, &Found)| {
+    let inherited = |(name, peer): (&NodeName, &AdoptedHost)| {
         let merged = merge_pod(&peer.installation.control_plane.get(&pod)?.pod(), old, new, user);
         Some((name.clone(), relocated(with_one_command(&merged), fitting, peer, new)))
     };
     let all: Vec<(NodeName, Value)> = peers(fitting).filter_map(inherited).collect();
     let Some(((first, chosen), others)) = all.split_first() else {
         let message = format!("no control plane that answers has a manifest of {pod} to inherit");
-        return Err(Finding::error("peers-disagree", message, "bring one back").on(&fitting.host.name).into());
+        return Err(Code::PeersDisagree.error(message, "bring one back").on(&fitting.host.name).into());
     };
     let settings = |pod: &Value| {
         let (own, flags) = (container(pod), flags(&container(pod)["command"]));
@@ -116,7 +116,7 @@ pub fn manifest(fitting: &Fitting, pod: StaticPod, old: &Value, new: &Value) -> 
 }
 
 /// Only where an address stands for the host itself: elsewhere it may name a service that runs on the peer.
-fn relocated(mut pod: Value, fitting: &Fitting, peer: &Found, rendered: &Value) -> Value {
+fn relocated(mut pod: Value, fitting: &Fitting, peer: &AdoptedHost, rendered: &Value) -> Value {
     move_paths(&mut pod, &peer.installation);
     let (own, wanted) = (fitting.host.addresses.node_ip().to_string(), flags(&container(rendered)["command"]));
     if let Some(container) = container_mut(&mut pod) {
@@ -172,11 +172,11 @@ fn move_paths(value: &mut Value, peer: &Installation) {
 }
 
 /// The files that the manifests name, and that the joiner gets in no other way.
-pub fn files(fitting: &Fitting, needs: &mut Needs) {
+pub(super) fn files(fitting: &Fitting, desired: &mut DesiredState) {
     let host = fitting.host;
-    let mut provided: BTreeSet<String> = needs.credentials.iter().flat_map(paths_of).collect();
+    let mut provided: BTreeSet<String> = desired.credentials.iter().flat_map(paths_of).collect();
     provided.extend(SHARED_KEYS.map(|name| format!("{PKI_DIR}/{name}")));
-    provided.extend(needs.files().map(|file| file.path.clone()));
+    provided.extend(desired.files().map(|file| file.path.clone()));
     // By the joiner's path: each peer that has it, with its own path and digest.
     let mut holders: BTreeMap<String, Vec<(&NodeName, &String, &String)>> = BTreeMap::new();
     for (name, peer) in peers(fitting) {
@@ -198,32 +198,32 @@ pub fn files(fitting: &Fitting, needs: &mut Needs) {
         let others: Vec<String> =
             others.map(|(other, ..)| format!("{from} and {other} have different copies")).collect();
         match fitting.found.named.get(&path) {
-            _ if !others.is_empty() => needs.fit.findings.push(disagreement(&path, host, others)),
+            _ if !others.is_empty() => desired.fit.findings.push(disagreement(&path, host, others)),
             Some(own) if own == digest || is_each_hosts => {}
             Some(_) => {
                 let message = format!("{path} on {} is not the one that the control plane on {from} uses", host.name);
-                let finding = Finding::error("inherited-file-differs", message, "move it away; it is then copied");
-                needs.fit.findings.push(finding.on(&host.name));
+                let finding = Code::InheritedFileDiffers.error(message, "move it away; it is then copied");
+                desired.fit.findings.push(finding.on(&host.name));
             }
             None if digest == SOCKET => {
                 let message = format!("the control plane on {from} uses the socket {path}, which {} lacks", host.name);
                 let fix =
                     "run the program behind it there too, such as a KMS plugin, or the API server will not be ready";
-                needs.fit.findings.push(Finding::warning("inherited-socket", message, fix).on(&host.name));
+                desired.fit.findings.push(Code::InheritedSocket.warning(message, fix).on(&host.name));
             }
             None => drop(copies.entry(from).or_default().insert(source.clone(), path)),
         }
     }
-    needs.fit.inherited.extend(copies.into_iter().map(|(from, files)| Inheritance { from: from.clone(), files }));
+    desired.fit.inherited.extend(copies.into_iter().map(|(from, files)| Inheritance { from: from.clone(), files }));
 }
 
 /// A control plane, also for a worker: what one worker has must not reach the next.
-fn model<'a>(fitting: &Fitting<'a>) -> Option<(&'a NodeName, &'a Found)> {
+fn model<'a>(fitting: &Fitting<'a>) -> Option<(&'a NodeName, &'a AdoptedHost)> {
     fitting.adoption.control_planes().next()
 }
 
 /// kubeadm's nodes start from the ConfigMap, and kubespray's from a file of their own. `rendered` fills the gaps.
-pub fn kubelet_config(fitting: &Fitting, rendered: &Value, fit: &mut Fit) -> Value {
+pub(super) fn kubelet_config(fitting: &Fitting, rendered: &Value, fit: &mut Fit) -> Value {
     let (adoption, mut config) = (fitting.adoption, rendered.clone());
     let Some((peer_name, peer)) = model(fitting) else { return config };
     let mut theirs = objects::document(adoption.objects.as_ref(), KUBELET_CONFIG_MAP, "kubelet");
@@ -252,7 +252,13 @@ pub fn kubelet_config(fitting: &Fitting, rendered: &Value, fit: &mut Fit) -> Val
 }
 
 /// Turns Quorate's files for the kubelet into a joiner's.
-pub fn kubelet_files(fitting: &Fitting, files: &mut Vec<File>, config: &Value, is_balanced: bool, fit: &mut Fit) {
+pub(super) fn kubelet_files(
+    fitting: &Fitting,
+    files: &mut Vec<File>,
+    config: &Value,
+    is_balanced: bool,
+    fit: &mut Fit,
+) {
     let first = fitting.adoption.control_planes().find_map(|(_, peer)| peer.addresses);
     let direct = Host { addresses: first.unwrap_or(fitting.host.addresses), ..fitting.host.clone() };
     for file in files.iter_mut() {

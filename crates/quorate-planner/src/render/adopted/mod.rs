@@ -9,18 +9,18 @@ use std::collections::BTreeSet;
 
 use quorate_model::base::json::merge_patch;
 use quorate_model::base::{
-    API_PORT, Authority, Credential, DAEMON_CONFIG, File, Finding, KUBELET_CLIENT, KUBELET_CONFIG, KUBELET_DIR,
+    API_PORT, Authority, Code, Credential, DAEMON_CONFIG, File, Finding, KUBELET_CLIENT, KUBELET_CONFIG, KUBELET_DIR,
     KUBELET_KUBECONFIG, PKI_DIR, Program, Role, Service, StaticPod, Storage, list, split_image, yaml,
 };
 use quorate_model::cluster::{Cluster, ENCRYPTION_FLAG, EtcdLayout, Host, Overrides, Settings, Tuning};
-use quorate_model::observed::{Adoption, DNS_DEPLOYMENT, Found, KeyPair, Manifest, parse_yaml};
+use quorate_model::observed::{AdoptedHost, Adoption, DNS_DEPLOYMENT, KeyPair, Manifest, parse_yaml};
 use serde_json::Value;
 
 use crate::render;
 use crate::render::adopted::inherit::Inheritance;
 use crate::render::adopted::merge::{container, flags, merge, merge_pod, moved_image};
 use crate::render::adopted::objects::KUBE_PROXY;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
 const DAEMON_FOLDER: &str = "/etc/quorate/";
 
@@ -44,34 +44,34 @@ pub(super) struct Fitting<'a> {
     pub adoption: &'a Adoption,
     pub cluster: &'a Cluster,
     pub host: &'a Host,
-    pub found: &'a Found,
+    pub found: &'a AdoptedHost,
     /// Rendered with the settings that run.
-    pub old: Needs,
+    pub old: DesiredState,
     /// Rendered with none of Quorate's features.
-    bare: Needs,
+    bare: DesiredState,
     pub before: Cluster,
 }
 
-pub(crate) fn fit(needs: &mut Needs, adoption: &Adoption, cluster: &Cluster, host: &Host) {
+pub(crate) fn fit(desired: &mut DesiredState, adoption: &Adoption, cluster: &Cluster, host: &Host) {
     let Some(found) = adoption.hosts.get(&host.name) else { return };
     let mut earlier = Host { sources: BTreeSet::new(), kubelet: found.kubelet.clone(), ..host.clone() };
     earlier.roles.retain(|role| *role != Role::Etcd || found.has(Role::Etcd));
     let before = adoption.before(cluster, &adoption.running);
-    let old = Needs::of(&before, None, &earlier);
-    let bare = Needs::of(&adoption.before(cluster, &adoption.bare), None, &earlier);
+    let old = DesiredState::of(&before, None, &earlier);
+    let bare = DesiredState::of(&adoption.before(cluster, &adoption.bare), None, &earlier);
     let fitting = Fitting { adoption, cluster, host, found, old, bare, before };
     let is_balanced = adoption.is_balanced(cluster);
-    let renews = cluster.settings.upkeep.auto_renew && !fitting.has_outside_etcd();
+    let renews = cluster.settings.maintenance.auto_renew && !fitting.has_outside_etcd();
     if !(is_balanced && (host.is_node() || renews || found.owns(DAEMON_CONFIG))) {
-        needs.services.remove(&Service::Quorate);
-        needs.daemon_config = None;
+        desired.services.remove(&Service::Quorate);
+        desired.daemon_config = None;
     }
-    fitting.credentials(needs, is_balanced);
-    fitting.manifests(needs);
-    fitting.runtime(needs);
-    fitting.kubelet(needs, is_balanced);
-    fitting.system(needs);
-    fitting.images(needs);
+    fitting.credentials(desired, is_balanced);
+    fitting.manifests(desired);
+    fitting.runtime(desired);
+    fitting.kubelet(desired, is_balanced);
+    fitting.system(desired);
+    fitting.images(desired);
 }
 
 pub(crate) fn rendered_kubelet(cluster: &Cluster, host: &Host) -> Value {
@@ -105,10 +105,10 @@ impl Fitting<'_> {
             || (!self.host.has(Role::Etcd) && self.adoption.control_planes().all(|(_, peer)| !peer.has(Role::Etcd)))
     }
 
-    fn credentials(&self, needs: &mut Needs, is_balanced: bool) {
+    fn credentials(&self, desired: &mut DesiredState, is_balanced: bool) {
         let is_daemons =
             |credential: &Credential| paths_of(credential).iter().any(|path| path.starts_with(DAEMON_FOLDER));
-        needs.credentials.retain(|credential| match is_daemons(credential) {
+        desired.credentials.retain(|credential| match is_daemons(credential) {
             true => is_balanced,
             false => credential.authority != Authority::Etcd || !self.has_outside_etcd(),
         });
@@ -119,10 +119,11 @@ impl Fitting<'_> {
             let is_ours = is_daemons(credential) || paths_of(credential).iter().any(|path| self.found.owns(path));
             held.contains(credential) && !gains_names && !is_ours
         };
-        needs.fit.kept = needs.credentials.iter().filter(is_theirs).map(|credential| credential.name.clone()).collect();
+        desired.fit.kept =
+            desired.credentials.iter().filter(is_theirs).map(|credential| credential.name.clone()).collect();
         // An inherited `--bind-address` may leave loopback out.
         let own = format!("https://{}", std::net::SocketAddr::new(self.host.addresses.node_ip(), API_PORT));
-        for credential in &mut needs.credentials {
+        for credential in &mut desired.credentials {
             if let Storage::Kubeconfig { server, .. } = &mut credential.storage
                 && *server == format!("https://127.0.0.1:{API_PORT}")
             {
@@ -131,21 +132,21 @@ impl Fitting<'_> {
         }
     }
 
-    fn manifests(&self, needs: &mut Needs) {
+    fn manifests(&self, desired: &mut DesiredState) {
         let mut is_new = false;
-        for (pod, file) in &mut needs.manifests {
+        for (pod, file) in &mut desired.manifests {
             let (old, new) = (document(self.old.manifests.get(pod), &file.path), parse_yaml(&file.text));
             let user = self.cluster.settings.tuning.of(*pod);
             match self.found.installation.control_plane.get(pod).filter(|_| self.found.has(Role::ControlPlane)) {
                 Some(theirs) => {
-                    needs.fit.findings.extend(self.conflict(theirs, &old, &new, user));
+                    desired.fit.findings.extend(self.conflict(theirs, &old, &new, user));
                     file.text = merged_text(theirs, &old, &new, &insisted(&self.cluster.settings, *pod));
                 }
                 None => {
                     is_new = true;
                     match inherit::manifest(self, *pod, &old, &new) {
                         Ok(inherited) => file.text = yaml::to_string(&inherited),
-                        Err(finding) => needs.fit.findings.push(*finding),
+                        Err(finding) => desired.fit.findings.push(*finding),
                     }
                 }
             }
@@ -154,7 +155,7 @@ impl Fitting<'_> {
             }
         }
         if is_new {
-            inherit::files(self, needs);
+            inherit::files(self, desired);
         }
     }
 
@@ -169,7 +170,7 @@ impl Fitting<'_> {
         let (name, pod) = (&self.host.name, &theirs.name);
         let message = format!("the file asks for a feature that would replace {} of {pod} on {name}", list(&taken));
         let fix = "take that feature out of the file: the host's own setting stays, and joiners inherit it";
-        (!taken.is_empty()).then(|| Finding::error("setting-theirs", message, fix).on(name))
+        (!taken.is_empty()).then(|| Code::SettingTheirs.error(message, fix).on(name))
     }
 
     /// Of a service that is someone else's, keeps the files that Quorate owns or that one of its features adds.
@@ -181,7 +182,7 @@ impl Fitting<'_> {
             if usual.text != file.text {
                 let (name, path) = (&self.host.name, &file.path);
                 let message = format!("the file asks for a change to {path}, which Quorate does not manage on {name}");
-                findings.push(Finding::warning("file-theirs", message, "make that change there yourself").on(name));
+                findings.push(Code::FileTheirs.warning(message, "make that change there yourself").on(name));
             }
             false
         });
@@ -192,14 +193,14 @@ impl Fitting<'_> {
     }
 
     /// A member's service that has nothing to take up is not even started.
-    fn drop_if_idle(&self, needs: &mut Needs, service: Service) {
+    fn drop_if_idle(&self, desired: &mut DesiredState, service: Service) {
         let is_stale = self.found.record.as_ref().is_some_and(|record| record.stale.contains(&service));
         if self.found.is_theirs()
             && self.found.is_node()
             && !is_stale
-            && needs.services.get(&service).is_some_and(Vec::is_empty)
+            && desired.services.get(&service).is_some_and(Vec::is_empty)
         {
-            needs.services.remove(&service);
+            desired.services.remove(&service);
         }
     }
 
@@ -207,29 +208,29 @@ impl Fitting<'_> {
         self.found.installation.runtime.as_ref().is_none_or(|runtime| runtime.name == "containerd")
     }
 
-    fn runtime(&self, needs: &mut Needs) {
+    fn runtime(&self, desired: &mut DesiredState) {
         if !self.found.has_their_runtime() {
             return;
         }
-        needs.programs.retain(|program| !Program::RUNTIME.contains(program));
-        needs.trees.retain(|tree| !tree.ends_with("/containerd"));
+        desired.programs.retain(|program| !Program::RUNTIME.contains(program));
+        desired.trees.retain(|tree| !tree.ends_with("/containerd"));
         if self.host.is_node() {
-            pulling::fit(self, needs);
+            pulling::fit(self, desired);
         }
-        if let Some(files) = needs.services.get_mut(&Service::Containerd) {
-            self.leave(files, self.bare_files(Service::Containerd), &mut needs.fit.findings);
+        if let Some(files) = desired.services.get_mut(&Service::Containerd) {
+            self.leave(files, self.bare_files(Service::Containerd), &mut desired.fit.findings);
         }
-        self.drop_if_idle(needs, Service::Containerd);
+        self.drop_if_idle(desired, Service::Containerd);
         if !self.has_containerd() {
-            needs.services.remove(&Service::Containerd);
+            desired.services.remove(&Service::Containerd);
         }
     }
 
-    fn kubelet(&self, needs: &mut Needs, is_balanced: bool) {
+    fn kubelet(&self, desired: &mut DesiredState, is_balanced: bool) {
         if self.found.has_their_kubelet() {
-            needs.programs.retain(|program| ![Program::Kubelet, Program::Kubectl].contains(program));
+            desired.programs.retain(|program| ![Program::Kubelet, Program::Kubectl].contains(program));
         }
-        let Some(mut files) = needs.services.remove(&Service::Kubelet) else { return };
+        let Some(mut files) = desired.services.remove(&Service::Kubelet) else { return };
         let old = document(self.old.services.get(&Service::Kubelet).into_iter().flatten(), KUBELET_CONFIG);
         let new = document(&files, KUBELET_CONFIG);
         let merged = |mut config: Value| {
@@ -240,42 +241,42 @@ impl Fitting<'_> {
         };
         match self.found.installation.kubelet.as_ref().filter(|_| self.found.is_node()) {
             None => {
-                let config = merged(inherit::kubelet_config(self, &new, &mut needs.fit));
-                inherit::kubelet_files(self, &mut files, &config, is_balanced, &mut needs.fit);
+                let config = merged(inherit::kubelet_config(self, &new, &mut desired.fit));
+                inherit::kubelet_files(self, &mut files, &config, is_balanced, &mut desired.fit);
             }
             Some(kubelet) => {
                 // kubeadm rewrites these, also where Quorate wrote them first.
                 files.retain(|file| !file.path.starts_with(KUBELET_DIR) && file.path != KUBELET_KUBECONFIG);
-                self.leave(&mut files, self.bare_files(Service::Kubelet), &mut needs.fit.findings);
+                self.leave(&mut files, self.bare_files(Service::Kubelet), &mut desired.fit.findings);
                 let theirs = Value::Object(kubelet.config.clone());
                 let config = merged(theirs.clone());
                 let path = kubelet.config_path.clone().filter(|_| config != theirs && !kubelet.config.is_empty());
                 files.extend(path.map(|path| File { path, mode: 0o644, text: yaml::to_string(&config) }));
             }
         }
-        needs.services.insert(Service::Kubelet, files);
-        self.drop_if_idle(needs, Service::Kubelet);
+        desired.services.insert(Service::Kubelet, files);
+        self.drop_if_idle(desired, Service::Kubelet);
     }
 
-    fn system(&self, needs: &mut Needs) {
+    fn system(&self, desired: &mut DesiredState) {
         let held = render::trees(&self.cluster.settings, &self.held());
         // A member that joins again after a recovery stays the other tool's, and so does its data.
         let theirs = self.found.installation.etcd.as_ref().filter(|_| self.found.is_theirs());
         let theirs = theirs.filter(|member| member.settings_file().is_some_and(|file| !self.found.owns(&file.path)));
-        needs.trees.retain(|tree| !held.contains(tree) && theirs.is_none_or(|member| member.data_dir != *tree));
-        needs.programs.retain(|program| !self.found.has(Role::Etcd) || !Program::ETCD.contains(program));
+        desired.trees.retain(|tree| !held.contains(tree) && theirs.is_none_or(|member| member.data_dir != *tree));
+        desired.programs.retain(|program| !self.found.has(Role::Etcd) || !Program::ETCD.contains(program));
         if !self.found.is_node() {
             return;
         }
-        needs.programs.retain(|program| !program.is_cni());
-        let is_ours = needs.kernel_files.iter().any(|file| self.found.owns(&file.path));
-        if !is_ours && needs.kernel_files == self.bare.kernel_files {
-            (needs.kernel_files, needs.kernel) = Default::default();
+        desired.programs.retain(|program| !program.is_cni());
+        let is_ours = desired.kernel_files.iter().any(|file| self.found.owns(&file.path));
+        if !is_ours && desired.kernel_files == self.bare.kernel_files {
+            (desired.kernel_files, desired.kernel) = Default::default();
         }
     }
 
     /// Only those that are new to the host, under the names that the cluster has for them.
-    fn images(&self, needs: &mut Needs) {
+    fn images(&self, desired: &mut DesiredState) {
         let held = render::images(&self.before, &self.held());
         let short = |image: &str| split_image(image).0.rsplit('/').next().unwrap_or_default().to_owned();
         let live = |path: &str, wanted: &str| {
@@ -283,7 +284,7 @@ impl Fitting<'_> {
             let old = render::images(&self.before, self.host).into_iter().find(|old| short(old) == short(wanted));
             Some(moved_image(own, old.as_deref().unwrap_or(wanted), wanted))
         };
-        let pods = || needs.files().filter_map(|file| Manifest::parse(&file.path, &file.text));
+        let pods = || desired.files().filter_map(|file| Manifest::parse(&file.path, &file.text));
         let named = |image: String| match short(&image).as_str() {
             "pause" => (!self.found.has_their_runtime()).then_some(image),
             "kube-proxy" => live(KUBE_PROXY, &image),
@@ -292,7 +293,7 @@ impl Fitting<'_> {
         };
         let all = || render::images(self.cluster, self.host).into_iter().filter(|_| self.has_containerd());
         let new = all().filter(|image| !held.contains(image)).filter_map(named).collect();
-        (needs.fit.images, needs.fit.all_images) = (Some(new), Some(all().filter_map(named).collect()));
+        (desired.fit.images, desired.fit.all_images) = (Some(new), Some(all().filter_map(named).collect()));
     }
 }
 

@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quorate_model::base::{File, Finding, NodeName, Role, Service, list};
-use quorate_model::cluster::{Images, PROXY_ENV, Proxy, Registry, Settings, Source};
-use quorate_model::observed::{Found, Pulling, Setting, Verdict};
+use quorate_model::base::{Code, File, NodeName, Role, Service, list};
+use quorate_model::cluster::{Images, PROXY_ENV, Proxy, Registry, Secrets, Settings, Source};
+use quorate_model::observed::{AdoptedHost, Pulling, Setting, Verdict};
 use serde_json::{Value, json};
 
 use crate::render;
 use crate::render::adopted::Fitting;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 
-fn of(found: &Found) -> Pulling {
+fn of(found: &AdoptedHost) -> Pulling {
     found.installation.runtime.as_ref().map(|runtime| runtime.pulling.clone()).unwrap_or_default()
 }
 
 /// Gives `settings` what the control planes' own containerd has. Where they differ, the first counts.
-pub(crate) fn carry(hosts: &BTreeMap<NodeName, Found>, settings: &mut Settings) -> Vec<Setting> {
+pub(crate) fn carry(hosts: &BTreeMap<NodeName, AdoptedHost>, settings: &mut Settings) -> Vec<Setting> {
     let members = hosts.values().filter(|host| host.has(Role::ControlPlane) && host.has_their_runtime());
     let mut report = Vec::new();
     let mut add = |verdict, name: String, note: String| report.push(Setting { verdict, name, note });
@@ -55,7 +55,7 @@ pub(crate) fn registries_field(images: &Images) -> Value {
 
 /// All that a registry's own files say.
 fn route(images: &Images, registry: &str) -> Vec<Source> {
-    images.sources(registry).into_iter().map(|source| Source { login: None, ..source }).collect()
+    images.sources(registry, &Secrets::default())
 }
 
 fn user<'a>(images: &'a Images, registry: &str) -> Option<&'a String> {
@@ -63,7 +63,7 @@ fn user<'a>(images: &'a Images, registry: &str) -> Option<&'a String> {
 }
 
 /// For a containerd that is someone else's: adds the registries that it has no files for, and reports the rest.
-pub(super) fn fit(fitting: &Fitting, needs: &mut Needs) {
+pub(super) fn fit(fitting: &Fitting, desired: &mut DesiredState) {
     let Fitting { adoption, cluster, host, found, .. } = fitting;
     let (wanted, pulling) = (&cluster.settings, of(found));
     let own = Images { repository: None, registries: pulling.registries.clone() };
@@ -95,18 +95,18 @@ pub(super) fn fit(fitting: &Fitting, needs: &mut Needs) {
     let is_wanted = |other: &Option<Proxy>| *other == wanted.proxy;
     compare("the proxy".to_owned(), is_wanted(&pulling.proxy), is_wanted(usual_proxy));
 
-    needs.registry_files.retain(|file| kept.contains(file));
-    needs.fit.pulls_otherwise = differs;
+    desired.registry_files.retain(|file| kept.contains(file));
+    desired.fit.pulls_otherwise = differs;
     if !lacking.is_empty() {
         let name = &host.name;
         let message = format!("the file asks for {}, but Quorate does not manage the runtime on {name}", list(lacking));
-        needs.fit.findings.push(Finding::warning("file-theirs", message, "make that change there yourself").on(name));
+        desired.fit.findings.push(Code::FileTheirs.warning(message, "make that change there yourself").on(name));
     }
     // What is left to differ from the usual files has nothing to do with pulling.
     let mut rest = fitting.before.clone();
     rest.settings = Settings { proxy: adoption.bare.proxy.clone(), ..wanted.clone() };
     rest.settings.images.registries.clone_from(&adoption.bare.images.registries);
-    if let Some(files) = needs.services.get_mut(&Service::Containerd) {
+    if let Some(files) = desired.services.get_mut(&Service::Containerd) {
         *files = render::service_files(&rest, host, Service::Containerd);
         files.retain(|file| file.path != PROXY_ENV);
     }

@@ -5,56 +5,43 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use quorate_model::base::{Finding, Program, list, repository_and_tag, split};
-use quorate_model::cluster::addons::Builtin;
+use quorate_model::base::{Code, Finding, Program, list, repository_and_tag, split};
 use quorate_model::cluster::{Cluster, addons};
-use quorate_model::observed::Survey;
+use quorate_model::observed::Observation;
 use quorate_model::spec::{AddonSpec, documents};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::render;
-use crate::render::desired::Needs;
-
-/// Calico's operator starts these, so no chart names them.
-const CALICO_IMAGES: [&str; 7] =
-    ["node", "cni", "typha", "kube-controllers", "csi", "node-driver-registrar", "apiserver"];
-
-/// For every role, since a host may gain one where nothing can be downloaded.
-pub fn programs(cluster: &Cluster) -> Vec<Program> {
-    let helm = (!addons::releases(cluster).is_empty()).then_some(Program::Helm);
-    let kubernetes = [Program::Kubelet, Program::Kubectl];
-    kubernetes.into_iter().chain(Program::RUNTIME).chain(Program::CNI).chain(Program::ETCD).chain(helm).collect()
-}
+use crate::render::desired::DesiredState;
 
 /// All but those that charts name.
-pub fn images(cluster: &Cluster, survey: &Survey) -> BTreeSet<String> {
+pub fn images(cluster: &Cluster, observed: &Observation) -> BTreeSet<String> {
     let settings = &cluster.settings;
     let mut images = BTreeSet::new();
-    if let Some(adoption) = survey.adoption.as_deref() {
+    if let Some(adoption) = observed.adoption.as_deref() {
         images.extend(
             cluster
                 .nodes()
-                .flat_map(|host| Needs::of(cluster, Some(adoption), host).fit.all_images.unwrap_or_default()),
+                .flat_map(|host| DesiredState::of(cluster, Some(adoption), host).fit.all_images.unwrap_or_default()),
         );
-        let members = survey.facts.values().filter_map(|facts| facts.installation.etcd.as_ref()?.manifest());
+        let members = observed.facts.values().filter_map(|facts| facts.installation.etcd.as_ref()?.manifest());
         images.extend(members.map(|pod| pod.image.clone()));
     } else {
         images.extend(render::control_plane_images(settings).into_iter().chain(render::node_images(settings)));
     }
-    if let Some(version) = settings.addons.charts.get(Builtin::Calico.name()) {
-        images.extend(CALICO_IMAGES.map(|name| settings.image(&format!("quay.io/calico/{name}:v{version}"))));
-    }
+    let of_operators = settings.addons.builtins().flat_map(|(builtin, version)| builtin.operators_images(version));
+    images.extend(of_operators.map(|image| settings.image(&image)));
     images
 }
 
 /// On a running cluster, omitted `values` keep those that run, and only Helm's Secrets have them.
-pub fn unknown_values(cluster: &Cluster, survey: &Survey) -> Option<Finding> {
+pub fn unknown_values(cluster: &Cluster, observed: &Observation) -> Option<Finding> {
     let is_bare = |addon: &AddonSpec| addon.is_enabled() && addon.values.is_none() && addon.manifest.is_none();
     let names = Vec::from_iter(cluster.addons.0.iter().filter(|(_, addon)| is_bare(addon)).map(|(name, _)| name));
     let message = format!("the file has no `values` for {}, so the images are those of the defaults", list(&names));
     let fix = "write the values that run, or `values: {}` if there are none";
-    (survey.running().is_some() && !names.is_empty()).then(|| Finding::warning("bundle-doubtful", message, fix))
+    (observed.running().is_some() && !names.is_empty()).then(|| Code::BundleDoubtful.warning(message, fix))
 }
 
 /// Whether `--skip` with this text means the image.
@@ -95,4 +82,11 @@ pub fn names_of(reference: &str) -> Option<Vec<String>> {
     let name = format!("{}/{repository}", split(named).0);
     let by_tag = (digest.is_none() || named.ends_with(&format!(":{tag}"))).then(|| format!("{name}:{tag}"));
     is_whole.then(|| by_tag.into_iter().chain(digest.map(|digest| format!("{name}@{digest}"))).collect())
+}
+
+/// For every role, since a host may gain one where nothing can be downloaded.
+pub fn programs(cluster: &Cluster) -> Vec<Program> {
+    let helm = (!addons::releases(cluster).is_empty()).then_some(Program::Helm);
+    let kubernetes = [Program::Kubelet, Program::Kubectl];
+    kubernetes.into_iter().chain(Program::RUNTIME).chain(Program::CNI).chain(Program::ETCD).chain(helm).collect()
 }

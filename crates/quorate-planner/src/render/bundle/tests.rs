@@ -26,9 +26,9 @@ fn a_damaged_or_later_list_is_refused_with_its_line() {
 #[test]
 fn a_bundle_has_all_that_any_host_gets() {
     let cluster = testing::cluster();
-    let (programs, images) = (programs(&cluster), images(&cluster, &Survey::default()));
+    let (programs, images) = (programs(&cluster), images(&cluster, &Observation::default()));
     for host in cluster.hosts.values() {
-        assert!(Needs::of(&cluster, None, host).programs.iter().all(|program| programs.contains(program)));
+        assert!(DesiredState::of(&cluster, None, host).programs.iter().all(|program| programs.contains(program)));
         assert!(render::images(&cluster, host).iter().all(|image| images.contains(image)));
     }
 }

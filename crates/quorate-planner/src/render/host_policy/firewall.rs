@@ -6,8 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use quorate_model::base::{API_PORT, EPOCH_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, File, KUBELET_PORT, Role};
 use quorate_model::cluster::addons::hosts;
-use quorate_model::cluster::{CONTROL_PLANE, Cluster, FIREWALLD_FILES, Host};
-use quorate_model::observed::{PolicyState, Survey, Ufw};
+use quorate_model::cluster::{Cluster, FIREWALLD_FILES, Host};
+use quorate_model::observed::{Observation, PolicyState, Ufw};
 use quorate_model::spec::FirewallPolicy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,24 +26,24 @@ pub enum Opening {
 fn node_ports(cluster: &Cluster) -> Vec<(u16, &'static str)> {
     let of_addons = hosts::ports(cluster).into_iter();
     let of_addons = of_addons.map(|port| (port.number, if port.udp { "udp" } else { "tcp" }));
-    let metrics = Some((cluster.settings.upkeep.metrics_port, "tcp")).filter(|(port, _)| *port != 0);
+    let metrics = Some((cluster.settings.maintenance.metrics_port, "tcp")).filter(|(port, _)| *port != 0);
     [(KUBELET_PORT, "tcp"), (EPOCH_PORT, "tcp")].into_iter().chain(metrics).chain(of_addons).collect()
 }
 
 /// Members and Nodes that the file leaves out count too: closing a port on them would cut them off.
-pub fn openings(cluster: &Cluster, host: &Host, survey: &Survey) -> BTreeSet<Opening> {
+pub fn openings(cluster: &Cluster, host: &Host, observed: &Observation) -> BTreeSet<Opening> {
     let own = host.addresses.certified();
     let listed = |role| cluster.with_role(role).flat_map(|other| [other.addresses.address, other.addresses.advertise]);
     // A listed host's address comes from the file, whatever its Node says.
     let nodes =
-        || survey.nodes.iter().flatten().filter(|(name, _)| !cluster.hosts.contains_key(*name)).map(|(_, node)| node);
+        || observed.nodes.iter().flatten().filter(|(name, _)| !cluster.hosts.contains_key(*name)).map(|(_, node)| node);
     let mut all = BTreeSet::new();
     if host.has(Role::Etcd) {
-        let urls = survey.etcd.members().iter().flat_map(|member| &member.peer_urls);
+        let urls = observed.etcd.members().iter().flat_map(|member| &member.peer_urls);
         let known =
             urls.filter_map(|url| Some(url.as_str().strip_prefix("https://")?.parse::<SocketAddr>().ok()?.ip()));
         let members: Vec<IpAddr> = listed(Role::Etcd).chain(known).collect();
-        let planes = nodes().filter(|node| !node.0["metadata"]["labels"][CONTROL_PLANE].is_null());
+        let planes = nodes().filter(|node| node.is_control_plane());
         let clients = listed(Role::ControlPlane).chain(planes.filter_map(|node| node.address()));
         let peer_ports = [ETCD_PEER_PORT].into_iter().chain((!host.is_node()).then_some(EPOCH_PORT));
         let wanted = peer_ports.flat_map(|port| members.iter().map(move |from| (port, *from)));
@@ -56,7 +56,7 @@ pub fn openings(cluster: &Cluster, host: &Host, survey: &Survey) -> BTreeSet<Ope
     }
     if host.is_node() {
         // The host's own network stands for the nodes on it, so that a new one changes no other's rules.
-        let facts = survey.facts.get(&host.name);
+        let facts = observed.facts.get(&host.name);
         let network = |address| Some(facts?.interface_with(address)?.network.trunc());
         let near: Vec<IpNet> = host.addresses.node_ips().into_iter().filter_map(network).collect();
         let others =
@@ -83,13 +83,13 @@ pub struct Pending {
 
 impl Pending {
     /// Nothing, unless the file asks for the firewall to be opened.
-    pub fn of(cluster: &Cluster, host: &Host, survey: &Survey, seen: &PolicyState) -> Self {
+    pub fn of(cluster: &Cluster, host: &Host, observed: &Observation, seen: &PolicyState) -> Self {
         let mut pending = Self::default();
         let is_asked = cluster.settings.host_policy.firewall == Some(FirewallPolicy::Open);
         if !is_asked || (seen.ufw.is_none() && seen.firewalld.is_none()) {
             return pending;
         }
-        let openings = openings(cluster, host, survey);
+        let openings = openings(cluster, host, observed);
         if let Some(ufw) = &seen.ufw {
             let wanted = ufw_rules(&openings);
             let unwanted = ufw.rules.iter().filter(|(rule, is_own)| **is_own && !wanted.contains(rule));

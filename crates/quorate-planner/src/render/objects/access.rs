@@ -19,7 +19,7 @@ pub(super) fn objects(cluster: &Cluster, ca_pem: &str) -> Vec<Object> {
     let watch = ["list", "watch"];
     let mut daemon_rules = vec![rule("", &["nodes"], &watch), rule("discovery.k8s.io", &["endpointslices"], &watch)];
     let renewal = rule("certificates.k8s.io", &["certificatesigningrequests"], &["create", "get"]);
-    daemon_rules.extend(cluster.settings.upkeep.auto_renew.then_some(renewal));
+    daemon_rules.extend(cluster.settings.maintenance.auto_renew.then_some(renewal));
     let approval = |kind: &str| format!("system:certificates.k8s.io:certificatesigningrequests:{kind}");
 
     // The pod network waits for the daemons' rights, so they come first.

@@ -6,7 +6,7 @@ mod tests;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{File, server_of};
-use quorate_model::cluster::{Host, Images, PROXY_ENV, REGISTRIES_DIR, Settings, Source};
+use quorate_model::cluster::{Cluster, Host, Images, PROXY_ENV, REGISTRIES_DIR, Secrets, Source};
 use quorate_model::observed::installation::unit::environment_entry;
 use serde_json::{Value, json};
 use toml::Table;
@@ -24,7 +24,7 @@ pub fn registry_files(images: &Images) -> Vec<File> {
 pub fn files_for_registry(images: &Images, registry: &str) -> Vec<File> {
     let authority = |source: Source| Some(File { path: ca_path(&source.name), mode: 0o644, text: source.ca? });
     let hosts = toml_file(format!("{REGISTRIES_DIR}/{registry}/hosts.toml"), 0o644, &hosts(images, registry));
-    images.sources(registry).into_iter().filter_map(authority).chain([hosts]).collect()
+    images.sources(registry, &Secrets::default()).into_iter().filter_map(authority).chain([hosts]).collect()
 }
 
 pub fn is_for_registry(path: &str, registry: &str) -> bool {
@@ -38,7 +38,7 @@ fn ca_path(registry: &str) -> String {
 /// The mirrors are tried in the order of their tables.
 fn hosts(images: &Images, registry: &str) -> Table {
     let (mut top, mut mirrors) = (Table::new(), Table::new());
-    for source in images.sources(registry) {
+    for source in images.sources(registry, &Secrets::default()) {
         let mut own = Table::new();
         own.extend(source.ca.as_ref().map(|_| ("ca".to_owned(), ca_path(&source.name).into())));
         own.extend(source.skip_verify.then(|| ("skip_verify".to_owned(), true.into())));
@@ -57,15 +57,15 @@ fn hosts(images: &Images, registry: &str) -> Table {
 }
 
 /// By server. Logins in containerd's own configuration serve the sandbox image too, which the kubelet does not pull.
-pub(super) fn logins(images: &Images) -> impl Iterator<Item = (&str, Value)> {
-    images.registries.iter().filter_map(|(name, registry)| {
-        let (user, password) = (registry.username.as_ref()?, registry.password.0.as_ref()?.expose());
+pub(super) fn logins(cluster: &Cluster) -> impl Iterator<Item = (&str, Value)> {
+    cluster.settings.images.registries.iter().filter_map(|(name, registry)| {
+        let (user, password) = (registry.username.as_ref()?, cluster.secrets.registries.get(name)?.expose());
         Some((server_of(name), json!({"username": user, "password": password})))
     })
 }
 
-pub(super) fn proxy_file(settings: &Settings, host: &Host) -> Option<File> {
-    let pairs = settings.proxy_variables(host)?.pairs();
+pub(super) fn proxy_file(cluster: &Cluster, host: &Host) -> Option<File> {
+    let pairs = cluster.settings.proxy_variables(host, &cluster.secrets)?.pairs();
     let lines: String = pairs.iter().map(|(name, value)| environment_entry(name, value.expose())).collect();
     Some(file(PROXY_ENV, 0o600, &lines))
 }

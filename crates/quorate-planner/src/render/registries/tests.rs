@@ -2,7 +2,7 @@ use quorate_model::base::{File, Role, Secret, Version, repository_and_tag, split
 use quorate_model::cluster::images::*;
 use quorate_model::cluster::{Cluster, ProxyVariables, Settings, settings};
 use quorate_model::observed::containerd::{logins, proxy_password};
-use quorate_model::observed::{Contents, HostContents, Survey};
+use quorate_model::observed::{Contents, HostContents, Observation};
 use quorate_model::rpc::registry::Answer;
 use quorate_model::rpc::{ProbePull, PullFailure};
 use quorate_model::spec::chart::Published;
@@ -13,7 +13,7 @@ use crate::check::registries;
 use crate::check::registries::Attempt;
 use crate::plan::Inputs;
 use crate::render::change::FileChange;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 use crate::testing::name;
 use crate::{plan, testing};
 
@@ -29,10 +29,15 @@ fn cluster() -> Cluster {
     });
     let mut cluster = testing::cluster();
     cluster.settings = resolved(written, &cluster.settings);
-    let password = Unrecorded(Some(Secret::new(PASSWORD)));
-    cluster.settings.images.registries.values_mut().for_each(|registry| registry.password = password.clone());
+
     cluster.settings.images.registries.get_mut("r.test:5000").unwrap().ca = Some("CA\n".into());
-    cluster.settings.proxy.as_mut().unwrap().password = password;
+    with_passwords(cluster)
+}
+
+fn with_passwords(mut cluster: Cluster) -> Cluster {
+    cluster.secrets.proxy = Some(Secret::new(PASSWORD));
+    cluster.secrets.registries =
+        cluster.settings.images.registries.keys().map(|name| (name.clone(), Secret::new(PASSWORD))).collect();
     cluster
 }
 
@@ -41,7 +46,12 @@ fn resolved(written: Value, running: &Settings) -> Settings {
 }
 
 fn text_of(cluster: &Cluster, path: &str) -> String {
-    Needs::of(cluster, None, &cluster.hosts[&name("n4")]).files().find(|file| file.path == path).unwrap().text.clone()
+    DesiredState::of(cluster, None, &cluster.hosts[&name("n4")])
+        .files()
+        .find(|file| file.path == path)
+        .unwrap()
+        .text
+        .clone()
 }
 
 #[test]
@@ -95,12 +105,12 @@ fn passwords_reach_root_only_files_and_come_back_intact() {
         assert_eq!(proxy_password(&variables, "http://squid@proxy.test:3128"), Some(Secret::new(PASSWORD)));
         assert_eq!(proxy_password(&variables, "http://squid@other.test:3128"), None);
 
-        for file in Needs::of(&cluster, None, &cluster.hosts[&name("n1")]).files() {
+        for file in DesiredState::of(&cluster, None, &cluster.hosts[&name("n1")]).files() {
             assert!(file.mode == 0o600 || !file.text.contains("hunter2"), "{}", file.path);
             let diff = FileChange { before: None, after: file.clone() }.diff();
             assert!(!diff.contains("hunter2"), "{diff}");
         }
-        assert!(!format!("{} {cluster:?}", json!(cluster.settings)).contains("hunter2"));
+        assert!(!format!("{cluster:?}").contains("hunter2"));
     }
 }
 
@@ -111,7 +121,7 @@ fn a_url_gives_its_password_away_in_no_form() {
     {
         let spec: Spec = serde_json::from_value(json!({"proxy": {"url": url}})).unwrap();
         let settings = settings::resolve(&spec, None);
-        assert!(!format!("{} {} {spec:?}", json!(spec), json!(settings)).contains("hunter2"), "{url}");
+        assert!(!format!("{} {settings:?} {spec:?}", json!(spec)).contains("hunter2"), "{url}");
     }
     assert_eq!(split_password("http://me:a%40b@p.test/"), ("http://me@p.test".into(), Some(Secret::new("a@b"))));
 }
@@ -130,7 +140,7 @@ fn a_new_host_changes_no_exclusions() {
     let (before, mut after) = (cluster(), cluster());
     after.hosts.insert(name("n5"), testing::host(5, &[Role::ControlPlane]));
     assert_eq!(text_of(&before, PROXY_ENV), text_of(&after, PROXY_ENV));
-    let variables = before.settings.proxy_variables(&before.hosts[&name("n4")]).unwrap();
+    let variables = before.settings.proxy_variables(&before.hosts[&name("n4")], &before.secrets).unwrap();
     for direct in ["127.0.0.1", "10.96.0.1", "10.244.3.9", "198.18.1.14", "a.b.svc", "api.example.org", "r.direct.test"]
     {
         assert_eq!(variables.proxy_for(true, direct, 443), None, "{direct}");
@@ -162,14 +172,14 @@ fn exclusions_match_as_in_go() {
 fn asked(fields: Value) -> [Vec<String>; 2] {
     let spec: Spec = serde_json::from_value(fields).unwrap();
     let mut cluster = Cluster { settings: settings::resolve(&spec, None), addons: spec.addons, ..cluster() };
-    cluster.settings.images.registries.values_mut().for_each(|it| it.password.0 = Some(Secret::new(PASSWORD)));
-    let (mut survey, mut contents) = (Survey::default(), Contents::default());
+    cluster = with_passwords(cluster);
+    let (mut observed, mut contents) = (Observation::default(), Contents::default());
     for (name, host) in &cluster.hosts {
-        survey.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
+        observed.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
         contents.hosts.insert(name.clone(), HostContents::default());
     }
     let inputs =
-        Inputs { cluster: &cluster, survey: &survey, contents: &contents, archives: &[].into(), fresh_id: "a" };
+        Inputs { cluster: &cluster, observed: &observed, contents: &contents, archives: &[].into(), fresh_id: "a" };
     let all = crate::check::pulls::of(&inputs, &plan::converge(&inputs));
     let subject = |request: &ProbePull| request.image.clone().unwrap_or_else(|| request.sources[0].url.clone());
     ["n1", "n4"].map(|host| all.iter().filter(|(on, _)| *on == name(host)).map(|(_, it)| subject(it)).collect())
@@ -211,7 +221,7 @@ fn a_chart_gets_its_servers_login() {
     let server = |reference: &str, repository: Option<&str>| {
         let chart =
             Published { reference: reference.into(), repository: repository.map(Into::into), version: "1".into() };
-        Some(cluster().settings.images.server_for_chart(&chart)?.login?.0)
+        Some(cluster().settings.images.server_for_chart(&chart, &cluster().secrets)?.login?.0)
     };
     assert_eq!(server("oci://r.test:5000/charts/a", None).unwrap(), "me");
     assert_eq!(server("oci://registry-1.docker.io/charts/a", None).unwrap(), "hub");
@@ -227,14 +237,14 @@ fn each_cause_is_one_finding() {
             host: name(host),
             request: ProbePull {
                 image: image.map(Into::into),
-                sources: cluster().settings.images.sources("docker.io"),
+                sources: cluster().settings.images.sources("docker.io", &cluster().secrets),
                 proxy: ProxyVariables::default(),
             },
             answers: failures.iter().map(|&failure| Answer { failure, detail: String::new() }).collect(),
         };
         let findings = registries::findings(&["n1", "n2"].map(attempt), &Origins::default());
         assert!(findings.iter().all(|finding| finding.hosts.len() == 2));
-        findings.iter().map(|finding| finding.code).collect::<Vec<_>>()
+        findings.iter().map(|finding| finding.code.as_str()).collect::<Vec<_>>()
     };
     assert_eq!(of(None, &[Some(Login)]), ["registry-login-refused"]);
     assert_eq!(of(None, &[Some(Unreachable)]), ["registry-login-untested"]);

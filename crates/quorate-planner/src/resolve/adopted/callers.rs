@@ -1,10 +1,10 @@
 //! What calls the API at an address that may not answer: the nodes of an adopted cluster need not have a balancer.
 
 use quorate_model::base::json::items;
-use quorate_model::base::{Finding, NodeName, Role, list};
+use quorate_model::base::{Code, Finding, NodeName, Role, list};
 use quorate_model::cluster::{Addresses, Cluster};
 use quorate_model::observed::installation::host_of;
-use quorate_model::observed::{Adoption, Survey, endpoint_host};
+use quorate_model::observed::{Adoption, Observation, endpoint_host};
 
 use crate::render::adopted::objects::{CILIUM, proxy_server};
 use crate::resolve::remembered;
@@ -48,7 +48,7 @@ fn is_on(server: &str, name: &NodeName, own: &Addresses) -> bool {
 }
 
 fn left_behind(caller: &Caller, message: String) -> Finding {
-    Finding::warning("api-address-theirs", message, caller.fix.clone())
+    Code::ApiAddressTheirs.warning(message, caller.fix.clone())
 }
 
 /// What stays tied to some of the control planes, though there are more.
@@ -56,7 +56,7 @@ pub(crate) fn findings(adoption: &Adoption, cluster: &Cluster) -> Vec<Finding> {
     let planes = || cluster.with_role(Role::ControlPlane);
     let lone = endpoint_host(cluster).filter(|_| planes().count() > 1).map(|name| {
         let message = format!("the endpoint is {name} itself, so whatever uses it loses the API when {name} is down");
-        Finding::warning("endpoint-is-a-host", message, SHARE_IT).on(name)
+        Code::EndpointIsAHost.warning(message, SHARE_IT).on(name)
     });
     let lagging = |caller: Caller| {
         let (called, others): (Vec<_>, Vec<_>) =
@@ -70,21 +70,26 @@ pub(crate) fn findings(adoption: &Adoption, cluster: &Cluster) -> Vec<Finding> {
 }
 
 /// Without the balancers, a joiner's kubelet calls the endpoint. `failed` are the hosts that cannot reach that.
-pub fn endpoint_needed(cluster: &Cluster, survey: &Survey, endpoint: &str, failed: &[&NodeName]) -> Option<Finding> {
-    let adoption = survey.adoption.as_ref().filter(|adoption| !adoption.is_balanced(cluster))?;
+pub fn endpoint_needed(
+    cluster: &Cluster,
+    observed: &Observation,
+    endpoint: &str,
+    failed: &[&NodeName],
+) -> Option<Finding> {
+    let adoption = observed.adoption.as_ref().filter(|adoption| !adoption.is_balanced(cluster))?;
     let joiners = adoption.joiners(cluster).filter(|(host, found)| !found.is_node() && failed.contains(&&host.name));
     let names: Vec<&NodeName> = joiners.map(|(host, _)| &host.name).collect();
     let message =
         format!("{} cannot reach {endpoint}, through which this cluster's kubelets call the API", list(&names));
     let fix = "let the name resolve there, as in /etc/hosts on the other nodes, and open the way to it";
-    (!names.is_empty()).then(|| Finding::error("endpoint-needed", message, fix))
+    (!names.is_empty()).then(|| Code::EndpointNeeded.error(message, fix))
 }
 
 /// What would lose the API with this host, since it calls it by its own address.
-pub fn stranded_without(survey: &Survey, name: &NodeName) -> Vec<Finding> {
-    let Some(adoption) = &survey.adoption else { return Vec::new() };
+pub fn stranded_without(observed: &Observation, name: &NodeName) -> Vec<Finding> {
+    let Some(adoption) = &observed.adoption else { return Vec::new() };
     let seen = adoption.hosts.get(name).and_then(|found| found.addresses);
-    let Some(own) = seen.or_else(|| Some(remembered(name, survey)?.0)) else { return Vec::new() };
+    let Some(own) = seen.or_else(|| Some(remembered(name, observed)?.0)) else { return Vec::new() };
     let is_it = |server: &str| is_on(server, name, &own);
     let kubelets =
         adoption.hosts.iter().filter(|(other, found)| *other != name && found.kubelet_server().is_some_and(is_it));
@@ -93,14 +98,14 @@ pub fn stranded_without(survey: &Survey, name: &NodeName) -> Vec<Finding> {
     let loses = |what: &str| format!("without {name}, {what} would lose the API");
     let mut findings = Vec::new();
     if !users.is_empty() {
-        findings.push(Finding::error("endpoint-is-a-host", loses(&list(users)), SHARE_IT));
+        findings.push(Code::EndpointIsAHost.error(loses(&list(users)), SHARE_IT));
     } else if adoption.running.endpoint.as_ref().is_some_and(|endpoint| is_it(&endpoint.host)) {
         let message = format!("the endpoint is {name}, so kubeconfigs will stop working");
-        findings.push(Finding::warning("endpoint-is-a-host", message, SHARE_IT));
+        findings.push(Code::EndpointIsAHost.warning(message, SHARE_IT));
     }
     for caller in callers(adoption).iter().filter(|caller| caller.servers.iter().all(|server| is_it(server))) {
         findings.push(match caller.is_vital {
-            true => Finding::error("api-address-theirs", loses(&caller.what), caller.fix.clone()),
+            true => Code::ApiAddressTheirs.error(loses(&caller.what), caller.fix.clone()),
             false => left_behind(caller, loses(&caller.what)),
         });
     }

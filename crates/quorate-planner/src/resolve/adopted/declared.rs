@@ -1,11 +1,8 @@
 //! The labels, taints and kubelet settings that go into a host's entry of the cluster file.
 
 use quorate_model::base::NodeName;
-use quorate_model::base::json::items;
 use quorate_model::cluster::Declared;
 use quorate_model::observed::{Adoption, Node, Verdict};
-use quorate_model::spec::Taint;
-use serde_json::Value;
 
 use super::running::is_unset;
 
@@ -23,10 +20,9 @@ fn is_operators(key: &str) -> bool {
 
 pub fn of(adoption: &Adoption, name: &NodeName, node: Option<&Node>) -> Declared {
     let mut declared = node.map(Node::declared).unwrap_or_default();
-    if let Some(Node(node)) = node {
-        let labels = node["metadata"]["labels"].as_object().into_iter().flatten().filter(|(key, _)| is_operators(key));
-        declared.labels.extend(labels.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.to_owned()))));
-        let taints = items(&node["spec"]["taints"]).iter().filter_map(taint).filter(|taint| is_operators(&taint.key));
+    if let Some(node) = node {
+        declared.labels.extend(node.metadata.labels.clone().into_iter().filter(|(key, _)| is_operators(key)));
+        let taints = node.spec.taints.iter().map(|taint| taint.as_written()).filter(|taint| is_operators(&taint.key));
         for taint in taints {
             declared.taints.retain(|other| (&other.key, other.effect) != (&taint.key, taint.effect));
             declared.taints.push(taint);
@@ -39,10 +35,4 @@ pub fn of(adoption: &Adoption, name: &NodeName, node: Option<&Node>) -> Declared
     let fields = carried.filter_map(|setting| kubelet.config.get_key_value(setting.name.strip_prefix(PER_HOST)?));
     declared.kubelet.extend(fields.filter(|(_, value)| !is_unset(value)).map(|(key, it)| (key.clone(), it.clone())));
     declared
-}
-
-/// Without the time at which it was added.
-fn taint(live: &Value) -> Option<Taint> {
-    let (key, effect) = (live["key"].as_str()?.to_owned(), serde_json::from_value(live["effect"].clone()).ok()?);
-    Some(Taint { key, value: live["value"].as_str().map(str::to_owned), effect })
 }

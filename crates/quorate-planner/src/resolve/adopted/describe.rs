@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use quorate_model::base::{NodeName, Role};
 use quorate_model::cluster::tuning::size;
 use quorate_model::cluster::{Audit, Member, Oidc, Overrides, QUOTA_FLAG, Settings};
-use quorate_model::observed::{Adoption, Node, Survey, Verdict};
+use quorate_model::observed::{Adoption, Node, Observation, Verdict};
 use quorate_model::spec::{API_VERSION, AuditSpec, OidcSpec, SecuritySpec, Spec, Ssh};
 use serde_json::{Value, json};
 
@@ -14,18 +14,18 @@ use crate::render::adopted::pulling;
 use crate::resolve;
 use crate::resolve::adopted;
 
-/// It says only what was seen, so the rest keeps what runs. `None` unless the survey is of an adopted cluster.
-pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spec> {
-    let adoption = survey.adoption.as_ref()?;
+/// It says only what was seen, so the rest keeps what runs. `None` unless the observation is of an adopted cluster.
+pub fn describe(observed: &Observation, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spec> {
+    let adoption = observed.adoption.as_ref()?;
     let settings = &adoption.running;
     let accounts: Vec<Ssh> = logins.values().map(|login| Ssh { host: None, ..login.clone() }).collect();
     let login =
         accounts.first().filter(|first| accounts.iter().all(|other| other == *first)).cloned().unwrap_or_default();
-    let hosts = names(adoption, survey).into_iter().filter_map(|name| {
+    let hosts = names(adoption, observed).into_iter().filter_map(|name| {
         let own = logins.get(&name).cloned().unwrap_or_default();
         entry(
             adoption,
-            survey,
+            observed,
             &name,
             if login == Ssh::default() { own } else { Ssh { host: own.host, ..Ssh::default() } },
         )
@@ -38,8 +38,8 @@ pub fn describe(survey: &Survey, logins: &BTreeMap<NodeName, Ssh>) -> Option<Spe
     let limit = |flag: &str| settings.tuning.etcd_limits.get(flag)?.parse::<u64>().ok();
     let mut fields = json!({
         "apiVersion": API_VERSION,
-        "name": survey.running()?.cluster.name,
-        "id": survey.running()?.cluster.id,
+        "name": observed.running()?.cluster.name,
+        "id": observed.running()?.cluster.id,
         "kubernetes": {"version": settings.versions.kubernetes},
         "etcd": {
             "version": if_seen("etcd.version", json!(settings.versions.etcd)),
@@ -117,45 +117,45 @@ fn unless_empty(value: Value) -> Value {
 }
 
 /// The hosts that were reached, and the Nodes and members that were not.
-fn names(adoption: &Adoption, survey: &Survey) -> BTreeSet<NodeName> {
-    let nodes = || survey.nodes.iter().flatten();
+fn names(adoption: &Adoption, observed: &Observation) -> BTreeSet<NodeName> {
+    let nodes = || observed.nodes.iter().flatten();
     let is_elsewhere = |member: &&Member| {
         let address = member.peer_urls.iter().find_map(|url| Some(url.socket()?.ip()));
-        survey.etcd.hosts.values().all(|local| local.data.is_none_or(|data| data.id != member.id))
+        observed.etcd.hosts.values().all(|local| local.data.is_none_or(|data| data.id != member.id))
             && nodes().all(|(_, node)| node.address() != address)
     };
-    let members = survey.etcd.members().iter().filter(is_elsewhere).filter_map(|member| member.name.parse().ok());
+    let members = observed.etcd.members().iter().filter(is_elsewhere).filter_map(|member| member.name.parse().ok());
     adoption.hosts.keys().chain(nodes().map(|(name, _)| name)).cloned().chain(members).collect()
 }
 
-fn entry(adoption: &Adoption, survey: &Survey, name: &NodeName, mut ssh: Ssh) -> Option<Value> {
+fn entry(adoption: &Adoption, observed: &Observation, name: &NodeName, mut ssh: Ssh) -> Option<Value> {
     let (roles, address, advertise): (BTreeSet<Role>, Option<IpAddr>, _) = match adoption.hosts.get(name) {
         Some(found) => {
             let (own, mut roles) = (found.addresses?, found.roles.clone());
             // Only the API knows the taints, and a cluster's one node must take its pods.
-            if survey.nodes.is_none() && found.is_node() && adoption.hosts.len() == 1 {
+            if observed.nodes.is_none() && found.is_node() && adoption.hosts.len() == 1 {
                 roles.insert(Role::Worker);
             }
             (roles, Some(own.address), Some(own.advertise).filter(|advertise| *advertise != own.address))
         }
-        None => (roles_from_afar(survey, name), None, None),
+        None => (roles_from_afar(observed, name), None, None),
     };
     let default = address.map_or_else(|| name.to_string(), |address| address.to_string());
-    let remembered = || Some(resolve::remembered(name, survey)?.0.advertise.to_string());
+    let remembered = || Some(resolve::remembered(name, observed)?.0.advertise.to_string());
     ssh.host = ssh.host.or_else(remembered).filter(|target| *target != default);
     let mut entry = json!({"name": name, "roles": roles, "address": address, "advertise": advertise, "ssh": ssh});
-    let declared = super::declared::of(adoption, name, survey.node(name));
+    let declared = super::declared::of(adoption, name, observed.node(name));
     entry["labels"] = unless_empty(json!(declared.labels));
     entry["taints"] = unless_empty(json!(declared.taints));
     entry["kubelet"] = json!({"config": unless_empty(json!(declared.kubelet))});
     Some(entry)
 }
 
-fn roles_from_afar(survey: &Survey, name: &NodeName) -> BTreeSet<Role> {
-    let node = survey.node(name);
+fn roles_from_afar(observed: &Observation, name: &NodeName) -> BTreeSet<Role> {
+    let node = observed.node(name);
     // A worker may report any address.
     let address = node.filter(|node| node.is_control_plane()).and_then(Node::address);
-    let is_member = survey.etcd.members().iter().any(|member| {
+    let is_member = observed.etcd.members().iter().any(|member| {
         let mut peers = member.peer_urls.iter().filter_map(|url| url.socket());
         member.name == name.as_str() || peers.any(|peer| Some(peer.ip()) == address)
     });

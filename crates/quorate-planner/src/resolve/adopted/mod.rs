@@ -11,36 +11,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use quorate_model::base::json::items;
 use quorate_model::base::{ADMIN_CONFIG, NodeName, Role, Service, StaticPod};
 use quorate_model::cluster::{Addresses, CONTROL_PLANE, Maker, Settings};
 use quorate_model::observed::installation::host_of;
-use quorate_model::observed::{Adoption, Facts, Found, Node, Survey};
+use quorate_model::observed::{AdoptedHost, Adoption, Facts, Node, Observation};
+use quorate_model::spec::TaintEffect;
 use quorate_model::stored::{Claim, Identity, Record};
 use serde_json::Value;
 
 use crate::render::adopted::objects::KUBEADM_CONFIG;
 
-/// What is read for an adopted cluster beside the survey.
+/// What is read for an adopted cluster beside the observation.
 #[derive(Clone, Debug, Default)]
 pub struct Seen {
     /// Those of [`super::OBJECTS`] that exist; `None` when no API server answers.
     pub objects: Option<BTreeMap<String, Value>>,
-    /// As [`Found::named`].
+    /// As [`AdoptedHost::named`].
     pub named: BTreeMap<NodeName, BTreeMap<String, String>>,
 }
 
 /// Whether the hosts may be an adopted cluster, so that [`Seen`] is worth reading.
-pub fn is_candidate(survey: &Survey) -> bool {
-    match survey.running() {
+pub fn is_candidate(observed: &Observation) -> bool {
+    match observed.running() {
         Some(claim) => claim.settings.adopted_from.is_some(),
-        None => reference(survey).is_some(),
+        None => reference(observed).is_some(),
     }
 }
 
 /// The control plane whose CA says which cluster this is.
-fn reference(survey: &Survey) -> Option<(&NodeName, &Facts)> {
-    let recorded = survey.running().map(|claim| &claim.cluster.id);
+fn reference(observed: &Observation) -> Option<(&NodeName, &Facts)> {
+    let recorded = observed.running().map(|claim| &claim.cluster.id);
     let counts = |facts: &Facts| match recorded {
         Some(id) => identity(facts).as_ref() == Some(id),
         // A first `kubeadm init` that failed early leaves manifests too.
@@ -51,8 +51,8 @@ fn reference(survey: &Survey) -> Option<(&NodeName, &Facts)> {
                 && installation.etcd.as_ref().is_none_or(|member| member.has_data)
         }
     };
-    let planes = survey.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some() && counts(facts));
-    planes.min_by_key(|(name, _)| !survey.is_ready(name, StaticPod::ApiServer))
+    let planes = observed.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some() && counts(facts));
+    planes.min_by_key(|(name, _)| !observed.is_ready(name, StaticPod::ApiServer))
 }
 
 fn identity(facts: &Facts) -> Option<String> {
@@ -65,43 +65,43 @@ fn own_name(facts: &Facts) -> Option<NodeName> {
     recorded.or_else(|| facts.installation.node_name.clone()).or_else(|| facts.hostname.parse().ok())
 }
 
-/// Sets [`Survey::adoption`], and the members' records in memory. It leaves any other survey as it is.
-pub fn recognise(survey: &mut Survey, mut seen: Seen) {
-    let recorded = survey.running().cloned();
+/// Sets [`Observation::adoption`], and the members' records in memory. It leaves any other observation as it is.
+pub fn recognise(observed: &mut Observation, mut seen: Seen) {
+    let recorded = observed.running().cloned();
     // Where the API answers without it, kubeadm never finished.
     let is_unfinished = seen.objects.as_ref().is_some_and(|objects| !objects.contains_key(KUBEADM_CONFIG));
-    if !is_candidate(survey) || (recorded.is_none() && is_unfinished) {
+    if !is_candidate(observed) || (recorded.is_none() && is_unfinished) {
         return;
     }
-    let first = reference(survey).map(|(_, facts)| facts);
+    let first = reference(observed).map(|(_, facts)| facts);
     let id = recorded.as_ref().map(|claim| claim.cluster.id.clone()).or_else(|| identity(first?));
     let maker = recorded.as_ref().and_then(|claim| claim.settings.adopted_from).or_else(|| first?.installation.maker);
     let (Some(id), Some(maker)) = (id, maker) else { return };
 
     let found = |(name, facts): (&NodeName, &Facts)| {
-        let roles = roles(survey, name, facts, &id);
+        let roles = roles(observed, name, facts, &id);
         let addresses = facts.record.as_ref().map(|record| record.claim.addresses);
-        let addresses = addresses.or_else(|| addresses_of(facts, survey.node(name))).filter(|_| !roles.is_empty());
-        let found = Found {
+        let addresses = addresses.or_else(|| addresses_of(facts, observed.node(name))).filter(|_| !roles.is_empty());
+        let found = AdoptedHost {
             installation: facts.installation.clone(),
             platform: facts.platform.clone(),
             record: facts.record.clone(),
-            kubelet: survey.node(name).map(|node| node.declared().kubelet).unwrap_or_default(),
+            kubelet: observed.node(name).map(|node| node.declared().kubelet).unwrap_or_default(),
             named: seen.named.remove(name).unwrap_or_default(),
             roles,
             addresses,
         };
         (name.clone(), found)
     };
-    let hosts: BTreeMap<NodeName, Found> = survey.facts.iter().map(found).collect();
+    let hosts: BTreeMap<NodeName, AdoptedHost> = observed.facts.iter().map(found).collect();
     let (objects, settings) = (seen.objects, recorded.as_ref().map(|claim| claim.settings.clone()));
-    let Some(read) = running::read(survey, &hosts, objects.as_ref(), maker, settings.as_ref()) else { return };
+    let Some(read) = running::read(observed, &hosts, objects.as_ref(), maker, settings.as_ref()) else { return };
 
     let cluster = recorded.as_ref().map_or(Identity { name: read.name, id }, |claim| claim.cluster.clone());
     let revision = recorded.map_or(1, |claim| claim.revision);
     for (name, found) in &hosts {
-        let declared = survey.node(name).map(Node::declared).unwrap_or_default();
-        let Some(facts) = survey.facts.get_mut(name) else { continue };
+        let declared = observed.node(name).map(Node::declared).unwrap_or_default();
+        let Some(facts) = observed.facts.get_mut(name) else { continue };
         let unrecorded = |addresses: Addresses| {
             let name = own_name(facts).filter(|_| found.is_node()).unwrap_or_else(|| name.clone());
             let (cluster, roles, settings) = (cluster.clone(), found.roles.clone(), read.running.clone());
@@ -111,11 +111,11 @@ pub fn recognise(survey: &mut Survey, mut seen: Seen) {
         facts.record = record.map(|record| as_it_runs(record, found, &read.running));
     }
     let (running, bare, report) = (read.running, read.bare, read.report);
-    survey.adoption = Some(Arc::new(Adoption { maker, hosts, objects, running, bare, recorded: settings, report }));
+    observed.adoption = Some(Arc::new(Adoption { maker, hosts, objects, running, bare, recorded: settings, report }));
 }
 
 /// As if Quorate had put there what the host runs.
-fn as_it_runs(mut record: Record, found: &Found, running: &Settings) -> Record {
+fn as_it_runs(mut record: Record, found: &AdoptedHost, running: &Settings) -> Record {
     record.claim.settings = running.clone();
     let (installation, owned) = (&found.installation, &mut record.owned);
     if found.has(Role::ControlPlane) {
@@ -131,14 +131,14 @@ fn as_it_runs(mut record: Record, found: &Found, running: &Settings) -> Record {
     record
 }
 
-fn roles(survey: &Survey, name: &NodeName, facts: &Facts, id: &str) -> BTreeSet<Role> {
+fn roles(observed: &Observation, name: &NodeName, facts: &Facts, id: &str) -> BTreeSet<Role> {
     let installation = &facts.installation;
-    let node = own_name(facts).and_then(|own| survey.node(&own));
+    let node = own_name(facts).and_then(|own| observed.node(&own));
     // A join that failed leaves the CA and a kubeconfig, and no Node.
     let has_joined = facts.record.is_some()
-        || survey.nodes.is_none()
+        || observed.nodes.is_none()
         || node.is_some()
-        || survey.is_ready(name, StaticPod::ApiServer);
+        || observed.is_ready(name, StaticPod::ApiServer);
     let is_node = identity(facts).as_deref() == Some(id)
         && installation.kubelet.as_ref().is_some_and(|kubelet| kubelet.has_kubeconfig)
         && has_joined;
@@ -149,31 +149,29 @@ fn roles(survey: &Survey, name: &NodeName, facts: &Facts, id: &str) -> BTreeSet<
         (None, None) => false,
     };
     let is_member = installation.etcd.as_ref().is_some_and(|member| member.has_data)
-        && (is_plane || facts.record.is_some() || serves_the_cluster(survey, name, facts, id));
+        && (is_plane || facts.record.is_some() || serves_the_cluster(observed, name, facts, id));
     let held =
         [(Role::ControlPlane, is_plane), (Role::Etcd, is_member), (Role::Worker, is_node && (takes_pods || !is_plane))];
     held.into_iter().filter(|(_, held)| *held).map(|(role, _)| role).collect()
 }
 
 pub(super) fn is_dedicated(node: &Node) -> bool {
-    items(&node.0["spec"]["taints"])
-        .iter()
-        .any(|taint| taint["key"] == CONTROL_PLANE && taint["effect"] == "NoSchedule")
+    node.spec.taints.iter().any(|taint| taint.key == CONTROL_PLANE && taint.effect == TaintEffect::NoSchedule)
 }
 
 /// Whether an API server of the cluster calls this host's member, or another member of the same etcd.
-fn serves_the_cluster(survey: &Survey, name: &NodeName, facts: &Facts, id: &str) -> bool {
-    let planes = || survey.facts.values().filter(|other| identity(other).as_deref() == Some(id));
+fn serves_the_cluster(observed: &Observation, name: &NodeName, facts: &Facts, id: &str) -> bool {
+    let planes = || observed.facts.values().filter(|other| identity(other).as_deref() == Some(id));
     let called: BTreeSet<&str> = planes().flat_map(|plane| plane.installation.etcd_servers()).map(host_of).collect();
     let is_called = |facts: &Facts| {
         let mut urls = facts.installation.etcd.iter().flat_map(|member| member.client_urls());
         urls.any(|url| called.contains(host_of(url)))
     };
-    let etcd_of = |name: &NodeName| Some(survey.etcd.hosts.get(name)?.data?.cluster_id);
+    let etcd_of = |name: &NodeName| Some(observed.etcd.hosts.get(name)?.data?.cluster_id);
     let vouches = |(other, facts): (&NodeName, &Facts)| {
         etcd_of(name).is_some() && etcd_of(other) == etcd_of(name) && is_called(facts)
     };
-    is_called(facts) || survey.facts.iter().any(vouches)
+    is_called(facts) || observed.facts.iter().any(vouches)
 }
 
 /// What etcd's peers dial says most about the network in use. The kubelet may have taken the default route's address.
@@ -196,7 +194,7 @@ fn addresses_of(facts: &Facts, node: Option<&Node>) -> Option<Addresses> {
     let own =
         stated.into_iter().flatten().find(|address| facts.interface_with(*address).is_some()).unwrap_or(advertise);
     let is_other_family = |other: &IpAddr| other.is_ipv4() != own.is_ipv4();
-    let reported = node.into_iter().flat_map(|node| items(&node.0["status"]["addresses"]));
-    let secondary = reported.filter_map(|entry| address(entry["address"].as_str()?)).find(is_other_family);
+    let reported = node.into_iter().flat_map(|node| &node.status.addresses);
+    let secondary = reported.filter_map(|entry| address(&entry.address)).find(is_other_family);
     Some(Addresses { address: own, advertise, nat: own != advertise, secondary })
 }

@@ -5,9 +5,9 @@ mod tests;
 
 use std::collections::BTreeSet;
 
-use quorate_model::base::{Finding, Secret, list};
+use quorate_model::base::{Code, Finding, Secret, list};
 use quorate_model::cluster::addons::Builtin;
-use quorate_model::cluster::{Cluster, Given, Settings, addons, settings};
+use quorate_model::cluster::{Cluster, Given, Secrets, Settings, addons, settings};
 use quorate_model::observed::Observed;
 use quorate_model::spec::{Origins, Spec, inline, omitted};
 use quorate_model::stored::Schedule;
@@ -69,9 +69,9 @@ fn unset(field: &str) -> Value {
 }
 
 /// The omitted fields in which `settings` are not those of a cluster that is built from `written` alone.
-pub fn differing(written: &Spec, settings: &Settings) -> Vec<Kept> {
+pub fn differing(written: &Spec, settings: &Settings, secrets: &Secrets) -> Vec<Kept> {
     let (mut kept, mut fresh) = (settings.as_spec(), settings::resolve(written, None).as_spec());
-    let schedule = settings.supplied.backups.as_ref().and_then(Schedule::read);
+    let schedule = secrets.schedule();
     kept.backups = schedule.as_ref().map(Schedule::as_spec);
     let anew = |backups| Schedule::new(backups, Some(Secret::new("")), Secret::new("")).as_spec();
     fresh.backups = written.backups.as_ref().map(anew);
@@ -89,8 +89,8 @@ pub fn differing(written: &Spec, settings: &Settings) -> Vec<Kept> {
 }
 
 /// Those of the differing settings that a file once gave. Notes in `settings` which fields have been given.
-pub fn of_settings(written: &Spec, origins: &Origins, settings: &mut Settings) -> Vec<Kept> {
-    let mut kept = differing(written, settings);
+pub fn of_settings(written: &Spec, origins: &Origins, Cluster { settings, secrets, .. }: &mut Cluster) -> Vec<Kept> {
+    let mut kept = differing(written, settings, secrets);
     // `adopt` prints all that it carries, while an inventory says only a part of it.
     let is_whole = settings.adopted_from.is_none() || origins.0.get("name").is_some_and(|origin| origin.key == "name");
     kept.retain(|kept| match &settings.given.0 {
@@ -124,7 +124,7 @@ fn of_hosts(written: &Spec, cluster: &Cluster) -> Vec<(String, String)> {
 
 /// The releases that Quorate installed and the file no longer has, and the values of those that it has.
 fn of_addons(cluster: &Cluster, observed: &Observed) -> Vec<Kept> {
-    let (wanted, metallb) = (addons::releases(cluster), Builtin::MetalLb.name());
+    let (wanted, metallb) = (addons::releases(cluster), Builtin::METALLB.name());
     let of_release =
         |(name, namespace, has_values): (&str, &str, bool)| match wanted.iter().find(|own| own.name == name) {
             Some(release) => {
@@ -150,7 +150,6 @@ pub fn finding(of_settings: Vec<Kept>, written: &Spec, cluster: &Cluster, observ
         if lines.len() > 8 { ", and more" } else { "" }
     );
     let details = lines.iter().map(|(field, line)| format!("{field} is removed by {line}"));
-    (!lines.is_empty()).then(|| {
-        Finding::warning("setting-kept", message, "write each again, or write what removes it").details(details)
-    })
+    (!lines.is_empty())
+        .then(|| Code::SettingKept.warning(message, "write each again, or write what removes it").details(details))
 }

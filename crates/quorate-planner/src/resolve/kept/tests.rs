@@ -1,6 +1,6 @@
 use quorate_model::base::{Secret, Version};
-use quorate_model::cluster::Maker;
 use quorate_model::cluster::settings::*;
+use quorate_model::cluster::{Cluster, Maker};
 use quorate_model::spec::{KubeProxy, Spec, omitted};
 use quorate_model::stored::Schedule;
 use serde_json::{Value, json};
@@ -117,13 +117,17 @@ fn set(file: &mut Value, path: impl IntoIterator<Item = impl AsRef<str>>, value:
 }
 
 /// With the schedule of backups, as the operator's side completes them.
-fn applied(file: &Value, running: Option<&Settings>) -> Settings {
+fn applied(file: &Value, running: Option<&Cluster>) -> Cluster {
     let (written, none) = (spec(file.clone()), || Secret::new(""));
-    let kept = running.and_then(|running| Schedule::read(running.supplied.backups.as_ref()?)).map(|own| own.as_spec());
+    let kept = running.and_then(|running| running.secrets.schedule()).map(|own| own.as_spec());
     let whole = omitted::filled(&written.backups, &kept).filter(|whole| whole.enabled != Some(false));
-    let mut settings = resolve(&written, running);
-    settings.supplied.backups = whole.map(|whole| Schedule::file(Some(&Schedule::new(&whole, Some(none()), none()))));
-    settings
+    let mut cluster = with(resolve(&written, running.map(|running| &running.settings)));
+    cluster.secrets.backups = whole.map(|whole| Schedule::file(Some(&Schedule::new(&whole, Some(none()), none()))));
+    cluster
+}
+
+fn with(settings: Settings) -> Cluster {
+    Cluster::plain(String::new(), settings, Default::default())
 }
 
 #[test]
@@ -146,7 +150,7 @@ fn any_field_of_the_schema_that_is_omitted_keeps_what_runs() {
             set(&mut written, ["network", "strictArp"], expected["network"]["strictArp"].clone());
         }
         let (got, wanted) = (applied(&written, Some(&applied(&old, None))), applied(&expected, None));
-        assert_eq!((&got, &got.supplied.backups), (&wanted, &wanted.supplied.backups), "{written}");
+        assert_eq!(got, wanted, "{written}");
     }
 }
 
@@ -170,11 +174,11 @@ fn each_kept_setting_is_named_until_its_line_has_been_applied() {
 
 #[test]
 fn what_only_another_tool_gave_is_named_beside_a_file_and_not_beside_an_inventory() {
-    let mut adopted = Settings { adopted_from: Some(Maker::Kubeadm), ..running() };
+    let mut adopted = with(Settings { adopted_from: Some(Maker::Kubeadm), ..running() });
     let file =
         quorate_model::spec::parse("c.yaml", b"{apiVersion: quorate/v1, name: a, hosts: [{name: a, roles: [etcd]}]}")
             .unwrap();
     assert_eq!(kept::of_settings(&file.spec, &file.origins, &mut adopted.clone()).len(), 5);
     assert_eq!(kept::of_settings(&Spec::default(), &Default::default(), &mut adopted), []);
-    assert_eq!(kept::of_settings(&Spec::default(), &Default::default(), &mut running()).len(), 5);
+    assert_eq!(kept::of_settings(&Spec::default(), &Default::default(), &mut with(running())).len(), 5);
 }

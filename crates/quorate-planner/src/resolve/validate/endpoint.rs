@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{API_PORT, Finding, NodeName, Version};
+use quorate_model::base::{API_PORT, Code, Finding, NodeName, Version};
 use quorate_model::cluster::{KubeVip, Settings, VirtualIp};
 use quorate_model::spec::{Origins, Spec, VirtualIpProvider};
 
@@ -18,13 +18,13 @@ pub fn offline(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Findi
     let (address, described) = (virtual_ip.address, describe(virtual_ip, origins));
     if let Some(kind) = unusable(address) {
         let message = format!("{described} is {kind} address, which other machines cannot dial");
-        findings.push(Finding::error("unusable-address", message, "use a free address on the control planes' network"));
+        findings.push(Code::UnusableAddress.error(message, "use a free address on the control planes' network"));
     }
     let ranges = [("pods", settings.pod_ranges()), ("Services", settings.service_ranges())];
     for (users, ranges) in ranges {
         findings.extend(ranges.iter().find(|range| range.contains(&address)).map(|range| {
             let message = format!("{described} is in {range}, from which {users} get their addresses");
-            Finding::error("range-overlap", message, "use an address outside that range")
+            Code::RangeOverlap.error(message, "use an address outside that range")
         }));
     }
     let owners = spec.hosts.iter().filter(|host| [host.address, host.advertise].contains(&Some(address)));
@@ -37,11 +37,11 @@ pub fn offline(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Findi
                 endpoint.port,
                 origins.describe("endpoint.port")
             );
-            findings.push(Finding::error("invalid-endpoint", message, format!("set `endpoint.port: {API_PORT}`")));
+            findings.push(Code::InvalidEndpoint.error(message, format!("set `endpoint.port: {API_PORT}`")));
         } else if is_kept && !endpoint.is(address) {
             let message = format!("the endpoint stays {}, though there is {described}", endpoint.authority());
             let fix = format!("write `endpoint.host: {address}` to move it, or {} to keep it", endpoint.host);
-            findings.push(Finding::warning("endpoint-kept", message, fix));
+            findings.push(Code::EndpointKept.warning(message, fix));
         }
     }
     findings.extend(virtual_ip.kube_vip.iter().flat_map(|kube_vip| kube_vip_findings(kube_vip, origins)));
@@ -63,7 +63,7 @@ fn incomplete(spec: &Spec, origins: &Origins, settings: &Settings) -> Option<Fin
         ),
         Some(_) => return None,
     };
-    Some(Finding::error("invalid-endpoint", message, fix))
+    Some(Code::InvalidEndpoint.error(message, fix))
 }
 
 fn unusable(address: IpAddr) -> Option<&'static str> {
@@ -84,19 +84,19 @@ fn kube_vip_findings(kube_vip: &KubeVip, origins: &Origins) -> Vec<Finding> {
     let place = |field: &str| origins.describe(&format!("endpoint.virtualIp.kubeVip.{field}"));
     if kube_vip.version < OLDEST_KUBE_VIP {
         let message = format!("{} is {}, whose settings have other names", place("version"), kube_vip.version);
-        findings.push(Finding::error("invalid-endpoint", message, format!("use {OLDEST_KUBE_VIP} or later")));
+        findings.push(Code::InvalidEndpoint.error(message, format!("use {OLDEST_KUBE_VIP} or later")));
     }
     if kube_vip.bgp.as_ref().is_some_and(|bgp| bgp.system == 0 || bgp.peers.iter().any(|peer| peer.system == 0)) {
         let message = format!("{} names the autonomous system 0", place("bgp"));
-        findings.push(Finding::error("invalid-endpoint", message, "use a number such as 65000"));
+        findings.push(Code::InvalidEndpoint.error(message, "use a number such as 65000"));
     }
     for name in kube_vip.env.keys() {
         if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
             let message = format!("{} has {name:?}, which cannot name a variable", place("env"));
-            findings.push(Finding::error("invalid-env", message, "use letters, digits and '_'"));
+            findings.push(Code::InvalidEnv.error(message, "use letters, digits and '_'"));
         } else if ["address", "vip_address", "cp_enable"].contains(&name.as_str()) {
             let message = format!("{} sets `{name}`, which Quorate derives from the virtual IP", place("env"));
-            findings.push(Finding::error("invalid-env", message, format!("remove it, and set `{ADDRESS}`")));
+            findings.push(Code::InvalidEnv.error(message, format!("remove it, and set `{ADDRESS}`")));
         }
     }
     findings
@@ -104,5 +104,5 @@ fn kube_vip_findings(kube_vip: &KubeVip, origins: &Origins) -> Vec<Finding> {
 
 pub(crate) fn hosts_own(described: &str, host: &NodeName) -> Finding {
     let fix = "use a free address; if another program such as keepalived put it there, stop that first";
-    Finding::error("virtual-ip-in-use", format!("{described} is an address of {host}"), fix).on(host)
+    Code::VirtualIpInUse.error(format!("{described} is an address of {host}"), fix).on(host)
 }

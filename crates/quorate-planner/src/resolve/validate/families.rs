@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::cluster::{Settings, family_name};
 use quorate_model::spec::{Origins, Spec};
 
@@ -12,7 +12,7 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
     if written.is_some() && settings.secondary.is_none() {
         let message = format!("{} needs both `pods` and `services`", origins.describe("network.secondary"));
         let fix = "write both, as in {pods: fd00:10:244::/56, services: fd00:10:96::/112}";
-        return vec![Finding::error("invalid-range", message, fix)];
+        return vec![Code::InvalidRange.error(message, fix)];
     }
     let mut findings = Vec::new();
     let mut expect = |address: IpAddr, place: String, is_primary: bool| {
@@ -23,10 +23,10 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
         findings.push(if is_primary {
             let message = format!("{place} is {family}, and the pods' range {pods} is {}", family_name(primary));
             let fix = "use one family in `network.pods`, `services` and `nodes` and in the hosts' addresses; the other goes in `network.secondary` and `secondaryAddress`";
-            Finding::error("family-mismatch", message, fix)
+            Code::FamilyMismatch.error(message, fix)
         } else {
             let message = format!("{place} is {family}, like {pods}");
-            Finding::error("family-mismatch", message, "use the other family there")
+            Code::FamilyMismatch.error(message, "use the other family there")
         });
     };
     let ranges = [
@@ -53,9 +53,8 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
             "{} has no `network.secondary` to go with it",
             origins.describe_host(&host.name, "secondaryAddress")
         );
-        findings.push(
-            Finding::error("family-mismatch", message, "add the second family's ranges, or remove it").on(&host.name),
-        );
+        findings
+            .push(Code::FamilyMismatch.error(message, "add the second family's ranges, or remove it").on(&host.name));
     }
     findings
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{AUDIT_DIR, AUDIT_POLICY, Finding, PKI_DIR, StaticPod};
+use quorate_model::base::{AUDIT_DIR, AUDIT_POLICY, Code, Finding, PKI_DIR, StaticPod};
 use quorate_model::cluster::{Overrides, Settings};
 use quorate_model::observed::installation::flag_for;
 use quorate_model::spec::{Component, Origins, Spec};
@@ -105,14 +105,14 @@ fn etcd_timeouts(origins: &Origins, settings: &Settings) -> Option<Finding> {
     } else {
         return None;
     };
-    Some(Finding::error("invalid-flag", message, fix))
+    Some(Code::InvalidFlag.error(message, fix))
 }
 
 fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
     let is_valid = flag.starts_with(|first: char| first.is_ascii_alphabetic())
         && flag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     let fix = "write `name: value`, as in `event-ttl: 2h`, without `=`";
-    (!is_valid).then(|| Finding::error("invalid-flag", format!("{place} is not the name of a flag"), fix))
+    (!is_valid).then(|| Code::InvalidFlag.error(format!("{place} is not the name of a flag"), fix))
 }
 
 /// A pod sees only its own files and the host's certificate folders. Anything else is missing, or is written into the
@@ -125,29 +125,30 @@ fn unmounted(section: &Section, settings: &Settings, flag: &str, value: &str, pl
         mounted.extend(audit.their_log.is_none().then_some(AUDIT_DIR));
         mounted.extend(audit.their_policy.is_none().then_some(AUDIT_POLICY));
     }
-    mounted.extend(settings.supplied.theirs.mounts.get(&pod).into_iter().flatten().map(String::as_str));
+    mounted.extend(settings.theirs.mounts.get(&pod).into_iter().flatten().map(String::as_str));
     let is_seen = mounted.iter().any(|folder| is_within(value, folder))
         || section.resolved(settings).files.iter().any(|file| is_within(file, value.trim_end_matches('/')));
     let fix =
         format!("put the file in `{}.files` or `filesFrom`; for an audit log, use `security.audit`", section.name);
     (names_file && value.starts_with('/') && !is_seen)
-        .then(|| Finding::error("path-not-mounted", format!("{place} names a path that the pod cannot see"), fix))
+        .then(|| Code::PathNotMounted.error(format!("{place} names a path that the pod cannot see"), fix))
 }
 
 fn invalid_variable(variable: &str, place: &str) -> Option<Finding> {
     let is_valid = variable.starts_with(|first: char| !first.is_ascii_digit())
         && variable.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     let fix = "use letters, digits and '_', and start with no digit";
-    (!is_valid).then(|| Finding::error("invalid-env", format!("{place} is not the name of a variable"), fix))
+    (!is_valid).then(|| Code::InvalidEnv.error(format!("{place} is not the name of a variable"), fix))
 }
 
 /// etcd reads each of its flags from a variable too.
 fn etcd_variable(section: &Section, variable: &str, value: &str, place: &str) -> Option<Finding> {
     let flag = flag_for(variable).filter(|_| section.name == "etcd")?;
     reserved(section.name, &flag, value, place).or_else(|| {
-        section.args?.contains_key(&flag).then(|| {
-            Finding::error("invalid-env", format!("{place} sets the same as `etcd.args.{flag}`"), "keep only one")
-        })
+        section
+            .args?
+            .contains_key(&flag)
+            .then(|| Code::InvalidEnv.error(format!("{place} sets the same as `etcd.args.{flag}`"), "keep only one"))
     })
 }
 
@@ -184,5 +185,5 @@ fn reserved(section: &str, flag: &str, value: &str, place: &str) -> Option<Findi
         }
         _ => return None,
     };
-    Some(Finding::error("reserved-flag", format!("{place} {harm}"), format!("remove it; {instead}")))
+    Some(Code::ReservedFlag.error(format!("{place} {harm}"), format!("remove it; {instead}")))
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use quorate_model::base::{Finding, NodeName, Role, list};
+use quorate_model::base::{Code, Finding, NodeName, Role, list};
 use quorate_model::spec::{HostSpec, Origins, Spec};
 
 use super::ranges;
@@ -35,8 +35,7 @@ pub fn addresses(host: &HostSpec) -> impl Iterator<Item = (&'static str, IpAddr)
 
 pub fn unusable_address(address: IpAddr, place: &str) -> Option<Finding> {
     let kind = ranges::reserved(address.into())?;
-    Some(Finding::error(
-        "unusable-address",
+    Some(Code::UnusableAddress.error(
         format!("{address} ({place}) is {kind} address, which other machines cannot dial"),
         "use an address on a network that the hosts share",
     ))
@@ -56,7 +55,7 @@ fn duplicate_names(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         let later = (2..=hosts.len()).filter_map(|count| origins.0.get(&format!("hosts.{name}#{count}.name")));
         let places = list([origins.describe_host(name, "name")].into_iter().chain(later.map(ToString::to_string)));
         let message = format!("{} hosts are named {name} ({places})", hosts.len());
-        Finding::error("duplicate-name", message, "give each host its own name; case does not count").on(name)
+        Code::DuplicateName.error(message, "give each host its own name; case does not count").on(name)
     };
     repeated(spec.hosts.iter().map(|host| (&host.name, host))).map(finding).collect()
 }
@@ -67,7 +66,8 @@ fn duplicate_addresses(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let finding = |(address, users): (IpAddr, Vec<(&NodeName, &str)>)| {
         let names = users.iter().map(|(name, _)| *name);
         let message = format!("{} have the same address, {address}", list(names.clone()));
-        Finding::error("duplicate-address", message, "give each host an address of its own that the others can reach")
+        Code::DuplicateAddress
+            .error(message, "give each host an address of its own that the others can reach")
             .on_all(names)
             .details(users.iter().map(|(name, field)| format!("{name}: {}", origins.describe_host(name, field))))
     };
@@ -91,7 +91,8 @@ fn duplicate_logins(spec: &Spec, origins: &Origins) -> Vec<Finding> {
             let names = hosts.iter().map(|host| &host.name);
             let message = format!("{} are the same machine: SSH goes to {target}, port {port}", list(names.clone()));
             let place = |host: &&HostSpec| format!("{}: {}", host.name, origins.describe_host(&host.name, field(host)));
-            Finding::error("duplicate-ssh-target", message, "list each machine once, with all its roles")
+            Code::DuplicateSshTarget
+                .error(message, "list each machine once, with all its roles")
                 .on_all(names)
                 .details(hosts.iter().map(place))
         })
@@ -102,23 +103,19 @@ fn roles(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let filled: BTreeSet<Role> = spec.hosts.iter().flat_map(|host| host.roles.iter().copied()).collect();
     let nobody = |role| format!("no host in {} has the {role} role", origins.describe("hosts"));
     let mut findings = Vec::new();
-    for (role, code) in [(Role::ControlPlane, "no-control-plane"), (Role::Etcd, "no-etcd")] {
+    for (role, code) in [(Role::ControlPlane, Code::NoControlPlane), (Role::Etcd, Code::NoEtcd)] {
         if !filled.contains(&role) {
             let fix = format!("add {role} to the `roles` of one host, or of three to survive the loss of one");
-            findings.push(Finding::error(code, nobody(role), fix));
+            findings.push(code.error(nobody(role), fix));
         }
     }
     if !filled.contains(&Role::Worker) {
         let message = format!("{}, so ordinary pods have nowhere to run", nobody(Role::Worker));
-        findings.push(Finding::warning(
-            "no-worker",
-            message,
-            "add worker to a host's `roles`; a control plane can be one",
-        ));
+        findings.push(Code::NoWorker.warning(message, "add worker to a host's `roles`; a control plane can be one"));
     }
     for host in spec.hosts.iter().filter(|host| host.roles.is_empty()) {
         let message = format!("{} has no role ({})", host.name, origins.describe_host(&host.name, "roles"));
-        findings.push(Finding::error("no-roles", message, "give it control-plane, etcd or worker").on(&host.name));
+        findings.push(Code::NoRoles.error(message, "give it control-plane, etcd or worker").on(&host.name));
     }
     findings
 }
@@ -136,5 +133,5 @@ pub fn even_voters(spec: &Spec, voters: usize) -> Option<Finding> {
         Some(host) => format!("add etcd to the `roles` of {}, which makes {}", host.name, voters + 1),
         None => "add one more host with the etcd role; a small machine will do".to_owned(),
     };
-    Some(Finding::warning("even-voters", message, fix).on_all(listed.iter().map(|host| &host.name)))
+    Some(Code::EvenVoters.warning(message, fix).on_all(listed.iter().map(|host| &host.name)))
 }

@@ -1,6 +1,6 @@
 //! What the kubelet would refuse in `kubelet.config`: a number given as text, text as a number, or half of a pair.
 
-use quorate_model::base::{Finding, NodeName};
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::cluster::tuning;
 use quorate_model::spec::{Origins, Spec};
 use serde_json::{Map, Value};
@@ -80,7 +80,7 @@ fn wrong_types(layer: &Layer) -> Vec<Finding> {
             };
             let place = layer.place(field);
             let message = format!("{place} gives {value} as {kind}, which the kubelet refuses");
-            findings.push(Finding::error("invalid-kubelet-config", message, fix));
+            findings.push(Code::InvalidKubeletConfig.error(message, fix));
         }
     }
     findings
@@ -97,7 +97,7 @@ fn lone_settings(layer: &Layer) -> Vec<Finding> {
     ];
     let finding = |(_, field, partner): (bool, &str, &str)| {
         let message = format!("the kubelet refuses {} by itself", layer.place(field));
-        Finding::error("invalid-kubelet-config", message, format!("set `kubelet.config.{partner}` too"))
+        Code::InvalidKubeletConfig.error(message, format!("set `kubelet.config.{partner}` too"))
     };
     rules.into_iter().filter(|(is_broken, ..)| *is_broken).map(finding).collect()
 }

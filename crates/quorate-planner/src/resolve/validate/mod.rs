@@ -6,15 +6,15 @@ mod families;
 mod flags;
 mod hosts;
 mod kubelet;
+mod maintenance;
 mod names;
 mod ranges;
 mod registries;
 mod settings_fields;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::cluster::{NFTABLES_SINCE, Settings, releases, settings};
 use quorate_model::spec::{KubeProxy, Loaded, Origins, Plugin, Spec, printable};
 
@@ -40,7 +40,7 @@ pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
         kubelet::findings,
         settings_fields::findings,
         addons::findings,
-        upkeep::findings,
+        maintenance::findings,
     ];
     safe_to_print(checks.into_iter().flat_map(|check| check(spec, origins)))
 }
@@ -58,7 +58,7 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     let endpoint = spec.endpoint.as_ref();
     if endpoint.is_some_and(|endpoint| endpoint.port.is_some()) && settings.endpoint.is_none() {
         let message = format!("{} has no host to go with it", origins.describe("endpoint.port"));
-        findings.push(Finding::error("invalid-endpoint", message, "set `endpoint.host`, or remove the port"));
+        findings.push(Code::InvalidEndpoint.error(message, "set `endpoint.host`, or remove the port"));
     }
     safe_to_print(findings)
 }
@@ -78,13 +78,11 @@ fn safe_to_print(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
 fn kube_proxy(origins: &Origins, settings: &Settings) -> Option<Finding> {
     let (place, kubernetes) = (origins.describe("network.kubeProxy"), settings.versions.kubernetes);
     match settings.kube_proxy {
-        KubeProxy::None if settings.plugin == Plugin::Direct => Some(Finding::error(
-            "no-service-proxy",
+        KubeProxy::None if settings.plugin == Plugin::Direct => Some(Code::NoServiceProxy.error(
             format!("{place} is none, and the `direct` pod network does not route Services"),
             "choose nftables or iptables, or a network that replaces kube-proxy, such as `network.plugin: cilium`",
         )),
-        KubeProxy::Nftables if kubernetes < NFTABLES_SINCE => Some(Finding::error(
-            "kube-proxy-mode",
+        KubeProxy::Nftables if kubernetes < NFTABLES_SINCE => Some(Code::KubeProxyMode.error(
             format!("{place} is nftables, which needs Kubernetes {NFTABLES_SINCE} or later, not {kubernetes}"),
             "set `network.kubeProxy: iptables`",
         )),

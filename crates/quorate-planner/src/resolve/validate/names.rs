@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use quorate_model::base::{Finding, NodeName, Role, is_dns_name};
+use quorate_model::base::{Code, Finding, NodeName, Role, is_dns_name};
 use quorate_model::cluster::settings::canonical_name;
 use quorate_model::spec::{EndpointSpec, HostSpec, Origins, Spec, Ssh, Taint};
 use serde_json::{Value, json};
@@ -44,29 +44,39 @@ impl Scope<'_> {
         self.host.map_or_else(|| self.origins.describe(path), |host| self.origins.describe_host(host, path))
     }
 
-    fn refuse(&mut self, code: &'static str, path: &str, fault: impl AsRef<str>, fix: impl Into<String>) {
+    fn refuse(&mut self, code: Code, path: &str, fault: impl AsRef<str>, fix: impl Into<String>) {
         let message = format!("{} {}", self.place(path), fault.as_ref());
-        self.findings.push(Finding::error(code, message, fix).on_all(self.host));
+        self.findings.push(code.error(message, fix).on_all(self.host));
     }
 
     fn cluster(&mut self, spec: &Spec) {
         if !is_word(&spec.name) {
             let fault = format!("is {:?}, which cannot name a cluster", spec.name);
-            self.refuse("invalid-name", "name", fault, format!("use {WORD}"));
+            self.refuse(Code::InvalidName, "name", fault, format!("use {WORD}"));
         }
         if let Some(domain) = spec.dns.domain.as_ref().filter(|domain| !is_domain(&canonical_name(domain))) {
             let fault = format!("is {domain:?}, which is not a DNS name");
-            self.refuse("invalid-name", "dns.domain", fault, "use a name such as cluster.local");
+            self.refuse(Code::InvalidName, "dns.domain", fault, "use a name such as cluster.local");
         }
         if spec.artifacts.directory.as_ref().is_some_and(|directory| directory.trim().is_empty()) {
-            self.refuse("invalid-artifacts", "artifacts.directory", "is empty", "name a folder, or remove the field");
+            self.refuse(
+                Code::InvalidArtifacts,
+                "artifacts.directory",
+                "is empty",
+                "name a folder, or remove the field",
+            );
         }
         if spec.artifacts.mirror.as_ref().is_some_and(|mirror| !is_base_url(mirror)) {
             let fix = "write it as https://HOST/PATH, without spaces, `?` or `#`";
-            self.refuse("invalid-artifacts", "artifacts.mirror", "is not the URL of a folder", fix);
+            self.refuse(Code::InvalidArtifacts, "artifacts.mirror", "is not the URL of a folder", fix);
         }
         if spec.ssh.host.is_some() {
-            self.refuse("invalid-ssh", "ssh.host", "cannot be the same for all hosts", "move it to a host's own `ssh`");
+            self.refuse(
+                Code::InvalidSsh,
+                "ssh.host",
+                "cannot be the same for all hosts",
+                "move it to a host's own `ssh`",
+            );
         }
     }
 
@@ -78,17 +88,22 @@ impl Scope<'_> {
             } else if !is_domain(&host) {
                 let fault = format!("is {written:?}, which is neither a DNS name nor an address");
                 let fix = "write only the name or address, without https://; the port goes in `endpoint.port`";
-                self.refuse("invalid-endpoint", "endpoint.host", fault, fix);
+                self.refuse(Code::InvalidEndpoint, "endpoint.host", fault, fix);
             }
         }
         if endpoint.port == Some(0) {
-            self.refuse("invalid-endpoint", "endpoint.port", "is 0", "use a port from 1 to 65535, usually 6443");
+            self.refuse(Code::InvalidEndpoint, "endpoint.port", "is 0", "use a port from 1 to 65535, usually 6443");
         }
         for written in endpoint.extra_names.iter().flatten() {
             let name = canonical_name(written);
             if name.parse::<IpAddr>().is_err() && !is_domain(name.strip_prefix("*.").unwrap_or(&name)) {
                 let fault = format!("has {written:?}, which is neither a DNS name nor an address");
-                self.refuse("invalid-endpoint", "endpoint.extraNames", fault, "list names and addresses without ports");
+                self.refuse(
+                    Code::InvalidEndpoint,
+                    "endpoint.extraNames",
+                    fault,
+                    "list names and addresses without ports",
+                );
             }
         }
     }
@@ -108,16 +123,16 @@ impl Scope<'_> {
             } else {
                 continue;
             };
-            self.refuse("invalid-ssh", &format!("ssh.{field}"), fault, fix);
+            self.refuse(Code::InvalidSsh, &format!("ssh.{field}"), fault, fix);
         }
         if ssh.port == Some(0) {
-            self.refuse("invalid-ssh", "ssh.port", "is 0", "use a port from 1 to 65535, usually 22");
+            self.refuse(Code::InvalidSsh, "ssh.port", "is 0", "use a port from 1 to 65535, usually 22");
         }
         for (name, value) in &ssh.options {
             let is_keyword = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric());
             if !is_keyword || value.trim().is_empty() {
                 let fix = "write a keyword of ssh_config and its value, as in `ConnectTimeout: 10`";
-                self.refuse("invalid-ssh", &format!("ssh.options.{name}"), "is not an option with a value", fix);
+                self.refuse(Code::InvalidSsh, &format!("ssh.options.{name}"), "is not an option with a value", fix);
             }
         }
     }
@@ -128,17 +143,17 @@ impl Scope<'_> {
         for (key, value) in labels.iter().flatten() {
             if let Some(fault) = pair_fault(key, value) {
                 let path = if group.is_empty() { format!("labels.{key}") } else { format!("{group}labels") };
-                self.refuse("invalid-label", &path, fault, &fix);
+                self.refuse(Code::InvalidLabel, &path, fault, &fix);
             }
         }
         let mut seen = BTreeSet::new();
         for taint in taints.iter().flatten() {
             if let Some(fault) = pair_fault(&taint.key, taint.value.as_deref().unwrap_or_default()) {
-                self.refuse("invalid-taint", &format!("{group}taints"), fault, &fix);
+                self.refuse(Code::InvalidTaint, &format!("{group}taints"), fault, &fix);
             } else if !seen.insert((&taint.key, taint.effect)) {
                 let fault = format!("has {}:{:?} twice", taint.key, taint.effect);
                 self.refuse(
-                    "invalid-taint",
+                    Code::InvalidTaint,
                     &format!("{group}taints"),
                     fault,
                     "keep one taint for each key and effect",
@@ -155,7 +170,7 @@ impl Scope<'_> {
         {
             let place = self.place(if labelled { "labels" } else { "taints" });
             let message = format!("{place} has no effect: {} runs only etcd, and is not a Node", host.name);
-            self.findings.push(Finding::warning("not-a-node", message, "remove it, or add a role").on(&host.name));
+            self.findings.push(Code::NotANode.warning(message, "remove it, or add a role").on(&host.name));
         }
     }
 
@@ -177,7 +192,7 @@ impl Scope<'_> {
             }
             _ if has_control(value) => {
                 let fix = "write the value on one line; after `|` or `>`, add `-` to drop the last line break";
-                self.refuse("control-character", path, "has a line break, tab or other control character", fix);
+                self.refuse(Code::ControlCharacter, path, "has a line break, tab or other control character", fix);
             }
             _ => {}
         }

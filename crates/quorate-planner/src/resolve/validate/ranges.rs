@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
-use quorate_model::base::{Finding, Role, Version};
+use quorate_model::base::{Code, Finding, Role, Version};
 use quorate_model::cluster::{Settings, default_node_prefix};
 use quorate_model::spec::{Origins, Spec};
 
@@ -69,7 +69,7 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
     for (index, range) in all.iter().enumerate() {
         findings.extend(all[..index].iter().filter(|other| overlap(range.net, other.net)).map(|other| {
             let message = format!("{} overlaps {}", range.described, other.described);
-            Finding::error("range-overlap", message, format!("set `{}` to a range that nothing else uses", range.path))
+            Code::RangeOverlap.error(message, format!("set `{}` to a range that nothing else uses", range.path))
         }));
     }
     for (pods, services, prefix) in &families {
@@ -94,11 +94,10 @@ pub fn reserved(net: IpNet) -> Option<&'static str> {
 fn malformed(Range { net, described, path }: &Range) -> Option<Finding> {
     if *net != net.trunc() {
         let message = format!("{described} is an address within a range, not the range's start");
-        return Some(Finding::error("invalid-range", message, format!("write {}", net.trunc())));
+        return Some(Code::InvalidRange.error(message, format!("write {}", net.trunc())));
     }
     let message = format!("{described} overlaps {} range", reserved(*net)?);
-    Some(Finding::error(
-        "invalid-range",
+    Some(Code::InvalidRange.error(
         message,
         format!(
             "set `{path}` to a private range, such as part of {}",
@@ -125,7 +124,7 @@ fn holds_hosts(range: &Range, spec: &Spec, origins: &Origins) -> Option<Finding>
     (!details.is_empty()).then(|| {
         let message = format!("{} overlaps the hosts' addresses", range.described);
         let fix = format!("set `{}` to a range outside the hosts' networks", range.path);
-        Finding::error("range-overlap", message, fix).on_all(names).details(details)
+        Code::RangeOverlap.error(message, fix).on_all(names).details(details)
     })
 }
 
@@ -136,13 +135,12 @@ fn pod_room(pods: &Range, prefix: u8, spec: &Spec, origins: &Origins, settings: 
     if prefix > net.max_prefix_len() - 2 {
         let message = format!("a node's share of {share} has no room for a pod");
         let fix = format!("set `{prefix_path}` to {}", default_node_prefix(*net));
-        return Some(Finding::error("range-too-small", message, fix));
+        return Some(Code::RangeTooSmall.error(message, fix));
     }
     let nodes = spec.hosts.iter().filter(|host| host.roles.iter().any(|role| *role != Role::Etcd)).count();
     let bits = prefix.checked_sub(net.prefix_len());
     if net.addr().is_ipv6() && bits > Some(MOST_SHARE_BITS) {
-        return Some(Finding::error(
-            "invalid-range",
+        return Some(Code::InvalidRange.error(
             format!("{described} has more shares of {share} than the controller manager accepts"),
             format!("make `{path}` a /{} or narrower, or lower `{prefix_path}`", prefix - MOST_SHARE_BITS),
         ));
@@ -150,8 +148,7 @@ fn pod_room(pods: &Range, prefix: u8, spec: &Spec, origins: &Origins, settings: 
     let shares = bits.map_or(0, |bits| 1usize << bits);
     if shares < nodes {
         let widest = u32::from(prefix).saturating_sub(nodes.next_power_of_two().ilog2());
-        return Some(Finding::error(
-            "range-too-small",
+        return Some(Code::RangeTooSmall.error(
             format!("{described} has room for {shares} of the {nodes} nodes, at {share} each"),
             format!("make `{path}` a /{widest} or wider, or raise `{prefix_path}`"),
         ));
@@ -160,8 +157,7 @@ fn pod_room(pods: &Range, prefix: u8, spec: &Spec, origins: &Origins, settings: 
     let room = (1u64 << (net.max_prefix_len() - prefix).min(32)) - 3;
     let max_pods = settings.tuning.kubelet.get("maxPods").and_then(|value| value.as_u64()).unwrap_or(DEFAULT_MAX_PODS);
     (room < max_pods).then(|| {
-        Finding::warning(
-            "range-too-small",
+        Code::RangeTooSmall.warning(
             format!("a node's share of {share} has room for {room} pods, and the kubelet accepts {max_pods}"),
             format!("lower `{prefix_path}`, or set `kubelet.config.maxPods` to {room} or less"),
         )
@@ -173,14 +169,13 @@ fn service_room(Range { net, described, path }: &Range, kubernetes: Version) -> 
     let fix = format!("make `{path}` a range from /{widest} to /{narrowest}");
     if net.prefix_len() > narrowest {
         let message = format!("{described} is too small: cluster DNS takes its tenth address");
-        return Some(Finding::error("range-too-small", message, fix));
+        return Some(Code::RangeTooSmall.error(message, fix));
     }
     let is_too_wide = if kubernetes < WIDE_SERVICES_SINCE {
         net.prefix_len() < widest
     } else {
         net.addr().is_ipv6() && net.prefix_len() < 64
     };
-    is_too_wide.then(|| {
-        Finding::error("invalid-range", format!("{described} is wider than Kubernetes {kubernetes} accepts"), fix)
-    })
+    is_too_wide
+        .then(|| Code::InvalidRange.error(format!("{described} is wider than Kubernetes {kubernetes} accepts"), fix))
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use quorate_model::base::{Finding, is_name, split_password};
+use quorate_model::base::{Code, Finding, is_name, split_password};
 use quorate_model::cluster::{is_exclusion, mirror_url};
 use quorate_model::spec::{Origins, ProxySpec, RegistrySpec, Spec};
 use url::Url;
@@ -15,9 +15,9 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let mut refuse = |path: &str, (fault, fix): Fault| {
         let message = format!("{} {fault}", origins.describe(path));
         findings.push(if path.starts_with("proxy") {
-            Finding::error("invalid-proxy", message, fix)
+            Code::InvalidProxy.error(message, fix)
         } else {
-            Finding::error("invalid-registry", message, fix)
+            Code::InvalidRegistry.error(message, fix)
         });
     };
     let repository = spec.images.repository.as_deref().map(|text| text.trim().trim_end_matches('/'));

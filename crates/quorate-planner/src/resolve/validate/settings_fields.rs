@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use quorate_model::base::layout::*;
-use quorate_model::base::{Finding, list};
+use quorate_model::base::{Code, Finding, list};
 use quorate_model::cluster::{ENCRYPTION_FLAG, Settings, tuning};
 use quorate_model::spec::{Origins, Spec};
 use serde_json::{Value, json};
@@ -36,7 +36,7 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let mut findings = files(spec, origins);
     findings.extend(groups(spec, origins));
     let mut refuse = |path: &str, fault: &str, fix: &str| {
-        findings.push(Finding::error("invalid-setting", format!("{} {fault}", origins.describe(path)), fix));
+        findings.push(Code::InvalidSetting.error(format!("{} {fault}", origins.describe(path)), fix));
     };
     if let Some(fault) = spec.etcd.data_dir.as_deref().and_then(data_dir_fault) {
         refuse("etcd.dataDir", fault, "name a folder that holds nothing else, such as /data/etcd");
@@ -80,7 +80,7 @@ pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
         origins.describe(if origins.0.contains_key(&from) { &from } else { inline })
     };
     let mut refuse = |path: &str, fault: &str, fix: &str| {
-        findings.push(Finding::error("invalid-setting", format!("{} {fault}", place(path)), fix));
+        findings.push(Code::InvalidSetting.error(format!("{} {fault}", place(path)), fix));
     };
     if tuning.api_server.args.get(ENCRYPTION_FLAG) == Some(&format!("{PKI_DIR}/{ENCRYPTION_KEY}")) {
         let fix = "remove it, and set `security.encryptSecrets: true`";
@@ -135,7 +135,7 @@ pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
             None => continue,
         };
         let message = format!("{path} ({}) {fault}", place(&format!("{}.files", sections[0])));
-        findings.push(Finding::error("invalid-file", message, "give each file a path of its own"));
+        findings.push(Code::InvalidFile.error(message, "give each file a path of its own"));
     }
     findings.extend(beside_another_key(spec, origins, settings));
     findings.extend(overridden(spec, origins, settings));
@@ -145,12 +145,12 @@ pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
 fn beside_another_key(spec: &Spec, origins: &Origins, settings: &Settings) -> Option<Finding> {
     let is_on = spec.security.encrypt_secrets.filter(|_| settings.has_other_key())?;
     let place = origins.describe("security.encryptSecrets");
-    Some(if is_on || !settings.supplied.theirs.encrypts {
+    Some(if is_on || !settings.theirs.encrypts {
         let message = format!("{place} has no effect beside your own `{ENCRYPTION_FLAG}`");
-        Finding::warning("encryption-replaced", message, "leave the field out")
+        Code::EncryptionReplaced.warning(message, "leave the field out")
     } else {
         let message = format!("{place} is false, but Quorate cannot undo the API servers' own `{ENCRYPTION_FLAG}`");
-        Finding::error("encryption-foreign", message, "leave the field out")
+        Code::EncryptionForeign.error(message, "leave the field out")
     })
 }
 
@@ -181,7 +181,7 @@ fn overridden(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Findin
     let finding = |(field, section, flag, meant, used): (String, &str, &str, Option<&String>, Option<&String>)| {
         (is_written(&field) && meant? != used?).then(|| {
             let message = format!("{} has no effect, as `{section}` sets the flag `{flag}`", origins.describe(&field));
-            Finding::warning("field-overridden", message, "keep only one")
+            Code::FieldOverridden.warning(message, "keep only one")
         })
     };
     of_etcd.into_iter().chain(of_security).filter_map(finding).collect()
@@ -258,7 +258,7 @@ fn files(spec: &Spec, origins: &Origins) -> Vec<Finding> {
                 None => continue,
             };
             let place = origins.describe(&format!("{}.{field}.{path}", section.name));
-            findings.push(Finding::error("invalid-file", format!("{place} {fault}"), fix));
+            findings.push(Code::InvalidFile.error(format!("{place} {fault}"), fix));
         }
     }
     findings
@@ -270,7 +270,7 @@ fn groups(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         for name in host.groups.iter().flatten().filter(|name| !spec.groups.contains_key(*name)) {
             let message = format!("{} names {name:?}, which is no group", origins.describe_host(&host.name, "groups"));
             let fix = format!("add it under `groups`, which has {}", list(spec.groups.keys().take(20)));
-            findings.push(Finding::error("invalid-group", message, fix).on(&host.name));
+            findings.push(Code::InvalidGroup.error(message, fix).on(&host.name));
         }
     }
     for name in spec.groups.keys() {
@@ -281,7 +281,7 @@ fn groups(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         if !is_word || is_taken {
             let message = format!("{} cannot name a group", origins.describe(&format!("groups.{name}")));
             let fix = "use letters, digits, '-', '_' and '.', and not the name of a host or a role";
-            findings.push(Finding::error("invalid-group", message, fix));
+            findings.push(Code::InvalidGroup.error(message, fix));
         }
     }
     findings

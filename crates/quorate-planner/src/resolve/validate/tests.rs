@@ -140,7 +140,7 @@ fn each_mistake_gives_one_error_that_points_at_it() {
     for (code, change) in cases {
         let findings = findings(&changed(change));
         let [finding] = &findings[..] else { panic!("{change}: {findings:#?}") };
-        assert_eq!((finding.code, finding.severity), (code, Error), "{change}");
+        assert_eq!((finding.code.as_str(), finding.severity), (code, Error), "{change}");
         let shown = format!("{} {}", finding.message, finding.details.join(" "));
         assert!(shown.contains("change.yaml:1") && !shown.contains("hunter2"), "{shown}");
         assert!(!shown.contains(char::is_control), "{shown:?}");
@@ -155,14 +155,16 @@ fn doubtful_choices_are_warnings() {
         ("not-a-node", "hosts: [{name: n3, roles: [etcd], labels: {a: b}}]"),
         ("range-too-small", "kubelet: {config: {maxPods: 254}}"),
     ] {
-        let found: Vec<_> = findings(&changed(change)).iter().map(|finding| (finding.code, finding.severity)).collect();
+        let found: Vec<_> =
+            findings(&changed(change)).iter().map(|finding| (finding.code.as_str(), finding.severity)).collect();
         assert_eq!(found, [(code, Warning)], "{change}");
     }
 }
 
 #[test]
 fn both_vital_roles_must_be_filled() {
-    let codes: Vec<_> = of_file(&FILE.replace("control-plane, etcd", "worker")).iter().map(|f| f.code).collect();
+    let codes: Vec<_> =
+        of_file(&FILE.replace("control-plane, etcd", "worker")).iter().map(|f| f.code.as_str()).collect();
     assert_eq!(codes, ["no-control-plane", "no-etcd"]);
 }
 
@@ -182,7 +184,7 @@ fn two_voters_are_offered_a_worker_as_the_third() {
 #[test]
 fn defaults_raise_no_error_on_a_cluster_that_runs_with_other_values() {
     let loaded = changed("hosts: [{name: n2, address: 10.244.0.12}]");
-    assert_eq!(findings(&loaded)[0].code, "range-overlap");
+    assert_eq!(findings(&loaded)[0].code.as_str(), "range-overlap");
     let running = settings::resolve(&changed("network: {pods: 10.8.0.0/16}").spec, None);
     let settings = settings::resolve(&loaded.spec, Some(&running));
     assert_eq!([spec_findings(&loaded), settings_findings(&loaded.spec, &loaded.origins, &settings)].concat(), []);

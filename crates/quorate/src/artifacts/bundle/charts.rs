@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use quorate_model::base::{Finding, Program};
+use quorate_model::base::{Code, Finding, Program};
 use quorate_model::cluster::addons::Release;
 use quorate_model::cluster::{Cluster, addons};
 use quorate_model::observed::redact::Redactor;
@@ -54,7 +54,7 @@ async fn own_helm(store: &Store, progress: &Progress) -> Result<PathBuf, Finding
             std::env::split_paths(&folders).map(|folder| folder.join("helm")).find(|path| path.is_file())
         }
     };
-    found.ok_or_else(|| Finding::error("artifact-missing", "a bundle with add-ons needs `helm`", "put it on the PATH"))
+    found.ok_or_else(|| Code::ArtifactMissing.error("a bundle with add-ons needs `helm`", "put it on the PATH"))
 }
 
 struct Helm<'a> {
@@ -82,7 +82,7 @@ impl Helm<'_> {
         let scratch = tempfile::tempdir()?;
         let mut run = Run::new(scratch.path(), "pull", &["pull"])?;
         run.env.extend(super::proxy().pairs());
-        let server = self.cluster.settings.images.server_for_chart(chart);
+        let server = self.cluster.settings.images.server_for_chart(chart, &self.cluster.secrets);
         run.on_chart(None, Chart::Published(chart.clone()), server.as_ref())?;
         self.output(&run, "").await?;
         let mut files = fs::read_dir(&run.folder)?.flatten().map(|entry| entry.path());
@@ -108,7 +108,7 @@ impl Helm<'_> {
 
     fn failed(&self, what: &str, error: &anyhow::Error, fix: &str) -> Finding {
         let said = self.release.without_secrets(&format!("{error:#}"));
-        let finding = Finding::error("download-failed", format!("{what} the chart {}", self.release.title()), fix);
+        let finding = Code::DownloadFailed.error(format!("{what} the chart {}", self.release.title()), fix);
         finding.details(
             said.lines().take(5).map(|line| Redactor::default().line(line).chars().take(300).collect::<String>()),
         )

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::stored::{CHECKSUMS, Checksums};
 use quorate_shared::digest::sha256_of;
 use quorate_shared::{atomic, bundle};
@@ -76,5 +76,5 @@ impl Folder {
 
 fn unwritable(path: &Path, error: &anyhow::Error) -> Finding {
     let message = format!("cannot write {}: {}", path.display(), error.root_cause());
-    Finding::error("bundle-unwritable", message, "make room there, or name a folder that you can write")
+    Code::BundleUnwritable.error(message, "make room there, or name a folder that you can write")
 }

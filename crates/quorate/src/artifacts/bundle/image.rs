@@ -8,8 +8,8 @@ use std::fs::File;
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
-use quorate_model::base::{Arch, Finding, image, repository_and_tag};
-use quorate_model::cluster::{Images, Source};
+use quorate_model::base::{Arch, Code, Finding, image, repository_and_tag};
+use quorate_model::cluster::{Cluster, Source};
 use quorate_planner::render::bundle::names_of;
 use quorate_shared::digest::sha256_of_stream;
 use quorate_shared::registry::Registry;
@@ -66,11 +66,11 @@ pub async fn gather(
     folder: &mut Folder,
     reference: &str,
     arch: Arch,
-    settings: &Images,
+    cluster: &Cluster,
     progress: &Progress,
 ) -> Result<(), Finding> {
     let title = format!("{reference} ({arch})");
-    let failed = Finding::error("download-failed", format!("cannot download {title}"), FIX);
+    let failed = Code::DownloadFailed.error(format!("cannot download {title}"), FIX);
     let Some(names) = names_of(reference) else { return Err(failed.detail("that is not an image's name")) };
     let path = archive_path(&folder.root, reference, arch);
     progress.wait(format!("looking for {title}"));
@@ -78,7 +78,7 @@ pub async fn gather(
         return Ok(());
     }
     let mut refusals = Vec::new();
-    for source in settings.sources(image::split(reference).0) {
+    for source in cluster.settings.images.sources(image::split(reference).0, &cluster.secrets) {
         let server = source.name.clone();
         let copy = async { Pull::new(source, reference, &title, progress)?.copy(folder, &path, &names, arch).await };
         match copy.await {

@@ -7,7 +7,7 @@ mod image;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use quorate_model::base::{Arch, Finding};
+use quorate_model::base::{Arch, Code, Finding};
 use quorate_model::cluster::{Cluster, ProxyVariables};
 use quorate_model::spec;
 use quorate_model::stored::Checksums;
@@ -50,7 +50,7 @@ pub async fn gather(root: &Path, order: Order<'_>, progress: &Progress) -> Resul
     images.retain(|reference| !skipped.iter().any(|text| bundle::is_meant(text, reference)));
     for reference in &images {
         for &arch in arches {
-            image::gather(&mut folder, reference, arch, &cluster.settings.images, progress).await?;
+            image::gather(&mut folder, reference, arch, cluster, progress).await?;
         }
     }
     folder.forget_deleted()?;
@@ -60,7 +60,7 @@ pub async fn gather(root: &Path, order: Order<'_>, progress: &Progress) -> Resul
 
 fn of_unknown_version(helper: &Path) -> Finding {
     let message = format!("{} is taken as it is, and works only if it is Quorate {VERSION}", helper.display());
-    Finding::warning("bundle-doubtful", message, "if it is another, replace it and delete its line from SHA256SUMS")
+    Code::BundleDoubtful.warning(message, "if it is another, replace it and delete its line from SHA256SUMS")
 }
 
 fn left_over(folder: &Folder, arch: Arch, images: &BTreeSet<String>) -> Option<Finding> {
@@ -70,7 +70,7 @@ fn left_over(folder: &Folder, arch: Arch, images: &BTreeSet<String>) -> Option<F
         listed.filter(|path| path.starts_with(directory::images(&folder.root, arch)) && !is_named(path)),
     );
     let message = format!("the bundle holds images for {arch} that nothing names any more");
-    let finding = Finding::warning("bundle-doubtful", message, "delete them once no pod of the cluster needs them");
+    let finding = Code::BundleDoubtful.warning(message, "delete them once no pod of the cluster needs them");
     (!paths.is_empty()).then(|| finding.details(paths.iter().map(|path| path.display().to_string())))
 }
 
@@ -78,7 +78,7 @@ fn helper(root: &Path, arch: Arch) -> Result<HelperProgram, Finding> {
     HelperProgram::find(arch, Some(root)).map_err(|reasons| {
         let place = quorate_shared::bundle::helper(root, arch);
         let fix = format!("put the static linux-{arch} program of this release at {}", place.display());
-        Finding::error("helper-missing", format!("no copy of Quorate at hand runs on {arch}"), fix).details(reasons)
+        Code::HelperMissing.error(format!("no copy of Quorate at hand runs on {arch}"), fix).details(reasons)
     })
 }
 

@@ -2,17 +2,18 @@
 
 mod wait;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use quorate_model::base::{Secret, list};
+use quorate_model::base::{NodeName, Secret, list};
 use quorate_model::cluster::addons::{READY_LABEL, Release};
 use quorate_model::observed::{Revision, State};
 use quorate_model::rpc::{HelmOutcome, UninstallRelease, Verb};
 use quorate_planner::diagnose::rollout;
-use quorate_planner::plan::{AddonAction, Loss, obstacle};
+use quorate_planner::plan::{Loss, obstacle};
 use quorate_planner::render::LOCAL_DNS_DAEMON_SET;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use self::wait::Waiter;
@@ -23,36 +24,26 @@ use crate::observe::releases;
 use crate::remote::api::found;
 
 const RETRY_EVERY: Duration = Duration::from_secs(3);
-pub async fn perform(task: &Task<'_>, action: &AddonAction) -> Result<()> {
-    match action {
-        AddonAction::Install { release, .. } => install(task, release).await,
-        AddonAction::Uninstall(release) => match state(task, release).await? {
-            State::Outdated { .. } => uninstall(task, release).await,
-            _ => Ok(()),
-        },
-        AddonAction::Await { release, nodes } => {
-            let unsettled = match state(task, release).await? {
-                State::Unsettled(revision) => Some(revision),
-                State::Settled => None,
-                State::Outdated { .. } => bail!("something else has changed the release {} meanwhile", release.name),
-                _ => return Ok(()),
-            };
-            Waiter::of_release(task, release).await?.until_ready(nodes).await?;
-            match unsettled {
-                Some(revision) => mark_ready(task, &revision).await,
-                None => Ok(()),
-            }
-        }
-        AddonAction::AwaitDnsCache => {
-            Waiter::new(task, None, vec![LOCAL_DNS_DAEMON_SET.to_owned()]).until_ready(&[].into()).await
-        }
-    }
+pub async fn await_ready(task: &Task<'_>, release: &Release, nodes: &BTreeSet<NodeName>) -> Result<()> {
+    let unsettled = match state(task, release).await? {
+        State::Unsettled(revision) => Some(revision),
+        State::Settled => None,
+        State::Outdated { .. } => bail!("something else has changed the release {} meanwhile", release.name),
+        _ => return Ok(()),
+    };
+    Waiter::of_release(task, release).await?.until_ready(nodes).await?;
+    let Some(Revision { number, path, .. }) = unsettled else { return Ok(()) };
+    task.context.api.patch(&path, json!({"metadata": {"labels": {READY_LABEL: number.to_string()}}})).await
+}
+
+pub async fn await_dns_cache(task: &Task<'_>) -> Result<()> {
+    Waiter::new(task, None, vec![LOCAL_DNS_DAEMON_SET.to_owned()]).until_ready(&[].into()).await
 }
 
 async fn state(task: &Task<'_>, release: &Release) -> Result<State> {
     let api = &task.context.api;
     // This call outlasts a server's restart, which an observation does not.
-    api.get("/version").await?;
+    api.get::<Value>("/version").await?;
     let state = releases(api, std::slice::from_ref(release), &[]).await?.state(release);
     match obstacle(release, &state) {
         Some(finding) if finding.is_error() => bail!("{}\n  fix: {}", finding.message, finding.fix),
@@ -62,7 +53,7 @@ async fn state(task: &Task<'_>, release: &Release) -> Result<State> {
     Ok(state)
 }
 
-async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
+pub async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
     let mut failing_since = None;
     loop {
         let State::Outdated { pending, half_removed, next, .. } = state(task, release).await? else { return Ok(()) };
@@ -73,7 +64,7 @@ async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
         }
         // This run holds the lock, so the Helm that made them is gone. The next one takes over their objects.
         for revision in &pending {
-            found(task.context.api.send(Verb::Delete, &revision.path).await?, &revision.path)?;
+            task.context.api.delete(&revision.path).await?;
         }
         prepare_namespace(task, release).await?;
         let again = if pending.is_empty() { "" } else { " again, since an interrupted run left it pending" };
@@ -118,7 +109,7 @@ async fn preview(task: &Task<'_>, release: &Release) -> Result<Vec<Loss>> {
 }
 
 fn refuse_unconfirmed(task: &Task<'_>, release: &Release, losses: &[Loss]) -> Result<()> {
-    let new: Vec<&String> = losses.iter().filter(|loss| !task.may_lose(&loss.id)).map(|loss| &loss.what).collect();
+    let new: Vec<&Loss> = losses.iter().filter(|loss| !task.may_lose(&loss.id())).collect();
     ensure!(
         new.is_empty(),
         "{} is left as it is, since this would delete what the plan did not name: {}",
@@ -128,7 +119,10 @@ fn refuse_unconfirmed(task: &Task<'_>, release: &Release, losses: &[Loss]) -> Re
     Ok(())
 }
 
-async fn uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
+pub async fn uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
+    if !matches!(state(task, release).await?, State::Outdated { .. }) {
+        return Ok(());
+    }
     refuse_unconfirmed(task, release, &preview(task, release).await?)?;
     run_uninstall(task, release).await
 }
@@ -136,7 +130,7 @@ async fn uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
 async fn run_uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
     task.progress.wait(format!("running Helm to uninstall {}", release.name));
     let request = UninstallRelease { name: release.name.clone(), namespace: release.namespace.clone() };
-    match task.session()?.call(request).await? {
+    match task.call(request).await? {
         HelmOutcome::Done => Ok(()),
         HelmOutcome::Failed(said) => {
             bail!("Helm cannot uninstall {}: {}", release.name, release.quoted(said.expose()))
@@ -146,7 +140,7 @@ async fn run_uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
 
 async fn prepare_namespace(task: &Task<'_>, release: &Release) -> Result<()> {
     let (api, path) = (&task.context.api, format!("/api/v1/namespaces/{}", release.namespace));
-    if api.get(&path).await?.is_none() {
+    if api.get::<Value>(&path).await?.is_none() {
         let response = api.send(Verb::Create(release.new_namespace()), "/api/v1/namespaces").await?;
         if response.status != 409 {
             found(response, &path)?;
@@ -154,12 +148,7 @@ async fn prepare_namespace(task: &Task<'_>, release: &Release) -> Result<()> {
     }
     if release.privileged {
         let labels = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}});
-        found(api.send(Verb::MergePatch(labels), &path).await?, &path)?;
+        api.patch(&path, labels).await?;
     }
     Ok(())
-}
-
-async fn mark_ready(task: &Task<'_>, revision: &Revision) -> Result<()> {
-    let labels = json!({"metadata": {"labels": {READY_LABEL: revision.number.to_string()}}});
-    found(task.context.api.send(Verb::MergePatch(labels), &revision.path).await?, &revision.path).map(drop)
 }

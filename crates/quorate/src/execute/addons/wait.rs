@@ -6,20 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
 use futures::future::try_join_all;
-use quorate_model::base::json::text;
+use quorate_model::base::NodeName;
 use quorate_model::base::log::{Line, telling};
-use quorate_model::base::{NodeName, json};
 use quorate_model::cluster::addons::Release;
-use quorate_model::observed::Node;
+use quorate_model::observed::{Event, Metadata, Node, Object, Pod, Workload};
 use quorate_model::rpc::Verb;
 use quorate_planner::diagnose::stuck::{Cause, Stuck};
 use quorate_planner::diagnose::{rollout, stuck};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::execute::Task;
-use crate::execute::patience::Patience;
-use crate::remote::api::{Api, found};
+use crate::execute::deadline::{ProgressDeadline, extended};
+use crate::remote::api::Api;
 
 /// On top of the pause that every wait has. A look takes several lists.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -56,26 +56,31 @@ impl<'a> Waiter<'a> {
         let of_kind = async |(api, resource): (&str, &str)| {
             let query = format!("{api}/{resource}?labelSelector=app.kubernetes.io/managed-by%3DHelm");
             let list = task.context.api.list_metadata(&query).await?;
-            let path = |object: &Value| {
-                let within = object["metadata"]["namespace"].as_str().map(|name| format!("/namespaces/{name}"));
-                format!("{api}{}/{resource}/{}", within.unwrap_or_default(), text(&object["metadata"]["name"]))
+            let path = |Object { metadata: own }: &Object| match own.namespace.as_str() {
+                "" => format!("{api}/{resource}/{}", own.name),
+                within => format!("{api}/namespaces/{within}/{resource}/{}", own.name),
             };
-            anyhow::Ok(Vec::from_iter(list.iter().filter(|object| release.owns(object)).map(path)))
+            anyhow::Ok(Vec::from_iter(list.iter().filter(|object| release.owns(&object.metadata)).map(path)))
         };
         let mut paths = try_join_all(rollout::AWAITED.map(of_kind)).await?.concat();
-        paths.extend(rollout::made_later(release).iter().map(|path| (*path).to_owned()));
+        paths.extend(
+            release.builtin.iter().flat_map(|builtin| builtin.about().made_later).map(|path| (*path).to_owned()),
+        );
         Ok(Self::new(task, Some(release), paths))
     }
 
     /// With `nodes`, each must also be Ready or have a pod of the add-on: a controller takes a moment to see a node.
     pub async fn until_ready(mut self, nodes: &BTreeSet<NodeName>) -> Result<()> {
-        let mut patience = Patience::new(&self.task.progress);
+        let mut deadline = ProgressDeadline::new(&self.task.progress);
         self.is_resuming = true;
         while let Some(Lack { state, stuck }) = self.look(nodes).await? {
             let is_pulling = stuck.as_ref().is_some_and(|stuck| stuck.cause == Cause::Pulling);
-            patience.allow(if is_pulling { WHILE_PULLING } else { OTHERWISE });
-            if let Err(stall) = patience.wait(state).await {
-                return Err(stuck.map_or(anyhow!("{stall:#}"), |stuck| anyhow!("{stall:#}\n  fix: {}", stuck.fix())));
+            deadline.allow(if is_pulling { WHILE_PULLING } else { OTHERWISE });
+            if let Err(stall) = deadline.wait(state).await {
+                return Err(extended(
+                    stall,
+                    stuck.map(|stuck| format!("\n  fix: {}", stuck.fix())).unwrap_or_default(),
+                ));
             }
             sleep(PAUSE).await;
         }
@@ -85,26 +90,21 @@ impl<'a> Waiter<'a> {
     /// `None` once every condition is met, and an error if a cause lasts.
     pub async fn look(&mut self, awaited: &BTreeSet<NodeName>) -> Result<Option<Lack>> {
         let is_network = self.release.is_some_and(Release::is_network);
-        let nodes = self.api.list("/api/v1/nodes").await?.into_iter().map(Node);
-        let nodes: BTreeMap<String, Node> =
-            nodes.map(|node| (text(&node.0["metadata"]["name"]).to_owned(), node)).collect();
-        let is_lost =
-            |name: &str| nodes.get(name).is_none_or(|node| json::condition(&node.0, "Ready")["status"] == "Unknown");
+        let nodes = self.api.list::<Node>("/api/v1/nodes").await?.into_iter();
+        let nodes = BTreeMap::from_iter(nodes.map(|node| (node.metadata.name.clone(), node)));
+        let is_lost = |name: &str| nodes.get(name).is_none_or(Node::is_lost);
         let (mut lacks, mut causes, mut served) = (Vec::new(), Vec::new(), BTreeSet::new());
         for path in std::mem::take(&mut self.paths) {
-            let object = self.api.get(&path).await?.unwrap_or_default();
-            let is_workload = rollout::is_workload(&object);
-            let lack = if object.is_null() {
+            let object: Workload = self.api.get(&path).await?.unwrap_or_default();
+            let is_workload = object.spec.template.is_some();
+            let lack = if object.kind.is_empty() {
                 Some(format!("{path} does not exist yet"))
-            } else if is_network
-                && object["kind"] != "CustomResourceDefinition"
-                && !rollout::is_on_host_network(&object)
-            {
+            } else if is_network && object.kind != "CustomResourceDefinition" && !rollout::is_on_host_network(&object) {
                 continue;
             } else if is_workload {
-                let mut pods = self.list(&object, "/api/v1", "pods").await?;
-                let lost = pods.extract_if(.., |pod| pod["spec"]["nodeName"].as_str().is_some_and(is_lost)).count();
-                served.extend(pods.iter().map(|pod| text(&pod["spec"]["nodeName"]).to_owned()));
+                let mut pods: Vec<Pod> = self.list(&object, "/api/v1", "pods").await?;
+                let lost = pods.extract_if(.., |pod| pod.spec.node_name.as_deref().is_some_and(is_lost)).count();
+                served.extend(pods.iter().filter_map(|pod| pod.spec.node_name.clone()));
                 let lack = rollout::lacks(&object, lost as u64);
                 if lack.is_some() {
                     causes.extend(self.causes(&object, &pods).await?);
@@ -137,38 +137,38 @@ impl<'a> Waiter<'a> {
         Ok(Some(Lack { state, stuck }))
     }
 
-    async fn list(&self, workload: &Value, api: &str, resource: &str) -> Result<Vec<Value>> {
-        let (namespace, selector) = (text(&workload["metadata"]["namespace"]), rollout::selector(workload));
+    async fn list<T: DeserializeOwned>(&self, workload: &Workload, api: &str, resource: &str) -> Result<Vec<T>> {
+        let (namespace, selector) = (&workload.metadata.namespace, rollout::selector(workload));
         self.api.list(&format!("{api}/namespaces/{namespace}/{resource}?labelSelector={selector}")).await
     }
 
-    async fn events(&self, namespace: &str) -> Result<Vec<Value>> {
+    async fn events(&self, namespace: &str) -> Result<Vec<Event>> {
         let others = "reason!%3DScheduled,reason!%3DCreated,reason!%3DKilling,reason!%3DLeaderElection";
         self.api.list(&format!("/api/v1/namespaces/{namespace}/events?fieldSelector={others}")).await
     }
 
-    async fn causes(&self, workload: &Value, pods: &[Value]) -> Result<Vec<Stuck>> {
-        let sets = match workload["kind"] == "Deployment" {
+    async fn causes(&self, workload: &Workload, pods: &[Pod]) -> Result<Vec<Stuck>> {
+        let sets: Vec<Workload> = match workload.kind == "Deployment" {
             true => self.list(workload, "/apis/apps/v1", "replicasets").await?,
             false => Vec::new(),
         };
-        let events = self.events(text(&workload["metadata"]["namespace"])).await?;
+        let events = self.events(&workload.metadata.namespace).await?;
         if self.is_resuming {
             // The cause may be mended by now. A StatefulSet never replaces such a pod, not even for a new revision.
-            let makers = || sets.iter().filter(|set| rollout::is_owned_by(set, workload)).chain([workload]);
-            let own = pods.iter().filter(|pod| makers().any(|maker| rollout::is_owned_by(pod, maker)));
+            let makers = || sets.iter().filter(|set| set.metadata.is_owned_by(&workload.metadata)).chain([workload]);
+            let own = pods.iter().filter(|pod| makers().any(|maker| pod.metadata.is_owned_by(&maker.metadata)));
             for stuck in
                 stuck::explain(&Vec::from_iter(own.cloned()), &events).iter().filter(|stuck| stuck.is_backing_off())
             {
-                found(self.api.send(Verb::Delete, &stuck.pod_path()).await?, &stuck.pod_path())?;
+                self.api.delete(&stuck.pod_path()).await?;
             }
             return Ok(Vec::new());
         }
         let Some((maker, pods)) = rollout::present(workload, &sets, pods) else { return Ok(Vec::new()) };
-        Ok(stuck::explain(&pods, &events).into_iter().chain(stuck::refused(maker, &events)).collect())
+        Ok(stuck::explain(&pods, &events).into_iter().chain(stuck::refused(&maker.metadata, &events)).collect())
     }
 
-    async fn silent_webhook(&self, configuration: &Value) -> Option<String> {
+    async fn silent_webhook(&self, configuration: &Workload) -> Option<String> {
         for webhook in rollout::webhooks(configuration) {
             let Some(path) = webhook.proxy_path else {
                 return Some(format!("the webhook {} has no CA yet", webhook.name));
@@ -217,19 +217,19 @@ impl<'a> Waiter<'a> {
     }
 
     /// The Jobs and pods in a namespace that Helm made as hooks.
-    pub async fn hooks(&self, namespace: &str) -> Result<Vec<Value>> {
+    pub async fn hooks(&self, namespace: &str) -> Result<Vec<Metadata>> {
         let mut hooks = Vec::new();
         for query in
             [format!("/apis/batch/v1/namespaces/{namespace}/jobs"), format!("/api/v1/namespaces/{namespace}/pods")]
         {
-            let is_hook = |object: &Value| object["metadata"]["annotations"]["helm.sh/hook"].is_string();
-            hooks.extend(self.api.list_metadata(&query).await?.into_iter().filter(is_hook));
+            let all = self.api.list_metadata(&query).await?.into_iter().map(|object| object.metadata);
+            hooks.extend(all.filter(|own| own.annotation("helm.sh/hook").is_some()));
         }
         Ok(hooks)
     }
 
     /// Ends only when a hook that is not among `earlier` is stuck for good.
-    pub async fn watch_hooks(&mut self, namespace: &str, earlier: &[Value]) -> Error {
+    pub async fn watch_hooks(&mut self, namespace: &str, earlier: &[Metadata]) -> Error {
         loop {
             sleep(PAUSE * 2).await;
             // Whether the API answers is for Helm to judge.
@@ -237,23 +237,20 @@ impl<'a> Waiter<'a> {
             match (self.judge(causes, false).await, hooks.first()) {
                 (Err(stuck), _) => return stuck,
                 (Ok(Some(stuck)), _) => self.task.progress.wait(self.with_last_words(&stuck).await),
-                (Ok(None), Some(hook)) => {
-                    self.task.progress.wait(format!("the hook {} runs", text(&hook["metadata"]["name"])))
-                }
+                (Ok(None), Some(hook)) => self.task.progress.wait(format!("the hook {} runs", hook.name)),
                 (Ok(None), None) => {}
             }
         }
     }
 
-    async fn hook_causes(&self, namespace: &str, earlier: &[Value]) -> Result<(Vec<Value>, Vec<Stuck>)> {
-        let is_same = |one: &Value, other: &Value| one["metadata"]["uid"] == other["metadata"]["uid"];
+    async fn hook_causes(&self, namespace: &str, earlier: &[Metadata]) -> Result<(Vec<Metadata>, Vec<Stuck>)> {
         let mut hooks = self.hooks(namespace).await?;
-        hooks.retain(|hook| !earlier.iter().any(|old| is_same(old, hook)));
+        hooks.retain(|hook| !earlier.iter().any(|old| old.uid == hook.uid));
         if hooks.is_empty() {
             return Ok(Default::default());
         }
-        let mut pods = self.api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?;
-        pods.retain(|pod| hooks.iter().any(|hook| is_same(pod, hook) || rollout::is_owned_by(pod, hook)));
+        let mut pods: Vec<Pod> = self.api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?;
+        pods.retain(|pod| hooks.iter().any(|hook| pod.metadata.uid == hook.uid || pod.metadata.is_owned_by(hook)));
         let events = self.events(namespace).await?;
         let refusals = hooks.iter().filter_map(|hook| stuck::refused(hook, &events));
         let causes = stuck::explain(&pods, &events).into_iter().chain(refusals).collect();

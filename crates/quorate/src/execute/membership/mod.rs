@@ -11,20 +11,19 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use quorate_model::base::NodeName;
 use quorate_model::cluster::Cluster;
-use quorate_model::rpc::{ChangeMembers, ClearEtcd, Defragment, EtcdError, Start, StartEtcd};
+use quorate_model::rpc::{ChangeMembers, ClearEtcd, EtcdError, Start, StartEtcd};
 use quorate_planner::plan::membership::{Action, Change, Verdict, guard};
 use tokio_util::sync::CancellationToken;
 
 use self::watch::{Allowance, Watch};
-use crate::observe::endpoint;
 use crate::output::progress::Progress;
 use crate::remote::fleet::Fleet;
 use crate::ssh::CallError;
 
 /// For an election, etcd's 5 s rule and a slow host together.
-const PATIENCE: Duration = Duration::from_secs(45);
+const TIMEOUT: Duration = Duration::from_secs(45);
 /// Writes may be stopped while a new voter is silent, and dropping it loses nothing.
-const PATIENCE_WITH_NEW_VOTER: Duration = Duration::from_secs(15);
+const NEW_VOTER_TIMEOUT: Duration = Duration::from_secs(15);
 /// A member's ID comes from its URL and the time in seconds, so even a refusal may not hold a second later.
 const REFUSALS: u32 = 3;
 const INTERRUPTED: &str = "interrupted";
@@ -38,10 +37,6 @@ pub async fn run(
     progress: &Progress,
     cancel: &CancellationToken,
 ) -> Result<()> {
-    // The host's API server stands still with its member.
-    if let Change::Defragment { host, .. } = change {
-        endpoint::hand_over(fleet, cluster, host, progress).await;
-    }
     let mut watch = Watch::new(fleet, cluster, change.host());
     let outcome = match change {
         Change::AwaitLearner(join) => learner::wait(change, join, &mut watch, progress, cancel).await,
@@ -56,8 +51,8 @@ pub async fn run(
 }
 
 async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: &CancellationToken) -> Result<()> {
-    let limit = if matches!(change, Change::ConfirmVoter(_)) { PATIENCE_WITH_NEW_VOTER } else { PATIENCE };
-    let mut patience = Allowance::new(limit);
+    let limit = if matches!(change, Change::ConfirmVoter(_)) { NEW_VOTER_TIMEOUT } else { TIMEOUT };
+    let mut deadline = Allowance::new(limit);
     let mut refusals = 0;
     loop {
         ensure!(!cancel.is_cancelled(), INTERRUPTED);
@@ -81,7 +76,7 @@ async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: 
                 }
             }
         };
-        if let Some(waited) = patience.spent() {
+        if let Some(waited) = deadline.spent() {
             // A last call whose reply was lost may have done the job.
             return match guard(change, &watch.look().await) {
                 Verdict::Done => Ok(()),
@@ -131,10 +126,6 @@ async fn act(action: Action, fleet: &Fleet, progress: &Progress) -> Result<(), S
         Action::Start { host, own, members } => {
             progress.wait(format!("starting etcd on {host}"));
             Ok(fleet.get(&host)?.call(StartEtcd { start: Start::Join { own, members } }).await?)
-        }
-        Action::Defragment { host } => {
-            progress.wait(format!("etcd on {host} is rewriting its database"));
-            Ok(fleet.get(&host)?.call(Defragment).await??)
         }
     }
 }

@@ -53,10 +53,10 @@ pub async fn after(
 }
 
 async fn settled_look(watch: &mut Watch, progress: &Progress) -> EtcdView {
-    let mut patience = Allowance::new(ELECTION);
+    let mut deadline = Allowance::new(ELECTION);
     loop {
         let view = watch.look().await;
-        if view.has_quorum() || patience.spent().is_some() {
+        if view.has_quorum() || deadline.spent().is_some() {
             return view;
         }
         progress.wait("looking for etcd's quorum");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use futures::future::{join_all, select_ok};
+use futures::future::select_ok;
 use quorate_model::base::{NodeName, StaticPod};
 use quorate_model::rpc::{ApiState, ReadLogs, ReviveApi};
 use tokio::time::{Instant, sleep};
@@ -14,43 +14,30 @@ use crate::remote::fleet::Fleet;
 const POLL: Duration = Duration::from_millis(500);
 /// An API server that has been without etcd for long dials it only every two minutes.
 const RECONNECTING: Duration = Duration::from_secs(8);
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 
-/// What [`revive`] may do, for the operator to agree to.
-pub const STEP: &str = "restart the API server if it stays unready, and the kubelet if it holds back the control plane";
-
-/// Whether some of `hosts` have an API server, and none is ready.
-pub async fn is_down(fleet: &Fleet, hosts: &[NodeName]) -> bool {
-    let looks = join_all(hosts.iter().map(|host| async move { fleet.get(host)?.call(ReviveApi::Look).await })).await;
-    let states: Vec<ApiState> = looks.into_iter().flatten().filter(|state| *state != ApiState::Absent).collect();
-    !states.is_empty() && !states.contains(&ApiState::Ready)
-}
-
-/// Gives the host whose API server answers first; `None` if none of `hosts` has one.
-pub async fn revive(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Result<Option<NodeName>> {
+/// Until the first API server answers.
+pub async fn revive_api(fleet: &Fleet, progress: &Progress) -> Result<()> {
     let mut waits = Vec::new();
-    for host in hosts {
-        let state = fleet.get(host)?.call(ReviveApi::Look).await?;
-        if state != ApiState::Absent {
-            // Also where it is ready: the controller manager and the scheduler may be held back.
-            let prodded = fleet.get(host)?.call(ReviveApi::StartPods).await;
-            waits.push(Box::pin(async move {
-                prodded?;
-                until_ready(fleet, host, state, progress).await
-            }));
-        }
+    for (host, state) in crate::observe::recovery::api_servers(fleet).await {
+        // Also where it is ready: the controller manager and the scheduler may be held back.
+        let prodded = fleet.get(&host)?.call(ReviveApi::StartPods).await;
+        waits.push(Box::pin(async move {
+            prodded?;
+            until_ready(fleet, &host, state, progress).await
+        }));
     }
-    if waits.is_empty() { Ok(None) } else { Ok(Some(select_ok(waits).await?.0)) }
+    if waits.is_empty() { Ok(()) } else { select_ok(waits).await.map(drop) }
 }
 
-async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: &Progress) -> Result<NodeName> {
+async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: &Progress) -> Result<()> {
     let (session, began) = (fleet.get(host)?, Instant::now());
     let (mut last, mut prods) = (first.clone(), 0);
     loop {
         let state = session.call(ReviveApi::Look).await?;
         let has_run = matches!(last, ApiState::Unready { .. });
         let prod = match &state {
-            ApiState::Ready | ApiState::Absent => return Ok(host.clone()),
+            ApiState::Ready | ApiState::Absent => return Ok(()),
             ApiState::Unready { .. } if state == first && began.elapsed() > RECONNECTING => {
                 Some(ReviveApi::RestartServer)
             }
@@ -64,7 +51,7 @@ async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: 
             session.call(prod).await?;
         }
         let faults = if let ApiState::Stopped { faults } = &last { faults.clone() } else { Vec::new() };
-        if began.elapsed() > if faults.is_empty() { PATIENCE } else { 3 * RECONNECTING } {
+        if began.elapsed() > if faults.is_empty() { TIMEOUT } else { 3 * RECONNECTING } {
             let log = session.call(ReadLogs { component: StaticPod::ApiServer.into(), lines: 3 }).await;
             let lines = if faults.is_empty() { log.unwrap_or_default() } else { faults };
             bail!("the API server on {host} does not come back\n{}", lines.join("\n"));

@@ -3,15 +3,13 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use quorate_model::base::{Authority, NodeName, Profile, Span, list};
 use quorate_model::cluster::{Cluster, Member};
 use quorate_model::observed::LocalEtcd;
 use quorate_model::rpc::{
-    BeginRecovery, ChangeMembers, FinishRecovery, ForceNewCluster, InspectData, MakeStandInKey, NoteStall, ObserveEtcd,
-    RunStandIns, Sign, StandIns, WatchStandIns,
+    ChangeMembers, InspectData, MakeStandInKey, NoteStall, ObserveEtcd, RunStandIns, Sign, StandIns, WatchStandIns,
 };
-use quorate_model::stored::Loss;
 use quorate_planner::plan::recovery::{Method, Rebuild, label, next_removal, stand_ins};
 use tokio::time::{Instant, sleep};
 
@@ -28,39 +26,18 @@ const STALL: Duration = Duration::from_secs(30);
 const OPENING: Duration = Duration::from_secs(300);
 const LAUNCHES: u32 = 3;
 
-pub async fn rebuild(
-    plan: &Rebuild,
-    losses: &[Loss],
-    fleet: &Fleet,
-    cluster: &Cluster,
-    progress: &Progress,
-) -> Result<()> {
-    let session = fleet.get(&plan.survivor)?;
-    let steps = async {
-        progress.wait(format!("copying etcd's data on {}", plan.survivor));
-        session.call(BeginRecovery { leaving: plan.leaving.clone(), losses: losses.to_vec() }).await?;
-        progress.wait("fencing the members that are left behind");
-        fence(plan, fleet, &session).await?;
-        if let Method::Force(_) = plan.method {
-            progress.wait(format!("starting etcd on {} with --force-new-cluster", plan.survivor));
-            session.call(ForceNewCluster).await?;
-        }
-        let since = Instant::now();
-        let mut shrinking =
-            Shrinking { plan, fleet, cluster, progress, session: &session, since, launches: 0, received: 0 };
-        while !shrinking.round().await? {
-            sleep(POLL).await;
-        }
-        anyhow::Ok(session.call(FinishRecovery).await?)
-    };
-    steps
-        .await
-        .with_context(|| format!("the recovery of etcd on {} is unfinished: run `quorate recover`", plan.survivor))
+pub async fn shrink(plan: &Rebuild, fleet: &Fleet, cluster: &Cluster, progress: &Progress) -> Result<()> {
+    let (session, since) = (&fleet.get(&plan.survivor)?, Instant::now());
+    let mut shrinking = Shrinking { plan, fleet, cluster, progress, session, since, launches: 0, received: 0 };
+    while !shrinking.round().await? {
+        sleep(POLL).await;
+    }
+    Ok(())
 }
 
 /// Before the survivor takes a write. Members that answer are stopped, so only the others' API servers are fenced.
-async fn fence(plan: &Rebuild, fleet: &Fleet, session: &Session) -> Result<()> {
-    let report = session.call(InspectData { read_log: true }).await?;
+pub async fn fence(plan: &Rebuild, fleet: &Fleet) -> Result<()> {
+    let report = fleet.get(&plan.survivor)?.call(InspectData { read_log: true }).await?;
     let unseen = plan.leaving.iter().filter(|member| plan.unseen.contains(&label(member)));
     let fenced = unseen.flat_map(|member| &member.peer_urls).filter_map(|url| Some(url.socket()?.ip())).collect();
     // A resumed run's log has grown past the point at which the histories parted.

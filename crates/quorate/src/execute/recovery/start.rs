@@ -18,7 +18,6 @@ const OPENING: Duration = Duration::from_secs(300);
 const ETCD: Component = Component::Service(Service::Etcd);
 
 pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Result<()> {
-    progress.wait(format!("starting etcd on {}", list(hosts)));
     let woken = join_all(hosts.iter().map(|host| async move { fleet.get(host)?.call(WakeEtcd).await })).await;
     let unwoken: Vec<&NodeName> =
         hosts.iter().zip(&woken).filter(|(_, done)| done.is_err()).map(|(host, _)| host).collect();
@@ -55,7 +54,7 @@ pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Re
         faults.push(format!("etcd does not come up on {host}"));
         faults.extend(last_lines(fleet, host).await);
     }
-    faults.insert(0, format!("starting etcd on {} brought no quorum: run `quorate recover` again", list(hosts)));
+    faults.insert(0, format!("starting etcd on {} brought no quorum", list(hosts)));
     bail!(faults.join("\n"))
 }
 

@@ -6,18 +6,20 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::future::join_all;
-use quorate_model::base::{Finding, NodeName, counted};
+use quorate_model::base::{Code, Finding, NodeName, counted};
 use quorate_model::cluster::{family_name, releases};
-use quorate_model::observed::{LABEL, Survey};
+use quorate_model::observed::objects::{Event, Object, Pod, Service};
+use quorate_model::observed::{LABEL, Observation};
 use quorate_model::rpc::{DialFromPod, ListenInPod, Listeners, OpenListeners, ResolveInPod, Target, Verb, Verdict};
 use quorate_planner::diagnose::active::{LIFETIME, NAMESPACE, PORT, Trial};
 use quorate_planner::diagnose::{Examination, ExaminedHost, active};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{age, call};
 use crate::output::progress::Progress;
-use crate::remote::api::{Api, found};
+use crate::remote::api::{Api, found, parse};
 use crate::remote::fleet::Fleet;
 
 const POLL: Duration = Duration::from_millis(400);
@@ -33,7 +35,7 @@ pub struct Run<'a> {
     pub progress: Progress,
 }
 
-struct Pod {
+struct TestPod {
     node: NodeName,
     uid: String,
     address: IpAddr,
@@ -41,8 +43,8 @@ struct Pod {
     is_backend: bool,
 }
 
-fn address(pod: &Value, family: usize) -> Option<IpAddr> {
-    pod["status"]["podIPs"][family]["ip"].as_str()?.parse().ok()
+fn address(pod: &Pod, family: usize) -> Option<IpAddr> {
+    pod.status.pod_ips.get(family)?.ip.parse().ok()
 }
 
 fn path(kind: &str) -> String {
@@ -50,13 +52,11 @@ fn path(kind: &str) -> String {
 }
 
 /// The Ready nodes whose hosts answer, each with a pause image that it has.
-pub fn nodes(examination: &Examination, survey: &Survey) -> Vec<(NodeName, String)> {
+pub fn nodes(examination: &Examination, observed: &Observation) -> Vec<(NodeName, String)> {
     let with_image = |(name, host): (&NodeName, &ExaminedHost)| {
-        let node = survey.node(name).filter(|node| node.is_ready())?;
-        let images = node.0["status"]["images"].as_array().into_iter().flatten();
-        let mut names =
-            images.flat_map(|image| image["names"].as_array().into_iter().flatten()).filter_map(Value::as_str);
-        let held = names.find(|name| name.contains("pause:")).map(str::to_owned);
+        let node = observed.node(name).filter(|node| node.is_ready())?;
+        let held =
+            node.status.images.iter().flat_map(|image| &image.names).find(|name| name.contains("pause:")).cloned();
         let usual = || releases::pause_image(&releases::default_versions(None));
         Some((name.clone(), host.setup.pause_image.clone().or(held).unwrap_or_else(usual)))
     };
@@ -65,17 +65,17 @@ pub fn nodes(examination: &Examination, survey: &Survey) -> Vec<(NodeName, Strin
 
 impl Run<'_> {
     /// Gives the Service. Whatever comes of it, let it finish and call [`Self::remove`] afterwards.
-    pub async fn start(&self, nodes: &[(NodeName, String)]) -> Result<Value> {
+    pub async fn start(&self, nodes: &[(NodeName, String)]) -> Result<Service> {
         // One more pod stands behind the Service, so that none has to reach itself through it.
         let placed: Vec<_> = nodes.iter().chain(nodes.first()).collect();
         let service = self.create("services", active::service(&self.id)).await?;
         let pods = placed.iter().enumerate().map(|(index, (node, image))| {
             self.create("pods", active::pod(&self.id, index, node, image, index == nodes.len()))
         });
-        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>().map(|_| service)
+        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>().and_then(|_| parse(service, "the Service"))
     }
 
-    pub async fn test(&self, service: Value) -> Result<Trial> {
+    pub async fn test(&self, service: Service) -> Result<Trial> {
         let placed = self.await_pods().await?;
         let first = self.in_family(&placed, &service, 0).await?;
         let second = placed.iter().find_map(|pod| address(pod, 1)).filter(|_| first.findings().is_empty());
@@ -84,7 +84,7 @@ impl Run<'_> {
     }
 
     /// `family` is 0 for the primary one and 1 for the secondary.
-    async fn in_family(&self, placed: &[Value], service: &Value, family: usize) -> Result<Trial> {
+    async fn in_family(&self, placed: &[Pod], service: &Service, family: usize) -> Result<Trial> {
         let mut trial = Trial::default();
         let mut pods = Vec::new();
         for (node, started) in join_all(placed.iter().map(|pod| self.enter(pod, family))).await.into_iter().flatten() {
@@ -117,16 +117,15 @@ impl Run<'_> {
         found(self.api.try_send(Verb::Create(object), &path(kind)).await?, kind)?.context("the API has no kube-system")
     }
 
-    async fn list(&self, kind: &str, query: &str) -> Result<Vec<Value>> {
-        let list = self.api.try_get(&format!("{}?{query}", path(kind))).await?.unwrap_or_default();
-        Ok(list["items"].as_array().cloned().unwrap_or_default())
+    async fn list<T: DeserializeOwned>(&self, kind: &str, query: &str) -> Result<Vec<T>> {
+        self.api.try_list(Verb::Get, &format!("{}?{query}", path(kind))).await
     }
 
-    async fn await_pods(&self) -> Result<Vec<Value>> {
+    async fn await_pods(&self) -> Result<Vec<Pod>> {
         let deadline = Instant::now() + START_WITHIN;
         loop {
-            let pods = self.list("pods", &format!("labelSelector={LABEL}%3D{}", self.id)).await?;
-            let pending = pods.iter().filter(|pod| pod["status"]["phase"] == "Pending").count();
+            let pods: Vec<Pod> = self.list("pods", &format!("labelSelector={LABEL}%3D{}", self.id)).await?;
+            let pending = pods.iter().filter(|pod| pod.status.phase == "Pending").count();
             if pending == 0 || Instant::now() >= deadline {
                 return Ok(pods);
             }
@@ -136,35 +135,42 @@ impl Run<'_> {
     }
 
     /// Opens listeners in a pod, or says why it is of no use.
-    async fn enter(&self, pod: &Value, family: usize) -> Option<(NodeName, Result<Pod, String>)> {
-        let node: NodeName = pod["spec"]["nodeName"].as_str()?.parse().ok()?;
-        let uid = pod["metadata"]["uid"].as_str()?.to_owned();
-        let Some(address) = address(pod, family).filter(|_| pod["status"]["phase"] == "Running") else {
+    async fn enter(&self, pod: &Pod, family: usize) -> Option<(NodeName, Result<TestPod, String>)> {
+        let (node, uid) = (pod.node()?, pod.uid().to_owned());
+        let Some(address) = address(pod, family).filter(|_| pod.status.phase == "Running") else {
             let events = self.list("events", &format!("fieldSelector=type%3DWarning,involvedObject.uid%3D{uid}")).await;
-            let event = events.unwrap_or_default().pop().unwrap_or_default();
-            let why = event["message"].as_str().or(pod["status"]["message"].as_str());
-            return Some((node, Err(why.unwrap_or("the kubelet gives no reason").to_owned())));
+            let why = events.unwrap_or_default().pop().map(|event: Event| event.message).or(pod.status.message.clone());
+            return Some((node, Err(why.unwrap_or("the kubelet gives no reason".to_owned()))));
         };
         let listeners = OpenListeners { name: node.clone(), address, ports: [PORT].into() };
         let listeners = call(self.fleet, &node, ListenInPod { uid: uid.clone(), listeners }).await;
-        let is_backend = pod["metadata"]["labels"]["quorate/backend"] == "true";
-        Some((node.clone(), listeners.map(|listeners| Pod { node, uid, address, listeners, is_backend })))
+        let is_backend = pod.metadata.label("quorate/backend") == Some("true");
+        Some((node.clone(), listeners.map(|listeners| TestPod { node, uid, address, listeners, is_backend })))
     }
 
-    async fn dial(&self, pods: &[Pod], index: usize, service: Option<&Value>, api: &Value) -> Result<Trial, String> {
-        let Pod { node, uid, address, is_backend, .. } = &pods[index];
-        let others: Vec<&Pod> = active::neighbours(index, pods.len()).map(|other| &pods[other]).collect();
-        let to_pod =
-            |pod: &&Pod| Target { host: pod.address.to_string(), port: PORT, listeners: Some(pod.listeners.clone()) };
+    async fn dial(
+        &self,
+        pods: &[TestPod],
+        index: usize,
+        service: Option<&Service>,
+        api: &Service,
+    ) -> Result<Trial, String> {
+        let TestPod { node, uid, address, is_backend, .. } = &pods[index];
+        let others: Vec<&TestPod> = active::neighbours(index, pods.len()).map(|other| &pods[other]).collect();
+        let to_pod = |pod: &&TestPod| Target {
+            host: pod.address.to_string(),
+            port: PORT,
+            listeners: Some(pod.listeners.clone()),
+        };
         let from_pod = async |targets: Vec<Target>| {
             let dialled = call(self.fleet, node, DialFromPod { uid: uid.clone(), targets }).await?;
             Ok::<Vec<Verdict>, String>(dialled.into_iter().map(|dialled| dialled.verdict).collect())
         };
-        let to_service = async |service: Option<&Value>| {
+        let to_service = async |service: Option<&Service>| {
             let target = service.filter(|_| !is_backend).and_then(|service| {
-                let port = service["spec"]["ports"][0]["port"].as_u64()?.try_into().ok()?;
-                let mut all = service["spec"]["clusterIPs"].as_array()?.iter().filter_map(Value::as_str);
-                let host = all.find(|own| own.contains(':') == address.is_ipv6())?.to_owned();
+                let port = service.spec.ports.first()?.port;
+                let host =
+                    service.spec.cluster_ips.iter().find(|own| own.contains(':') == address.is_ipv6())?.to_owned();
                 Some(Target { host, port, listeners: None })
             });
             let verdicts = from_pod(Vec::from_iter(target)).await?;
@@ -185,10 +191,11 @@ impl Run<'_> {
     pub async fn remove(&self) -> Option<Finding> {
         self.progress.wait("removing the test pods");
         let of_kind = async |kind: &str| {
-            let objects = self.list(kind, &format!("labelSelector={LABEL}")).await?;
-            let ours = objects.iter().filter(|one| one["metadata"]["labels"][LABEL] == *self.id || age(one) > LIFETIME);
-            let paths: Vec<String> =
-                ours.filter_map(|one| Some(format!("{}/{}", path(kind), one["metadata"]["name"].as_str()?))).collect();
+            let objects: Vec<Object> = self.list(kind, &format!("labelSelector={LABEL}")).await?;
+            let ours = objects
+                .iter()
+                .filter(|one| one.metadata.label(LABEL) == Some(&self.id) || age(&one.metadata) > LIFETIME);
+            let paths: Vec<String> = ours.map(|one| format!("{}/{}", path(kind), one.metadata.name)).collect();
             let deleted = paths.iter().map(async |path| found(self.api.try_send(Verb::Delete, path).await?, path));
             join_all(deleted).await.into_iter().collect::<Result<Vec<_>>>()
         };
@@ -197,9 +204,6 @@ impl Run<'_> {
         let fix = format!(
             "run `kubectl -n {NAMESPACE} delete pods,services -l {LABEL}`; the next `doctor --active` does so too"
         );
-        Some(
-            Finding::warning("test-pods-left", "the test's pods could not all be removed", fix)
-                .detail(format!("{error:#}")),
-        )
+        Some(Code::TestPodsLeft.warning("the test's pods could not all be removed", fix).detail(format!("{error:#}")))
     }
 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use quorate_model::base::log::SYSTEM_NAMESPACES;
-use quorate_model::base::{Finding, NodeName};
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::observed::installation::{host_of, port_of};
 use quorate_model::observed::redact::Redactor;
-use quorate_model::observed::{Node, Standing, Survey, unfinished};
+use quorate_model::observed::{Metadata, Node, Observation, Pod, Standing, objects, unfinished};
 use quorate_model::rpc::{
     Call, CloseListeners, Dial, DialServices, Dialled, Failure, HeldAddresses, Inspect, ListCertificates,
     ListComponents, OpenListeners, ReadEtcdMetrics, ReadFilters, ReadStoredMembers, ServiceFaults, Target, Verb,
@@ -38,9 +38,8 @@ const LOG_LINES: usize = 500;
 const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 
 /// Seconds since an object of the API was made.
-pub fn age(object: &Value) -> i64 {
-    let made =
-        object["metadata"]["creationTimestamp"].as_str().and_then(|time| OffsetDateTime::parse(time, &Rfc3339).ok());
+pub fn age(object: &Metadata) -> i64 {
+    let made = object.creation_timestamp.as_ref().and_then(|time| OffsetDateTime::parse(time, &Rfc3339).ok());
     made.map_or(0, |made| now() - made.unix_timestamp())
 }
 
@@ -51,11 +50,11 @@ async fn call<C: Call>(fleet: &Fleet, host: &NodeName, request: C) -> Result<C::
 }
 
 /// Also gives a warning for each host that could be examined only in part.
-pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Finding>) {
-    let mut examination = Examination::of(survey, now());
-    let (mut network, api) = (examination.clone(), observe::api(fleet, survey));
+pub async fn examine(fleet: &Fleet, observed: &Observation) -> (Examination, Vec<Finding>) {
+    let mut examination = Examination::of(observed, now());
+    let (mut network, api) = (examination.clone(), observe::api(fleet, observed));
     let mut reach = examination.clone();
-    let hosts = join_all(examination.hosts.iter_mut().map(|(name, host)| look_into(fleet, survey, name, host)));
+    let hosts = join_all(examination.hosts.iter_mut().map(|(name, host)| look_into(fleet, observed, name, host)));
     let through_api = async {
         ask_api(&api, &mut reach).await;
         dial_endpoints(fleet, &reach).await
@@ -64,7 +63,7 @@ pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Findin
         hosts,
         probe_paths(fleet, &mut network),
         through_api,
-        dial_services(fleet, &api, survey.nodes.as_ref())
+        dial_services(fleet, &api, observed.nodes.as_ref())
     );
     for (name, verdicts) in endpoints {
         examination.hosts.entry(name).and_modify(|host| host.endpoints = verdicts);
@@ -78,9 +77,9 @@ pub async fn examine(fleet: &Fleet, survey: &Survey) -> (Examination, Vec<Findin
 
 /// The errors that follow from no other, for a run whose wait has stalled.
 pub async fn root_causes(fleet: &Fleet) -> Vec<Finding> {
-    let survey = observe::survey(fleet, fleet.connect_all().await).await;
-    let mut findings = diagnose(&examine(fleet, &survey).await.0, &survey.unreachable);
-    findings.retain(|finding| finding.is_error() && finding.follows_from.is_none() && finding.code != "no-cluster");
+    let observed = observe::cluster(fleet, fleet.connect_all().await).await;
+    let mut findings = diagnose(&examine(fleet, &observed).await.0, &observed.unreachable);
+    findings.retain(|finding| finding.is_error() && finding.follows_from.is_none() && finding.code != Code::NoCluster);
     findings
 }
 
@@ -95,9 +94,9 @@ async fn confirm_holders(fleet: &Fleet, examination: &mut Examination) {
     join_all(looks).await;
 }
 
-async fn look_into(fleet: &Fleet, survey: &Survey, name: &NodeName, host: &mut ExaminedHost) -> Option<Finding> {
+async fn look_into(fleet: &Fleet, observed: &Observation, name: &NodeName, host: &mut ExaminedHost) -> Option<Finding> {
     let metrics = async {
-        let request = ReadEtcdMetrics::of(survey.facts.get(name)?.installation.etcd.as_ref()?)?;
+        let request = ReadEtcdMetrics::of(observed.facts.get(name)?.installation.etcd.as_ref()?)?;
         call(fleet, name, request).await.ok()
     };
     let look_for = host.setup.named_paths().into_iter().collect();
@@ -108,7 +107,7 @@ async fn look_into(fleet: &Fleet, survey: &Survey, name: &NodeName, host: &mut E
         metrics,
     );
     host.metrics = metrics;
-    if let Some(local) = host.etcd.as_mut().filter(|local| local.data.is_some() && survey.etcd.members().is_empty()) {
+    if let Some(local) = host.etcd.as_mut().filter(|local| local.data.is_some() && observed.etcd.members().is_empty()) {
         local.members = call(fleet, name, ReadStoredMembers).await.ok();
     }
     let outcomes = [
@@ -118,7 +117,7 @@ async fn look_into(fleet: &Fleet, survey: &Survey, name: &NodeName, host: &mut E
     ];
     let gaps: Vec<String> = outcomes.into_iter().filter_map(Result::err).collect();
     let message = format!("{name} could be examined only in part");
-    let finding = Finding::warning("examination-incomplete", message, "mend that on the host, and run this again");
+    let finding = Code::ExaminationIncomplete.warning(message, "mend that on the host, and run this again");
     (!gaps.is_empty()).then(|| finding.on(name).details(gaps))
 }
 
@@ -151,9 +150,9 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
     let of_addons = examination.addons.iter().map(|addon| addon.namespace.as_str()).filter(|name| *name != "default");
     let lists: BTreeSet<String> =
         of_addons.chain(SYSTEM_NAMESPACES).map(|namespace| format!("/api/v1/namespaces/{namespace}/pods")).collect();
-    let get = async |path: &str| api.try_get(path).await.ok().flatten().unwrap_or_default();
+    let get = async |path: &str| api.try_get::<Value>(path).await.ok().flatten().unwrap_or_default();
     let (lists, info, config) = tokio::join!(
-        join_all(lists.iter().map(|path| api.try_list(Verb::Get, path))),
+        join_all(lists.iter().map(|path| api.try_list::<Pod>(Verb::Get, path))),
         get(CLUSTER_INFO),
         get("/api/v1/namespaces/kube-system/configmaps/kubeadm-config"),
     );
@@ -164,7 +163,7 @@ async fn ask_api(api: &Api, examination: &mut Examination) {
     examination.published_server = field(&info["data"]["kubeconfig"], "/clusters/0/cluster/server");
     examination.configured_endpoint = field(&config["data"]["ClusterConfiguration"], "/controlPlaneEndpoint");
     let pods = lists.iter().flatten().flatten();
-    let pods = pods.filter_map(|pod| PodState::of(pod, age(pod)));
+    let pods = pods.filter_map(|pod| PodState::of(pod, age(&pod.metadata)));
     // A container's last message is its own text.
     let clean = |pod: PodState| PodState { trouble: pod.trouble.map(|why| Redactor::default().line(&why)), ..pod };
     examination.pods = pods.map(clean).collect();
@@ -178,9 +177,8 @@ pub async fn dial_services(
 ) -> Result<BTreeMap<NodeName, ServiceFaults>, String> {
     let nodes = nodes.ok_or("the API does not list the nodes")?;
     let address = async {
-        let service = api.try_get("/api/v1/namespaces/default/services/kubernetes").await.ok()??;
-        let port = service["spec"]["ports"][0]["port"].as_u64()?.try_into().ok()?;
-        Some(SocketAddr::new(service["spec"]["clusterIP"].as_str()?.parse().ok()?, port))
+        let objects::Service { spec } = api.try_get("/api/v1/namespaces/default/services/kubernetes").await.ok()??;
+        Some(SocketAddr::new(spec.cluster_ips.first()?.parse().ok()?, spec.ports.first()?.port))
     };
     let api = address.await.ok_or("the API does not give the `kubernetes` Service")?;
     let dials =
@@ -193,12 +191,12 @@ pub async fn dial_services(
 }
 
 /// The runs that have begun and not ended, a rotation of the CAs among them.
-pub async fn unfinished(fleet: &Fleet, survey: &Survey) -> Vec<Finding> {
-    let journals = survey.records().map(async |(name, _)| {
+pub async fn unfinished(fleet: &Fleet, observed: &Observation) -> Vec<Finding> {
+    let journals = observed.records().map(async |(name, _)| {
         let look = Inspect { look_for: vec![rotation::JOURNAL.to_owned()], ..Inspect::default() };
         call(fleet, name, look).await.is_ok_and(|seen| !seen.present.is_empty())
     });
-    unfinished::findings(survey, join_all(journals).await.contains(&true), now())
+    unfinished::findings(observed, join_all(journals).await.contains(&true), now())
 }
 
 async fn dial_endpoints(fleet: &Fleet, examination: &Examination) -> Vec<(NodeName, BTreeMap<String, Verdict>)> {

@@ -179,9 +179,7 @@ impl<'a> Planner<'a> {
         for host in &fresh {
             self.clear(host);
         }
-        if !fresh.is_empty() {
-            self.defragment();
-        }
+
         for host in fresh {
             let join = self.join(host);
             self.quorum.learners += 1;
@@ -254,19 +252,6 @@ impl<'a> Planner<'a> {
             }
         }
         resumed
-    }
-
-    /// A snapshot is the whole file, free pages included, and any voter may be the leader that sends it.
-    fn defragment(&mut self) {
-        let view = self.view;
-        let voters =
-            self.staying().into_iter().filter(|member| !member.learner).filter_map(|voter| view.live(voter.id));
-        let mut wasteful: Vec<_> = voters.filter(|(_, status)| roster::is_mostly_empty(status)).collect();
-        wasteful.sort_by_key(|(host, status)| (view.leader() == Some(status.id), *host));
-        for (host, status) in wasteful {
-            let (db_size, in_use, blocks) = (status.db_size, status.db_size_in_use, self.quorum.survives == 0);
-            self.push(Change::Defragment { host: host.clone(), db_size, in_use, blocks });
-        }
     }
 
     fn join(&self, host: &NodeName) -> Join {

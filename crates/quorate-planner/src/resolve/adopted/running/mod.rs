@@ -12,11 +12,11 @@ use quorate_model::base::{
     API_PORT, ETCD_DATA_DIR, NodeName, Role, StaticPod, Version, any_error, is_loopback, split_image, version_in,
 };
 use quorate_model::cluster::settings::canonical_name;
-use quorate_model::cluster::{Endpoint, EtcdLayout, Family, Maker, Settings, Tuning, Versions, releases, settings};
+use quorate_model::cluster::{Endpoint, EtcdLayout, Family, Maker, Settings, Versions, releases, settings};
 use quorate_model::observed::installation::{host_of, port_of};
-use quorate_model::observed::{DNS_DEPLOYMENT, Facts, Found, Manifest, Setting, Survey};
+use quorate_model::observed::{AdoptedHost, DNS_DEPLOYMENT, Facts, Manifest, Observation, Setting};
 use quorate_model::spec::{KubeProxy, Origins, Plugin, Spec};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub(super) use self::tuning::is_unset;
 use crate::render;
@@ -33,8 +33,8 @@ pub struct Read {
 
 /// What the settings are read from.
 struct Evidence<'a> {
-    survey: &'a Survey,
-    hosts: &'a BTreeMap<NodeName, Found>,
+    observed: &'a Observation,
+    hosts: &'a BTreeMap<NodeName, AdoptedHost>,
     objects: Option<&'a BTreeMap<String, Value>>,
     /// kubeadm's `ClusterConfiguration`.
     config: Value,
@@ -42,14 +42,14 @@ struct Evidence<'a> {
 
 /// `None` when neither a control plane nor a record tells.
 pub fn read(
-    survey: &Survey,
-    hosts: &BTreeMap<NodeName, Found>,
+    observed: &Observation,
+    hosts: &BTreeMap<NodeName, AdoptedHost>,
     objects: Option<&BTreeMap<String, Value>>,
     maker: Maker,
     recorded: Option<&Settings>,
 ) -> Option<Read> {
     let config = objects::document(objects, KUBEADM_CONFIG, "ClusterConfiguration");
-    let evidence = Evidence { survey, hosts, objects, config };
+    let evidence = Evidence { observed, hosts, objects, config };
     let mut report = Vec::new();
     let mut bare = evidence.settings(maker).or_else(|| recorded.cloned())?;
     bare.tuning = tuning::carried(&evidence, &bare, &mut report);
@@ -58,17 +58,17 @@ pub fn read(
     report.sort_by(|one, other| (one.verdict, &one.name).cmp(&(other.verdict, &other.name)));
     report.dedup();
     let mut running = recorded.map_or_else(|| bare.clone(), |recorded| evidence.over(recorded, &bare));
-    running.supplied.theirs = features::theirs(&evidence, &running);
+    running.theirs = features::theirs(&evidence, &running);
     let name = evidence.config["clusterName"].as_str().unwrap_or("kubernetes").to_owned();
     Some(Read { name, running, bare, report })
 }
 
 impl<'a> Evidence<'a> {
-    fn with_role(&self, role: Role) -> impl Iterator<Item = (&'a NodeName, &'a Found)> {
+    fn with_role(&self, role: Role) -> impl Iterator<Item = (&'a NodeName, &'a AdoptedHost)> {
         self.hosts.iter().filter(move |(_, found)| found.has(role))
     }
 
-    fn nodes(&self) -> impl Iterator<Item = (&'a NodeName, &'a Found)> {
+    fn nodes(&self) -> impl Iterator<Item = (&'a NodeName, &'a AdoptedHost)> {
         self.hosts.iter().filter(|(_, found)| found.is_node())
     }
 
@@ -84,27 +84,25 @@ impl<'a> Evidence<'a> {
         self.objects?.get(path)
     }
 
-    /// Written as the first format of a record, in which every later feature is off.
     fn settings(&self, maker: Maker) -> Option<Settings> {
         let (primary, secondary) = self.families();
         let domain = self
             .with_role(Role::ControlPlane)
             .find_map(|(_, found)| found.installation.kubelet.as_ref()?.setting("cluster-domain", "/clusterDomain"));
         let domain = domain.or(self.config["networking"]["dnsDomain"].as_str()).unwrap_or("cluster.local");
-        let first_format = json!({
-            "versions": self.versions()?,
-            "pods": primary.pods,
-            "nodePrefix": primary.node_prefix,
-            "services": primary.services,
-            "plugin": Plugin::None,
-            "kubeProxy": self.kube_proxy(),
-            "dnsDomain": canonical_name(domain),
-            "endpoint": self.endpoint(),
-            "extraNames": [],
-            "tuning": Tuning::default(),
-        });
-        let mut settings: Settings = serde_json::from_value(first_format).ok()?;
-        (settings.secondary, settings.adopted_from) = (secondary, Some(maker));
+        let mut settings = Settings {
+            adopted_from: Some(maker),
+            versions: self.versions()?,
+            pods: primary.pods,
+            node_prefix: primary.node_prefix,
+            services: primary.services,
+            secondary,
+            plugin: Plugin::None,
+            kube_proxy: self.kube_proxy(),
+            dns_domain: canonical_name(domain),
+            endpoint: self.endpoint(),
+            ..Settings::bare()
+        };
         settings.extra_names = self.extra_names(&settings);
         let member = self.with_role(Role::Etcd).find_map(|(_, found)| found.installation.etcd.as_ref());
         settings.etcd_data_dir = member.map(|member| member.data_dir.clone()).filter(|folder| folder != ETCD_DATA_DIR);
@@ -135,8 +133,8 @@ impl<'a> Evidence<'a> {
     }
 
     fn etcd_version(&self) -> Option<Version> {
-        let of_host = |(name, found): (&NodeName, &Found)| {
-            let answered = self.survey.etcd.hosts.get(name).and_then(|local| local.status.as_ref()?.version);
+        let of_host = |(name, found): (&NodeName, &AdoptedHost)| {
+            let answered = self.observed.etcd.hosts.get(name).and_then(|local| local.status.as_ref()?.version);
             answered.or(found.installation.etcd.as_ref()?.version)
         };
         self.with_role(Role::Etcd).filter_map(of_host).min()
@@ -212,9 +210,9 @@ impl<'a> Evidence<'a> {
                 || facts.hostname == text
                 || addresses.is_some_and(|own| text.parse().is_ok_and(|ip| own.certified().contains(&ip)))
         };
-        let is_workers_name = self.survey.workers.keys().any(|name| name.as_str() == text);
+        let is_workers_name = self.observed.workers.keys().any(|name| name.as_str() == text);
         is_workers_name
-            || self.survey.facts.iter().filter(|(name, _)| !self.survey.workers.contains_key(*name)).any(is_it)
+            || self.observed.facts.iter().filter(|(name, _)| !self.observed.workers.contains_key(*name)).any(is_it)
     }
 
     /// Without those that every certificate gets anyway.

@@ -2,7 +2,7 @@
 
 use quorate_model::base::{API_PORT, CLUSTER_CA, NodeName, Role, list};
 use quorate_model::cluster::{EtcdLayout, Settings};
-use quorate_model::observed::{Found, Setting, Verdict};
+use quorate_model::observed::{AdoptedHost, Setting, Verdict};
 
 use super::Evidence;
 use crate::render::adopted::objects::KUBEADM_CONFIG;
@@ -51,7 +51,7 @@ pub fn of(evidence: &Evidence, settings: &Settings) -> Vec<Setting> {
             add(Verdict::Blocking, &what, why);
         }
     }
-    if evidence.with_role(Role::Etcd).next().is_none() && evidence.survey.unreachable.is_empty() {
+    if evidence.with_role(Role::Etcd).next().is_none() && evidence.observed.unreachable.is_empty() {
         let planes = evidence.with_role(Role::ControlPlane).flat_map(|(_, found)| found.installation.etcd_servers());
         let servers: std::collections::BTreeSet<&str> = planes.collect();
         add(Verdict::Blocking, "etcd's hosts", format!("none of the hosts runs {}", list(servers)));
@@ -60,7 +60,7 @@ pub fn of(evidence: &Evidence, settings: &Settings) -> Vec<Setting> {
 }
 
 /// What Quorate relies on, and this member lacks.
-fn obstacles(name: &NodeName, found: &Found) -> Vec<(String, String)> {
+fn obstacles(name: &NodeName, found: &AdoptedHost) -> Vec<(String, String)> {
     let (installation, mut obstacles) = (&found.installation, Vec::new());
     if found.is_node() && !installation.traces.contains(CLUSTER_CA) {
         let folder = installation.pki_dir.clone().unwrap_or_default();

@@ -6,7 +6,7 @@ use quorate_model::base::{Authority, File, Finding, NodeName, SHARED_KEYS, Servi
 use quorate_model::cluster::{CONTROL_PLANE, DataIdentity, Host, Member, MemberId, Overrides, PeerUrl};
 use quorate_model::observed::adoption::*;
 use quorate_model::observed::{
-    ApiContents, Contents, Disk, HostContents, Installation, LocalEtcd, MemberStatus, Node, ServiceState, Survey,
+    ApiContents, Contents, Disk, HostContents, Installation, LocalEtcd, MemberStatus, Node, Observation, ServiceState,
 };
 use quorate_model::spec::{Origins, Spec};
 use quorate_model::{spec, testing};
@@ -14,13 +14,14 @@ use serde_json::{Value, json};
 
 use super::recognise;
 use crate::check::adopted::blockers;
-use crate::plan::{self, Action, Adopted, Inputs, Plan, Step};
+use crate::plan;
+use crate::plan::{Action, Inputs, Plan, Step};
 use crate::render::Group;
 use crate::render::adopted::inherit::named_files;
 use crate::render::adopted::merge::{container, flags, merge, merge_pod, moved_image};
 use crate::render::adopted::objects;
 use crate::render::adopted::objects::Patch;
-use crate::render::desired::Needs;
+use crate::render::desired::DesiredState;
 use crate::resolve::adopted::Seen;
 use crate::resolve::adopted::callers::stranded_without;
 use crate::resolve::resolve;
@@ -61,7 +62,7 @@ pub(crate) fn control_plane(number: u8) -> Files {
 /// Hosts `n1` and on, with these disks. Those with a control plane are the cluster.
 pub(crate) struct World {
     disks: BTreeMap<NodeName, Files>,
-    survey: Survey,
+    observed: Observation,
 }
 
 impl World {
@@ -74,8 +75,8 @@ impl World {
     }
 
     /// `edit` changes what the API holds.
-    fn edited(disks: impl IntoIterator<Item = Files>, edit: impl FnOnce(&mut Survey, &mut Seen)) -> Self {
-        let (mut survey, mut seen, mut members) = (Survey::default(), Seen::default(), Vec::new());
+    fn edited(disks: impl IntoIterator<Item = Files>, edit: impl FnOnce(&mut Observation, &mut Seen)) -> Self {
+        let (mut observed, mut seen, mut members) = (Observation::default(), Seen::default(), Vec::new());
         seen.objects =
             serde_json::from_value(serde_json::from_str::<Value>(KUBEADM).unwrap()["objects"].take()).unwrap();
         let disks: BTreeMap<NodeName, Files> =
@@ -91,7 +92,7 @@ impl World {
             facts.services.extend(units.into_iter().filter(|_| facts.installation.kubelet.is_some()));
             let paths = named_files(&facts.installation).0.into_iter().chain([ENCRYPTION.to_owned()]);
             seen.named.insert(host.clone(), paths.filter_map(|path| Some((path.clone(), disk.read(&path)?))).collect());
-            survey.etcd.hosts.insert(host.clone(), LocalEtcd::default());
+            observed.etcd.hosts.insert(host.clone(), LocalEtcd::default());
             if facts.installation.api_server().is_some() {
                 let url = PeerUrl::reported_by_etcd(format!("https://198.18.2.1{number}:2380"));
                 members.push(Member {
@@ -100,36 +101,39 @@ impl World {
                     peer_urls: vec![url],
                     learner: false,
                 });
-                survey.ready_pods.extend(StaticPod::ALL.map(|pod| (host.clone(), pod)));
+                observed.ready_pods.extend(StaticPod::ALL.map(|pod| (host.clone(), pod)));
                 let node = json!({
                     "metadata": {"labels": {CONTROL_PLANE: ""}},
                     "spec": {"taints": [{"key": CONTROL_PLANE, "effect": "NoSchedule"}]},
                     "status": {"addresses": [{"type": "InternalIP", "address": format!("198.18.1.1{number}")}]},
                 });
-                survey.nodes.get_or_insert_default().insert(host.clone(), Node(node));
+                observed
+                    .nodes
+                    .get_or_insert_default()
+                    .insert(host.clone(), quorate_model::testing::object::<Node>(node));
             }
-            survey.facts.insert(host.clone(), facts);
+            observed.facts.insert(host.clone(), facts);
         }
         for Member { id, name: host, .. } in &members {
             let status = json!({
                 "cluster_id": 7, "id": id, "leader": 1, "learner": false, "term": 2, "committed_index": 9,
                 "applied_index": 9, "db_size": 1, "db_size_in_use": 1, "errors": [],
             });
-            let local = survey.etcd.hosts.get_mut(&name(host)).unwrap();
+            let local = observed.etcd.hosts.get_mut(&name(host)).unwrap();
             local.status = Some(serde_json::from_value::<MemberStatus>(status).unwrap());
             (local.unit_active, local.has_quorum) = (true, true);
             (local.data, local.members) = (Some(DataIdentity { cluster_id: 7, id: *id }), Some(members.clone()));
         }
-        edit(&mut survey, &mut seen);
-        recognise(&mut survey, seen);
-        Self { disks, survey }
+        edit(&mut observed, &mut seen);
+        recognise(&mut observed, seen);
+        Self { disks, observed }
     }
 
     /// What `adopt` prints, with `fields` laid over it and the other hosts as control planes.
     fn spec(&self, fields: Value) -> Spec {
-        let printed = spec::to_yaml(&super::describe::describe(&self.survey, &BTreeMap::new()).unwrap(), false);
+        let printed = spec::to_yaml(&super::describe::describe(&self.observed, &BTreeMap::new()).unwrap(), false);
         let mut file = parse_yaml(&printed);
-        for host in self.disks.keys().filter(|host| self.survey.record(host).is_none()) {
+        for host in self.disks.keys().filter(|host| self.observed.record(host).is_none()) {
             file["hosts"].as_array_mut().unwrap().push(json!({"name": host, "roles": ["control-plane", "etcd"]}));
         }
         quorate_model::base::json::merge_patch(&mut file, fields.as_object().unwrap());
@@ -137,12 +141,12 @@ impl World {
     }
 
     pub(crate) fn plan(&self, fields: Value) -> Plan {
-        let cluster = resolve(&self.spec(fields), &Origins::default(), &self.survey).cluster;
+        let cluster = resolve(&self.spec(fields), &Origins::default(), &self.observed).cluster;
         let look = |host: &Host| {
             let (disk, mut has) = (&self.disks[&host.name], HostContents::default());
             let file =
                 |path: &String| Some((path.clone(), File { path: path.clone(), mode: 0o600, text: disk.read(path)? }));
-            has.inspection.files = Needs::of(&cluster, self.survey.adoption.as_deref(), host)
+            has.inspection.files = DesiredState::of(&cluster, self.observed.adoption.as_deref(), host)
                 .inspect()
                 .read
                 .iter()
@@ -159,11 +163,17 @@ impl World {
             api: Some(ApiContents::default()),
             ..Contents::default()
         };
-        let inputs =
-            Inputs { cluster: &cluster, survey: &self.survey, contents: &contents, archives: &[].into(), fresh_id: "" };
-        let mut plan = plan::converge(&inputs);
-        plan.findings
-            .extend(blockers(&self.survey).into_iter().chain(crate::check::adopted::findings(&cluster, &self.survey)));
+        let inputs = Inputs {
+            cluster: &cluster,
+            observed: &self.observed,
+            contents: &contents,
+            archives: &[].into(),
+            fresh_id: "",
+        };
+        let mut plan = crate::testing::verified(plan::converge(&inputs), &cluster, &self.observed);
+        plan.findings.extend(
+            blockers(&self.observed).into_iter().chain(crate::check::adopted::findings(&cluster, &self.observed)),
+        );
         plan
     }
 
@@ -171,7 +181,7 @@ impl World {
         let findings = self.plan(json!({})).findings;
         findings
             .iter()
-            .find(|one| one.code == code && one.is_error())
+            .find(|one| one.code.as_str() == code && one.is_error())
             .cloned()
             .unwrap_or_else(|| panic!("{findings:?}"))
     }
@@ -210,7 +220,7 @@ fn the_printed_file_asks_for_nothing_and_holds_no_secret() {
     }
     let world = World::of([control_plane(1)]);
     let report: String =
-        world.survey.adoption.as_ref().unwrap().report.iter().map(|line| format!("{line}\n")).collect();
+        world.observed.adoption.as_ref().unwrap().report.iter().map(|line| format!("{line}\n")).collect();
     let text = spec::to_yaml(&world.spec(json!({})), false) + "\n" + &report;
     assert!(!text.contains("hunter2"));
     insta::assert_snapshot!(text);
@@ -240,7 +250,7 @@ fn a_joiner_inherits_on_the_members_network_and_keeps_its_packages() {
     assert_eq!(parse_yaml(&written(&plan, "n2", API_SERVER)), parse_yaml(&expected));
     assert_eq!(parse_yaml(&written(&plan, "n2", "/var/lib/kubelet/config.yaml"))["maxPods"], 50);
     let copied = |step: &Step| match &step.action {
-        Action::Adopted(Adopted::Inherit(copy)) => Vec::from_iter(copy.files.values().cloned()),
+        Action::InheritFiles(copy) => Vec::from_iter(copy.files.values().cloned()),
         _ => Vec::new(),
     };
     assert_eq!(plan.steps.iter().flat_map(copied).collect::<Vec<_>>(), [ENCRYPTION]);
@@ -279,7 +289,7 @@ fn nothing_moves_before_the_certificates_and_daemons_are_there() {
 
 fn patch_of<'a>(plan: &'a Plan, path: &str) -> Option<&'a Patch> {
     plan.steps.iter().find_map(|step| match &step.action {
-        Action::Adopted(Adopted::Patch(patch)) if patch.path == path => Some(patch),
+        Action::PatchObject(patch) if patch.path == path => Some(patch),
         _ => None,
     })
 }
@@ -319,7 +329,7 @@ fn the_pod_network_and_dns_are_left_alone_whatever_joins_or_is_added() {
     for step in &plan.steps {
         let is_theirs = match &step.action {
             Action::ApplyObjects { group, .. } => *group != Group::Access,
-            Action::Adopted(Adopted::Patch(patch)) => patch.path.contains("coredns"),
+            Action::PatchObject(patch) => patch.path.contains("coredns"),
             other => other.files().iter().any(|change| change.after.text.contains("\"direct\"")),
         };
         assert!(!is_theirs, "{step:#?}");
@@ -339,8 +349,8 @@ fn a_cilium_that_calls_one_host_is_named_and_keeps_that_host() {
         let world = World::with_objects([control_plane(1), packages()], |objects| {
             objects.insert(objects::CILIUM.to_owned(), pods);
         });
-        let findings = [world.plan(json!({})).findings, stranded_without(&world.survey, &name("n1"))].concat();
-        Vec::from_iter(findings.iter().filter(|one| one.code == "api-address-theirs").map(Finding::is_error))
+        let findings = [world.plan(json!({})).findings, stranded_without(&world.observed, &name("n1"))].concat();
+        Vec::from_iter(findings.iter().filter(|one| one.code.as_str() == "api-address-theirs").map(Finding::is_error))
     };
     assert_eq!((calling("198.18.2.11"), calling("api.example.org")), (vec![false, true], vec![]));
 }
@@ -357,8 +367,8 @@ fn kube_proxy_leaves_the_balancer_only_with_the_endpoint_or_in_a_reset() {
     let virtual_ip = |host: &str| json!({"endpoint": {"host": host, "virtualIp": {"address": "198.18.2.100"}}});
     assert_eq!(server(world.plan(virtual_ip("198.18.2.99"))), None);
     assert!(server(world.plan(virtual_ip("198.18.2.100"))).unwrap().ends_with("198.18.2.100:6443"));
-    assert!(server(plan::reset(&world.survey)).unwrap().ends_with("198.18.2.11:6443"));
-    assert!(plan::reset(&World::of([control_plane(1)]).survey).steps.is_empty());
+    assert!(server(plan::reset(&world.observed)).unwrap().ends_with("198.18.2.11:6443"));
+    assert!(plan::reset(&World::of([control_plane(1)]).observed).steps.is_empty());
 }
 
 #[test]

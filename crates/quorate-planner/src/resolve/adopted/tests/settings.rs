@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use super::*;
 use crate::check::changes;
-use crate::plan::SettingStep;
 use crate::render::adopted::objects::{COREFILE, KUBE_PROXY, KUBE_PROXY_CONFIG};
 use crate::resolve::validate;
 
@@ -25,16 +24,19 @@ fn tuned(number: u8) -> Files {
 }
 
 fn world_of(disks: impl IntoIterator<Item = Files>) -> World {
-    World::edited(disks, |survey, seen| {
+    World::edited(disks, |observed, seen| {
         let objects = seen.objects.as_mut().unwrap();
         objects.insert(COREFILE.into(), json!({"data": {"Corefile": ".:53 {\n  forward . 192.0.2.1\n}\n"}}));
         let config = &mut objects.get_mut(KUBE_PROXY_CONFIG).unwrap()["data"]["config.conf"];
         *config = json!(config.as_str().unwrap().replace("min: null", "min: 7"));
-        let Node(node) = survey.nodes.as_mut().unwrap().get_mut(&name("n1")).unwrap();
-        node["metadata"]["labels"] = json!({CONTROL_PLANE: "", "disk": "ssd", "nvidia.com/gpu.count": "1"});
-        let taints = node["spec"]["taints"].as_array_mut().unwrap();
-        taints.push(json!({"key": "slow", "effect": "NoExecute", "timeAdded": "2020-01-01T00:00:00Z"}));
-        taints.push(json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}));
+        let node = observed.nodes.as_mut().unwrap().get_mut(&name("n1")).unwrap();
+        node.metadata.labels =
+            crate::testing::object(json!({CONTROL_PLANE: "", "disk": "ssd", "nvidia.com/gpu.count": "1"}));
+        let taints = &mut node.spec.taints;
+        taints.push(crate::testing::object(
+            json!({"key": "slow", "effect": "NoExecute", "timeAdded": "2020-01-01T00:00:00Z"}),
+        ));
+        taints.push(crate::testing::object(json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"})));
     })
 }
 
@@ -53,11 +55,11 @@ fn for_kubeadm(plan: &Plan) -> String {
 
 fn codes(world: &World, fields: Value) -> Vec<(&'static str, bool)> {
     let (spec, origins) = (world.spec(fields), Origins::default());
-    let cluster = resolve(&spec, &origins, &world.survey).cluster;
+    let cluster = resolve(&spec, &origins, &world.observed).cluster;
     let mut findings = validate::settings_findings(&spec, &origins, &cluster.settings);
-    findings.extend(changes::findings(&cluster, &origins, &world.survey));
-    findings.retain(|finding| finding.code != "versions-not-run");
-    findings.iter().map(|finding| (finding.code, finding.is_error())).collect()
+    findings.extend(changes::findings(&cluster, &origins, &world.observed));
+    findings.retain(|finding| finding.code.as_str() != "versions-not-run");
+    findings.iter().map(|finding| (finding.code.as_str(), finding.is_error())).collect()
 }
 
 #[test]
@@ -131,9 +133,9 @@ fn kube_proxys_new_configuration_is_proved_and_can_be_undone() {
     let plan = world().plan(json!({"kubeProxy": {"config": {"conntrack": {"min": 8}}}}));
     let proof = plan.steps.iter().find(|step| step.action.kind() == "prove-kube-proxy").unwrap();
     assert!(follows(&plan, proof, &|step| step.action.summary() == "Restart kube-proxy"));
-    let waits = |step: &Step| matches!(&step.action, Action::Adopted(Adopted::Patch(it)) if it.path == KUBE_PROXY && it.is_awaited);
+    let waits = |step: &Step| matches!(&step.action, Action::PatchObject(it) if it.path == KUBE_PROXY && it.is_awaited);
     assert!(!follows(&plan, proof, &waits) && plan.steps.iter().any(waits), "a stall must not skip the undoing");
-    let Action::Setting(SettingStep::ProveKubeProxy { undo }) = &proof.action else { panic!() };
+    let Action::ProveKubeProxy { undo } = &proof.action else { panic!() };
     assert!(json!(undo).to_string().contains("min: 7"));
     assert!(
         plan.steps
@@ -159,7 +161,7 @@ fn what_cannot_work_is_refused_with_its_reason() {
     assert_eq!(codes(&world(), twice), [("field-overridden", false)]);
 
     let mut full = world();
-    full.survey.etcd.hosts.get_mut(&name("n2")).unwrap().status.as_mut().unwrap().db_size = 3 << 30;
+    full.observed.etcd.hosts.get_mut(&name("n2")).unwrap().status.as_mut().unwrap().db_size = 3 << 30;
     let with_quota = |quota: &str| codes(&full, json!({"etcd": {"quota": quota}}));
     assert_eq!((with_quota("4Gi"), with_quota("3Gi")), (vec![], vec![("quota-too-small", true)]));
 }

@@ -5,7 +5,7 @@ mod pools;
 #[cfg(test)]
 mod tests;
 
-use quorate_model::base::{Finding, Version};
+use quorate_model::base::{Code, Finding, Version};
 use quorate_model::cluster::Settings;
 use quorate_model::cluster::addons::{Builtin, metallb};
 use quorate_model::spec::{AddonSpec, Origins, Spec};
@@ -59,7 +59,7 @@ impl Entry<'_> {
     }
 
     fn invalid(&self, field: &str, fault: &str, fix: &str) -> Option<Finding> {
-        Some(Finding::error("invalid-addon", format!("{} {fault}", self.place(field)), fix))
+        Some(Code::InvalidAddon.error(format!("{} {fault}", self.place(field)), fix))
     }
 
     fn names(&self, spec: &Spec) -> Option<Finding> {
@@ -83,7 +83,7 @@ impl Entry<'_> {
         let of_metallb = first(&[("pools", addon.pools.is_some()), ("peers", addon.peers.is_some())]);
         let of_published = first(&[("repository", addon.repository.is_some()), ("version", addon.version.is_some())]);
         let of_chart = first(&[("chart", addon.chart.is_some()), ("values", addon.values.is_some())]).or(of_published);
-        if let Some(field) = of_metallb.filter(|_| builtin != Some(Builtin::MetalLb)) {
+        if let Some(field) = of_metallb.filter(|_| builtin != Some(Builtin::METALLB)) {
             self.invalid(field, "is only for `metallb`", "move it there, or into `values`")
         } else if addon.manifest.is_some() && builtin.is_some() {
             self.invalid("manifest", "is under the name of a built-in chart", "give the manifest a name of its own")
@@ -108,7 +108,7 @@ impl Entry<'_> {
         let is_name = |chart: &String| is_label(&chart.to_ascii_lowercase().replace(['.', '_'], "-"), 200);
         if !is_builtin && addon.chart.is_none() && addon.repository.is_none() && addon.version.is_none() {
             let is_near = |name: &&str| strsim::damerau_levenshtein(name, self.name) <= 2;
-            let fix = match Builtin::ALL.map(Builtin::name).into_iter().find(is_near) {
+            let fix = match Builtin::ALL.iter().map(|builtin| builtin.name()).find(is_near) {
                 Some(name) => format!("did you mean `{name}`?"),
                 None => "give it a `chart` or a `manifest`".to_owned(),
             };
@@ -133,6 +133,6 @@ impl Entry<'_> {
         let why = self.addon.content.as_ref()?.as_ref().err().filter(|_| self.addon.is_enabled())?;
         let place = self.place(if self.addon.manifest.is_some() { "manifest" } else { "chart" });
         let fix = "mend that, or correct the path, which is relative to the cluster file";
-        Some(Finding::error("addon-unreadable", format!("{place} cannot be used: {why}"), fix))
+        Some(Code::AddonUnreadable.error(format!("{place} cannot be used: {why}"), fix))
     }
 }

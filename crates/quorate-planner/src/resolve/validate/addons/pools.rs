@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::cluster::Settings;
 use quorate_model::cluster::addons::metallb::Span;
 use quorate_model::cluster::addons::{Builtin, metallb};
@@ -11,7 +11,7 @@ use quorate_model::spec::{AddonSpec, KubeProxy, Origins, Spec};
 use super::is_label;
 
 pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
-    let Some(addon) = spec.addons.get(Builtin::MetalLb.name()).filter(|addon| addon.is_enabled()) else {
+    let Some(addon) = spec.addons.get(Builtin::METALLB.name()).filter(|addon| addon.is_enabled()) else {
         return Vec::new();
     };
     let place = origins.describe("addons.metallb.pools");
@@ -19,7 +19,7 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
     for (name, pool) in metallb::pools(addon) {
         let subject = format!("the pool {name} ({place})");
         let mut invalid =
-            |fault: &str, fix: &str| findings.push(Finding::error("invalid-pool", format!("{subject} {fault}"), fix));
+            |fault: &str, fix: &str| findings.push(Code::InvalidPool.error(format!("{subject} {fault}"), fix));
         let has_family =
             |span: &Span| settings.service_ranges().iter().any(|range| range.addr().is_ipv4() == span.first.is_ipv4());
         let ranges = "write each as 10.0.0.200-10.0.0.220, lower end first, or as 10.0.1.0/28";
@@ -37,7 +37,7 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
         for span in metallb::spans(&pool) {
             findings.extend(taken.iter().find(|(other, _)| span.overlaps(*other)).map(|(_, what)| {
                 let message = format!("{span} of {subject} overlaps {what}");
-                Finding::error("range-overlap", message, "give the pool addresses that nothing else uses")
+                Code::RangeOverlap.error(message, "give the pool addresses that nothing else uses")
             }));
             taken.push((span, format!("{span} of the pool {name}")));
         }
@@ -46,7 +46,7 @@ pub fn findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Find
     if on_layer2 && settings.kube_proxy == KubeProxy::Ipvs && !settings.addons.strict_arp {
         let switch = origins.describe("network.strictArp");
         let message = format!("{switch} is false, so in ipvs mode every node would answer ARP for {place}");
-        findings.push(Finding::error("addon-conflict", message, "remove `network.strictArp`"));
+        findings.push(Code::AddonConflict.error(message, "remove `network.strictArp`"));
     }
     findings.extend(second_announcer(addon, origins, settings));
     findings
@@ -62,7 +62,7 @@ fn second_announcer(addon: &AddonSpec, origins: &Origins, settings: &Settings) -
         ["endpoint.virtualIp.kubeVip.services", "addons.metallb"].map(|path| origins.describe(path));
     let message = format!("{services} and {metallb} would both announce each LoadBalancer Service");
     let fix = "turn one off, or give MetalLB a class in `addons.metallb.values.loadBalancerClass`";
-    is_shared.then(|| Finding::error("addon-conflict", message, fix))
+    is_shared.then(|| Code::AddonConflict.error(message, fix))
 }
 
 fn taken(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<(Span, String)> {
@@ -97,6 +97,6 @@ fn peers(addon: &AddonSpec, origins: &Origins) -> Option<Finding> {
             return None;
         };
         let message = format!("the peer {name} ({}) {fault}", origins.describe("addons.metallb.peers"));
-        Some(Finding::error("invalid-pool", message, fix))
+        Some(Code::InvalidPool.error(message, fix))
     })
 }

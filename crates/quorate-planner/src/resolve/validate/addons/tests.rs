@@ -75,7 +75,7 @@ fn each_mistake_gives_one_error_with_its_line() {
     for (code, rest) in cases {
         let found = of(&rest);
         let [finding] = &found[..] else { panic!("{rest}: {found:#?}") };
-        assert!(finding.code == code && finding.is_error(), "{rest}: {finding:?}");
+        assert!(finding.code.as_str() == code && finding.is_error(), "{rest}: {finding:?}");
         assert!(finding.message.contains("at c.yaml:") && !format!("{finding:?}").contains("hunter2"), "{finding:?}");
     }
     assert_eq!(of("addons: {metalb: {}}")[0].fix, "did you mean `metallb`?");

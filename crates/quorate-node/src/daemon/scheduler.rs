@@ -1,4 +1,4 @@
-//! Starts each chore when it is due.
+//! Starts each scheduled task when it is due.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use crate::backup::schedule;
-use crate::daemon::tasks::Chore;
+use crate::daemon::tasks::ScheduledTask;
 use crate::sys::log::{Trouble, say};
 use crate::sys::state::HostState;
 
@@ -34,7 +34,7 @@ pub async fn back_up(host: &HostState) -> Infallible {
         let now = OffsetDateTime::now_utc().unix_timestamp();
         if since.get_or_insert_with(Instant::now).elapsed() >= SETTLING && own.is_due(&schedule::history(host), now) {
             // A disk that is too full to note the failure must not make this a busy loop.
-            since = trouble.check(run(Chore::BackUp).await).and(since);
+            since = trouble.check(run(ScheduledTask::BackUp).await).and(since);
         }
     }
 }
@@ -45,14 +45,14 @@ pub async fn renew(config: watch::Receiver<Option<Config>>) -> Infallible {
         sleep(LOOK_EVERY).await;
         let period = config.borrow().as_ref().and_then(|config| Some(config.duties.renewal.as_ref()?.period()));
         if period.is_some_and(|period| last.elapsed().as_secs() >= period.seconds) {
-            trouble.check(run(Chore::Renew).await);
+            trouble.check(run(ScheduledTask::Renew).await);
             last = Instant::now();
         }
     }
 }
 
-async fn run(chore: Chore) -> Result<()> {
-    let output = command::new("/proc/self/exe").args(["chore", chore.name()]).output().await?;
+async fn run(task: ScheduledTask) -> Result<()> {
+    let output = command::new("/proc/self/exe").args(["chore", task.name()]).output().await?;
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}", said.trim().trim_start_matches("error: "));
     said.lines().for_each(say);

@@ -9,40 +9,27 @@ const LIFETIME: Span = Span::days(365);
 const DRAIN_TIMEOUT: Span = Span::minutes(2);
 const LONGEST_MARGIN: Span = Span::days(30);
 
-/// The default is what a cluster has whose record says nothing of these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Upkeep {
+#[serde(rename_all = "camelCase")]
+pub struct Maintenance {
     pub certificate_lifetime: Span,
     pub auto_renew: bool,
     pub max_unavailable: u16,
-    #[serde(skip_serializing_if = "is_usual_drain_timeout")]
+    #[serde(default = "usual_drain_timeout", skip_serializing_if = "is_usual_drain_timeout")]
     pub drain_timeout: Span,
     /// 0 for none.
     pub metrics_port: u16,
+}
+
+fn usual_drain_timeout() -> Span {
+    DRAIN_TIMEOUT
 }
 
 fn is_usual_drain_timeout(span: &Span) -> bool {
     *span == DRAIN_TIMEOUT
 }
 
-impl Default for Upkeep {
-    fn default() -> Self {
-        Self {
-            certificate_lifetime: LIFETIME,
-            auto_renew: false,
-            max_unavailable: 1,
-            drain_timeout: DRAIN_TIMEOUT,
-            metrics_port: 0,
-        }
-    }
-}
-
-impl Upkeep {
-    pub fn is_default(&self) -> bool {
-        *self == Self::default()
-    }
-
+impl Maintenance {
     pub fn of(spec: &Spec) -> Self {
         Self {
             certificate_lifetime: spec.certificates.lifetime.unwrap_or(LIFETIME),

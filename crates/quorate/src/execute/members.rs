@@ -15,7 +15,7 @@ pub async fn hand_over_leadership(task: &Task<'_>) -> Result<()> {
     };
     if let Some(heir) = view.members().iter().find(|it| it.id != own && !it.learner && view.is_healthy(it)) {
         task.progress.wait(format!("making {} etcd's leader", heir.name));
-        task.session()?.call(ChangeMembers::MoveLeader(heir.id)).await?.ok();
+        task.call(ChangeMembers::MoveLeader(heir.id)).await?.ok();
     }
     Ok(())
 }
@@ -27,6 +27,6 @@ pub async fn defragment(task: &Task<'_>, is_full: bool) -> Result<()> {
         endpoint::hand_over(task).await?;
     }
     task.progress.wait("rewriting the database");
-    task.session()?.call(Defragment).await??;
+    task.call(Defragment).await??;
     etcd::await_healthy(task, &[task.host()?.clone()].into()).await
 }

@@ -1,14 +1,16 @@
-//! Takes the backups off a host that leaves. They pass through this machine's memory, and never its disk.
+//! Steps that bring backups to hosts.
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::{self, SHA256};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use quorate_model::base::NodeName;
-use quorate_model::rpc::{DeleteStoredBackups, ListStoredBackups, ReadStoredBackup, WriteStoredBackup};
+use quorate_model::base::{Arch, NodeName, Program};
+use quorate_model::rpc::{
+    DeleteStoredBackups, Destination, ListStoredBackups, ReadStoredBackup, RestorePart, StageRestore, WriteStoredBackup,
+};
 
 use crate::execute::Task;
 
-/// Each is deleted once its copy is on the disk, whole.
+/// Takes the backups off a host that leaves, through this machine's memory. Each is deleted once its copy is on the disk, whole.
 pub async fn move_to(task: &Task<'_>, to: &NodeName) -> Result<()> {
     let (source, target) = (task.session()?, task.context.fleet.get(to)?);
     for (path, bytes) in source.call(ListStoredBackups).await?.backups {
@@ -33,4 +35,14 @@ pub async fn move_to(task: &Task<'_>, to: &NodeName) -> Result<()> {
         source.call(DeleteStoredBackups([path].into())).await?;
     }
     Ok(())
+}
+
+/// Unpacks it beside the member's data.
+pub async fn stage(task: &Task<'_>, snapshot: &str, stage: &StageRestore, tool: Option<Arch>) -> Result<()> {
+    super::files::upload(task, snapshot.as_ref(), "the snapshot", Destination::Restore(RestorePart::Snapshot)).await?;
+    if let Some(arch) = tool {
+        super::upgrade::send(task, arch, Program::Etcdutl, Destination::Restore(RestorePart::Tool)).await?;
+    }
+    task.progress.wait("unpacking the snapshot");
+    task.call(stage.clone()).await
 }

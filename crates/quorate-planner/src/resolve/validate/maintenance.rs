@@ -1,7 +1,7 @@
 //! The `backups`, `certificates`, `upgrade` and `metrics` sections.
 
 use quorate_model::base::layout::*;
-use quorate_model::base::{EPOCH_PORT, Finding, Span};
+use quorate_model::base::{Code, EPOCH_PORT, Finding, Span};
 use quorate_model::spec::{BackupsSpec, BucketSpec, Origins, Spec};
 use quorate_model::stored::backup;
 
@@ -44,14 +44,13 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     if spec.metrics.port.is_some_and(|port| TAKEN_PORTS.contains(&port)) {
         faults.push(("metrics.port", "is a port that the hosts need".into(), "choose another, such as 9445"));
     }
-    let refusal = |(field, fault, fix): Fault| {
-        Finding::error("invalid-setting", format!("{} {fault}", origins.describe(field)), fix)
-    };
+    let refusal =
+        |(field, fault, fix): Fault| Code::InvalidSetting.error(format!("{} {fault}", origins.describe(field)), fix);
     let short = lifetime.filter(|span| is_allowed(*span) && *span < Span::days(7)).map(|span| {
         let place = origins.describe("certificates.lifetime");
         let message =
             format!("{place} is {span}, so a host that is off for a third of that may need `quorate certs renew`");
-        Finding::warning("certificates-short-lived", message, "write 30d or more for a cluster that matters")
+        Code::CertificatesShortLived.warning(message, "write 30d or more for a cluster that matters")
     });
     faults.into_iter().map(refusal).chain(short).collect()
 }

@@ -21,17 +21,17 @@ pub(super) const NEW: Version = Version::new(1, 34, 3);
 /// With the versions that the hosts and the API would report.
 pub(super) fn running(cluster: &Cluster) -> World {
     let (mut world, versions) = (World::running(cluster), cluster.settings.versions);
-    for (name, facts) in &mut world.survey.facts {
+    for (name, facts) in &mut world.observed.facts {
         let seen = &world.contents.hosts[name].inspection;
         facts.installation = read(&Vec::from_iter(seen.files.values().map(|file| (&*file.path, &*file.text))));
         let record = facts.record.as_mut().unwrap();
         record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
         record.owned.files.extend(seen.present.iter().cloned());
     }
-    for node in world.survey.nodes.as_mut().unwrap().values_mut() {
-        node.0["status"]["nodeInfo"] = json!({"kubeletVersion": format!("v{}", versions.kubernetes)});
+    for node in world.observed.nodes.as_mut().unwrap().values_mut() {
+        node.status.node_info.kubelet_version = Some(format!("v{}", versions.kubernetes));
     }
-    for status in world.survey.etcd.hosts.values_mut().flat_map(|local| &mut local.status) {
+    for status in world.observed.etcd.hosts.values_mut().flat_map(|local| &mut local.status) {
         status.version = Some(versions.etcd);
     }
     world
@@ -42,11 +42,11 @@ fn is_chain(plan: &Plan, steps: &[&Step]) -> bool {
 }
 
 fn codes(plan: &Plan) -> Vec<&str> {
-    plan.findings.iter().map(|finding| finding.code).collect()
+    plan.findings.iter().map(|finding| finding.code.as_str()).collect()
 }
 
 pub(super) fn stop_member(world: &mut World, host: &str) {
-    let local = world.survey.etcd.hosts.get_mut(&name(host)).unwrap();
+    let local = world.observed.etcd.hosts.get_mut(&name(host)).unwrap();
     (local.status, local.has_quorum, local.unit_active) = (None, false, false);
 }
 
@@ -54,7 +54,7 @@ pub(super) fn stop_member(world: &mut World, host: &str) {
 fn an_upgrade_backs_up_first_and_keeps_the_skew_rules() {
     let mut wanted = cluster(NEW);
     wanted.settings.versions.etcd.patch += 1;
-    wanted.settings.upkeep.max_unavailable = 2;
+    wanted.settings.maintenance.max_unavailable = 2;
     let plan = running(&cluster(OLD)).plan(&wanted);
     let restarted = |what| Vec::from_iter(restarts(&plan).into_iter().filter(|it| it.action.restarts() == Some(what)));
     let (members, servers) = (restarted("etcd"), restarted("kube-apiserver"));
@@ -78,14 +78,14 @@ fn an_upgrade_backs_up_first_and_keeps_the_skew_rules() {
 #[test]
 fn a_resumed_upgrade_takes_no_second_backup_and_drains_only_what_is_left() {
     let mut world = running(&cluster(NEW));
-    for facts in world.survey.facts.values_mut() {
+    for facts in world.observed.facts.values_mut() {
         facts.record.as_mut().unwrap().claim.settings.versions.kubernetes = OLD;
     }
-    let node = world.survey.nodes.as_mut().unwrap().get_mut(&name("n6")).unwrap();
-    node.0["status"]["nodeInfo"]["kubeletVersion"] = json!(format!("v{OLD}"));
-    let cordoned = world.survey.nodes.as_mut().unwrap().get_mut(&name("n5")).unwrap();
-    cordoned.0["metadata"]["annotations"][CORDONED] = json!("drained");
-    cordoned.0["spec"]["unschedulable"] = json!(true);
+    let node = world.observed.nodes.as_mut().unwrap().get_mut(&name("n6")).unwrap();
+    node.status.node_info.kubelet_version = Some(format!("v{OLD}"));
+    let cordoned = world.observed.nodes.as_mut().unwrap().get_mut(&name("n5")).unwrap();
+    cordoned.metadata.annotations.insert(CORDONED.into(), "drained".into());
+    cordoned.spec.unschedulable = true;
     let plan = world.plan(&cluster(NEW));
     assert_eq!((hosts_of(&plan, "drain"), of_kind(&plan, "back-up").len()), (vec!["n6".to_owned()], 0));
     assert_eq!(hosts_of(&plan, "uncordon"), ["n5", "n6"]);
@@ -98,8 +98,8 @@ fn nothing_that_stops_a_member_runs_while_another_is_down() {
     let mut world = running(&old);
     assert!(world.plan(&old).steps.is_empty());
     stop_member(&mut world, "n3");
-    let reboot = |host| maintenance::reboot(&old, &world.survey, &[name(host)].into(), None);
-    for plan in [world.plan(&cluster(NEW)), reboot("n2"), maintenance::defragment(&world.survey)] {
+    let reboot = |host| maintenance::reboot(&old, &world.observed, &[name(host)].into(), None);
+    for plan in [world.plan(&cluster(NEW)), reboot("n2"), maintenance::defragment(&old, &world.observed)] {
         assert!(plan.steps.is_empty() && codes(&plan).contains(&"quorum-at-risk"), "{:?}", plan.findings);
     }
     assert_eq!(hosts_of(&reboot("n3"), "reboot"), ["n3"], "the sick member itself may be rebooted");
@@ -108,10 +108,10 @@ fn nothing_that_stops_a_member_runs_while_another_is_down() {
 #[test]
 fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
     let cluster = cluster(NEW);
-    let survey = running(&cluster).survey;
-    let reboot = maintenance::reboot(&cluster, &survey, &cluster.hosts.keys().cloned().collect(), None);
+    let observed = running(&cluster).observed;
+    let reboot = maintenance::reboot(&cluster, &observed, &cluster.hosts.keys().cloned().collect(), None);
     assert_eq!(hosts_of(&reboot, "reboot"), ["n4", "n5", "n6", "n7", "n2", "n3", "n1"]);
-    let defragment = maintenance::defragment(&survey);
+    let defragment = maintenance::defragment(&cluster, &observed);
     assert_eq!(hosts_of(&defragment, "defragment"), ["n2", "n3", "n1"]);
     assert!([reboot, defragment].iter().all(|plan| is_chain(plan, &Vec::from_iter(&plan.steps))));
 }
@@ -133,10 +133,24 @@ fn a_restore_stops_nothing_until_every_member_has_the_snapshot() {
         restoring,
         fenced: BTreeSet::new(),
     };
-    let plan = restore::in_place(&cluster, &running(&cluster).survey, &BTreeSet::new(), &source);
+    let plan = restore::in_place(&cluster, &running(&cluster).observed, &BTreeSet::new(), &source);
     let stages = ["stage-snapshot", "halt", "swap-data", "resume"].map(|kind| of_kind(&plan, kind));
     assert_eq!(stages.each_ref().map(Vec::len), [3, 7, 3, 7]);
     for pair in stages.windows(2) {
         assert!(pair[1].iter().all(|later| pair[0].iter().all(|earlier| depends(&plan, later, earlier))));
     }
+}
+
+#[test]
+fn a_mostly_empty_database_is_defragmented_before_a_join_with_the_leader_last() {
+    let (old, grown) = (cluster_of(&[PLANE; 3]), cluster_of(&[PLANE; 5]));
+    let mut world = running(&old);
+    for status in world.observed.etcd.hosts.values_mut().flat_map(|local| &mut local.status) {
+        status.db_size = 163_000_000;
+    }
+    assert!(world.plan(&old).steps.is_empty());
+    grown.hosts.values().skip(3).for_each(|host| world.wipe(host));
+    let plan = world.plan(&grown);
+    assert_eq!(hosts_of(&plan, "defragment"), ["n2", "n3", "n1"]);
+    assert!(is_chain(&plan, &[of_kind(&plan, "defragment"), of_kind(&plan, "add-learner")].concat()));
 }

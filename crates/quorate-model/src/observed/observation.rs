@@ -10,7 +10,7 @@ use crate::stored::{Claim, Record};
 
 /// The first look, which needs nothing resolved.
 #[derive(Clone, Debug, Default)]
-pub struct Survey {
+pub struct Observation {
     pub facts: BTreeMap<NodeName, Facts>,
     /// Set for a cluster that another tool made. Its members' records in `facts` are then those that they would have.
     pub adoption: Option<std::sync::Arc<Adoption>>,
@@ -30,7 +30,7 @@ pub struct Survey {
     pub nodes: Option<BTreeMap<NodeName, Node>>,
 }
 
-impl Survey {
+impl Observation {
     pub fn record(&self, host: &NodeName) -> Option<&Record> {
         self.facts.get(host)?.record.as_ref()
     }
@@ -94,7 +94,7 @@ impl Survey {
     }
 }
 
-impl Survey {
+impl Observation {
     /// The hosts that had the address when they were looked at. They are not looked at in one instant, so two can show
     /// during a handover.
     pub fn holders_of(&self, address: IpAddr) -> Vec<&NodeName> {
@@ -103,7 +103,7 @@ impl Survey {
 }
 
 /// The new endpoint of a cluster that runs with another, or with none.
-pub fn moving_to<'a>(wanted: &'a Settings, survey: &Survey) -> Option<&'a Endpoint> {
-    let running = &survey.running()?.settings;
+pub fn moving_to<'a>(wanted: &'a Settings, observed: &Observation) -> Option<&'a Endpoint> {
+    let running = &observed.running()?.settings;
     wanted.endpoint.as_ref().filter(|_| wanted.endpoint != running.endpoint)
 }

@@ -162,6 +162,8 @@ pub enum Write {
     InEtcdFolder(u64),
     /// The member's data is moved aside, which takes room only on another file system.
     KeptData,
+    /// It is copied to where it would be moved.
+    CopiedData,
     /// A second copy of the member's database.
     Defragmented,
     Daemon,

@@ -8,7 +8,7 @@ use quorate_model::rpc::{ReadBootMark, Reboot, RunCommand};
 use tokio::time::{sleep, timeout};
 
 use super::members;
-use crate::execute::patience::Patience;
+use crate::execute::deadline::ProgressDeadline;
 use crate::execute::{Task, balancers, endpoint, etcd};
 use crate::ssh::CallError;
 
@@ -21,7 +21,7 @@ pub async fn run(task: &Task<'_>, command: Option<&Secret>) -> Result<()> {
     if let Some(command) = command {
         make_way(task).await?;
         task.progress.wait("running the command");
-        let ran = task.session()?.call(RunCommand { command: command.clone() }).await;
+        let ran = task.call(RunCommand { command: command.clone() }).await;
         ran.context("the host was not rebooted, and stays cordoned")?;
     }
     // The command may have taken long, so the others are looked at afresh.
@@ -41,7 +41,7 @@ async fn make_way(task: &Task<'_>) -> Result<()> {
         etcd::make_way(task).await?;
         members::hand_over_leadership(task).await?;
     }
-    if host.has(Role::ControlPlane) && !task.may_disrupt {
+    if host.has(Role::ControlPlane) && !task.may_stop_api() {
         balancers::make_way(task).await?;
         endpoint::hand_over(task).await?;
     }
@@ -49,8 +49,8 @@ async fn make_way(task: &Task<'_>) -> Result<()> {
 }
 
 async fn await_boot(task: &Task<'_>, before: &str) -> Result<()> {
-    let (host, mut patience) = (task.host()?, Patience::new(&task.progress));
-    patience.allow(BACK_WITHIN);
+    let (host, mut deadline) = (task.host()?, ProgressDeadline::new(&task.progress));
+    deadline.allow(BACK_WITHIN);
     loop {
         sleep(DIAL_EVERY).await;
         let state = match task.context.fleet.reconnect(host).await {
@@ -60,6 +60,6 @@ async fn await_boot(task: &Task<'_>, before: &str) -> Result<()> {
             },
             Err(finding) => format!("the host is not back yet: {}", finding.message),
         };
-        patience.wait(state).await?;
+        deadline.wait(state).await?;
     }
 }

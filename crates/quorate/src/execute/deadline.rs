@@ -1,6 +1,7 @@
 //! Waiting on progress, never on a fixed time, and giving the cause when progress stops.
 
 use std::collections::HashSet;
+use std::fmt::Display;
 use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow};
@@ -14,8 +15,6 @@ use tokio::time::{Instant, sleep};
 use crate::output::progress::Progress;
 use crate::ssh::Session;
 
-/// How the error of a wait that has stalled begins.
-pub const STALLED: &str = "no progress for";
 /// Between looks. Most waits are short, so the pause grows with the wait.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
@@ -28,7 +27,17 @@ const CRASHES: u32 = 2;
 const READ_LINES: usize = 1000;
 const QUOTED_LINES: usize = 8;
 
-pub struct Patience<'a> {
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Stalled(String);
+
+/// The same error with more words at its end.
+pub fn extended(error: Error, more: impl Display) -> Error {
+    let words = format!("{error:#}{more}");
+    if error.is::<Stalled>() { Stalled(words).into() } else { anyhow!(words) }
+}
+
+pub struct ProgressDeadline<'a> {
     progress: &'a Progress,
     /// Only a state that was not seen before is progress: going round in circles is not.
     seen: HashSet<String>,
@@ -37,7 +46,7 @@ pub struct Patience<'a> {
     limit: Duration,
 }
 
-impl<'a> Patience<'a> {
+impl<'a> ProgressDeadline<'a> {
     pub fn new(progress: &'a Progress) -> Self {
         Self { progress, seen: HashSet::new(), began: Instant::now(), since: Instant::now(), limit: STALL }
     }
@@ -58,7 +67,7 @@ impl<'a> Patience<'a> {
         if self.seen.insert(state.clone()) {
             self.since = Instant::now();
         } else if self.since.elapsed() > self.limit {
-            return Err(anyhow!("{STALLED} {} s: {state}", self.limit.as_secs()));
+            return Err(Stalled(format!("no progress for {} s: {state}", self.limit.as_secs())).into());
         }
         sleep((self.began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         Ok(())
@@ -134,7 +143,7 @@ impl Watch {
             Some(known) => explained(&known, host),
             None => log::telling(&log, QUOTED_LINES).iter().map(|line| format!("\n  | {line}")).collect(),
         };
-        anyhow!("{error:#}{cause}\n  more: quorate logs {host} {name}")
+        extended(error, format!("{cause}\n  more: quorate logs {host} {name}"))
     }
 }
 
@@ -150,10 +159,10 @@ mod tests {
     #[tokio::test]
     async fn only_a_new_state_is_progress() {
         let progress = Progress { events: tokio::sync::mpsc::unbounded_channel().0, step: 0, host: None, kind: "test" };
-        let mut patience = Patience::new(&progress);
-        patience.allow(Duration::ZERO);
-        patience.wait("a").await.unwrap();
-        patience.wait("b").await.unwrap();
-        assert_eq!(patience.wait("a").await.unwrap_err().to_string(), "no progress for 0 s: a");
+        let mut deadline = ProgressDeadline::new(&progress);
+        deadline.allow(Duration::ZERO);
+        deadline.wait("a").await.unwrap();
+        deadline.wait("b").await.unwrap();
+        assert_eq!(deadline.wait("a").await.unwrap_err().to_string(), "no progress for 0 s: a");
     }
 }

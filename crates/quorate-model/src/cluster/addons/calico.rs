@@ -1,0 +1,119 @@
+//! Calico, a pod network that its own operator runs.
+
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::builtin::*;
+use crate::cluster::{Cluster, Settings};
+use crate::spec::{AddonSpec, KubeProxy, Plugin};
+
+/// Calico's operator starts these, so no chart names them.
+const CALICO_IMAGES: [&str; 7] =
+    ["node", "cni", "typha", "kube-controllers", "csi", "node-driver-registrar", "apiserver"];
+
+pub struct Calico;
+
+impl Addon for Calico {
+    fn about(&self) -> About {
+        About {
+            name: "calico",
+            chart: "tigera-operator",
+            repository: "https://docs.tigera.io/calico/charts",
+            version: "3.31.7",
+            namespace: "tigera-operator",
+            signs: &[
+                "/apis/apps/v1/namespaces/kube-system/daemonsets/calico-node",
+                "/apis/apps/v1/namespaces/tigera-operator/deployments/tigera-operator",
+            ],
+            plugin: Some(Plugin::Calico),
+            main_image: Some("quay.io/calico/node"),
+            is_privileged: true,
+            needs_recent_kernel: true,
+            made_later: &[
+                "/apis/apps/v1/namespaces/calico-system/deployments/calico-typha",
+                "/apis/apps/v1/namespaces/calico-system/daemonsets/calico-node",
+            ],
+            unsupported_from: Some(((3, 32), "its chart no longer holds its CRDs")),
+            paths: &[
+                "/etc/cni/net.d/10-calico.conflist",
+                "/etc/cni/net.d/calico-kubeconfig",
+                "/opt/cni/bin/calico",
+                "/opt/cni/bin/calico-ipam",
+                "/var/lib/calico/nodename",
+                "/var/lib/calico/mtu",
+            ],
+            interfaces: &["vxlan.calico", "vxlan-v6.calico", "wireguard.cali"],
+            ..About::default()
+        }
+    }
+
+    fn values(&self, cluster: &Cluster, _: &AddonSpec) -> Value {
+        let settings = &cluster.settings;
+        let pool = |range: IpNet| {
+            let block_size = (range.max_prefix_len() - 6).max(range.prefix_len());
+            json!({"cidr": range, "blockSize": block_size, "encapsulation": "VXLAN", "natOutgoing": "Enabled"})
+        };
+        let mut network = json!({
+            "bgp": "Disabled",
+            "ipPools": Vec::from_iter(settings.pod_ranges().into_iter().map(pool)),
+            "linuxDataplane": match settings.kube_proxy {
+                KubeProxy::Nftables => "Nftables",
+                KubeProxy::Iptables | KubeProxy::Ipvs => "Iptables",
+                KubeProxy::None => "BPF",
+            },
+        });
+        let [ipv4, ipv6] = ranges(settings);
+        // Calico would take the first interface that it finds.
+        for (field, range) in [("nodeAddressAutodetectionV4", ipv4), ("nodeAddressAutodetectionV6", ipv6)] {
+            if range.is_some() {
+                network[field] = json!({"kubernetes": "NodeInternalIP"});
+            }
+        }
+        if let Some(mtu) = settings.addons.mtu {
+            // Unlike the others, Calico wants the pods' MTU: the interface's, less VXLAN's headers.
+            network["mtu"] = json!(mtu.saturating_sub(if ipv6.is_some() { 70 } else { 50 }));
+        }
+        let mut values = json!({
+            // The FlexVolume driver goes below /usr, which may be read-only.
+            "installation": {"calicoNetwork": network, "controlPlaneReplicas": replicas(cluster), "flexVolumePath": "None"},
+            "goldmane": {"enabled": false},
+            "whisker": {"enabled": false},
+        });
+        if let Some(repository) = &settings.images.repository {
+            set(&mut values, "tigeraOperator.registry", repository.as_str());
+            set(&mut values, "installation.registry", format!("{repository}/"));
+        }
+        values
+    }
+
+    fn operators_images(&self, version: &str) -> Vec<String> {
+        CALICO_IMAGES.map(|name| format!("quay.io/calico/{name}:v{version}")).into()
+    }
+
+    fn ports(&self, settings: &Settings, addon: &AddonSpec) -> Vec<Port> {
+        let encapsulation = addon.text("/installation/calicoNetwork/ipPools/0/encapsulation");
+        let tunnels = Port::udp(addon.port("/defaultFelixConfiguration/vxlanPort", 4789), "Calico's tunnels");
+        let has_bgp =
+            settings.network_chart().is_none() || addon.text("/installation/calicoNetwork/bgp") == Some("Enabled");
+        let tunnels = encapsulation.is_none_or(|kind| kind.starts_with("VXLAN")).then_some(tunnels);
+        tunnels
+            .into_iter()
+            .chain(has_bgp.then_some(Port::tcp(179, "Calico's BGP")))
+            .chain([Port::tcp(5473, "Calico's Typha")])
+            .collect()
+    }
+
+    fn needs_kube_proxy(&self, addon: &AddonSpec) -> Option<Fault> {
+        addon.value("/kubernetesServiceEndpoint/host").is_none().then_some((
+            "Calico's eBPF mode needs an address of the API that its pods can reach, which loopback is not",
+            "keep kube-proxy, or name your balancer in `addons.calico.values.kubernetesServiceEndpoint`",
+        ))
+    }
+
+    fn conflict(&self, settings: &Settings, addon: &AddonSpec) -> Option<Fault> {
+        let pool = addon.text("/installation/calicoNetwork/ipPools/0/cidr")?.parse::<IpNet>();
+        let is_inside = pool.is_ok_and(|pool| settings.pod_ranges().iter().any(|pods| pods.contains(&pool)));
+        let fault = "give Calico a pool outside `network.pods`, which its operator refuses";
+        (!is_inside).then_some((fault, "keep the pool within `network.pods`"))
+    }
+}

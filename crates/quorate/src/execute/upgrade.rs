@@ -1,0 +1,59 @@
+//! Steps that send new programs and change over to them.
+
+use anyhow::{Context, Result};
+use quorate_model::base::{Arch, Program, Role, Service};
+use quorate_model::observed::Cordon;
+use quorate_model::rpc::Destination;
+use quorate_model::rpc::maintenance::*;
+use quorate_planner::plan::ProgramPaths;
+use quorate_planner::render::change::FileChange;
+
+use super::{Task, balancers, drain, endpoint, files, services};
+use crate::output::progress::Verb;
+
+pub async fn replace(
+    task: &Task<'_>,
+    service: Option<Service>,
+    programs: &ProgramPaths,
+    files: &[FileChange],
+) -> Result<()> {
+    let Some(service) = service else {
+        switch(task, programs, Switch::Uploaded, None).await?;
+        return switch(task, programs, Switch::Keep, None).await;
+    };
+    let (host, servers) = (task.host()?, || task.context.cluster.with_role(Role::ControlPlane));
+    // A new kubelet may take the static pods for others, and kill them with no grace.
+    if service == Service::Kubelet && servers().count() > 1 && servers().any(|server| server.name == *host) {
+        balancers::make_way(task).await?;
+        endpoint::hand_over(task).await?;
+        task.call(HaltControlPlane).await?;
+    }
+    let replaced = services::restart_with(task, service, files, programs).await;
+    if replaced.is_err() && service != Service::Etcd {
+        // The node has its old programs back.
+        drain::uncordon(task, Cordon::Drained).await.ok();
+    }
+    replaced?;
+    switch(task, programs, Switch::Keep, None).await
+}
+
+pub async fn send(task: &Task<'_>, arch: Arch, program: Program, to: Destination) -> Result<()> {
+    let local = task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
+    files::upload(task, local, program.file_name(), to).await
+}
+
+pub async fn switch(task: &Task<'_>, programs: &ProgramPaths, to: Switch, stale: Option<Service>) -> Result<()> {
+    if programs.is_empty() {
+        return Ok(());
+    } else if to == Switch::Previous {
+        task.progress.report(Verb::Undo, "Put back the old programs");
+    }
+    task.call(SwitchPrograms { paths: programs.values().cloned().collect(), to, stale }).await
+}
+
+pub async fn send_all(task: &Task<'_>, arch: Arch, programs: &ProgramPaths) -> Result<()> {
+    for (&program, path) in programs {
+        send(task, arch, program, Destination::Successor { path: path.clone() }).await?;
+    }
+    Ok(())
+}
