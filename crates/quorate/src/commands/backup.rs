@@ -60,7 +60,13 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
         let bytes = path.metadata().map_or(0, |file| file.len());
         let encrypted = !recipient.is_empty();
         report.json.result = Answer::Backup {
-            backup: document::Backup { path: path.clone(), bytes, taken, host: claim.name.clone(), encrypted },
+            backup: document::Backup {
+                path: path.display().to_string(),
+                bytes,
+                taken,
+                host: claim.name.clone(),
+                encrypted,
+            },
         };
         report.say(format!("Wrote and verified {} ({}), from {}.", path.display(), megabytes(bytes), claim.name));
         if !encrypted {

@@ -99,7 +99,8 @@ async fn run(
         report.screen += &Style::stdout().line(&wrote);
     }
     let (hosts, etcd) = (hosts(&examination), examination.etcd().quorum());
-    report.json.result = Answer::Doctor { hosts, etcd, active, bundle: doctor.bundle.clone() };
+    let bundle = doctor.bundle.as_ref().map(|path| path.display().to_string());
+    report.json.result = Answer::Doctor { hosts, etcd, active, bundle };
     Ok(if any_error(&found) { Status::Refused } else { Status::Done })
 }
 

@@ -73,7 +73,7 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     written.map_err(|error| Stop::Input(format!("cannot write {}: {error}", path.display())))?;
     report.text = text::addresses(&resolved.cluster, &resolved.reasons, Style::stdout());
     report.say(format!("\nWrote {}. Look it over, then run `quorate apply`.", path.display()));
-    report.json.result = Answer::Init { file: path.into(), cluster: spec::to_json(&loaded.spec) };
+    report.json.result = Answer::Init { file: path.display().to_string(), cluster: spec::to_json(&loaded.spec) };
     Ok(Status::Done)
 }
 

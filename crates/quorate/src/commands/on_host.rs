@@ -13,7 +13,8 @@ pub enum Role {
     Helper,
     #[command(hide = true)]
     Daemon,
-    #[command(hide = true)]
+    // The daemon starts its tasks as `chore`.
+    #[command(hide = true, alias = "chore")]
     ScheduledTask { task: ScheduledTask },
 }
 

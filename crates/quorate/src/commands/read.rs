@@ -53,7 +53,7 @@ pub async fn kubeconfig(
     if let Some(path) = out {
         let context = kubeconfig_file::merge_into(&path, document, job.options.yes)?;
         report.say(format!("{} has the context {context}, and uses it.", path.display()));
-        report.json.result = Answer::Kubeconfig { file: path, context };
+        report.json.result = Answer::Kubeconfig { file: path.display().to_string(), context };
         return Ok(Status::Done);
     }
     report.document = Some(document);

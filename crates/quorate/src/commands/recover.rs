@@ -12,6 +12,7 @@ use super::apply;
 use crate::input::options::Confirm;
 use crate::observe::recovery;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::output::{note, printable};
 use crate::remote::etcd;
 use crate::workflow::assess::{Purpose, assess, look};
 use crate::workflow::carry_out::Work;
@@ -37,8 +38,9 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
     let plan = agree(work, recovery.as_ref(), confirm, report).await?;
     let attempt = work.attempt(&plan, report).await?;
     // The steps that follow may be what an API server lacks.
-    if attempt.failed_at(|action| matches!(action, Action::ReviveApi)).is_none() {
-        work.account_for(&attempt, report).await?;
+    match attempt.failed_at(|action| matches!(action, Action::ReviveApi)) {
+        Some(why) => note(&printable(&format!("{why}\n"))),
+        None => work.account_for(&attempt, report).await?,
     }
     report.forget(&[Code::MemberDropped]);
     report.say("etcd has its quorum again.");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{Code, Finding, Severity, StaticPod, list};
+use quorate_model::base::{Code, Finding, NodeName, Severity, StaticPod, list};
 use quorate_model::cluster::{Cluster, settings};
 use quorate_model::observed::{EtcdView, Observation};
 use quorate_model::rpc::ApiState;
@@ -75,12 +75,21 @@ async fn rescue(
         match attempt.failed_at(|action| matches!(action, Action::StartMembers(_))).filter(|_| round < ROUNDS) {
             Some(why) => note(&printable(&format!("{why}\n"))),
             None => {
+                // etcd is back even if the API is not, and the next run cannot tell which members were set aside.
+                if attempt.failed_at(|action| matches!(action, Action::ReviveApi)).is_some() {
+                    conclude(found, target, &set_aside, report);
+                }
                 work.account_for(&attempt, report).await?;
                 work.end(&attempt).await;
                 break;
             }
         }
     }
+    conclude(found, target, &set_aside, report);
+    Ok(Status::Done)
+}
+
+fn conclude(found: &Discovery, target: &str, set_aside: &[NodeName], report: &mut Report) {
     report.say("etcd has its quorum again.");
     if !set_aside.is_empty() {
         let file = match found.facts.values().any(|facts| facts.record.is_some()) {
@@ -91,7 +100,6 @@ async fn rescue(
         report
             .say(format!("etcd is stopped on {hosts}. With the role etcd in {file}, `quorate apply` joins it again."));
     }
-    Ok(Status::Done)
 }
 
 /// After the first round it is no longer true that nothing was changed.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::path::PathBuf;
 
 use quorate_kubespray::VariableReport;
 use quorate_model::base::{Finding, NodeName, Role};
@@ -70,7 +69,7 @@ pub enum Answer {
         #[serde(skip_serializing_if = "Option::is_none")]
         active: Option<Tested>,
         #[serde(skip_serializing_if = "Option::is_none")]
-        bundle: Option<PathBuf>,
+        bundle: Option<String>,
     },
     Certs {
         certificates: Vec<Certificate>,
@@ -88,11 +87,11 @@ pub enum Answer {
         files: Vec<BundledFile>,
     },
     Kubeconfig {
-        file: PathBuf,
+        file: String,
         context: String,
     },
     Init {
-        file: PathBuf,
+        file: String,
         cluster: Value,
     },
     Logs {
@@ -180,7 +179,7 @@ pub struct Certificate {
 
 #[derive(Serialize, JsonSchema)]
 pub struct Backup {
-    pub path: PathBuf,
+    pub path: String,
     pub bytes: u64,
     pub taken: i64,
     pub host: NodeName,
