@@ -12,6 +12,7 @@ use super::kind::Kind;
 use super::reader::{Reader, Setting, ask};
 use super::report::Outcome;
 use super::ssh::Logins;
+use super::table::ROWS;
 use crate::error::{Place, Result, quoted};
 use crate::inventory::{ALL, HostId};
 
@@ -32,7 +33,7 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
         hosts.iter().for_each(|&host| roles[host].extend([role]));
     }
     let logins = Logins::new(reader);
-    let kubelet_rows = super::settings::per_host_rows(reader);
+    let kubelet_rows = Vec::from_iter(ROWS.iter().filter(|row| super::settings::is_per_host(reader, row)));
     let (mut hosts, mut uses, mut two_addresses) = (Vec::new(), HashMap::new(), Vec::new());
     for &id in &members.all {
         let (name, named_at) = name(reader, id)?;

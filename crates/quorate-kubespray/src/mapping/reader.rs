@@ -263,13 +263,7 @@ impl Reader {
 
     /// Mappings merge with what the field holds.
     pub fn write(&mut self, path: &str, value: Json) {
-        let field = path.split('.').fold(&mut self.fields, |field, key| {
-            if !field.is_object() {
-                *field = json!({});
-            }
-            &mut field[key]
-        });
-        match (field, value) {
+        match (field_in(&mut self.fields, path), value) {
             (Json::Object(old), Json::Object(new)) => old.extend(new),
             (field, value) => *field = value,
         }
@@ -340,6 +334,16 @@ impl Reader {
         finding.hosts.extend(self.current.clone().filter(|host| finding.hosts.last() != Some(host)));
         paths.extend((!path.is_empty()).then(|| path.to_owned()));
     }
+}
+
+/// The place at a dotted path, with the mappings that lead to it made.
+pub fn field_in<'a>(fields: &'a mut Json, path: &str) -> &'a mut Json {
+    path.split('.').fold(fields, |field, key| {
+        if !field.is_object() {
+            *field = json!({});
+        }
+        &mut field[key]
+    })
 }
 
 pub fn fix(first: &str, path: &str) -> String {

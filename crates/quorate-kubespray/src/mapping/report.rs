@@ -50,15 +50,16 @@ impl fmt::Display for Outcome {
 }
 
 impl VariableReport {
-    fn what(&self) -> String {
+    /// The variable, and where it is set.
+    fn subject(&self) -> String {
         let more = if self.more > 0 { format!(" and {} more", self.more) } else { String::new() };
-        format!("{} at {}:{}{more}: {}", quoted(&self.variable), self.file, self.line, self.note)
+        format!("{} at {}:{}{more}", quoted(&self.variable), self.file, self.line)
     }
 }
 
 impl fmt::Display for VariableReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:<11}  {}", self.outcome, self.what())
+        write!(f, "{:<11}  {}: {}", self.outcome, self.subject(), self.note)
     }
 }
 
@@ -249,8 +250,7 @@ fn warn_of_lost<'a>(reader: &mut Reader, lost: impl Iterator<Item = &'a Variable
         let family = FAMILIES.iter().find(|(pattern, ..)| rules::matches(pattern, &row.variable));
         // An overlay that replaces the pod network or kube-proxy's mode makes their tuning moot.
         let path = family.map_or("", |(_, path, _)| path);
-        let more = if row.more > 0 { format!(" and {} more", row.more) } else { String::new() };
-        let message = format!("{} at {}:{}{more} is not carried", quoted(&row.variable), row.file, row.line);
+        let message = format!("{} is not carried", row.subject());
         let fix =
             rules::lookup(ADVICE, &row.variable).unwrap_or("Quorate has no setting for it: remove it to accept that");
         reader.report(Code::SettingUnsupported.warning(message, fix), path);

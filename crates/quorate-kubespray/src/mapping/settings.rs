@@ -8,9 +8,9 @@ use serde_json::{Value as Json, json};
 
 use super::groups::Scope::ControlPlanes;
 use super::kind::Kind::{self, Number, Switch, Text, Texts};
-use super::reader::{Reader, ask, fix};
+use super::reader::{Reader, ask, field_in, fix};
 use super::report::Outcome;
-use super::table::{ROWS, Row};
+use super::table::Row;
 use crate::inventory::HostId;
 
 /// Each with its field of the KubeProxyConfiguration.
@@ -135,10 +135,6 @@ pub fn is_per_host(reader: &mut Reader, row: &Row) -> bool {
     values.windows(2).any(|pair| pair[0] != pair[1])
 }
 
-pub fn per_host_rows(reader: &mut Reader) -> Vec<&'static Row> {
-    ROWS.iter().filter(|row| is_per_host(reader, row)).collect()
-}
-
 /// The current host's own kubelet settings.
 pub fn kubelet_of(reader: &mut Reader, id: HostId, rows: &[&Row], is_worker: bool) -> Kubelet {
     let for_workers = ("kubelet_node_config_extra_args", Kind::Mapping, "kubelet.config");
@@ -147,13 +143,7 @@ pub fn kubelet_of(reader: &mut Reader, id: HostId, rows: &[&Row], is_worker: boo
     for (variable, kind, field) in rows.iter().map(|row| (row.variable, row.kind, row.path)).chain(for_workers) {
         let path = reader.host_path(field);
         let Some(setting) = reader.on_host(id, ask(variable, kind, &path)) else { continue };
-        let place = field.split('.').fold(&mut fields, |outer, key| {
-            if !outer.is_object() {
-                *outer = json!({});
-            }
-            &mut outer[key]
-        });
-        match (place, setting.value.clone()) {
+        match (field_in(&mut fields, field), setting.value.clone()) {
             (Json::Object(old), Json::Object(new)) if kind != Kind::Gates => old.extend(new),
             (place, value) => *place = value,
         }

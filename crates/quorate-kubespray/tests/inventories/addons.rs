@@ -21,48 +21,44 @@ fn variables_become_values() {
         layer3:\n    defaults: {hold_time: 120s}\n    \
         metallb_peers: {r: {peer_address: 10.0.0.254, peer_asn: 64512, my_asn: 4200000000, address_pool: [a]}}\n";
     let cases = [
-        ("calico_pool_blocksize: 26\ncalico_vxlan_mode: Always".to_owned(), "/addons", json!({})),
+        ("calico_pool_blocksize: 26\ncalico_vxlan_mode: Always", "/addons", json!({})),
         (
-            "calico_ipip_mode: CrossSubnet\ncalico_vxlan_mode: Never\ncalico_mtu: 1400".to_owned(),
+            "calico_ipip_mode: CrossSubnet\ncalico_vxlan_mode: Never\ncalico_mtu: 1400",
             "/addons/calico/values/installation/calicoNetwork",
             json!({"bgp": "Enabled", "mtu": 1400, "ipPools": [
                 {"cidr": "10.233.64.0/18", "blockSize": 26, "encapsulation": "IPIPCrossSubnet", "natOutgoing": "Enabled"},
             ]}),
         ),
         (
-            format!("{cilium}cilium_tunnel_mode: disabled\ncilium_mtu: '0'"),
+            &format!("{cilium}cilium_tunnel_mode: disabled\ncilium_mtu: '0'"),
             "/addons/cilium/values",
             json!({"routingMode": "native"}),
         ),
         (
-            format!("{cilium}cilium_operator_replicas: 1\ncilium_extra_values: {{operator: {{a.b: c}}}}"),
+            &format!("{cilium}cilium_operator_replicas: 1\ncilium_extra_values: {{operator: {{a.b: c}}}}"),
             "/addons/cilium/values/operator",
             json!({"replicas": 1, "a.b": "c"}),
         ),
         (
-            "kube_network_plugin: flannel\nflannel_backend_type: host-gw".to_owned(),
+            "kube_network_plugin: flannel\nflannel_backend_type: host-gw",
             "/addons/flannel/values/flannel/backend",
             json!("host-gw"),
         ),
         (
-            "metrics_server_enabled: true\nmetrics_server_replicas: 2".to_owned(),
+            "metrics_server_enabled: true\nmetrics_server_replicas: 2",
             "/addons/metrics-server",
             json!({"values": {"replicas": 2}}),
         ),
-        ("kube_proxy_strict_arp: true".to_owned(), "/network/strictArp", json!(true)),
+        ("kube_proxy_strict_arp: true", "/network/strictArp", json!(true)),
+        (bgp, "/addons/metallb/pools/a", json!({"addresses": ["10.9.0.0/28"], "announce": "bgp", "autoAssign": false})),
         (
-            bgp.to_owned(),
-            "/addons/metallb/pools/a",
-            json!({"addresses": ["10.9.0.0/28"], "announce": "bgp", "autoAssign": false}),
-        ),
-        (
-            bgp.to_owned(),
+            bgp,
             "/addons/metallb/peers/r",
             json!({"address": "10.0.0.254", "asn": 64512, "localAsn": 4_200_000_000u32, "holdTime": "120s"}),
         ),
     ];
     for (variables, pointer, expected) in cases {
-        let imported = with_variables(&variables).unwrap();
+        let imported = with_variables(variables).unwrap();
         assert_eq!(field(&imported, pointer), expected, "{variables}");
         assert!(codes(&imported.findings).iter().all(|code| code.starts_with("kubespray-")), "{:?}", imported.findings);
         let loaded = Loaded { spec: imported.spec, origins: imported.origins };

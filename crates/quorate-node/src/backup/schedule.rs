@@ -11,13 +11,14 @@ use quorate_model::base::STATE_DIR;
 use quorate_model::rpc::BackUpHere;
 use quorate_model::stored::backup::FORMAT;
 use quorate_model::stored::{Attempt, DIRECTORY, HISTORY, History, SCHEDULE, Schedule, Series, Subject};
-use quorate_shared::atomic;
 use quorate_shared::backup::file;
+use quorate_shared::{atomic, clock};
 use time::OffsetDateTime;
 
 use super::bucket::Bucket;
 use crate::backup::source::Source;
 use crate::sys::blocking;
+use crate::sys::disk::names_in;
 use crate::sys::state::HostState;
 
 /// Left free on the backups' disk, which may be etcd's too.
@@ -48,7 +49,7 @@ pub fn history(state: &HostState) -> History {
 }
 
 pub(crate) fn note(state: &HostState, outcome: &Result<String>) -> Result<()> {
-    let now = |note: String| Some(Attempt { time: OffsetDateTime::now_utc().unix_timestamp(), note });
+    let now = |note: String| Some(Attempt { time: clock::now(), note });
     let history = match outcome {
         Ok(place) => History { version: FORMAT, last_good: now(place.clone()), failure: None, ..history(state) },
         Err(error) => History { version: FORMAT, failure: now(format!("{error:#}")), ..history(state) },
@@ -170,13 +171,4 @@ pub(super) fn room_in(folder: &Path) -> Result<u64> {
 /// The name that a file which is still being written is to get.
 pub(super) fn unstaged(name: &str) -> Option<&str> {
     name.strip_prefix('.')?.strip_suffix(".quorate-new")
-}
-
-pub(super) fn names_in(folder: &Path) -> Vec<String> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect()
 }

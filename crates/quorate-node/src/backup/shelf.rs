@@ -14,8 +14,8 @@ use quorate_shared::atomic;
 use quorate_shared::digest::sha256_of;
 
 use super::PART_BYTES;
-use super::schedule::{self, make_folder, names_in, room_in, unstaged};
-use crate::sys::disk::remove_file;
+use super::schedule::{self, make_folder, room_in, unstaged};
+use crate::sys::disk::{names_in, remove_file};
 use crate::sys::state::HostState;
 
 /// With a host's name after it, the subfolder for the backups that it left behind.

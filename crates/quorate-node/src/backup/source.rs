@@ -12,7 +12,7 @@ use quorate_model::observed::Installation;
 use quorate_model::stored::backup::FORMAT;
 use quorate_model::stored::{Backup, Config, EtcdAccess, Manifest, Subject};
 use quorate_shared::backup::archive;
-use time::OffsetDateTime;
+use quorate_shared::clock;
 
 use crate::etcd::snapshot::Snapshot;
 use crate::sys::installed;
@@ -43,7 +43,7 @@ impl Source {
         let paths = own.flat_map(|overrides| overrides.files.iter().cloned()).chain(named(&installation));
         let read = |path: String| Some((path.clone(), Secret::new(fs::read_to_string(state.path(&path)).ok()?)));
         let files: BTreeMap<String, Secret> = paths.filter_map(read).collect();
-        let taken = OffsetDateTime::now_utc().unix_timestamp();
+        let taken = clock::now();
         let encrypted = installation.api_server().is_some_and(|own| own.flags.contains_key(ENCRYPTION_FLAG));
         let backups = super::schedule::schedule(state).ok().flatten().map(|own| own.as_spec());
         let config = fs::read(state.path(DAEMON_CONFIG)).ok().and_then(|bytes| Config::parse(&bytes).ok());

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use quorate_model::stored::Config;
-use quorate_shared::command;
-use time::OffsetDateTime;
+use quorate_shared::{clock, command};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
@@ -31,7 +30,7 @@ pub async fn back_up(host: &HostState) -> Infallible {
                 continue;
             }
         };
-        let now = OffsetDateTime::now_utc().unix_timestamp();
+        let now = clock::now();
         if since.get_or_insert_with(Instant::now).elapsed() >= SETTLING && own.is_due(&schedule::history(host), now) {
             // A disk that is too full to note the failure must not make this a busy loop.
             since = trouble.check(run(ScheduledTask::BackUp).await).and(since);

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use quorate_model::cluster::Member;
 
-use super::client::{PeerMember, from_peers};
+use super::{client, proto};
 
 const MAGIC: u64 = 0xED0C_DAED;
 const HEADER: usize = 16;
@@ -22,10 +22,10 @@ const LARGEST_PAGE: u64 = 1 << 16;
 pub fn members(data_dir: &Path) -> Result<Vec<Member>> {
     let path = data_dir.join("member/snap/db");
     let file = File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-    stored(&file).map(from_peers).with_context(|| format!("{} has no readable list of members", path.display()))
+    stored(&file).map(client::members).with_context(|| format!("{} has no readable list of members", path.display()))
 }
 
-fn stored(file: &File) -> Option<Vec<PeerMember>> {
+fn stored(file: &File) -> Option<Vec<proto::Member>> {
     let page_size = number(&read(file, 0, 32)?, HEADER + 8, 4).filter(|size| *size <= LARGEST_PAGE)?;
     let database = Database { file, page_size };
     // Transactions write the two first pages in turn.

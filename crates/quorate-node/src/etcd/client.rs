@@ -1,6 +1,5 @@
 //! Talks to an etcd process on this host.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,14 +9,15 @@ use quorate_model::observed::installation::host_of;
 use quorate_model::observed::{EtcdMember, KeyPair, MemberStatus};
 use quorate_model::rpc::{ChangeMembers, EtcdError};
 use quorate_model::stored::EtcdAccess;
-use serde::Deserialize;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
+use super::kv::Range;
 use super::local::{self, Listener};
 use super::proto;
+use crate::sys::disk;
 use crate::sys::state::HostState;
 
 /// Longer than etcd's own limit with the slowest election settings in common use, so that its answer comes first.
@@ -33,10 +33,6 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn for_clients(state: &HostState, member: &EtcdMember) -> Result<Self> {
-        Self::read(state, member.ca.as_deref(), member.client.as_ref())
-    }
-
     /// A client's certificate passes at the peer port from any address, where one CA signs both.
     pub fn for_peers(state: &HostState, member: &EtcdMember) -> Result<Self> {
         let pair = if member.layout == EtcdLayout::Other || member.peer_ca != member.ca {
@@ -49,7 +45,7 @@ impl Credentials {
 
     pub fn read(state: &HostState, authority: Option<&str>, pair: Option<&KeyPair>) -> Result<Self> {
         let (authority, pair) = authority.zip(pair).context("this host has no certificate with which to call etcd")?;
-        let read = |path: &str| fs::read(state.path(path)).with_context(|| format!("cannot read {path}"));
+        let read = |path| disk::read(state, path);
         Ok(Self { authority: read(authority)?, certificate: read(&pair.certificate)?, key: read(&pair.key)? })
     }
 }
@@ -68,36 +64,14 @@ pub async fn members_at_peer_port(state: &HostState, member: &EtcdMember, limit:
         url = format!("https://{}", listener.socket);
     }
     let request = client.no_proxy().timeout(limit).build()?.get(format!("{url}/members"));
-    let list: Vec<PeerMember> = request.send().await?.error_for_status()?.json().await?;
-    Ok(from_peers(list))
-}
-
-pub(super) fn from_peers(list: Vec<PeerMember>) -> Vec<Member> {
-    members(list.into_iter().map(Into::into).collect())
-}
-
-#[derive(Deserialize)]
-pub(super) struct PeerMember {
-    id: u64,
-    #[serde(default)]
-    name: String,
-    #[serde(default, rename = "peerURLs")]
-    peer_urls: Vec<String>,
-    #[serde(default, rename = "isLearner")]
-    is_learner: bool,
-}
-
-impl From<PeerMember> for proto::Member {
-    fn from(member: PeerMember) -> Self {
-        Self { id: member.id, name: member.name, peer_urls: member.peer_urls, is_learner: member.is_learner }
-    }
+    Ok(members(request.send().await?.error_for_status()?.json().await?))
 }
 
 /// To one of the members that the host's API server uses, in that server's way. It connects at the first call.
 pub fn channel_to(state: &HostState, access: &EtcdAccess, url: &str) -> Result<Channel> {
     let mut endpoint = Endpoint::from_shared(url.to_owned())?;
     if url.starts_with("https://") {
-        let read = |path: &String| fs::read(state.path(path)).with_context(|| format!("cannot read {path}"));
+        let read = |path: &String| disk::read(state, path);
         let authority = Certificate::from_pem(read(access.ca.as_ref().context("no CA is configured")?)?);
         let mut tls = ClientTlsConfig::new().domain_name(host_of(url)).ca_certificate(authority);
         if let (Some(certificate), Some(key)) = (&access.certificate, &access.key) {
@@ -120,7 +94,7 @@ impl Client {
 
     pub fn of(state: &HostState, member: &EtcdMember) -> Result<Self> {
         let listener = Listener::for_clients(member).context("etcd's settings give no address for its clients")?;
-        Self::at(&listener, || Credentials::for_clients(state, member))
+        Self::at(&listener, || Credentials::read(state, member.ca.as_deref(), member.client.as_ref()))
     }
 
     /// Connects at the first call.
@@ -154,8 +128,7 @@ impl Client {
     }
 
     pub async fn status(&self, limit: Duration) -> Result<MemberStatus, EtcdError> {
-        let status: proto::StatusResponse =
-            self.call("/etcdserverpb.Maintenance/Status", proto::Empty {}, limit).await?;
+        let status: proto::StatusResponse = self.call("/etcdserverpb.Maintenance/Status", (), limit).await?;
         let header = status.header.unwrap_or_default();
         Ok(MemberStatus {
             cluster_id: header.cluster_id,
@@ -174,13 +147,14 @@ impl Client {
 
     /// Succeeds once a quorum has confirmed the leader, and this member has applied all that was committed by then.
     pub async fn read_through_quorum(&self, limit: Duration) -> Result<(), EtcdError> {
-        let request = proto::RangeRequest { key: b"health".to_vec(), count_only: true };
-        self.call("/etcdserverpb.KV/Range", request, limit).await.map(|proto::Empty {}| ())
+        // Linearizable, since it is not `serializable`.
+        let request = Range { key: b"health".to_vec(), count_only: true, serializable: false, end: Vec::new() };
+        self.call("/etcdserverpb.KV/Range", request, limit).await
     }
 
     /// This member's own list.
     pub async fn members(&self, limit: Duration) -> Result<Vec<Member>, EtcdError> {
-        let list: proto::Members = self.call("/etcdserverpb.Cluster/MemberList", proto::Empty {}, limit).await?;
+        let list: proto::Members = self.call("/etcdserverpb.Cluster/MemberList", (), limit).await?;
         Ok(members(list.members))
     }
 
@@ -204,16 +178,15 @@ impl Client {
 
     /// Lists the alarms, which etcd does through its log.
     pub async fn commit_mark(&self) -> Result<(), EtcdError> {
-        self.call("/etcdserverpb.Maintenance/Alarm", proto::Empty {}, MARK_TIMEOUT).await.map(|proto::Empty {}| ())
+        self.call("/etcdserverpb.Maintenance/Alarm", (), MARK_TIMEOUT).await
     }
 
     pub async fn defragment(&self) -> Result<(), EtcdError> {
-        let path = "/etcdserverpb.Maintenance/Defragment";
-        self.call(path, proto::Empty {}, DEFRAGMENT_TIMEOUT).await.map(|proto::Empty {}| ())
+        self.call("/etcdserverpb.Maintenance/Defragment", (), DEFRAGMENT_TIMEOUT).await
     }
 }
 
-fn members(list: Vec<proto::Member>) -> Vec<Member> {
+pub(super) fn members(list: Vec<proto::Member>) -> Vec<Member> {
     let convert = |member: proto::Member| Member {
         id: MemberId(member.id),
         name: member.name,

@@ -5,7 +5,7 @@ use quorate_model::base::Service;
 use quorate_model::observed::{EtcdMember, STOPPED_ETCD_MANIFEST};
 use quorate_model::rpc::Component;
 
-use super::{pod, unit};
+use super::pod;
 use crate::sys::state::HostState;
 use crate::sys::systemd::systemctl;
 use crate::sys::{installed, systemd};
@@ -28,7 +28,7 @@ pub fn locate(state: &HostState, component: Component) -> Component {
 pub async fn is_active(state: &HostState, member: Option<&EtcdMember>) -> bool {
     match member {
         Some(member) if member.manifest().is_some() => pod::is_active(state, member).await,
-        Some(_) => unit::is_active().await,
+        Some(_) => unit_is_active().await,
         None => false,
     }
 }
@@ -37,9 +37,7 @@ pub async fn is_active(state: &HostState, member: Option<&EtcdMember>) -> bool {
 pub async fn would_run(state: &HostState, member: &EtcdMember) -> bool {
     match member.manifest() {
         Some(manifest) => manifest.path != STOPPED_ETCD_MANIFEST || pod::process(state, member).is_some(),
-        None => systemd::show(Service::Etcd.units())
-            .await
-            .is_ok_and(|units| units.iter().any(|unit| unit.active || unit.enabled)),
+        None => systemd::is(Service::Etcd, |unit| unit.active || unit.enabled).await,
     }
 }
 
@@ -58,7 +56,7 @@ pub async fn set_enabled(state: &HostState, enabled: bool) -> Result<()> {
 pub async fn start(state: &HostState, stale: bool) -> Result<()> {
     match as_pod(state) {
         Some(member) => pod::start(state, &member, stale).await,
-        None if stale || !unit::is_active().await => unit::restart().await,
+        None if stale || !unit_is_active().await => restart_unit().await,
         None => Ok(()),
     }
 }
@@ -67,6 +65,18 @@ pub async fn start(state: &HostState, stale: bool) -> Result<()> {
 pub async fn stop(state: &HostState) -> Result<()> {
     match as_pod(state) {
         Some(member) => pod::stop(state, &member).await,
-        None => unit::stop_and_disable().await,
+        None => systemd::stop_and_disable(Service::Etcd).await,
     }
+}
+
+async fn unit_is_active() -> bool {
+    systemd::is(Service::Etcd, |unit| unit.active).await
+}
+
+/// Waits until systemd has acted, but not until etcd is ready, which needs a quorum.
+async fn restart_unit() -> Result<()> {
+    // This lifts the limit on starts, and fails for a unit that is not loaded.
+    systemctl(&["reset-failed"], Service::Etcd.units()).await.ok();
+    systemctl(&["restart", "--no-block"], Service::Etcd.units()).await?;
+    systemd::until("systemd did not start etcd", unit_is_active).await
 }

@@ -138,16 +138,13 @@ mod tests {
 
     #[test]
     fn a_transfer_is_measured_and_removal_spares_the_mount_point() {
-        let root = tempfile::tempdir().unwrap();
-        let state = HostState::at(root.path());
-        fs::create_dir_all(state.path("/etc/systemd/system")).unwrap();
-        fs::write(state.path("/etc/systemd/system/etcd.service"), "[Service]\nExecStart=/etcd --data-dir=/srv/e")
-            .unwrap();
+        let (_root, state) = crate::host::fixture::host_with(&[
+            ("/etc/systemd/system/etcd.service", "[Service]\nExecStart=/etcd --data-dir=/srv/e"),
+            ("/srv/e/member/snap/db", "12345"),
+            ("/srv/e/member/snap/tmp42", "1234567"),
+        ]);
         let folder = state.path("/srv/e");
-        fs::create_dir_all(folder.join("member/snap")).unwrap();
         fs::create_dir(folder.join("lost+found")).unwrap();
-        fs::write(folder.join("member/snap/db"), [0; 5]).unwrap();
-        fs::write(folder.join("member/snap/tmp42"), [0; 7]).unwrap();
         assert_eq!(transfer(&folder), Transfer { snapshot: Some(("tmp42".into(), 7)), data_bytes: 12 });
 
         remove(&state).unwrap();

@@ -3,9 +3,6 @@
 use prost::Message;
 
 #[derive(Clone, Message)]
-pub struct Nothing {}
-
-#[derive(Clone, Message)]
 pub struct Range {
     #[prost(bytes = "vec", tag = "1")]
     pub key: Vec<u8>,
@@ -14,6 +11,8 @@ pub struct Range {
     pub end: Vec<u8>,
     #[prost(bool, tag = "7")]
     pub serializable: bool,
+    #[prost(bool, tag = "9")]
+    pub count_only: bool,
 }
 
 #[derive(Clone, Message)]

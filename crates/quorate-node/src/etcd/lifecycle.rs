@@ -11,9 +11,9 @@ use quorate_model::rpc::{ClearEtcd, SealEtcd, Start, StartEtcd};
 use quorate_model::stored::Record;
 use quorate_shared::atomic;
 
-use super::{control, data, local, membership, recovery, unit, wal};
+use super::{control, data, local, membership, recovery, wal};
 use crate::sys::state::HostState;
-use crate::sys::{disk, installed};
+use crate::sys::{blocking, disk, installed, systemd};
 
 fn record(state: &HostState) -> Result<Record> {
     state.record()?.context("the host has no record: it belongs to no cluster")
@@ -60,9 +60,17 @@ async fn enter_members(state: &HostState, member: &EtcdMember, start: &Start) ->
     let list = membership::initial_cluster(*own, &member.name, members)?;
     let file = member.joining(list).context("this etcd has no file that Quorate can change")?;
     if member.manifest().is_none() && !local::is_own(state, &member) {
-        unit::allow_slow_start(state).await?;
+        allow_slow_start(state).await?;
     }
     atomic::write(&state.path(&file.path), file.text.as_bytes(), file.mode)
+}
+
+/// Until the next boot. Of a unit with `Type=notify`, systemd would end the start in the middle of a long snapshot.
+async fn allow_slow_start(state: &HostState) -> Result<()> {
+    let folder = state.path("/run/systemd/system/etcd.service.d");
+    fs::create_dir_all(&folder)?;
+    atomic::write(&folder.join("quorate-join.conf"), b"[Service]\nTimeoutStartSec=infinity\n", 0o644)?;
+    systemd::reload().await
 }
 
 /// Restarts only a `blank` member: one that runs with data may be voting, or receiving a snapshot.
@@ -100,14 +108,13 @@ pub async fn clear(state: Arc<HostState>, request: ClearEtcd) -> Result<()> {
         return Ok(());
     }
     control::stop(&state).await?;
-    let host = Arc::clone(&state);
-    tokio::task::spawn_blocking(move || {
-        installed::note(&state, |record| record.founders = None)?;
+    blocking(&state, move |state| {
+        installed::note(state, |record| record.founders = None)?;
         disk::unless_absent(fs::remove_file(state.path(ETCD_MEMBERSHIP_ENV)))
             .with_context(|| format!("cannot remove {ETCD_MEMBERSHIP_ENV}"))?;
-        if request.keep_data { data::move_aside(&state) } else { data::remove(&state) }
+        if request.keep_data { data::move_aside(state) } else { data::remove(state) }
     })
-    .await??;
+    .await?;
     // Only now: until the data is gone, the journal must keep it from being started.
-    recovery::forget(&host).await
+    recovery::forget(&state).await
 }

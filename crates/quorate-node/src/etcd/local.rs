@@ -1,6 +1,6 @@
 //! Where and how this host's member is installed. None of it needs a record.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result};
 use quorate_model::base::{ETCD_DATA_DIR, is_loopback};
@@ -84,10 +84,6 @@ pub fn addresses(state: &HostState, member: &EtcdMember) -> Result<Addresses> {
     let address = Listener::for_peers(member).context("etcd's settings give no address for its peers")?.socket.ip();
     let advertise = member.peer_urls().first().and_then(|url| host_of(url).parse().ok()).unwrap_or(address);
     Ok(Addresses { advertise, nat: !is_local(advertise), ..Addresses::plain(address) })
-}
-
-pub fn loopback(v6: bool) -> IpAddr {
-    if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() }
 }
 
 #[cfg(test)]

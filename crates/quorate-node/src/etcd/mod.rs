@@ -17,7 +17,6 @@ pub mod renewals;
 pub mod restore;
 pub mod snapshot;
 pub(crate) mod space;
-mod unit;
 pub mod wal;
 
 pub(crate) use self::client::channel_to;

@@ -52,7 +52,7 @@ pub fn process(state: &HostState, member: &EtcdMember) -> Option<Pid> {
 }
 
 async fn has_kubelet() -> bool {
-    systemd::show(Service::Kubelet.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.active))
+    systemd::is(Service::Kubelet, |unit| unit.active).await
 }
 
 pub async fn is_active(state: &HostState, member: &EtcdMember) -> bool {

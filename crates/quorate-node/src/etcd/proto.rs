@@ -1,9 +1,7 @@
 //! The few messages of etcd's gRPC API that Quorate uses, with only the fields that it reads.
 
 use prost::Message;
-
-#[derive(Clone, Message)]
-pub struct Empty {}
+use serde::Deserialize;
 
 #[derive(Clone, Message)]
 pub struct Header {
@@ -11,6 +9,8 @@ pub struct Header {
     pub cluster_id: u64,
     #[prost(uint64, tag = "2")]
     pub member_id: u64,
+    #[prost(uint64, tag = "3")]
+    pub revision: u64,
 }
 
 #[derive(Clone, Message)]
@@ -37,24 +37,19 @@ pub struct StatusResponse {
     pub is_learner: bool,
 }
 
-/// Linearizable, since it leaves `serializable` unset.
-#[derive(Clone, Message)]
-pub struct RangeRequest {
-    #[prost(bytes = "vec", tag = "1")]
-    pub key: Vec<u8>,
-    #[prost(bool, tag = "9")]
-    pub count_only: bool,
-}
-
-#[derive(Clone, Message)]
+/// The peer port and the database give it as JSON.
+#[derive(Clone, Message, Deserialize)]
 pub struct Member {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     #[prost(string, tag = "2")]
+    #[serde(default)]
     pub name: String,
     #[prost(string, repeated, tag = "3")]
+    #[serde(default, rename = "peerURLs")]
     pub peer_urls: Vec<String>,
     #[prost(bool, tag = "5")]
+    #[serde(default, rename = "isLearner")]
     pub is_learner: bool,
 }
 

@@ -9,7 +9,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use quorate_model::stored::EtcdAccess;
 
 use super::client::{Client, channel_to};
-use super::kv::{Entry, Found, Grant, LeaseState, Nothing, Put, Range};
+use super::kv::{Entry, Found, Grant, LeaseState, Put, Range};
 use crate::sys::installed;
 use crate::sys::state::HostState;
 
@@ -64,12 +64,12 @@ async fn answer(client: &Client, requests: Vec<Entry>, extend: impl Fn(&str) -> 
 
 impl Client {
     async fn below(&self, prefix: &str) -> Result<Vec<Entry>> {
-        let range = Range { key: prefix.into(), end: [prefix.as_bytes(), &[u8::MAX]].concat(), serializable: false };
+        let range = Range { key: prefix.into(), end: [prefix.as_bytes(), &[u8::MAX]].concat(), ..Range::default() };
         let found: Found = self.call("/etcdserverpb.KV/Range", range, ANSWER_WITHIN).await.context("etcd")?;
         Ok(found.entries)
     }
 
     async fn put(&self, put: Put) -> Result<()> {
-        self.call("/etcdserverpb.KV/Put", put, ANSWER_WITHIN).await.map(|Nothing {}| ()).context("etcd")
+        self.call("/etcdserverpb.KV/Put", put, ANSWER_WITHIN).await.context("etcd")
     }
 }

@@ -13,8 +13,8 @@ use quorate_shared::command;
 
 use super::{control, data, lifecycle, local, membership, recovery, wal};
 use crate::sys::disk::unless_absent;
-use crate::sys::installed;
 use crate::sys::state::HostState;
+use crate::sys::{blocking, installed};
 
 /// In the data folder, which may be a disk of its own, so that one rename puts the result in place.
 fn workshop(state: &HostState) -> Result<PathBuf> {
@@ -75,16 +75,15 @@ pub async fn swap_in(state: Arc<HostState>, _: SwapInRestore) -> Result<()> {
         state.update_record(|record| record.founders = None)?;
         data::own_private_tree(&state, &member.data_dir)?;
     }
-    let host = state.clone();
-    tokio::task::spawn_blocking(move || {
-        data::move_aside(&host)?;
+    blocking(&state, move |state| {
+        data::move_aside(state)?;
         nix::unistd::syncfs(File::open(&staged)?)?;
         fs::rename(staged.join("member"), data_dir.join("member"))?;
         fs::remove_dir_all(folder)?;
         data::restore_owner(&data_dir)?;
-        anyhow::Ok(File::open(data_dir)?.sync_all()?)
+        Ok(File::open(data_dir)?.sync_all()?)
     })
-    .await??;
+    .await?;
     recovery::forget(&state).await
 }
 

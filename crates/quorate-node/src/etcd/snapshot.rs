@@ -14,7 +14,6 @@ use tonic::{Request, Streaming};
 use tonic_prost::ProstCodec;
 
 use super::client::{Client, channel_to};
-use super::proto::Empty;
 use crate::sys::state::HostState;
 
 const QUORUM_WITHIN: Duration = Duration::from_secs(10);
@@ -57,7 +56,7 @@ impl Snapshot {
         grpc.ready().await?;
         let path = PathAndQuery::from_static("/etcdserverpb.Maintenance/Snapshot");
         let mut rest: Streaming<Part> =
-            grpc.server_streaming(Request::new(Empty {}), path, ProstCodec::default()).await?.into_inner();
+            grpc.server_streaming(Request::new(()), path, ProstCodec::default()).await?.into_inner();
         let first = rest.message().await?.context("it is empty")?;
         let bytes = first.remaining_bytes + (first.blob.len() + SHA256_OUTPUT_LEN) as u64;
         Ok(Self { bytes, part: Cursor::new(first.blob), rest, runtime: Handle::current() })

@@ -6,25 +6,13 @@ use prost::Message;
 use quorate_model::rpc::{EtcdError, ReclaimSpace};
 
 use super::client::Client;
-use super::proto::Empty;
+use super::proto::StatusResponse;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 const COMPACT_WITHIN: Duration = Duration::from_secs(30 * 60);
 const ALARM: &str = "/etcdserverpb.Maintenance/Alarm";
 const DEACTIVATE: i32 = 2;
 const NO_SPACE: i32 = 1;
-
-#[derive(Clone, Message)]
-struct Answer {
-    #[prost(message, optional, tag = "1")]
-    header: Option<Header>,
-}
-
-#[derive(Clone, Message)]
-struct Header {
-    #[prost(uint64, tag = "3")]
-    revision: u64,
-}
 
 #[derive(Clone, Message)]
 struct Compaction {
@@ -60,7 +48,7 @@ struct Alarm {
 }
 
 pub async fn revision(client: &Client) -> Result<u64, EtcdError> {
-    let status: Answer = client.call("/etcdserverpb.Maintenance/Status", Empty {}, ANSWER_WITHIN).await?;
+    let status: StatusResponse = client.call("/etcdserverpb.Maintenance/Status", (), ANSWER_WITHIN).await?;
     Ok(status.header.unwrap_or_default().revision)
 }
 
@@ -70,14 +58,13 @@ pub async fn reclaim(client: &Client, how: ReclaimSpace) -> Result<(), EtcdError
             let all = Compaction { revision: revision(client).await?, physical: true };
             match client.call("/etcdserverpb.KV/Compact", all, COMPACT_WITHIN).await {
                 Err(error) if error.to_string().contains("has been compacted") => Ok(()),
-                other => other.map(|Empty {}| ()),
+                other => other,
             }
         }
         ReclaimSpace::Disarm => {
-            let raised: Alarms = client.call(ALARM, Empty {}, ANSWER_WITHIN).await?;
+            let raised: Alarms = client.call(ALARM, (), ANSWER_WITHIN).await?;
             for Alarm { member, kind } in raised.alarms.into_iter().filter(|alarm| alarm.kind == NO_SPACE) {
-                let Empty {} =
-                    client.call(ALARM, AlarmRequest { action: DEACTIVATE, member, kind }, ANSWER_WITHIN).await?;
+                let () = client.call(ALARM, AlarmRequest { action: DEACTIVATE, member, kind }, ANSWER_WITHIN).await?;
             }
             Ok(())
         }

@@ -19,7 +19,7 @@ use serde_json::Value;
 
 use crate::handlers::router::Router;
 use crate::sys::state::HostState;
-use crate::sys::systemd;
+use crate::sys::{disk, systemd};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_FILES: usize = 500;
@@ -146,7 +146,7 @@ pub(crate) async fn restore_kubelet(state: &HostState, former: Option<&FormerSer
 }
 
 async fn try_server(state: Arc<HostState>, TryServer { server }: TryServer) -> Result<Option<String>> {
-    let authority = fs::read(state.path(CLUSTER_CA)).with_context(|| format!("cannot read {CLUSTER_CA}"))?;
+    let authority = disk::read(&state, CLUSTER_CA)?;
     let client = Client::builder().no_proxy().tls_certs_only(Certificate::from_pem_bundle(&authority)?).build()?;
     Ok(match client.get(format!("{server}/readyz")).timeout(Duration::from_secs(5)).send().await {
         // A cluster may refuse anonymous requests.
@@ -168,12 +168,7 @@ mod tests {
     use super::*;
 
     fn adopted_host(files: &[(&str, &str)]) -> (tempfile::TempDir, HostState) {
-        let root = tempfile::tempdir().unwrap();
-        let state = HostState::at(root.path());
-        for (path, text) in files {
-            fs::create_dir_all(state.path(path).parent().unwrap()).unwrap();
-            fs::write(state.path(path), text).unwrap();
-        }
+        let (root, state) = crate::host::fixture::host_with(files);
         let mut claim = testing::record(&testing::host(1, &[Role::Worker])).claim;
         claim.settings.adopted_from = Some(Maker::Kubeadm);
         state.mark_locked();

@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
 use crate::backup::source::Source;
-use crate::backup::{Transfer, next_part};
+use crate::backup::{Transfer, next_part, schedule, shelf};
 use crate::handlers::router::Router;
 
 pub fn routes(router: &mut Router) {
@@ -24,17 +24,14 @@ pub fn routes(router: &mut Router) {
         }
     });
     router.add(move |_, _: ReadBackup| next_part(read.clone()));
-    router.add(crate::backup::schedule::before_upgrade);
-    router.add(|state, _: BackUpOnSchedule| crate::backup::schedule::run(state));
-    router.add_blocking(|state, NoteBackup { place }| crate::backup::schedule::note(state, &Ok(place)));
-    router.add_blocking(crate::backup::shelf::list);
-    router.add_blocking(crate::backup::shelf::read);
-    router.add_blocking(crate::backup::shelf::write);
-    router.add_blocking(crate::backup::shelf::delete);
+    router.add(schedule::before_upgrade);
+    router.add(|state, _: BackUpOnSchedule| schedule::run(state));
+    router.add_blocking(|state, NoteBackup { place }| schedule::note(state, &Ok(place)));
+    router.add_blocking(shelf::list);
+    router.add_blocking(shelf::read);
+    router.add_blocking(shelf::write);
+    router.add_blocking(shelf::delete);
     router.add_blocking(|state, _: ReadBackupHistory| {
-        Ok(Standing {
-            history: crate::backup::schedule::history(state),
-            every: crate::backup::schedule::schedule(state)?.map(|own| own.every),
-        })
+        Ok(Standing { history: schedule::history(state), every: schedule::schedule(state)?.map(|own| own.every) })
     });
 }

@@ -9,6 +9,7 @@ use futures::future::BoxFuture;
 use quorate_model::rpc::Call;
 use serde_json::Value;
 
+use crate::sys::blocking;
 use crate::sys::state::HostState;
 
 type Handler = Box<dyn Fn(Arc<HostState>, Value) -> BoxFuture<'static, Result<Value>> + Send + Sync>;
@@ -53,9 +54,7 @@ impl Router {
 
     /// For a handler that blocks on files or computation. Once begun, it runs to its end.
     pub fn add_blocking<C: Call>(&mut self, handler: fn(&HostState, C) -> Result<C::Reply>) {
-        self.add(move |state, request: C| async move {
-            tokio::task::spawn_blocking(move || handler(&state, request)).await?
-        });
+        self.add(move |state, request: C| async move { blocking(&state, move |state| handler(state, request)).await });
     }
 
     pub async fn dispatch(&self, state: Arc<HostState>, method: &str, request: Value) -> Result<Value> {

@@ -48,7 +48,7 @@ pub async fn serve() -> Result<()> {
 /// Standard input and output, which sshd makes of pipes or of sockets, served by the connection's own thread.
 fn connection() -> Result<(pipe::Receiver, pipe::Sender)> {
     let _served_by = wire::runtime()?.enter();
-    crate::sys::pipe::widen(stdin());
+    crate::sys::incoming::widen(stdin());
     let input = pipe::Receiver::from_owned_fd_unchecked(without_blocking(stdin())?)?;
     Ok((input, pipe::Sender::from_owned_fd_unchecked(without_blocking(stdout())?)?))
 }

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use quorate_model::base::{DAEMON, File, Service, UNIT_DIR};
 use quorate_model::cluster::is_trusted;
 use quorate_model::observed::Inspection;
-use quorate_model::rpc::{ForgetFounders, Inspect, InstallDaemon, NoteRuns, RemoveFiles, WriteClaim, WriteFiles};
+use quorate_model::rpc::{Inspect, InstallDaemon, RemoveFiles, WriteClaim, WriteFiles};
 use quorate_model::stored::Record;
 use quorate_shared::atomic;
 
 use crate::sys::state::{HostState, check_ownable};
-use crate::sys::{blocking, disk, installed, kernel, systemd};
+use crate::sys::{blocking, disk, kernel, systemd};
 
 /// Still this program after a newer helper has replaced it in the cache.
 const RUNNING: &str = "/proc/self/exe";
@@ -27,12 +27,8 @@ pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls }: Ins
         let file = read_file(state, &path).with_context(|| format!("cannot read {path}"))?;
         files.extend(file.map(|file| (path, file)));
     }
-    let paths_in = |folder: &String| {
-        let path = |entry: fs::DirEntry| format!("{folder}/{}", entry.file_name().display());
-        disk::entries(state.path(folder)).map(path).collect::<Vec<_>>()
-    };
     Ok(Inspection {
-        listed: list.iter().flat_map(paths_in).collect(),
+        listed: list.iter().flat_map(|folder| disk::paths_in(state, folder)).collect(),
         files,
         present: look_for.into_iter().filter(|path| is_present(&state.path(path))).collect(),
         sysctls: sysctls.into_iter().filter_map(|key| kernel::sysctl(state, &key).map(|value| (key, value))).collect(),
@@ -105,14 +101,6 @@ pub fn remove(state: &HostState, RemoveFiles { paths }: RemoveFiles) -> Result<(
     state.require_lock()?;
     let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
     paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| disk::remove_file(&state.path(path)))
-}
-
-pub fn note_runs(state: &HostState, NoteRuns(runs): NoteRuns) -> Result<()> {
-    installed::note(state, |record| record.runs = runs)
-}
-
-pub fn forget_founders(state: &HostState, _: ForgetFounders) -> Result<()> {
-    state.update_record(|record| record.founders = None)
 }
 
 pub fn install_daemon(state: &HostState, _: InstallDaemon) -> Result<()> {

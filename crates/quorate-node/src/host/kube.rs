@@ -8,13 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use quorate_model::base::{ADMIN_CONFIG, API_PORT, SUPER_ADMIN_CONFIG, StaticPod};
+use quorate_model::base::{ADMIN_CONFIG, SUPER_ADMIN_CONFIG, StaticPod};
 use quorate_model::observed::Manifest;
 use quorate_model::rpc::{KubeRequest, KubeResponse, Verb};
 use reqwest::header::{ACCEPT, CONTENT_TYPE, RETRY_AFTER};
 use reqwest::{Certificate, Client, ClientBuilder, Identity, Method, Url};
 use serde_json::Value;
 
+use crate::runtime::revive;
 use crate::sys::state::HostState;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
@@ -64,10 +65,7 @@ pub fn admin_config(state: &HostState) -> &'static str {
 pub fn own_server(state: &HostState) -> SocketAddr {
     let path = StaticPod::ApiServer.manifest_path();
     let manifest = fs::read_to_string(state.path(&path)).ok().and_then(|text| Manifest::parse(&path, &text));
-    let flags = manifest.map(|manifest| manifest.flags).unwrap_or_default();
-    let bound = flags.get("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
-    let port = flags.get("secure-port").and_then(|port| port.parse().ok()).unwrap_or(API_PORT);
-    SocketAddr::new(bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), port)
+    revive::address(manifest.as_ref())
 }
 
 /// Another tool's kubeconfig names the endpoint, which may be any server or none. So the host's own is dialled, under a

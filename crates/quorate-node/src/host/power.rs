@@ -18,9 +18,7 @@ use crate::sys::{first_process_start, systemd};
 const STOPS_WITHIN: Duration = Duration::from_secs(90);
 
 async fn has_kubelet() -> bool {
-    systemd::show(Service::Kubelet.units())
-        .await
-        .is_ok_and(|units| units.iter().any(|unit| unit.enabled || unit.active))
+    systemd::is(Service::Kubelet, |unit| unit.enabled || unit.active).await
 }
 
 pub(crate) async fn halt(state: &HostState) -> Result<()> {

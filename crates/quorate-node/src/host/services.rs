@@ -1,22 +1,17 @@
 //! Starting, restarting and stopping Quorate's services.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use quorate_model::base::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR, Service, UNIT_DIR};
 use quorate_model::rpc::{Health, RunService, StopService};
 use tokio::net::UnixStream;
-use tokio::time::{Instant, sleep};
 
 use crate::etcd::control;
 use crate::sys::state::HostState;
-use crate::sys::systemd::{Unit, systemctl};
+use crate::sys::systemd::{Unit, systemctl, until};
 use crate::sys::{blocking, systemd};
 
-const POLL: Duration = Duration::from_millis(100);
-/// Longer than systemd gives a process to stop.
-const TIMEOUT: Duration = Duration::from_secs(120);
 const SHOWN_LINES: usize = 10;
 
 pub async fn run(state: Arc<HostState>, RunService { service }: RunService) -> Result<()> {
@@ -99,15 +94,6 @@ async fn start(state: &HostState, service: Service, stale: bool) -> Result<()> {
     if service == Service::Containerd {
         let socket = state.path(CONTAINERD_SOCKET);
         until("its socket did not answer", || async { UnixStream::connect(&socket).await.is_ok() }).await?;
-    }
-    Ok(())
-}
-
-async fn until<Met: Future<Output = bool>>(otherwise: &str, condition: impl Fn() -> Met) -> Result<()> {
-    let deadline = Instant::now() + TIMEOUT;
-    while !condition().await {
-        ensure!(Instant::now() < deadline, "{otherwise} within {} s", TIMEOUT.as_secs());
-        sleep(POLL).await;
     }
     Ok(())
 }

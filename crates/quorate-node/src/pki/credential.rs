@@ -13,7 +13,7 @@ use time::OffsetDateTime;
 
 use super::kubeconfig::Kubeconfig;
 use super::{PRIVATE, PUBLIC, issue, paths, read, read_if_present};
-use crate::sys::disk::unless_absent;
+use crate::sys::disk::remove_file;
 use crate::sys::state::HostState;
 
 /// Where the key waits for its certificate. A pair's key stays there; any other moves in with its certificate.
@@ -63,7 +63,7 @@ pub(crate) fn install(state: &HostState, call: InstallCredential) -> Result<()> 
         }
         Storage::Kubelet => install_for_kubelet(state, &certificate, &key, stale)?,
     }
-    remove_if_present(&state.path(&waiting))?;
+    remove_file(&state.path(&waiting))?;
     state.update_record(|record| record.owned.files.retain(|path| *path != waiting))
 }
 
@@ -78,17 +78,13 @@ fn install_for_kubelet(state: &HostState, certificate: &str, key: &Secret, stale
 
     let link = state.path(KUBELET_CLIENT);
     let staged = atomic::staging_path(&link);
-    remove_if_present(&staged)?;
+    remove_file(&staged)?;
     let point = || {
         symlink(Path::new(&dated).file_name().unwrap_or_default(), &staged)?;
         fs::rename(&staged, &link)?;
         link.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
     };
     point().with_context(|| format!("cannot write {KUBELET_CLIENT}"))
-}
-
-fn remove_if_present(path: &Path) -> Result<()> {
-    unless_absent(fs::remove_file(path)).with_context(|| format!("cannot remove {}", path.display()))
 }
 
 /// Gives nothing for a credential that is missing or unusable.

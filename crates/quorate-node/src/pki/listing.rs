@@ -1,7 +1,6 @@
 //! Lists every certificate of the cluster on this host, in any layout.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
@@ -15,7 +14,7 @@ use quorate_shared::x509;
 use serde_json::Value;
 use x509_parser::prelude::{GeneralName, X509Certificate};
 
-use crate::sys::disk::paths_in;
+use crate::sys::disk::{paths_in, try_text};
 use crate::sys::state::HostState;
 
 const FOLDERS: [&str; 5] =
@@ -59,26 +58,22 @@ pub(crate) fn list(state: &HostState, ListCertificates { also }: ListCertificate
     Ok(certificates)
 }
 
-fn read(state: &HostState, path: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(state.path(path)).ok()?).into_owned())
-}
-
 fn from_file(state: &HostState, path: String) -> Option<Stored> {
-    let text = read(state, &path)?;
+    let text = try_text(state, &path)?;
     let chain = x509::certificates(&text);
     // Keys end in `.pem` too.
     if chain.is_empty() && path.ends_with(".pem") && text.contains(" KEY-----") {
         return None;
     }
     let stem = Path::new(&path).with_extension("").display().to_string();
-    let beside = || read(state, &format!("{stem}.key")).or_else(|| read(state, &format!("{stem}-key.pem")));
+    let beside = || try_text(state, &format!("{stem}.key")).or_else(|| try_text(state, &format!("{stem}-key.pem")));
     let key = Some(text).filter(|text| text.contains("PRIVATE KEY")).or_else(beside);
     Some(Stored { path, in_kubeconfig: false, chain, key })
 }
 
 /// `None` for a kubeconfig that names its certificate's file or has a token, and for any other file.
 fn from_kubeconfig(state: &HostState, path: String) -> Option<Stored> {
-    let text = read(state, &path).filter(|text| text.contains("client-certificate-data"))?;
+    let text = try_text(state, &path).filter(|text| text.contains("client-certificate-data"))?;
     let config: Value = serde_saphyr::from_str(&text).unwrap_or_default();
     let named = |list: &str, name: &Value| config[list].as_array()?.iter().find(|entry| entry["name"] == *name);
     let context = named("contexts", &config["current-context"]);
@@ -129,6 +124,8 @@ fn names(certificate: &X509Certificate) -> BTreeSet<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use quorate_model::base::{Profile, Secret, Span};
     use rcgen::KeyPair;
 

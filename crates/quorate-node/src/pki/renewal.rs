@@ -1,21 +1,20 @@
 //! A host's own part in renewing its certificates. A renewed one says what the old one said.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use quorate_model::base::{Authority, Credential, DAEMON_USER, NodeName, Profile, Service, Span};
 use quorate_model::observed::KeyPair;
 use quorate_model::rpc::{InstallCredential, MakeKey, Sign};
 use quorate_model::stored::Renewal;
-use quorate_shared::x509;
+use quorate_shared::{clock, x509};
 use rcgen::CertificateParams;
-use time::OffsetDateTime;
 
 use super::{credential, paths, read, signing_key};
 use crate::sys::state::HostState;
 
 /// With the profiles that they have now.
 pub fn due(state: &HostState, renewal: &Renewal) -> Vec<Credential> {
-    let now = OffsetDateTime::now_utc().unix_timestamp();
+    let now = clock::now();
     let due = |place: &Credential| {
         let issued = credential::inspect(state, place).ok()??;
         renewal.is_due(issued.not_after, now).then(|| place.clone().as_issued(&issued))
@@ -66,8 +65,8 @@ fn sign_again(
 ) -> Result<String> {
     let authorities = read(state, &paths::authority(state, authority).certificate)?;
     let (issued, public_key) = x509::signed_by(old, &authorities)?;
-    ensure!(issued.not_after > OffsetDateTime::now_utc().unix_timestamp(), "its certificate has expired");
-    is_askers(&issued.profile).then_some(()).context("the certificate is not that node's own")?;
+    ensure!(issued.not_after > clock::now(), "its certificate has expired");
+    ensure!(is_askers(&issued.profile), "the certificate is not that node's own");
     super::sign(state, Sign { authority, profile: issued.profile, public_key, lifetime })
 }
 
@@ -103,7 +102,7 @@ mod tests {
             let new = extended(old(Authority::Cluster, name, client, day)).unwrap();
             let new = x509::verify(&new, &key.serialize_pem(), &authority).unwrap();
             assert_eq!((new.profile.common_name.as_str(), new.profile.client), (name, client));
-            assert!(new.not_after > OffsetDateTime::now_utc().unix_timestamp() + 8 * 86_400);
+            assert!(new.not_after > clock::now() + 8 * 86_400);
         }
         let own = old(Authority::Cluster, "quorate:daemon:n1", true, day);
         let mut forged = CertificateParams::default();

@@ -13,7 +13,6 @@ use quorate_model::testing;
 use quorate_planner::render;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
-use time::OffsetDateTime;
 use x509_parser::asn1_rs::{Any, FromDer};
 
 use super::kubeconfig::Kubeconfig;
@@ -31,19 +30,7 @@ fn founding() -> FoundCluster {
     let host = testing::host(1, &[]);
     let cluster = Identity { name: "prod".into(), id: "1".into() };
     let founders = [(host.name.clone(), host.addresses.peer_url())].into();
-    let (name, roles, addresses) = (host.name, host.roles, host.addresses);
-    FoundCluster {
-        claim: Claim {
-            cluster,
-            name,
-            roles,
-            addresses,
-            settings: testing::settings(),
-            revision: 1,
-            declared: Default::default(),
-        },
-        founders,
-    }
+    FoundCluster { claim: Claim { cluster, settings: testing::settings(), ..testing::record(&host).claim }, founders }
 }
 
 fn wanted(name: &str) -> Credential {
@@ -89,15 +76,8 @@ impl Host {
     }
 
     fn sign(&self, wanted: &Credential, public_key: String) -> Result<String> {
-        sign(
-            &self.state,
-            Sign {
-                authority: wanted.authority,
-                profile: wanted.profile.clone(),
-                public_key,
-                lifetime: Span::days(365),
-            },
-        )
+        let (authority, profile) = (wanted.authority, wanted.profile.clone());
+        sign(&self.state, Sign { authority, profile, public_key, lifetime: Span::days(365) })
     }
 
     fn request(&self, wanted: &Credential) -> String {
@@ -204,7 +184,7 @@ fn each_kind_of_credential_reads_back_even_when_calls_are_repeated() {
 
         let issued = host.inspect(&wanted).unwrap();
         assert_eq!(issued.profile, wanted.profile);
-        assert_eq!((issued.not_after - OffsetDateTime::now_utc().unix_timestamp() + 43_200) / 86_400, 365);
+        assert_eq!((issued.not_after - quorate_shared::clock::now() + 43_200) / 86_400, 365);
         let is_kubeconfig = matches!(wanted.storage, Storage::Kubeconfig { .. });
         assert_eq!(issued.server.as_deref(), is_kubeconfig.then_some("https://api.example.org:6443"));
     }

@@ -12,9 +12,6 @@ use tonic_prost::ProstCodec;
 use crate::sys::state::HostState;
 
 #[derive(Clone, PartialEq, Message)]
-struct Nothing {}
-
-#[derive(Clone, PartialEq, Message)]
 struct ImageSpec {
     #[prost(string, tag = "1")]
     image: String,
@@ -53,11 +50,11 @@ where
 }
 
 pub async fn list(state: &HostState) -> Result<BTreeSet<String>> {
-    let listed: ListImagesResponse = call(state, "/runtime.v1.ImageService/ListImages", Nothing {}).await?;
+    let listed: ListImagesResponse = call(state, "/runtime.v1.ImageService/ListImages", ()).await?;
     Ok(listed.images.into_iter().flat_map(|image| image.tags.into_iter().chain(image.digests)).collect())
 }
 
 pub async fn pull(state: &HostState, reference: &str) -> Result<()> {
     let request = PullImageRequest { image: Some(ImageSpec { image: reference.to_owned() }) };
-    call(state, "/runtime.v1.ImageService/PullImage", request).await.map(|Nothing {}| ())
+    call(state, "/runtime.v1.ImageService/PullImage", request).await
 }

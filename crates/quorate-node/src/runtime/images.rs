@@ -12,10 +12,10 @@ use quorate_shared::command;
 use tokio::io::AsyncWriteExt;
 
 use super::cri_images;
+use crate::sys::blocking;
 use crate::sys::disk::entries;
-use crate::sys::incoming::Incoming;
+use crate::sys::incoming::{Incoming, widen};
 use crate::sys::state::HostState;
-use crate::sys::{blocking, pipe};
 
 const INGEST_DIR: &str = "/var/lib/containerd/io.containerd.content.v1.content/ingest";
 /// Long enough to unpack an image, which receives nothing, on a slow disk.
@@ -70,7 +70,7 @@ pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut arc
     let mut ctr = command::new("ctr");
     ctr.args(NAMESPACE).args(["images", "import"]).args(platform).arg("-");
     let mut ctr = ctr.stdin(Stdio::piped()).spawn().context("cannot run ctr")?;
-    let mut input = ctr.stdin.take().inspect(|pipe| pipe::widen(pipe));
+    let mut input = ctr.stdin.take().inspect(|pipe| widen(pipe));
     let feed = async move {
         while let Some(chunk) = archive.next().await? {
             // Ctr stops reading at the archive's end mark or at an error, and its exit status tells which.

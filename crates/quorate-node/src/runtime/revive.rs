@@ -61,13 +61,18 @@ fn process(state: &HostState, pod: &Manifest) -> Option<Pid> {
         .map(|(pid, _)| Pid::from_raw(pid))
 }
 
+/// Where the manifest lets an API server listen.
+pub fn address(server: Option<&Manifest>) -> SocketAddr {
+    let flag = |name: &str| server?.flags.get(name);
+    let bound = flag("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
+    let port = flag("secure-port").and_then(|port| port.parse().ok()).unwrap_or(API_PORT);
+    SocketAddr::new(bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), port)
+}
+
 /// It is sent no credentials, so that this works with no kubeconfig, and its certificate does not matter.
 async fn is_ready(server: &Manifest) -> Result<bool> {
-    let bound = server.flags.get("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
-    let address = bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let port = server.flags.get("secure-port").and_then(|port| port.parse().ok()).unwrap_or(API_PORT);
     let client = Client::builder().no_proxy().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
-    let request = client.get(format!("https://{}/readyz", SocketAddr::new(address, port)));
+    let request = client.get(format!("https://{}/readyz", address(Some(server))));
     let answer = request.timeout(Duration::from_secs(2)).send().await;
     // Where anonymous requests are refused, that is all the answer there is.
     Ok(answer.is_ok_and(|answer| [StatusCode::OK, StatusCode::UNAUTHORIZED].contains(&answer.status())))

@@ -21,9 +21,22 @@ pub fn paths_in(state: &HostState, folder: &str) -> Vec<String> {
     entries(state.path(folder)).map(|entry| format!("{folder}/{}", entry.file_name().display())).collect()
 }
 
+/// Those that are UTF-8.
+pub fn names_in(folder: &Path) -> Vec<String> {
+    entries(folder).filter_map(|entry| entry.file_name().into_string().ok()).collect()
+}
+
+pub fn read(state: &HostState, path: &str) -> Result<Vec<u8>> {
+    fs::read(state.path(path)).with_context(|| format!("cannot read {path}"))
+}
+
+pub fn try_text(state: &HostState, path: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(state.path(path)).ok()?).into_owned())
+}
+
 /// Empty if the file cannot be read.
 pub fn text(state: &HostState, path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(state.path(path)).unwrap_or_default()).into_owned()
+    try_text(state, path).unwrap_or_default()
 }
 
 pub(crate) fn remove_file(path: &Path) -> Result<()> {

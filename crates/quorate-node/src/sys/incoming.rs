@@ -1,8 +1,11 @@
 //! The receiving end of an upload.
 
+use std::os::fd::AsFd;
+
 use anyhow::{Context as _, Result, ensure};
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
+use nix::fcntl::{FcntlArg, fcntl};
 use quorate_shared::wire::{Header, Id, Sender, WINDOW};
 use tokio::sync::mpsc;
 
@@ -38,4 +41,12 @@ impl Incoming {
             }
         }
     }
+}
+
+/// The most that Linux grants by default.
+const WIDE_BYTES: i32 = 1 << 20;
+
+/// Lets both ends work for longer between switches. What is no pipe stays as it is.
+pub fn widen(pipe: impl AsFd) {
+    fcntl(pipe, FcntlArg::F_SETPIPE_SZ(WIDE_BYTES)).ok();
 }

@@ -11,7 +11,7 @@ use quorate_model::cluster::EtcdLayout;
 use quorate_model::observed::{Disk, EtcdMember, Installation};
 use quorate_model::stored::Record;
 
-use crate::sys::disk::entries;
+use crate::sys::disk::names_in;
 use crate::sys::state::HostState;
 
 /// Of a larger file, such as a program, only the start is read.
@@ -26,18 +26,13 @@ struct HostDisk<'a> {
 
 /// Runs no program that Quorate installed: the record has their versions.
 pub fn installation(state: &HostState) -> Installation {
-    let owned = state.record().ok().flatten().map(|record| record.owned.files).unwrap_or_default();
+    let owned = record(state).map(|record| record.owned.files).unwrap_or_default();
     Installation::read(&HostDisk { state, unasked: Some(owned) })
 }
 
 /// Runs no program, so only images have a version.
 pub fn files(state: &HostState) -> Installation {
     Installation::read(&HostDisk { state, unasked: None })
-}
-
-/// Runs no program, so a unit's version is unknown.
-pub fn etcd(state: &HostState) -> Option<EtcdMember> {
-    EtcdMember::read(&HostDisk { state, unasked: None })
 }
 
 impl Disk for HostDisk<'_> {
@@ -56,8 +51,7 @@ impl Disk for HostDisk<'_> {
     }
 
     fn list(&self, folder: &str) -> Vec<String> {
-        let entries = entries(self.state.path(folder));
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect::<BTreeSet<_>>().into_iter().collect()
+        BTreeSet::from_iter(names_in(&self.state.path(folder))).into_iter().collect()
     }
 
     fn resolve(&self, path: &str) -> String {
@@ -86,10 +80,12 @@ impl Disk for HostDisk<'_> {
     }
 }
 
+/// Runs no program, so a unit's version is unknown.
 /// An etcd of someone else's on a host of a cluster that is known to run its own otherwise is no member.
 pub fn member(state: &HostState) -> Option<EtcdMember> {
     let is_unrelated = || record(state).is_some_and(|record| record.claim.settings.etcd_layout != EtcdLayout::Other);
-    etcd(state).filter(|member| member.layout != EtcdLayout::Other || !is_unrelated())
+    let found = EtcdMember::read(&HostDisk { state, unasked: None });
+    found.filter(|member| member.layout != EtcdLayout::Other || !is_unrelated())
 }
 
 /// A record that cannot be read stops no rescue.

@@ -11,7 +11,6 @@ pub mod log;
 pub mod netlink;
 #[cfg(test)]
 pub mod netns;
-pub mod pipe;
 pub mod pods;
 pub mod shell;
 pub mod state;

@@ -1,9 +1,15 @@
 //! Units, through `systemctl`.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use quorate_model::base::Service;
 use quorate_shared::command;
+use tokio::time::{Instant, sleep};
 
+const POLL: Duration = Duration::from_millis(100);
+/// Longer than systemd gives a process to stop.
+const TIMEOUT: Duration = Duration::from_secs(120);
 const PROPERTIES: &str =
     "--property=ActiveState,SubState,UnitFileState,FragmentPath,InvocationID,NRestarts,NeedDaemonReload";
 
@@ -27,6 +33,11 @@ pub async fn show(units: &[&'static str]) -> Result<Vec<Unit>> {
     let shown = parse(units, &systemctl(&["show", PROPERTIES], units).await?);
     ensure!(shown.len() == units.len(), "`systemctl show` described {} of {} units", shown.len(), units.len());
     Ok(shown)
+}
+
+/// False too where systemd cannot be asked.
+pub async fn is(service: Service, wanted: fn(&Unit) -> bool) -> bool {
+    show(service.units()).await.is_ok_and(|units| units.iter().any(wanted))
 }
 
 fn parse(units: &[&'static str], text: &str) -> Vec<Unit> {
@@ -65,6 +76,15 @@ pub async fn stop_and_disable(service: Service) -> Result<()> {
     ];
     for (verb, names) in steps.iter().filter(|(_, names)| !names.is_empty()) {
         systemctl(&[verb], names).await?;
+    }
+    Ok(())
+}
+
+pub async fn until<Met: Future<Output = bool>>(otherwise: &str, condition: impl Fn() -> Met) -> Result<()> {
+    let deadline = Instant::now() + TIMEOUT;
+    while !condition().await {
+        ensure!(Instant::now() < deadline, "{otherwise} within {} s", TIMEOUT.as_secs());
+        sleep(POLL).await;
     }
     Ok(())
 }

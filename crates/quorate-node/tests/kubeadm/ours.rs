@@ -8,6 +8,7 @@ use quorate_model::base::{CLUSTER_CA, KUBERNETES_DIR, PKI_DIR, Service, StaticPo
 use quorate_model::cluster::{Cluster, Host};
 use quorate_model::rpc::{Call, FoundCluster, InstallCredential, MakeKey, Sign};
 use quorate_model::stored::{Claim, Identity};
+use quorate_model::testing;
 use quorate_node::handlers::pki;
 use quorate_node::handlers::router::Router;
 use quorate_node::sys::state::HostState;
@@ -20,24 +21,14 @@ use crate::statements::Statements;
 pub async fn build(cluster: &Cluster, host: &Host, root: &Path) -> Result<Statements> {
     let state = Arc::new(HostState::at(root));
     state.mark_locked();
-    let claim = Claim {
-        cluster: Identity { name: cluster.name.clone(), id: "1".into() },
-        name: host.name.clone(),
-        roles: host.roles.clone(),
-        addresses: host.addresses,
-        settings: cluster.settings.clone(),
-        revision: 1,
-        declared: Default::default(),
-    };
+    let identity = Identity { name: cluster.name.clone(), id: "1".into() };
+    let claim = Claim { cluster: identity, settings: cluster.settings.clone(), ..testing::record(host).claim };
     call(&state, FoundCluster { claim, founders: Default::default() }).await?;
     for credential in render::credentials(cluster, host) {
         let public_key = call(&state, MakeKey { credential: credential.clone() }).await?;
         let (authority, profile) = (credential.authority, credential.profile.clone());
-        let certificate = call(
-            &state,
-            Sign { authority, profile, public_key, lifetime: cluster.settings.maintenance.certificate_lifetime },
-        )
-        .await?;
+        let lifetime = cluster.settings.maintenance.certificate_lifetime;
+        let certificate = call(&state, Sign { authority, profile, public_key, lifetime }).await?;
         call(&state, InstallCredential { credential, certificate, stale: None }).await?;
     }
     for file in render::service_files(cluster, host, Service::Kubelet) {

@@ -131,13 +131,12 @@ pub(crate) async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Resu
         firewall.raise(&Rules { port: peer_port(&member), refused, redirects: Vec::new() }).await?;
     }
     if needs_copy {
-        let state = state.clone();
         // Without a quorum nothing is applied, so the files hold still.
-        spawn_blocking(move || {
-            let copy = data::copy_aside(&state)?;
-            journal::update(&state, |unfinished| unfinished.copy = Some(copy))
+        sys::blocking(&state, |state| {
+            let copy = data::copy_aside(state)?;
+            journal::update(state, |unfinished| unfinished.copy = Some(copy))
         })
-        .await??;
+        .await?;
     }
     control::start(&state, false).await
 }

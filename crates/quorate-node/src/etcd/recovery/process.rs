@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nix::sys::prctl::set_pdeathsig;
@@ -147,24 +147,22 @@ impl Process {
     }
 
     pub fn complaints(&self) -> Vec<String> {
-        last_complaints(&self.log)
-    }
-}
-
-fn last_complaints(log: &Path) -> Vec<String> {
-    let text = fs::read_to_string(log).unwrap_or_default();
-    let brief = |line: &str| match serde_json::from_str::<serde_json::Value>(line) {
-        Ok(entry) => Some(["msg", "error"].iter().filter_map(|key| entry[key].as_str()).collect::<Vec<_>>().join(": ")),
-        Err(_) => (line.starts_with("panic") || line.starts_with("flag ")).then(|| line.to_owned()),
-    };
-    let mut lines = Vec::new();
-    for line in text.lines().rev().filter_map(brief) {
-        if !lines.contains(&line) {
-            lines.insert(0, line);
+        let text = fs::read_to_string(&self.log).unwrap_or_default();
+        let brief = |line: &str| match serde_json::from_str::<serde_json::Value>(line) {
+            Ok(entry) => {
+                Some(["msg", "error"].iter().filter_map(|key| entry[key].as_str()).collect::<Vec<_>>().join(": "))
+            }
+            Err(_) => (line.starts_with("panic") || line.starts_with("flag ")).then(|| line.to_owned()),
+        };
+        let mut lines = Vec::new();
+        for line in text.lines().rev().filter_map(brief) {
+            if !lines.contains(&line) {
+                lines.insert(0, line);
+            }
+            if lines.len() == 5 {
+                break;
+            }
         }
-        if lines.len() == 5 {
-            break;
-        }
+        lines
     }
-    lines
 }

@@ -75,7 +75,7 @@ pub async fn run(state: Arc<HostState>, request: RunStandIns) -> Result<()> {
 
     let (launcher, v6) = (Launcher::of(&state, &survivor).await?, addresses.address.is_ipv6());
     for member in others().filter(|member| request.stand_for.contains(&member.id)) {
-        let ports = Ports::reserve(local::loopback(v6))?;
+        let ports = Ports::reserve(if v6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() })?;
         let local = ports.peer()?;
         rules.redirects.extend(sockets([member]).filter(|peer| peer.is_ipv6() == v6).map(|peer| (peer, local)));
         let folder = folder(&state, member.id);

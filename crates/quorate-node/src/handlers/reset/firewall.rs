@@ -22,8 +22,12 @@ pub async fn remove() -> Result<()> {
             run_with_input(&format!("{program}-restore"), &["--noflush", "--wait"], &script).await?;
         }
     }
-    if nix::net::if_::if_nametoindex(IPVS_INTERFACE).is_ok() {
-        run("ip", &["link", "delete", IPVS_INTERFACE]).await?;
+    delete_interface(IPVS_INTERFACE).await
+}
+
+pub async fn delete_interface(name: &str) -> Result<()> {
+    if nix::net::if_::if_nametoindex(name).is_ok() {
+        run("ip", &["link", "delete", name]).await?;
     }
     Ok(())
 }

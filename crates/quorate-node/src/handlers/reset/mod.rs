@@ -1,6 +1,5 @@
 //! Takes a host back to what it was. Each part can be repeated, and the record goes last, so a killed reset resumes.
 
-mod addons;
 mod firewall;
 mod pods;
 mod trees;
@@ -11,6 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use quorate_model::base::{NODE_TREES, RECORD, STATE_DIR, Service, UNIT_DIR};
+use quorate_model::cluster::addons::hosts::{Leftovers, leftovers};
 use quorate_model::rpc::Reset;
 use quorate_model::stored::Owned;
 use quorate_shared::atomic;
@@ -28,7 +28,12 @@ pub async fn reset(state: Arc<HostState>, _: Reset) -> Result<()> {
         let owned = record.owned;
         stop_everything(&state, &owned).await?;
         if owned.services.contains(&Service::Kubelet) {
-            addons::remove(&state, &record.claim.settings).await?;
+            // What the pods of a pod network put on the host would otherwise pass for another installation's.
+            let Leftovers { paths, interfaces } = leftovers(&record.claim.settings);
+            paths.iter().try_for_each(|path| remove_file(&state.path(path)))?;
+            for interface in interfaces {
+                firewall::delete_interface(interface).await?;
+            }
         }
         policy::undo(&state, &owned).await?;
         blocking(&state, move |state| remove_owned(state, &owned)).await?;
@@ -59,7 +64,7 @@ async fn stop_everything(state: &Arc<HostState>, owned: &Owned) -> Result<()> {
     crate::etcd::recovery::forget(state).await?;
     stop(Service::Quorate).await?;
     if owns(Service::Quorate) {
-        crate::network::pods::remove_all().await?;
+        crate::network::pods::remove_all(state).await?;
     }
     if owns(Service::Kubelet) {
         firewall::remove().await?;

@@ -16,7 +16,7 @@ use quorate_shared::command;
 use super::trees;
 use crate::runtime::containers::BUNDLES;
 use crate::runtime::images;
-use crate::sys::disk::{entries, remove_file};
+use crate::sys::disk::{entries, names_in, remove_file};
 use crate::sys::state::HostState;
 use crate::sys::{blocking, processes, systemd};
 
@@ -26,8 +26,7 @@ const NETWORK_NAMESPACES: &str = "/run/netns";
 const AT_ONCE: usize = 8;
 
 pub async fn remove(state: &Arc<HostState>, owns_containerd: bool) -> Result<()> {
-    let ids: Vec<String> =
-        entries(state.path(RUNC_STATE)).filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    let ids = names_in(&state.path(RUNC_STATE));
     let delete = |id: String| async move {
         // Stopping the slice below ends whatever runc could not.
         command::run("runc", &["--root", RUNC_STATE, "delete", "--force", &id]).await.ok();

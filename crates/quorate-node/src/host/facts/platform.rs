@@ -1,6 +1,5 @@
 //! What the host's system allows: less in a system container than on a machine.
 
-use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
 
 use nix::unistd::{AccessFlags, access};
@@ -8,7 +7,7 @@ use quorate_model::base::Arch;
 use quorate_model::cluster::Platform;
 
 use super::field;
-use crate::sys::disk::text;
+use crate::sys::disk::{text, try_text};
 use crate::sys::state::HostState;
 
 const CAP_SYS_RESOURCE: u32 = 24;
@@ -50,9 +49,8 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
 }
 
 pub fn nameservers(state: &HostState, resolv_conf: &str) -> Option<Vec<IpAddr>> {
-    let bytes = fs::read(state.path(resolv_conf)).ok()?;
     let server = |line: &str| field(line.trim_start(), "nameserver", 0)?.split(['%', '#', ';']).next()?.parse().ok();
-    Some(String::from_utf8_lossy(&bytes).lines().filter_map(server).collect())
+    Some(try_text(state, resolv_conf)?.lines().filter_map(server).collect())
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use quorate_model::cluster::SWAP_SERVICES;
 use quorate_model::observed::{InterfaceAddress, System};
 
 use super::after;
-use crate::sys::disk::{entries, text};
+use crate::sys::disk::{names_in, text};
 use crate::sys::state::HostState;
 
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
@@ -69,8 +69,7 @@ fn swap_at_boot(state: &HostState) -> Vec<String> {
     let mut files = Vec::new();
     files.extend(settings(&text(state, "/etc/fstab")).any(is_swap).then(|| "/etc/fstab".to_owned()));
     for folder in ["swap.target.wants", "multi-user.target.wants"] {
-        let units =
-            entries(state.path(&format!("{UNIT_DIR}/{folder}"))).filter_map(|unit| unit.file_name().into_string().ok());
+        let units = names_in(&state.path(&format!("{UNIT_DIR}/{folder}"))).into_iter();
         let makes_swap = |unit: &String| unit.ends_with(".swap") || SWAP_SERVICES.contains(&unit.as_str());
         files.extend(
             units.filter(makes_swap).filter(|unit| !is_masked(unit)).map(|unit| format!("{UNIT_DIR}/{folder}/{unit}")),

@@ -53,7 +53,7 @@ async fn locate(state: &HostState, component: Component) -> Component {
     if component != Component::Service(Service::Etcd) || !pods::has_log(state, name) {
         return component;
     }
-    let is_service = systemd::show(Service::Etcd.units()).await.is_ok_and(|units| units.iter().any(|unit| unit.active));
+    let is_service = systemd::is(Service::Etcd, |unit| unit.active).await;
     if is_service { component } else { Component::Container(name.to_owned()) }
 }
 

@@ -237,11 +237,7 @@ fn conflist(ranges: &[IpNet], mtu: u32) -> String {
 
 /// Removes all that the daemon made: bridge, routes, rules, conflist, address leases and remembered API servers.
 /// Stop the pods first, since their teardown reads the conflist, and the daemon, which would put things back.
-pub async fn remove_all() -> Result<()> {
-    remove_all_from(&HostState::at("/")).await
-}
-
-async fn remove_all_from(host: &HostState) -> Result<()> {
+pub async fn remove_all(host: &HostState) -> Result<()> {
     let kernel = Kernel::open()?;
     for route in kernel.own_routes().await? {
         kernel.delete_route(route).await?;

@@ -91,7 +91,7 @@ fn rules_come_back_and_everything_is_removed() {
         }
 
         for _ in 0..2 {
-            remove_all_from(&host).await.unwrap();
+            remove_all(&host).await.unwrap();
         }
         assert_eq!(sh("nft list ruleset").await, before);
         assert_eq!(routes().await, ["10.244.9.0/24 via 198.18.1.99"]);

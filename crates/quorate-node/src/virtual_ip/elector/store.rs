@@ -62,7 +62,7 @@ impl<'a> Store<'a> {
     }
 
     pub async fn revoke(&mut self, lease: Lease) -> Result<Outcome> {
-        self.call("/etcdserverpb.Lease/LeaseRevoke", LeaseId { id: lease }).await.map(|Nothing {}| Outcome::Done)
+        self.call("/etcdserverpb.Lease/LeaseRevoke", LeaseId { id: lease }).await.map(|()| Outcome::Done)
     }
 
     async fn put_if(&mut self, condition: Compare, lease: Lease) -> Result<Outcome> {

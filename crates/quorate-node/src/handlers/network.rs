@@ -1,13 +1,16 @@
-//! The calls that probe paths.
+//! The calls that probe paths, and those about the virtual IP.
 
 use std::sync::Arc;
 
-use quorate_model::rpc::{CloseListeners, Dial, OpenListeners, ReadFilters};
+use quorate_model::rpc::{
+    AskNeighbours, CloseListeners, Dial, HeldAddresses, OpenListeners, ProbeEndpoint, ReadFilters, RemoveKubeVip,
+};
 use tokio::time::timeout;
 
 use crate::handlers::router::Router;
 use crate::network::probe::listen::Registry;
 use crate::network::probe::{LIST_WITHIN, datagrams, dial, pod, read_filters, services};
+use crate::virtual_ip::{hand_over, held, kube_vip, neighbours};
 
 pub fn routes(router: &mut Router) {
     router.add(|_, request| pod::listen(request));
@@ -31,4 +34,10 @@ pub fn routes(router: &mut Router) {
     router.add(|_, request| datagrams::catch(request));
     router.add(|_, request| datagrams::send(request));
     router.add(|_, _: ReadFilters| async { Ok(timeout(LIST_WITHIN, read_filters()).await.unwrap_or_default()) });
+
+    router.add(|_, _: HeldAddresses| held());
+    router.add_to_finish(hand_over);
+    router.add_to_finish(|state, _: RemoveKubeVip| async move { kube_vip::remove(&state).await });
+    router.add_blocking(|_, AskNeighbours { interface, address }| neighbours::ask(&interface, address));
+    router.add(|_, request: ProbeEndpoint| async move { Ok(quorate_shared::endpoint::probe(&request).await) });
 }
