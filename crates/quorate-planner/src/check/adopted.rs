@@ -4,6 +4,7 @@ use quorate_model::base::{Code, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_
 use quorate_model::cluster::{Cluster, Host, Maker};
 use quorate_model::observed::{AdoptedHost, Adoption, Kubelet, NamedFile, Observation, Verdict};
 
+use crate::diagnose::error_if;
 use crate::render::adopted::objects;
 use crate::render::adopted::objects::KUBELET_CONFIG_MAP;
 use crate::resolve::adopted::callers;
@@ -83,10 +84,7 @@ fn missing_files(host: &Host, found: &AdoptedHost, kubelet: &Kubelet) -> Vec<Fin
     let finding = |NamedFile { path, setting, source, .. }: &NamedFile| {
         let message = format!("the kubelet on {name} needs {path}, which does not exist");
         let fix = format!("put the file back, or take {setting} out of {source}");
-        let finding = match found.is_joining(host) {
-            true => Code::KubeletFileMissing.error(message, fix),
-            false => Code::KubeletFileMissing.warning(message, fix),
-        };
+        let finding = error_if(found.is_joining(host), Code::KubeletFileMissing.error(message, fix));
         finding.on(name).detail(format!("{setting} in {source} names it"))
     };
     kubelet.missing_files().filter(|file| !is_written(file)).map(finding).collect()

@@ -3,7 +3,7 @@
 
 use quorate_model::base::{ENCRYPTION_KEY, Finding, Role, any_error, merged};
 use quorate_model::cluster::PeerUrl;
-use quorate_model::observed::{Absence, Facts, Kubelet, LocalEtcd, Node, Route, Runtime};
+use quorate_model::observed::{Absence, Facts, Kubelet, LocalEtcd, Route, Runtime};
 use quorate_model::rpc::{Disk, Examination};
 use quorate_model::spec::{Loaded, parse};
 use serde_json::json;
@@ -255,12 +255,7 @@ fn of_clusters() -> Vec<Fault> {
             |scene| {
                 scene.world.wipe(&testing::host(4, &[]));
                 let node = json!({"status": {"addresses": [{"type": "InternalIP", "address": "198.18.1.99"}]}});
-                scene
-                    .world
-                    .observed
-                    .nodes
-                    .get_or_insert_default()
-                    .insert(name("n4"), quorate_model::testing::object::<Node>(node));
+                scene.world.observed.nodes.get_or_insert_default().insert(name("n4"), testing::object(node));
             },
             ("error[name-taken] n4", "quorate remove n4"),
         ),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use quorate_model::base::{
-    ADMIN_CONFIG, API_PORT, Code, ETCD_DATA_DIR, Finding, KUBELET_CLIENT, NodeName, StaticPod, list,
+    ADMIN_CONFIG, API_PORT, Code, ETCD_DATA_DIR, Finding, KUBELET_CLIENT, NodeName, StaticPod, joined, list,
 };
 use quorate_model::cluster::{Maker, Member};
 use quorate_model::observed::{EtcdMember, EtcdView, Facts, Installation, Observation, STOPPED_ETCD_MANIFEST};
@@ -23,7 +23,7 @@ pub fn findings(observed: &Observation) -> Vec<Finding> {
         let fix = match maker {
             Maker::Kubespray => format!(
                 "in kubespray's folder, run `ansible-playbook -i INVENTORY --become --limit {} reset.yml`",
-                names.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(",")
+                joined(&names)
             ),
             _ => format!("as root on {}, and nowhere else, run `{command}`", list(&names)),
         };
@@ -110,15 +110,15 @@ fn kubeadm_cleaning(installation: &Installation) -> String {
         paths.push(quoted(&format!("{}/member", member.data_dir)));
         paths.extend(member.manifest().map(|pod| pod.path.clone()).filter(|path| path == STOPPED_ETCD_MANIFEST));
     }
-    let start = match &installation.kubeadm {
-        Some(_) => "kubeadm reset --force --skip-phases=remove-etcd-member",
-        None => {
-            paths.push("/etc/kubernetes /var/lib/kubelet/pki /var/lib/kubelet/kubeadm-flags.env".to_owned());
-            if installation.kubelet.is_some() { "systemctl stop kubelet" } else { "" }
-        }
-    };
-    let removal = (!paths.is_empty()).then(|| format!("rm -rf {}", paths.join(" ")));
-    Some(start.to_owned()).filter(|start| !start.is_empty()).into_iter().chain(removal).collect::<Vec<_>>().join(" && ")
+    let mut commands = Vec::new();
+    if installation.kubeadm.is_some() {
+        commands.push("kubeadm reset --force --skip-phases=remove-etcd-member".to_owned());
+    } else {
+        commands.extend(installation.kubelet.is_some().then(|| "systemctl stop kubelet".to_owned()));
+        paths.push("/etc/kubernetes /var/lib/kubelet/pki /var/lib/kubelet/kubeadm-flags.env".to_owned());
+    }
+    commands.extend((!paths.is_empty()).then(|| format!("rm -rf {}", paths.join(" "))));
+    commands.join(" && ")
 }
 
 /// One word for a shell.

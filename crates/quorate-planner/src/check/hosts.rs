@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use quorate_model::base::{Code, Finding, list};
+use quorate_model::cluster::Cluster;
 use quorate_model::cluster::addons::hosts;
-use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::{Facts, Observation};
+use quorate_model::observed::{Observation, Route};
 use quorate_model::spec::Origins;
 
 use super::subject::Subject;
@@ -21,11 +21,10 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
         findings.extend(system::findings(subject));
         findings.extend(interfaces::findings(subject, &census));
     }
-    let mut nodes = Vec::new();
-    for subject @ &Subject { host, facts, .. } in subjects.iter().filter(|subject| subject.host.is_node()) {
-        findings.extend(resolver(subject).map(|finding| finding.on(&host.name)));
-        findings.extend(overlaps(cluster, origins, host, facts));
-        nodes.push((host, facts));
+    let nodes: Vec<&Subject> = subjects.iter().filter(|subject| subject.host.is_node()).collect();
+    for subject in &nodes {
+        findings.extend(resolver(subject).map(|finding| finding.on(subject.name)));
+        findings.extend(overlaps(subject));
     }
     findings.extend(hosts::needs_one_network(cluster).and_then(|name| one_network(name, &nodes)));
     findings
@@ -61,7 +60,7 @@ pub(super) fn resolver_loop(subject: &Subject, path: &str, servers: &[IpAddr]) -
 }
 
 /// Only before a node joins: afterwards it has routes into these ranges of its own.
-fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) -> Vec<Finding> {
+fn overlaps(Subject { name, facts, cluster, origins, .. }: &Subject) -> Vec<Finding> {
     let pods = ["network.pods", "network.secondary.pods"].into_iter().zip(cluster.settings.pod_ranges());
     let services =
         ["network.services", "network.secondary.services"].into_iter().zip(cluster.settings.service_ranges());
@@ -75,24 +74,18 @@ fn overlaps(cluster: &Cluster, origins: &Origins, host: &Host, facts: &Facts) ->
             range.contains(&route.destination)
                 || (route.gateway.is_none() && route.destination.prefix_len() > 0 && route.destination.contains(&range))
         })?;
-        let message = format!(
-            "{range} ({}) overlaps {}, which {} reaches on {}",
-            origins.describe(path),
-            route.destination,
-            host.name,
-            route.interface
-        );
-        Some(Code::RangeOverlap.error(message, format!("set `{path}` to a range that no host uses")).on(&host.name))
+        let (place, Route { destination, interface, .. }) = (origins.describe(path), route);
+        let message = format!("{range} ({place}) overlaps {destination}, which {name} reaches on {interface}");
+        Some(Code::RangeOverlap.error(message, format!("set `{path}` to a range that no host uses")).on(name))
     };
     ranges.filter(|_| facts.record.is_none()).filter_map(overlap).collect()
 }
 
-fn one_network(pod_network: &str, nodes: &[(&Host, &Facts)]) -> Option<Finding> {
-    let (first, facts) = nodes.iter().min_by_key(|(_, facts)| facts.record.is_none())?;
-    let network = facts.interface_with(first.addresses.node_ip())?.network.trunc();
-    let hosts = nodes.iter().map(|(host, _)| *host);
-    let outside: Vec<&Host> = hosts.filter(|host| !network.contains(&host.addresses.node_ip())).collect();
-    let names = || outside.iter().map(|host| &host.name);
+fn one_network(pod_network: &str, nodes: &[&Subject]) -> Option<Finding> {
+    let first = nodes.iter().min_by_key(|node| node.facts.record.is_none())?;
+    let network = first.interface()?.network.trunc();
+    let outside: Vec<_> = nodes.iter().filter(|node| !network.contains(&node.host.addresses.node_ip())).collect();
+    let names = || outside.iter().map(|node| node.name);
     let message =
         format!("{} is on {network}, unlike {}; {pod_network} needs one layer-2 network", first.name, list(names()));
     let fix = "pods on different networks will not reach each other: put the nodes on one, or use the tunnels of flannel, calico or cilium";

@@ -1,22 +1,17 @@
 //! Whether the hosts agree on the shared keys.
 
-use std::collections::BTreeMap;
-
 use quorate_model::base::{Code, Finding, NodeName, PKI_DIR, list, shared_key_names};
 use quorate_model::observed::Contents;
+
+use crate::resolve::group::grouped;
 
 pub fn findings(contents: &Contents) -> Vec<Finding> {
     if let Some(unfinished) = super::rotation::unfinished(contents) {
         return vec![unfinished];
     }
     let disagreement = |key: &str| {
-        let mut holders: BTreeMap<&String, Vec<&NodeName>> = BTreeMap::new();
-        for (name, host) in &contents.hosts {
-            if let Some(digest) = host.keys.shared.get(key) {
-                holders.entry(digest).or_default().push(name);
-            }
-        }
-        let mut groups: Vec<Vec<&NodeName>> = holders.into_values().collect();
+        let digests = contents.hosts.iter().filter_map(|(name, host)| Some((host.keys.shared.get(key)?, name)));
+        let mut groups: Vec<Vec<&NodeName>> = grouped(digests).into_values().collect();
         groups.sort_by_key(Vec::len);
         let message = format!("{PKI_DIR}/{key} is not the same on all hosts");
         let finding =

@@ -1,11 +1,11 @@
 //! What shows only when hosts are compared: clocks, and things that each should have for itself.
 
-use std::collections::BTreeMap;
-
 use quorate_model::base::{Code, Finding, NodeName, list};
 use quorate_model::observed::{Facts, Observation};
 
 use super::subject::Subject;
+use crate::diagnose::error_if;
+use crate::resolve::group::repeated;
 
 /// Certificates are backdated by five minutes.
 const FATAL_SKEW_MS: i64 = 240_000;
@@ -46,11 +46,7 @@ pub fn findings(subjects: &[Subject], observed: &Observation) -> Vec<Finding> {
 
 /// The values that several hosts have, with those hosts.
 fn sharing<'a>(values: impl Iterator<Item = (&'a NodeName, Option<String>)>) -> Vec<(String, Vec<&'a NodeName>)> {
-    let mut holders: BTreeMap<String, Vec<&NodeName>> = BTreeMap::new();
-    for (name, value) in values.filter_map(|(name, value)| Some((name, value.filter(|value| !value.is_empty())?))) {
-        holders.entry(value).or_default().push(name);
-    }
-    holders.into_iter().filter(|(_, hosts)| hosts.len() > 1).collect()
+    repeated(values.filter_map(|(name, value)| Some((value.filter(|value| !value.is_empty())?, name)))).collect()
 }
 
 fn short(name: &str) -> String {
@@ -93,11 +89,8 @@ fn clocks(observed: &Observation) -> Vec<Finding> {
         let skew = facts.clock_ms - agreed;
         let message = format!("the clock of {name} is {} the others", by(skew));
         let fix = "set the clock, and keep it right with NTP";
-        match skew.abs() {
-            FATAL_SKEW_MS.. => Some(Code::ClockSkew.error(message, fix).on(name)),
-            NOTABLE_SKEW_MS.. => Some(Code::ClockSkew.warning(message, fix).on(name)),
-            _ => None,
-        }
+        let finding = error_if(skew.abs() >= FATAL_SKEW_MS, Code::ClockSkew.error(message, fix));
+        (skew.abs() >= NOTABLE_SKEW_MS).then(|| finding.on(name))
     };
     let mut findings: Vec<Finding> = observed.facts.iter().filter_map(finding).collect();
     if agreed.abs() >= FATAL_SKEW_MS {

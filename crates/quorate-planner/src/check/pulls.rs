@@ -1,6 +1,6 @@
 //! Which pulls and logins each host must prove before anything changes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use quorate_model::base::{NodeName, Service, image, split};
 use quorate_model::cluster::addons::Release;
@@ -10,14 +10,10 @@ use quorate_model::rpc::ProbePull;
 use crate::plan::{Action, Inputs, Plan};
 use crate::render;
 use crate::render::desired::DesiredState;
+use crate::resolve::group::grouped;
 
 pub fn of(inputs: &Inputs, plan: &Plan) -> Vec<(NodeName, ProbePull)> {
-    let mut actions: BTreeMap<&NodeName, Vec<&Action>> = BTreeMap::new();
-    for step in &plan.steps {
-        if let Some(host) = &step.host {
-            actions.entry(host).or_default().push(&step.action);
-        }
-    }
+    let actions = grouped(plan.steps.iter().filter_map(|step| Some((step.host.as_ref()?, &step.action))));
     let cluster = inputs.cluster;
     let installed: Vec<String> = plan.installs().filter_map(|release| main_image(cluster, release)).collect();
     // The file may leave out the values with which a release runs, so only an image that a node has is sure to be its.

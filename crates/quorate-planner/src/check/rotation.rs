@@ -1,5 +1,7 @@
 //! Whether the CAs can be replaced now, and what must wait while they are.
 
+use std::collections::BTreeSet;
+
 use quorate_model::base::{Code, Finding, NodeName, list};
 use quorate_model::observed::{Contents, Observation};
 use quorate_model::stored::JOURNAL;
@@ -15,10 +17,8 @@ pub fn obstacles(observed: &Observation) -> Vec<Finding> {
     }
     let members = observed.etcd.members().iter().filter_map(|member| member.name.parse::<NodeName>().ok());
     let known = observed.nodes.iter().flat_map(|nodes| nodes.keys().cloned()).chain(members);
-    let mut absent: Vec<NodeName> = known.filter(|name| observed.record(name).is_none()).collect();
+    let mut absent: BTreeSet<NodeName> = known.filter(|name| observed.record(name).is_none()).collect();
     absent.extend(observed.unreachable.keys().cloned());
-    absent.sort();
-    absent.dedup();
     let message = format!("replacing the CAs needs every host, and lacks {}", list(&absent));
     let fix = "list those hosts and let them answer, or take them out with `quorate remove`";
     let absent = (!absent.is_empty()).then(|| Code::RotationNotPossible.error(message, fix).on_all(&absent));

@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use quorate_model::base::text::span;
-use quorate_model::base::{
-    Code, Credential, Finding, Issued, NodeName, RENEWAL_SECONDS, Role, Service, Severity, list,
-};
+use quorate_model::base::{Code, Credential, Finding, Issued, NodeName, RENEWAL_SECONDS, Role, Service, list};
 use quorate_model::cluster::{Cluster, MemberId, Tuning};
 use quorate_model::observed::Observation;
 
-use crate::diagnose::{Examination, diagnose};
+use crate::diagnose::{Examination, diagnose, error_if};
 use crate::plan::membership::{Change, Removal};
 use crate::plan::{Action, Inputs, Plan, Step};
 
@@ -24,7 +22,7 @@ pub fn etcd(cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
             Code::EtcdQuotaNear | Code::ForceNewClusterLeft | Code::PeerUrlLoopback => false,
             _ => return None,
         };
-        Some(Finding { severity: if stops { Severity::Error } else { Severity::Warning }, ..finding })
+        Some(error_if(stops, finding))
     };
     // None of these depends on the time.
     diagnose(&Examination::of(observed, 0), &BTreeMap::new()).into_iter().filter_map(weigh).collect()

@@ -1,5 +1,5 @@
 use quorate_model::base::{Code, Finding, Role, StaticPod, Version};
-use quorate_model::cluster::{Cluster, Host};
+use quorate_model::cluster::Cluster;
 use quorate_model::observed::{Contents, Facts, HostContents, Inspection, Observation, Route};
 use quorate_model::spec::{Origins, Spec};
 use quorate_model::stored::Claim;
@@ -7,18 +7,10 @@ use quorate_model::stored::Claim;
 use super::*;
 use crate::render::desired::DesiredState;
 use crate::testing;
-use crate::testing::name;
-
-fn blank(cluster: &Cluster) -> Observation {
-    let facts = |host: &Host| testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
-    Observation {
-        facts: cluster.hosts.values().map(|host| (host.name.clone(), facts(host))).collect(),
-        ..Observation::default()
-    }
-}
+use crate::testing::{World, name};
 
 fn joined(cluster: &Cluster) -> Observation {
-    let mut observed = blank(cluster);
+    let mut observed = World::blank(cluster).observed;
     observed.facts.iter_mut().for_each(|(name, facts)| facts.record = Some(testing::record(&cluster.hosts[name])));
     observed
 }
@@ -41,7 +33,7 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
     let route = |to: &str| Route { destination: to.parse().unwrap(), gateway: None, interface: "docker0".into() };
     let after = |change: &dyn Fn(&mut Facts)| {
         let cluster = testing::cluster();
-        let mut observed = blank(&cluster);
+        let mut observed = World::blank(&cluster).observed;
         observed.facts.values_mut().for_each(|facts| facts.routes.push(route("0.0.0.0/0")));
         change(n2(&mut observed));
         said(&hosts::findings(&cluster, &Origins::default(), &observed))
@@ -61,7 +53,7 @@ fn each_fault_of_a_host_is_blamed_on_that_host() {
 #[test]
 fn only_another_installation_is_foreign() {
     let cluster = testing::cluster();
-    let (host, mut observed) = (&cluster.hosts[&name("n2")], blank(&cluster));
+    let (host, mut observed) = (&cluster.hosts[&name("n2")], World::blank(&cluster).observed);
     let with = |facts: &Facts, paths: &[&str]| {
         let paths: std::collections::BTreeSet<String> = paths.iter().map(|path| (*path).to_owned()).collect();
         let seen = Inspection { present: paths.clone(), listed: paths, ..Inspection::default() };
@@ -98,7 +90,9 @@ fn hosts_must_be_the_files_one_cluster() {
 #[test]
 fn a_dead_host_stops_a_founding_but_not_a_cluster() {
     let cluster = testing::cluster();
-    for (mut observed, wanted) in [(blank(&cluster), "host-unreachable"), (joined(&cluster), "host-unreachable?")] {
+    for (mut observed, wanted) in
+        [(World::blank(&cluster).observed, "host-unreachable"), (joined(&cluster), "host-unreachable?")]
+    {
         observed.unreachable.insert(name("n9"), Code::HostUnreachable.error("", ""));
         assert_eq!(said(&identity::unreachable(&Spec::default(), &observed)), [wanted]);
     }

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use quorate_model::base::{Code, Finding, NodeName, Severity, Version, list};
+use quorate_model::base::{Code, Finding, NodeName, Version, list};
 use quorate_model::cluster::{Cluster, EtcdLayout, Versions};
 use quorate_model::observed::installation::flag_for;
 use quorate_model::observed::{AdoptedHost, Node, Observation};
 use quorate_model::spec::Origins;
+
+use crate::diagnose::error_if;
 
 /// The patch that every member must run before any moves to the next minor release.
 const ETCD_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
@@ -61,13 +63,9 @@ fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, observed: &Obser
         let message =
             format!("{place} asks for {version}, but Quorate did not install the runtime of {}", list(&hosts));
         let fix = "upgrade it there with the tool that installed it, or leave the field out";
-        let severity = if ours.is_empty() && (is_recorded || field == "containerd.version") {
-            Severity::Error
-        } else {
-            Severity::Warning
-        };
+        let stops = ours.is_empty() && (is_recorded || field == "containerd.version");
         (is_changed && origins.0.contains_key(field) && !hosts.is_empty())
-            .then(|| Finding { severity, ..Code::VersionTheirs.error(message, fix).on_all(hosts) })
+            .then(|| error_if(stops, Code::VersionTheirs.error(message, fix).on_all(hosts)))
     };
     fields.into_iter().filter_map(finding).collect()
 }

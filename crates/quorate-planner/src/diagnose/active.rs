@@ -95,12 +95,10 @@ fn is_cut(verdict: &Verdict) -> bool {
 
 impl Trial {
     pub fn findings(&self) -> Vec<Finding> {
-        let mut findings: Vec<Finding> = (self.not_started.iter())
-            .map(|(node, why)| {
-                let message = format!("a test pod does not start on {node}");
-                Code::PodNotStarted.error(message, format!("see `quorate logs {node} kubelet`")).on(node).detail(why)
-            })
-            .collect();
+        let not_started = self.not_started.iter().map(|(node, why)| {
+            let message = format!("a test pod does not start on {node}");
+            Code::PodNotStarted.error(message, format!("see `quorate logs {node} kubelet`")).on(node).detail(why)
+        });
         let cut = self.between_pods(is_cut, |node| {
             let fix = format!("check the pod network on {node}, that it forwards packets, and that firewalls pass the pods' traffic or its tunnel");
             Code::PodNetworkBroken.error(format!("pods on {node} are cut off from other pods"), fix)
@@ -115,9 +113,6 @@ impl Trial {
                 )
             },
         );
-        // Services and DNS are pods too.
-        let cause = cut.first().cloned();
-        findings.extend(cut.into_iter().chain(lost));
         let symptom = |finding: Finding, cause: Option<&Finding>| match cause {
             Some(cause) => Finding { follows_from: Some(cause.code), fix: cause.fix.clone(), ..finding },
             None => finding,
@@ -139,14 +134,14 @@ impl Trial {
                 "check CoreDNS, and the kubelet's clusterDNS",
             )
         });
-        let names = names.map(|finding| symptom(finding, cause.as_ref().or(services.as_ref())));
-        let mut later: Vec<Finding> =
-            services.map(|finding| symptom(finding, cause.as_ref())).into_iter().chain(names).collect();
+        // Services and DNS are pods too.
+        let cause = cut.first();
+        let names = names.map(|finding| symptom(finding, cause.or(services.as_ref())));
+        let later = services.map(|finding| symptom(finding, cause)).into_iter().chain(names);
         // Symptoms stand right under their cause.
-        let under = cause.and_then(|cause| findings.iter().position(|finding| *finding == cause));
-        let rest = findings.split_off(under.map_or(findings.len(), |index| index + 1));
-        findings.append(&mut later);
-        findings.extend(rest);
+        let under = self.not_started.len() + if cause.is_some() { 1 } else { lost.len() };
+        let mut findings: Vec<Finding> = not_started.chain(cut).chain(lost).collect();
+        findings.splice(under..under, later);
         if let Some(family) = &self.family {
             findings.iter_mut().for_each(|finding| finding.message += &format!(" ({family})"));
         }

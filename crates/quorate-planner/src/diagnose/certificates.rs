@@ -1,16 +1,15 @@
 //! Certificates: their dates, keys, signers and names, in files and inside kubeconfigs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use quorate_model::base::text::span;
-use quorate_model::base::{
-    CLUSTER_CA, Code, DAEMON_CLIENT, Finding, KUBELET_DIR, NodeName, Severity, counted, is_loopback, list,
-};
+use quorate_model::base::{CLUSTER_CA, Code, DAEMON_CLIENT, KUBELET_DIR, NodeName, counted, is_loopback, list};
 use quorate_model::cluster::Maker;
 use quorate_model::observed::installation::host_of;
 use quorate_model::observed::{Certificate, KUBESPRAY_ETCD_SSL};
 
-use super::{Chart, Examination, ExaminedHost, Part};
+use super::{Chart, Examination, ExaminedHost, Part, error_if};
+use crate::resolve::group::grouped;
 
 const NOTICE: i64 = 30 * 86_400;
 
@@ -33,11 +32,9 @@ fn is_same_file(one: &str, other: &str) -> bool {
 }
 
 fn authorities(examination: &Examination, chart: &mut Chart) {
-    let mut holders: BTreeMap<&str, Vec<&NodeName>> = BTreeMap::new();
-    for (name, host) in &examination.hosts {
-        let authority = host.certificates.found.iter().find(|one| is_same_file(&one.path, CLUSTER_CA));
-        authority.into_iter().for_each(|authority| holders.entry(&authority.public_key).or_default().push(name));
-    }
+    let holders = grouped(examination.hosts.iter().filter_map(|(name, host)| {
+        Some((&host.certificates.found.iter().find(|one| is_same_file(&one.path, CLUSTER_CA))?.public_key, name))
+    }));
     let mut groups: Vec<Vec<&NodeName>> = holders.into_values().collect();
     groups.sort_by_key(Vec::len);
     if let [strangers @ .., most] = &groups[..]
@@ -91,13 +88,8 @@ impl Report<'_> {
         }
     }
 
-    /// One finding for all that `fault` describes. It is a warning if nothing uses any of them.
-    fn add(
-        &mut self,
-        kind: fn(String, String) -> Finding,
-        state: &str,
-        fault: impl Fn(&Certificate) -> Option<String>,
-    ) {
+    /// One finding for all that `fault` describes. It is a warning if nothing fails by it yet.
+    fn add(&mut self, code: Code, state: &str, fault: impl Fn(&Certificate) -> Option<String>) {
         let certificates = self.host.certificates.found.iter();
         let faulty: Vec<(&Certificate, String)> = certificates.filter_map(|one| Some((one, fault(one)?))).collect();
         let message = match &faulty[..] {
@@ -107,74 +99,50 @@ impl Report<'_> {
             several => format!("on {}, each of {} {state}", self.name, counted(several.len(), "certificate")),
         };
         let paths: Vec<&str> = faulty.iter().map(|(one, _)| one.path.as_str()).collect();
-        let mut finding = kind(message, self.how_to_renew(&paths))
-            .on(self.name)
-            .details(faulty.iter().map(|(one, why)| format!("{} ({}): {why}", one.path, one.subject)));
-        let mut parts: Vec<Part> = paths.iter().flat_map(|path| self.users(path)).collect();
-        if parts.is_empty() || finding.severity == Severity::Warning {
-            finding.severity = Severity::Warning;
-            parts.clear();
-        }
-        let clock = (finding.code == Code::CertificateNotYetValid).then(|| Part::Clock(self.name.clone()));
-        self.chart.add_after(finding, clock).breaking(parts);
+        let is_early = code == Code::CertificateNotYetValid;
+        let fix = match is_early {
+            true => "set the clocks of this host and of the one that signed, and keep them right with NTP".to_owned(),
+            false => self.how_to_renew(&paths),
+        };
+        let lines = faulty.iter().map(|(one, why)| format!("{} ({}): {why}", one.path, one.subject));
+        let users = paths.iter().flat_map(|path| self.users(path));
+        let broken: Vec<Part> = users.filter(|_| code != Code::CertificateExpiring).collect();
+        let finding = error_if(!broken.is_empty(), code.error(message, fix).on(self.name).details(lines));
+        self.chart.add_after(finding, is_early.then(|| Part::Clock(self.name.clone()))).breaking(broken);
     }
 
     fn dates(&mut self) {
         let now = self.now;
-        self.add(
-            |message, fix| Code::CertificateExpired.error(message, fix),
-            "has expired",
-            |one| (one.not_after < now).then(|| format!("expired {} ago", span(now - one.not_after))),
-        );
-        let early = |message, _| {
-            Code::CertificateNotYetValid
-                .error(message, "set the clocks of this host and of the one that signed, and keep them right with NTP")
-        };
-        self.add(early, "is not valid yet", |one| {
+        self.add(Code::CertificateExpired, "has expired", |one| {
+            (one.not_after < now).then(|| format!("expired {} ago", span(now - one.not_after)))
+        });
+        self.add(Code::CertificateNotYetValid, "is not valid yet", |one| {
             (one.not_before > now).then(|| format!("valid in {}", span(one.not_before - now)))
         });
-        self.add(
-            |message, fix| Code::CertificateExpiring.warning(message, fix),
-            "expires soon",
-            |one| {
-                // The kubelet renews its own before the last tenth of their lives, however short those are.
-                let notice = if one.path.starts_with(KUBELET_DIR) {
-                    NOTICE.min((one.not_after - one.not_before) / 10)
-                } else {
-                    NOTICE
-                };
-                (0..notice)
-                    .contains(&(one.not_after - now))
-                    .then(|| format!("expires in {}", span(one.not_after - now)))
-            },
-        );
+        self.add(Code::CertificateExpiring, "expires soon", |one| {
+            // The kubelet renews its own before the last tenth of their lives, however short those are.
+            let (life, left) = (one.not_after - one.not_before, one.not_after - now);
+            let notice = if one.path.starts_with(KUBELET_DIR) { NOTICE.min(life / 10) } else { NOTICE };
+            (0..notice).contains(&left).then(|| format!("expires in {}", span(left)))
+        });
     }
 
     fn soundness(&mut self) {
-        self.add(
-            |message, fix| Code::CertificateKeyMismatch.error(message, fix),
-            "does not match its key",
-            |one| {
-                (one.key_matches == Some(false))
-                    .then(|| "a server that runs keeps the old pair, and then fails to restart".to_owned())
-            },
-        );
+        self.add(Code::CertificateKeyMismatch, "does not match its key", |one| {
+            (one.key_matches == Some(false))
+                .then(|| "a server that runs keeps the old pair, and then fails to restart".to_owned())
+        });
         let all = &self.host.certificates.found;
-        self.add(
-            |message, fix| Code::CertificateWrongCa.error(message, fix),
-            "is from another CA",
-            |one| {
-                // A signer that is not on the host at all may be an outside CA, which is no fault.
-                let namesake = all.iter().find(|other| other.is_authority && other.subject == one.issuer)?;
-                (one.signed_by.is_none() && !one.is_authority)
-                    .then(|| format!("{} has the issuer's name, and did not sign it", namesake.path))
-            },
-        );
+        self.add(Code::CertificateWrongCa, "is from another CA", |one| {
+            // A signer that is not on the host at all may be an outside CA, which is no fault.
+            let namesake = all.iter().find(|other| other.is_authority && other.subject == one.issuer)?;
+            (one.signed_by.is_none() && !one.is_authority)
+                .then(|| format!("{} has the issuer's name, and did not sign it", namesake.path))
+        });
         for path in &self.host.certificates.damaged {
             let (message, parts) = (format!("{path} on {} holds no readable certificate", self.name), self.users(path));
             let finding = Code::CertificateDamaged.error(message, self.how_to_renew(&[path])).on(self.name);
-            let severity = if parts.is_empty() { Severity::Warning } else { Severity::Error };
-            self.chart.add(Finding { severity, ..finding }).breaking(parts);
+            self.chart.add(error_if(!parts.is_empty(), finding)).breaking(parts);
         }
     }
 

@@ -72,8 +72,11 @@ pub fn under_pods(host: &NodeName) -> Vec<Part> {
     vec![Part::of(host, "containerd"), Part::of(host, "kubelet")]
 }
 
-/// Reports what a running component keeps complaining of, unless that is known already.
-fn lasting(host: &NodeName, component: &ComponentState, chart: &mut Chart) {
+/// Reports a component that fails, or else what it keeps complaining of, unless that is known already.
+fn examine(host: &NodeName, component: &ComponentState, broken: Vec<Part>, chart: &mut Chart) {
+    if is_failing(component) {
+        return failure(host, &component.name, Some(component), broken, chart);
+    }
     let Some(known) = signature::lasting(&component.name, &component.log) else { return };
     let own = Part::of(host, &component.name);
     let finding = known.finding(host, &format!("{} on {host} does not do its work", component.name));
@@ -86,10 +89,8 @@ pub fn services(examination: &Examination, chart: &mut Chart) {
         let wanted = [("containerd", uses_containerd), ("quorate", host.setup.has_record), ("kubelet", true)];
         for (service, _) in wanted.into_iter().filter(|(_, is_wanted)| *is_wanted) {
             let beneath = Vec::from_iter((service == "kubelet").then(|| Part::of(name, "containerd")));
-            match host.component(service, false) {
-                Some(component) if is_failing(component) => failure(name, service, Some(component), beneath, chart),
-                Some(component) => lasting(name, component, chart),
-                None => {}
+            if let Some(component) = host.component(service, false) {
+                examine(name, component, beneath, chart);
             }
         }
     }
@@ -101,33 +102,29 @@ pub fn control_plane(examination: &Examination, chart: &mut Chart) {
     let is_ready = |host: &ExaminedHost, pod| host.ready_pods.contains(&pod);
     for (name, host) in planes().filter(|(_, host)| !is_ready(host, StaticPod::ApiServer)) {
         let component = host.component("kube-apiserver", true);
-        let unseen =
-            component.filter(|one| one.running).map(|_| Part::Sight(name.clone(), "kube-apiserver".to_owned()));
-        let etcd = [Part::Quorum, Part::of(name, "etcd"), Part::Port(name.clone(), 2379)];
-        let beneath = if component.is_some_and(|one| one.running) { Vec::new() } else { under_pods(name) };
-        failure(name, "kube-apiserver", component, etcd.into_iter().chain(unseen).chain(beneath).collect(), chart);
+        let mut broken = vec![Part::Quorum, Part::of(name, "etcd"), Part::Port(name.clone(), 2379)];
+        match component.is_some_and(|one| one.running) {
+            true => broken.push(Part::Sight(name.clone(), "kube-apiserver".to_owned())),
+            false => broken.extend(under_pods(name)),
+        }
+        failure(name, "kube-apiserver", component, broken, chart);
     }
     api(examination, chart);
+    let needs = |name: &NodeName| [vec![Part::Api, Part::of(name, "kube-apiserver")], under_pods(name)].concat();
     for (name, host) in planes() {
-        let needs = || [Part::Api, Part::of(name, "kube-apiserver")].into_iter().chain(under_pods(name)).collect();
         for pod in host.setup.control_plane.keys().filter(|pod| **pod != StaticPod::ApiServer && !is_ready(host, **pod))
         {
             // Its health port may be one that is not known here, so only an exit counts.
             let component = host.component(pod.name(), true);
             if component.is_none_or(is_failing) {
-                failure(name, pod.name(), component, needs(), chart);
+                failure(name, pod.name(), component, needs(name), chart);
             }
         }
     }
     for (name, host) in &examination.hosts {
         // One that the kubelet has not started may be an operator's own, in a namespace that is not read.
         for component in host.setup.other_pods.iter().filter_map(|container| host.component(container, true)) {
-            if is_failing(component) {
-                let needs = [Part::Api, Part::of(name, "kube-apiserver")].into_iter().chain(under_pods(name));
-                failure(name, &component.name, Some(component), needs.collect(), chart);
-            } else {
-                lasting(name, component, chart);
-            }
+            examine(name, component, needs(name), chart);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The address at which kubelets and people reach the API.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use quorate_model::base::{API_PORT, Code, MOST_SHOWN, NodeName, Severity, is_loopback, list};
 use quorate_model::cluster::{Endpoint, Maker};
@@ -8,6 +8,7 @@ use quorate_model::observed::installation::{host_of, port_of};
 use quorate_model::rpc::{Failure, Verdict};
 
 use super::{Chart, Examination, Part};
+use crate::resolve::group::grouped;
 
 /// `HOST:PORT` of a URL or of kubeadm's `controlPlaneEndpoint`; `None` for a balancer on the host itself.
 fn authority(url: &str) -> Option<String> {
@@ -39,13 +40,9 @@ impl Examination {
 
     /// The control plane whose own address this is. A virtual IP is nobody's.
     fn plane_at(&self, endpoint: &str) -> Option<&NodeName> {
-        let address = host_of(endpoint).parse().ok();
-        let mut planes = self.hosts.iter().filter(|(_, host)| {
-            host.setup.api_server.as_ref().is_some_and(|server| {
-                address.is_some() && server.advertise == address && port_of(endpoint) == Some(server.port)
-            })
-        });
-        planes.next().map(|(name, _)| name)
+        let place = (Some(host_of(endpoint).parse().ok()?), port_of(endpoint)?);
+        let mut servers = self.hosts.iter().filter_map(|(name, host)| Some((name, host.setup.api_server.as_ref()?)));
+        servers.find(|(_, server)| (server.advertise, server.port) == place).map(|(name, _)| name)
     }
 
     /// The host that is down, if this is its address. Dialling it would only take time.
@@ -55,15 +52,11 @@ impl Examination {
 }
 
 pub fn diagnose(examination: &Examination, chart: &mut Chart) {
-    let mut failures: BTreeMap<&String, Vec<(&NodeName, &Verdict)>> = BTreeMap::new();
-    for (name, host) in &examination.hosts {
-        for (endpoint, verdict) in
-            host.endpoints.iter().filter(|(_, verdict)| matches!(verdict, Verdict::NotConnected { .. }))
-        {
-            failures.entry(endpoint).or_default().push((name, verdict));
-        }
-    }
-    for (endpoint, failed) in failures {
+    let failures = examination.hosts.iter().flat_map(|(name, host)| {
+        let failed = host.endpoints.iter().filter(|(_, verdict)| matches!(verdict, Verdict::NotConnected { .. }));
+        failed.map(move |(endpoint, verdict)| (endpoint, (name, verdict)))
+    });
+    for (endpoint, failed) in grouped(failures) {
         unreachable(examination, endpoint, &failed, chart);
     }
     single_host(examination, chart);
@@ -100,15 +93,9 @@ fn unreachable(examination: &Examination, endpoint: &str, failed: &[(&NodeName, 
 
 fn single_host(examination: &Examination, chart: &mut Chart) {
     let planes = examination.hosts.values().filter(|host| host.setup.api_server.is_some()).count();
-    let mut dependants: BTreeMap<&NodeName, Vec<&NodeName>> = BTreeMap::new();
-    for name in examination.hosts.keys().filter(|_| planes > 1) {
-        let plane = examination.kubelet_endpoint(name).and_then(|endpoint| examination.plane_at(&endpoint));
-        plane
-            .into_iter()
-            .filter(|plane| *plane != name)
-            .for_each(|plane| dependants.entry(plane).or_default().push(name));
-    }
-    for (plane, nodes) in dependants {
+    let plane_of = |name| examination.plane_at(&examination.kubelet_endpoint(name)?).filter(|plane| *plane != name);
+    let dependants = examination.hosts.keys().filter(|_| planes > 1).filter_map(|name| Some((plane_of(name)?, name)));
+    for (plane, nodes) in grouped(dependants) {
         let message =
             format!("the cluster has {planes} control planes, but some kubelets reach the API through {plane} alone");
         let fix = "move to a virtual IP or a balancer: adopt the cluster, set `endpoint`, and apply";

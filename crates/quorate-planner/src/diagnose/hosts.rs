@@ -7,7 +7,8 @@ use quorate_model::base::text::span;
 use quorate_model::base::{Code, DAEMON_CONFIG, Finding, NodeName, Severity, StaticPod, list, megabytes};
 use quorate_model::observed::installation::host_of;
 
-use super::{Chart, Examination, ExaminedHost, Part};
+use super::{Chart, Examination, ExaminedHost, Part, error_if};
+use crate::resolve::group::grouped;
 
 /// Below this, etcd cannot begin its next log file.
 const LEAST_DISK: u64 = 128_000_000;
@@ -17,16 +18,11 @@ const FATAL_SKEW_MS: i64 = 300_000;
 
 pub fn silent(examination: &Examination, unreachable: &BTreeMap<NodeName, Finding>, chart: &mut Chart) {
     for (name, finding) in unreachable {
-        if examination.silent.get(name).is_some_and(|host| host.is_down) {
-            chart.add(Finding { severity: Severity::Error, ..finding.clone() }).breaking([Part::Host(name.clone())]);
-        } else {
-            // A refused login is no fault of a cluster whose API vouches for the node.
-            let is_ready = examination.node(name).is_some_and(|node| node.not_ready.is_none());
-            chart.add(Finding {
-                severity: if is_ready { Severity::Warning } else { Severity::Error },
-                ..finding.clone()
-            });
-        }
+        let is_down = examination.silent.get(name).is_some_and(|host| host.is_down);
+        // A refused login is no fault of a cluster whose API vouches for the node.
+        let is_ready = examination.node(name).is_some_and(|node| node.not_ready.is_none());
+        let finding = error_if(is_down || !is_ready, finding.clone());
+        chart.add(finding).breaking(is_down.then(|| Part::Host(name.clone())));
     }
 }
 
@@ -73,9 +69,8 @@ fn clock(name: &NodeName, skew: i64, chart: &mut Chart) {
     if skew.abs() >= NOTABLE_SKEW_MS {
         let direction = if skew > 0 { "ahead of" } else { "behind" };
         let message = format!("the clock of {name} is {} {direction} the others", span(skew / 1000));
-        let severity = if skew.abs() >= FATAL_SKEW_MS { Severity::Error } else { Severity::Warning };
         let finding = Code::ClockSkew.error(message, "set the clock, and keep it right with NTP").on(name);
-        chart.add(Finding { severity, ..finding }).breaking([Part::Clock(name.clone())]);
+        chart.add(error_if(skew.abs() >= FATAL_SKEW_MS, finding)).breaking([Part::Clock(name.clone())]);
     }
 }
 
@@ -127,14 +122,9 @@ fn drift(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
 }
 
 fn files(name: &NodeName, host: &ExaminedHost, chart: &mut Chart) {
-    let mut missing: BTreeMap<&str, Vec<_>> = BTreeMap::new();
-    for (component, files) in &host.setup.files {
-        files
-            .iter()
-            .filter(|file| !file.exists)
-            .for_each(|file| missing.entry(&file.path).or_default().push((component, file)));
-    }
-    for (path, users) in missing {
+    let named = host.setup.files.iter().flat_map(|(component, files)| files.iter().map(move |file| (component, file)));
+    let missing = named.filter(|(_, file)| !file.exists).map(|(component, file)| (&file.path, (component, file)));
+    for (path, users) in grouped(missing) {
         let components = list(users.iter().map(|(component, _)| component).collect::<BTreeSet<_>>());
         let message = format!("{path} is missing on {name}, and {components} cannot do without it");
         let fix = "put the file back, or change the setting that names it";

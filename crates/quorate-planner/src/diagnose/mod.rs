@@ -58,6 +58,11 @@ pub fn errors_first(findings: &[Finding]) -> Vec<Finding> {
     groups.concat()
 }
 
+/// The finding as an error if `is_error`, and else as a warning.
+pub(crate) fn error_if(is_error: bool, finding: Finding) -> Finding {
+    Finding { severity: if is_error { Severity::Error } else { Severity::Warning }, ..finding }
+}
+
 /// Something that can be broken.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Part {

@@ -106,7 +106,7 @@ pub fn diagnose(examination: &Examination, chart: &mut Chart) {
         };
         let failed = evidence.results.iter().filter(|(path, dialled)| {
             let is_named = finding.port.is_none_or(|port| port == path.port());
-            is_named && (path.from == host || path.to == host) && dialled.verdict != Verdict::Passed
+            is_named && path.touches(&host) && dialled.verdict != Verdict::Passed
         });
         let ends = failed.flat_map(|(path, _)| [&path.from, &path.to].map(|end| Part::Port(end.clone(), path.port())));
         let ends: Vec<Part> = ends.collect();

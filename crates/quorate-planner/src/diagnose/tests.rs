@@ -273,41 +273,32 @@ fn faults_of_the_endpoint_and_of_addons_are_named() {
 #[test]
 fn a_component_that_exits_is_named_by_its_own_words() {
     let etcd = |error: &str| format!(r#"{{"level":"fatal","msg":"discovery failed","error":"{error}"}}"#);
-    for (component, line, code, fix) in [
+    let cases: &[(&str, &str, &str, &str)] = &[
         (
             "etcd",
-            etcd("resolved urls: https://198.18.2.12:2380 != https://198.18.1.12:2380"),
+            &etcd("resolved urls: https://198.18.2.12:2380 != https://198.18.1.12:2380"),
             "peer-url-mismatch",
             "`access_ip`",
         ),
-        ("etcd", etcd("cannot fetch cluster info from peer urls: could not retrieve"), "peers-unreachable", "2380/tcp"),
-        ("etcd", etcd("the member has been permanently removed from the cluster"), "member-removed", "join n2 again"),
-        ("etcd", etcd("member 8e9e05c52164694d has already been bootstrapped"), "member-list-mismatch", "remove"),
-        ("etcd", etcd("walpb: crc mismatch"), "etcd-data-damaged", "quorate remove n2"),
-        ("etcd", etcd("listen tcp 127.0.0.1:2379: bind: address already in use"), "port-in-use", "ss -ltnp"),
-        ("kube-apiserver", "Error: unknown flag: --gone".into(), "flag-rejected", "correct the flag"),
         (
-            "kube-apiserver",
-            "Error: tls: private key does not match public key".into(),
-            "certificate-key-mismatch",
-            "key",
-        ),
-        (
-            "kube-apiserver",
-            "F0101 10:00:00.0 1 instance.go:232] Error creating leases".into(),
-            "etcd-unreachable",
             "etcd",
+            &etcd("cannot fetch cluster info from peer urls: could not retrieve"),
+            "peers-unreachable",
+            "2380/tcp",
         ),
-        ("kubelet", "running with swap on is not supported, please disable swap".into(), "swap-on", "fstab"),
-        (
-            "kubelet",
-            "failed to load kubelet config file, error: strict decoding".into(),
-            "settings-rejected",
-            "setting",
-        ),
-        ("kubelet", "panic: something new".into(), "crash-loop", "quorate logs n2 kubelet"),
-    ] {
-        names(code, Some("n2"), fix, |case| case.exits("n2", component, &line));
+        ("etcd", &etcd("the member has been permanently removed from the cluster"), "member-removed", "join n2 again"),
+        ("etcd", &etcd("member 8e9e05c52164694d has already been bootstrapped"), "member-list-mismatch", "remove"),
+        ("etcd", &etcd("walpb: crc mismatch"), "etcd-data-damaged", "quorate remove n2"),
+        ("etcd", &etcd("listen tcp 127.0.0.1:2379: bind: address already in use"), "port-in-use", "ss -ltnp"),
+        ("kube-apiserver", "Error: unknown flag: --gone", "flag-rejected", "correct the flag"),
+        ("kube-apiserver", "Error: tls: private key does not match public key", "certificate-key-mismatch", "key"),
+        ("kube-apiserver", "F0101 10:00:00.0 1 instance.go:232] Error creating leases", "etcd-unreachable", "etcd"),
+        ("kubelet", "running with swap on is not supported, please disable swap", "swap-on", "fstab"),
+        ("kubelet", "failed to load kubelet config file, error: strict decoding", "settings-rejected", "setting"),
+        ("kubelet", "panic: something new", "crash-loop", "quorate logs n2 kubelet"),
+    ];
+    for (component, line, code, fix) in cases {
+        names(code, Some("n2"), fix, |case| case.exits("n2", component, line));
     }
 }
 

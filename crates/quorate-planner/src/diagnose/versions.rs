@@ -1,9 +1,9 @@
 //! Versions that do not go together, by Kubernetes' skew policy.
 
-use quorate_model::base::{Code, Finding, NodeName, Severity, StaticPod, Version};
+use quorate_model::base::{Code, NodeName, StaticPod, Version};
 use quorate_model::observed::EtcdView;
 
-use super::{Chart, Examination};
+use super::{Chart, Examination, error_if};
 
 pub fn diagnose(examination: &Examination, view: &EtcdView, chart: &mut Chart) {
     let of = |pod: StaticPod| -> Vec<(&NodeName, Version)> {
@@ -53,9 +53,6 @@ fn mixed(what: &str, all: &[(&NodeName, Version)], chart: &mut Chart) {
             .warning(format!("{what} run different minor releases"), "finish the upgrade")
             .on_all(all.iter().filter(|(_, version)| version.minor < newest).map(|(name, _)| *name))
             .details(all.iter().map(|(name, version)| format!("{name}: {version}")));
-        chart.add(Finding {
-            severity: if newest - oldest > 1 { Severity::Error } else { Severity::Warning },
-            ..finding
-        });
+        chart.add(error_if(newest - oldest > 1, finding));
     }
 }

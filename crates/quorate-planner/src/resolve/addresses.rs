@@ -9,6 +9,7 @@ use quorate_model::observed::{Facts, Observation};
 use quorate_model::spec::{HostSpec, Origins, Spec};
 use quorate_model::stored::Record;
 
+use super::group::{grouped, repeated};
 use super::network::{self, Candidates};
 use crate::render;
 
@@ -76,12 +77,11 @@ fn stated(
     observed: &Observation,
 ) -> Result<Option<(Addresses, String)>, Box<Finding>> {
     let name = &host.name;
-    let has = || format!("{name} has {}", list(facts.addresses.iter().map(network::describe)));
     if let Some(address) = host.address.filter(|address| facts.interface_with(*address).is_none()) {
         let message = format!("{address} is not an address of {name} ({})", origins.describe_host(name, "address"));
         let fix =
             "write one of the host's own addresses there; an address that is translated to it goes in `advertise`";
-        return Err(Code::AddressNotLocal.error(message, fix).on(name).detail(has()).into());
+        return Err(Code::AddressNotLocal.error(message, fix).on(name).detail(network::has(name, facts)).into());
     }
     if let Some(record) = observed.record(name).filter(|_| is_pinned(name, observed)) {
         let kept = record.claim.addresses;
@@ -100,7 +100,7 @@ fn stated(
             let fix = format!(
                 "give it {lost} back, as a fixed address; or run `quorate remove {name}`, then `quorate apply`"
             );
-            return Err(Code::AddressDrift.error(message, fix).on(name).detail(has()).into());
+            return Err(Code::AddressDrift.error(message, fix).on(name).detail(network::has(name, facts)).into());
         }
         return Ok(Some((kept, "as it joined".to_owned())));
     }
@@ -111,18 +111,14 @@ fn stated(
 }
 
 fn duplicates(choices: &Choices) -> Vec<Finding> {
-    let mut holders: BTreeMap<IpAddr, Vec<&NodeName>> = BTreeMap::new();
-    for (name, (addresses, _)) in choices {
-        holders.entry(addresses.advertise).or_default().push(name);
-        if addresses.nat {
-            holders.entry(addresses.address).or_default().push(name);
-        }
-    }
+    let held = choices.iter().flat_map(|(name, (own, _))| {
+        [own.advertise].into_iter().chain(own.nat.then_some(own.address)).map(move |address| (address, name))
+    });
     let finding = |(address, hosts): (IpAddr, Vec<&NodeName>)| {
         let fix = "give each host an `address` of its own, and list each machine once";
         Code::AddressDuplicate.error(format!("{} share the address {address}", list(&hosts)), fix).on_all(hosts)
     };
-    holders.into_iter().filter(|(_, hosts)| hosts.len() > 1).map(finding).collect()
+    repeated(held).map(finding).collect()
 }
 
 /// Leaves out each worker that says it has an address of the API, of etcd or of another host. With a certificate for
@@ -133,11 +129,10 @@ pub fn refuse_borrowed(cluster: &mut Cluster, known: &[Finding]) -> Vec<Finding>
     let mut reserved: BTreeSet<IpAddr> = certified.flat_map(|credential| credential.profile.addresses).collect();
     reserved.extend(trusted().flat_map(|host| host.addresses.certified()));
     let mut findings = Vec::new();
-    let mut holders: BTreeMap<IpAddr, Vec<NodeName>> = BTreeMap::new();
-    for host in cluster.hosts.values() {
+    let holders = grouped(cluster.hosts.values().flat_map(|host| {
         let dialled = [host.addresses.advertise].into_iter().chain(host.addresses.secondary);
-        dialled.for_each(|address| holders.entry(address).or_default().push(host.name.clone()));
-    }
+        dialled.map(|address| (address, host.name.clone()))
+    }));
     cluster.hosts.retain(|name, host| {
         let is_anothers = |address: &IpAddr| holders.get(address).into_iter().flatten().any(|other| other != name);
         let own = [host.addresses.address, host.addresses.advertise].into_iter().chain(host.addresses.secondary);

@@ -5,6 +5,7 @@ mod addresses;
 pub mod adopted;
 #[cfg(test)]
 mod families_tests;
+pub(crate) mod group;
 pub mod kept;
 pub mod network;
 mod secondary;
@@ -12,8 +13,6 @@ mod secondary;
 mod trust_tests;
 #[cfg(test)]
 mod tuning_tests;
-#[cfg(test)]
-#[cfg(test)]
 #[cfg(test)]
 mod unfinished_tests;
 pub mod validate;

@@ -15,6 +15,7 @@ pub type Pick = (IpAddr, String);
 
 /// Bridges and tunnels that container and VM software makes, with addresses that only the host itself reaches.
 const PRIVATE_INTERFACES: [&str; 8] = ["cni", "docker", "virbr", "lxcbr", "lxdbr", "podman", "flannel", "kube-ipvs"];
+const CONNECT: &str = "connect the host to that network, or give it an `address`";
 
 pub struct Candidates<'a> {
     name: &'a NodeName,
@@ -56,21 +57,22 @@ impl<'a> Candidates<'a> {
         address.filter(|_| by_default == (route.destination.prefix_len() == 0))
     }
 
-    fn has(&self) -> String {
-        format!("{} has {}", self.name, list(self.facts.addresses.iter().map(describe)))
+    fn refuse(&self, code: Code, message: String, fix: &str) -> Box<Finding> {
+        code.error(message, fix).on(self.name).detail(has(self.name, self.facts)).into()
     }
 }
 
-pub fn describe(own: &InterfaceAddress) -> String {
-    format!("{} on {}", own.network, own.interface)
+/// A line that lists the host's addresses.
+pub fn has(name: &NodeName, facts: &Facts) -> String {
+    let addresses = facts.addresses.iter().map(|own| format!("{} on {}", own.network, own.interface));
+    format!("{name} has {}", list(addresses))
 }
 
 pub fn within(host: &Candidates, nodes: IpNet, origins: &Origins) -> Result<Pick, Box<Finding>> {
     let source = origins.describe("network.nodes");
     let address = host.find(|own| nodes.contains(&own.network.addr())).ok_or_else(|| {
         let message = format!("{} has no address in {nodes} ({source})", host.name);
-        let fix = "connect the host to that network, or give it an `address`";
-        Code::AddressNotLocal.error(message, fix).on(host.name).detail(host.has())
+        host.refuse(Code::AddressNotLocal, message, CONNECT)
     })?;
     Ok((address, format!("in {nodes}, from {source}")))
 }
@@ -90,8 +92,7 @@ pub fn towards(host: &Candidates, peer: &NodeName, theirs: &InterfaceAddress) ->
     let pick = ways.into_iter().find_map(|(address, how)| Some((address?, format!("{how} {peer} uses"))));
     pick.ok_or_else(|| {
         let message = format!("{} has no route to {target}, which {peer} uses", host.name);
-        let fix = "connect the host to that network, or give it an `address`";
-        Code::AddressUnreachable.error(message, fix).on(host.name).detail(host.has()).into()
+        host.refuse(Code::AddressUnreachable, message, CONNECT)
     })
 }
 
@@ -100,7 +101,7 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
     if let Some(host) = hosts.iter().find(|host| host.addresses.is_empty()) {
         let message = format!("{} has no address of the family of the pods' range", host.name);
         let fix = "give it one, or set `network.pods` and `network.services` to ranges of the family that it has";
-        return Err(Code::AddressNotLocal.error(message, fix).on(host.name).detail(host.has()).into());
+        return Err(host.refuse(Code::AddressNotLocal, message, fix));
     }
     let mut members: BTreeMap<IpNet, BTreeSet<IpAddr>> = BTreeMap::new();
     for host in hosts {
@@ -137,7 +138,7 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
         Code::NetworkUnclear
             .error(message, "set `network.nodes`, or give each host an `address`")
             .on_all(hosts.iter().map(|host| host.name))
-            .details(hosts.iter().take(10).map(Candidates::has))
+            .details(hosts.iter().take(10).map(|host| has(host.name, host.facts)))
             .into()
     })
 }

@@ -2,12 +2,12 @@
 
 use std::net::IpAddr;
 
-use quorate_model::base::{Code, Finding, Service, list};
-use quorate_model::cluster::{Cluster, Host, family_name};
-use quorate_model::observed::{Facts, InterfaceAddress, Observation};
-use quorate_model::spec::{HostSpec, Origins, Spec};
+use quorate_model::base::{Code, Finding, Service};
+use quorate_model::cluster::{Cluster, family_name};
+use quorate_model::observed::{InterfaceAddress, Observation};
+use quorate_model::spec::{Origins, Spec};
 
-use super::network::describe;
+use super::network;
 
 pub fn assign(cluster: &mut Cluster, spec: &Spec, origins: &Origins, observed: &Observation) -> Vec<Finding> {
     let Some(family) = cluster.settings.secondary else { return Vec::new() };
@@ -33,41 +33,30 @@ pub fn assign(cluster: &mut Cluster, spec: &Spec, origins: &Origins, observed: &
             let best = facts.addresses.iter().filter(suits).min_by_key(|own| own.network.prefix_len());
             best.map(|own| own.network.addr())
         };
-        let address = joined.or(listed.secondary_address).or_else(found);
-        findings.extend(fault(host, listed, facts, origins, (address, joined), family_name(family.pods.addr())));
-        host.addresses.secondary = address;
+        host.addresses.secondary = joined.or(listed.secondary_address).or_else(found);
+        let family = family_name(family.pods.addr());
+        let (name, place) = (&host.name, origins.describe_host(&host.name, "secondaryAddress"));
+        let rejoin = format!("run `quorate remove {name}`, then `quorate apply`");
+        let finding = match (host.addresses.secondary, listed.secondary_address) {
+            (None, _) => Code::AddressNotLocal.error(
+                format!("{name} has no {family} address to go with {}", host.addresses.node_ip()),
+                "give that interface one, or set `network.secondary.nodes` or the host's `secondaryAddress`",
+            ),
+            (Some(kept), Some(written)) if kept != written => Code::AddressChanged.error(
+                format!("{name} joined with {kept}, but {place} says {written}"),
+                format!("write {kept}; or {rejoin}"),
+            ),
+            (Some(address), _) if facts.interface_with(address).is_some() => continue,
+            (Some(lost), _) if joined.is_some() => Code::AddressDrift.error(
+                format!("{name} joined with {lost}, and no longer has that address"),
+                format!("give it {lost} back, as a fixed address; or {rejoin}"),
+            ),
+            (Some(address), _) => Code::AddressNotLocal.error(
+                format!("{address} is not an address of {name} ({place})"),
+                "write one of the host's own addresses there",
+            ),
+        };
+        findings.push(finding.on(name).detail(network::has(name, facts)));
     }
     findings
-}
-
-fn fault(
-    host: &Host,
-    listed: &HostSpec,
-    facts: &Facts,
-    origins: &Origins,
-    (address, joined): (Option<IpAddr>, Option<IpAddr>),
-    family: &str,
-) -> Option<Finding> {
-    let (name, place) = (&host.name, origins.describe_host(&host.name, "secondaryAddress"));
-    let rejoin = format!("run `quorate remove {name}`, then `quorate apply`");
-    let finding = match (address, listed.secondary_address) {
-        (None, _) => Code::AddressNotLocal.error(
-            format!("{name} has no {family} address to go with {}", host.addresses.node_ip()),
-            "give that interface one, or set `network.secondary.nodes` or the host's `secondaryAddress`",
-        ),
-        (Some(kept), Some(written)) if kept != written => Code::AddressChanged.error(
-            format!("{name} joined with {kept}, but {place} says {written}"),
-            format!("write {kept}; or {rejoin}"),
-        ),
-        (Some(address), _) if facts.interface_with(address).is_some() => return None,
-        (Some(lost), _) if joined.is_some() => Code::AddressDrift.error(
-            format!("{name} joined with {lost}, and no longer has that address"),
-            format!("give it {lost} back, as a fixed address; or {rejoin}"),
-        ),
-        (Some(address), _) => Code::AddressNotLocal.error(
-            format!("{address} is not an address of {name} ({place})"),
-            "write one of the host's own addresses there",
-        ),
-    };
-    Some(finding.on(name).detail(format!("{name} has {}", list(facts.addresses.iter().map(describe)))))
 }

@@ -10,6 +10,7 @@ use quorate_model::cluster::{Cluster, VirtualIp};
 use quorate_model::observed::{Facts, Observation};
 use quorate_model::spec::Origins;
 
+use crate::resolve::network;
 use crate::resolve::validate::endpoint::{DNS_INSTEAD, describe, hosts_own};
 
 /// What the hosts' facts show.
@@ -40,17 +41,11 @@ fn off_network(virtual_ip: &VirtualIp, described: &str, planes: &[(&NodeName, &F
     }
     let outside: Vec<_> = planes.iter().filter(|(_, facts)| virtual_ip.interface(facts).is_none()).collect();
     let names = || outside.iter().map(|(name, _)| *name);
-    let has = |(name, facts): &(&NodeName, &Facts)| {
-        format!(
-            "{name} has {}",
-            list(facts.addresses.iter().map(|own| format!("{} on {}", own.network, own.interface)))
-        )
-    };
     let message = format!("{described} is on no network of {}", list(names()));
     let fix =
         format!("use a free address on a network that all control planes share; if they share none, {DNS_INSTEAD}");
     let finding = Code::VirtualIpOffNetwork.error(message, fix).on_all(names());
-    (!outside.is_empty()).then(|| finding.details(planes.iter().map(has)))
+    (!outside.is_empty()).then(|| finding.details(planes.iter().map(|(name, facts)| network::has(name, facts))))
 }
 
 fn other_kube_vip(virtual_ip: &VirtualIp, described: &str, name: &NodeName, facts: &Facts) -> Option<Finding> {

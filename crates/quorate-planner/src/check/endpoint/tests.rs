@@ -1,6 +1,6 @@
 use quorate_model::base::{Finding, StaticPod, names};
 use quorate_model::cluster::endpoint::*;
-use quorate_model::cluster::{Cluster, Host, Settings, settings};
+use quorate_model::cluster::{Cluster, Settings, settings};
 use quorate_model::observed::{Facts, Manifest, Observation};
 use quorate_model::rpc::Neighbours;
 use quorate_model::rpc::endpoint::Answer;
@@ -34,9 +34,8 @@ fn codes(findings: impl IntoIterator<Item = Finding>) -> Vec<String> {
 /// The sample cluster with this virtual IP, on blank hosts.
 fn with(virtual_ip: &str) -> (Cluster, Observation) {
     let cluster = Cluster { settings: after(&[&format!("{{virtualIp: {virtual_ip}}}")]), ..testing::cluster() };
-    let facts = |host: &Host| testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]);
-    let facts = cluster.hosts.values().map(|host| (host.name.clone(), facts(host))).collect();
-    (cluster, Observation { facts, ..Observation::default() })
+    let observed = testing::World::blank(&cluster).observed;
+    (cluster, observed)
 }
 
 fn facts_of<'a>(observed: &'a mut Observation, host: &str) -> &'a mut Facts {

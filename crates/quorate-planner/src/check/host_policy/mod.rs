@@ -13,6 +13,7 @@ use quorate_model::cluster::{Cluster, Host, ProxyVariables};
 use quorate_model::observed::{Contents, Observation, PolicyState};
 use quorate_model::spec::FirewallPolicy;
 
+use crate::diagnose::error_if;
 use crate::render::host_policy::firewall;
 use crate::render::host_policy::firewall::{firewalld_commands, missing_from};
 
@@ -74,11 +75,10 @@ fn cannot_open(cluster: &Cluster, host: &Host, seen: &PolicyState) -> Option<Fin
 fn inherited_proxy(cluster: &Cluster, host: &Host, observed: &Observation, seen: &PolicyState) -> Option<Finding> {
     let name = &host.name;
     let caught = |variables: &ProxyVariables, role, port| {
-        variables.https.as_ref()?;
+        let proxy = split_password(variables.https.as_ref()?.expose()).0;
         let peers = cluster.with_role(role).map(|peer| peer.addresses.advertise);
         let is_caught = |address: &IpAddr| variables.proxy_for(true, &address.to_string(), port).is_some();
         let caught: Vec<IpAddr> = peers.filter(is_caught).collect();
-        let proxy = split_password(variables.https.as_ref()?.expose()).0;
         (!caught.is_empty()).then(|| (proxy, list(caught)))
     };
     let has_peers = host.has(Role::Etcd) && cluster.with_role(Role::Etcd).count() > 1;
@@ -89,11 +89,7 @@ fn inherited_proxy(cluster: &Cluster, host: &Host, observed: &Observation, seen:
             format!("systemd on {name} gives every service the proxy {proxy}, so etcd would reach {peers} through it");
         let fix = "take it out of DefaultEnvironment and set `proxy.url` instead, or add the hosts' network to NO_PROXY there";
         // A member that runs has shown that its proxy passes this.
-        if observed.has_etcd_data(name) {
-            Code::ProxyInherited.warning(message, fix)
-        } else {
-            Code::ProxyInherited.error(message, fix)
-        }
+        error_if(!observed.has_etcd_data(name), Code::ProxyInherited.error(message, fix))
     } else {
         let for_api = caught(&seen.login_proxy, Role::ControlPlane, API_PORT).filter(|_| host.has(Role::ControlPlane));
         let for_etcd = || caught(&seen.login_proxy, Role::Etcd, ETCD_CLIENT_PORT).filter(|_| host.has(Role::Etcd));

@@ -2,15 +2,15 @@ use std::collections::BTreeSet;
 
 use quorate_model::base::{Finding, Role};
 use quorate_model::cluster::{CONTROL_PLANE, Cluster, ProxyVariables};
-use quorate_model::observed::{Contents, Firewalld, HostContents, Node, Observation, PolicyState, Ufw};
+use quorate_model::observed::{Firewalld, PolicyState, Ufw};
 use quorate_model::spec::{FirewallPolicy, SelinuxPolicy, SwapPolicy};
 use serde_json::json;
 
 use super::findings;
-use crate::plan::{self, Action, Inputs, Plan, Step};
+use crate::plan::{self, Action, Plan, Step};
 use crate::render::host_policy::firewall::Pending;
 use crate::testing;
-use crate::testing::name;
+use crate::testing::{World, name};
 
 fn opening() -> Cluster {
     let mut cluster = testing::cluster();
@@ -24,33 +24,22 @@ fn with_ufw(rules: &[(&str, bool)]) -> PolicyState {
 }
 
 /// Blank hosts, of which n2 has this state.
-fn observed(cluster: &Cluster, policy: PolicyState) -> (Observation, Contents) {
-    let (mut observed, mut contents) = (Observation::default(), Contents::default());
-    for (name, host) in &cluster.hosts {
-        observed.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
-        contents.hosts.insert(name.clone(), HostContents::default());
-    }
-    contents.hosts.get_mut(&name("n2")).unwrap().policy = policy;
-    (observed, contents)
+fn world(cluster: &Cluster, policy: PolicyState) -> World {
+    let mut world = World::blank(cluster);
+    world.contents.hosts.get_mut(&name("n2")).unwrap().policy = policy;
+    world
 }
 
 fn pending(cluster: &Cluster, host: &str, seen: &PolicyState) -> Pending {
-    Pending::of(cluster, &cluster.hosts[&name(host)], &observed(cluster, PolicyState::default()).0, seen)
+    Pending::of(cluster, &cluster.hosts[&name(host)], &World::blank(cluster).observed, seen)
 }
 
 fn planned(cluster: &Cluster, policy: PolicyState) -> Plan {
-    let (observed, contents) = observed(cluster, policy);
-    plan::converge(&Inputs {
-        cluster,
-        observed: &observed,
-        contents: &contents,
-        archives: &Default::default(),
-        fresh_id: "a",
-    })
+    plan::converge(&world(cluster, policy).inputs(cluster))
 }
 
 fn reported(cluster: &Cluster, policy: PolicyState) -> Vec<Finding> {
-    let (observed, contents) = observed(cluster, policy);
+    let World { observed, contents } = world(cluster, policy);
     findings(cluster, &observed, &contents, &BTreeSet::new())
 }
 
@@ -79,17 +68,10 @@ fn etcd_is_opened_to_its_peers_alone_and_others_rules_stay() {
 #[test]
 fn a_control_plane_that_the_file_leaves_out_is_not_cut_off() {
     let cluster = opening();
-    let (mut observed, _) = observed(&cluster, PolicyState::default());
+    let mut observed = World::blank(&cluster).observed;
     let status = json!({"addresses": [{"type": "InternalIP", "address": "198.18.7.7"}]});
-    observed.nodes = Some(
-        [(
-            name("n7"),
-            quorate_model::testing::object::<Node>(
-                json!({"metadata": {"labels": {CONTROL_PLANE: ""}}, "status": status}),
-            ),
-        )]
-        .into(),
-    );
+    let node = testing::object(json!({"metadata": {"labels": {CONTROL_PLANE: ""}}, "status": status}));
+    observed.nodes = Some([(name("n7"), node)].into());
     let rules = Pending::of(&cluster, &cluster.hosts[&name("n1")], &observed, &with_ufw(&[])).ufw_add;
     for port in [2379, 10250] {
         assert!(rules.contains(&format!("allow from 198.18.7.7 to any port {port} proto tcp")), "{rules:?}");

@@ -7,6 +7,7 @@ use quorate_model::observed::{Direction, Drops, Filter};
 use quorate_model::rpc::{Failure, Verdict};
 
 use super::Path;
+use crate::resolve::group::grouped;
 
 pub type Probe<'a> = (&'a Path, &'a Verdict);
 
@@ -91,15 +92,13 @@ impl Judge<'_> {
         for host in failed.iter().flat_map(|(path, _)| [&path.from, &path.to]) {
             *failures.entry(host).or_default() += 1;
         }
-        let mut blamed: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for &(path, verdict) in failed {
+        grouped(failed.iter().map(|&(path, verdict)| {
             let guilt = |host: &NodeName, direction| {
                 (suspicion(host, direction, path.port()), failures.get(host), self.scope.contains(host))
             };
             let dialler = guilt(&path.from, Direction::Outgoing) > guilt(&path.to, Direction::Incoming);
-            blamed.entry(if dialler { &path.from } else { &path.to }).or_default().push((path, verdict));
-        }
-        blamed
+            (if dialler { &path.from } else { &path.to }, (path, verdict))
+        }))
     }
 }
 

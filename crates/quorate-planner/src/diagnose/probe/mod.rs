@@ -64,7 +64,7 @@ impl Path {
         Target { host: self.address.to_string(), port: self.port(), listeners: Some(listeners.clone()) }
     }
 
-    fn touches(&self, host: &NodeName) -> bool {
+    pub(super) fn touches(&self, host: &NodeName) -> bool {
         self.from == *host || self.to == *host
     }
 }

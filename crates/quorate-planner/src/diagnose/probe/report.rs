@@ -11,6 +11,7 @@ use quorate_model::rpc::{Failure, Verdict};
 
 use super::blame::{Judge, Probe, nothing_got_through, wrong_host};
 use super::{Path, Purpose, Results};
+use crate::resolve::group::grouped;
 
 #[derive(Debug, Default)]
 pub struct Evidence {
@@ -31,7 +32,7 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
     let having = |wanted: fn(&Verdict) -> bool| required.iter().copied().filter(move |(_, verdict)| wanted(verdict));
 
     let blocked = having(|verdict| matches!(verdict, Verdict::NotConnected { .. } | Verdict::WrongHost(_)));
-    for (purpose, probes) in group(blocked, |path| path.purpose) {
+    for (purpose, probes) in grouped(blocked.map(|probe| (probe.0.purpose, probe))) {
         let blamed = report.judge.blame_port(&probes);
         findings.extend(blamed.iter().map(|(host, its)| report.port_blocked(host, purpose, its)));
     }
@@ -39,7 +40,7 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
     findings.extend(report.judge.blame_size(&lost).iter().map(|(host, its)| report.large_packets_lost(host, its)));
 
     let undecided = having(|verdict| matches!(verdict, Verdict::Undecided(_)));
-    for (host, its) in group(undecided, |path| &path.to) {
+    for (host, its) in grouped(undecided.map(|probe| (&probe.0.to, probe))) {
         findings.push(not_probed(host).details(report.lines(&its)));
     }
     // Where etcd's own port fails too, that is the one to name.
@@ -48,7 +49,7 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
         path.purpose == Purpose::Epoch && peer.is_some_and(|dialled| dialled.verdict != Verdict::Passed)
     };
     let failed = optional.into_iter().filter(|(path, verdict)| **verdict != Verdict::Passed && !is_named(path));
-    for ((purpose, host), its) in group(failed, |path| (path.purpose, &path.to)) {
+    for ((purpose, host), its) in grouped(failed.map(|probe| ((probe.0.purpose, &probe.0.to), probe))) {
         findings.push(report.optional_path(host, purpose, &its));
     }
     findings
@@ -58,15 +59,6 @@ pub fn findings(cluster: &Cluster, scope: &BTreeSet<NodeName>, evidence: &Eviden
 pub fn not_probed(host: &NodeName) -> Finding {
     let fix = "run `quorate check` again; if this stays, look at the host's load and its addresses";
     Code::ProbeIncomplete.warning(format!("not every network path of {host} could be tested"), fix).on(host)
-}
-
-fn group<'a, Key: Ord>(
-    probes: impl Iterator<Item = Probe<'a>>,
-    key: impl Fn(&'a Path) -> Key,
-) -> BTreeMap<Key, Vec<Probe<'a>>> {
-    let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    probes.for_each(|probe| groups.entry(key(probe.0)).or_default().push(probe));
-    groups
 }
 
 struct Report<'a> {

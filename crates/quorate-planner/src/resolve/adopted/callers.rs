@@ -47,10 +47,6 @@ fn is_on(server: &str, name: &NodeName, own: &Addresses) -> bool {
     host == name.as_str() || host.parse().is_ok_and(|ip| [own.address, own.advertise].contains(&ip))
 }
 
-fn left_behind(caller: &Caller, message: String) -> Finding {
-    Code::ApiAddressTheirs.warning(message, caller.fix.clone())
-}
-
 /// What stays tied to some of the control planes, though there are more.
 pub(crate) fn findings(adoption: &Adoption, cluster: &Cluster) -> Vec<Finding> {
     let planes = || cluster.with_role(Role::ControlPlane);
@@ -64,7 +60,8 @@ pub(crate) fn findings(adoption: &Adoption, cluster: &Cluster) -> Vec<Finding> {
         let names = || called.iter().map(|host| &host.name);
         let message =
             format!("{} calls the API only on {}, and Quorate does not change that", caller.what, list(names()));
-        (!called.is_empty() && !others.is_empty()).then(|| left_behind(&caller, message).on_all(names()))
+        let finding = Code::ApiAddressTheirs.warning(message, caller.fix).on_all(names());
+        (!called.is_empty() && !others.is_empty()).then_some(finding)
     };
     lone.into_iter().chain(callers(adoption).into_iter().filter_map(lagging)).collect()
 }
@@ -106,7 +103,7 @@ pub fn stranded_without(observed: &Observation, name: &NodeName) -> Vec<Finding>
     for caller in callers(adoption).iter().filter(|caller| caller.servers.iter().all(|server| is_it(server))) {
         findings.push(match caller.is_vital {
             true => Code::ApiAddressTheirs.error(loses(&caller.what), caller.fix.clone()),
-            false => left_behind(caller, loses(&caller.what)),
+            false => Code::ApiAddressTheirs.warning(loses(&caller.what), caller.fix.clone()),
         });
     }
     findings.into_iter().map(|finding| finding.on(name)).collect()

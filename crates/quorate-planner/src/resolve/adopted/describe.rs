@@ -23,12 +23,8 @@ pub fn describe(observed: &Observation, logins: &BTreeMap<NodeName, Ssh>) -> Opt
         accounts.first().filter(|first| accounts.iter().all(|other| other == *first)).cloned().unwrap_or_default();
     let hosts = names(adoption, observed).into_iter().filter_map(|name| {
         let own = logins.get(&name).cloned().unwrap_or_default();
-        entry(
-            adoption,
-            observed,
-            &name,
-            if login == Ssh::default() { own } else { Ssh { host: own.host, ..Ssh::default() } },
-        )
+        let ssh = if login == Ssh::default() { own } else { Ssh { host: own.host, ..Ssh::default() } };
+        entry(adoption, observed, &name, ssh)
     });
     let if_seen = |name: &str, value: Value| {
         let is_seen = adoption.report.iter().any(|entry| entry.verdict == Verdict::Carried && entry.name == name);

@@ -6,6 +6,8 @@ use quorate_model::base::{API_PORT, Code, Finding, NodeName, Version};
 use quorate_model::cluster::{KubeVip, Settings, VirtualIp};
 use quorate_model::spec::{Origins, Spec, VirtualIpProvider};
 
+use super::is_plain;
+
 const ADDRESS: &str = "endpoint.virtualIp.address";
 const OLDEST_KUBE_VIP: Version = Version::new(1, 0, 0);
 pub(crate) const DNS_INSTEAD: &str = "remove the virtual IP, and set `endpoint.host` to a DNS name that has every \
@@ -91,7 +93,7 @@ fn kube_vip_findings(kube_vip: &KubeVip, origins: &Origins) -> Vec<Finding> {
         findings.push(Code::InvalidEndpoint.error(message, "use a number such as 65000"));
     }
     for name in kube_vip.env.keys() {
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        if name.is_empty() || !is_plain(name, "_") {
             let message = format!("{} has {name:?}, which cannot name a variable", place("env"));
             findings.push(Code::InvalidEnv.error(message, "use letters, digits and '_'"));
         } else if ["address", "vip_address", "cp_enable"].contains(&name.as_str()) {

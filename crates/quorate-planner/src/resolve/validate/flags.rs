@@ -7,12 +7,15 @@ use quorate_model::cluster::{Overrides, Settings};
 use quorate_model::observed::installation::flag_for;
 use quorate_model::spec::{Component, Origins, Spec};
 
+use super::is_plain;
 use super::settings_fields::is_within;
 
 type Texts = BTreeMap<String, String>;
 
 pub struct Section<'a> {
     pub name: &'static str,
+    /// `None` for etcd.
+    pod: Option<StaticPod>,
     pub args: Option<&'a Texts>,
     pub env: Option<&'a Texts>,
     pub files: Option<&'a Texts>,
@@ -20,35 +23,26 @@ pub struct Section<'a> {
 }
 
 impl Section<'_> {
-    fn pod(&self) -> Option<StaticPod> {
-        match self.name {
-            "apiServer" => Some(StaticPod::ApiServer),
-            "controllerManager" => Some(StaticPod::ControllerManager),
-            "scheduler" => Some(StaticPod::Scheduler),
-            _ => None,
-        }
-    }
-
     /// The same, with what is kept from an earlier run.
     pub fn resolved<'s>(&self, settings: &'s Settings) -> &'s Overrides {
-        self.pod().map_or(&settings.tuning.etcd, |pod| settings.overrides(pod))
+        self.pod.map_or(&settings.tuning.etcd, |pod| settings.overrides(pod))
     }
 }
 
 pub fn sections(spec: &Spec) -> [Section<'_>; 4] {
-    fn section<'a>(name: &'static str, fields: [&'a Option<Texts>; 4]) -> Section<'a> {
+    fn section<'a>(name: &'static str, pod: Option<StaticPod>, fields: [&'a Option<Texts>; 4]) -> Section<'a> {
         let [args, env, files, files_from] = fields.map(Option::as_ref);
-        Section { name, args, env, files, files_from }
+        Section { name, pod, args, env, files, files_from }
     }
-    fn of_pod<'a>(name: &'static str, Component { args, env, files, files_from }: &'a Component) -> Section<'a> {
-        section(name, [args, env, files, files_from])
+    fn of_pod<'a>(name: &'static str, pod: StaticPod, own: &'a Component) -> Section<'a> {
+        section(name, Some(pod), [&own.args, &own.env, &own.files, &own.files_from])
     }
     let etcd = &spec.etcd;
     [
-        of_pod("apiServer", &spec.api_server),
-        of_pod("controllerManager", &spec.controller_manager),
-        of_pod("scheduler", &spec.scheduler),
-        section("etcd", [&etcd.args, &etcd.env, &etcd.files, &etcd.files_from]),
+        of_pod("apiServer", StaticPod::ApiServer, &spec.api_server),
+        of_pod("controllerManager", StaticPod::ControllerManager, &spec.controller_manager),
+        of_pod("scheduler", StaticPod::Scheduler, &spec.scheduler),
+        section("etcd", None, [&etcd.args, &etcd.env, &etcd.files, &etcd.files_from]),
     ]
 }
 
@@ -109,8 +103,7 @@ fn etcd_timeouts(origins: &Origins, settings: &Settings) -> Option<Finding> {
 }
 
 fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
-    let is_valid = flag.starts_with(|first: char| first.is_ascii_alphabetic())
-        && flag.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    let is_valid = flag.starts_with(|first: char| first.is_ascii_alphabetic()) && is_plain(flag, "-_.");
     let fix = "write `name: value`, as in `event-ttl: 2h`, without `=`";
     (!is_valid).then(|| Code::InvalidFlag.error(format!("{place} is not the name of a flag"), fix))
 }
@@ -120,7 +113,7 @@ fn invalid_flag(flag: &str, place: &str) -> Option<Finding> {
 fn unmounted(section: &Section, settings: &Settings, flag: &str, value: &str, place: &str) -> Option<Finding> {
     let names_file = ["file", "path", "config", "dir", "key", "certificate"].iter().any(|end| flag.ends_with(end));
     let mut mounted = if section.name == "scheduler" { vec![] } else { vec![PKI_DIR, "/etc/ssl/certs", "/dev"] };
-    let pod = section.pod()?;
+    let pod = section.pod?;
     if let Some(audit) = settings.tuning.audit.as_ref().filter(|_| pod == StaticPod::ApiServer) {
         mounted.extend(audit.their_log.is_none().then_some(AUDIT_DIR));
         mounted.extend(audit.their_policy.is_none().then_some(AUDIT_POLICY));
@@ -135,8 +128,7 @@ fn unmounted(section: &Section, settings: &Settings, flag: &str, value: &str, pl
 }
 
 fn invalid_variable(variable: &str, place: &str) -> Option<Finding> {
-    let is_valid = variable.starts_with(|first: char| !first.is_ascii_digit())
-        && variable.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let is_valid = variable.starts_with(|first: char| !first.is_ascii_digit()) && is_plain(variable, "_");
     let fix = "use letters, digits and '_', and start with no digit";
     (!is_valid).then(|| Code::InvalidEnv.error(format!("{place} is not the name of a variable"), fix))
 }

@@ -1,12 +1,13 @@
 //! The list of hosts: who is there twice, which roles are filled, and whether addresses can work.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use quorate_model::base::{Code, Finding, NodeName, Role, list};
 use quorate_model::spec::{HostSpec, Origins, Spec};
 
 use super::ranges;
+use crate::resolve::group::repeated;
 
 pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let mut findings = duplicate_names(spec, origins);
@@ -39,15 +40,6 @@ pub fn unusable_address(address: IpAddr, place: &str) -> Option<Finding> {
         format!("{address} ({place}) is {kind} address, which other machines cannot dial"),
         "use an address on a network that the hosts share",
     ))
-}
-
-/// The keys that more than one item has, with those items.
-fn repeated<K: Ord, V>(items: impl Iterator<Item = (K, V)>) -> impl Iterator<Item = (K, Vec<V>)> {
-    let mut groups = BTreeMap::<K, Vec<V>>::new();
-    for (key, item) in items {
-        groups.entry(key).or_default().push(item);
-    }
-    groups.into_iter().filter(|(_, items)| items.len() > 1)
 }
 
 fn duplicate_names(spec: &Spec, origins: &Origins) -> Vec<Finding> {

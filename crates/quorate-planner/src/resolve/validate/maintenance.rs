@@ -5,6 +5,8 @@ use quorate_model::base::{Code, EPOCH_PORT, Finding, Span};
 use quorate_model::spec::{BackupsSpec, BucketSpec, Origins, Spec};
 use quorate_model::stored::backup;
 
+use super::is_plain;
+
 const SHORTEST_LIFETIME: Span = Span::minutes(1);
 /// That of a CA which Quorate makes.
 const LONGEST_LIFETIME: Span = Span::days(3650);
@@ -83,36 +85,27 @@ fn backups(backups: &BackupsSpec, spec: &Spec) -> Vec<Fault> {
 }
 
 fn bucket(s3: &BucketSpec) -> Vec<Fault> {
-    let is_plain = |text: &str, also: &str| text.chars().all(|it| it.is_ascii_alphanumeric() || also.contains(it));
     let is_server = |url: &str| {
         let server = ["https://", "http://"].into_iter().find_map(|scheme| url.strip_prefix(scheme));
         server.is_some_and(|rest| !rest.is_empty() && is_plain(rest.trim_end_matches('/'), ".-:[]"))
     };
-    let checks = [
-        (
-            s3.url.as_deref().is_none_or(is_server),
-            (
-                "backups.s3.url",
-                "is not a server's URL",
-                "write it with no path or password, as in https://s3.example.org",
-            ),
-        ),
-        (
-            s3.bucket.as_deref().is_none_or(|name| !name.is_empty() && is_plain(name, ".-_")),
-            ("backups.s3.bucket", "is not a bucket's name", "write the name alone, and any folder as `prefix`"),
-        ),
-        (
-            s3.prefix
-                .as_deref()
-                .is_none_or(|own| is_plain(own, "/.-_") && !own.starts_with('/') && !own.contains("..")),
-            ("backups.s3.prefix", "is not the start of a plain name", "write it as in clusters/prod/"),
-        ),
-        (
-            s3.secret_key_file.is_none() || s3.secret_key_env.is_none(),
-            ("backups.s3.secretKeyEnv", "stands beside `secretKeyFile`", "keep one of the two"),
-        ),
-    ];
-    checks.into_iter().filter(|(holds, _)| !holds).map(|(_, (field, fault, fix))| (field, fault.into(), fix)).collect()
+    let is_prefix = |own: &str| is_plain(own, "/.-_") && !own.starts_with('/') && !own.contains("..");
+    let mut faults = Vec::new();
+    if !s3.url.as_deref().is_none_or(is_server) {
+        let fix = "write it with no path or password, as in https://s3.example.org";
+        faults.push(("backups.s3.url", "is not a server's URL".into(), fix));
+    }
+    if s3.bucket.as_deref().is_some_and(|name| name.is_empty() || !is_plain(name, ".-_")) {
+        let fix = "write the name alone, and any folder as `prefix`";
+        faults.push(("backups.s3.bucket", "is not a bucket's name".into(), fix));
+    }
+    if !s3.prefix.as_deref().is_none_or(is_prefix) {
+        faults.push(("backups.s3.prefix", "is not the start of a plain name".into(), "write it as in clusters/prod/"));
+    }
+    if s3.secret_key_file.is_some() && s3.secret_key_env.is_some() {
+        faults.push(("backups.s3.secretKeyEnv", "stands beside `secretKeyFile`".into(), "keep one of the two"));
+    }
+    faults
 }
 
 #[cfg(test)]

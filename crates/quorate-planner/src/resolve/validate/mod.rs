@@ -63,6 +63,11 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     safe_to_print(findings)
 }
 
+/// Whether `text` has only ASCII letters, digits and the characters in `also`.
+fn is_plain(text: &str, also: &str) -> bool {
+    text.chars().all(|letter| letter.is_ascii_alphanumeric() || also.contains(letter))
+}
+
 /// Messages quote the user's text, which may hold anything.
 fn safe_to_print(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
     let clean = |text: &String| printable(text, 1000);

@@ -9,6 +9,7 @@ use quorate_model::spec::{EndpointSpec, HostSpec, Origins, Spec, Ssh, Taint};
 use serde_json::{Value, json};
 
 use super::hosts::unusable_address;
+use super::is_plain;
 
 const WORD: &str = "at most 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
 
@@ -129,7 +130,7 @@ impl Scope<'_> {
             self.refuse(Code::InvalidSsh, "ssh.port", "is 0", "use a port from 1 to 65535, usually 22");
         }
         for (name, value) in &ssh.options {
-            let is_keyword = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric());
+            let is_keyword = !name.is_empty() && is_plain(name, "");
             if !is_keyword || value.trim().is_empty() {
                 let fix = "write a keyword of ssh_config and its value, as in `ConnectTimeout: 10`";
                 self.refuse(Code::InvalidSsh, &format!("ssh.options.{name}"), "is not an option with a value", fix);
@@ -212,8 +213,7 @@ fn pair_fault(key: &str, value: &str) -> Option<String> {
 
 fn is_word(text: &str) -> bool {
     let is_end = |character: char| character.is_ascii_alphanumeric();
-    let is_inner = |character: char| is_end(character) || "-_.".contains(character);
-    text.len() <= 63 && text.starts_with(is_end) && text.ends_with(is_end) && text.chars().all(is_inner)
+    text.len() <= 63 && text.starts_with(is_end) && text.ends_with(is_end) && is_plain(text, "-_.")
 }
 
 /// A name of digits and dots is a mistyped address.

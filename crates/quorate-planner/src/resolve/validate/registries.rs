@@ -13,12 +13,8 @@ type Fault = (&'static str, &'static str);
 pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut refuse = |path: &str, (fault, fix): Fault| {
-        let message = format!("{} {fault}", origins.describe(path));
-        findings.push(if path.starts_with("proxy") {
-            Code::InvalidProxy.error(message, fix)
-        } else {
-            Code::InvalidRegistry.error(message, fix)
-        });
+        let code = if path.starts_with("proxy") { Code::InvalidProxy } else { Code::InvalidRegistry };
+        findings.push(code.error(format!("{} {fault}", origins.describe(path)), fix));
     };
     let repository = spec.images.repository.as_deref().map(|text| text.trim().trim_end_matches('/'));
     if repository.is_some_and(|repository| !repository.is_empty() && !is_repository(repository)) {
@@ -52,7 +48,7 @@ fn web_url(text: &str) -> Option<Url> {
 fn registry_fault(name: &str, registry: &RegistrySpec) -> Option<Fault> {
     let mirrors: Vec<&str> = registry.mirrors.iter().flatten().map(|url| url.trim()).collect();
     let distinct: BTreeSet<String> = mirrors.iter().map(|url| mirror_url(url)).collect();
-    let has_user = registry.username.as_ref().is_some_and(|user| !user.is_empty());
+    let has_user = registry.username.as_ref().is_none_or(|user| !user.is_empty());
     Some(if !is_name(name) {
         (
             "is not a registry's name",
@@ -67,17 +63,12 @@ fn registry_fault(name: &str, registry: &RegistrySpec) -> Option<Fault> {
     } else if registry.username.as_ref().is_some_and(|user| user.contains(':')) {
         ("has a colon in its `username`", "write only the name; the password goes in `passwordFile` or `passwordEnv`")
     } else {
-        return password_fault(
-            &registry.password_file,
-            &registry.password_env,
-            has_user || registry.username.is_none(),
-        );
+        return password_fault(&registry.password_file, &registry.password_env, has_user);
     })
 }
 
 fn password_fault(file: &Option<String>, variable: &Option<String>, has_user: bool) -> Option<Fault> {
-    let is_variable =
-        |name: &str| !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    let is_variable = |name: &str| !name.is_empty() && super::is_plain(name, "_");
     Some(match (file, variable) {
         (None, None) => return None,
         (Some(_), Some(_)) => ("has both `passwordFile` and `passwordEnv`", "keep one"),

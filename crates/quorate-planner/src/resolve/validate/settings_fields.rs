@@ -10,6 +10,7 @@ use quorate_model::spec::{Origins, Spec};
 use serde_json::{Value, json};
 
 use super::flags::sections;
+use super::is_plain;
 
 /// The most that one of `files`, a policy or a CA may hold.
 pub const MAX_FILE_BYTES: usize = 512 << 10;
@@ -206,14 +207,10 @@ fn path_fault(path: &str) -> Option<&'static str> {
 
 fn data_dir_fault(folder: &str) -> Option<&'static str> {
     let folder = folder.trim_end_matches('/');
-    let is_simple = folder.chars().all(|letter| letter.is_ascii_alphanumeric() || "/-_.".contains(letter));
     let is_shared = ["/etc", "/usr", "/tmp"].iter().any(|other| is_within(folder, other));
-    let own_fault = match (is_simple, is_shared) {
-        (false, _) => Some("has other characters than letters, digits, '-', '_' and '.'"),
-        (_, true) => Some("is no place for a database"),
-        _ => None,
-    };
-    path_fault(folder).or(own_fault)
+    path_fault(folder)
+        .or((!is_plain(folder, "/-_.")).then_some("has other characters than letters, digits, '-', '_' and '.'"))
+        .or(is_shared.then_some("is no place for a database"))
 }
 
 /// The names that kubeadm's layout gives to keys and kubeconfigs.
@@ -274,8 +271,7 @@ fn groups(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         }
     }
     for name in spec.groups.keys() {
-        let is_word =
-            !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter));
+        let is_word = !name.is_empty() && is_plain(name, "-_.");
         let is_taken = ["control-plane", "etcd", "worker"].contains(&name.as_str())
             || spec.hosts.iter().any(|host| host.name.as_str().eq_ignore_ascii_case(name));
         if !is_word || is_taken {

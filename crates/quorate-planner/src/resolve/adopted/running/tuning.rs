@@ -53,7 +53,7 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
     let settings = Settings { tuning: tuning.clone(), ..settings.clone() };
     let Some((cluster, host)) = sample(evidence, &settings) else { return tuning };
     let mut judge = Judge { evidence, report };
-    let [api_server, controller_manager, scheduler] = SECTIONS.map(|(pod, section)| {
+    [tuning.api_server, tuning.controller_manager, tuning.scheduler] = SECTIONS.map(|(pod, section)| {
         let own = render::manifest(&cluster, &host, pod);
         let (own, mounts) =
             Manifest::parse(&own.path, &own.text).map(|own| (own.flags, own.volumes)).unwrap_or_default();
@@ -77,7 +77,6 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
         let all: Vec<&Flags> = manifests.iter().map(|manifest| &manifest.flags).collect();
         Overrides { env: judge.variables(section, &manifests), ..judge.flags(section, &all, &is_usual, &is_repeated) }
     });
-    (tuning.api_server, tuning.controller_manager, tuning.scheduler) = (api_server, controller_manager, scheduler);
 
     let is_usual = |flag: &str, value: &str| {
         MEMBERS_OWN.iter().any(|part| flag.contains(part))
@@ -91,33 +90,30 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
 
 /// Those of the recorded settings that some host still has, with the value that all have now.
 pub fn surviving(evidence: &Evidence, recorded: &Tuning) -> Tuning {
-    fn survivors<V: Clone + PartialEq>(
-        recorded: impl Iterator<Item = (String, V)>,
-        hosts: usize,
-        values: impl Fn(&str) -> Vec<V>,
-    ) -> impl Iterator<Item = (String, V)> {
-        recorded.filter_map(move |(key, kept)| match values(&key).as_slice() {
-            [] if hosts > 0 => None,
-            [first, rest @ ..] if rest.iter().all(|other| other == first) => Some((key, first.clone())),
-            _ => Some((key, kept)),
-        })
+    fn update(recorded: &mut BTreeMap<String, String>, hosts: usize, values: impl Fn(&str) -> Vec<String>) {
+        recorded.retain(|key, kept| {
+            let values = values(key);
+            if let Some(shared) = agreed(values.iter().map(Some)) {
+                kept.clone_from(shared);
+            }
+            hosts == 0 || !values.is_empty()
+        });
     }
     let of_pod = |pod: StaticPod| {
-        let (manifests, kept): (Vec<&Manifest>, _) = (evidence.manifests(pod).collect(), recorded.of(pod));
+        let (manifests, mut kept) = (Vec::from_iter(evidence.manifests(pod)), recorded.of(pod).clone());
         let plain = |value: &str| value.replace("$$", "$");
         let flag = |flag: &str| manifests.iter().filter_map(|own| Some(plain(own.flags.get(flag)?))).collect();
         let variable =
             |name: &str| manifests.iter().filter_map(|own| Some(plain(own.env.get(name)?.expose()))).collect();
-        let mut kept = kept.clone();
-        kept.args = survivors(kept.args.into_iter(), manifests.len(), flag).collect();
-        kept.env = survivors(kept.env.into_iter(), manifests.len(), variable).collect();
+        update(&mut kept.args, manifests.len(), flag);
+        update(&mut kept.env, manifests.len(), variable);
         kept
     };
     let mut tuning = recorded.clone();
     [tuning.api_server, tuning.controller_manager, tuning.scheduler] = StaticPod::ALL.map(of_pod);
     let members = etcd_flags(evidence);
     let flag = |flag: &str| members.iter().filter_map(|flags| flags.get(flag).cloned()).collect();
-    tuning.etcd.args = survivors(tuning.etcd.args.into_iter(), members.len(), flag).collect();
+    update(&mut tuning.etcd.args, members.len(), flag);
     // A field is kept as it was written, since the hosts have it merged with Quorate's own.
     let configs = kubelet_configs(evidence);
     tuning.kubelet.retain(|field, value| value.is_null() || configs.iter().any(|config| config.contains_key(field)));

@@ -6,7 +6,7 @@ use quorate_model::base::{Authority, File, Finding, NodeName, SHARED_KEYS, Servi
 use quorate_model::cluster::{CONTROL_PLANE, DataIdentity, Host, Member, MemberId, Overrides, PeerUrl};
 use quorate_model::observed::adoption::*;
 use quorate_model::observed::{
-    ApiContents, Contents, Disk, HostContents, Installation, LocalEtcd, MemberStatus, Node, Observation, ServiceState,
+    ApiContents, Contents, Disk, HostContents, Installation, LocalEtcd, MemberStatus, Observation, ServiceState,
 };
 use quorate_model::spec::{Origins, Spec};
 use quorate_model::{spec, testing};
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::recognise;
 use crate::check::adopted::blockers;
 use crate::plan;
-use crate::plan::{Action, Inputs, Plan, Step};
+use crate::plan::{Action, Plan, Step};
 use crate::render::Group;
 use crate::render::adopted::inherit::named_files;
 use crate::render::adopted::merge::{container, flags, merge, merge_pod, moved_image};
@@ -107,10 +107,7 @@ impl World {
                     "spec": {"taints": [{"key": CONTROL_PLANE, "effect": "NoSchedule"}]},
                     "status": {"addresses": [{"type": "InternalIP", "address": format!("198.18.1.1{number}")}]},
                 });
-                observed
-                    .nodes
-                    .get_or_insert_default()
-                    .insert(host.clone(), quorate_model::testing::object::<Node>(node));
+                observed.nodes.get_or_insert_default().insert(host.clone(), testing::object(node));
             }
             observed.facts.insert(host.clone(), facts);
         }
@@ -163,14 +160,7 @@ impl World {
             api: Some(ApiContents::default()),
             ..Contents::default()
         };
-        let inputs = Inputs {
-            cluster: &cluster,
-            observed: &self.observed,
-            contents: &contents,
-            archives: &[].into(),
-            fresh_id: "",
-        };
-        let mut plan = crate::testing::verified(plan::converge(&inputs), &cluster, &self.observed);
+        let mut plan = crate::testing::World { observed: self.observed.clone(), contents }.plan(&cluster);
         plan.findings.extend(
             blockers(&self.observed).into_iter().chain(crate::check::adopted::findings(&cluster, &self.observed)),
         );

@@ -49,8 +49,7 @@ fn is_plain_url(text: &str, schemes: &[&str]) -> bool {
 
 fn is_exact_version(text: &str) -> bool {
     let release = text.split(['-', '+']).next().unwrap_or_default();
-    release.parse::<Version>().is_ok()
-        && text.chars().all(|letter| letter.is_ascii_alphanumeric() || ".-+".contains(letter))
+    release.parse::<Version>().is_ok() && super::is_plain(text, ".-+")
 }
 
 impl Entry<'_> {

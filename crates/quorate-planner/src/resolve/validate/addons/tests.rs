@@ -35,45 +35,39 @@ fn each_mistake_gives_one_error_with_its_line() {
         format!("network: {{plugin: cilium, kubeProxy: none}}\naddons: {{cilium: {{values: {values}}}}}")
     };
     let pools = |pools: &str| format!("addons: {{metallb: {{pools: {pools}}}}}");
-    let cases = [
-        ("invalid-addon", "addons: {Big: {chart: ./a}}".to_owned()),
-        ("invalid-addon", "addons: {metalb: {}}".to_owned()),
-        ("invalid-addon", "addons: {a: {chart: a, repository: 'https://a.test'}}".to_owned()),
-        ("invalid-addon", "addons: {a: {chart: a, version: '^1.2.3'}}".to_owned()),
-        ("invalid-addon", "addons: {a: {chart: --help, version: 1.2.3}}".to_owned()),
-        (
-            "invalid-addon",
-            "addons: {a: {chart: a, repository: 'https://me:hunter2@a.test', version: 1.2.3}}".to_owned(),
-        ),
-        ("invalid-addon", "addons: {a: {chart: ./a, version: 1.2.3}}".to_owned()),
-        ("invalid-addon", "addons: {a: {manifest: a, values: {}}}".to_owned()),
-        ("invalid-addon", "addons: {a: {manifest: a}, a-crds: {manifest: b}}".to_owned()),
-        ("invalid-addon", "addons: {a: {chart: ./a, pools: {}}}".to_owned()),
-        ("invalid-addon", "network: {plugin: cilium}\naddons: {cilium: {enabled: false}}".to_owned()),
-        ("addon-conflict", "network: {plugin: cilium}\naddons: {flannel: {}}".to_owned()),
-        (
-            "addon-conflict",
-            "network: {plugin: flannel}\naddons: {flannel: {values: {podCidr: 10.1.0.0/16}}}".to_owned(),
-        ),
-        ("addon-conflict", cilium("{k8sServiceHost: 10.96.0.1}")),
-        ("addon-conflict", cilium("{kubeProxyReplacement: strict}")),
-        ("addon-conflict", format!("network: {{kubeProxy: ipvs, strictArp: false}}\n{}", pools("{a: [10.9.0.0/28]}"))),
-        ("addon-conflict", format!("{KUBE_VIP}\naddons: {{metallb: }}")),
-        ("no-service-proxy", cilium("{kubeProxyReplacement: false}")),
-        ("no-service-proxy", "network: {plugin: flannel, kubeProxy: none}".to_owned()),
-        ("no-service-proxy", "network: {plugin: calico, kubeProxy: none}".to_owned()),
-        ("version-unsupported", "network: {plugin: calico}\naddons: {calico: {version: 3.32.1}}".to_owned()),
-        ("invalid-pool", pools("{a: [10.9.0.9-10.9.0.1]}")),
-        ("invalid-pool", pools("{a: ['fd00::/120']}")),
-        ("invalid-pool", pools("{a: {addresses: [10.9.0.0/28], announce: bgp}}")),
-        ("invalid-pool", "addons: {metallb: {peers: {r: {address: 198.18.1.1, asn: 1, localAsn: 2}}}}".to_owned()),
-        ("range-overlap", pools("{a: [10.9.0.0/28], b: [10.9.0.15-10.9.0.20]}")),
-        ("range-overlap", pools("{a: [198.18.1.0/24]}")),
-        ("range-overlap", pools("{a: [10.96.1.0/24]}")),
-        ("range-overlap", format!("endpoint: {{host: 198.18.1.100}}\n{}", pools("{a: [198.18.1.100-198.18.1.110]}"))),
+    let cases: &[(&str, &str)] = &[
+        ("invalid-addon", "addons: {Big: {chart: ./a}}"),
+        ("invalid-addon", "addons: {metalb: {}}"),
+        ("invalid-addon", "addons: {a: {chart: a, repository: 'https://a.test'}}"),
+        ("invalid-addon", "addons: {a: {chart: a, version: '^1.2.3'}}"),
+        ("invalid-addon", "addons: {a: {chart: --help, version: 1.2.3}}"),
+        ("invalid-addon", "addons: {a: {chart: a, repository: 'https://me:hunter2@a.test', version: 1.2.3}}"),
+        ("invalid-addon", "addons: {a: {chart: ./a, version: 1.2.3}}"),
+        ("invalid-addon", "addons: {a: {manifest: a, values: {}}}"),
+        ("invalid-addon", "addons: {a: {manifest: a}, a-crds: {manifest: b}}"),
+        ("invalid-addon", "addons: {a: {chart: ./a, pools: {}}}"),
+        ("invalid-addon", "network: {plugin: cilium}\naddons: {cilium: {enabled: false}}"),
+        ("addon-conflict", "network: {plugin: cilium}\naddons: {flannel: {}}"),
+        ("addon-conflict", "network: {plugin: flannel}\naddons: {flannel: {values: {podCidr: 10.1.0.0/16}}}"),
+        ("addon-conflict", &cilium("{k8sServiceHost: 10.96.0.1}")),
+        ("addon-conflict", &cilium("{kubeProxyReplacement: strict}")),
+        ("addon-conflict", &format!("network: {{kubeProxy: ipvs, strictArp: false}}\n{}", pools("{a: [10.9.0.0/28]}"))),
+        ("addon-conflict", &format!("{KUBE_VIP}\naddons: {{metallb: }}")),
+        ("no-service-proxy", &cilium("{kubeProxyReplacement: false}")),
+        ("no-service-proxy", "network: {plugin: flannel, kubeProxy: none}"),
+        ("no-service-proxy", "network: {plugin: calico, kubeProxy: none}"),
+        ("version-unsupported", "network: {plugin: calico}\naddons: {calico: {version: 3.32.1}}"),
+        ("invalid-pool", &pools("{a: [10.9.0.9-10.9.0.1]}")),
+        ("invalid-pool", &pools("{a: ['fd00::/120']}")),
+        ("invalid-pool", &pools("{a: {addresses: [10.9.0.0/28], announce: bgp}}")),
+        ("invalid-pool", "addons: {metallb: {peers: {r: {address: 198.18.1.1, asn: 1, localAsn: 2}}}}"),
+        ("range-overlap", &pools("{a: [10.9.0.0/28], b: [10.9.0.15-10.9.0.20]}")),
+        ("range-overlap", &pools("{a: [198.18.1.0/24]}")),
+        ("range-overlap", &pools("{a: [10.96.1.0/24]}")),
+        ("range-overlap", &format!("endpoint: {{host: 198.18.1.100}}\n{}", pools("{a: [198.18.1.100-198.18.1.110]}"))),
     ];
-    for (code, rest) in cases {
-        let found = of(&rest);
+    for &(code, rest) in cases {
+        let found = of(rest);
         let [finding] = &found[..] else { panic!("{rest}: {found:#?}") };
         assert!(finding.code.as_str() == code && finding.is_error(), "{rest}: {finding:?}");
         assert!(finding.message.contains("at c.yaml:") && !format!("{finding:?}").contains("hunter2"), "{finding:?}");
