@@ -34,22 +34,6 @@ pub(super) fn claim(graph: &mut Graph, cluster: &Cluster, observed: &Observation
     Some(graph.add(Some(name), Action::Claim { claim, founders: None, trees: BTreeSet::new() }, []))
 }
 
-/// A kubelet that ran on would register its Node again.
-pub(super) fn retire(graph: &mut Graph, inputs: &Inputs, name: &NodeName, last: Option<StepId>) -> Option<StepId> {
-    is_theirs(inputs, name).filter(|found| found.is_node())?;
-    let needs = last.into_iter().chain(claim(graph, inputs.cluster, inputs.observed, name));
-    Some(graph.add(Some(name), Action::Retire, needs))
-}
-
-pub(super) fn stop_etcd(graph: &mut Graph, inputs: &Inputs, name: &NodeName, last: Option<StepId>) -> Option<StepId> {
-    is_theirs(inputs, name)?
-        .installation
-        .etcd
-        .as_ref()
-        .filter(|member| member.has_data && member.manifest().is_none())?;
-    Some(graph.add(Some(name), Action::StopEtcd, last))
-}
-
 /// Copies what the host inherits. Gives the last step.
 pub(super) fn inherit(graph: &mut Graph, target: &HostState, needs: Vec<StepId>) -> Option<StepId> {
     graph.findings.extend(target.desired.fit.findings.iter().cloned());

@@ -38,11 +38,8 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState], rollo
         }
         // Manifests go in first: a kubelet that finds no folder looks again only after 20 s.
         if !new.is_empty() {
-            needs.push(graph.add(
-                Some(name),
-                Action::Configure { what: "the control plane", files: new },
-                needs.clone(),
-            ));
+            let configure = Action::Configure { what: "the control plane", files: new };
+            needs.push(graph.add(Some(name), configure, needs.clone()));
         }
         needs.extend(start_kubelet(graph, target, needs.clone(), rollout));
         for &pod in target.desired.manifests.keys() {
@@ -71,7 +68,8 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState], rollo
         inputs.observed.nodes.is_none()
             || graph.steps().iter().any(|step| step.disruption.is_some() && step.action.restarts().is_some())
     };
-    let first = awaited.iter().find(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id);
+    let servers = Vec::from_iter(awaited.iter().filter(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id));
+    let first = servers.first().copied();
     let serving =
         previous.or(first).or(graph.at(Milestone::EtcdReady).pop()).filter(|_| is_interrupted(graph) || upgrades);
     // A kubelet that starts before the API falls into a back-off.
@@ -79,8 +77,7 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState], rollo
         let needs = graph.ready_for_kubelet(target.name()).into_iter().chain(serving).collect();
         start_kubelet(graph, target, needs, rollout);
     }
-    first_round
-        .extend(awaited.iter().filter(|(pod, _)| *pod == StaticPod::ApiServer).map(|(_, id)| *id).chain(previous));
+    first_round.extend(servers.into_iter().chain(previous));
     let last = stages.finish(graph, inputs, targets, first_round).filter(|_| is_interrupted(graph));
     graph.reach(None, Milestone::ControlPlaneReady, last.or(serving));
 }

@@ -85,25 +85,14 @@ impl Course {
             made = Some(graph.add(Some(source.name()), Action::MakeEncryptionKey, graph.ready_for_etcd(source.name())));
         }
         for target in servers {
-            let mut last = made;
-            if !has_key(target) && target.name() != source.name() {
-                let share =
-                    Action::ShareKeys { from: source.name().clone(), names: [ENCRYPTION_KEY.to_owned()].into() };
-                last = Some(graph.add(
-                    Some(target.name()),
-                    share,
-                    graph.ready_for_etcd(target.name()).into_iter().chain(last),
-                ));
+            let (name, mut last) = (target.name(), made);
+            let share = (!has_key(target) && name != source.name())
+                .then(|| Action::ShareKeys { from: source.name().clone(), names: [ENCRYPTION_KEY.to_owned()].into() });
+            let begin = (self.rewrites && !is_changing(target)).then_some(Action::BeginEncryptionChange);
+            for action in share.into_iter().chain(begin) {
+                last = Some(graph.add(Some(name), action, graph.ready_for_etcd(name).into_iter().chain(last)));
             }
-            if self.rewrites && !is_changing(target) {
-                let begin = Action::BeginEncryptionChange;
-                last = Some(graph.add(
-                    Some(target.name()),
-                    begin,
-                    graph.ready_for_etcd(target.name()).into_iter().chain(last),
-                ));
-            }
-            provided.extend(last.map(|id| (target.name().clone(), id)));
+            provided.extend(last.map(|id| (name.clone(), id)));
         }
         provided
     }
@@ -157,10 +146,8 @@ fn out_of_reach(inputs: &Inputs, servers: &[&HostState]) -> Option<Finding> {
     let nodes = observed.nodes.iter().flatten();
     let labelled = nodes.filter(|(_, node)| node.is_control_plane());
     // Without the API, nothing says what a silent host is.
-    let unknown = observed
-        .unreachable
-        .keys()
-        .filter(|name| observed.nodes.is_none() && !inputs.cluster.hosts.contains_key(*name));
+    let silent = observed.unreachable.keys();
+    let unknown = silent.filter(|name| observed.nodes.is_none() && !inputs.cluster.hosts.contains_key(*name));
     let mut missing: BTreeSet<&NodeName> = listed.chain(labelled.map(|(name, _)| name)).chain(unknown).collect();
     missing.retain(|name| servers.iter().all(|target| target.name() != *name));
     let message = format!("the encryption of Secrets cannot change without {}", list(&missing));

@@ -176,11 +176,8 @@ fn stand(
         // A kube-vip that runs is replaced one host at a time.
         let previous = steps.last().filter(|_| virtual_ip.kube_vip.is_some() && target.has_kube_vip());
         let needs = [prerequisites(graph, target), retired.to_vec(), Vec::from_iter(previous.copied())].concat();
-        steps.push(graph.add(
-            Some(target.name()),
-            Action::OfferVirtualIp { virtual_ip: virtual_ip.clone(), files },
-            needs,
-        ));
+        let offer = Action::OfferVirtualIp { virtual_ip: virtual_ip.clone(), files };
+        steps.push(graph.add(Some(target.name()), offer, needs));
     }
     if retired.is_empty() {
         declare_outage(graph, inputs, steps.first());

@@ -34,8 +34,8 @@ pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]
         let admitted =
             graph.add(None, Action::Admit(fenced.iter().map(|host| host.addresses.advertise).collect()), told);
         // Only the hosts that have heard of the epoch get its new revision.
-        let tells = graph.steps().iter().filter(|step| matches!(step.action, Action::TellEpoch(_)));
-        graph[admitted].after = tells.map(|step| step.id).filter(|id| !graph[admitted].needs.contains(id)).collect();
+        let tells = graph.all_that(|action| matches!(action, Action::TellEpoch(_)));
+        graph[admitted].after = tells.filter(|id| !graph[admitted].needs.contains(id)).collect();
         fenced.iter().for_each(|host| graph.reach(Some(&host.name), Milestone::Enrolled, [admitted]));
     }
 }

@@ -28,11 +28,8 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Ho
     }
     let (founders, others): (Vec<&HostState>, Vec<&HostState>) =
         members.iter().partition(|target| is_founding(inputs, start, target));
-    let stopped: Vec<&HostState> = others
-        .iter()
-        .copied()
-        .filter(|target| is_stopped_voter(inputs, target) || is_misconfigured(inputs, target))
-        .collect();
+    let is_down = |target: &&HostState| is_stopped_voter(inputs, target) || is_misconfigured(inputs, target);
+    let stopped: Vec<&HostState> = others.iter().copied().filter(is_down).collect();
     if founders.is_empty() && stopped.is_empty() {
         return change_members(graph, inputs, start, &members, rollout);
     }
@@ -91,10 +88,8 @@ fn is_stopped_voter(inputs: &Inputs, target: &HostState) -> bool {
 /// A run that was killed while it tried bad flags leaves a member that keeps exiting, and perhaps no quorum.
 fn is_misconfigured(inputs: &Inputs, target: &HostState) -> bool {
     let view = &inputs.observed.etcd;
-    let is_failing = view
-        .hosts
-        .get(target.name())
-        .is_some_and(|local| local.unit_active && local.data.is_some() && local.status.is_none());
+    let local = view.hosts.get(target.name());
+    let is_failing = local.is_some_and(|local| local.unit_active && local.data.is_some() && local.status.is_none());
     let is_outdated = target.is_stale(Service::Etcd) || !inherited_etcd::staying(inputs, target).is_empty();
     is_failing && is_outdated && (!view.has_quorum() || voter(inputs, target).is_some())
 }
@@ -169,7 +164,7 @@ fn prepare_joiners<'a>(
         let mut steps = [configure(graph, target, files), graph.ready_for_pods(name), certified.clone()].concat();
         steps.extend(image.map(|load| graph.add(Some(name), load, graph.ready_for_kubelet(name))));
         if layout == EtcdLayout::Kubeadm {
-            let kubelet = run_kubelet(graph, target, steps.clone(), &mut rollout.alone(name));
+            let kubelet = run_kubelet(graph, target, steps.clone(), &mut rollout.alone());
             graph.reach(Some(name), Milestone::MemberKubeletStarted, kubelet);
             steps.extend(kubelet);
         }
@@ -190,11 +185,8 @@ fn restart_members(
     voters.sort_by_key(|target| outage::leads(observed, target.name()));
     // No member moves before every host has the new image.
     let load = |target: &&HostState| {
-        Some(graph.add(
-            Some(target.name()),
-            inherited_etcd::load_new_image(inputs, target)?,
-            graph.ready_for_etcd(target.name()),
-        ))
+        let load = inherited_etcd::load_new_image(inputs, target)?;
+        Some(graph.add(Some(target.name()), load, graph.ready_for_etcd(target.name())))
     };
     let images: Vec<StepId> = voters.iter().filter_map(load).collect();
     for target in voters {

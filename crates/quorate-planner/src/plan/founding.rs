@@ -104,7 +104,7 @@ fn unstarted_founders(graph: &mut Graph, inputs: &Inputs) -> Option<Founders> {
     Some(founders.clone())
 }
 
-fn claim_of(host: &Host, base: &Claim) -> Claim {
+pub(super) fn claim_of(host: &Host, base: &Claim) -> Claim {
     Claim {
         name: host.name.clone(),
         roles: host.roles.clone(),
@@ -142,21 +142,14 @@ pub fn record_settings(graph: &mut Graph, inputs: &Inputs, start: &Start, target
     let proof: Vec<StepId> =
         core.flat_map(|target| graph.steps_on(Some(target.name()))).chain(graph.steps_on(None)).collect();
     let mut first = None;
-    for target in targets
-        .iter()
-        .filter(|target| *target.name() == start.signer)
-        .chain(targets.iter().filter(|target| *target.name() != start.signer))
-    {
-        if claim_of(target.host, &base) == claim_of(target.host, &start.base) {
+    let (signer, others): (Vec<_>, Vec<_>) = targets.iter().partition(|target| *target.name() == start.signer);
+    for target in signer.into_iter().chain(others) {
+        let claim = Box::new(claim_of(target.host, &base));
+        if *claim == claim_of(target.host, &start.base) {
             continue;
         }
         let needs =
             first.map_or_else(|| proof.clone(), |first| [graph.steps_on(Some(target.name())), vec![first]].concat());
-        let id = graph.add(
-            Some(target.name()),
-            Action::RecordSettings { claim: Box::new(claim_of(target.host, &base)) },
-            needs,
-        );
-        first.get_or_insert(id);
+        first.get_or_insert(graph.add(Some(target.name()), Action::RecordSettings { claim }, needs));
     }
 }

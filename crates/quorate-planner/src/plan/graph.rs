@@ -139,6 +139,11 @@ impl Graph {
         self.steps_on(host).into_iter().filter(|id| counts(&self[*id].action)).collect()
     }
 
+    /// The same on all hosts and the cluster.
+    pub fn all_that(&self, counts: impl Fn(&Action) -> bool) -> impl Iterator<Item = StepId> {
+        self.steps.iter().filter(move |step| counts(&step.action)).map(|step| step.id)
+    }
+
     /// A plan with an error has no steps, so that nothing can run it.
     pub fn finish(self) -> Plan {
         let steps = if any_error(&self.findings) { Vec::new() } else { self.steps };

@@ -24,11 +24,8 @@ impl Rollout {
     }
 
     /// For a restart that waits for no other host's.
-    pub fn alone(&self, host: &NodeName) -> Self {
-        Self {
-            first: BTreeMap::new(),
-            issued: self.issued.get(host).map(|names| (host.clone(), names.clone())).into_iter().collect(),
-        }
+    pub fn alone(&self) -> Self {
+        Self { first: BTreeMap::new(), issued: self.issued.clone() }
     }
 }
 
@@ -39,19 +36,18 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Ho
 }
 
 fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState, rollout: &mut Rollout) {
-    let mut claimed = graph.enrolled(target.name());
+    let name = target.name();
+    let mut claimed = graph.enrolled(name);
     claimed.extend(super::adopted::inherit(graph, target, claimed.clone()));
     let mut add = |action: Option<Action>, needs: &[Option<StepId>]| {
         let needs = claimed.iter().chain(needs.iter().flatten()).copied();
-        action.map(|action| graph.add(Some(target.name()), action, needs))
+        action.map(|action| graph.add(Some(name), action, needs))
     };
     let mut credentials =
         outdated_credentials(target, inputs.contents.now, inputs.cluster.settings.maintenance.renewal_margin());
     credentials.retain(|credential| !super::endpoint::credential_waits(inputs, target, credential));
     credentials.extend(renewed_by_upgrade(inputs, start, target, &credentials));
-    rollout
-        .issued
-        .insert(target.name().clone(), credentials.iter().map(|credential| credential.name.clone()).collect());
+    rollout.issued.insert(name.clone(), credentials.iter().map(|credential| credential.name.clone()).collect());
     let unsignable = super::adopted::unsignable(inputs, &start.signer, target, &credentials);
     let keys = add(share_keys(inputs, start, target), &[]);
     let issue =
@@ -73,10 +69,10 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
     let registries = add((!files.is_empty()).then_some(Action::Configure { what: "registries", files }), &[]);
     let with_claim = |steps: &[Option<StepId>]| Vec::from_iter(claimed.iter().chain(steps.iter().flatten()).copied());
     graph.findings.extend(unsignable);
-    graph.reach(Some(target.name()), Milestone::EtcdInstalled, with_claim(&[keys, issue, etcd]));
+    graph.reach(Some(name), Milestone::EtcdInstalled, with_claim(&[keys, issue, etcd]));
     if !target.host.is_node() {
         if let Some(tools) = tools {
-            graph.add(Some(target.name()), tools, with_claim(&[etcd]));
+            graph.add(Some(name), tools, with_claim(&[etcd]));
         }
         run(graph, target, Service::Quorate, daemon.is_some(), with_claim(&[daemon, config]), rollout);
         return;
@@ -86,7 +82,7 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
     // Nothing can be scheduled on the first control planes yet, so even their kubelets need not wait for all images.
     let leads = target.host.has(Role::ControlPlane) && inputs.starts_from_nothing();
     let joins_etcd = target.host.has(Role::Etcd)
-        && !inputs.observed.has_etcd_data(target.name())
+        && !inputs.observed.has_etcd_data(name)
         && inputs.observed.etcd.has_quorum()
         && inputs.observed.adoption.is_none();
     let is_early = |image: &str| {
@@ -95,28 +91,22 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
     let (early, late) = missing_images(inputs, target).split(is_early);
     let mut load = |images: Images, earlier| {
         let needs = with_claim(&[runtime, containerd, registries, earlier]);
-        images.load(target).map(|load| graph.add(Some(target.name()), load, needs))
+        images.load(target).map(|load| graph.add(Some(name), load, needs))
     };
     let images = load(early, None);
     let late_images = load(late, images);
     // Only people use these, so they travel while the host starts.
     if let Some(tools) = tools {
-        let id = graph.add(Some(target.name()), tools, claimed.clone());
+        let id = graph.add(Some(name), tools, claimed.clone());
         graph[id].after.extend([rest, images].into_iter().flatten());
     }
-    let balancer = run(
-        graph,
-        target,
-        Service::Quorate,
-        daemon.is_some(),
-        with_claim(&[daemon, config, keys, issue, kernel]),
-        rollout,
-    );
+    let needs = with_claim(&[daemon, config, keys, issue, kernel]);
+    let balancer = run(graph, target, Service::Quorate, daemon.is_some(), needs, rollout);
     let installed = with_claim(&[keys, issue, rest, kernel, registries, containerd, images, balancer]);
-    graph.reach(Some(target.name()), Milestone::NodeInstalled, installed);
+    graph.reach(Some(name), Milestone::NodeInstalled, installed);
     match leads {
         true => graph.reach(None, Milestone::LateImagesLoaded, late_images),
-        false => graph.reach(Some(target.name()), Milestone::ImagesLoaded, late_images),
+        false => graph.reach(Some(name), Milestone::ImagesLoaded, late_images),
     }
 }
 
@@ -173,13 +163,8 @@ fn outdated_credentials(target: &HostState, now: i64, margin: i64) -> Vec<Creden
         }
         None => Some(wanted.clone()),
     };
-    target
-        .desired
-        .credentials
-        .iter()
-        .filter(|own| !target.desired.fit.kept.contains(&own.name))
-        .filter_map(outdated)
-        .collect()
+    let ours = target.desired.credentials.iter().filter(|own| !target.desired.fit.kept.contains(&own.name));
+    ours.filter_map(outdated).collect()
 }
 
 /// kubeadm renews a control plane's certificates with each upgrade, and a cluster that does not renew its own relies on it.
@@ -200,18 +185,13 @@ fn renewed_by_upgrade(inputs: &Inputs, start: &Start, target: &HostState, outdat
 }
 
 fn serves(issued: &Issued, wanted: &Credential, now: i64, margin: i64) -> bool {
-    let (has, wants) = (&issued.profile, &wanted.profile);
     let in_place = match &wanted.storage {
         Storage::Kubeconfig { server, .. } => issued.server.as_ref() == Some(server),
         Storage::Pair { .. } | Storage::Kubelet => true,
     };
     // The kubelet renews its own, however short a life the cluster gives it.
     let margin = if wanted.storage == Storage::Kubelet { 0 } else { margin };
-    in_place
-        && issued.not_after - now > margin
-        && (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
-        && has.dns_names.is_superset(&wants.dns_names)
-        && has.addresses.is_superset(&wants.addresses)
+    in_place && issued.not_after - now > margin && render::covers(&issued.profile, &wanted.profile)
 }
 
 fn install(target: &HostState, belongs: impl Fn(&Program) -> bool) -> Option<Action> {

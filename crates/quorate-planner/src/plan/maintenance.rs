@@ -52,12 +52,8 @@ pub fn defragment(cluster: &Cluster, observed: &Observation) -> Plan {
     let is_full = observed.etcd.has_alarm("NOSPACE");
     // Under the alarm no write succeeds anyway, and a missing member must not keep it so.
     if !is_full || members.is_empty() {
-        graph.findings.extend(cannot_spare(
-            observed,
-            observed.etcd.quorum(),
-            observed.etcd.hosts.keys().filter(|name| observed.has_etcd_data(name)),
-            "defragmenting",
-        ));
+        let holders = observed.etcd.hosts.keys().filter(|name| observed.has_etcd_data(name));
+        graph.findings.extend(cannot_spare(observed, observed.etcd.quorum(), holders, "defragmenting"));
     }
     let reclaim =
         |graph: &mut Graph, how, after| is_full.then(|| graph.add(members.last(), Action::Reclaim(how), after));

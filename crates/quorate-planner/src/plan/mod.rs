@@ -9,12 +9,8 @@ mod control_plane;
 mod cost;
 mod describe;
 pub mod drain;
-#[cfg(test)]
-mod drain_tests;
 mod encryption;
 mod endpoint;
-#[cfg(test)]
-mod endpoint_tests;
 mod epoch;
 mod etcd;
 mod founding;
@@ -22,8 +18,6 @@ mod graph;
 mod host;
 mod images;
 mod inherited_etcd;
-#[cfg(test)]
-mod inherited_etcd_tests;
 pub mod limit;
 pub mod maintenance;
 pub mod membership;
@@ -98,10 +92,8 @@ impl<'a> Inputs<'a> {
             let (facts, contents) = (self.observed.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
             let (desired, outdated) = (desired_of(host), upgrade::outdated(self, host, settled));
             let is_unregistered = self.observed.nodes.is_some() && self.observed.node(&host.name).is_none();
-            Some(
-                HostState { host, desired, facts, contents, outdated, is_unregistered }
-                    .keeping_virtual_ip(self.cluster),
-            )
+            let state = HostState { host, desired, facts, contents, outdated, is_unregistered };
+            Some(state.keeping_virtual_ip(self.cluster))
         };
         let mut targets: Vec<HostState> = self.cluster.hosts.values().filter_map(target).collect();
 
@@ -172,4 +164,4 @@ impl Plan {
 }
 
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;

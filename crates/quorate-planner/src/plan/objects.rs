@@ -20,11 +20,8 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let for_pods = || api.iter().chain(&late_images).copied();
     let proxy = apply(graph, inputs, Group::KubeProxy, for_pods());
     graph.reach(None, Milestone::KubeProxyApplied, proxy);
-    let kubelets = BTreeMap::from_iter(
-        targets
-            .iter()
-            .filter_map(|target| Some((target.name(), graph.on(target.name(), Milestone::KubeletStarted).pop()?))),
-    );
+    let started = |name| Some((name, graph.on(name, Milestone::KubeletStarted).pop()?));
+    let kubelets = BTreeMap::from_iter(targets.iter().map(HostState::name).filter_map(started));
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
     let mut addons = Addons::new(graph, inputs, targets);
@@ -76,9 +73,8 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
 /// kubeadm's ConfigMaps repeat the settings, and must not keep one that a control plane has refused. So they go last.
 fn access(graph: &mut Graph, inputs: &Inputs, api: &[StepId]) -> Option<StepId> {
     let servers = inputs.cluster.with_role(Role::ControlPlane);
-    let restarts = Vec::from_iter(
-        servers.flat_map(|host| graph.steps_that(Some(&host.name), |action| action.restarts().is_some())),
-    );
+    let restarts = servers.flat_map(|host| graph.steps_that(Some(&host.name), |action| action.restarts().is_some()));
+    let restarts: Vec<StepId> = restarts.collect();
     let is_late = |path: &String| !restarts.is_empty() && [KUBEADM_CONFIG, KUBELET_CONFIG_MAP].contains(&path.as_str());
     let (late, early): (BTreeSet<String>, BTreeSet<String>) =
         outdated(inputs, Group::Access).into_iter().partition(is_late);
@@ -108,10 +104,8 @@ fn outdated(inputs: &Inputs, group: Group) -> BTreeSet<String> {
         let live = api.and_then(|api| api.objects.get(&object.path));
         live.is_some_and(|live| contains(live, &object.body_over(Some(live))))
     };
-    let mut paths: BTreeSet<String> =
-        objects.into_iter().filter(|object| !is_live(object)).map(|object| object.path).collect();
-    paths.retain(|path| !super::endpoint::object_waits(inputs, path));
-    paths
+    objects.retain(|object| !is_live(object) && !super::endpoint::object_waits(inputs, &object.path));
+    objects.into_iter().map(|object| object.path).collect()
 }
 
 fn unproven_taints(name: &NodeName, node: &Node, marks: &Marks) -> Option<Finding> {
@@ -123,12 +117,10 @@ fn unproven_taints(name: &NodeName, node: &Node, marks: &Marks) -> Option<Findin
 
 fn marks(inputs: &Inputs, host: &Host) -> Marks {
     let Inputs { cluster, observed, .. } = inputs;
+    let of_addons = hosts::node_annotations(&cluster.settings, host);
     Marks {
         labels: node::pool_labels(cluster, observed, host).into_iter().chain(render::node_labels(host)).collect(),
-        annotations: hosts::node_annotations(&cluster.settings, host)
-            .into_iter()
-            .chain(render::node_annotations(cluster))
-            .collect(),
+        annotations: of_addons.into_iter().chain(render::node_annotations(cluster)).collect(),
         taints: render::node_taints(host),
         declared: host.declared(),
         omitted: host.omitted,

@@ -25,29 +25,17 @@ pub fn most(spec: &Spec, origins: &Origins, observed: &Observation, name: &NodeN
     }
     let others = spec.hosts.iter().filter(|host| host.name != *name).cloned();
     let hosts: Vec<HostSpec> = others.chain([listed]).collect();
-    let cluster = resolve(
-        &Spec { name: spec.name.clone(), hosts, groups: spec.groups.clone(), ..Spec::default() },
-        origins,
-        observed,
-    )
-    .cluster;
+    let bare = Spec { name: spec.name.clone(), hosts, groups: spec.groups.clone(), ..Spec::default() };
+    let cluster = resolve(&bare, origins, observed).cluster;
     let host = cluster.hosts.get(name).filter(|host| !host.roles.is_empty())?;
-    let claim = Claim {
-        name: name.clone(),
-        roles: host.roles.clone(),
-        addresses: host.addresses,
-        declared: host.declared(),
-        ..running.clone()
-    };
-    let mut record = Record::new(claim.to_store(), None);
+    let mut record = Record::new(super::founding::claim_of(host, running), None);
     // Nothing shows which files another tool's host had before, so none counts as Quorate's.
     if record.is_adopted() {
         return Some(record);
     }
     let (desired, owned) = (DesiredState::of(&cluster, None, host), &mut record.owned);
-    owned.files.extend(
-        desired.files().map(|file| file.path.clone()).chain(desired.programs.iter().map(|program| program.host_path())),
-    );
+    owned.files.extend(desired.files().map(|file| file.path.clone()));
+    owned.files.extend(desired.programs.iter().map(|program| program.host_path()));
     owned.files.extend(desired.credentials.iter().flat_map(adopted::paths_of));
     owned.files.extend(render::shared_keys(host).iter().map(|key| format!("{PKI_DIR}/{key}")));
     // Paths are the same on every host, and a peer also knows those that no setting gives.

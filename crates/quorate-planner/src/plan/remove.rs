@@ -9,6 +9,7 @@ use super::{Action, Disruption, Graph, Inputs, Plan, StepId, adopted, control_pl
 use crate::plan::membership::{Change, Wanted};
 use crate::plan::{Loss, membership};
 use crate::render::Group;
+use crate::render::adopted::objects::{patches, released};
 use crate::render::change::FileChange;
 use crate::resolve::adopted::callers;
 
@@ -31,29 +32,34 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>, backu
         graph.findings.push(Code::ApiUnavailable.error(message, "run the command again, or see `quorate status`"));
     }
 
-    let (node, mut last) = (observed.node(name), None);
+    let (node, theirs, mut last) = (observed.node(name), adopted::is_theirs(inputs, name), Vec::new());
     let answers = observed.facts.contains_key(name);
     if node.is_some_and(|node| node.is_ready() || answers) {
-        let drain = graph.add(Some(name), Action::Drain { cordon: Cordon::Drained, is_abandoned: !answers }, last);
+        let drain = Action::Drain { cordon: Cordon::Drained, is_abandoned: !answers };
+        let drain = graph.then(Some(name), drain, &mut last);
         graph[drain].disruption = Some(Disruption::Eviction(name.clone()));
-        last = Some(drain);
     }
     // Its API server leaves the balancers before the member under it goes.
-    if let Some(retired) = adopted::retire(&mut graph, inputs, name, last) {
-        last = Some(retired);
+    if theirs.is_some_and(|found| found.is_node()) {
+        // A kubelet that ran on would register its Node again.
+        last.extend(adopted::claim(&mut graph, inputs.cluster, observed, name));
+        graph.then(Some(name), Action::Retire, &mut last);
     } else if observed.facts.get(name).is_some_and(|facts| facts.owns_file(&StaticPod::ApiServer.manifest_path())) {
-        last = Some(graph.add(Some(name), Action::StopControlPlane, last));
+        graph.then(Some(name), Action::StopControlPlane, &mut last);
     }
     // The reset clears its etcd with the rest.
     for planned in changes.changes.iter().filter(|planned| !matches!(planned.change, Change::ClearMember { .. })) {
-        last = Some(etcd::add_change(&mut graph, planned, Vec::from_iter(last)));
+        last = vec![etcd::add_change(&mut graph, planned, last)];
     }
-    last = adopted::stop_etcd(&mut graph, inputs, name, last).or(last);
+    let member = theirs.and_then(|found| found.installation.etcd.as_ref());
+    if member.is_some_and(|member| member.has_data && member.manifest().is_none()) {
+        graph.then(Some(name), Action::StopEtcd, &mut last);
+    }
+    let mut last = last.pop();
     last = super::backups::take_off(&mut graph, inputs, name, backups, last);
     if observed.record(name).is_some() && (observed.is_recorded(name) || node.is_some()) {
         let reset = graph.add(Some(name), Action::Reset, last);
-        graph[reset].disruption =
-            adopted::is_theirs(inputs, name).is_none().then(|| Disruption::HostWiped(name.clone()));
+        graph[reset].disruption = theirs.is_none().then(|| Disruption::HostWiped(name.clone()));
         graph[reset].losses.extend((observed.dropped.get(name) == Some(&true)).then(|| Loss::History(name.clone())));
         last = Some(reset);
     }
@@ -83,21 +89,13 @@ fn forget(graph: &mut Graph, inputs: &Inputs, removed: Option<StepId>) {
     }
     objects::apply(graph, inputs, Group::Access, last);
     if let Some(adoption) = &inputs.observed.adoption {
-        adopted::patch(
-            graph,
-            crate::render::adopted::objects::patches(adoption, inputs.cluster).others,
-            Vec::from_iter(last),
-        );
+        adopted::patch(graph, patches(adoption, inputs.cluster).others, Vec::from_iter(last));
     }
 }
 
 pub fn reset(observed: &Observation) -> Plan {
     let mut graph = Graph::default();
-    let released = adopted::patch(
-        &mut graph,
-        observed.adoption.iter().flat_map(|it| crate::render::adopted::objects::released(it)),
-        Vec::new(),
-    );
+    let released = adopted::patch(&mut graph, observed.adoption.as_deref().into_iter().flat_map(released), Vec::new());
     for name in observed.joined().filter(|name| observed.is_recorded(name)) {
         let id = graph.add(Some(name), Action::Reset, released.clone());
         graph[id].disruption = Some(Disruption::Teardown);

@@ -32,10 +32,8 @@ impl Certified<'_> {
         let claimed = self.claim(&mut graph);
         let mut last = self.reissue(&mut graph, |_| true, &claimed);
         // This also ends the back-off of the pods that an expired certificate had stopped.
-        let restart = || Action::Start { service: Service::Kubelet, files: Vec::new() };
-        let nodes = self.hosts().filter(|host| host.is_node());
-        let kubelets: Vec<StepId> = nodes.map(|host| graph.add(Some(&host.name), restart(), last.clone())).collect();
-        last.extend(kubelets);
+        let restart = Action::Start { service: Service::Kubelet, files: Vec::new() };
+        last.extend(graph.on_each(self.nodes(), &restart, &last));
         let members = self.observed.etcd.hosts.iter().filter(|(_, local)| local.data.is_some());
         let members = members.filter(|(name, local)| local.unit_active || self.runs_etcd_pod(name));
         let members: BTreeSet<NodeName> = members.map(|(name, _)| name.clone()).collect();
@@ -53,9 +51,7 @@ impl Certified<'_> {
         let serving = |host: &Host| graph.add(Some(&host.name), Action::AwaitPod(StaticPod::ApiServer), [quorum]);
         let mut last: Vec<StepId> = self.servers().map(serving).collect();
         self.restart_clients(&mut graph, |_| Vec::new(), &mut last);
-        for host in self.hosts().filter(|host| host.is_node()) {
-            graph.add(Some(&host.name), Action::AwaitKubelet(None), last.clone());
-        }
+        graph.on_each(self.nodes(), &Action::AwaitKubelet(None), &last);
         graph.finish()
     }
 
@@ -89,10 +85,9 @@ impl Certified<'_> {
         self.restart_clients(&mut graph, signer, &mut last);
         let restart = || Action::Restart { service: Service::Kubelet, files: Vec::new() };
         let mut heard = Vec::new();
-        for host in self.hosts().filter(|host| host.is_node()) {
-            let first = heard.first().copied();
-            let restarted = graph.add(Some(&host.name), restart(), last.iter().copied().chain(first));
-            heard.push(graph.add(Some(&host.name), Action::AwaitKubelet(None), [restarted]));
+        for name in self.nodes() {
+            let restarted = graph.add(Some(name), restart(), last.iter().chain(heard.first()).copied());
+            heard.push(graph.add(Some(name), Action::AwaitKubelet(None), [restarted]));
         }
         let publish = Action::ApplyObjects { group: Group::Access, paths: [CLUSTER_INFO.to_owned()].into() };
         let mut last = vec![graph.add(None, publish, heard)];
@@ -122,6 +117,10 @@ impl Certified<'_> {
 
     fn hosts(&self) -> impl Iterator<Item = &Host> {
         self.cluster.hosts.values().filter(|host| self.keys.contains_key(&host.name))
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.hosts().filter(|host| host.is_node()).map(|host| &host.name)
     }
 
     fn servers(&self) -> impl Iterator<Item = &Host> {
@@ -166,16 +165,11 @@ impl Certified<'_> {
     fn restart_servers(&self, graph: &mut Graph, last: &mut Vec<StepId>) {
         let mut members: Vec<&NodeName> = self.cluster.with_role(Role::Etcd).map(|host| &host.name).collect();
         members.sort_by_key(|name| leads(self.observed, name));
+        let quorum = self.observed.etcd.quorum();
         for name in members {
             let id = graph.then(Some(name), Action::Restart { service: Service::Etcd, files: Vec::new() }, last);
-            graph[id].quorum = Some(self.observed.etcd.quorum());
-            graph[id].disruption = outage::of_member(
-                self.cluster,
-                self.observed,
-                self.observed.etcd.quorum(),
-                name,
-                "restarts its member",
-            );
+            graph[id].quorum = Some(quorum);
+            graph[id].disruption = outage::of_member(self.cluster, self.observed, quorum, name, "restarts its member");
         }
         for name in self.servers().map(|host| &host.name) {
             let id = graph.then(Some(name), Action::RestartPod { pod: StaticPod::ApiServer, files: Vec::new() }, last);
@@ -212,10 +206,7 @@ impl Certified<'_> {
     }
 
     fn note(&self, graph: &mut Graph, rotation: Option<&Rotation>, needs: &[StepId]) -> Vec<StepId> {
-        graph.on_each(
-            self.servers().map(|host| &host.name),
-            &Action::NoteRotation(rotation.cloned().map(Box::new)),
-            needs,
-        )
+        let note = Action::NoteRotation(rotation.cloned().map(Box::new));
+        graph.on_each(self.servers().map(|host| &host.name), &note, needs)
     }
 }

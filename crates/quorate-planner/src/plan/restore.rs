@@ -54,11 +54,8 @@ impl Source {
     fn stage(&self, members: &[(&Host, String)], name: &str, tool: Option<Arch>) -> Action {
         let members = members.iter().map(|(host, name)| (name.clone(), host.addresses.peer_url())).collect();
         let (name, token, leap) = (name.to_owned(), self.token.clone(), self.revision + REVISION_LEAP);
-        Action::StageSnapshot {
-            snapshot: self.snapshot.clone(),
-            stage: StageRestore { name, members, token, leap },
-            tool,
-        }
+        let stage = StageRestore { name, members, token, leap };
+        Action::StageSnapshot { snapshot: self.snapshot.clone(), stage, tool }
     }
 }
 
@@ -95,8 +92,7 @@ pub fn in_place(cluster: &Cluster, observed: &Observation, lacking_tool: &BTreeS
     source.start(&mut graph, names().cloned().collect(), &running, &mut last);
     graph.then(None, source.note(Stage::Serving), &mut last);
     let servers = nodes.iter().filter(|host| installed(host).is_some_and(|own| own.api_server().is_some()));
-    let serving: Vec<StepId> =
-        servers.map(|host| graph.add(Some(&host.name), Action::AwaitPod(StaticPod::ApiServer), last.clone())).collect();
+    let serving = graph.on_each(servers.map(|host| &host.name), &Action::AwaitPod(StaticPod::ApiServer), &last);
     if !serving.is_empty() {
         last = graph.on_each(nodes.iter().map(|host| &host.name), &Action::AwaitKubelet(None), &serving);
     }
@@ -143,11 +139,8 @@ pub fn found_etcd(whole: &Plan, cluster: &Cluster, identity: &Identity, backup: 
             _ => {}
         }
     }
-    let first = whole.steps.iter().filter(|step| founds(step));
-    let members: Vec<(&Host, String)> = first
-        .filter_map(|step| cluster.hosts.get(step.host.as_ref()?))
-        .map(|host| (host, host.name.to_string()))
-        .collect();
+    let first = whole.steps.iter().filter(|it| founds(it)).filter_map(|it| cluster.hosts.get(it.host.as_ref()?));
+    let members: Vec<(&Host, String)> = first.map(|host| (host, host.name.to_string())).collect();
     graph.then(None, source.note(Stage::Begun), &mut last);
     let stage =
         |(host, name): &(&Host, String)| graph.add(Some(&host.name), source.stage(&members, name, None), last.clone());
@@ -175,11 +168,7 @@ pub fn start_nodes(whole: &Plan, cluster: &Cluster, observed: &Observation, is_c
     let mut graph = extract(whole, |step| starts_a_node(step) || points_daemon(step), |_| false);
     let mut last = Vec::from_iter(0..graph.steps().len());
     if is_copy {
-        let served = graph
-            .steps()
-            .iter()
-            .find(|step| matches!(step.action, Action::AwaitPod(StaticPod::ApiServer)))
-            .map(|step| step.id);
+        let served = graph.all_that(|action| matches!(action, Action::AwaitPod(StaticPod::ApiServer))).next();
         last.push(graph.add(None, Action::WithdrawPools, served));
     }
     let nodes = || cluster.nodes().filter(|host| observed.facts.contains_key(&host.name));
@@ -188,11 +177,8 @@ pub fn start_nodes(whole: &Plan, cluster: &Cluster, observed: &Observation, is_c
     let is_old = |host: &&Host| {
         !host.is_trusted() && observed.facts[&host.name].services.get(&Service::Kubelet).is_some_and(|own| own.active)
     };
-    let restart = |host: &Host| {
-        graph.add(Some(&host.name), Action::Restart { service: Service::Kubelet, files: Vec::new() }, last.clone())
-    };
-    let restarted: Vec<StepId> = nodes().filter(is_old).map(restart).collect();
-    last.extend(restarted);
+    let restart = Action::Restart { service: Service::Kubelet, files: Vec::new() };
+    last.extend(graph.on_each(nodes().filter(is_old).map(|host| &host.name), &restart, &last));
     graph.then(None, source.note(Stage::Serving), &mut last);
     graph.on_each(nodes().map(|host| &host.name), &Action::AwaitKubelet(None), &last);
     graph.finish()

@@ -89,11 +89,8 @@ impl Saved {
         let lines: Vec<String> = if self.cluster == now.cluster {
             let input = differences(&self.input, &now.input, ["was added", "was changed", "was removed"]);
             let observed = differences(&self.observed, &now.observed, ["is new", "has changed", "is gone"]);
-            let planned = differences(
-                &self.planned,
-                &now.planned,
-                ["is a new step", "has other contents", "is no longer needed"],
-            );
+            let words = ["is a new step", "has other contents", "is no longer needed"];
+            let planned = differences(&self.planned, &now.planned, words);
             input.chain(observed).chain(planned).collect()
         } else {
             vec!["the hosts are not the cluster that they were: one was founded, reset or replaced".to_owned()]
@@ -140,12 +137,8 @@ fn input(basis: &Basis) -> Vec<(String, Value)> {
 
 /// Nothing that moves by itself: no heartbeat, leader, index or time.
 fn observed(observed: &Observation) -> Vec<(String, Value)> {
-    let members: BTreeSet<String> = observed
-        .etcd
-        .members()
-        .iter()
-        .map(|it| json!([it.id.to_string(), it.peer_urls, it.learner]).to_string())
-        .collect();
+    let members = observed.etcd.members().iter().map(|it| json!([it.id.to_string(), it.peer_urls, it.learner]));
+    let members: BTreeSet<String> = members.map(|member| member.to_string()).collect();
     let mut parts = vec![("etcd's membership".to_owned(), json!(members))];
     for (name, facts) in &observed.facts {
         let claim = facts.record.as_ref().map(|record| &record.claim);
@@ -170,8 +163,6 @@ fn planned(step: &Step) -> (String, Value) {
     };
     let place = step.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
     let losses = step.losses.iter().map(|loss| json!(loss.id()));
-    (
-        format!("\"{summary}\"{place}"),
-        [files, objects, json!(step.disruption.as_ref().map(ToString::to_string))].into_iter().chain(losses).collect(),
-    )
+    let disruption = json!(step.disruption.as_ref().map(ToString::to_string));
+    (format!("\"{summary}\"{place}"), [files, objects, disruption].into_iter().chain(losses).collect())
 }

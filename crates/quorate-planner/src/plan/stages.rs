@@ -116,12 +116,8 @@ fn confirm_kubelets(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -
     let missing: Vec<&NodeName> =
         inputs.observed.nodes.as_ref()?.keys().filter(|name| !nodes.contains(*name)).collect();
     if missing.is_empty() {
-        let confirm = Action::ConfirmKubelets { nodes };
-        return Some(graph.add(
-            None,
-            confirm,
-            Vec::from_iter(targets.iter().flat_map(|target| graph.on(target.name(), Milestone::KubeletStarted))),
-        ));
+        let started = Vec::from_iter(targets.iter().flat_map(|it| graph.on(it.name(), Milestone::KubeletStarted)));
+        return Some(graph.add(None, Action::ConfirmKubelets { nodes }, started));
     }
     let message = format!(
         "the API servers do not check kubelets against {CLUSTER_CA} yet, as no certificate can be given to {}",

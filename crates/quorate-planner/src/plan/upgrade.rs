@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use quorate_model::base::{
     Code, Finding, NodeName, Program, Role, Secret, Service, StaticPod, Version, list, version_in,
 };
-use quorate_model::cluster::{Cluster, Host, Versions};
+use quorate_model::cluster::{Host, Versions};
 use quorate_model::observed::{Cordon, Runner};
 use quorate_model::rpc::BackUpHere;
 use quorate_model::stored::Subject;
@@ -52,12 +52,8 @@ fn has_begun(inputs: &Inputs, old: &Versions) -> bool {
 
 fn lags(inputs: &Inputs) -> bool {
     let wanted = inputs.cluster.settings.versions.kubernetes;
-    inputs
-        .observed
-        .nodes
-        .iter()
-        .flatten()
-        .any(|(_, node)| node.kubelet_version().and_then(version_in).is_some_and(|own| own < wanted))
+    let mut nodes = inputs.observed.nodes.iter().flatten();
+    nodes.any(|(_, node)| node.kubelet_version().and_then(version_in).is_some_and(|own| own < wanted))
 }
 
 pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) -> Outdated {
@@ -65,11 +61,8 @@ pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) 
     let Some((old, facts)) = settled.zip(observed.facts.get(&host.name)) else { return Outdated::new() };
     let installation = &facts.installation;
     let own = |programs: &[Program]| -> ProgramPaths {
-        programs
-            .iter()
-            .map(|program| (*program, program.host_path()))
-            .filter(|(_, path)| facts.owns_file(path))
-            .collect()
+        let paths = programs.iter().map(|program| (*program, program.host_path()));
+        paths.filter(|(_, path)| facts.owns_file(path)).collect()
     };
     let reported = observed.node(&host.name).map(|node| node.status.node_info.clone()).unwrap_or_default();
     let differs = |own: &Option<String>, wanted| own.as_deref().and_then(version_in).is_some_and(|own| own != wanted);
@@ -108,7 +101,7 @@ impl HostState<'_> {
 
 /// Nothing restarts before the backup is taken and the host has its new programs.
 pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
-    let (Cluster { settings, secrets, .. }, new) = (inputs.cluster, inputs.cluster.settings.versions);
+    let (secrets, new) = (&inputs.cluster.secrets, inputs.cluster.settings.versions);
     let Some((old, running)) = settled(inputs).zip(inputs.observed.running()) else { return };
     let installed =
         |graph: &Graph, host| [graph.on(host, Milestone::EtcdInstalled), graph.at(Milestone::PathsOpen)].concat();
@@ -124,19 +117,15 @@ pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
                 settings: running.settings.clone(),
                 spec,
             };
-            let backup = graph.add(
-                Some(host),
-                Action::BackUp(Box::new(BackUpHere { subject, recipients })),
-                installed(graph, host),
-            );
+            let backup = Action::BackUp(Box::new(BackUpHere { subject, recipients }));
+            let backup = graph.add(Some(host), backup, installed(graph, host));
             graph.reach(None, Milestone::BackedUp, [backup]);
         }
     }
     for target in targets.iter().filter(|target| !target.outdated.is_empty()) {
         let programs: ProgramPaths = target.outdated.values().flat_map(Clone::clone).collect();
-        graph
-            .findings
-            .extend(packaged(target, &programs).into_iter().chain(dropped_flag(target, settings.versions.kubernetes)));
+        graph.findings.extend(packaged(target, &programs));
+        graph.findings.extend(dropped_flag(target, new.kubernetes));
         let send = Action::SendPrograms { arch: target.host.platform.arch, programs };
         let sent = graph.add(Some(target.name()), send, installed(graph, target.name()));
         graph.reach(Some(target.name()), Milestone::ProgramsSent, [sent]);
@@ -146,11 +135,8 @@ pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
 /// Whatever uses the API waits for the last node.
 pub(super) fn nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let confirmed = upgrade_nodes(graph, inputs, targets);
-    graph.reach(
-        None,
-        Milestone::ApiReady,
-        confirmed.map_or_else(|| graph.at(Milestone::ControlPlaneReady), |id| vec![id]),
-    );
+    let ready = confirmed.map_or_else(|| graph.at(Milestone::ControlPlaneReady), |id| vec![id]);
+    graph.reach(None, Milestone::ApiReady, ready);
 }
 
 fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Option<StepId> {
@@ -163,13 +149,8 @@ fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> O
     {
         return None;
     }
-    let restarts = graph
-        .steps()
-        .iter()
-        .filter(|step| step.action.restarts().is_some() || matches!(step.action, Action::AwaitPod(_)));
-    let mut gate =
-        [restarts.map(|step| step.id).collect(), graph.at(Milestone::BackedUp), graph.at(Milestone::ControlPlaneReady)]
-            .concat();
+    let restarts = graph.all_that(|action| action.restarts().is_some() || matches!(action, Action::AwaitPod(_)));
+    let mut gate = [restarts.collect(), graph.at(Milestone::BackedUp), graph.at(Milestone::ControlPlaneReady)].concat();
     // A killed run's node must take pods again before the next one is drained.
     for target in targets.iter().filter(is_left_cordoned) {
         gate.extend(graph.on(target.name(), Milestone::KubeletStarted));
@@ -251,13 +232,8 @@ fn unfit(inputs: &Inputs, targets: &[HostState]) -> Vec<Finding> {
             && (!host.has(Role::Etcd) || observed.has_etcd_data(&host.name))
             && (!host.has(Role::ControlPlane) || installation.is_some_and(|own| own.api_server().is_some()))
     };
-    let absent: Vec<&NodeName> = inputs
-        .cluster
-        .hosts
-        .values()
-        .filter(|host| host.is_trusted() && !has_joined(host))
-        .map(|host| &host.name)
-        .collect();
+    let absent = inputs.cluster.hosts.values().filter(|host| host.is_trusted() && !has_joined(host));
+    let absent: Vec<&NodeName> = absent.map(|host| &host.name).collect();
     let mut findings =
         Vec::from_iter(cannot_spare(observed, observed.etcd.quorum(), observed.etcd.hosts.keys(), "an upgrade"));
     if !absent.is_empty() {

@@ -11,7 +11,6 @@ use quorate_model::cluster::{Cluster, Host, Settings};
 use quorate_model::observed::KeyInspection;
 
 use super::{api_service_address, loopback_url, pki_path};
-use crate::render;
 
 /// The group in every daemon's client certificate.
 pub const DAEMON_GROUP: &str = "quorate:daemons";
@@ -128,7 +127,7 @@ fn serving(common_name: &str, host: &Host) -> Profile {
     }
 }
 
-fn client(user: &str, group: Option<&str>) -> Profile {
+pub(super) fn client(user: &str, group: Option<&str>) -> Profile {
     Profile { common_name: user.into(), organization: group.map(str::to_owned), client: true, ..Profile::default() }
 }
 
@@ -141,20 +140,24 @@ fn kubeconfig(name: &str, server: &str, profile: Profile) -> Credential {
     Credential { name: name.into(), authority: Authority::Cluster, profile, storage }
 }
 
+/// Whether a certificate has the wanted subject, and at least the wanted names.
+pub(crate) fn covers(has: &Profile, wants: &Profile) -> bool {
+    (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
+        && has.dns_names.is_superset(&wants.dns_names)
+        && has.addresses.is_superset(&wants.addresses)
+}
+
 /// Leaves a worker neither a key to sign with, nor a name for its next certificate that the file does not give it.
 pub fn believed(mut keys: KeyInspection, cluster: &Cluster, host: &Host) -> KeyInspection {
     if host.is_trusted() {
         return keys;
     }
-    let (shared, wanted) = (render::shared_keys(host), crate::render::credentials(cluster, host));
+    let (shared, wanted) = (shared_keys(host), credentials(cluster, host));
     keys.shared.retain(|name, _| shared.contains(name));
     keys.issued.retain(|name, issued| {
         let Some(wanted) = wanted.iter().find(|credential| credential.name == *name) else { return false };
-        let (has, wants) = (&issued.profile, &wanted.profile);
-        let is_as_wanted = (&has.common_name, &has.organization) == (&wants.common_name, &wants.organization)
-            && has.dns_names.is_superset(&wants.dns_names)
-            && has.addresses.is_superset(&wants.addresses);
-        issued.profile = wants.clone();
+        let is_as_wanted = covers(&issued.profile, &wanted.profile);
+        issued.profile = wanted.profile.clone();
         is_as_wanted
     });
     KeyInspection { etcd_peer: None, ..keys }

@@ -1,10 +1,11 @@
 //! etcd's unit. It names no other member, so that a change of membership restarts nobody.
 
-use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use quorate_model::base::{
-    ETCD_CA, ETCD_CLIENT_PORT, ETCD_ENV, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT, File, Program, Version,
+    ETCD_CA, ETCD_CLIENT_PORT, ETCD_ENV, ETCD_MEMBERSHIP_ENV, ETCD_METRICS_PORT, ETCD_PEER_PORT, File, Program,
+    Version, joined,
 };
 use quorate_model::cluster::{Cluster, Host, Settings, variable_for};
 use quorate_model::observed::installation::unit::environment_entry;
@@ -40,21 +41,21 @@ pub(super) fn files(Cluster { settings, secrets, .. }: &Cluster, host: &Host) ->
     own.into_iter().chain(users_files(secrets, user)).collect()
 }
 
+pub(super) fn listen_urls(addresses: &BTreeSet<IpAddr>, port: u16) -> String {
+    joined(addresses.iter().map(|&address| format!("https://{}", SocketAddr::new(address, port))))
+}
+
 fn own_flags(settings: &Settings, host: &Host) -> BTreeMap<String, String> {
     let version = settings.versions.etcd;
     let mut addresses = host.addresses.local();
     addresses.insert(Ipv4Addr::LOCALHOST.into());
-    let listen = |port| {
-        let urls = addresses.iter().map(|&address| format!("https://{}", SocketAddr::new(address, port)));
-        urls.collect::<Vec<_>>().join(",")
-    };
     let mut flags = vec![
         ("name", host.name.to_string()),
         ("data-dir", settings.etcd_data_dir().into()),
         ("advertise-client-urls", host.addresses.etcd_client_url()),
         ("initial-advertise-peer-urls", host.addresses.peer_url().to_string()),
-        ("listen-client-urls", listen(ETCD_CLIENT_PORT)),
-        ("listen-peer-urls", listen(ETCD_PEER_PORT)),
+        ("listen-client-urls", listen_urls(&addresses, ETCD_CLIENT_PORT)),
+        ("listen-peer-urls", listen_urls(&addresses, ETCD_PEER_PORT)),
         ("listen-metrics-urls", format!("http://127.0.0.1:{ETCD_METRICS_PORT}")),
         ("cert-file", pki_path("etcd/server.crt")),
         ("key-file", pki_path("etcd/server.key")),

@@ -2,7 +2,7 @@
 //! addresses and certificates. The member list is filled in when it starts.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 
 use quorate_model::base::{
     Authority, Credential, ETCD_CLIENT_PORT, ETCD_PEER_PORT, File, Profile, Program, Storage, is_loopback, yaml,
@@ -16,6 +16,7 @@ use quorate_model::observed::{
 };
 use serde_json::{Value, json};
 
+use super::etcd::listen_urls;
 use super::pki_path;
 use super::unit::{lasting_service, limits};
 
@@ -89,18 +90,14 @@ pub fn inherited_etcd(host: &Host, peer: &EtcdMember, tuning: &(Changes, Changes
 }
 
 fn own_flags(host: &Host, peer: &EtcdMember) -> Flags {
-    let listen = |addresses: BTreeSet<IpAddr>, port| {
-        let urls = addresses.into_iter().map(|address| format!("https://{}", SocketAddr::new(address, port)));
-        urls.collect::<Vec<_>>().join(",")
-    };
     let with_loopback = host.addresses.local().into_iter().chain([Ipv4Addr::LOCALHOST.into()]).collect();
     let mut flags = Flags::from([
         ("name".into(), host.name.to_string()),
         ("advertise-client-urls".into(), host.addresses.etcd_client_url()),
         ("initial-advertise-peer-urls".into(), host.addresses.peer_url().to_string()),
         ("initial-cluster-state".into(), "existing".into()),
-        ("listen-client-urls".into(), listen(with_loopback, ETCD_CLIENT_PORT)),
-        ("listen-peer-urls".into(), listen(host.addresses.local(), ETCD_PEER_PORT)),
+        ("listen-client-urls".into(), listen_urls(&with_loopback, ETCD_CLIENT_PORT)),
+        ("listen-peer-urls".into(), listen_urls(&host.addresses.local(), ETCD_PEER_PORT)),
     ]);
     for flag in
         ["listen-metrics-urls", "listen-client-http-urls"].into_iter().filter(|flag| peer.flags.contains_key(*flag))

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use quorate_model::base::{
     ADMIN_CONFIG, API_PORT, Authority, CLUSTER_CA, Credential, File, KUBE_VIP_CONFIG, KUBE_VIP_DIR, KUBE_VIP_MANIFEST,
-    Profile, Storage, yaml,
+    Storage, joined, yaml,
 };
 use quorate_model::cluster::{Bgp, Host, KubeVip, NAME, Settings};
 use quorate_model::spec::BgpPeer;
@@ -26,11 +26,10 @@ pub(super) fn image(settings: &Settings) -> Option<String> {
 
 /// In files of their own, which kube-vip reads again after a renewal.
 pub(super) fn credential(settings: &Settings, host: &Host) -> Option<Credential> {
-    let (common_name, organization) = (format!("{GROUP}:{}", host.name), Some(GROUP.to_owned()));
     settings.kube_vip().map(|_| Credential {
         name: NAME.into(),
         authority: Authority::Cluster,
-        profile: Profile { common_name, organization, client: true, ..Profile::default() },
+        profile: super::credentials::client(&format!("{GROUP}:{}", host.name), Some(GROUP)),
         storage: Storage::Pair { stem: format!("{KUBE_VIP_DIR}/client") },
     })
 }
@@ -76,10 +75,7 @@ pub fn files(settings: &Settings, host: &Host, interface: &str) -> Vec<File> {
             "volumes": mounts.map(|(name, path, _, kind)| json!({"name": name, "hostPath": {"path": path, "type": kind}})),
         },
     });
-    vec![
-        file(KUBE_VIP_CONFIG, 0o600, &yaml::to_string(&kubeconfig())),
-        file(KUBE_VIP_MANIFEST, 0o600, &yaml::to_string(&pod)),
-    ]
+    vec![file(KUBE_VIP_CONFIG, 0o600, &kubeconfig()), file(KUBE_VIP_MANIFEST, 0o600, &yaml::to_string(&pod))]
 }
 
 fn variables(address: IpAddr, kube_vip: &KubeVip, host: &Host, interface: &str) -> BTreeMap<String, String> {
@@ -107,7 +103,7 @@ fn variables(address: IpAddr, kube_vip: &KubeVip, host: &Host, interface: &str) 
         all.extend([
             ("bgp_as", system.to_string()),
             ("bgp_enable", "true".into()),
-            ("bgp_peers", peers.iter().map(peer).collect::<Vec<_>>().join(",")),
+            ("bgp_peers", joined(peers.iter().map(peer))),
             ("bgp_routerid", router_id(host).to_string()),
         ]);
     }
@@ -131,17 +127,10 @@ fn router_id(host: &Host) -> Ipv4Addr {
     }
 }
 
-fn kubeconfig() -> Value {
+fn kubeconfig() -> String {
     // An adopted API server's certificate need not name loopback.
     let cluster =
         json!({"certificate-authority": CLUSTER_CA, "server": loopback_url(API_PORT), "tls-server-name": "kubernetes"});
     let client = |suffix: &str| format!("{KUBE_VIP_DIR}/client.{suffix}");
-    json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{"name": "kubernetes", "cluster": cluster}],
-        "users": [{"name": NAME, "user": {"client-certificate": client("crt"), "client-key": client("key")}}],
-        "contexts": [{"name": NAME, "context": {"cluster": "kubernetes", "user": NAME}}],
-        "current-context": NAME,
-    })
+    super::kubeconfig(cluster, NAME, json!({"client-certificate": client("crt"), "client-key": client("key")}), NAME)
 }

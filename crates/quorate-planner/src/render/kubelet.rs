@@ -2,8 +2,8 @@
 
 use quorate_model::base::json::merge_patch;
 use quorate_model::base::{
-    BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, File, KUBELET_CLIENT, KUBELET_DIR, KUBELET_SERVER, KUBERNETES_DIR,
-    MANIFEST_DIR, Program, joined, yaml,
+    BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, File, KUBELET_CLIENT, KUBELET_CONFIG, KUBELET_DIR, KUBELET_FLAGS,
+    KUBELET_KUBECONFIG, KUBELET_SERVER, MANIFEST_DIR, Program, joined, yaml,
 };
 use quorate_model::cluster::{Host, Settings};
 use serde_json::{Value, json};
@@ -14,21 +14,18 @@ use super::{dns_service_address, file, loopback_url, node_taints};
 const DEFAULT_MAX_OPEN_FILES: u64 = 1_000_000;
 
 pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
-    let config_path = format!("{KUBELET_DIR}/config.yaml");
-    let flags_path = format!("{KUBELET_DIR}/kubeadm-flags.env");
-    let kubeconfig_path = format!("{KUBERNETES_DIR}/kubelet.conf");
     let order = "Wants=network-online.target containerd.service\nAfter=network-online.target containerd.service\n";
     let service = format!(
-        "Type=exec\nEnvironmentFile={flags_path}\n\
-         ExecStart={} --config={config_path} --kubeconfig={kubeconfig_path} $KUBELET_KUBEADM_ARGS\n",
+        "Type=exec\nEnvironmentFile={KUBELET_FLAGS}\n\
+         ExecStart={} --config={KUBELET_CONFIG} --kubeconfig={KUBELET_KUBECONFIG} $KUBELET_KUBEADM_ARGS\n",
         Program::Kubelet.host_path()
     );
     let flags = format!("--hostname-override={} --node-ip={}", host.name, joined(host.addresses.node_ips()));
     let mut files = vec![
         lasting_service("kubelet.service", "The Kubernetes node agent", order, &service),
-        file(config_path, 0o644, &yaml::to_string(&host_config(settings, host))),
-        file(flags_path, 0o644, &format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n")),
-        file(kubeconfig_path, 0o600, &yaml::to_string(&kubeconfig(host))),
+        file(KUBELET_CONFIG, 0o644, &yaml::to_string(&host_config(settings, host))),
+        file(KUBELET_FLAGS, 0o644, &format!("KUBELET_KUBEADM_ARGS=\"{flags}\"\n")),
+        file(KUBELET_KUBECONFIG, 0o600, &kubeconfig(host)),
         // The kubelet watches this folder only once it exists, and complains until then.
         file(format!("{MANIFEST_DIR}/.kubelet-keep"), 0o644, ""),
     ];
@@ -105,18 +102,9 @@ fn host_config(settings: &Settings, host: &Host) -> Value {
     config
 }
 
-fn kubeconfig(host: &Host) -> Value {
+fn kubeconfig(host: &Host) -> String {
     let user = format!("system:node:{}", host.name);
-    let context = format!("{user}@kubernetes");
-    json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "clusters": [{
-            "name": "kubernetes",
-            "cluster": {"certificate-authority": CLUSTER_CA, "server": loopback_url(BALANCER_PORT)},
-        }],
-        "users": [{"name": user, "user": {"client-certificate": KUBELET_CLIENT, "client-key": KUBELET_CLIENT}}],
-        "contexts": [{"name": context, "context": {"cluster": "kubernetes", "user": user}}],
-        "current-context": context,
-    })
+    let cluster = json!({"certificate-authority": CLUSTER_CA, "server": loopback_url(BALANCER_PORT)});
+    let login = json!({"client-certificate": KUBELET_CLIENT, "client-key": KUBELET_CLIENT});
+    super::kubeconfig(cluster, &user, login, &format!("{user}@kubernetes"))
 }

@@ -6,7 +6,7 @@ use quorate_model::base::{
     API_PORT, AUDIT_DIR, CLUSTER_CA, ETCD_CLIENT_PORT, File, KUBERNETES_DIR, PKI_DIR, Role, StaticPod, joined, yaml,
 };
 use quorate_model::cluster::releases::kube_image;
-use quorate_model::cluster::{Cluster, Family, Host, Overrides, Settings};
+use quorate_model::cluster::{Cluster, Family, Host, Settings};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -16,9 +16,8 @@ use super::{file, loopback_url, pki_path, pod_paths};
 const GRACE_SECONDS: u64 = 30;
 
 /// What sets one static pod apart from the others.
-struct Parts<'a> {
+struct Parts {
     flags: Vec<(&'static str, String)>,
-    user: &'a Overrides,
     cpu: &'static str,
     port: u16,
     live_path: &'static str,
@@ -63,7 +62,8 @@ pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
         body["metadata"]["annotations"] =
             json!({"kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint": host.addresses.api_server()});
         // A longer delay, for a slow balancer outside, must not end in a kill.
-        let delay = parts.user.args.get("shutdown-delay-duration").and_then(|delay| seconds(delay));
+        let delay =
+            cluster.settings.overrides(pod).args.get("shutdown-delay-duration").and_then(|delay| seconds(delay));
         if let Some(delay) = delay.filter(|delay| *delay > GRACE_SECONDS / 2) {
             body["spec"]["terminationGracePeriodSeconds"] = json!(delay.saturating_add(GRACE_SECONDS));
         }
@@ -107,8 +107,9 @@ const ADMISSION_FLAG: &str = "enable-admission-plugins";
 const NODE_RESTRICTION: &str = "NodeRestriction";
 
 fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
+    let user = settings.overrides(pod);
     let mut flags: BTreeMap<&str, &String> = parts.flags.iter().map(|(flag, value)| (*flag, value)).collect();
-    flags.extend(parts.user.args.iter().map(|(flag, value)| (flag.as_str(), value)));
+    flags.extend(user.args.iter().map(|(flag, value)| (flag.as_str(), value)));
     // Without it a kubelet could change any Node, so the user's plugins add to it.
     let plugins =
         flags.get(ADMISSION_FLAG).filter(|own| !own.split(',').any(|plugin| plugin.trim() == NODE_RESTRICTION));
@@ -147,8 +148,8 @@ fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
     if let Some(path) = parts.ready_path {
         container["readinessProbe"] = probe(path, 1, 3);
     }
-    if !parts.user.env.is_empty() {
-        let variables = parts.user.env.iter().map(|(name, value)| json!({"name": name, "value": literal(value)}));
+    if !user.env.is_empty() {
+        let variables = user.env.iter().map(|(name, value)| json!({"name": name, "value": literal(value)}));
         container["env"] = variables.collect();
     }
     container
@@ -159,7 +160,7 @@ fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
+fn api_server(cluster: &Cluster, host: &Host) -> Parts {
     let settings = &cluster.settings;
     let etcd_servers = if host.has(Role::Etcd) {
         vec![loopback_url(ETCD_CLIENT_PORT)]
@@ -199,7 +200,6 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
     flags.extend(settings.security_flags());
     Parts {
         flags,
-        user: &settings.tuning.api_server,
         cpu: "250m",
         port: API_PORT,
         live_path: "/livez",
@@ -208,7 +208,7 @@ fn api_server<'a>(cluster: &'a Cluster, host: &Host) -> Parts<'a> {
     }
 }
 
-fn controller_manager<'a>(settings: &'a Settings, host: &Host) -> Parts<'a> {
+fn controller_manager(settings: &Settings, host: &Host) -> Parts {
     let kubeconfig = kubeconfig_mount("controller-manager.conf");
     let mut flags = elected_flags(&kubeconfig.path);
     flags.extend([
@@ -228,7 +228,6 @@ fn controller_manager<'a>(settings: &'a Settings, host: &Host) -> Parts<'a> {
     flags.extend(mask_flags(settings));
     Parts {
         flags,
-        user: &settings.tuning.controller_manager,
         cpu: "200m",
         port: 10257,
         live_path: "/healthz",
@@ -237,12 +236,11 @@ fn controller_manager<'a>(settings: &'a Settings, host: &Host) -> Parts<'a> {
     }
 }
 
-fn scheduler(settings: &Settings) -> Parts<'_> {
+fn scheduler(settings: &Settings) -> Parts {
     let kubeconfig = kubeconfig_mount("scheduler.conf");
     let has_readyz = settings.versions.kubernetes.minor >= 31;
     Parts {
         flags: elected_flags(&kubeconfig.path),
-        user: &settings.tuning.scheduler,
         cpu: "100m",
         port: 10259,
         live_path: if has_readyz { "/livez" } else { "/healthz" },

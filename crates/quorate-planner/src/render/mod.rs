@@ -30,11 +30,13 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::{IpAdd, IpNet};
-use quorate_model::base::{File, NODE_TREES, NOTICE, PKI_DIR, Role, Service, StaticPod};
+use quorate_model::base::{File, NODE_TREES, NOTICE, PKI_DIR, Role, Service, StaticPod, yaml};
 use quorate_model::cluster::releases::{dns_image, kube_image, pause_image};
 use quorate_model::cluster::{Cluster, EtcdLayout, Host, Settings, releases};
 use quorate_model::spec::KubeProxy;
+use serde_json::{Value, json};
 
+pub(crate) use self::credentials::covers;
 pub use self::credentials::{DAEMON_GROUP, believed, credentials, shared_keys};
 pub use self::inherited_etcd::{etcd_client_flags, etcd_obstacles, inherited_etcd};
 pub use self::kernel::kernel;
@@ -120,6 +122,18 @@ fn nth_address(network: IpNet, offset: u32) -> IpAddr {
 
 fn loopback_url(port: u16) -> String {
     format!("https://127.0.0.1:{port}")
+}
+
+/// A kubeconfig with one server, one user and one context.
+fn kubeconfig(cluster: Value, user: &str, login: Value, context: &str) -> String {
+    yaml::to_string(&json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "kubernetes", "cluster": cluster}],
+        "users": [{"name": user, "user": login}],
+        "contexts": [{"name": context, "context": {"cluster": "kubernetes", "user": user}}],
+        "current-context": context,
+    }))
 }
 
 fn pki_path(name: &str) -> String {

@@ -1,9 +1,8 @@
-use quorate_model::base::{ETCD_DATA_DIR, Version, file, yaml};
+use quorate_model::base::{ETCD_DATA_DIR, Version};
 use quorate_model::cluster::releases::default_versions;
 use quorate_model::cluster::{Addresses, Endpoint, EtcdLayout, Maker, host};
 use quorate_model::observed::Installation;
 use quorate_model::spec::{Taint, TaintEffect};
-use serde_json::{Value, json};
 
 use super::*;
 use crate::testing;
@@ -239,7 +238,7 @@ fn a_server_that_refuses_anonymous_requests_is_probed_by_its_port() {
 fn the_users_admission_plugins_add_to_node_restriction() {
     let mut cluster = testing::cluster();
     cluster.settings.tuning.api_server.args.insert("enable-admission-plugins".into(), "AlwaysPullImages".into());
-    let text = manifest(&cluster, &cluster.hosts[&testing::name("n1")], file::StaticPod::ApiServer).text;
+    let text = manifest(&cluster, first(&cluster), StaticPod::ApiServer).text;
     assert!(text.contains("--enable-admission-plugins=NodeRestriction,AlwaysPullImages"), "{text}");
 }
 
@@ -249,7 +248,7 @@ fn what_quorate_renders_is_read_back() {
     let odd = "/srv/a \"b\" $c 100%";
     cluster.settings.tuning.etcd.args.insert("data-dir".into(), odd.into());
     cluster.settings.tuning.etcd.env.insert("NOTE".into(), odd.into());
-    let host = &cluster.hosts[&testing::name("n1")];
+    let host = first(&cluster);
     let files = Service::ALL.into_iter().flat_map(|unit| service_files(&cluster, host, unit));
     let found = Installation::read(&Files(files.map(|file| (file.path, file.text)).collect()));
     assert_eq!((found.maker, found.node_name), (Some(Maker::Quorate), Some(host.name.clone())));

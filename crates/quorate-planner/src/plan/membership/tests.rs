@@ -91,15 +91,12 @@ impl Scene {
         plan(&self.wanted, &self.view).changes.into_iter().map(|planned| planned.change).collect()
     }
 
-    fn steps(&self) -> Vec<String> {
-        let show = |change: &Change| format!("{} {}", change.kind(), change.host().map_or("-", NodeName::as_str));
-        self.changes().iter().map(show).collect()
-    }
-
     #[track_caller]
     fn plans(&self, first: &[&str], joiners: &[u64]) {
+        let show = |change: &Change| format!("{} {}", change.kind(), change.host().map_or("-", NodeName::as_str));
+        let steps: Vec<String> = self.changes().iter().map(show).collect();
         let joins = joiners.iter().flat_map(|number| JOIN.map(|kind| format!("{kind} n{number}")));
-        assert_eq!(self.steps(), first.iter().map(ToString::to_string).chain(joins).collect::<Vec<_>>());
+        assert_eq!(steps, first.iter().map(ToString::to_string).chain(joins).collect::<Vec<_>>());
     }
 
     #[track_caller]

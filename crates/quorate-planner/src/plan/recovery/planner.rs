@@ -63,11 +63,8 @@ pub fn plan(view: &EtcdView, reports: &Reports) -> Result<Option<Recovery>, Find
     // An epoch has settled which side goes on.
     refuse_two_clusters(&Vec::from_iter(all.iter().copied().filter(|holder| holder.report.dropped_for.is_none())))?;
     // With none but dropped members left, the operator may choose their history after all.
-    let successors = all
-        .iter()
-        .map(|holder| holder.report.dropped_for.clone())
-        .collect::<Option<Vec<_>>>()
-        .and_then(|mut all| all.pop());
+    let all_dropped = all.iter().all(|holder| holder.report.dropped_for.is_some());
+    let successors = all.last().filter(|_| all_dropped).and_then(|holder| holder.report.dropped_for.clone());
     let is_dropped = |holder: &Holder| holder.report.dropped_for.is_some() && successors.is_none();
     let is_retired = |holder: &&Holder| {
         is_dropped(holder) || all.iter().any(|other| !is_dropped(other) && other.has_retired(holder))
@@ -209,11 +206,14 @@ fn lost_majority(survivor: &Holder, leaving: &[Member], current: &[Holder]) -> O
 
 /// A host that has been up would have been told of a recovery, unless it was cut off.
 fn unproven(leaving: &[Member], current: &[Holder]) -> Option<Loss> {
-    let is_unseen = |member: &&Member| {
-        !member.learner && !member.name.is_empty() && current.iter().all(|held| held.data.id != member.id)
-    };
-    let unseen: Vec<String> = leaving.iter().filter(is_unseen).map(label).collect();
+    let unseen = unseen(leaving.iter().filter(|member| !member.learner), current);
     (!unseen.is_empty() && current.iter().all(|holder| holder.report.was_away)).then_some(Loss::Unproven(unseen))
+}
+
+/// Those that have started, and whose data no host shows.
+fn unseen<'a>(members: impl Iterator<Item = &'a Member>, current: &[Holder]) -> Vec<String> {
+    let is_unseen = |member: &&Member| !member.name.is_empty() && current.iter().all(|held| held.data.id != member.id);
+    members.filter(is_unseen).map(label).collect()
 }
 
 fn rebuild(
@@ -253,8 +253,7 @@ fn rebuild(
         let fix = format!("make room in {} on {host}", STATE_DIR);
         return Err(Code::RecoveryNeedsSpace.error(message, fix).on(host));
     }
-    let is_unseen = |member: &&Member| !member.name.is_empty() && current.iter().all(|held| held.data.id != member.id);
-    let unseen = leaving.iter().filter(is_unseen).map(label).collect();
+    let unseen = unseen(leaving.iter(), current);
     Ok(Rebuild { survivor: host.clone(), id: survivor.data.id, leaving, unseen, method, resumed: unfinished.is_some() })
 }
 

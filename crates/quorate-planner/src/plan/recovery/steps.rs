@@ -34,10 +34,8 @@ impl Recovery {
             let holders =
                 view.hosts.iter().filter(|(name, local)| local.data.is_some() && !self.set_aside.contains(name));
             let silent = cluster.with_role(Role::ControlPlane).filter(|host| !view.hosts.contains_key(&host.name));
-            let (members, fenced) = (
-                holders.map(|(name, _)| name.clone()).collect(),
-                silent.map(|host| host.addresses.advertise).collect(),
-            );
+            let members = holders.map(|(name, _)| name.clone()).collect();
+            let fenced = silent.map(|host| host.addresses.advertise).collect();
             graph.then(None, Action::RaiseEpoch { members, fenced }, &mut last);
         }
         let on_others =
@@ -96,10 +94,7 @@ impl Rebuild {
         let begin =
             Action::BeginRecovery { leaving: self.leaving.clone(), losses: losses.to_vec(), is_resumed: self.resumed };
         let force = matches!(self.method, Method::Force(_)).then_some(Action::ForceNewCluster);
-        [begin, Action::Fence(own.clone())]
-            .into_iter()
-            .chain(force)
-            .chain([Action::Shrink(own), Action::FinishRecovery])
-            .collect()
+        let fenced = [begin, Action::Fence(own.clone())];
+        fenced.into_iter().chain(force).chain([Action::Shrink(own), Action::FinishRecovery]).collect()
     }
 }

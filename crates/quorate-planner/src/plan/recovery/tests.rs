@@ -63,6 +63,10 @@ impl World {
         plan(&self.view, &self.reports).unwrap().unwrap()
     }
 
+    fn is_lossy(&self) -> bool {
+        !self.plan().losses.is_empty()
+    }
+
     fn refusal(&self) -> Finding {
         plan(&self.view, &self.reports).unwrap_err()
     }
@@ -85,14 +89,11 @@ fn a_quorum_needs_nothing_even_with_a_stopped_member() {
 fn stopped_members_are_started_first_but_not_for_ever() {
     let mut world = World::new(3, &[(1, 2, 9), (2, 2, 10)]);
     world.stop(2);
-    assert_eq!(
-        (world.plan().strategy, !world.plan().losses.is_empty()),
-        (Strategy::Start { hosts: vec![name(2)] }, false)
-    );
+    assert_eq!((world.plan().strategy, world.is_lossy()), (Strategy::Start { hosts: vec![name(2)] }, false));
 
     // The longer log is on a member that cannot run, so it counts as lost.
     world.report(2).failed_start = true;
-    assert_eq!((world.rebuild().survivor, !world.plan().losses.is_empty()), (name(1), true));
+    assert_eq!((world.rebuild().survivor, world.is_lossy()), (name(1), true));
     world.report(2).log_end = Some(LogPosition { term: 2, index: 9 });
     assert!(world.plan().losses.is_empty());
 }
@@ -101,7 +102,7 @@ fn stopped_members_are_started_first_but_not_for_ever() {
 fn the_later_term_beats_the_higher_index() {
     let world = World::new(3, &[(1, 2, 90), (2, 3, 40), (3, 3, 39)]);
     assert_eq!(world.rebuild().survivor, name(2));
-    assert_eq!((world.plan().set_aside, !world.plan().losses.is_empty()), (vec![name(1), name(3)], false));
+    assert_eq!((world.plan().set_aside, world.is_lossy()), (vec![name(1), name(3)], false));
 }
 
 #[test]
@@ -109,7 +110,7 @@ fn it_is_lossy_exactly_when_a_majority_of_started_voters_is_lost() {
     for (voters, seen, lossy) in [(2, 1, false), (3, 1, true), (4, 1, true), (4, 2, false), (5, 2, true), (5, 3, false)]
     {
         let logs: Vec<_> = (1..=seen).map(|id| (id, 2, 9)).collect();
-        assert_eq!(!World::new(voters, &logs).plan().losses.is_empty(), lossy, "{seen} of {voters}");
+        assert_eq!(World::new(voters, &logs).is_lossy(), lossy, "{seen} of {voters}");
     }
     let mut world = World::new(3, &[(1, 2, 9)]);
     world.local(1).members.as_mut().unwrap()[2].name.clear();
@@ -135,13 +136,13 @@ fn forcing_is_the_last_way_and_never_taken_unasked() {
     assert!(unasked(&World::new(3, &[(1, 2, 9)])).is_err());
 
     world.report(1).can_sign = false;
-    assert_eq!((world.rebuild().method, !world.plan().losses.is_empty()), (Method::Force(Obstacle::NoSigner), true));
+    assert_eq!((world.rebuild().method, world.is_lossy()), (Method::Force(Obstacle::NoSigner), true));
     assert!(unasked(&world).is_err());
     world.reports.insert(name(7), DataReport { can_sign: true, ..DataReport::default() });
     assert_eq!(world.rebuild().method, Method::StandIns { signer: name(7) });
 
     world.report(1).journal.unfinished = Some(Unfinished { stalls: 2, ..Unfinished::default() });
-    assert_eq!((world.rebuild().method, !world.plan().losses.is_empty()), (Method::Force(Obstacle::Stalled), true));
+    assert_eq!((world.rebuild().method, world.is_lossy()), (Method::Force(Obstacle::Stalled), true));
 }
 
 #[test]
@@ -165,10 +166,7 @@ fn an_interrupted_recovery_keeps_its_survivor() {
     let leaving = vec![voter(2), voter(3)];
     world.report(1).journal.unfinished = Some(Unfinished { leaving, losses, ..Unfinished::default() });
     world.stop(1);
-    assert_eq!(
-        (world.rebuild().survivor, world.plan().set_aside, !world.plan().losses.is_empty()),
-        (name(1), vec![name(2)], true)
-    );
+    assert_eq!((world.rebuild().survivor, world.plan().set_aside, world.is_lossy()), (name(1), vec![name(2)], true));
 
     // Unless the others have come back with a quorum.
     world.serve(2, &[1, 2, 3]);
@@ -176,10 +174,7 @@ fn an_interrupted_recovery_keeps_its_survivor() {
 
     world.local(2).has_quorum = false;
     world.serve(1, &[1]);
-    assert_eq!(
-        (world.plan().strategy, !world.plan().losses.is_empty()),
-        (Strategy::Tidy { unfinished: Some(name(1)) }, false)
-    );
+    assert_eq!((world.plan().strategy, world.is_lossy()), (Strategy::Tidy { unfinished: Some(name(1)) }, false));
 }
 
 #[test]
@@ -188,11 +183,11 @@ fn retired_members_are_never_started_or_believed() {
     world.report(1).journal.retired = [MemberId(2), MemberId(3)].into();
     (1..=3).for_each(|id| world.stop(id));
     assert_eq!(world.plan().strategy, Strategy::Start { hosts: vec![name(1)] });
-    assert_eq!((world.plan().set_aside, !world.plan().losses.is_empty()), (vec![name(2), name(3)], false));
+    assert_eq!((world.plan().set_aside, world.is_lossy()), (vec![name(2), name(3)], false));
 
     world.serve(1, &[1]);
     world.serve(2, &[1, 2, 3]);
-    assert_eq!((world.plan().set_aside, !world.plan().losses.is_empty()), (vec![name(2), name(3)], true));
+    assert_eq!((world.plan().set_aside, world.is_lossy()), (vec![name(2), name(3)], true));
     world.serve(2, &[2, 3]);
     assert_eq!(world.refusal().code.as_str(), "two-etcd-clusters");
 }
@@ -230,16 +225,15 @@ fn going_on_without_an_earlier_runs_survivor_is_lossy() {
 fn a_lost_learner_may_have_been_a_voter() {
     let mut world = World::new(3, &[(1, 2, 9)]);
     world.local(1).members.as_mut().unwrap()[2].learner = true;
-    assert!(!world.plan().losses.is_empty());
+    assert!(world.is_lossy());
 }
 
 #[test]
 fn a_recovery_is_lossless_only_if_nobody_can_have_gone_on_without_the_survivor() {
-    let losses = |world: &World| plan(&world.view, &world.reports).unwrap().unwrap().losses;
     let mut world = World::new(2, &[(2, 3, 9)]);
-    assert_eq!(losses(&world), []);
+    assert_eq!(world.plan().losses, []);
     world.report(2).was_away = true;
-    assert_eq!(losses(&world), [Loss::Unproven(vec!["n1".into()])]);
+    assert_eq!(world.plan().losses, [Loss::Unproven(vec!["n1".into()])]);
     world.report(2).dropped_for = Some(vec![name(1)]);
-    assert_eq!(losses(&world)[0], Loss::Superseded(vec![name(1)]));
+    assert_eq!(world.plan().losses[0], Loss::Superseded(vec![name(1)]));
 }

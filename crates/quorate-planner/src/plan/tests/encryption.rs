@@ -142,25 +142,22 @@ fn what_would_lose_secrets_is_refused() {
 #[test]
 fn a_key_outlives_its_listing_and_is_never_made_twice() {
     const OWN: &str = "/etc/kubernetes/pki/mine.yaml";
-    let recorded = |cluster: &Cluster| {
-        let mut world = World::running(cluster);
-        let records = world.observed.facts.values_mut().flat_map(|facts| &mut facts.record);
-        records.for_each(|record| {
-            record.claim.settings = cluster.settings.clone();
+    let owning = |cluster: &Cluster| {
+        let mut world = recorded(cluster);
+        for record in world.observed.facts.values_mut().flat_map(|facts| &mut facts.record) {
             record.owned.files.insert(OWN.into());
-        });
+        }
         world
     };
     let mut unlisted = encrypting(false);
     unlisted.settings.tuning.api_server.args.insert(ENCRYPTION_FLAG.into(), OWN.into());
     let mut listed = unlisted.clone();
     listed.settings.tuning.api_server.files.insert(OWN.into());
-    assert!(of_kind(&recorded(&listed).plan(&unlisted), "remove-files").is_empty());
+    assert!(of_kind(&owning(&listed).plan(&unlisted), "remove-files").is_empty());
 
-    let mut damaged = recorded(&encrypting(true));
+    let mut damaged = owning(&encrypting(true));
     for host in damaged.contents.hosts.values_mut() {
         host.inspection.files.get_mut(&StaticPod::ApiServer.manifest_path()).unwrap().text = "{".into();
     }
-    let codes = Vec::from_iter(damaged.plan(&encrypting(true)).findings.iter().map(|finding| finding.code.as_str()));
-    assert_eq!(codes, ["encryption-key-missing"]);
+    assert_eq!(codes(&damaged.plan(&encrypting(true))), ["encryption-key-missing"]);
 }

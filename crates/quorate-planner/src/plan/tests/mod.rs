@@ -1,15 +1,20 @@
+mod drain;
 mod encryption;
+mod endpoint;
+mod inherited_etcd;
 mod overlap;
 mod settings;
 mod snapshots;
 mod upgrades;
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
 
 use quorate_model::base::Role::{ControlPlane, Etcd, Worker};
 use quorate_model::base::{DAEMON_CONFIG, Role, StaticPod};
-use quorate_model::cluster::MemberId;
+use quorate_model::cluster::{KUBE_VIP_VERSION, KubeVip, MemberId, VirtualIp};
 use quorate_model::observed::DNS_DEPLOYMENT;
+use quorate_model::stored::Claim;
 use serde_json::json;
 
 use super::*;
@@ -18,16 +23,37 @@ use crate::testing;
 use crate::testing::{World, YEAR, cluster_of, name};
 
 const PLANE: &[Role] = &[ControlPlane, Etcd];
+const VIRTUAL_IP: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 1, 100));
 
-pub(super) fn of_kind<'a>(plan: &'a Plan, kind: &str) -> Vec<&'a Step> {
+fn with_virtual_ip(mut cluster: Cluster, by_kube_vip: bool) -> Cluster {
+    let kube_vip = KubeVip { version: KUBE_VIP_VERSION, services: false, bgp: None, env: BTreeMap::new() };
+    let virtual_ip = VirtualIp { address: VIRTUAL_IP, kube_vip: by_kube_vip.then_some(kube_vip) };
+    (cluster.settings.endpoint, cluster.settings.virtual_ip) = (Some(virtual_ip.endpoint()), Some(virtual_ip));
+    cluster
+}
+
+/// Running, with the cluster's settings in its records.
+fn recorded(cluster: &Cluster) -> World {
+    let mut world = World::running(cluster);
+    for record in world.observed.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
+        record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
+    }
+    world
+}
+
+fn codes(plan: &Plan) -> Vec<&str> {
+    plan.findings.iter().map(|finding| finding.code.as_str()).collect()
+}
+
+fn of_kind<'a>(plan: &'a Plan, kind: &str) -> Vec<&'a Step> {
     plan.steps.iter().filter(|step| step.action.kind() == kind).collect()
 }
 
-pub(super) fn hosts_of(plan: &Plan, kind: &str) -> Vec<String> {
+fn hosts_of(plan: &Plan, kind: &str) -> Vec<String> {
     of_kind(plan, kind).iter().filter_map(|step| Some(step.host.as_ref()?.to_string())).collect()
 }
 
-pub(super) fn depends(plan: &Plan, later: &Step, earlier: &Step) -> bool {
+fn depends(plan: &Plan, later: &Step, earlier: &Step) -> bool {
     let mut needed = BTreeSet::from([later.id]);
     for step in plan.steps.iter().rev() {
         if needed.contains(&step.id) {
@@ -70,10 +96,8 @@ fn an_interrupted_founding_resumes_from_the_record_and_not_the_file() {
     (record.founders, record.pending_keys) = (Some(founders), Some(BTreeMap::new()));
     world.observed.facts.get_mut(&name("n2")).unwrap().record = Some(record);
     let plan = world.plan(&cluster);
-    assert_eq!(
-        (hosts_of(&plan, "found"), hosts_of(&plan, "found-etcd")),
-        (vec!["n2".into()], vec!["n1".into(), "n2".into()])
-    );
+    assert_eq!(hosts_of(&plan, "found"), ["n2"]);
+    assert_eq!(hosts_of(&plan, "found-etcd"), ["n1", "n2"]);
     assert!(plan.partial);
 
     world.observed.facts.remove(&name("n1"));
@@ -131,13 +155,9 @@ fn a_wiped_member_never_starts_as_new() {
     let cluster = testing::cluster();
     let mut world = World::running(&cluster);
     world.wipe(&cluster.hosts[&name("n1")]);
-    world
-        .observed
-        .etcd
-        .hosts
-        .values_mut()
-        .filter_map(|local| local.status.as_mut())
-        .for_each(|status| status.leader = Some(MemberId(2)));
+    for status in world.observed.etcd.hosts.values_mut().flat_map(|local| &mut local.status) {
+        status.leader = Some(MemberId(2));
+    }
     let plan = world.plan(&cluster);
     assert!(of_kind(&plan, "found").is_empty() && of_kind(&plan, "found-etcd").is_empty());
     assert!(depends(&plan, of_kind(&plan, "add-learner")[0], of_kind(&plan, "remove-member")[0]));
@@ -184,17 +204,6 @@ fn lost_keys_are_never_made_anew() {
     world.contents.hosts.values_mut().for_each(|host| drop(host.keys.shared.remove("ca.key")));
     let plan = world.plan(&cluster);
     assert_eq!((plan.findings[0].code.as_str(), plan.steps.len()), ("keys-missing", 0));
-}
-
-#[test]
-fn a_removal_drains_and_stops_the_api_server_before_its_member_goes() {
-    let mut cluster = testing::cluster();
-    let world = World::running(&cluster);
-    let leaving = cluster.hosts.remove(&name("n1")).unwrap();
-    let plan = remove(&world.inputs(&cluster), &leaving.name, Some(leaving.addresses.peer_url()), &world.shelves());
-    let order = ["drain", "stop-control-plane", "move-leader", "remove-member", "reset", "delete-node"]
-        .map(|kind| of_kind(&plan, kind)[0]);
-    assert!(order.windows(2).all(|pair| depends(&plan, pair[1], pair[0])));
 }
 
 #[test]

@@ -3,7 +3,6 @@
 use quorate_model::base::{AUDIT_POLICY, Secret};
 use quorate_model::cluster::Audit;
 use quorate_model::spec::Spec;
-use quorate_model::stored::Claim;
 
 use super::*;
 use crate::plan::saved::{Basis, Saved};
@@ -17,28 +16,21 @@ fn with_file(text: &str) -> Cluster {
     cluster
 }
 
-/// With the cluster's settings in its records.
-fn running(cluster: &Cluster) -> World {
-    let mut world = World::running(cluster);
-    for record in world.observed.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
-        record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
-    }
-    world
-}
-
 fn narrowed(world: &World, cluster: &Cluster, hosts: &[&str]) -> Plan {
     limit::narrow(world.plan(cluster), cluster, &world.observed, &hosts.iter().map(|host| name(host)).collect())
 }
 
+fn basis<'a>(world: &'a World, spec: &'a Spec, folder: &'a str) -> Basis<'a> {
+    Basis { spec, observed: &world.observed, contents: &world.contents, authorities: Vec::new(), folder }
+}
+
 fn saved(world: &World, cluster: &Cluster, spec: &Spec) -> Saved {
-    let basis =
-        Basis { spec, observed: &world.observed, contents: &world.contents, authorities: Vec::new(), folder: "/ci" };
-    Saved::of(&world.plan(cluster), &basis, None)
+    Saved::of(&world.plan(cluster), &basis(world, spec, "/ci"), None)
 }
 
 #[test]
 fn a_changed_file_restarts_its_reader_and_is_never_shown() {
-    let (world, cluster) = (running(&with_file("hunter1")), with_file("hunter2"));
+    let (world, cluster) = (recorded(&with_file("hunter1")), with_file("hunter2"));
     let plan = world.plan(&cluster);
     assert_eq!(hosts_of(&plan, "restart-pod"), ["n1", "n2", "n3"]);
     assert!(plan.steps.iter().all(|step| step.action.restarts() == Some("kube-apiserver")));
@@ -60,13 +52,11 @@ fn kubeadm_learns_of_a_flag_only_once_every_server_runs_with_it() {
 fn files_go_once_nothing_reads_them() {
     let mut before = with_file("a");
     before.settings.tuning.audit = Some(Audit::default());
-    let plan = running(&before).plan(&testing::cluster());
+    let plan = recorded(&before).plan(&testing::cluster());
     let removals = of_kind(&plan, "remove-files");
     assert_eq!(removals[0].action.summary(), format!("Remove {TOKENS} and {AUDIT_POLICY}"));
-    assert!(
-        removals.len() == 3
-            && removals.iter().zip(restarts(&plan)).all(|(removal, restart)| depends(&plan, removal, restart))
-    );
+    assert_eq!(removals.len(), 3);
+    assert!(removals.iter().zip(restarts(&plan)).all(|(removal, restart)| depends(&plan, removal, restart)));
 }
 
 #[test]
@@ -138,16 +128,9 @@ fn a_saved_plan_outlives_heartbeats_elections_and_time_and_names_what_moved() {
 fn a_foundings_random_identity_is_no_part_of_its_saved_plan() {
     let (cluster, spec) = (testing::cluster(), Spec::default());
     let world = World::blank(&cluster);
-    let basis = Basis {
-        spec: &spec,
-        observed: &world.observed,
-        contents: &world.contents,
-        authorities: Vec::new(),
-        folder: "/",
-    };
     let other = converge(&Inputs { fresh_id: "other", ..world.inputs(&cluster) });
     let then = saved(&world, &cluster, &spec);
-    assert_eq!(then.moved(&Saved::of(&other, &basis, None)), None);
+    assert_eq!(then.moved(&Saved::of(&other, &basis(&world, &spec, "/"), None)), None);
     assert!(then.moved(&saved(&World::running(&cluster), &cluster, &spec)).is_some());
     assert!(Saved::parse(br#"{"kind": "quorate-plan", "version": 2}"#).unwrap_err().contains("later release"));
 }

@@ -1,11 +1,7 @@
 //! The plans for a wide set of worlds, as `plan --output json` gives them: one step a line, with a digest for each diff.
 
-use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
-
 use quorate_model::base::{Code, ENCRYPTION_KEY, Secret, Service};
 use quorate_model::cluster::releases::LOCAL_DNS;
-use quorate_model::cluster::{KUBE_VIP_VERSION, KubeVip, VirtualIp};
 use quorate_model::spec::{KubeProxy, Plugin};
 use quorate_model::stored::{Backup, Manifest, Restoring, Rotation, Schedule, Stage, rotation};
 use sha2::{Digest, Sha256};
@@ -17,8 +13,7 @@ use crate::resolve::adopted::tests::{control_plane, packages};
 use crate::testing::verified;
 
 fn assert_plan(case: &str, plan: &Plan) {
-    let findings = Vec::from_iter(plan.findings.iter().map(|finding| finding.code.as_str()));
-    let mut text = format!("{}\n", json!({"partial": plan.partial, "findings": findings}));
+    let mut text = format!("{}\n", json!({"partial": plan.partial, "findings": codes(plan)}));
     for step in &plan.steps {
         let mut fields = json!(step.view(0));
         for file in fields["files"].as_array_mut().unwrap() {
@@ -37,15 +32,6 @@ fn edited(cluster: &Cluster, edit: impl FnOnce(&mut Cluster)) -> Cluster {
     let mut cluster = cluster.clone();
     edit(&mut cluster);
     cluster
-}
-
-fn with_virtual_ip(cluster: &Cluster, by_kube_vip: bool) -> Cluster {
-    let kube_vip = KubeVip { version: KUBE_VIP_VERSION, services: false, bgp: None, env: BTreeMap::new() };
-    let own = VirtualIp { address: Ipv4Addr::new(198, 18, 1, 100).into(), kube_vip: by_kube_vip.then_some(kube_vip) };
-    edited(cluster, |cluster| {
-        cluster.settings.endpoint = Some(own.endpoint());
-        cluster.settings.virtual_ip = Some(own);
-    })
 }
 
 fn with_addons(cluster: &Cluster) -> Cluster {
@@ -84,8 +70,8 @@ fn founding() {
     for (case, cluster) in [
         ("one-host", small()),
         ("external-etcd", apart()),
-        ("virtual-ip", with_virtual_ip(&usual, false)),
-        ("kube-vip", with_virtual_ip(&usual, true)),
+        ("virtual-ip", with_virtual_ip(usual.clone(), false)),
+        ("kube-vip", with_virtual_ip(usual.clone(), true)),
         ("addons", with_addons(&cilium)),
         ("secured", secured),
     ] {
@@ -139,7 +125,7 @@ fn changing_settings() {
         ("encryption-on", &usual, encrypting.clone()),
         ("encryption-off", &encrypting, usual.clone()),
         ("kubelet-certificates", &usual, certified),
-        ("virtual-ip", &usual, with_virtual_ip(&usual, false)),
+        ("virtual-ip", &usual, with_virtual_ip(usual.clone(), false)),
         ("addons", &usual, with_addons(&usual)),
         ("backups", &usual, with_backups(&usual)),
     ] {

@@ -1,11 +1,9 @@
-//! The order of upgrades, reboots, defragmenting and restores.
+//! The order of upgrades, reboots and defragmenting.
 
 use quorate_model::base::Version;
 use quorate_model::observed::CORDONED;
-use quorate_model::stored::{Claim, Restoring, Stage};
 
 use super::*;
-use crate::plan::{maintenance, restore};
 use crate::testing::read;
 
 /// n1 leads etcd, and n4 to n7 are workers.
@@ -20,13 +18,11 @@ pub(super) const NEW: Version = Version::new(1, 34, 3);
 
 /// With the versions that the hosts and the API would report.
 pub(super) fn running(cluster: &Cluster) -> World {
-    let (mut world, versions) = (World::running(cluster), cluster.settings.versions);
+    let (mut world, versions) = (recorded(cluster), cluster.settings.versions);
     for (name, facts) in &mut world.observed.facts {
         let seen = &world.contents.hosts[name].inspection;
         facts.installation = read(&Vec::from_iter(seen.files.values().map(|file| (&*file.path, &*file.text))));
-        let record = facts.record.as_mut().unwrap();
-        record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
-        record.owned.files.extend(seen.present.iter().cloned());
+        facts.record.as_mut().unwrap().owned.files.extend(seen.present.iter().cloned());
     }
     for node in world.observed.nodes.as_mut().unwrap().values_mut() {
         node.status.node_info.kubelet_version = Some(format!("v{}", versions.kubernetes));
@@ -39,10 +35,6 @@ pub(super) fn running(cluster: &Cluster) -> World {
 
 fn is_chain(plan: &Plan, steps: &[&Step]) -> bool {
     steps.windows(2).all(|pair| depends(plan, pair[1], pair[0]))
-}
-
-fn codes(plan: &Plan) -> Vec<&str> {
-    plan.findings.iter().map(|finding| finding.code.as_str()).collect()
 }
 
 pub(super) fn stop_member(world: &mut World, host: &str) {
@@ -114,31 +106,6 @@ fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
     let defragment = maintenance::defragment(&cluster, &observed);
     assert_eq!(hosts_of(&defragment, "defragment"), ["n2", "n3", "n1"]);
     assert!([reboot, defragment].iter().all(|plan| is_chain(plan, &Vec::from_iter(&plan.steps))));
-}
-
-#[test]
-fn a_restore_stops_nothing_until_every_member_has_the_snapshot() {
-    let cluster = cluster(NEW);
-    let restoring = Restoring {
-        command: String::new(),
-        snapshot: String::new(),
-        is_founding: false,
-        stage: Stage::Begun,
-        since: 0,
-    };
-    let source = restore::Source {
-        snapshot: "etcd.db".into(),
-        token: "token".into(),
-        revision: 7,
-        restoring,
-        fenced: BTreeSet::new(),
-    };
-    let plan = restore::in_place(&cluster, &running(&cluster).observed, &BTreeSet::new(), &source);
-    let stages = ["stage-snapshot", "halt", "swap-data", "resume"].map(|kind| of_kind(&plan, kind));
-    assert_eq!(stages.each_ref().map(Vec::len), [3, 7, 3, 7]);
-    for pair in stages.windows(2) {
-        assert!(pair[1].iter().all(|later| pair[0].iter().all(|earlier| depends(&plan, later, earlier))));
-    }
 }
 
 #[test]

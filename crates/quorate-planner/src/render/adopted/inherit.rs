@@ -252,19 +252,13 @@ pub(super) fn kubelet_config(fitting: &Fitting, rendered: &Value, fit: &mut Fit)
 }
 
 /// Turns Quorate's files for the kubelet into a joiner's.
-pub(super) fn kubelet_files(
-    fitting: &Fitting,
-    files: &mut Vec<File>,
-    config: &Value,
-    is_balanced: bool,
-    fit: &mut Fit,
-) {
+pub(super) fn kubelet_files(fitting: &Fitting, files: &mut Vec<File>, config: &Value, fit: &mut Fit) {
     let first = fitting.adoption.control_planes().find_map(|(_, peer)| peer.addresses);
     let direct = Host { addresses: first.unwrap_or(fitting.host.addresses), ..fitting.host.clone() };
     for file in files.iter_mut() {
         if file.path == KUBELET_CONFIG {
             file.text = yaml::to_string(config);
-        } else if file.path == KUBELET_KUBECONFIG && !is_balanced {
+        } else if file.path == KUBELET_KUBECONFIG && !fitting.is_balanced {
             let server = yaml::to_string(&json!(fitting.cluster.outside_url(&direct)));
             file.text = file.text.replace(&balancer_url(), server.trim_end());
         } else if file.path == KUBELET_FLAGS {

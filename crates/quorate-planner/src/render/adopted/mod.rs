@@ -50,6 +50,7 @@ pub(super) struct Fitting<'a> {
     /// Rendered with none of Quorate's features.
     bare: DesiredState,
     pub before: Cluster,
+    pub is_balanced: bool,
 }
 
 pub(crate) fn fit(desired: &mut DesiredState, adoption: &Adoption, cluster: &Cluster, host: &Host) {
@@ -59,17 +60,17 @@ pub(crate) fn fit(desired: &mut DesiredState, adoption: &Adoption, cluster: &Clu
     let before = adoption.before(cluster, &adoption.running);
     let old = DesiredState::of(&before, None, &earlier);
     let bare = DesiredState::of(&adoption.before(cluster, &adoption.bare), None, &earlier);
-    let fitting = Fitting { adoption, cluster, host, found, old, bare, before };
     let is_balanced = adoption.is_balanced(cluster);
+    let fitting = Fitting { adoption, cluster, host, found, old, bare, before, is_balanced };
     let renews = cluster.settings.maintenance.auto_renew && !fitting.has_outside_etcd();
     if !(is_balanced && (host.is_node() || renews || found.owns(DAEMON_CONFIG))) {
         desired.services.remove(&Service::Quorate);
         desired.daemon_config = None;
     }
-    fitting.credentials(desired, is_balanced);
+    fitting.credentials(desired);
     fitting.manifests(desired);
     fitting.runtime(desired);
-    fitting.kubelet(desired, is_balanced);
+    fitting.kubelet(desired);
     fitting.system(desired);
     fitting.images(desired);
 }
@@ -105,17 +106,17 @@ impl Fitting<'_> {
             || (!self.host.has(Role::Etcd) && self.adoption.control_planes().all(|(_, peer)| !peer.has(Role::Etcd)))
     }
 
-    fn credentials(&self, desired: &mut DesiredState, is_balanced: bool) {
+    fn credentials(&self, desired: &mut DesiredState) {
         let is_daemons =
             |credential: &Credential| paths_of(credential).iter().any(|path| path.starts_with(DAEMON_FOLDER));
         desired.credentials.retain(|credential| match is_daemons(credential) {
-            true => is_balanced,
+            true => self.is_balanced,
             false => credential.authority != Authority::Etcd || !self.has_outside_etcd(),
         });
         let held = render::credentials(&self.before, &self.held());
         let is_theirs = |credential: &&Credential| {
             // The balancer is on loopback, which the other tool's certificate may not name.
-            let gains_names = is_balanced && credential.name == "apiserver";
+            let gains_names = self.is_balanced && credential.name == "apiserver";
             let is_ours = is_daemons(credential) || paths_of(credential).iter().any(|path| self.found.owns(path));
             held.contains(credential) && !gains_names && !is_ours
         };
@@ -140,7 +141,10 @@ impl Fitting<'_> {
             match self.found.installation.control_plane.get(pod).filter(|_| self.found.has(Role::ControlPlane)) {
                 Some(theirs) => {
                     desired.fit.findings.extend(self.conflict(theirs, &old, &new, user));
-                    file.text = merged_text(theirs, &old, &new, &insisted(&self.cluster.settings, *pod));
+                    let before = theirs.pod();
+                    let after = merge_pod(&before, &old, &new, &insisted(&self.cluster.settings, *pod));
+                    // The file stays as it is, unless the merge changes its meaning.
+                    file.text = if before == after { theirs.text.expose().to_owned() } else { yaml::to_string(&after) };
                 }
                 None => {
                     is_new = true;
@@ -174,7 +178,8 @@ impl Fitting<'_> {
     }
 
     /// Of a service that is someone else's, keeps the files that Quorate owns or that one of its features adds.
-    fn leave(&self, files: &mut Vec<File>, usual: &[File], findings: &mut Vec<Finding>) {
+    fn leave(&self, files: &mut Vec<File>, service: Service, findings: &mut Vec<Finding>) {
+        let usual = self.bare.services.get(&service).map(Vec::as_slice).unwrap_or_default();
         files.retain(|file| {
             let Some(usual) = usual.iter().find(|usual| usual.path == file.path && !self.found.owns(&file.path)) else {
                 return true;
@@ -186,10 +191,6 @@ impl Fitting<'_> {
             }
             false
         });
-    }
-
-    fn bare_files(&self, service: Service) -> &[File] {
-        self.bare.services.get(&service).map(Vec::as_slice).unwrap_or_default()
     }
 
     /// A member's service that has nothing to take up is not even started.
@@ -218,7 +219,7 @@ impl Fitting<'_> {
             pulling::fit(self, desired);
         }
         if let Some(files) = desired.services.get_mut(&Service::Containerd) {
-            self.leave(files, self.bare_files(Service::Containerd), &mut desired.fit.findings);
+            self.leave(files, Service::Containerd, &mut desired.fit.findings);
         }
         self.drop_if_idle(desired, Service::Containerd);
         if !self.has_containerd() {
@@ -226,7 +227,7 @@ impl Fitting<'_> {
         }
     }
 
-    fn kubelet(&self, desired: &mut DesiredState, is_balanced: bool) {
+    fn kubelet(&self, desired: &mut DesiredState) {
         if self.found.has_their_kubelet() {
             desired.programs.retain(|program| ![Program::Kubelet, Program::Kubectl].contains(program));
         }
@@ -242,12 +243,12 @@ impl Fitting<'_> {
         match self.found.installation.kubelet.as_ref().filter(|_| self.found.is_node()) {
             None => {
                 let config = merged(inherit::kubelet_config(self, &new, &mut desired.fit));
-                inherit::kubelet_files(self, &mut files, &config, is_balanced, &mut desired.fit);
+                inherit::kubelet_files(self, &mut files, &config, &mut desired.fit);
             }
             Some(kubelet) => {
                 // kubeadm rewrites these, also where Quorate wrote them first.
                 files.retain(|file| !file.path.starts_with(KUBELET_DIR) && file.path != KUBELET_KUBECONFIG);
-                self.leave(&mut files, self.bare_files(Service::Kubelet), &mut desired.fit.findings);
+                self.leave(&mut files, Service::Kubelet, &mut desired.fit.findings);
                 let theirs = Value::Object(kubelet.config.clone());
                 let config = merged(theirs.clone());
                 let path = kubelet.config_path.clone().filter(|_| config != theirs && !kubelet.config.is_empty());
@@ -317,11 +318,4 @@ fn misses_keys(manifest: &File, settings: &Settings, pod: StaticPod) -> bool {
     let Some(parsed) = Manifest::parse(&manifest.path, &manifest.text) else { return false };
     let mut paths = insisted(settings, pod).args.into_values().chain(render::pod_paths(settings, pod));
     paths.any(|path| path.starts_with(&format!("{PKI_DIR}/")) && parsed.host_path(&path).is_none())
-}
-
-/// The file as it is, unless the merge changes its meaning.
-fn merged_text(theirs: &Manifest, old: &Value, new: &Value, user: &Overrides) -> String {
-    let before = theirs.pod();
-    let after = merge_pod(&before, old, new, user);
-    if before == after { theirs.text.expose().to_owned() } else { yaml::to_string(&after) }
 }

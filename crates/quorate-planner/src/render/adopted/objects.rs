@@ -44,6 +44,12 @@ pub struct Patch {
     pub is_awaited: bool,
 }
 
+impl Patch {
+    fn new(what: String, path: &'static str, body: Value) -> Self {
+        Self { what, path, body, shown: Vec::new(), is_awaited: true }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Patches {
     /// The server that kube-proxy is to call. Every node must reach it before `proxy` is applied.
@@ -136,13 +142,8 @@ fn edit(live: &Objects, path: &'static str, key: &str, what: String, change: imp
         text: yaml::to_string(&without_secret_flags(value)),
     };
     let shown = vec![FileChange { before: Some(file(&before)), after: file(&after) }];
-    (after != before).then(|| Patch {
-        what,
-        path,
-        body: json!({"data": {key: yaml::to_string(&after)}}),
-        shown,
-        is_awaited: true,
-    })
+    (after != before)
+        .then(|| Patch { shown, ..Patch::new(what, path, json!({"data": {key: yaml::to_string(&after)}})) })
 }
 
 /// kubeadm's older format has flags as a map, in which a diff would not know them.
@@ -181,13 +182,7 @@ fn with_restart(live: &Objects, mut patches: Vec<Patch>) -> Vec<Patch> {
     if !patches.is_empty() || (!last.is_null() && *last != pods["spec"]["template"]["metadata"]["annotations"][CHANGE])
     {
         let body = json!({"spec": {"template": {"metadata": mark}}});
-        patches.push(Patch {
-            what: "Restart kube-proxy".to_owned(),
-            path: KUBE_PROXY,
-            body,
-            shown: Vec::new(),
-            is_awaited: true,
-        });
+        patches.push(Patch::new("Restart kube-proxy".to_owned(), KUBE_PROXY, body));
     }
     patches
 }
@@ -244,13 +239,7 @@ impl Patcher<'_> {
         let (live, body) = (self.live.get(COREFILE)?, self.new.get(COREFILE)?.clone());
         let data = Object { path: COREFILE.to_owned(), body }.body_over(Some(live))["data"].take();
         let what = "Set CoreDNS's upstream servers".to_owned();
-        (data != live["data"]).then(|| Patch {
-            what,
-            path: COREFILE,
-            body: json!({"data": data}),
-            shown: Vec::new(),
-            is_awaited: true,
-        })
+        (data != live["data"]).then(|| Patch::new(what, COREFILE, json!({"data": data})))
     }
 
     fn image(&self, path: &'static str, name: &str) -> Option<Patch> {
@@ -259,13 +248,7 @@ impl Patcher<'_> {
         let mut containers = live["spec"]["template"]["spec"]["containers"].clone();
         containers[0]["image"] = json!(wanted);
         let body = json!({"spec": {"template": {"spec": {"containers": containers}}}});
-        (wanted != own).then(|| Patch {
-            what: format!("Move {name} to {wanted}"),
-            path,
-            body,
-            shown: Vec::new(),
-            is_awaited: true,
-        })
+        (wanted != own).then(|| Patch::new(format!("Move {name} to {wanted}"), path, body))
     }
 
     fn renderings(&self, path: &str, key: &str) -> [Value; 2] {
@@ -304,10 +287,8 @@ impl Patcher<'_> {
             merge(config, &old, &new);
             // Or a member that kubeadm joins would get the old one.
             if let Some(local) = config.pointer_mut("/etcd/local").filter(|local| moves_etcd && local.is_object()) {
-                local["imageTag"] = json!(etcd_tag(
-                    self.cluster.settings.versions.etcd,
-                    local["imageTag"].as_str().unwrap_or_default()
-                ));
+                let tag = local["imageTag"].as_str().unwrap_or_default();
+                local["imageTag"] = json!(etcd_tag(self.cluster.settings.versions.etcd, tag));
             }
             if !self.is_balanced {
                 return;

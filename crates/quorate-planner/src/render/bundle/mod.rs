@@ -20,11 +20,8 @@ pub fn images(cluster: &Cluster, observed: &Observation) -> BTreeSet<String> {
     let settings = &cluster.settings;
     let mut images = BTreeSet::new();
     if let Some(adoption) = observed.adoption.as_deref() {
-        images.extend(
-            cluster
-                .nodes()
-                .flat_map(|host| DesiredState::of(cluster, Some(adoption), host).fit.all_images.unwrap_or_default()),
-        );
+        let desired_of = DesiredState::within(cluster, Some(adoption));
+        images.extend(cluster.nodes().flat_map(|host| desired_of(host).fit.all_images.unwrap_or_default()));
         let members = observed.facts.values().filter_map(|facts| facts.installation.etcd.as_ref()?.manifest());
         images.extend(members.map(|pod| pod.image.clone()));
     } else {

@@ -72,7 +72,6 @@ fn kubeconfig() -> Value {
 }
 
 fn daemon_set(cluster: &Cluster, config_hash: &str) -> Value {
-    let labels = json!({"k8s-app": NAME});
     let container = json!({
         "name": NAME,
         "image": cluster.settings.image(&kube_image(NAME, &cluster.settings.versions)),
@@ -90,30 +89,12 @@ fn daemon_set(cluster: &Cluster, config_hash: &str) -> Value {
             {"name": "lib-modules", "mountPath": "/lib/modules", "readOnly": true},
         ],
     });
-    let mut daemon_set = json!({
-        "metadata": {"labels": labels},
-        "spec": {
-            "selector": {"matchLabels": labels},
-            "updateStrategy": {"type": "RollingUpdate"},
-            "template": {
-                // The hash replaces the pods when their configuration changes.
-                "metadata": {"labels": labels, "annotations": {"quorate/config-hash": config_hash}},
-                "spec": {
-                    "containers": [container],
-                    "hostNetwork": true,
-                    "nodeSelector": {"kubernetes.io/os": "linux"},
-                    "priorityClassName": "system-node-critical",
-                    "serviceAccountName": NAME,
-                    "tolerations": [{"operator": "Exists"}],
-                    "volumes": [
-                        {"name": NAME, "configMap": {"name": NAME}},
-                        {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
-                        {"name": "lib-modules", "hostPath": {"path": "/lib/modules"}},
-                    ],
-                },
-            },
-        },
-    });
+    let volumes = json!([
+        {"name": NAME, "configMap": {"name": NAME}},
+        {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
+        {"name": "lib-modules", "hostPath": {"path": "/lib/modules"}},
+    ]);
+    let mut daemon_set = super::daemon_set(NAME, config_hash, container, volumes);
     // It has no readiness probe, so a pod that refuses the user's settings would pass, and the next be replaced.
     if !cluster.settings.tuning.kube_proxy.is_empty() {
         daemon_set["spec"]["minReadySeconds"] = json!(5);

@@ -58,7 +58,6 @@ fn corefile(settings: &Settings, address: IpAddr) -> String {
 }
 
 fn daemon_set(image: &str, address: IpAddr, config_hash: &str) -> Value {
-    let labels = json!({"k8s-app": NAME});
     let health = json!({"host": address, "path": "/health", "port": HEALTH_PORT, "scheme": "HTTP"});
     let container = json!({
         "name": "node-cache",
@@ -74,27 +73,12 @@ fn daemon_set(image: &str, address: IpAddr, config_hash: &str) -> Value {
             {"name": "xtables-lock", "mountPath": "/run/xtables.lock"},
         ],
     });
-    json!({
-        "metadata": {"labels": labels},
-        "spec": {
-            "selector": {"matchLabels": labels},
-            "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": "10%"}},
-            "template": {
-                "metadata": {"labels": labels, "annotations": {"quorate/config-hash": config_hash}},
-                "spec": {
-                    "containers": [container],
-                    "dnsPolicy": "Default",
-                    "hostNetwork": true,
-                    "nodeSelector": {"kubernetes.io/os": "linux"},
-                    "priorityClassName": "system-node-critical",
-                    "serviceAccountName": NAME,
-                    "tolerations": [{"operator": "Exists"}],
-                    "volumes": [
-                        {"name": "config-volume", "configMap": {"name": NAME}},
-                        {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
-                    ],
-                },
-            },
-        },
-    })
+    let volumes = json!([
+        {"name": "config-volume", "configMap": {"name": NAME}},
+        {"name": "xtables-lock", "hostPath": {"path": "/run/xtables.lock", "type": "FileOrCreate"}},
+    ]);
+    let mut daemon_set = super::daemon_set(NAME, config_hash, container, volumes);
+    daemon_set["spec"]["updateStrategy"]["rollingUpdate"] = json!({"maxUnavailable": "10%"});
+    daemon_set["spec"]["template"]["spec"]["dnsPolicy"] = json!("Default");
+    daemon_set
 }

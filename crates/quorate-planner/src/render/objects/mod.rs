@@ -99,6 +99,30 @@ fn config_map(namespace: &str, name: &str, key: &str, text: &str) -> Object {
     object("v1", "ConfigMap", Some(namespace), name, json!({"data": {key: text}}))
 }
 
+/// One pod on every node. The hash replaces the pods when their configuration changes.
+fn daemon_set(name: &str, config_hash: &str, container: Value, volumes: Value) -> Value {
+    let labels = json!({"k8s-app": name});
+    json!({
+        "metadata": {"labels": labels},
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "updateStrategy": {"type": "RollingUpdate"},
+            "template": {
+                "metadata": {"labels": labels, "annotations": {"quorate/config-hash": config_hash}},
+                "spec": {
+                    "containers": [container],
+                    "hostNetwork": true,
+                    "nodeSelector": {"kubernetes.io/os": "linux"},
+                    "priorityClassName": "system-node-critical",
+                    "serviceAccountName": name,
+                    "tolerations": [{"operator": "Exists"}],
+                    "volumes": volumes,
+                },
+            },
+        },
+    })
+}
+
 fn service_account(name: &str) -> Object {
     object("v1", "ServiceAccount", Some(SYSTEM), name, json!({}))
 }

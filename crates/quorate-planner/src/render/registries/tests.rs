@@ -2,7 +2,6 @@ use quorate_model::base::{File, Role, Secret, Version, repository_and_tag, split
 use quorate_model::cluster::images::*;
 use quorate_model::cluster::{Cluster, ProxyVariables, Settings, settings};
 use quorate_model::observed::containerd::{logins, proxy_password};
-use quorate_model::observed::{Contents, HostContents, Observation};
 use quorate_model::rpc::registry::Answer;
 use quorate_model::rpc::{ProbePull, PullFailure};
 use quorate_model::spec::chart::Published;
@@ -11,7 +10,6 @@ use serde_json::{Value, json};
 
 use crate::check::registries;
 use crate::check::registries::Attempt;
-use crate::plan::Inputs;
 use crate::render::change::FileChange;
 use crate::render::desired::DesiredState;
 use crate::testing::name;
@@ -46,12 +44,8 @@ fn resolved(written: Value, running: &Settings) -> Settings {
 }
 
 fn text_of(cluster: &Cluster, path: &str) -> String {
-    DesiredState::of(cluster, None, &cluster.hosts[&name("n4")])
-        .files()
-        .find(|file| file.path == path)
-        .unwrap()
-        .text
-        .clone()
+    let desired = DesiredState::of(cluster, None, &cluster.hosts[&name("n4")]);
+    desired.files().find(|file| file.path == path).unwrap().text.clone()
 }
 
 #[test]
@@ -171,15 +165,10 @@ fn exclusions_match_as_in_go() {
 /// What n1 and n4 of a new cluster ask for: an image, or a server's name for a login.
 fn asked(fields: Value) -> [Vec<String>; 2] {
     let spec: Spec = serde_json::from_value(fields).unwrap();
-    let mut cluster = Cluster { settings: settings::resolve(&spec, None), addons: spec.addons, ..cluster() };
-    cluster = with_passwords(cluster);
-    let (mut observed, mut contents) = (Observation::default(), Contents::default());
-    for (name, host) in &cluster.hosts {
-        observed.facts.insert(name.clone(), testing::facts(&[("eth0", &format!("{}/24", host.addresses.address))]));
-        contents.hosts.insert(name.clone(), HostContents::default());
-    }
-    let inputs =
-        Inputs { cluster: &cluster, observed: &observed, contents: &contents, archives: &[].into(), fresh_id: "a" };
+    let cluster = Cluster { settings: settings::resolve(&spec, None), addons: spec.addons, ..cluster() };
+    let cluster = with_passwords(cluster);
+    let world = testing::World::blank(&cluster);
+    let inputs = world.inputs(&cluster);
     let all = crate::check::pulls::of(&inputs, &plan::converge(&inputs));
     let subject = |request: &ProbePull| request.image.clone().unwrap_or_else(|| request.sources[0].url.clone());
     ["n1", "n4"].map(|host| all.iter().filter(|(on, _)| *on == name(host)).map(|(_, it)| subject(it)).collect())

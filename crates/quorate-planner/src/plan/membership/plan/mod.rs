@@ -222,12 +222,8 @@ impl<'a> Planner<'a> {
     fn joiners(&mut self) -> Vec<&'a NodeName> {
         let voters = self.staying().into_iter().filter(|member| !member.learner);
         let seated: BTreeSet<_> = voters.filter_map(|voter| self.host_of(voter)).collect();
-        let (joiners, absent): (Vec<_>, Vec<_>) = self
-            .wanted
-            .members
-            .keys()
-            .filter(|host| !seated.contains(host))
-            .partition(|host| self.view.hosts.contains_key(host));
+        let unseated = self.wanted.members.keys().filter(|host| !seated.contains(host));
+        let (joiners, absent): (Vec<_>, Vec<_>) = unseated.partition(|host| self.view.hosts.contains_key(host));
         self.plan.findings.extend(absent.into_iter().map(findings::joiner_unreachable));
         joiners
     }

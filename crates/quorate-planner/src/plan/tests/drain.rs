@@ -2,11 +2,9 @@
 
 use quorate_model::observed::pod::*;
 use quorate_model::observed::{Budget, Pod};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::plan::maintenance;
-use crate::testing;
-use crate::testing::{World, name};
+use super::*;
 
 fn pod(name: &str, more: Value) -> Pod {
     let owner = json!([{"kind": "ReplicaSet", "controller": true}]);
@@ -42,16 +40,9 @@ fn a_plan_names_what_its_drains_delete_and_only_their_budgets() {
 fn a_budget_selects_as_the_api_does() {
     let selects = |selector| pod("a", json!({})).is_under(&budget(selector));
     let term = |key, operator| json!({"matchExpressions": [{"key": key, "operator": operator, "values": ["a"]}]});
-    assert!(
-        [json!({}), term("app", "In"), term("x", "NotIn"), term("app", "Exists"), term("x", "DoesNotExist")]
-            .into_iter()
-            .all(selects)
-    );
-    assert!(
-        ![json!(null), term("x", "In"), term("app", "NotIn"), term("x", "Exists"), term("app", "DoesNotExist")]
-            .into_iter()
-            .any(selects)
-    );
+    let hits = [json!({}), term("app", "In"), term("x", "NotIn"), term("app", "Exists"), term("x", "DoesNotExist")];
+    let misses = [json!(null), term("x", "In"), term("app", "NotIn"), term("x", "Exists"), term("app", "DoesNotExist")];
+    assert_eq!((hits.map(selects), misses.map(selects)), ([true; 5], [false; 5]));
 }
 
 #[test]

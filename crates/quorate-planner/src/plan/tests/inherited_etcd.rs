@@ -1,14 +1,10 @@
-use quorate_model::base::Role::{ControlPlane, Etcd};
 use quorate_model::base::{Issued, Profile, Secret, Service, Storage};
 use quorate_model::cluster::EtcdLayout;
 use quorate_model::observed::{Installation, KeyPair, STOPPED_ETCD_MANIFEST};
 
-use super::tests::{depends, hosts_of, of_kind};
 use super::*;
-use crate::render;
-use crate::testing::{World, cluster_of, name, read};
+use crate::testing::read;
 
-const PLANE: &[Role] = &[ControlPlane, Etcd];
 const POD: &str = "metadata: {name: etcd}
 spec:
   containers:
@@ -53,11 +49,10 @@ fn growing(layout: EtcdLayout, voters: usize) -> (Cluster, World) {
 fn etcd_files(plan: &Plan) -> (&Step, Installation) {
     let is_it = |step: &&Step| matches!(step.action, Action::Configure { what: "etcd", .. });
     let step = plan.steps.iter().find(is_it).unwrap_or_else(|| panic!("{:?}", plan.findings));
-    let Action::Configure { files, .. } = &step.action else { unreachable!() };
-    (step, read(&files.iter().map(|file| (&*file.after.path, &*file.after.text)).collect::<Vec<_>>()))
+    (step, read(&Vec::from_iter(step.action.files().iter().map(|file| (&*file.after.path, &*file.after.text)))))
 }
 
-fn codes(plan: &Plan) -> Vec<&str> {
+fn errors(plan: &Plan) -> Vec<&str> {
     plan.findings.iter().filter(|finding| finding.is_error()).map(|finding| finding.code.as_str()).collect()
 }
 
@@ -109,11 +104,8 @@ fn a_pod_waits_outside_the_kubelets_folder_and_its_kubelet_and_image_come_first(
     let loads_it =
         |step: &&Step| matches!(&step.action, Action::LoadImages { pulls, .. } if pulls.contains(&manifest.image));
     assert_eq!(kubelets.len(), 1);
-    assert!(
-        [configure, kubelets[0], plan.steps.iter().find(loads_it).unwrap()]
-            .iter()
-            .all(|step| depends(&plan, add, step))
-    );
+    let first = [configure, kubelets[0], plan.steps.iter().find(loads_it).unwrap()];
+    assert!(first.iter().all(|step| depends(&plan, add, step)));
 }
 
 #[test]
@@ -132,10 +124,8 @@ fn a_members_file_changes_only_where_the_cluster_file_asks() {
     let plan = world.plan(&cluster);
     let Action::Restart { files, .. } = &plan.steps[0].action else { panic!("{:?}", plan.steps) };
     let text = &files[0].after.text;
-    assert!(
-        text.contains("--log-level=$$(debug)") && text.contains("bytes=7") && !text.contains("LOG_LEVEL"),
-        "{text}"
-    );
+    assert!(text.contains("--log-level=$$(debug)"), "{text}");
+    assert!(text.contains("bytes=7") && !text.contains("LOG_LEVEL"), "{text}");
 }
 
 #[test]
@@ -160,9 +150,9 @@ fn an_etcd_that_a_worker_runs_for_something_else_is_no_member() {
     world.observed.etcd.hosts.insert(name("n2"), theirs);
     world.observed.facts.get_mut(&name("n2")).unwrap().installation =
         read(&[("/lib/systemd/system/etcd.service", "[Service]\nExecStart=/usr/bin/etcd")]);
-    assert_eq!(codes(&world.plan(&cluster)), ["two-clusters"]);
+    assert_eq!(errors(&world.plan(&cluster)), ["two-clusters"]);
     world.observed.ignore_unrelated_etcd();
-    assert_eq!(codes(&world.plan(&cluster)), [""; 0]);
+    assert_eq!(errors(&world.plan(&cluster)), [""; 0]);
 }
 
 #[test]
@@ -173,14 +163,14 @@ fn members_that_differ_or_cannot_be_matched_stop_a_join() {
         member.flags.insert(flag.into(), "9".into());
     };
     set("n2", "quota-backend-bytes");
-    assert_eq!(codes(&world.plan(&cluster)), ["etcd-members-differ"]);
+    assert_eq!(errors(&world.plan(&cluster)), ["etcd-members-differ"]);
     cluster.settings.tuning.etcd.args.insert("quota-backend-bytes".into(), "9".into());
-    assert_eq!(codes(&world.plan(&cluster)), [""; 0]);
+    assert_eq!(errors(&world.plan(&cluster)), [""; 0]);
     let first = world.observed.facts.get_mut(&name("n1")).unwrap().installation.etcd.as_mut().unwrap();
     first.flags.insert("peer-cert-allowed-cn".into(), "etcd".into());
-    assert_eq!(codes(&world.plan(&cluster)), ["etcd-cannot-grow"]);
+    assert_eq!(errors(&world.plan(&cluster)), ["etcd-cannot-grow"]);
     cluster.settings.etcd_layout = EtcdLayout::Other;
-    assert_eq!(codes(&world.plan(&cluster)), ["setting-fixed", "etcd-cannot-grow"]);
+    assert_eq!(errors(&world.plan(&cluster)), ["setting-fixed", "etcd-cannot-grow"]);
 }
 
 #[test]
@@ -199,9 +189,7 @@ fn a_peer_certificate_gains_the_address_that_the_joiner_will_see() {
     let step = *of_kind(&plan, "issue-certificates").last().unwrap();
     let Action::IssueCredentials { credentials, .. } = &step.action else { unreachable!() };
     assert_eq!(credentials[0].storage, Storage::Pair { stem: "/s/p.pem".into() });
-    assert_eq!(
-        (&*credentials[0].profile.common_name, &credentials[0].profile.addresses),
-        ("theirs", &[own, other].into())
-    );
+    assert_eq!(credentials[0].profile.common_name, "theirs");
+    assert_eq!(credentials[0].profile.addresses, [own, other].into());
     assert!(depends(&plan, of_kind(&plan, "add-learner")[0], step));
 }

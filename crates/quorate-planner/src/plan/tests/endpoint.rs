@@ -1,41 +1,20 @@
-use std::collections::BTreeMap;
-use std::net::IpAddr;
-
-use quorate_model::base::Role::{ControlPlane, Etcd};
-use quorate_model::base::{Code, DAEMON_CONFIG, StaticPod};
-use quorate_model::cluster::{Endpoint, KUBE_VIP_VERSION, KubeVip, VirtualIp};
+use quorate_model::base::Code;
+use quorate_model::cluster::Endpoint;
 use quorate_model::observed::Manifest;
-use quorate_model::stored::{Claim, Config};
+use quorate_model::stored::Config;
 
-use super::tests::{depends, hosts_of, of_kind};
 use super::*;
-use crate::testing;
-use crate::testing::{World, name};
-
-fn address() -> IpAddr {
-    [198, 18, 1, 100].into()
-}
-
-fn with_virtual_ip(mut cluster: Cluster, by_kube_vip: bool) -> Cluster {
-    let kube_vip = KubeVip { version: KUBE_VIP_VERSION, services: false, bgp: None, env: BTreeMap::new() };
-    let virtual_ip = VirtualIp { address: address(), kube_vip: by_kube_vip.then_some(kube_vip) };
-    (cluster.settings.endpoint, cluster.settings.virtual_ip) = (Some(virtual_ip.endpoint()), Some(virtual_ip));
-    cluster
-}
 
 /// With the files of its virtual IP in place, and `n1` as the holder.
 fn holding(cluster: &Cluster) -> World {
-    let mut world = World::running(cluster);
-    for record in world.observed.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
-        record.claim = Claim { settings: cluster.settings.clone(), ..record.claim.clone() }.to_store();
-    }
+    let mut world = recorded(cluster);
     for step in world.plan(cluster).steps {
         for change in step.action.files() {
             let host = world.contents.hosts.get_mut(step.host.as_ref().unwrap()).unwrap();
             host.inspection.files.insert(change.after.path.clone(), change.after.clone());
         }
     }
-    world.observed.facts.get_mut(&name("n1")).unwrap().virtual_ips.insert(address());
+    world.observed.facts.get_mut(&name("n1")).unwrap().virtual_ips.insert(VIRTUAL_IP);
     world
 }
 
@@ -63,12 +42,8 @@ fn nothing_in_a_founding_waits_for_the_virtual_ip_and_a_second_run_has_no_steps(
         let plan = World::blank(&cluster).plan(&cluster);
         assert_eq!(hosts_of(&plan, "offer-virtual-ip"), ["n1", "n2", "n3"]);
         assert!(all_after(&plan, "await-endpoint", "offer-virtual-ip") && plan.disruptions().is_empty());
-        let own: BTreeSet<StepId> = plan
-            .steps
-            .iter()
-            .filter(|step| matches!(step.action, Action::OfferVirtualIp { .. } | Action::AwaitEndpoint(_)))
-            .map(|step| step.id)
-            .collect();
+        let own = [of_kind(&plan, "offer-virtual-ip"), of_kind(&plan, "await-endpoint")].concat();
+        let own: BTreeSet<StepId> = own.iter().map(|step| step.id).collect();
         let mut others =
             plan.steps.iter().filter(|step| !own.contains(&step.id) && step.action.kind() != "record-settings");
         assert!(others.all(|step| step.needs.is_disjoint(&own) && step.after.is_disjoint(&own)));
@@ -129,15 +104,11 @@ fn one_provider_is_gone_from_every_host_before_the_other_starts() {
     let plan = holding(&builtin).plan(&kube_vip);
     assert!(all_after(&plan, "offer-virtual-ip", "release-virtual-ip") && of_kind(&plan, "configure").is_empty());
     assert!(all_after(&plan, "release-virtual-ip", "load-images"));
-    assert_eq!(
-        Vec::from_iter(plan.disruptions().iter().map(ToString::to_string)),
-        ["198.18.1.100 does not answer while it passes to kube-vip"]
-    );
+    let disruptions = Vec::from_iter(plan.disruptions().iter().map(ToString::to_string));
+    assert_eq!(disruptions, ["198.18.1.100 does not answer while it passes to kube-vip"]);
     let plan = holding(&kube_vip).plan(&builtin);
-    assert!(
-        all_after(&plan, "offer-virtual-ip", "remove-kube-vip")
-            && all_after(&plan, "revoke-kube-vip", "remove-kube-vip")
-    );
+    assert!(all_after(&plan, "offer-virtual-ip", "remove-kube-vip"));
+    assert!(all_after(&plan, "revoke-kube-vip", "remove-kube-vip"));
 }
 
 #[test]
