@@ -23,13 +23,6 @@ pub enum Failure {
     Other(Finding),
 }
 
-impl Failure {
-    pub fn into_finding(self) -> Finding {
-        let (Self::NotFound(finding) | Self::Other(finding)) = self;
-        finding
-    }
-}
-
 impl From<Finding> for Failure {
     fn from(finding: Finding) -> Self {
         Self::Other(finding)
@@ -65,8 +58,8 @@ impl<'a> Downloader<'a> {
         let (asset, stall) = (self.asset, self.stall);
         progress.wait(format!("asking for {}", asset.shown(&asset.file)));
         let published = self.checksum().await?;
-        let wanted = Wanted { title: &asset.title, sha256: &published, most_bytes: MAX_FILE_BYTES, stall };
-        let file = partial.complete(&wanted, async |offset| self.get(&asset.file, offset).await, progress).await;
+        let wanted = Wanted { title: &asset.title, sha256: &published, most_bytes: MAX_FILE_BYTES, stall, progress };
+        let file = partial.complete(&wanted, async |offset| self.get(&asset.file, offset).await).await;
         file.map_err(|fault| match fault {
             Fault::Refused(failure) => failure,
             Fault::Unwritable(finding) => finding.into(),

@@ -98,7 +98,7 @@ impl Store {
                 (Err(Failure::NotFound(_)), Some(fallback)) => self.download(root, fallback, program, progress).await,
                 (result, _) => result,
             }
-            .map_err(Failure::into_finding)?,
+            .map_err(|(Failure::NotFound(finding) | Failure::Other(finding))| finding)?,
         };
         inspect::runs_on(&path, arch)?;
         verified.insert((arch, program), path.clone());

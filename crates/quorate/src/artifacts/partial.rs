@@ -21,6 +21,7 @@ pub struct Wanted<'a> {
     pub sha256: &'a str,
     pub most_bytes: u64,
     pub stall: Duration,
+    pub progress: &'a Progress,
 }
 
 pub enum Fault<E> {
@@ -58,7 +59,6 @@ impl Partial {
         &self,
         wanted: &Wanted<'_>,
         ask: impl AsyncFn(u64) -> Result<Response, E>,
-        progress: &Progress,
     ) -> Result<File, Fault<E>> {
         let unwritable = |error| Fault::Unwritable(cache::unwritable(wanted.title, &error));
         let mut furthest = self.length();
@@ -66,7 +66,7 @@ impl Partial {
         let mut may_start_over = furthest > 0;
         loop {
             let response = ask(self.length()).await.map_err(Fault::Refused)?;
-            match self.receive(response, wanted, progress).await {
+            match self.receive(response, wanted).await {
                 Err(Fault::BrokeOff(_)) if self.length() > furthest => furthest = self.length(),
                 Err(fault) => return Err(fault),
                 Ok(()) => {
@@ -85,12 +85,7 @@ impl Partial {
         }
     }
 
-    async fn receive<E>(
-        &self,
-        mut response: Response,
-        wanted: &Wanted<'_>,
-        progress: &Progress,
-    ) -> Result<(), Fault<E>> {
+    async fn receive<E>(&self, mut response: Response, wanted: &Wanted<'_>) -> Result<(), Fault<E>> {
         let unwritable = |error| Fault::Unwritable(cache::unwritable(wanted.title, &error));
         match response.status() {
             StatusCode::RANGE_NOT_SATISFIABLE => return Ok(()),
@@ -107,7 +102,7 @@ impl Partial {
                 return Err(Fault::TooLarge);
             }
             (&self.file).write_all(&chunk).map_err(unwritable)?;
-            progress.wait(format!("downloading {}: {}{total} MiB", wanted.title, mebibytes(received)));
+            wanted.progress.wait(format!("downloading {}: {}{total} MiB", wanted.title, mebibytes(received)));
         }
         Ok(())
     }

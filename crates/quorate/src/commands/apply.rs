@@ -89,7 +89,7 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
     }
     prove_services(job, &assessment, accepted.is_some(), report).await?;
     if assessment.observed.records().any(|(_, record)| record.restoring.is_some()) && assessment.limit.is_none() {
-        records::note_restore(&job.fleet, None).await.map_err(|error| Stop::Failed(format!("{error:#}")))?;
+        records::note_restore(&job.fleet, None).await.map_err(Stop::failed)?;
     }
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)

@@ -42,8 +42,8 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
     for claim in servers.into_iter().map(|record| &record.claim) {
         let (host, settings) = (claim.name.clone(), cluster.settings.clone());
         let subject = Subject { host, cluster: claim.cluster.clone(), settings, spec: spec.clone() };
-        let opened = async { job.fleet.get(&claim.name)?.call(OpenBackup(subject)).await };
-        let session = match opened.await.and_then(|()| job.fleet.get(&claim.name)) {
+        let opened = job.fleet.call(&claim.name, OpenBackup(subject)).await;
+        let session = match opened.and_then(|()| job.fleet.get(&claim.name)) {
             Ok(session) => session,
             Err(error) => {
                 causes.push(error.to_string());
@@ -54,21 +54,14 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
         let stored =
             tokio::task::spawn_blocking(move || file::store(&target, &recipients, |out| receive(&source, out)));
         let stored = stored.await.map_err(anyhow::Error::from).flatten();
-        let taken = stored.map_err(|error| Stop::Failed(format!("{error:#}")))?.manifest.taken;
+        let taken = stored.map_err(Stop::failed)?.manifest.taken;
         // The backup is good, whether or not the host can note it.
         session.call(NoteBackup { place: "the operator's machine".to_owned() }).await.ok();
         let bytes = path.metadata().map_or(0, |file| file.len());
         let encrypted = !recipient.is_empty();
-        report.json.result = Answer::Backup {
-            backup: document::Backup {
-                path: path.display().to_string(),
-                bytes,
-                taken,
-                host: claim.name.clone(),
-                encrypted,
-            },
-        };
-        report.say(format!("Wrote and verified {} ({}), from {}.", path.display(), megabytes(bytes), claim.name));
+        let (path, host) = (path.display().to_string(), claim.name.clone());
+        report.say(format!("Wrote and verified {path} ({}), from {host}.", megabytes(bytes)));
+        report.json.result = Answer::Backup { backup: document::Backup { path, bytes, taken, host, encrypted } };
         if !encrypted {
             report.say("It holds the cluster's keys and Secrets. With --recipient, it is encrypted.");
         }

@@ -24,8 +24,7 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     report.add(validate::spec_findings(&job.loaded));
     report.gate()?;
     let asks_hosts = request.arch.is_empty();
-    let observed =
-        if asks_hosts { look(&job.loaded, &job.fleet, Purpose::Plan, report).await? } else { Observation::default() };
+    let observed = if asks_hosts { look(job, Purpose::Plan, report).await? } else { Observation::default() };
     let resolved = resolve(spec, origins, &observed);
     let mut cluster = resolved.cluster;
     report.add(validate::settings_findings(spec, origins, &cluster.settings));

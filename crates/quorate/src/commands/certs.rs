@@ -40,7 +40,7 @@ pub async fn run(job: &Job<'_>, action: Option<Certs>, report: &mut Report) -> O
 }
 
 async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
-    let mut examination = Examination::of(&look(&job.loaded, &job.fleet, Purpose::Plan, report).await?, clock::now());
+    let mut examination = Examination::of(&look(job, Purpose::Plan, report).await?, clock::now());
     doctor::list_certificates(&job.fleet, &mut examination).await;
     let hosts = examination.hosts.iter();
     let all: Vec<(&NodeName, &Certificate)> =
@@ -83,15 +83,11 @@ async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTree
     let hosts = running.cluster.hosts.values().filter(|host| running.observed.facts.contains_key(&host.name));
     let looks = hosts.map(async |host| {
         let credentials = render::credentials(&running.cluster, host);
-        let keys = job.fleet.get(&host.name)?.call(InspectKeys { credentials }).await?;
+        let keys = job.fleet.call(&host.name, InspectKeys { credentials }).await?;
         Ok((host.name.clone(), render::believed(keys, &running.cluster, host)))
     });
-    let keys = try_join_all(looks).await.map_err(|error| unreadable(&error, report))?;
+    let keys = try_join_all(looks).await.map_err(|error: CallError| report.refuse(error.unreadable()))?;
     Ok((running, keys.into_iter().collect()))
-}
-
-fn unreadable(error: &CallError, report: &mut Report) -> Stop {
-    report.refuse(Code::HostUnreadable.error(error.to_string(), "mend that on the host, and run this again"))
 }
 
 async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
@@ -114,10 +110,8 @@ async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
     let servers: Vec<Session> =
         cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();
     let journals = try_join_all(servers.iter().map(|server| server.call(ReadRotation))).await;
-    let rotation = match (
-        Rotation::next(journals.map_err(|error| unreadable(&error, report))?.into_iter().flatten()),
-        &servers[..],
-    ) {
+    let journals = journals.map_err(|error| report.refuse(error.unreadable()))?;
+    let rotation = match (Rotation::next(journals.into_iter().flatten()), &servers[..]) {
         (Some(rotation), _) => rotation,
         (None, [first, ..]) => begin(job, first, report).await?,
         (None, []) => {
@@ -148,9 +142,9 @@ async fn begin(job: &Job<'_>, server: &Session, report: &mut Report) -> Result<R
     let (named, findings) = supplied::authorities(&job.loaded.spec, &job.loaded.origins, Severity::Error);
     report.add(findings);
     report.gate()?;
-    let mut new = server.call(MakeAuthorities).await.map_err(|error| unreadable(&error, report))?;
+    let mut new = server.call(MakeAuthorities).await.map_err(|error| report.refuse(error.unreadable()))?;
     let old = server.call(ReadSharedKeys { names: new.keys().cloned().collect() }).await;
-    let old = old.map_err(|error| unreadable(&error, report))?;
+    let old = old.map_err(|error| report.refuse(error.unreadable()))?;
     let is_in_use =
         |name: &&String| old.get(*name).is_some_and(|old| authority::overlap(old.expose(), named[*name].expose()));
     if let Some(name) = named.keys().find(is_in_use) {

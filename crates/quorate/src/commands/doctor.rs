@@ -33,8 +33,7 @@ use crate::{observe, output};
 pub async fn of_file(job: &Job<'_>, doctor: &Doctor, report: &mut Report) -> Outcome {
     doctor.host.as_deref().map(|host| one_host::listed(host, &job.loaded.spec)).transpose()?;
     let bundle = begin_bundle(doctor)?;
-    let observed = observe::cluster(&job.fleet, job.fleet.connect_all().await).await;
-    run(&job.fleet, &observed, Some(&job.loaded), doctor, bundle, report).await
+    run(&job.fleet, &observe::afresh(&job.fleet).await, Some(&job.loaded), doctor, bundle, report).await
 }
 
 pub async fn of_host(host: &str, options: &Options, doctor: &Doctor, report: &mut Report) -> Outcome {
@@ -150,16 +149,9 @@ async fn try_pods(
     };
     let (tested, left) = output::showing(&Plan::default(), work).await;
     report.add(left);
-    match tested.ok_or_else(|| Stop::Failed("interrupted".to_owned()))? {
-        Ok(trial) => {
-            report.add(trial.findings());
-            Ok(Some(trial))
-        }
-        Err(error) => {
-            report.add([skipped(format!("{error:#}"))]);
-            Ok(None)
-        }
-    }
+    let tested = tested.ok_or_else(|| Stop::failed("interrupted"))?;
+    report.add(tested.as_ref().map_or_else(|error| vec![skipped(format!("{error:#}"))], Trial::findings));
+    Ok(tested.ok())
 }
 
 fn hosts(examination: &Examination) -> Vec<document::ExaminedHost> {

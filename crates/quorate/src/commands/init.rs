@@ -85,7 +85,7 @@ async fn look(
 ) -> Result<Observation, Stop> {
     let fleet = source::fleet(options, spec)?;
     fleet.trust_only(trusted);
-    let observed = observe::cluster(&fleet, fleet.connect_all().await).await;
+    let observed = observe::afresh(&fleet).await;
     fleet.close().await;
     report.add(observed.unreachable.values().cloned());
     report.gate().map(|()| observed)

@@ -25,7 +25,7 @@ pub fn merge_into(path: &Path, new: Value, may_replace: bool) -> Result<String, 
         target.parent().map_or(Ok(()), |folder| DirBuilder::new().recursive(true).mode(0o700).create(folder))?;
         atomic::write(&target, yaml::to_string(&merged).as_bytes(), 0o600)
     };
-    write().map_err(|error| Stop::Failed(format!("{error:#}")))?;
+    write().map_err(Stop::failed)?;
     Ok(merged["current-context"].as_str().unwrap_or_default().to_owned())
 }
 

@@ -39,7 +39,7 @@ pub async fn of_host(logs: &Logs, options: &Options, report: &mut Report) -> Out
 async fn run(fleet: &Fleet, host: &NodeName, component: Component, logs: &Logs, report: &mut Report) -> Outcome {
     let session = fleet.reconnect(host).await.map_err(|finding| report.refuse(finding))?;
     let request = FollowLog { component: component.clone(), from: LogStart::Last(logs.lines) };
-    let part = session.call(request).await.map_err(failed)?;
+    let part = session.call(request).await.map_err(Stop::failed)?;
     let lines: Vec<String> = part.lines.into_iter().map(|line| line.text).collect();
     if let (Component::Container(name), true) = (&component, part.next == LogStart::Files([].into())) {
         // The control plane's pods are worth waiting for.
@@ -62,10 +62,6 @@ async fn run(fleet: &Fleet, host: &NodeName, component: Component, logs: &Logs, 
     Ok(Status::Done)
 }
 
-fn failed(error: CallError) -> Stop {
-    Stop::Failed(error.to_string())
-}
-
 async fn no_such_log(session: &Session, wanted: &str) -> Stop {
     let components = session.call(ListComponents { lines: 0 }).await.unwrap_or_default();
     let names: BTreeSet<String> = components.into_iter().map(|component| component.name).collect();
@@ -83,7 +79,7 @@ async fn follow(
     while output::result(&lines.drain(..).map(|line| printable(&line) + "\n").collect::<String>()).is_ok() {
         sleep(POLL).await;
         let request = FollowLog { component: component.clone(), from: from.clone() };
-        match async { fleet.get(host)?.call(request).await }.await {
+        match fleet.call(host, request).await {
             Ok(part) => (lines, from) = (part.lines.into_iter().map(|line| line.text).collect(), part.next),
             Err(lost @ CallError::Lost { .. }) => {
                 note(&format!("{}. Waiting for it to come back.\n", printable(&lost.to_string())));
@@ -92,7 +88,7 @@ async fn follow(
                 }
                 note(&format!("{host} is back.\n"));
             }
-            Err(error) => return Err(failed(error)),
+            Err(error) => return Err(Stop::failed(error)),
         }
     }
     Ok(Status::Done)

@@ -43,10 +43,8 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, confirm }: &Reboot, repo
 pub async fn defrag(job: &Job<'_>, report: &mut Report) -> Outcome {
     let running = Running::find(job, Purpose::Change, report).await?;
     let before = &running.observed.etcd;
-    running
-        .work(job, "quorate defrag")
-        .carry_out(maintenance::defragment(&running.cluster, &running.observed), &Confirm::default(), report)
-        .await?;
+    let plan = maintenance::defragment(&running.cluster, &running.observed);
+    running.work(job, "quorate defrag").carry_out(plan, &Confirm::default(), report).await?;
     let was_full = before.has_alarm("NOSPACE");
     if was_full {
         tokio::time::sleep(ALARM_RETURNS_WITHIN).await;

@@ -76,7 +76,7 @@ pub async fn balanced_servers(found: &Discovery) -> Vec<Peer> {
 
 /// With every member stopped, only the database knows of those that joined after this host.
 async fn stored_members(found: &Discovery) -> Vec<Peer> {
-    let members = async { found.fleet().get(&found.first)?.call(ReadStoredMembers).await }.await.unwrap_or_default();
+    let members = found.fleet().call(&found.first, ReadStoredMembers).await.unwrap_or_default();
     let peer = |member: Member| {
         Some(Peer { name: member.name.parse().ok(), address: host_of(member.peer_urls.first()?.as_str()).to_owned() })
     };

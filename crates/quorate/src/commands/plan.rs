@@ -58,14 +58,8 @@ pub async fn plan(job: &Job<'_>, exit_code: bool, out: Option<&Path>, limit: &Li
 fn hosts(assessment: &Assessment) -> Vec<ResolvedHost> {
     let resolved = |host: &Host| {
         let Addresses { address, advertise, nat, .. } = host.addresses;
-        ResolvedHost {
-            name: host.name.clone(),
-            roles: host.roles.clone(),
-            address,
-            advertise,
-            nat,
-            why: assessment.reasons.get(&host.name).cloned(),
-        }
+        let why = assessment.reasons.get(&host.name).cloned();
+        ResolvedHost { name: host.name.clone(), roles: host.roles.clone(), address, advertise, nat, why }
     };
     assessment.cluster.hosts.values().map(resolved).collect()
 }

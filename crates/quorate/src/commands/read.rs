@@ -19,16 +19,13 @@ pub fn schema(of_report: bool, report: &mut Report) -> Outcome {
     Ok(Status::Done)
 }
 
-pub async fn kubeconfig(
-    job: &Job<'_>,
-    Kubeconfig { out, user, group, ttl }: Kubeconfig,
-    report: &mut Report,
-) -> Outcome {
+pub async fn kubeconfig(job: &Job<'_>, request: Kubeconfig, report: &mut Report) -> Outcome {
+    let Kubeconfig { out, user, group, ttl } = request;
     let is_name = |name: &String| !name.trim().is_empty() && name.len() <= 256 && !name.contains(char::is_control);
     if !user.iter().chain(&group).all(is_name) {
         return Err(Stop::input("--user and --group each take a name of at most 256 bytes, on one line"));
     }
-    let observed = look(&job.loaded, &job.fleet, Purpose::Plan, report).await?;
+    let observed = look(job, Purpose::Plan, report).await?;
     let holders = observed.records().filter(|(_, record)| record.owned.files.contains(ADMIN_CONFIG));
     let holder = holders.min_by_key(|(name, _)| !observed.is_ready(name, StaticPod::ApiServer));
     let (Some((name, record)), Some(running)) = (holder, observed.running()) else {
@@ -40,14 +37,11 @@ pub async fn kubeconfig(
         .as_ref()
         .map_or_else(|| record.claim.addresses.api_server().to_string(), |endpoint| endpoint.authority());
     let (server, cluster_name) = (format!("https://{authority}"), running.cluster.name.clone());
-    let config = async {
-        let session = job.fleet.get(name)?;
-        match user {
-            None => session.call(ReadAdminConfig { server, cluster_name }).await,
-            Some(user) => session.call(IssueKubeconfig { server, cluster_name, user, group, lifetime: ttl }).await,
-        }
+    let config = match user {
+        None => job.fleet.call(name, ReadAdminConfig { server, cluster_name }).await,
+        Some(user) => job.fleet.call(name, IssueKubeconfig { server, cluster_name, user, group, lifetime: ttl }).await,
     };
-    let config = config.await.map_err(|error| Stop::Failed(error.to_string()))?;
+    let config = config.map_err(Stop::failed)?;
     let document = serde_saphyr::from_str(config.expose())
         .map_err(|_| Stop::Failed(format!("admin.conf on {name} is damaged")))?;
     if let Some(path) = out {

@@ -21,7 +21,7 @@ use crate::workflow::{Job, as_running, ask};
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
-    let mut observed = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+    let mut observed = look(job, Purpose::Change, report).await?;
     report.add(identity::members_left_out(spec, &observed, &etcd::members(&job.fleet, &observed).await));
     // A host that refuses the login is alive, and may hold the longest log.
     report.gate()?;

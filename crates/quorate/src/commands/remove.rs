@@ -10,12 +10,13 @@ use quorate_planner::resolve::{remembered, resolve};
 use crate::input::options::Confirm;
 use crate::input::source;
 use crate::observe;
-use crate::observe::backups;
+use crate::observe::{Site, backups};
 use crate::output::document::Answer;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
+use crate::workflow::as_running::Running;
 use crate::workflow::assess::{Purpose, look};
 use crate::workflow::carry_out::Work;
-use crate::workflow::{Job, as_running, ask};
+use crate::workflow::{Job, ask};
 
 pub async fn run(job: &Job<'_>, name: &NodeName, confirm: &Confirm, report: &mut Report) -> Outcome {
     ask::check_name(confirm, &job.loaded.spec.name)?;
@@ -36,8 +37,7 @@ async fn entry_of_unlisted(job: &Job<'_>, name: &NodeName) -> Result<HostSpec, S
     let spec = &job.loaded.spec;
     let by_name = Ssh { host: Some(name.to_string()), ..spec.ssh.clone() };
     let connector = source::connector(job.options, spec)?;
-    let observed = async { observe::cluster(&job.fleet, job.fleet.connect_all().await).await };
-    let (observed, session) = tokio::join!(observed, connector.connect(name, &by_name));
+    let (observed, session) = tokio::join!(observe::afresh(&job.fleet), connector.connect(name, &by_name));
     let address = remembered(name, &observed).filter(|_| session.is_err()).map(|(own, _)| own.advertise.to_string());
     let role =
         if observed.node(name).is_some_and(|node| node.is_control_plane()) { Role::ControlPlane } else { Role::Worker };
@@ -45,7 +45,7 @@ async fn entry_of_unlisted(job: &Job<'_>, name: &NodeName) -> Result<HostSpec, S
 }
 
 async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Confirm, report: &mut Report) -> Outcome {
-    let observed = look(&job.loaded, &job.fleet, Purpose::Change, report).await?;
+    let observed = look(job, Purpose::Change, report).await?;
     // Whatever keeps us off the host itself, the cluster can still be rid of it.
     for finding in report.findings.iter_mut().filter(|finding| {
         observed.unreachable.get(name).is_some_and(|own| own.code == finding.code)
@@ -53,16 +53,12 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
     }) {
         finding.severity = Severity::Warning;
     }
-    report.add(adopted::blockers(&observed));
-    report.gate()?;
-    let cluster = as_running::cluster(&job.loaded, &observed, Some(name), report)?;
-    let (contents, unread) = observe::contents(&job.fleet, &job.loaded.spec, &cluster, &observed).await;
+    let Running { cluster, observed } = Running::of(job, observed, Some(name), report)?;
+    let site = Site { fleet: &job.fleet, cluster: &cluster, observed: &observed };
+    let (contents, unread) = observe::contents(site, &job.loaded.spec).await;
     report.add(unread);
-    let peer_url = resolve(&job.loaded.spec, &job.loaded.origins, &observed)
-        .cluster
-        .hosts
-        .get(name)
-        .map(|host| host.addresses.peer_url());
+    let listed = resolve(&job.loaded.spec, &job.loaded.origins, &observed).cluster;
+    let peer_url = listed.hosts.get(name).map(|host| host.addresses.peer_url());
     let inputs =
         Inputs { cluster: &cluster, observed: &observed, contents: &contents, archives: &[].into(), fresh_id: "" };
     let staying = cluster.with_role(Role::ControlPlane).map(|host| &host.name);

@@ -54,12 +54,8 @@ async fn rescue(
         let cluster = cluster_of(found);
         ask::check_name(confirm, &cluster.name)?;
         let (observed, recovery) = look(found, &cluster, report).await.map_err(|stop| halfway(stop, round))?;
-        let job = Job {
-            options,
-            loaded: Loaded { spec: Spec::default(), origins: Default::default() },
-            lacking: Vec::new(),
-            fleet: found.fleet(),
-        };
+        let loaded = Loaded { spec: Spec::default(), origins: Default::default() };
+        let job = Job { options, loaded, lacking: Vec::new(), fleet: found.fleet() };
         if recovery.is_none() && round == 1 {
             let servers = recovery::api_servers(&job.fleet).await;
             if servers.is_empty() || servers.iter().any(|(_, state)| *state == ApiState::Ready) {
@@ -132,10 +128,12 @@ async fn look(
     report.add(troubles.map(|finding| Finding { severity: Severity::Warning, ..finding }));
     report.cluster = identity::introduction(&observed, clock::now());
     let (recovery, etcd) = recovery::choose(&fleet, cluster).await.map_err(|finding| report.refuse(finding))?;
-    Ok((
-        Observation { etcd, ..observed },
-        without_live_strangers(recovery, found).map_err(|finding| report.refuse(finding))?,
-    ))
+    // A host that refuses the login is alive, and may hold the longest log. That matters only if writes are at stake.
+    let refusing = found.unreachable.values().find(|finding| finding.code != Code::HostUnreachable);
+    if let Some(finding) = refusing.filter(|_| recovery.as_ref().is_some_and(|recovery| !recovery.losses.is_empty())) {
+        return Err(report.refuse(finding.clone().detail("it may hold writes that the hosts which answer lack")));
+    }
+    Ok((Observation { etcd, ..observed }, recovery))
 }
 
 /// A member's address may lead to a host with an etcd of its own, such as one that a failed join started. Its quorum
@@ -153,15 +151,6 @@ async fn leave_other_clusters(found: &Discovery, view: &mut EtcdView) -> Vec<Fin
         findings.push(Code::ForeignEtcdData.warning(message, fix).on(&name));
     }
     findings
-}
-
-/// A host that refuses the login is alive, and may hold the longest log. That matters only if writes are at stake.
-fn without_live_strangers(plan: Option<Recovery>, found: &Discovery) -> Result<Option<Recovery>, Finding> {
-    let refusing = found.unreachable.values().find(|finding| finding.code != Code::HostUnreachable);
-    match refusing.filter(|_| plan.as_ref().is_some_and(|recovery| !recovery.losses.is_empty())) {
-        Some(finding) => Err(finding.clone().detail("it may hold writes that the hosts which answer lack")),
-        None => Ok(plan),
-    }
 }
 
 /// A recovery takes only the name from it: the hosts tell the rest.

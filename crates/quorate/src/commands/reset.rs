@@ -16,7 +16,7 @@ use crate::workflow::{Job, ask};
 pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outcome {
     let (spec, origins) = (&job.loaded.spec, &job.loaded.origins);
     ask::check_name(confirm, &spec.name)?;
-    let observed = look(&job.loaded, &job.fleet, Purpose::Rescue, report).await?;
+    let observed = look(job, Purpose::Rescue, report).await?;
     if observed.facts.keys().any(|name| observed.is_recorded(name) && observed.has_etcd_data(name)) {
         report.add(identity::members_left_out(spec, &observed, &etcd::members(&job.fleet, &observed).await));
     }

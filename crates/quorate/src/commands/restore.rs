@@ -39,7 +39,7 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     ask::check_name(&request.confirm, &job.loaded.spec.name)?;
     let (backup, snapshot) = open(request, report).await?;
     let (spec, fleet) = (&job.loaded.spec, &job.fleet);
-    let observed = look(&job.loaded, fleet, Purpose::Rescue, report).await?;
+    let observed = look(job, Purpose::Rescue, report).await?;
     report.add(check::restore::members_answer(spec, &observed));
     let digest = digest::sha256_of(snapshot.path())
         .map_err(|error| Stop::Failed(format!("cannot read the snapshot: {error}")))?;
@@ -66,15 +66,13 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
     if is_founding {
         run.on_blank_hosts(observed, report).await
     } else {
-        run.in_place(Running::of(job, observed, report)?, report).await
+        run.in_place(Running::of(job, observed, None, report)?, report).await
     }
 }
 
 /// The backup, unless the file is a plain snapshot, and the snapshot in a file that only the operator can read.
-async fn open(
-    Restore { path, identity, .. }: &Restore,
-    report: &mut Report,
-) -> Result<(Option<Backup>, NamedTempFile), Stop> {
+async fn open(request: &Restore, report: &mut Report) -> Result<(Option<Backup>, NamedTempFile), Stop> {
+    let Restore { path, identity, .. } = request;
     for named in [path].into_iter().chain(identity).filter(|named| !named.is_file()) {
         std::fs::read(named).map_err(|error| Stop::Input(format!("cannot read {}: {error}", named.display())))?;
     }
@@ -103,10 +101,10 @@ impl Run<'_> {
         let (mut lacking_tool, mut keys) = (BTreeSet::<NodeName>::new(), None);
         for session in fleet.live_trusted() {
             let look = Inspect { look_for: vec![Program::Etcdutl.host_path()], ..Inspect::default() };
-            let (seen, own) =
-                tokio::try_join!(session.call(look), session.call(InspectKeys { credentials: Vec::new() })).map_err(
-                    |error| report.refuse(Code::HostUnreadable.error(error.to_string(), "mend that on the host")),
-                )?;
+            let answers = tokio::try_join!(session.call(look), session.call(InspectKeys { credentials: Vec::new() }));
+            let (seen, own) = answers.map_err(|error| {
+                report.refuse(Code::HostUnreadable.error(error.to_string(), "mend that on the host"))
+            })?;
             lacking_tool.extend(seen.present.is_empty().then(|| session.name().clone()));
             keys = keys.or(own.shared.contains_key("sa.key").then_some(own.shared));
         }
@@ -125,15 +123,10 @@ impl Run<'_> {
                 .keys()
                 .any(|name| name.as_str() == member.name || roster::holds(&observed.etcd, name, member.id))
         };
-        self.source.fenced = members
-            .iter()
-            .filter(is_silent)
-            .flat_map(|member| &member.peer_urls)
-            .filter_map(|url| Some(url.socket()?.ip()))
-            .collect();
-        let began = self
-            .agree_and_run(&running, restore::in_place(cluster, observed, &lacking_tool, &self.source), report)
-            .await?;
+        let urls = members.iter().filter(is_silent).flat_map(|member| &member.peer_urls);
+        self.source.fenced = urls.filter_map(|url| Some(url.socket()?.ip())).collect();
+        let plan = restore::in_place(cluster, observed, &lacking_tool, &self.source);
+        let began = self.agree_and_run(&running, plan, report).await?;
         report.say(format!("{} is restored after {:.0} s.", cluster.name, began.elapsed().as_secs_f64()));
         report.say(format!("Each member keeps the data that it had, in {ETCD_KEPT_DIR}."));
         let has_joined = |host: &HostSpec| observed.record(&host.name).is_some();
@@ -152,8 +145,7 @@ impl Run<'_> {
             .await
             .filter(|_| cluster.settings.security.encrypt_secrets);
         let key = config.and_then(|text| security::encryption_key(&Secret::new(text)));
-        let found = snapshot::ciphertexts(self.source.snapshot.as_ref(), key.as_ref())
-            .map_err(|error| Stop::Failed(error.to_string()))?;
+        let found = snapshot::ciphertexts(self.source.snapshot.as_ref(), key.as_ref()).map_err(Stop::failed)?;
         let is_locked = found.opened == 0 && found.locked + found.others > 0 && !cluster.settings.has_other_key();
         let message = format!(
             "{} holds Secrets that are encrypted with a key which these API servers lack",
@@ -193,17 +185,14 @@ impl Run<'_> {
             let Assessment { cluster, observed, plan, .. } = assess_next(report).await?;
             (restore::found_etcd(&plan, &cluster, &identity, &backup, &self.source), Running { cluster, observed })
         } else {
-            (restore::resume_etcd(&observed, &self.source), Running::of(&job, observed, report)?)
+            (restore::resume_etcd(&observed, &self.source), Running::of(&job, observed, None, report)?)
         };
         let began = self.agree_and_run(&running, plan, report).await?;
         if stage < Stage::Serving {
             let Assessment { cluster, observed, plan, .. } = &assess_next(report).await.map_err(halfway)?;
             let work = Work { job: &job, cluster, observed, again: &again };
-            let plan = work
-                .review(restore::start_nodes(plan, cluster, observed, is_copy, &self.source), report)
-                .await
-                .map_err(halfway)?;
-            work.run(&plan, report).await?;
+            let plan = restore::start_nodes(plan, cluster, observed, is_copy, &self.source);
+            work.run(&work.review(plan, report).await.map_err(halfway)?, report).await?;
         }
         report.say(format!("{} is restored after {:.0} s.", identity.name, began.elapsed().as_secs_f64()));
         if is_copy {
@@ -258,13 +247,9 @@ impl Run<'_> {
             let request = ProbeEndpoint { endpoint: Endpoint { host, port }, ca_pem: ca_pem.to_owned() };
             let from_hosts = join_all(sessions.iter().map(|session| session.call(request.clone())));
             let (from_hosts, from_here) = tokio::join!(from_hosts, quorate_shared::endpoint::probe(&request));
-            from_hosts
-                .into_iter()
-                .flatten()
-                .chain([from_here])
-                .filter(|answer| answer.is_ours() || *answer == Answer::Stranger)
-                .map(|answer| (answer.is_ours(), request.endpoint.authority()))
-                .max()
+            let answers = from_hosts.into_iter().flatten().chain([from_here]);
+            let of_servers = answers.filter(|answer| answer.is_ours() || *answer == Answer::Stranger);
+            of_servers.map(|answer| (answer.is_ours(), request.endpoint.authority())).max()
         });
         join_all(probes).await.into_iter().flatten().max()
     }

@@ -65,7 +65,7 @@ pub async fn watch(job: &Job<'_>, outer: &Report) -> Outcome {
 /// Takes the paths, Services and certificates from `earlier`, if there is one.
 async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report: &mut Report) -> Examination {
     let (spec, origins, fleet) = (&job.loaded.spec, &job.loaded.origins, &job.fleet);
-    let observed = observe::cluster(fleet, fleet.connect_all().await).await;
+    let observed = observe::afresh(fleet).await;
     report.add(check::identity::unreachable(spec, &observed));
     report.add(check::identity::findings(spec, origins, &observed));
     report.add(trust::findings(&observed));

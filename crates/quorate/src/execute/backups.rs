@@ -12,7 +12,7 @@ use crate::execute::Task;
 
 /// Takes the backups off a host that leaves, through this machine's memory. Each is deleted once its copy is on the disk, whole.
 pub async fn move_to(task: &Task<'_>, to: &NodeName) -> Result<()> {
-    let (source, target) = (task.session()?, task.context.fleet.get(to)?);
+    let (source, target) = (task.session()?, task.fleet.get(to)?);
     for (path, bytes) in source.call(ListStoredBackups).await?.backups {
         let name = path.rsplit('/').next().context("a backup has no name")?;
         task.progress.wait(format!("moving {name}"));
@@ -41,7 +41,7 @@ pub async fn move_to(task: &Task<'_>, to: &NodeName) -> Result<()> {
 pub async fn stage(task: &Task<'_>, snapshot: &str, stage: &StageRestore, tool: Option<Arch>) -> Result<()> {
     super::files::upload(task, snapshot.as_ref(), "the snapshot", Destination::Restore(RestorePart::Snapshot)).await?;
     if let Some(arch) = tool {
-        super::upgrade::send(task, arch, Program::Etcdutl, Destination::Restore(RestorePart::Tool)).await?;
+        super::files::send(task, arch, Program::Etcdutl, Destination::Restore(RestorePart::Tool)).await?;
     }
     task.progress.wait("unpacking the snapshot");
     task.call(stage.clone()).await

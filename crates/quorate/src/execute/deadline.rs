@@ -72,6 +72,18 @@ impl<'a> ProgressDeadline<'a> {
         sleep((self.began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         Ok(())
     }
+
+    /// As [`Self::wait`], with the culprit's log in the error.
+    pub async fn wait_on(&mut self, culprit: &Watch, state: impl Into<String>) -> Result<()> {
+        let Err(stall) = self.wait(state).await else { return Ok(()) };
+        Err(culprit.with_log(stall).await)
+    }
+
+    /// Also fails as soon as the component keeps exiting.
+    pub async fn check_and_wait(&mut self, component: &mut Watch, state: impl Into<String>) -> Result<()> {
+        component.check().await?;
+        self.wait_on(component, state).await
+    }
 }
 
 /// Notices a component that keeps exiting.

@@ -10,7 +10,6 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::Task;
-use super::deadline::ProgressDeadline;
 use crate::execute::deadline::extended;
 use crate::observe::doctor;
 use crate::output::progress;
@@ -21,7 +20,7 @@ const ROUND: Duration = Duration::from_millis(600);
 
 /// Evicts, so that disruption budgets hold. If that fails, a node that was in service is put back in it.
 pub async fn run(task: &Task<'_>, reason: Cordon, is_abandoned: bool) -> Result<()> {
-    let Some(node) = task.context.api.node(task.host()?).await? else { return Ok(()) };
+    let Some(node) = task.api.node(task.host()?).await? else { return Ok(()) };
     let is_ours = !node.is_cordoned() || node.own_cordon() == Some(Cordon::Drained);
     if is_ours {
         cordon(task, Some(reason)).await?;
@@ -39,7 +38,7 @@ pub async fn run(task: &Task<'_>, reason: Cordon, is_abandoned: bool) -> Result<
 
 /// Undoes only Quorate's own cordon, and only one that was made for this reason.
 pub async fn uncordon(task: &Task<'_>, reason: Cordon) -> Result<()> {
-    let node = task.context.api.node(task.host()?).await?;
+    let node = task.api.node(task.host()?).await?;
     if node.is_some_and(|node| node.own_cordon() == Some(reason)) {
         cordon(task, None).await?;
     }
@@ -49,14 +48,13 @@ pub async fn uncordon(task: &Task<'_>, reason: Cordon) -> Result<()> {
 async fn cordon(task: &Task<'_>, reason: Option<Cordon>) -> Result<()> {
     let patch =
         json!({"metadata": {"annotations": {CORDONED: reason}}, "spec": {"unschedulable": reason.map(|_| true)}});
-    let path = Node::path(task.host()?);
-    task.context.api.patch(&path, patch).await
+    task.api.patch(&Node::path(task.host()?), patch).await
 }
 
 /// Only the pods that are there at first: one that tolerates the cordon comes back under another UID.
 async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
-    let (api, host, mut deadline) = (&task.context.api, task.host()?, ProgressDeadline::new(&task.progress));
-    let timeout = task.context.cluster.settings.maintenance.drain_timeout.seconds;
+    let (api, host, mut deadline) = (task.api, task.host()?, task.deadline());
+    let timeout = task.cluster.settings.maintenance.drain_timeout.seconds;
     let (mut first, mut signalled) = (None, BTreeMap::new());
     loop {
         let mut pods: Vec<Pod> = api.list::<Pod>(&pods_on(host)).await?.into_iter().filter(Pod::must_leave).collect();
@@ -84,12 +82,8 @@ async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
             state += &format!("; {starting} is starting");
             deadline.note_progress();
         }
-        let grace = pods
-            .iter()
-            .filter(|pod| pod.is_ending())
-            .map(|pod| pod.spec.termination_grace_period_seconds)
-            .max()
-            .unwrap_or(0);
+        let ending = pods.iter().filter(|pod| pod.is_ending());
+        let grace = ending.map(|pod| pod.spec.termination_grace_period_seconds).max().unwrap_or(0);
         deadline.allow(Duration::from_secs(timeout.saturating_add(grace)));
         let waited = deadline.wait(format!("{} left; {state}", pods.len())).await;
         waited.map_err(|stall| extended(stall, "\n  `upgrade.drainTimeout` sets how long a drain waits"))?;
@@ -108,7 +102,7 @@ async fn evict(task: &Task<'_>, pod: &Pod) -> Result<Option<String>> {
         "metadata": {"name": pod.metadata.name, "namespace": pod.metadata.namespace},
         "deleteOptions": {"preconditions": {"uid": pod.uid()}},
     });
-    let response = task.context.api.send(Verb::Create(eviction), &path).await?;
+    let response = task.api.send(Verb::Create(eviction), &path).await?;
     match response.status {
         429 => Ok(Some(explain(&response))),
         // Another pod has its name by now.
@@ -119,7 +113,7 @@ async fn evict(task: &Task<'_>, pod: &Pod) -> Result<Option<String>> {
 
 /// A pod on its way to being ready, under a budget that holds one of these back.
 async fn starting_beside(task: &Task<'_>, refused: &[&Pod]) -> Result<Option<Pod>> {
-    let api = &task.context.api;
+    let api = task.api;
     for namespace in BTreeSet::from_iter(refused.iter().map(|pod| &pod.metadata.namespace)) {
         let mut budgets: Vec<Budget> =
             api.list(&format!("/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets")).await?;
@@ -155,18 +149,16 @@ async fn stand_in_for_kubelet(
         (pod.uid().to_owned(), signal)
     };
     let request = SignalPods(pods.iter().map(signal).collect());
-    let running = async { anyhow::Ok(task.call(request).await?) }.await;
-    running.map_err(|error| error.context("the node is not Ready, and its pods may still run"))
+    task.call(request).await.map_err(|error| error.context("the node is not Ready, and its pods may still run"))
 }
 
 /// The cluster then deletes the pods that are left on it.
 pub async fn delete_node(task: &Task<'_>) -> Result<()> {
-    let mut pods = task.context.api.list::<Pod>(&pods_on(task.host()?)).await?.into_iter();
+    let mut pods = task.api.list::<Pod>(&pods_on(task.host()?)).await?.into_iter();
     if let Some(pod) =
         pods.find(|pod| pod.must_leave() && pod.is_unmanaged() && !pod.is_ending() && !task.may_lose(pod.uid()))
     {
         anyhow::bail!("{pod} has no controller, and was not in the plan; the next plan names it");
     }
-    let path = Node::path(task.host()?);
-    task.context.api.delete(&path).await
+    task.api.delete(&Node::path(task.host()?)).await
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use quorate_model::base::{Arch, File, ImageArchive, Program, Service};
 use quorate_model::rpc::{Destination, PrepareKernel, PullImage, RemoveFiles, WriteFiles};
+use quorate_planner::plan::ProgramPaths;
 use quorate_planner::render::change::FileChange;
 
 use super::Task;
@@ -40,11 +41,21 @@ pub async fn prepare_kernel(task: &Task<'_>, changes: &[FileChange], kernel: &Pr
 
 pub async fn install(task: &Task<'_>, arch: Arch, programs: &BTreeSet<Program>) -> Result<()> {
     for &program in programs {
-        let local =
-            task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
-        upload(task, local, program.file_name(), Destination::Program { path: program.host_path() }).await?;
+        send(task, arch, program, Destination::Program { path: program.host_path() }).await?;
     }
     Ok(())
+}
+
+pub async fn send_all(task: &Task<'_>, arch: Arch, programs: &ProgramPaths) -> Result<()> {
+    for (&program, path) in programs {
+        send(task, arch, program, Destination::Successor { path: path.clone() }).await?;
+    }
+    Ok(())
+}
+
+pub async fn send(task: &Task<'_>, arch: Arch, program: Program, to: Destination) -> Result<()> {
+    let local = task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
+    upload(task, local, program.file_name(), to).await
 }
 
 pub async fn load_images(task: &Task<'_>, arch: Arch, archives: &[ImageArchive], pulls: &[String]) -> Result<()> {

@@ -11,17 +11,17 @@ use super::Task;
 
 /// The keys pass through this process's memory only.
 pub async fn share(task: &Task<'_>, from: &NodeName, names: &BTreeSet<String>) -> Result<()> {
-    let keys = task.context.fleet.get(from)?.call(ReadSharedKeys { names: names.clone() }).await?;
+    let keys = task.fleet.call(from, ReadSharedKeys { names: names.clone() }).await?;
     task.call(WriteSharedKeys { keys }).await
 }
 
 pub async fn issue(task: &Task<'_>, signer: &NodeName, credentials: &[Credential]) -> Result<()> {
-    let (host, signer) = (&task.session()?, &task.context.fleet.get(signer)?);
+    let (host, signer) = (&task.session()?, &task.fleet.get(signer)?);
     let issue_one = |credential: &Credential| {
         let credential = credential.clone();
         async move {
             let public_key = host.call(MakeKey { credential: credential.clone() }).await?;
-            let lifetime = task.context.cluster.settings.maintenance.certificate_lifetime;
+            let lifetime = task.cluster.settings.maintenance.certificate_lifetime;
             let request =
                 Sign { authority: credential.authority, profile: credential.profile.clone(), public_key, lifetime };
             let certificate = signer.call(request).await?;

@@ -10,14 +10,13 @@ mod endpoint;
 mod etcd;
 mod files;
 mod keys;
-mod members;
-pub mod membership;
+mod membership;
 mod nodes;
 mod perform;
 mod pods;
 mod policy;
 mod reboot;
-pub mod recovery;
+mod recovery;
 mod services;
 mod settings;
 mod upgrade;
@@ -31,7 +30,7 @@ use std::time::Instant;
 use anyhow::{Context as _, Result};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use quorate_model::base::{Arch, NodeName, Program};
+use quorate_model::base::{Arch, NodeName, Program, Role};
 use quorate_model::cluster::Cluster;
 use quorate_model::rpc::Call;
 use quorate_model::stored::Runs;
@@ -41,6 +40,7 @@ use quorate_planner::plan::{Action, Disruption, Plan, Step};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
+use self::deadline::ProgressDeadline;
 use crate::output::document::Ending;
 use crate::output::progress::{Event, Progress, Verb};
 use crate::output::timings::StepTimes;
@@ -63,6 +63,9 @@ pub struct Context<'a> {
 /// One step at work.
 struct Task<'a> {
     context: &'a Context<'a>,
+    fleet: &'a Fleet,
+    cluster: &'a Cluster,
+    api: &'a Api,
     host: Option<&'a NodeName>,
     /// The one that the operator has accepted for it.
     disruption: Option<&'a Disruption>,
@@ -89,7 +92,16 @@ impl Task<'_> {
     }
 
     fn session(&self) -> Result<Session> {
-        Ok(self.context.fleet.get(self.host()?)?)
+        Ok(self.fleet.get(self.host()?)?)
+    }
+
+    fn deadline(&self) -> ProgressDeadline<'_> {
+        ProgressDeadline::new(&self.progress)
+    }
+
+    async fn cluster_ca(&self) -> Result<String> {
+        let planes = self.cluster.with_role(Role::ControlPlane).map(|host| &host.name);
+        crate::observe::cluster_ca(self.fleet, planes).await.context("no control plane has the CA")
     }
 }
 
@@ -146,7 +158,9 @@ async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &Unbou
     }
     let progress =
         Progress { events: events.clone(), step: step.id, host: step.host.clone(), kind: step.action.kind() };
-    let task = Task { context, host: step.host.as_ref(), disruption: step.disruption.as_ref(), plan, progress };
+    let (Context { fleet, cluster, api, .. }, host, disruption) =
+        (context, step.host.as_ref(), step.disruption.as_ref());
+    let task = Task { context, fleet, cluster, api, host, disruption, plan, progress };
     task.progress.report(Verb::Start, step.action.summary());
     let undoes_itself = matches!(step.action, Action::Membership(_) | Action::Drain { .. });
     let result = tokio::select! {

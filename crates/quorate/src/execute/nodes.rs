@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, anyhow, bail};
-use quorate_model::base::{Role, Service};
+use anyhow::{Error, Result, anyhow, bail};
+use quorate_model::base::{NodeName, Service};
 use quorate_model::observed::{DNS_DEPLOYMENT, Event, Marks, Node, Pod, Workload};
 use quorate_model::rpc::{Component, Verb};
 use quorate_model::spec::{KubeProxy, Plugin};
@@ -17,16 +17,14 @@ use crate::remote::api::{explain, found};
 const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
 pub async fn apply_objects(task: &Task<'_>, group: Group, paths: &BTreeSet<String>) -> Result<()> {
-    let context = task.context;
-    let holders = context.cluster.with_role(Role::ControlPlane).map(|host| &host.name);
-    let ca_pem = crate::observe::cluster_ca(context.fleet, holders).await.context("no control plane has the CA")?;
-    let mut deadline = ProgressDeadline::new(&task.progress);
+    let ca_pem = task.cluster_ca().await?;
+    let mut deadline = task.deadline();
     for object in
-        render::objects(context.cluster, group, &ca_pem).into_iter().filter(|object| paths.contains(&object.path))
+        render::objects(task.cluster, group, &ca_pem).into_iter().filter(|object| paths.contains(&object.path))
     {
-        let live = if object.operators_field().is_some() { context.api.get(&object.path).await? } else { None };
+        let live = if object.operators_field().is_some() { task.api.get(&object.path).await? } else { None };
         loop {
-            let response = context.api.send(Verb::Apply(object.body_over(live.as_ref())), &object.path).await?;
+            let response = task.api.send(Verb::Apply(object.body_over(live.as_ref())), &object.path).await?;
             match response.status {
                 200..300 => break,
                 // A new API server makes its namespaces and service range a moment after it is ready.
@@ -40,24 +38,20 @@ pub async fn apply_objects(task: &Task<'_>, group: Group, paths: &BTreeSet<Strin
 
 async fn await_registered(task: &Task<'_>, kubelet: &mut Watch, deadline: &mut ProgressDeadline<'_>) -> Result<Node> {
     loop {
-        if let Some(node) = task.context.api.node(task.host()?).await? {
+        if let Some(node) = task.api.node(task.host()?).await? {
             return Ok(node);
         }
-        kubelet.check().await?;
-        if let Err(stall) = deadline.wait("the kubelet has not registered yet").await {
-            return Err(kubelet.with_log(stall).await);
-        }
+        deadline.check_and_wait(kubelet, "the kubelet has not registered yet").await?;
     }
 }
 
 pub async fn mark(task: &Task<'_>, marks: &Marks) -> Result<()> {
-    let (mut kubelet, mut deadline) =
-        (Watch::new(task.session()?, Service::Kubelet), ProgressDeadline::new(&task.progress));
+    let (mut kubelet, mut deadline) = (Watch::new(task.session()?, Service::Kubelet), task.deadline());
     let path = Node::path(task.host()?);
     loop {
         let node = await_registered(task, &mut kubelet, &mut deadline).await?;
         let Some(patch) = node.patch_for(marks) else { return Ok(()) };
-        let response = task.context.api.send(Verb::MergePatch(patch), &path).await?;
+        let response = task.api.send(Verb::MergePatch(patch), &path).await?;
         if response.status != 409 {
             return found(response, &path).map(drop);
         }
@@ -67,10 +61,10 @@ pub async fn mark(task: &Task<'_>, marks: &Marks) -> Result<()> {
 
 /// Until the node is Ready and its kube-proxy runs. With no pod network it can only register.
 pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Result<()> {
-    let (session, settings) = (task.session()?, &task.context.cluster.settings);
+    let (session, settings) = (task.session()?, &task.cluster.settings);
     let mut kubelet = Watch::new(session.clone(), Service::Kubelet);
     let mut daemon = Watch::new(session.clone(), Service::Quorate);
-    let mut deadline = ProgressDeadline::new(&task.progress);
+    let mut deadline = task.deadline();
     loop {
         let node = await_registered(task, &mut kubelet, &mut deadline).await?;
         let state = if stale_heartbeat.is_some() && node.heartbeat() == stale_heartbeat {
@@ -82,9 +76,7 @@ pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Resu
         };
         kubelet.check().await?;
         daemon.check().await?;
-        if let Err(stall) = deadline.wait(&state).await {
-            return Err(if node.lacks_pod_network() { &daemon } else { &kubelet }.with_log(stall).await);
-        }
+        deadline.wait_on(if node.lacks_pod_network() { &daemon } else { &kubelet }, state).await?;
     }
     if settings.kube_proxy == KubeProxy::None {
         return Ok(());
@@ -93,19 +85,17 @@ pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Resu
         format!("{SYSTEM_PODS}?labelSelector=k8s-app%3Dkube-proxy&fieldSelector=spec.nodeName%3D{}", session.name());
     let mut proxy = Watch::new(session, Component::Container("kube-proxy".to_owned()));
     loop {
-        let pods = task.context.api.list(&query).await?;
+        let pods = task.api.list(&query).await?;
         if pods.iter().any(Pod::is_ready) {
             return Ok(());
         }
         proxy.check().await?;
-        if let Err(stall) = deadline.wait(format!("kube-proxy: {}", pod_state(task, pods.first()).await?)).await {
-            return Err(proxy.with_log(stall).await);
-        }
+        deadline.wait_on(&proxy, format!("kube-proxy: {}", pod_state(task, pods.first()).await?)).await?;
     }
 }
 
 pub async fn await_dns(task: &Task<'_>) -> Result<()> {
-    let (api, mut deadline) = (&task.context.api, ProgressDeadline::new(&task.progress));
+    let (api, mut deadline) = (task.api, task.deadline());
     let mut restarts_at_first = None;
     while !api.get(DNS_DEPLOYMENT).await?.as_ref().is_some_and(Workload::is_available) {
         let pods = api.list(&format!("{SYSTEM_PODS}?labelSelector=k8s-app%3Dkube-dns")).await?;
@@ -116,14 +106,16 @@ pub async fn await_dns(task: &Task<'_>) -> Result<()> {
             _ => deadline.wait(format!("CoreDNS: {}", pod_state(task, pods.first()).await?)).await,
         };
         if let Err(error) = waited {
-            let host = pods.first().and_then(Pod::node);
-            return Err(match host.and_then(|host| task.context.fleet.get(&host).ok()) {
-                Some(session) => Watch::new(session, Component::Container("coredns".to_owned())).with_log(error).await,
-                None => error,
-            });
+            return Err(with_pod_log(task, pods.first().and_then(Pod::node), "coredns", error).await);
         }
     }
     Ok(())
+}
+
+/// Adds the container's log to `error`, if the pod's host answers.
+pub async fn with_pod_log(task: &Task<'_>, host: Option<NodeName>, container: &str, error: Error) -> Error {
+    let Some(session) = host.and_then(|host| task.fleet.get(&host).ok()) else { return error };
+    Watch::new(session, Component::Container(container.to_owned())).with_log(error).await
 }
 
 /// What keeps a pod from being ready, in its own words.
@@ -136,7 +128,7 @@ async fn pod_state(task: &Task<'_>, pod: Option<&Pod>) -> Result<String> {
             pod.uid()
         );
         if let Some(event) =
-            task.context.api.list::<Event>(&query).await?.iter().find(|event| event.reason != "FailedScheduling")
+            task.api.list::<Event>(&query).await?.iter().find(|event| event.reason != "FailedScheduling")
         {
             return Ok(format!("{}: {}", event.reason, event.message));
         }

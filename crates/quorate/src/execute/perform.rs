@@ -8,13 +8,13 @@ use quorate_model::stored::Claim;
 use quorate_planner::plan::Action;
 
 use super::{
-    Context, Task, addons, adopted, backups, drain, endpoint, etcd, files, keys, members, membership, nodes, pods,
-    policy, reboot, recovery, services, settings, upgrade, workloads,
+    Context, Task, addons, adopted, backups, drain, endpoint, etcd, files, keys, membership, nodes, pods, policy,
+    reboot, recovery, services, settings, upgrade, workloads,
 };
 use crate::remote::{epoch, records};
 
 pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
-    let Context { fleet, cluster, cancel, runs, .. } = task.context;
+    let Context { fleet, runs, .. } = task.context;
     let record = |claim: &Claim, founders, trees| rpc::WriteClaim {
         claim: claim.clone().to_store(),
         runs: runs.clone(),
@@ -35,10 +35,10 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,
         Action::Configure { files, .. } => files::write(task, files, None).await,
         Action::Start { service, files } => services::start(task, *service, files).await,
-        Action::Restart { service, files } => services::restart(task, *service, files).await,
+        Action::Restart { service, files } => services::restart(task, *service, files, &[].into()).await,
         Action::FoundEtcd => etcd::found(task).await,
         Action::AwaitQuorum { members } => etcd::await_healthy(task, members).await,
-        Action::Membership(change) => membership::run(change, fleet, cluster, &task.progress, cancel).await,
+        Action::Membership(change) => membership::run(task, change).await,
         Action::RestartPod { pod, files } => pods::restart(task, *pod, files).await,
         Action::AwaitPod(pod) => pods::await_ready(task, *pod, None).await,
         Action::StopControlPlane => pods::stop(task).await,
@@ -90,7 +90,7 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::MoveBackups { to } => backups::move_to(task, to).await,
         Action::DeleteBackups(paths) => task.call(rpc::DeleteStoredBackups(paths.clone())).await,
 
-        Action::SendPrograms { arch, programs } => upgrade::send_all(task, *arch, programs).await,
+        Action::SendPrograms { arch, programs } => files::send_all(task, *arch, programs).await,
         Action::ReplacePrograms { service, programs, files } => upgrade::replace(task, *service, programs, files).await,
         Action::AwaitKubelet(version) => workloads::await_kubelet(task, *version).await,
         Action::ConfirmUpgrade { nodes, version } => workloads::confirm(task, nodes, *version).await,
@@ -99,7 +99,7 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
 
         Action::Reboot { command } => reboot::run(task, command.as_ref()).await,
         Action::Reclaim(how) => Ok(task.call(*how).await??),
-        Action::Defragment { is_full } => members::defragment(task, *is_full).await,
+        Action::Defragment { is_full } => etcd::defragment(task, *is_full).await,
 
         Action::Refound { claim, founders, keys, restoring } => {
             let found = rpc::FoundCluster { claim: (**claim).clone(), founders: founders.clone() };
@@ -132,7 +132,7 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         }
         Action::Fence(rebuild) => recovery::fence(rebuild, fleet).await,
         Action::ForceNewCluster => task.call(rpc::ForceNewCluster).await,
-        Action::Shrink(rebuild) => recovery::shrink(rebuild, fleet, cluster, &task.progress).await,
+        Action::Shrink(rebuild) => recovery::shrink(task, rebuild).await,
         Action::FinishRecovery => task.call(rpc::FinishRecovery).await,
         Action::ReviveApi => recovery::revive_api(fleet, &task.progress).await,
     }

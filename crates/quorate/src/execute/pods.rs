@@ -12,7 +12,7 @@ use quorate_planner::render::change::FileChange;
 use quorate_planner::render::edit;
 use tokio::time::Instant;
 
-use super::deadline::{ProgressDeadline, Watch};
+use super::deadline::Watch;
 use super::{Task, balancers, files};
 use crate::execute::deadline::extended;
 use crate::output::progress::Verb;
@@ -30,7 +30,7 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
     let session = task.session()?;
     let (mut container, mut kubelet) =
         (Watch::new(session.clone(), pod), Watch::new(session.clone(), Service::Kubelet));
-    let (mut deadline, mut last_ran) = (ProgressDeadline::new(&task.progress), Instant::now());
+    let (mut deadline, mut last_ran) = (task.deadline(), Instant::now());
     loop {
         let health = container.check().await?;
         let is_old = replaced.is_some() && health.instance.as_deref() == replaced;
@@ -56,10 +56,8 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
         if !health.running {
             kubelet.check().await?;
         }
-        if let Err(stall) = deadline.wait(state).await {
-            let culprit = if is_old || health.instance.is_none() { &kubelet } else { &container };
-            return Err(culprit.with_log(stall).await);
-        }
+        let culprit = if is_old || health.instance.is_none() { &kubelet } else { &container };
+        deadline.wait_on(culprit, state).await?;
     }
 }
 
@@ -81,7 +79,8 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
     // An API server is not ready for a moment after its etcd has restarted, and the other two are down after it has.
     let did_work = was_ready || pod != StaticPod::ApiServer || health(task, pod).await?.running;
     if was_ready && pod == StaticPod::ApiServer && !task.may_stop_api() {
-        take_out_of_service(task).await?;
+        // The server then leaves the balancers by itself: it fails `/readyz` for its shutdown delay, and still serves.
+        balancers::make_way(task).await?;
     }
     let (manifest, others): (Vec<FileChange>, Vec<FileChange>) =
         changes.iter().cloned().partition(|change| change.after.path == pod.manifest_path());
@@ -101,12 +100,6 @@ pub async fn restart(task: &Task<'_>, pod: StaticPod, changes: &[FileChange]) ->
         Ok(()) => extended(error, format!("\n  {pod} runs with its old {what} again")),
         Err(_) => extended(error, format!("\n  {pod} does not run with its old {what} either")),
     })
-}
-
-/// The server then leaves the balancers by itself: it fails `/readyz` for its shutdown delay, and still serves.
-async fn take_out_of_service(task: &Task<'_>) -> Result<()> {
-    balancers::make_way(task).await?;
-    super::endpoint::hand_over(task).await
 }
 
 async fn health(task: &Task<'_>, pod: StaticPod) -> Result<Health> {
@@ -134,7 +127,7 @@ async fn replace(task: &Task<'_>, pod: StaticPod, manifest: Option<&File>) -> Re
 /// Until the kubelet has cleared the pod away, or will evidently not say so. Gives the newest instance by then.
 async fn await_gone(task: &Task<'_>, pod: StaticPod, instance: String) -> Result<Option<String>> {
     let uid = instance.split('/').next().unwrap_or_default();
-    let (folder, mut deadline) = (format!("{KUBELET_DIR}/pods/{uid}"), ProgressDeadline::new(&task.progress));
+    let (folder, mut deadline) = (format!("{KUBELET_DIR}/pods/{uid}"), task.deadline());
     let mut last_ran = Instant::now();
     loop {
         let seen = task.call(Inspect { look_for: vec![folder.clone()], ..Inspect::default() }).await?;
@@ -157,7 +150,7 @@ async fn await_gone(task: &Task<'_>, pod: StaticPod, instance: String) -> Result
 pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Result<()>>) -> Result<()> {
     const POD: StaticPod = StaticPod::ApiServer;
     let session = task.session()?;
-    let is_server = task.context.cluster.hosts.get(task.host()?).is_some_and(|host| host.has(Role::ControlPlane));
+    let is_server = task.cluster.hosts.get(task.host()?).is_some_and(|host| host.has(Role::ControlPlane));
     if !is_server
         || task.may_stop_api()
         || !session.call(ProbeControlPlane { pod: POD }).await?
@@ -165,8 +158,8 @@ pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Resu
     {
         return work.await;
     }
-    take_out_of_service(task).await?;
-    let (old, mut deadline) = (health(task, POD).await?.instance, ProgressDeadline::new(&task.progress));
+    balancers::make_way(task).await?;
+    let (old, mut deadline) = (health(task, POD).await?.instance, task.deadline());
     session.call(StopContainer { pod: POD }).await?;
     while health(task, POD).await.map(|now| now.running && now.instance == old)? {
         deadline.wait("the API server is finishing its requests").await?;
@@ -179,7 +172,7 @@ pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Resu
 /// Takes the manifests away, so that the kubelet ends the pods gracefully, and waits for the API server to go.
 pub async fn stop(task: &Task<'_>) -> Result<()> {
     let session = task.session()?;
-    super::endpoint::hand_over(task).await?;
+    super::endpoint::hand_over(task, task.host()?).await;
     session.call(RemoveFiles { paths: StaticPod::ALL.map(StaticPod::manifest_path).into() }).await?;
     // Also where the kubelet is down.
     session.call(StopContainer { pod: StaticPod::ApiServer }).await?;
@@ -187,7 +180,7 @@ pub async fn stop(task: &Task<'_>) -> Result<()> {
 }
 
 pub async fn await_api_server_gone(task: &Task<'_>) -> Result<()> {
-    let mut deadline = ProgressDeadline::new(&task.progress);
+    let mut deadline = task.deadline();
     while health(task, StaticPod::ApiServer).await?.running {
         deadline.wait("the API server is finishing its requests").await?;
     }

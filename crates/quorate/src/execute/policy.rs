@@ -6,11 +6,11 @@ use anyhow::{Result, bail};
 use quorate_model::base::{Finding, NodeName, list};
 
 use super::Task;
-use crate::observe::host_policy;
+use crate::observe::probe;
 
 pub async fn prove(task: &Task<'_>, hosts: &BTreeSet<NodeName>) -> Result<()> {
-    let cluster = task.context.cluster;
-    let probed = host_policy::probe(task.context.fleet, cluster, hosts, &BTreeSet::new()).await;
+    let cluster = task.cluster;
+    let probed = probe::run(task.fleet, cluster, hosts, &BTreeSet::new()).await;
     let describe = |it: &Finding| {
         [std::slice::from_ref(&it.message), &it.details[..], &[format!("fix: {}", it.fix)]].concat().join("\n  ")
     };

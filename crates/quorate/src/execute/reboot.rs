@@ -7,9 +7,7 @@ use quorate_model::base::{Role, Secret};
 use quorate_model::rpc::{ReadBootMark, Reboot, RunCommand};
 use tokio::time::{sleep, timeout};
 
-use super::members;
-use crate::execute::deadline::ProgressDeadline;
-use crate::execute::{Task, balancers, endpoint, etcd};
+use crate::execute::{Task, balancers, etcd};
 use crate::ssh::CallError;
 
 /// A large server tests its memory for many minutes.
@@ -36,24 +34,23 @@ pub async fn run(task: &Task<'_>, command: Option<&Secret>) -> Result<()> {
 }
 
 async fn make_way(task: &Task<'_>) -> Result<()> {
-    let host = task.context.cluster.hosts.get(task.host()?).context("the host is not listed")?;
+    let host = task.cluster.hosts.get(task.host()?).context("the host is not listed")?;
     if host.has(Role::Etcd) {
         etcd::make_way(task).await?;
-        members::hand_over_leadership(task).await?;
+        etcd::hand_over_leadership(task).await?;
     }
     if host.has(Role::ControlPlane) && !task.may_stop_api() {
         balancers::make_way(task).await?;
-        endpoint::hand_over(task).await?;
     }
     Ok(())
 }
 
 async fn await_boot(task: &Task<'_>, before: &str) -> Result<()> {
-    let (host, mut deadline) = (task.host()?, ProgressDeadline::new(&task.progress));
+    let (host, mut deadline) = (task.host()?, task.deadline());
     deadline.allow(BACK_WITHIN);
     loop {
         sleep(DIAL_EVERY).await;
-        let state = match task.context.fleet.reconnect(host).await {
+        let state = match task.fleet.reconnect(host).await {
             Ok(session) => match timeout(ANSWER_WITHIN, session.call(ReadBootMark)).await {
                 Ok(Ok(now)) if now != before => return Ok(()),
                 _ => "the host is shutting down".to_owned(),

@@ -24,25 +24,14 @@ pub async fn start(task: &Task<'_>, service: Service, changes: &[FileChange]) ->
 
 async fn run(task: &Task<'_>, service: Service) -> Result<()> {
     let session = task.session()?;
-    match session.call(RunService { service }).await {
-        Ok(()) => Ok(()),
-        Err(error) => Err(Watch::new(session, service).with_log(error.into()).await),
-    }
-}
-
-pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange]) -> Result<()> {
-    restart_with(task, service, changes, &ProgramPaths::new()).await
+    let Err(error) = session.call(RunService { service }).await else { return Ok(()) };
+    Err(Watch::new(session, service).with_log(error.into()).await)
 }
 
 /// `programs` have their successors beside them, and change with the files.
-pub async fn restart_with(
-    task: &Task<'_>,
-    service: Service,
-    changes: &[FileChange],
-    programs: &ProgramPaths,
-) -> Result<()> {
-    if service == Service::Quorate && task.context.cluster.settings.kube_vip().is_none() {
-        super::endpoint::hand_over(task).await?;
+pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &ProgramPaths) -> Result<()> {
+    if service == Service::Quorate && task.cluster.settings.kube_vip().is_none() {
+        super::endpoint::hand_over(task, task.host()?).await;
     }
     if service != Service::Etcd {
         return restart_now(task, service, changes, programs).await;

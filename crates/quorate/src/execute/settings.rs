@@ -8,13 +8,12 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use quorate_model::base::{NodeName, Service, StaticPod};
 use quorate_model::observed::{Metadata, Object, Pod, Workload};
-use quorate_model::rpc::{Component, FoundCluster, FoundWithAuthorities, GatherFacts, Inspect, KubeRequest, Verb};
+use quorate_model::rpc::{FoundCluster, FoundWithAuthorities, GatherFacts, Inspect, KubeRequest, Verb};
 use quorate_model::stored::{Claim, Founders};
 use quorate_planner::render::adopted::objects::KUBE_PROXY;
 use quorate_planner::render::encryption::Phase;
 
 use super::Task;
-use super::deadline::{ProgressDeadline, Watch};
 use crate::execute::deadline::extended;
 use crate::output::progress;
 use crate::remote::api::{explain, found, parse};
@@ -23,18 +22,16 @@ const PAGE: usize = 100;
 const REWRITES_AT_ONCE: usize = 8;
 
 pub async fn found_cluster(task: &Task<'_>, claim: &Claim, founders: &Founders) -> Result<()> {
-    let (session, found) = (task.session()?, FoundCluster { claim: claim.clone(), founders: founders.clone() });
-    let keys = task.context.cluster.secrets.authorities.clone();
+    let found = FoundCluster { claim: claim.clone(), founders: founders.clone() };
+    let keys = task.cluster.secrets.authorities.clone();
     if keys.is_empty() {
-        session.call(found).await?;
-    } else {
-        session.call(FoundWithAuthorities { found, keys, restoring: None }).await?;
+        return task.call(found).await;
     }
-    Ok(())
+    task.call(FoundWithAuthorities { found, keys, restoring: None }).await
 }
 
 pub async fn confirm_phase(task: &Task<'_>, server: &NodeName, phases: &[Phase]) -> Result<()> {
-    let (session, path) = (task.context.fleet.get(server)?, StaticPod::ApiServer.manifest_path());
+    let (session, path) = (task.fleet.get(server)?, StaticPod::ApiServer.manifest_path());
     let inspect = Inspect { read: vec![path.clone()], ..Inspect::default() };
     let (facts, seen) = tokio::try_join!(session.call(GatherFacts), session.call(inspect))?;
     let is_current = facts.record.is_some_and(|record| !record.stale_pods.contains(&StaticPod::ApiServer));
@@ -45,7 +42,7 @@ pub async fn confirm_phase(task: &Task<'_>, server: &NodeName, phases: &[Phase])
 
 /// A server stores an unchanged Secret again only if it was stored in another way, so a repeat costs etcd nothing.
 pub async fn rewrite_secrets(task: &Task<'_>) -> Result<()> {
-    let (api, mut token, mut done) = (&task.context.api, String::new(), 0);
+    let (api, mut token, mut done) = (task.api, String::new(), 0);
     loop {
         let path = format!("/api/v1/secrets?limit={PAGE}&continue={}", escaped(&token));
         let response = api.send(Verb::ListNames, &path).await?;
@@ -68,10 +65,9 @@ pub async fn rewrite_secrets(task: &Task<'_>) -> Result<()> {
 }
 
 async fn rewrite(task: &Task<'_>, Metadata { namespace, name, .. }: &Metadata) -> Result<()> {
-    let (path, mut deadline) =
-        (format!("/api/v1/namespaces/{namespace}/secrets/{name}"), ProgressDeadline::new(&task.progress));
+    let (path, mut deadline) = (format!("/api/v1/namespaces/{namespace}/secrets/{name}"), task.deadline());
     loop {
-        let response = task.context.api.send(Verb::Rewrite, &path).await?;
+        let response = task.api.send(Verb::Rewrite, &path).await?;
         match response.status {
             409 | 429 => deadline.wait(format!("{namespace}/{name}: {}", explain(&response))).await?,
             _ => return found(response, &path).map(drop),
@@ -88,7 +84,7 @@ fn escaped(text: &str) -> String {
 
 pub async fn confirm_kubelets(task: &Task<'_>, nodes: &BTreeSet<NodeName>) -> Result<()> {
     let confirm = async |node: &NodeName| {
-        let facts = task.context.fleet.get(node)?.call(GatherFacts).await?;
+        let facts = task.fleet.call(node, GatherFacts).await?;
         let runs = facts.services.get(&Service::Kubelet).is_some_and(|state| state.active);
         let is_current = facts.record.is_some_and(|record| !record.stale.contains(&Service::Kubelet));
         ensure!(runs && is_current, "the kubelet on {node} does not run with its serving certificate");
@@ -101,7 +97,7 @@ pub async fn prove_kube_proxy(task: &Task<'_>, undo: &[KubeRequest]) -> Result<(
     let Err(error) = await_first_proxy(task).await else { return Ok(()) };
     task.progress.report(progress::Verb::Undo, "Put back the configuration that kube-proxy ran with");
     for KubeRequest { verb, path } in undo {
-        found(task.context.api.send(verb.clone(), path).await?, path)?;
+        found(task.api.send(verb.clone(), path).await?, path)?;
     }
     Err(extended(error, "\n  kube-proxy has its old configuration again"))
 }
@@ -109,7 +105,7 @@ pub async fn prove_kube_proxy(task: &Task<'_>, undo: &[KubeRequest]) -> Result<(
 /// Until one pod with the new configuration has stayed up. The DaemonSet replaces the others by itself.
 async fn await_first_proxy(task: &Task<'_>) -> Result<()> {
     const STAYS_UP: std::time::Duration = std::time::Duration::from_secs(5);
-    let (api, mut deadline) = (&task.context.api, ProgressDeadline::new(&task.progress));
+    let (api, mut deadline) = (task.api, task.deadline());
     let Some(Workload { spec, status, .. }) = api.get(KUBE_PROXY).await? else { return Ok(()) };
     // That is how some operators turn it off.
     if status.desired_number_scheduled == 0 && status.observed_generation.is_some() {
@@ -124,10 +120,7 @@ async fn await_first_proxy(task: &Task<'_>) -> Result<()> {
         let is_up = |pod: &Pod| pod.status.container_statuses.iter().any(|container| container.ready);
         if let Some(host) = pods.iter().find(|pod| pod.restarts() >= 2 && !is_up(pod)).and_then(Pod::node) {
             let error = anyhow!("kube-proxy keeps exiting on {host}");
-            return Err(match task.context.fleet.get(&host) {
-                Ok(session) => Watch::new(session, Component::Container("kube-proxy".to_owned())).with_log(error).await,
-                Err(_) => error,
-            });
+            return Err(super::nodes::with_pod_log(task, Some(host), "kube-proxy", error).await);
         }
         if !pods.iter().any(is_up) {
             up_since = None;

@@ -1,14 +1,13 @@
-//! Steps that send new programs and change over to them.
+//! Steps that change over to new programs.
 
-use anyhow::{Context, Result};
-use quorate_model::base::{Arch, Program, Role, Service};
+use anyhow::Result;
+use quorate_model::base::{Role, Service};
 use quorate_model::observed::Cordon;
-use quorate_model::rpc::Destination;
 use quorate_model::rpc::maintenance::*;
 use quorate_planner::plan::ProgramPaths;
 use quorate_planner::render::change::FileChange;
 
-use super::{Task, balancers, drain, endpoint, files, services};
+use super::{Task, balancers, drain, services};
 use crate::output::progress::Verb;
 
 pub async fn replace(
@@ -21,25 +20,19 @@ pub async fn replace(
         switch(task, programs, Switch::Uploaded, None).await?;
         return switch(task, programs, Switch::Keep, None).await;
     };
-    let (host, servers) = (task.host()?, || task.context.cluster.with_role(Role::ControlPlane));
+    let (host, servers) = (task.host()?, || task.cluster.with_role(Role::ControlPlane));
     // A new kubelet may take the static pods for others, and kill them with no grace.
     if service == Service::Kubelet && servers().count() > 1 && servers().any(|server| server.name == *host) {
         balancers::make_way(task).await?;
-        endpoint::hand_over(task).await?;
         task.call(HaltControlPlane).await?;
     }
-    let replaced = services::restart_with(task, service, files, programs).await;
+    let replaced = services::restart(task, service, files, programs).await;
     if replaced.is_err() && service != Service::Etcd {
         // The node has its old programs back.
         drain::uncordon(task, Cordon::Drained).await.ok();
     }
     replaced?;
     switch(task, programs, Switch::Keep, None).await
-}
-
-pub async fn send(task: &Task<'_>, arch: Arch, program: Program, to: Destination) -> Result<()> {
-    let local = task.context.programs.get(&(arch, program)).with_context(|| format!("{program} was not fetched"))?;
-    files::upload(task, local, program.file_name(), to).await
 }
 
 pub async fn switch(task: &Task<'_>, programs: &ProgramPaths, to: Switch, stale: Option<Service>) -> Result<()> {
@@ -49,11 +42,4 @@ pub async fn switch(task: &Task<'_>, programs: &ProgramPaths, to: Switch, stale:
         task.progress.report(Verb::Undo, "Put back the old programs");
     }
     task.call(SwitchPrograms { paths: programs.values().cloned().collect(), to, stale }).await
-}
-
-pub async fn send_all(task: &Task<'_>, arch: Arch, programs: &ProgramPaths) -> Result<()> {
-    for (&program, path) in programs {
-        send(task, arch, program, Destination::Successor { path: path.clone() }).await?;
-    }
-    Ok(())
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 
 use crate::execute::Task;
-use crate::execute::deadline::{ProgressDeadline, Watch};
+use crate::execute::deadline::Watch;
 
 const APPS: &str = "/apis/apps/v1/namespaces/kube-system";
 const KINDS: [&str; 2] = ["daemonsets", "deployments"];
@@ -23,12 +23,11 @@ fn runs(node: &Node, version: Version) -> bool {
 
 /// A Node says Ready for most of a minute after its kubelet has gone, so that alone shows nothing.
 pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<()> {
-    let (api, host) = (&task.context.api, task.host()?);
+    let (api, host) = (task.api, task.host()?);
     let renewed = async || api.last_heard(host).await;
-    let (before, mut deadline) = (renewed().await?, ProgressDeadline::new(&task.progress));
+    let (before, mut deadline) = (renewed().await?, task.deadline());
     let mut kubelet = Watch::new(task.session()?, Service::Kubelet);
-    let may_lack_network =
-        task.context.cluster.settings.plugin == Plugin::None && task.context.cluster.settings.adopted_from.is_none();
+    let may_lack_network = task.cluster.settings.plugin == Plugin::None && task.cluster.settings.adopted_from.is_none();
     loop {
         let node = api.node(host).await?;
         let is_heard = match version {
@@ -42,15 +41,12 @@ pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<
             }
             Some(node) => format!("not Ready: {}", node.why_not_ready()),
         };
-        kubelet.check().await?;
-        if let Err(stall) = deadline.wait(state).await {
-            return Err(kubelet.with_log(stall).await);
-        }
+        deadline.check_and_wait(&mut kubelet, state).await?;
     }
 }
 
 pub async fn confirm(task: &Task<'_>, nodes: &BTreeSet<NodeName>, version: Version) -> Result<()> {
-    let all = task.context.api.list::<Node>("/api/v1/nodes").await?.into_iter();
+    let all = task.api.list::<Node>("/api/v1/nodes").await?.into_iter();
     let behind =
         all.filter(|node| !runs(node, version)).filter_map(|node| node.name().filter(|name| nodes.contains(name)));
     let behind: Vec<NodeName> = behind.collect();
@@ -59,19 +55,13 @@ pub async fn confirm(task: &Task<'_>, nodes: &BTreeSet<NodeName>, version: Versi
 }
 
 pub async fn keep_nodes(task: &Task<'_>, kept: &BTreeSet<NodeName>) -> Result<()> {
-    let all = task
-        .context
-        .api
-        .list_metadata("/api/v1/nodes")
-        .await?
-        .into_iter()
-        .filter_map(|node| node.metadata.name.parse().ok());
-    for name in all.filter(|name| !kept.contains(name)) {
+    let all = task.api.list_metadata("/api/v1/nodes").await?.into_iter();
+    for name in all.filter_map(|node| node.metadata.name.parse().ok()).filter(|name| !kept.contains(name)) {
         // Kubernetes would delete these a minute later, and until then the cluster would have no DNS.
         let pods =
             format!("/api/v1/namespaces/kube-system/pods?fieldSelector=spec.nodeName%3D{name}&gracePeriodSeconds=0");
         for path in [Node::path(&name), pods] {
-            task.context.api.delete(&path).await?;
+            task.api.delete(&path).await?;
         }
     }
     Ok(())
@@ -82,13 +72,13 @@ async fn system_workloads(task: &Task<'_>) -> Result<Vec<(String, Workload)>> {
     let mut all = Vec::new();
     for kind in KINDS {
         let path = |one: &Workload| format!("{APPS}/{kind}/{}", one.metadata.name);
-        all.extend(task.context.api.list(&format!("{APPS}/{kind}")).await?.into_iter().map(|one| (path(&one), one)));
+        all.extend(task.api.list(&format!("{APPS}/{kind}")).await?.into_iter().map(|one| (path(&one), one)));
     }
     Ok(all)
 }
 
 pub async fn await_rolled_out(task: &Task<'_>, which: Workloads) -> Result<()> {
-    let mut deadline = ProgressDeadline::new(&task.progress);
+    let mut deadline = task.deadline();
     loop {
         let mut all = system_workloads(task).await?;
         all.retain(|(path, _)| which == Workloads::All || path.ends_with("/daemonsets/kube-proxy"));
@@ -114,9 +104,8 @@ pub fn unfinished(workload @ Workload { spec, status, .. }: &Workload) -> Option
 
 /// A pod reads its CAs as it starts, from a ConfigMap that the controller manager keeps.
 pub async fn restart_all(task: &Task<'_>) -> Result<()> {
-    let (api, mut deadline) = (&task.context.api, ProgressDeadline::new(&task.progress));
-    let authorities =
-        crate::observe::cluster_ca(task.context.fleet, task.context.cluster.nodes().map(|host| &host.name)).await;
+    let (api, mut deadline) = (task.api, task.deadline());
+    let authorities = crate::observe::cluster_ca(task.fleet, task.cluster.nodes().map(|host| &host.name)).await;
     let published = async || api.get::<Value>("/api/v1/namespaces/kube-system/configmaps/kube-root-ca.crt").await;
     while published().await?.and_then(|map| Some(map["data"]["ca.crt"].as_str()?.to_owned())) != authorities {
         deadline.wait("the controller manager has not published the CAs yet").await?;
@@ -130,7 +119,7 @@ pub async fn restart_all(task: &Task<'_>) -> Result<()> {
 }
 
 pub async fn republish_authorities(task: &Task<'_>) -> Result<()> {
-    let (api, mut deadline) = (&task.context.api, ProgressDeadline::new(&task.progress));
+    let (api, mut deadline) = (task.api, task.deadline());
     api.delete(PUBLISHED_AUTHORITIES).await?;
     while api.get::<Value>(PUBLISHED_AUTHORITIES).await?.is_none() {
         deadline.wait("the API servers have not published their CAs yet").await?;
@@ -140,12 +129,9 @@ pub async fn republish_authorities(task: &Task<'_>) -> Result<()> {
 
 pub async fn withdraw_pools(task: &Task<'_>) -> Result<()> {
     for kind in ["l2advertisements", "bgpadvertisements"] {
-        for object in task.context.api.list_metadata(&format!("/apis/metallb.io/v1beta1/{kind}")).await? {
-            let path = format!(
-                "/apis/metallb.io/v1beta1/namespaces/{}/{kind}/{}",
-                object.metadata.namespace, object.metadata.name
-            );
-            task.context.api.delete(&path).await?;
+        for object in task.api.list_metadata(&format!("/apis/metallb.io/v1beta1/{kind}")).await? {
+            let (namespace, name) = (object.metadata.namespace, object.metadata.name);
+            task.api.delete(&format!("/apis/metallb.io/v1beta1/namespaces/{namespace}/{kind}/{name}")).await?;
         }
     }
     Ok(())

@@ -74,5 +74,5 @@ pub fn connector(options: &Options, spec: &Spec) -> Result<Connector, Stop> {
 
 pub fn fleet(options: &Options, spec: &Spec) -> Result<Fleet, Stop> {
     let logins = spec.hosts.iter().map(|host| (host.name.clone(), spec.ssh_for(host))).collect();
-    Ok(Fleet::new(connector(options, spec)?, logins, spec.trusted_hosts()))
+    Ok(Fleet::new(connector(options, spec)?.into(), logins, spec.trusted_hosts(), &[].into()))
 }

@@ -58,20 +58,17 @@ fn anchor_paths(mut loaded: Loaded, name: &str, path: &Path) -> Result<Loaded, S
         .hosts
         .iter_mut()
         .map(|host| (format!("hosts.{}.ssh.identityFile", host.name), &mut host.ssh.identity_file));
-    for (field, value) in shared.into_iter().map(|(field, value)| (field.to_owned(), value)).chain(pulling).chain(own) {
-        if let Some(value) = value
-            && origins.0.get(&field).is_some_and(|origin| origin.file == name)
-        {
-            *value = absolute(value, folder, std::env::home_dir().as_deref());
-        }
-    }
-    spec.visit_settings_paths(|field, value| {
+    let anchor = |written: &str| absolute(written, folder, std::env::home_dir().as_deref());
+    let anchor_own = |field: &str, value: &mut String| {
         if origins.0.get(field).is_some_and(|origin| origin.file == name) {
-            *value = absolute(value, folder, std::env::home_dir().as_deref());
+            *value = anchor(value);
         }
-    });
+    };
+    for (field, value) in shared.into_iter().map(|(field, value)| (field.to_owned(), value)).chain(pulling).chain(own) {
+        value.iter_mut().for_each(|value| anchor_own(&field, value));
+    }
+    spec.visit_settings_paths(anchor_own);
     for (_, addon) in &mut loaded.spec.addons.0 {
-        let anchor = |written: &str| absolute(written, folder, std::env::home_dir().as_deref());
         addon.chart = addon.chart_path().map(anchor).or(addon.chart.take());
         addon.manifest = addon.manifest.as_deref().map(anchor);
         addon_files::load(addon);

@@ -68,12 +68,8 @@ pub fn offline(loaded: &Loaded) -> Vec<Finding> {
 }
 
 /// Gives the settings the secrets that they lack: the operator's CAs for a founding, and the text of kept files.
-pub async fn complete(
-    Cluster { settings, secrets, .. }: &mut Cluster,
-    loaded: &Loaded,
-    fleet: &Fleet,
-    observed: &Observation,
-) -> Vec<Finding> {
+pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, observed: &Observation) -> Vec<Finding> {
+    let Cluster { settings, secrets, .. } = cluster;
     if observed.running().is_none() {
         let (keys, findings) = authorities(&loaded.spec, &loaded.origins, Severity::Error);
         secrets.authorities = keys;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use quorate_model::base::NodeName;
 use quorate_model::observed::{Facts, Observation};
 use quorate_model::rpc::Fingerprint;
@@ -31,21 +31,19 @@ pub async fn recognise(fleet: &Fleet, observed: &mut Observation) -> Vec<(NodeNa
 
 async fn objects(fleet: &Fleet, observed: &Observation) -> Option<BTreeMap<String, Value>> {
     observed.nodes.as_ref()?;
-    let api = observe::api(fleet, observed);
-    let live = try_join_all(OBJECTS.map(|path| api.try_get(path))).await.ok()?;
-    Some(OBJECTS.into_iter().zip(live).filter_map(|(path, live)| Some((path.to_owned(), live?))).collect())
+    observe::api(fleet, observed).try_get_all(&OBJECTS).await.ok()
 }
 
 /// The files that the control planes name, then the same files on the hosts that might inherit them.
 async fn named(fleet: &Fleet, observed: &Observation) -> (Digests, Vec<(NodeName, CallError)>) {
     let (planes, others): (Vec<_>, Vec<_>) =
         observed.facts.iter().partition(|(_, facts)| facts.installation.api_server().is_some());
-    let (mut digests, mut failures) = (Digests::new(), Vec::new());
+    let mut failures = Vec::new();
     let own = |&(name, facts): &(&NodeName, &Facts)| {
         let (paths, mounts) = inherit::named_files(&facts.installation);
         (name.clone(), Fingerprint { paths, mounts })
     };
-    ask(fleet, planes.iter().map(own).collect(), &mut digests, &mut failures).await;
+    let mut digests = ask(fleet, planes.iter().map(own).collect(), &mut failures).await;
     let mut paths = BTreeSet::new();
     for (name, facts) in planes {
         let theirs = digests.get(name).into_iter().flat_map(BTreeMap::keys);
@@ -53,18 +51,14 @@ async fn named(fleet: &Fleet, observed: &Observation) -> (Digests, Vec<(NodeName
     }
     let same =
         |(name, _): (&NodeName, &Facts)| (name.clone(), Fingerprint { paths: paths.clone(), mounts: Vec::new() });
-    ask(fleet, others.into_iter().map(same).collect(), &mut digests, &mut failures).await;
+    digests.extend(ask(fleet, others.into_iter().map(same).collect(), &mut failures).await);
     (digests, failures)
 }
 
-async fn ask(
-    fleet: &Fleet,
-    calls: Vec<(NodeName, Fingerprint)>,
-    digests: &mut Digests,
-    failures: &mut Vec<(NodeName, CallError)>,
-) {
+async fn ask(fleet: &Fleet, calls: Vec<(NodeName, Fingerprint)>, failures: &mut Vec<(NodeName, CallError)>) -> Digests {
+    let mut digests = Digests::new();
     let one = async |(name, call): (NodeName, Fingerprint)| {
-        let reply = observe::in_time(&name, async { fleet.get(&name)?.call(call).await }).await;
+        let reply = observe::in_time(&name, fleet.call(&name, call)).await;
         (name, reply)
     };
     for (name, reply) in join_all(calls.into_iter().map(one)).await {
@@ -73,4 +67,5 @@ async fn ask(
             Err(error) => failures.push((name, error)),
         }
     }
+    digests
 }

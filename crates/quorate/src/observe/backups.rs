@@ -70,15 +70,13 @@ fn of_secret_key(finding: Finding) -> Finding {
 /// Of the control planes that answer.
 pub async fn standings(fleet: &Fleet, observed: &Observation) -> BTreeMap<NodeName, Standing> {
     let servers = observed.facts.iter().filter(|(_, facts)| facts.installation.api_server().is_some());
-    let asked =
-        servers.map(async |(name, _)| Some((name.clone(), fleet.get(name).ok()?.call(ReadBackupHistory).await.ok()?)));
+    let asked = servers.map(async |(name, _)| Some((name.clone(), fleet.call(name, ReadBackupHistory).await.ok()?)));
     join_all(asked).await.into_iter().flatten().collect()
 }
 
 /// Of those of `hosts` that answer.
 pub async fn shelves(fleet: &Fleet, hosts: impl IntoIterator<Item = &NodeName>) -> Shelves {
-    let asked = hosts
-        .into_iter()
-        .map(async |name| Some((name.clone(), fleet.get(name).ok()?.call(ListStoredBackups).await.ok()?)));
+    let asked =
+        hosts.into_iter().map(async |name| Some((name.clone(), fleet.call(name, ListStoredBackups).await.ok()?)));
     join_all(asked).await.into_iter().flatten().collect()
 }

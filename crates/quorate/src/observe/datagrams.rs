@@ -27,12 +27,12 @@ async fn round(fleet: &Fleet, mut flows: Vec<Flow>, token: &str) -> Vec<Flow> {
         senders.entry(from.clone()).or_default().push(*target);
     }
     let catching = receivers.into_iter().map(|((host, address), awaited)| async move {
-        let missed = in_time(&host, fleet.get(&host).ok()?.call(CatchDatagrams { address, awaited })).await.ok()??;
+        let missed = in_time(&host, fleet.call(&host, CatchDatagrams { address, awaited })).await.ok()??;
         Some((address, missed))
     });
     let sending = senders.into_iter().map(|(host, targets)| async move {
         let request = SendDatagrams { text: text(&host), targets };
-        in_time(&host, fleet.get(&host).ok()?.call(request)).await.ok()?;
+        in_time(&host, fleet.call(&host, request)).await.ok()?;
         Some(host)
     });
     let (missed, sent) = tokio::join!(join_all(catching), join_all(sending));

@@ -60,7 +60,7 @@ impl Discovery {
 
     /// The hosts reached so far. It shares their sessions, so closing one fleet closes all.
     pub fn fleet(&self) -> Fleet {
-        Fleet::connected(self.connector.clone(), self.logins.clone(), self.trusted.clone(), &self.sessions)
+        Fleet::new(self.connector.clone(), self.logins.clone(), self.trusted.clone(), &self.sessions)
     }
 
     /// Reaches the etcd members and API servers that the reached hosts know of, until none is new.
@@ -211,10 +211,7 @@ impl Discovery {
 
 async fn reach(connector: &Connector, name: &NodeName, login: &Ssh) -> Result<(Session, Facts), Finding> {
     let session = connector.connect(name, login).await?;
-    let unreadable = |error: crate::ssh::CallError| {
-        Code::HostUnreadable.error(error.to_string(), "mend that on the host, and run this again").on(name)
-    };
-    let facts = session.call(GatherFacts).await.map_err(unreadable)?;
+    let facts = session.call(GatherFacts).await.map_err(|error| error.unreadable().on(name))?;
     Ok((session, facts))
 }
 

@@ -1,75 +1,26 @@
-//! The operator's side of the virtual IP and the endpoint: probing them, and handing the address over.
+//! The operator's side of the virtual IP and the endpoint: probing them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::time::Duration;
 
 use futures::future::join_all;
-use quorate_model::base::{Finding, NodeName, Role, StaticPod};
+use quorate_model::base::{Finding, NodeName, Role};
 use quorate_model::cluster::{Cluster, Endpoint};
-use quorate_model::observed::Observation;
-use quorate_model::rpc::{AskNeighbours, Call, HandOver, HeldAddresses, ProbeControlPlane, ProbeEndpoint};
+use quorate_model::rpc::{AskNeighbours, ProbeEndpoint};
 use quorate_model::spec::Origins;
 use quorate_planner::check::endpoint_probes;
 use quorate_planner::check::endpoint_probes::Answers;
 use quorate_planner::diagnose::probe::not_probed;
-use tokio::time::{Instant, sleep, timeout};
 
-use crate::output::progress::Progress;
+use super::Site;
 use crate::remote::fleet::Fleet;
 
 /// The helpers keep their own, shorter limits.
-const CALL_TIMEOUT: Duration = Duration::from_secs(15);
-/// Longer than either provider takes when the holder does not let go at all.
-const MOVES_WITHIN: Duration = Duration::from_secs(8);
-
-async fn call<C: Call>(fleet: &Fleet, host: &NodeName, request: C) -> Option<C::Reply> {
-    timeout(CALL_TIMEOUT, fleet.get(host).ok()?.call(request)).await.ok()?.ok()
-}
-
-pub async fn holds(fleet: &Fleet, host: &NodeName, address: IpAddr) -> bool {
-    call(fleet, host, HeldAddresses).await.is_some_and(|held| held.contains(&address))
-}
-
-/// Moves the virtual IP off `host`, if it is there and another API server is ready. It goes before any planned stop of
-/// the host's API server, etcd or daemon, and needs the host's lock.
-///
-/// The daemon gives the address up, and another has it within a moment. kube-vip is asked to end, which frees its
-/// lease for the others' next look, and the kubelet starts it again. Neither takes the address back from a holder, so
-/// nothing has to be undone. It never fails: at worst the address moves as it does after a crash.
-pub async fn hand_over(fleet: &Fleet, cluster: &Cluster, host: &NodeName, progress: &Progress) {
-    let Some(address) = cluster.settings.virtual_ip.as_ref().map(|own| own.address) else { return };
-    if !holds(fleet, host, address).await {
-        return;
-    }
-    let others = || cluster.with_role(Role::ControlPlane).map(|other| &other.name).filter(|other| *other != host);
-    let probes = others().map(|other| call(fleet, other, ProbeControlPlane { pod: StaticPod::ApiServer }));
-    if !join_all(probes).await.contains(&Some(true)) {
-        return;
-    }
-    progress.wait(format!("handing {address} over"));
-    let (deadline, mut held) = (Instant::now() + MOVES_WITHIN, false);
-    while !join_all(others().map(|other| holds(fleet, other, address))).await.contains(&true) {
-        if Instant::now() > deadline {
-            return progress.wait(format!("no other host has taken {address}"));
-        }
-        // A kube-vip that is started again can win the lease back before the others look.
-        let held_before = std::mem::replace(&mut held, holds(fleet, host, address).await);
-        if held && !held_before {
-            call(fleet, host, HandOver).await;
-        }
-        sleep(Duration::from_millis(100)).await;
-    }
-}
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Probes a virtual IP or an endpoint that is new, and otherwise from the hosts in `scope`.
-pub async fn findings(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    origins: &Origins,
-    observed: &Observation,
-    scope: &BTreeSet<NodeName>,
-) -> Vec<Finding> {
+pub async fn findings(site: Site<'_>, origins: &Origins, scope: &BTreeSet<NodeName>) -> Vec<Finding> {
+    let Site { fleet, cluster, observed } = site;
     let outside = async {
         let endpoint = endpoint_probes::endpoint_to_probe(cluster, observed)?;
         if scope.is_empty() && !endpoint_probes::is_new_endpoint(cluster, observed) {
@@ -83,18 +34,13 @@ pub async fn findings(
         let answers = dial(fleet, cluster, endpoint, ca_pem, is_serving).await;
         endpoint_probes::endpoint_findings(cluster, origins, observed, &answers)
     };
-    let (mut findings, outside) = tokio::join!(address_findings(fleet, cluster, origins, observed, scope), outside);
+    let (mut findings, outside) = tokio::join!(address_findings(site, origins, scope), outside);
     findings.extend(outside);
     findings
 }
 
-async fn address_findings(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    origins: &Origins,
-    observed: &Observation,
-    scope: &BTreeSet<NodeName>,
-) -> Vec<Finding> {
+async fn address_findings(site: Site<'_>, origins: &Origins, scope: &BTreeSet<NodeName>) -> Vec<Finding> {
+    let Site { fleet, cluster, observed } = site;
     let Some(virtual_ip) = cluster.settings.virtual_ip.as_ref().filter(|own| !own.is_routed()) else {
         return Vec::new();
     };
@@ -103,7 +49,7 @@ async fn address_findings(
     let asking = planes.filter_map(|host| {
         let interface = virtual_ip.interface(observed.facts.get(&host.name)?)?.to_owned();
         let request = AskNeighbours { interface: interface.clone(), address: virtual_ip.address };
-        Some(async move { (&host.name, interface, call(fleet, &host.name, request).await) })
+        Some(async move { (&host.name, interface, fleet.ask(&host.name, CALL_TIMEOUT, request).await) })
     });
     let (mut answers, mut findings) = (BTreeMap::new(), Vec::new());
     for (name, interface, answer) in join_all(asking).await {
@@ -128,7 +74,7 @@ pub async fn dial(
     let request = &ProbeEndpoint { endpoint: endpoint.clone(), ca_pem };
     let calls = cluster
         .nodes()
-        .map(|host| async { Some((host.name.clone(), call(fleet, &host.name, request.clone()).await?)) });
+        .map(|host| async { Some((host.name.clone(), fleet.ask(&host.name, CALL_TIMEOUT, request.clone()).await?)) });
     let mut answers = Answers { hosts: join_all(calls).await.into_iter().flatten().collect(), operator: None };
     if or_from_here && !answers.any_ours() {
         answers.operator = Some(quorate_shared::endpoint::probe(request).await);

@@ -4,31 +4,21 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use quorate_model::base::Finding;
-use quorate_model::cluster::Cluster;
-use quorate_model::observed::Observation;
 use quorate_model::spec::Origins;
 use quorate_planner::check::{examined, removed_apis, upgrade};
-use tokio::time::timeout;
 
+use super::Site;
 use crate::remote::api::Api;
-use crate::remote::fleet::Fleet;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 
 /// A host that fails to answer here fails the look at its files too, and is reported there.
-pub async fn run(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    origins: &Origins,
-    observed: &Observation,
-    all_disks: bool,
-) -> Vec<Finding> {
+pub async fn run(site: Site<'_>, origins: &Origins, all_disks: bool) -> Vec<Finding> {
+    let Site { fleet, cluster, observed } = site;
+    let questions = examined::questions(cluster, origins, observed, all_disks).into_iter();
     let asked =
-        examined::questions(cluster, origins, observed, all_disks).into_iter().map(|(name, question)| async move {
-            let answer = timeout(ANSWER_WITHIN, fleet.get(&name).ok()?.call(question)).await.ok()?.ok()?;
-            Some((name, answer))
-        });
-    let (answers, removed) = tokio::join!(join_all(asked), removed_apis(fleet, cluster, observed));
+        questions.map(async |(name, question)| Some((name.clone(), fleet.ask(&name, ANSWER_WITHIN, question).await?)));
+    let (answers, removed) = tokio::join!(join_all(asked), removed_apis(site));
     let mut findings = examined::findings(cluster, origins, observed, &answers.into_iter().flatten().collect());
     findings.extend(upgrade::findings(cluster, origins, observed));
     findings.extend(removed);
@@ -36,7 +26,7 @@ pub async fn run(
 }
 
 /// Each API server knows only of the requests that it has had itself.
-async fn removed_apis(fleet: &Fleet, cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
+async fn removed_apis(Site { fleet, cluster, observed }: Site<'_>) -> Vec<Finding> {
     let wanted = cluster.settings.versions.kubernetes;
     let moves = observed.running().is_some_and(|claim| claim.settings.versions.kubernetes.minor < wanted.minor);
     let asked = observed.ready_api_servers().filter(|_| moves).map(async |name| {

@@ -12,16 +12,16 @@ use quorate_model::base::json::{items, text};
 use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::cluster::Cluster;
 use quorate_model::cluster::addons::Release;
-use quorate_model::observed::{BUDGETS, Object, Observation, pods_on};
+use quorate_model::observed::{BUDGETS, Object, pods_on};
 use quorate_model::rpc::RenderRelease;
 use quorate_planner::plan::addon_losses::{Dropped, ObjectName, objects_in};
 use quorate_planner::plan::{Action, Loss, Plan};
 use serde_json::Value;
 
+use super::Site;
 use crate::artifacts::charts;
 use crate::observe;
 use crate::remote::api::Api;
-use crate::remote::fleet::Fleet;
 use crate::ssh::Session;
 
 const AT_ONCE: usize = 16;
@@ -29,13 +29,8 @@ const AT_ONCE: usize = 16;
 const LARGEST_RELEASE: u64 = 128 << 20;
 
 /// Writes it on the steps. What cannot be seen now is a warning, since no step loses what its plan does not name.
-pub async fn weigh(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    observed: &Observation,
-    artifacts: Option<&Path>,
-    plan: &mut Plan,
-) -> Vec<Finding> {
+pub async fn weigh(site: Site<'_>, artifacts: Option<&Path>, plan: &mut Plan) -> Vec<Finding> {
+    let Site { fleet, cluster, observed } = site;
     if observed.nodes.is_none() {
         return Vec::new();
     }

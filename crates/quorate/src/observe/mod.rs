@@ -7,7 +7,6 @@ pub mod discover;
 pub mod doctor;
 pub mod endpoint;
 pub mod examine;
-pub mod host_policy;
 pub mod losses;
 pub mod probe;
 pub mod recovery;
@@ -42,6 +41,14 @@ use crate::ssh::{CallError, Session};
 /// An election among members that have just started takes a few seconds at most.
 const ELECTION: Duration = Duration::from_secs(6);
 const HUNG: Duration = Duration::from_secs(45);
+
+/// A resolved cluster and the first look at it, from which further questions to its hosts start.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    pub fleet: &'a Fleet,
+    pub cluster: &'a Cluster,
+    pub observed: &'a Observation,
+}
 
 async fn cluster_at(pace: ObserveEtcd, fleet: &Fleet, mut unreachable: BTreeMap<NodeName, Finding>) -> Observation {
     let sessions = fleet.live();
@@ -92,6 +99,11 @@ pub async fn cluster(fleet: &Fleet, unreachable: BTreeMap<NodeName, Finding>) ->
     observed
 }
 
+/// Connects first, and takes no lock.
+pub async fn afresh(fleet: &Fleet) -> Observation {
+    cluster(fleet, fleet.connect_all().await).await
+}
+
 fn may_settle(observed: &Observation) -> bool {
     let view = &observed.etcd;
     let is_voter =
@@ -109,18 +121,13 @@ pub fn api(fleet: &Fleet, observed: &Observation) -> Api {
 fn unobserved(name: &NodeName, error: &CallError) -> Finding {
     match error {
         CallError::Lost { .. } => Code::HostUnreachable.error(error.to_string(), "check the host's power and network"),
-        CallError::Failed { .. } => {
-            Code::HostUnreadable.error(error.to_string(), "mend that on the host, and run this again")
-        }
+        CallError::Failed { .. } => error.unreadable(),
     }
     .on(name)
 }
 
 /// A helper that is stuck on a dead disk or mount still sends its heartbeats.
-pub(crate) async fn in_time<T>(
-    host: &NodeName,
-    look: impl Future<Output = Result<T, CallError>>,
-) -> Result<T, CallError> {
+async fn in_time<T>(host: &NodeName, look: impl Future<Output = Result<T, CallError>>) -> Result<T, CallError> {
     let why = format!("it gave no answer for {} s, though its connection is up", HUNG.as_secs());
     tokio::time::timeout(HUNG, look).await.unwrap_or(Err(CallError::Lost { host: host.clone(), why }))
 }
@@ -143,20 +150,22 @@ async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
 }
 
 /// What the hosts and the API hold of what `cluster` would put there.
-pub async fn contents(
-    fleet: &Fleet,
-    spec: &Spec,
-    cluster: &Cluster,
-    observed: &Observation,
-) -> (Contents, Vec<Finding>) {
+pub async fn contents(site: Site<'_>, spec: &Spec) -> (Contents, Vec<Finding>) {
+    let Site { fleet, cluster, observed } = site;
     let hosts: Vec<&Host> = cluster.hosts.values().filter(|host| observed.facts.contains_key(&host.name)).collect();
     let desired_of = DesiredState::within(cluster, observed.adoption.as_deref());
-    let looks =
-        join_all(hosts.iter().map(|host| in_time(&host.name, host_contents(fleet, cluster, host, desired_of(host)))));
+    let of_host = async |host: &Host| {
+        let (desired, session) = (desired_of(host), fleet.get(&host.name)?);
+        let (files, keys) =
+            (session.call(desired.inspect()), session.call(InspectKeys { credentials: desired.credentials }));
+        let (inspection, keys, policy) = tokio::try_join!(files, keys, session.call(InspectPolicy))?;
+        Ok(HostContents { inspection, keys: render::believed(keys, cluster, host), policy })
+    };
+    let looks = join_all(hosts.iter().map(|host| in_time(&host.name, of_host(host))));
     let (servers, wanted) = (api(fleet, observed), addons::releases(cluster));
     let (looks, api, addons, deployed) = tokio::join!(
         looks,
-        api_contents(fleet, cluster, observed),
+        api_contents(site),
         releases(&servers, &wanted, &DNS_CACHES),
         servers.try_list(Verb::ListNames, Observed::DEPLOYED)
     );
@@ -172,37 +181,18 @@ pub async fn contents(
     (contents, findings)
 }
 
-async fn host_contents(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    host: &Host,
-    desired: DesiredState,
-) -> Result<HostContents, CallError> {
-    let session = fleet.get(&host.name)?;
-    let (inspect, credentials) = (desired.inspect(), desired.credentials);
-    let (inspection, keys, policy) = tokio::try_join!(
-        session.call(inspect),
-        session.call(InspectKeys { credentials }),
-        session.call(InspectPolicy)
-    )?;
-    Ok(HostContents { inspection, keys: render::believed(keys, cluster, host), policy })
-}
-
-async fn api_contents(fleet: &Fleet, cluster: &Cluster, observed: &Observation) -> Option<ApiContents> {
+async fn api_contents(Site { fleet, cluster, observed }: Site<'_>) -> Option<ApiContents> {
     let ca_pem = cluster_ca(fleet, observed.ready_api_servers()).await?;
     let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
     let paths: BTreeSet<String> = objects.map(|object| object.path).collect();
-    let api = api(fleet, observed);
-    let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await.ok()?;
-    let objects = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path, live?))).collect();
+    let objects = api(fleet, observed).try_get_all(&Vec::from_iter(paths)).await.ok()?;
     Some(ApiContents { ca_pem, objects })
 }
 
 /// What shows where these releases stand, and those of the objects at `also` that exist.
 pub async fn releases(api: &Api, releases: &[Release], also: &[&'static str]) -> anyhow::Result<Observed> {
     let paths: Vec<&str> = Observed::signs(releases).into_iter().chain(also.iter().copied()).collect();
-    let live = futures::future::try_join_all(paths.iter().map(|path| api.try_get(path))).await?;
-    let signs = paths.into_iter().zip(live).filter_map(|(path, live)| Some((path.to_owned(), live?))).collect();
+    let signs = api.try_get_all(&paths).await?;
     let revisions = match releases {
         [] => Vec::new(),
         _ => api.list_metadata(&Observed::query(releases)).await?,

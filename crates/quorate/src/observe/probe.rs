@@ -6,12 +6,15 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use quorate_model::base::{Finding, NodeName};
-use quorate_model::cluster::Cluster;
-use quorate_model::rpc::{Call, CloseListeners, Dial, Failure, Listeners, ReadFilters, Verdict};
+use quorate_model::cluster::{Cluster, Host};
+use quorate_model::rpc::{Call, CloseListeners, Dial, Failure, InspectPolicy, Listeners, ReadFilters, Verdict};
+use quorate_model::spec::FirewallPolicy;
 use quorate_planner::diagnose::probe;
 use quorate_planner::diagnose::probe::{Evidence, Path};
+use quorate_planner::render::host_policy::firewall::Pending;
 use tokio::time::timeout;
 
+use super::Site;
 use crate::remote::fleet::Fleet;
 use crate::ssh::CallError;
 
@@ -28,8 +31,30 @@ pub struct Outcome {
     pub sources: BTreeMap<NodeName, BTreeSet<IpAddr>>,
 }
 
-/// Leaves out the paths to the `closed` hosts.
+/// The hosts whose firewalls have yet to be opened. Paths to them are probed by a step, once they are.
+pub async fn closed(Site { fleet, cluster, observed }: Site<'_>) -> BTreeSet<NodeName> {
+    if cluster.settings.host_policy.firewall != Some(FirewallPolicy::Open) {
+        return BTreeSet::new();
+    }
+    let is_closed = async |host: &Host| {
+        let seen = fleet.call(&host.name, InspectPolicy).await.ok()?;
+        Pending::of(cluster, host, observed, &seen).opens().then(|| host.name.clone())
+    };
+    join_all(cluster.hosts.values().map(is_closed)).await.into_iter().flatten().collect()
+}
+
+/// In both address families. Leaves out the paths to the `closed` hosts.
 pub async fn run(fleet: &Fleet, cluster: &Cluster, scope: &BTreeSet<NodeName>, closed: &BTreeSet<NodeName>) -> Outcome {
+    let mut outcome = once(fleet, cluster, scope, closed).await;
+    if let Some(secondary) = cluster.in_secondary_family() {
+        let findings = once(fleet, &secondary, scope, closed).await.findings;
+        let news: Vec<Finding> = findings.into_iter().filter(|finding| !outcome.findings.contains(finding)).collect();
+        outcome.findings.extend(news);
+    }
+    outcome
+}
+
+async fn once(fleet: &Fleet, cluster: &Cluster, scope: &BTreeSet<NodeName>, closed: &BTreeSet<NodeName>) -> Outcome {
     let mut run = Run { fleet, cluster, evidence: Evidence::default(), failed_calls: BTreeMap::new() };
     let mut paths = probe::paths(cluster, scope);
     paths.retain(|path| !closed.contains(&path.to));
@@ -93,13 +118,9 @@ impl Run<'_> {
         calls: impl IntoIterator<Item = (NodeName, C)>,
     ) -> BTreeMap<NodeName, C::Reply> {
         let fleet = self.fleet;
-        let mut pending = Vec::new();
-        for (host, request) in calls {
-            pending.push(async move {
-                let reply = timeout(CALL_TIMEOUT, async { fleet.get(&host)?.call(request).await }).await;
-                (host, reply)
-            });
-        }
+        let pending = calls
+            .into_iter()
+            .map(async |(host, call)| (host.clone(), timeout(CALL_TIMEOUT, fleet.call(&host, call)).await));
         let mut replies = BTreeMap::new();
         for (host, reply) in join_all(pending).await {
             match reply {

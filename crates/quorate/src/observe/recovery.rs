@@ -41,7 +41,7 @@ pub async fn choose(fleet: &Fleet, cluster: &Cluster) -> Result<(Option<Recovery
 
 /// Every host is asked, since a member may be on one that `cluster.yaml` no longer gives the role.
 pub async fn observe_all(fleet: &Fleet) -> EtcdView {
-    observe(fleet, fleet.live().iter().map(|session| session.name().clone()).collect::<Vec<_>>()).await
+    observe(fleet, fleet.trusted()).await
 }
 
 /// Whether enough voters run for a quorum, if they reach each other.
@@ -56,7 +56,7 @@ pub fn could_elect(view: &EtcdView) -> bool {
 
 pub async fn inspect(fleet: &Fleet, view: &EtcdView) -> Result<Reports, Finding> {
     let ask = |host: NodeName| async move {
-        let report = async { fleet.get(&host)?.call(InspectData { read_log: !view.has_quorum() }).await }.await;
+        let report = fleet.call(&host, InspectData { read_log: !view.has_quorum() }).await;
         let unreadable = |error: CallError| {
             let message = format!("etcd's data on {host} cannot be inspected");
             Code::NoQuorum.error(message, "run the command again").on(&host).detail(error.to_string())

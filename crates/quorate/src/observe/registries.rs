@@ -36,12 +36,8 @@ pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, obs
 
 /// For `check --offline`, which cannot know whether the hosts have a password already.
 pub fn file_findings(loaded: &Loaded) -> Vec<Finding> {
-    let mut findings = fill(
-        &mut settings::resolve(&loaded.spec, None),
-        &mut Secrets::written(&loaded.spec),
-        loaded,
-        &Running::default(),
-    );
+    let (mut settings, mut secrets) = (settings::resolve(&loaded.spec, None), Secrets::written(&loaded.spec));
+    let mut findings = fill(&mut settings, &mut secrets, loaded, &Running::default());
     findings.iter_mut().filter(|it| it.code == Code::PasswordMissing).for_each(|it| it.severity = Severity::Warning);
     findings
 }
@@ -62,14 +58,9 @@ async fn running(settings: &Settings, fleet: &Fleet, observed: &Observation) -> 
             (None, Some(_)) => session.call(InspectPolicy).await.unwrap_or_default().containerd_proxy,
             (None, None) => ProxyVariables::default(),
         };
-        Some(Running {
-            logins: seen
-                .files
-                .get(CONTAINERD_CONFIG)
-                .map(|config| containerd::logins(&config.text))
-                .unwrap_or_default(),
-            proxy: proxy.and_then(|proxy| containerd::proxy_password(&variables, &proxy.url)),
-        })
+        let logins = seen.files.get(CONTAINERD_CONFIG).map(|config| containerd::logins(&config.text));
+        let proxy = proxy.and_then(|proxy| containerd::proxy_password(&variables, &proxy.url));
+        Some(Running { logins: logins.unwrap_or_default(), proxy })
     };
     let mut all = Running::default();
     for Running { logins, proxy } in
@@ -81,12 +72,8 @@ async fn running(settings: &Settings, fleet: &Fleet, observed: &Observation) -> 
     all
 }
 
-fn fill(
-    settings: &mut Settings,
-    secrets: &mut Secrets,
-    Loaded { spec, origins }: &Loaded,
-    running: &Running,
-) -> Vec<Finding> {
+fn fill(settings: &mut Settings, secrets: &mut Secrets, loaded: &Loaded, running: &Running) -> Vec<Finding> {
+    let Loaded { spec, origins } = loaded;
     let mut findings = Vec::new();
     for (name, registry) in &mut settings.images.registries {
         let written = spec.images.registries.as_ref().and_then(|all| all.get(name)).cloned().unwrap_or_default();
@@ -186,18 +173,13 @@ fn authorities(path: &str) -> Result<String, String> {
 
 /// Has each host ask for the images that `plan` would have it pull.
 pub async fn prove_pulls(fleet: &Fleet, inputs: &Inputs<'_>, plan: &Plan, origins: &Origins) -> Vec<Finding> {
-    let asked = futures::stream::iter(pulls::of(inputs, plan)).map(|(host, request)| async move {
-        let answers = async { fleet.get(&host)?.call(request.clone()).await }.await;
-        match answers {
-            Ok(answers) => Ok(Attempt { host, request, answers }),
-            Err(error) => Err((host, error.to_string())),
-        }
-    });
+    let asked = futures::stream::iter(pulls::of(inputs, plan))
+        .map(|(host, request)| async move { (fleet.call(&host, request.clone()).await, host, request) });
     let (mut attempts, mut untested) = (Vec::new(), BTreeMap::new());
-    for result in asked.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await {
-        match result {
-            Ok(attempt) => attempts.push(attempt),
-            Err((host, why)) => drop(untested.insert(host, why)),
+    for (answers, host, request) in asked.buffered(PROBES_AT_ONCE).collect::<Vec<_>>().await {
+        match answers {
+            Ok(answers) => attempts.push(Attempt { host, request, answers }),
+            Err(error) => drop(untested.insert(host, error.to_string())),
         }
     }
     let untested = untested.into_iter().map(|(host, why)| {

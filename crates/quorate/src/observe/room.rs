@@ -24,12 +24,8 @@ pub async fn for_plan(fleet: &Fleet, plan: &Plan, programs: &Programs, artifacts
     for (host, step) in plan.steps.iter().filter_map(|step| Some((step.host.clone()?, step))) {
         all.entry(host).or_default().extend(writes(step, programs, artifacts));
     }
-    measure(fleet, all).await
-}
-
-/// A host that cannot tell is left to fail its own steps, which may be a part of removing it.
-async fn measure(fleet: &Fleet, writes: impl IntoIterator<Item = (NodeName, Vec<Write>)>) -> Vec<Finding> {
-    let asked = writes.into_iter().filter(|(_, writes)| !writes.is_empty()).map(async |(name, writes)| {
+    // A host that cannot tell is left to fail its own steps, which may be a part of removing it.
+    let asked = all.into_iter().filter(|(_, writes)| !writes.is_empty()).map(async |(name, writes)| {
         let finding = |Shortfall { mount, needed, free }| {
             let message = format!(
                 "{name} has {} MiB free in {mount}, and this run writes up to {} MiB there",
@@ -38,7 +34,7 @@ async fn measure(fleet: &Fleet, writes: impl IntoIterator<Item = (NodeName, Vec<
             );
             Code::DiskFull.error(message, format!("make room in {mount}")).on(&name)
         };
-        Some(fleet.get(&name).ok()?.call(MeasureRoom(writes)).await.ok()?.into_iter().map(finding).collect::<Vec<_>>())
+        Some(fleet.call(&name, MeasureRoom(writes)).await.ok()?.into_iter().map(finding).collect::<Vec<_>>())
     });
     join_all(asked).await.into_iter().flatten().flatten().collect()
 }

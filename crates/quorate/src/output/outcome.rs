@@ -34,6 +34,10 @@ impl Stop {
     pub fn input(error: impl Display) -> Self {
         Self::Input(error.to_string())
     }
+
+    pub fn failed(error: impl Display) -> Self {
+        Self::Failed(format!("{error:#}"))
+    }
 }
 
 pub type Outcome = Result<Status, Stop>;

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures::future::try_join_all;
 use quorate_model::base::NodeName;
 use quorate_model::observed::{Lease, Node, Object, objects};
 use quorate_model::rpc::{KubeRequest, KubeResponse, Verb};
@@ -68,7 +69,7 @@ impl Api {
         let mut last = Err(anyhow!("no control plane answers"));
         for index in (0..self.servers.len()).map(|offset| (first + offset) % self.servers.len()) {
             let (server, request) = (&self.servers[index], KubeRequest { verb: verb.clone(), path: path.to_owned() });
-            last = match timeout(ANSWER_WITHIN, async { self.fleet.get(server)?.call(request).await }).await {
+            last = match timeout(ANSWER_WITHIN, self.fleet.call(server, request)).await {
                 Ok(Ok(response)) if response.status < 500 => {
                     self.current.store(index, Ordering::Relaxed);
                     return Ok((response, server));
@@ -109,6 +110,12 @@ impl Api {
 
     pub async fn try_get<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         found(self.try_send(Verb::Get, path).await?, path)?.map(|object| parse(object, path)).transpose()
+    }
+
+    /// Those of these objects that exist, by their paths.
+    pub async fn try_get_all<T: DeserializeOwned>(&self, paths: &[impl AsRef<str>]) -> Result<BTreeMap<String, T>> {
+        let live = try_join_all(paths.iter().map(|path| self.try_get(path.as_ref()))).await?;
+        Ok(paths.iter().zip(live).filter_map(|(path, live)| Some((path.as_ref().to_owned(), live?))).collect())
     }
 
     pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {

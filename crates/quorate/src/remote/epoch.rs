@@ -33,11 +33,8 @@ pub async fn gather(fleet: &Fleet) -> Epochs {
     candidates.dedup();
     let mut newest = None;
     while let (None, Some((signed, is_trusted))) = (&newest, candidates.pop()) {
-        let verdicts = fleet
-            .live_trusted()
-            .into_iter()
-            .filter(|_| !is_trusted)
-            .map(async |session| ask(&session, VerifyEpoch(signed.clone())).await);
+        let judges = if is_trusted { Vec::new() } else { fleet.live_trusted() };
+        let verdicts = judges.iter().map(|session| ask(session, VerifyEpoch(signed.clone())));
         newest = (join_all(verdicts).await.contains(&Some(true)) || is_trusted).then(|| signed.clone());
     }
     Epochs { newest, heard }
@@ -46,7 +43,7 @@ pub async fn gather(fleet: &Fleet) -> Epochs {
 /// The hosts whose member the newest epoch has left behind, each with whether its data has diverged.
 pub async fn dropped(fleet: &Fleet, epochs: &Epochs, view: &EtcdView) -> BTreeMap<NodeName, bool> {
     let judged = epochs.dropped(view).into_iter().map(async |name| {
-        let report = async { fleet.get(&name)?.call(InspectData { read_log: true }).await }.await;
+        let report = fleet.call(&name, InspectData { read_log: true }).await;
         let committed = report.ok().and_then(|report| report.committed);
         (name, epochs.epoch().is_none_or(|epoch| epoch.has_diverged(committed)))
     });
@@ -99,7 +96,7 @@ async fn sign(fleet: &Fleet, epoch: Epoch) -> Signed {
 /// The members first: the others must not be dropped for an epoch that its own members lack.
 async fn tell_all(fleet: &Fleet, signed: Signed, members: &BTreeSet<NodeName>) -> Result<()> {
     let request = TellEpoch { signed, is_member: false };
-    let first = join_all(members.iter().map(async |name| fleet.get(name)?.call(request.clone()).await)).await;
+    let first = join_all(members.iter().map(|name| fleet.call(name, request.clone()))).await;
     // On an adopted cluster, some may have no record to keep it by.
     first.into_iter().reduce(Result::or).transpose()?;
     join_all(fleet.live().iter().map(|session| ask(session, request.clone()))).await;

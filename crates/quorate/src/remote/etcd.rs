@@ -25,11 +25,7 @@ pub async fn observe_at(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterat
 
 /// With what workers say, for an observation to judge.
 pub async fn as_told(pace: ObserveEtcd, fleet: &Fleet, hosts: impl IntoIterator<Item = NodeName>) -> EtcdView {
-    let ask = |host: NodeName| async move {
-        let session = fleet.get(&host).ok()?;
-        let local = tokio::time::timeout(pace.stretch(ANSWER_TIMEOUT), session.call(pace)).await.ok()?.ok()?;
-        Some((host, local))
-    };
+    let ask = async |host: NodeName| Some((host.clone(), fleet.ask(&host, pace.stretch(ANSWER_TIMEOUT), pace).await?));
     EtcdView { hosts: join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect() }
 }
 
@@ -38,7 +34,7 @@ pub async fn members(fleet: &Fleet, observed: &Observation) -> Vec<Member> {
     let mut members = observed.etcd.members().to_vec();
     for name in observed.facts.keys().filter(|name| observed.etcd.members().is_empty() && observed.has_etcd_data(name))
     {
-        let stored = async { fleet.get(name)?.call(ReadStoredMembers).await }.await.unwrap_or_default();
+        let stored = fleet.call(name, ReadStoredMembers).await.unwrap_or_default();
         members.extend(Vec::from_iter(stored.into_iter().filter(|member| !members.contains(member))));
     }
     members

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use futures::future::join_all;
 use quorate_model::base::{Code, Finding, NodeName};
-use quorate_model::rpc::{LockOutcome, TakeLock};
+use quorate_model::rpc::{Call, LockOutcome, TakeLock};
 use quorate_model::spec::Ssh;
 use time::OffsetDateTime;
 
@@ -42,12 +43,8 @@ impl Host {
 }
 
 impl Fleet {
-    pub fn new(connector: Connector, hosts: BTreeMap<NodeName, Ssh>, trusted: BTreeSet<NodeName>) -> Self {
-        Self::connected(Arc::new(connector), hosts, trusted, &BTreeMap::new())
-    }
-
-    /// With sessions that are open already.
-    pub fn connected(
+    /// `open` has the sessions that are open already.
+    pub fn new(
         connector: Arc<Connector>,
         hosts: BTreeMap<NodeName, Ssh>,
         trusted: BTreeSet<NodeName>,
@@ -86,6 +83,15 @@ impl Fleet {
         let session = self.0.hosts.get(name).map_or(Err("not listed".to_owned()), |host| host.link().session.clone());
         let session = session.map_err(|why| CallError::Lost { host: name.clone(), why })?;
         session.check().map(|()| session)
+    }
+
+    pub async fn call<C: Call>(&self, name: &NodeName, request: C) -> Result<C::Reply, CallError> {
+        self.get(name)?.call(request).await
+    }
+
+    /// `None` unless the host gives a good answer in time.
+    pub async fn ask<C: Call>(&self, name: &NodeName, within: Duration, request: C) -> Option<C::Reply> {
+        tokio::time::timeout(within, self.call(name, request)).await.ok()?.ok()
     }
 
     pub fn logins(&self) -> BTreeMap<NodeName, Ssh> {

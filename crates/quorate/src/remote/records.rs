@@ -21,16 +21,11 @@ pub async fn note_restore(fleet: &Fleet, restoring: Option<&Restoring>) -> Resul
 
 /// Gives the observation a record for each host whose own is damaged, and under the lock gives it to the host too.
 pub async fn rebuild(fleet: &Fleet, loaded: &Loaded, observed: &mut Observation, is_locked: bool) -> Vec<Finding> {
-    let damaged: Vec<NodeName> = observed
-        .facts
-        .iter()
-        .filter(|(_, facts)| facts.record_fault == Some(RecordFault::Damaged))
-        .map(|(name, _)| name.clone())
-        .collect();
+    let damaged = observed.facts.iter().filter(|(_, facts)| facts.record_fault == Some(RecordFault::Damaged));
     let mut findings = Vec::new();
-    for name in damaged {
+    for name in Vec::from_iter(damaged.map(|(name, _)| name.clone())) {
         let Some(record) = rebuilt_for(fleet, loaded, observed, &name).await else { continue };
-        if is_locked && async { fleet.get(&name)?.call(MendRecord(record.clone())).await }.await.is_err() {
+        if is_locked && fleet.call(&name, MendRecord(record.clone())).await.is_err() {
             continue;
         }
         let (state, fix) = if is_locked {
@@ -48,7 +43,7 @@ pub async fn rebuild(fleet: &Fleet, loaded: &Loaded, observed: &mut Observation,
 /// `None` unless the host has a CA of the cluster's.
 async fn rebuilt_for(fleet: &Fleet, loaded: &Loaded, observed: &Observation, name: &NodeName) -> Option<Record> {
     let authorities = async |host: &NodeName| {
-        let keys = fleet.get(host).ok()?.call(InspectKeys { credentials: Vec::new() }).await.ok()?;
+        let keys = fleet.call(host, InspectKeys { credentials: Vec::new() }).await.ok()?;
         Some(keys.shared.into_iter().filter(|(key, _)| key.ends_with("ca.crt")).collect::<BTreeSet<_>>())
     };
     let (own, mut is_ours) = (authorities(name).await?, false);
@@ -57,7 +52,7 @@ async fn rebuilt_for(fleet: &Fleet, loaded: &Loaded, observed: &Observation, nam
     }
     let mut record = record::most(&loaded.spec, &loaded.origins, observed, name).filter(|_| is_ours)?;
     let look_for = record.owned.files.iter().cloned().collect();
-    let present = fleet.get(name).ok()?.call(Inspect { look_for, ..Inspect::default() }).await.ok()?.present;
+    let present = fleet.call(name, Inspect { look_for, ..Inspect::default() }).await.ok()?.present;
     // An empty file does not count as there, and Quorate writes one.
     record.owned.files.retain(|path| present.contains(path) || path == ETCD_ENV);
     Some(record)

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytes::Bytes;
-use quorate_model::base::NodeName;
+use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::rpc::{Call, Destination, USUAL_LARGEST_REPLY};
 use quorate_shared::wire::{CHUNK_BYTES, Ended, Header, Id, Receiver, Sender, WINDOW};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -30,6 +30,12 @@ pub enum CallError {
     Lost { host: NodeName, why: String },
     #[error("{host}: {message}")]
     Failed { host: NodeName, message: String },
+}
+
+impl CallError {
+    pub fn unreadable(&self) -> Finding {
+        Code::HostUnreadable.error(self.to_string(), "mend that on the host, and run this again")
+    }
 }
 
 #[derive(Clone)]

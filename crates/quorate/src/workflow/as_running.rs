@@ -3,7 +3,7 @@
 use quorate_model::base::{Code, NodeName};
 use quorate_model::cluster::Cluster;
 use quorate_model::observed::Observation;
-use quorate_model::spec::{HostSpec, Loaded, Spec};
+use quorate_model::spec::{HostSpec, Spec};
 use quorate_planner::check::adopted;
 use quorate_planner::resolve::resolve;
 
@@ -19,32 +19,29 @@ pub struct Running {
 
 impl Running {
     pub async fn find(job: &Job<'_>, purpose: Purpose, report: &mut Report) -> Result<Self, Stop> {
-        let observed = look(&job.loaded, &job.fleet, purpose, report).await?;
-        Self::of(job, observed, report)
+        let observed = look(job, purpose, report).await?;
+        Self::of(job, observed, None, report)
     }
 
-    pub fn of(job: &Job<'_>, observed: Observation, report: &mut Report) -> Result<Self, Stop> {
+    pub fn of(
+        job: &Job<'_>,
+        observed: Observation,
+        without: Option<&NodeName>,
+        report: &mut Report,
+    ) -> Result<Self, Stop> {
         report.add(adopted::blockers(&observed));
         report.gate()?;
-        Ok(Self { cluster: cluster(&job.loaded, &observed, None, report)?, observed })
+        if observed.running().is_none() {
+            let message = "no control plane or member of etcd that answers belongs to a cluster";
+            return Err(report.refuse(Code::NoCluster.error(message, "check the file and the hosts")));
+        }
+        let cluster = resolve(&spec(&job.loaded.spec, &observed, without), &job.loaded.origins, &observed).cluster;
+        Ok(Self { cluster, observed })
     }
 
     pub fn work<'a>(&'a self, job: &'a Job, again: &'a str) -> Work<'a> {
         Work { job, cluster: &self.cluster, observed: &self.observed, again }
     }
-}
-
-pub fn cluster(
-    loaded: &Loaded,
-    observed: &Observation,
-    without: Option<&NodeName>,
-    report: &mut Report,
-) -> Result<Cluster, Stop> {
-    if observed.running().is_none() {
-        let message = "no control plane or member of etcd that answers belongs to a cluster";
-        return Err(report.refuse(Code::NoCluster.error(message, "check the file and the hosts")));
-    }
-    Ok(resolve(&spec(&loaded.spec, observed, without), &loaded.origins, observed).cluster)
 }
 
 /// The file without any setting, and with only the hosts and roles that have joined.

@@ -21,31 +21,22 @@ pub fn show(plan: &Verified, more: &str, report: &mut Report) {
     announce(report, &format!("{}\n{}{more}", text::steps(plan), text::summary(plan)));
 }
 
-pub async fn to_go_on(yes: bool) -> Result<(), Stop> {
-    if yes {
+/// `--yes` does for a plan that loses no data.
+pub async fn to_run(plan: &Plan, confirm: &Confirm, yes: bool, cluster: &str, report: &Report) -> Result<(), Stop> {
+    check_name(confirm, cluster)?;
+    if plan.losses().next().is_some() {
+        return to_lose_data(confirm, cluster, report).await;
+    } else if yes || confirm.confirm.is_some() {
         return Ok(());
     }
     let answer = answer("Go on? [y/N] ", "pass --yes to make these changes").await?;
     if matches!(answer.to_lowercase().as_str(), "y" | "yes") { Ok(()) } else { Err(declined()) }
 }
 
-/// `--yes` does for a plan that loses no data.
-pub async fn to_run(plan: &Plan, confirm: &Confirm, yes: bool, cluster: &str, report: &Report) -> Result<(), Stop> {
-    check_name(confirm, cluster)?;
-    match plan.losses().next() {
-        Some(_) => to_lose_data(confirm, cluster, report).await,
-        None => to_go_on(yes || confirm.confirm.is_some()).await,
-    }
-}
-
 /// A name that was given must be right, whether or not it turns out to be needed.
 pub fn check_name(confirm: &Confirm, cluster: &str) -> Result<(), Stop> {
-    match confirm.confirm.as_deref().filter(|name| *name != cluster) {
-        Some(name) => {
-            Err(Stop::Input(format!("--confirm names {name:?}, but this cluster is {cluster}. Nothing was changed.")))
-        }
-        None => Ok(()),
-    }
+    let Some(name) = confirm.confirm.as_deref().filter(|name| *name != cluster) else { return Ok(()) };
+    Err(Stop::Input(format!("--confirm names {name:?}, but this cluster is {cluster}. Nothing was changed.")))
 }
 
 /// `--yes` is not enough for this.

@@ -14,7 +14,7 @@ use quorate_planner::check;
 use quorate_planner::check::adopted;
 use quorate_planner::plan::Inputs;
 use quorate_planner::plan::verify::Verified;
-use quorate_planner::resolve::{Resolved, kept, resolve, validate};
+use quorate_planner::resolve::{Resolved, addons, kept, resolve, validate};
 use quorate_shared::clock;
 
 use super::Job;
@@ -22,9 +22,8 @@ use super::carry_out::Work;
 use crate::artifacts::{self, Store};
 use crate::input::supplied;
 use crate::observe;
-use crate::observe::{backups, datagrams, endpoint, examine, host_policy, registries};
+use crate::observe::{Site, backups, datagrams, endpoint, examine, probe, registries};
 use crate::output::outcome::{Report, Stop};
-use crate::remote::fleet::Fleet;
 use crate::remote::records;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,15 +57,14 @@ pub struct Assessment {
 
 /// Connects, locks if things are to change, and takes the first look. Ends the command unless the hosts are the
 /// file's cluster, or blank.
-pub async fn look(loaded: &Loaded, fleet: &Fleet, purpose: Purpose, report: &mut Report) -> Result<Observation, Stop> {
+pub async fn look(job: &Job<'_>, purpose: Purpose, report: &mut Report) -> Result<Observation, Stop> {
+    let Job { loaded, fleet, .. } = job;
     let unreachable = fleet.connect_all().await;
     report.timings.phase("connect", "Log in and start the helpers");
     let is_locked = matches!(purpose, Purpose::Change | Purpose::Rescue);
     if is_locked {
-        fleet
-            .lock(fleet.live().iter().map(|session| session.name().clone()))
-            .await
-            .map_err(|busy| report.refuse(busy))?;
+        let live = fleet.live().into_iter().map(|session| session.name().clone());
+        fleet.lock(live).await.map_err(|busy| report.refuse(busy))?;
     }
     let mut observed = observe::cluster(fleet, unreachable.clone()).await;
     // A new kubelet restarts the static pods, so the only API server may be away just after an upgrade was killed.
@@ -115,12 +113,12 @@ pub async fn assess(
     let (spec, unreadable) = &supplied::read_into(spec, origins);
     report.add(unreadable.iter().cloned());
     // `check` goes on past errors wherever it can, so that one run shows them all.
-    if purpose != Purpose::Check || has_error(report, &NO_LOGIN) {
+    if purpose != Purpose::Check || report.findings.iter().any(|it| it.is_error() && NO_LOGIN.contains(&it.code)) {
         report.gate()?;
     }
     let fresh_id = fresh_id()?;
     let restored = backup.map(|backup| backup.manifest.settings_anew(&fresh_id));
-    let mut observed = Observation { restored, ..look(loaded, fleet, purpose, report).await? };
+    let mut observed = Observation { restored, ..look(job, purpose, report).await? };
     observed.forget_swaps();
     if let Some(blocker) = adopted::blockers(&observed).pop() {
         return Err(report.refuse(blocker));
@@ -128,12 +126,7 @@ pub async fn assess(
     let mut spec = with_versions_at_hand(spec, &observed);
     let directory = spec.artifacts.directory.clone();
     let lacks_image = || directory.is_some_and(|directory| artifacts::lacks_only_dns_cache(Path::new(&directory)));
-    report.add(quorate_planner::resolve::addons::drop_default_dns_cache(
-        &mut spec,
-        origins,
-        observed.running().is_some(),
-        lacks_image,
-    ));
+    report.add(addons::drop_default_dns_cache(&mut spec, origins, observed.running().is_some(), lacks_image));
     let spec = &spec;
     let Resolved { mut cluster, reasons, findings } = resolve(spec, origins, &observed);
     let is_resolved = !any_error(&findings);
@@ -150,27 +143,28 @@ pub async fn assess(
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
     let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &observed);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
-    let closed = host_policy::closed(fleet, &cluster, &observed).await;
+    let site = Site { fleet, cluster: &cluster, observed: &observed };
+    let closed = probe::closed(site).await;
     let to_probe = without_shared_addresses(&cluster, &check::hosts::findings(&cluster, origins, &observed), report);
-    let mut flows = quorate_planner::check::datagrams::flows(&to_probe, &observed);
+    let mut flows = check::datagrams::flows(&to_probe, &observed);
     flows.retain(|flow| !closed.contains(&flow.to));
     let ((contents, unread), probed, mut lost, examined) = tokio::join!(
-        observe::contents(fleet, spec, &cluster, &observed),
-        host_policy::probe(fleet, &to_probe, &scope, &closed),
+        observe::contents(site, spec),
+        probe::run(fleet, &to_probe, &scope, &closed),
         datagrams::lost(fleet, flows, &fresh_id),
-        examine::run(fleet, &cluster, origins, &observed, purpose == Purpose::Check)
+        examine::run(site, origins, purpose == Purpose::Check)
     );
     // After those, since a balancer would pass it on to their temporary listeners.
-    report.add(endpoint::findings(fleet, &cluster, origins, &observed, &scope).await);
+    report.add(endpoint::findings(site, origins, &scope).await);
     report.timings.phase("probe", "Read files and objects, and probe the paths");
     report.add(examined);
     report.add(unread);
     report.add(kept::finding(kept, spec, &cluster, &contents.addons));
-    let blocked = host_policy::blocked(&probed.findings);
+    let blocked = probed.findings.iter().filter(|it| it.is_error()).flat_map(|it| it.hosts.clone()).collect();
     for cut_off in probed.findings.iter().filter(|finding| finding.code == Code::AddressUnreachable) {
         lost.retain(|flow| !cut_off.at_fault().iter().any(|host| [&flow.from, &flow.to].contains(&host)));
     }
-    report.add(quorate_planner::check::datagrams::findings(&lost));
+    report.add(check::datagrams::findings(&lost));
     report.add(probed.findings.into_iter().map(|finding| with_address_source(finding, loaded, &reasons)));
     report.probed = Some(probed.results);
     for (name, sources) in probed.sources {
@@ -178,9 +172,10 @@ pub async fn assess(
     }
 
     let store = Store::new(&spec.artifacts, cluster.settings.versions);
+    let has_directory = || job.artifacts().is_some_and(Path::is_dir);
     let archives = match store.image_archives(&cluster.hosts.values().map(|host| host.platform.arch).collect()) {
         // Someone who only looks after a running cluster need not have its artifacts.
-        Err(_) if scope.iter().all(|name| !is_joining(&cluster.hosts[name], &observed)) && !has_directory(loaded) => {
+        Err(_) if scope.iter().all(|name| !is_joining(&cluster.hosts[name], &observed)) && !has_directory() => {
             ImageArchives::new()
         }
         archives => archives.unwrap_or_else(|finding| {
@@ -212,19 +207,11 @@ pub async fn assess(
     Ok(Assessment { cluster, reasons, observed, plan, spec: spec.clone(), contents, limit, reviewed: false })
 }
 
-fn has_error(report: &Report, codes: &[Code]) -> bool {
-    report.findings.iter().any(|finding| finding.is_error() && codes.contains(&finding.code))
-}
-
 /// Probes of an address that two hosts have would only blame their ports.
 fn without_shared_addresses(cluster: &Cluster, of_hosts: &[Finding], report: &Report) -> Cluster {
     let mut cluster = cluster.clone();
-    for finding in report
-        .findings
-        .iter()
-        .chain(of_hosts)
-        .filter(|finding| finding.is_error() && finding.code == Code::AddressDuplicate)
-    {
+    let findings = report.findings.iter().chain(of_hosts);
+    for finding in findings.filter(|finding| finding.is_error() && finding.code == Code::AddressDuplicate) {
         cluster.hosts.retain(|name, _| !finding.hosts.contains(name));
     }
     cluster
@@ -245,10 +232,6 @@ pub fn with_versions_at_hand(spec: &Spec, observed: &Observation) -> Spec {
         (spec.containerd, spec.runc) = (filled.containerd, filled.runc);
     }
     spec
-}
-
-fn has_directory(loaded: &Loaded) -> bool {
-    loaded.spec.artifacts.directory.as_ref().is_some_and(|directory| Path::new(directory).is_dir())
 }
 
 /// Whether the host has yet to take up one of its roles.

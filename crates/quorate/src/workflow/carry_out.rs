@@ -1,11 +1,10 @@
 //! From a plan on, the same for every command: verify, ask, run, and account for what failed.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use futures::future::join_all;
-use quorate_model::base::{Arch, Code, NodeName, Program, Role, StaticPod};
+use quorate_model::base::{Code, NodeName, Role, StaticPod};
 use quorate_model::cluster::Cluster;
 use quorate_model::observed::{Observation, Writable};
 use quorate_model::rpc::{NoteRuns, ObserveEtcd};
@@ -20,7 +19,7 @@ use super::{Job, ask};
 use crate::artifacts::Store;
 use crate::execute::Context;
 use crate::input::options::Confirm;
-use crate::observe::{doctor, losses, room};
+use crate::observe::{Site, doctor, losses, room};
 use crate::output::document::{Ending, RunStep};
 use crate::output::note;
 use crate::output::outcome::{Report, Status, Stop};
@@ -99,7 +98,7 @@ impl Work<'_> {
     /// Finds out what the plan would delete, and verifies it. Any error so far ends the command.
     pub async fn review(self, mut plan: Plan, report: &mut Report) -> Result<Verified, Stop> {
         let Self { job, cluster, observed, .. } = self;
-        report.add(losses::weigh(&job.fleet, cluster, observed, job.artifacts(), &mut plan).await);
+        report.add(losses::weigh(Site { fleet: &job.fleet, cluster, observed }, job.artifacts(), &mut plan).await);
         for finding in std::mem::take(&mut plan.findings) {
             // A plan with an error has no steps, so waiving one would pass for "nothing to do".
             if finding.is_error() { drop(report.refuse(finding)) } else { report.add([finding]) }
@@ -121,7 +120,11 @@ impl Work<'_> {
     /// Fails only before the first step. The hosts' records have the run as open until [`Self::end`].
     pub async fn attempt<'p>(self, plan: &'p Verified, report: &mut Report) -> Result<Attempt<'p>, Stop> {
         let Self { job: job @ Job { fleet, .. }, cluster, observed, again } = self;
-        let programs = self.fetch(plan, report).await?;
+        let store = Store::new(&job.loaded.spec.artifacts, cluster.settings.versions);
+        let fetched = downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
+        report.timings.phase("download", "Get the programs");
+        let fetched = fetched.ok_or_else(|| Stop::failed("interrupted before the first step."))?;
+        let programs = fetched.map_err(|finding| report.refuse(finding))?;
         report.add(room::for_plan(fleet, plan, &programs, job.artifacts()).await);
         report.gate()?;
         let runs = observed.runs().begin(again, clock::now());
@@ -135,22 +138,9 @@ impl Work<'_> {
         // After those of any earlier plan of this command.
         let steps = report.json.steps.get_or_insert_default();
         let first = steps.len();
-        steps.extend(
-            plan.steps
-                .iter()
-                .zip(endings.clone())
-                .map(|(step, ending)| RunStep { step: step.view(first), ending: Some(ending) }),
-        );
+        let ended = plan.steps.iter().zip(endings.clone());
+        steps.extend(ended.map(|(step, ending)| RunStep { step: step.view(first), ending: Some(ending) }));
         Ok(Attempt { plan, endings, runs: context.runs })
-    }
-
-    async fn fetch(self, plan: &Plan, report: &mut Report) -> Result<BTreeMap<(Arch, Program), PathBuf>, Stop> {
-        let store = Store::new(&self.job.loaded.spec.artifacts, self.cluster.settings.versions);
-        let fetched = downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
-        report.timings.phase("download", "Get the programs");
-        fetched
-            .ok_or_else(|| Stop::Failed("interrupted before the first step.".to_owned()))?
-            .map_err(|finding| report.refuse(finding))
     }
 
     pub async fn end(self, attempt: &Attempt<'_>) {
@@ -158,11 +148,8 @@ impl Work<'_> {
     }
 
     /// Says what failed, how the cluster stands, and what to run next.
-    pub async fn account_for(
-        self,
-        Attempt { plan, endings, .. }: &Attempt<'_>,
-        report: &mut Report,
-    ) -> Result<(), Stop> {
+    pub async fn account_for(self, attempt: &Attempt<'_>, report: &mut Report) -> Result<(), Stop> {
+        let Attempt { plan, endings, .. } = attempt;
         let done = endings.iter().filter(|ending| **ending == Ending::Done).count();
         if done == endings.len() {
             return Ok(());

@@ -9,7 +9,7 @@ use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 
 use quorate_model::base::{Arch, Code, Finding, image, repository_and_tag};
-use quorate_model::cluster::{Cluster, Source};
+use quorate_model::cluster::Cluster;
 use quorate_planner::render::bundle::names_of;
 use quorate_shared::digest::sha256_of_stream;
 use quorate_shared::registry::Registry;
@@ -80,7 +80,11 @@ pub async fn gather(
     let mut refusals = Vec::new();
     for source in cluster.settings.images.sources(image::split(reference).0, &cluster.secrets) {
         let server = source.name.clone();
-        let copy = async { Pull::new(source, reference, &title, progress)?.copy(folder, &path, &names, arch).await };
+        let copy = async {
+            let registry =
+                Registry::new(Path::new("/"), source, super::proxy()).map_err(|error| format!("{error:#}"))?;
+            Pull { registry, reference, title: &title, progress }.copy(folder, &path, &names, arch).await
+        };
         match copy.await {
             Ok(()) => return Ok(()),
             Err(Failure::Final(finding)) => return Err(finding),
@@ -112,12 +116,7 @@ struct Pull<'a> {
     progress: &'a Progress,
 }
 
-impl<'a> Pull<'a> {
-    fn new(source: Source, reference: &'a str, title: &'a str, progress: &'a Progress) -> Result<Self, String> {
-        let registry = Registry::new(Path::new("/"), source, super::proxy()).map_err(|error| format!("{error:#}"))?;
-        Ok(Self { registry, reference, title, progress })
-    }
-
+impl Pull<'_> {
     async fn copy(&self, folder: &mut Folder, path: &Path, names: &[String], arch: Arch) -> Result<(), Failure> {
         let top = self.manifest(&repository_and_tag(self.reference).1).await?;
         let own = match top.listing.manifests.iter().find(|entry| is_for(&entry.platform, arch)) {
@@ -166,10 +165,10 @@ impl<'a> Pull<'a> {
         let sha256 = hex_of(blob)?;
         let root = cache::root().ok_or_else(cache::no_home).map_err(Failure::Final)?;
         let partial = Partial::open(&root.join("layers"), sha256).map_err(Failure::Final)?;
-        let wanted = Wanted { title: self.title, sha256, most_bytes: blob.size, stall: STALL };
+        let wanted = Wanted { title: self.title, sha256, most_bytes: blob.size, stall: STALL, progress: self.progress };
         let path = format!("blobs/{}", blob.digest);
         let ask = async |offset| self.registry.get(self.reference, &path, offset).await;
-        match partial.complete(&wanted, ask, self.progress).await {
+        match partial.complete(&wanted, ask).await {
             Ok(file) => Ok((partial, file)),
             Err(Fault::Refused((_, why)) | Fault::BrokeOff(why)) => Err(why.into()),
             Err(Fault::TooLarge) => Err(format!("{} is larger than its manifest says", blob.digest).into()),

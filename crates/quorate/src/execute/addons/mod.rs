@@ -33,7 +33,7 @@ pub async fn await_ready(task: &Task<'_>, release: &Release, nodes: &BTreeSet<No
     };
     Waiter::of_release(task, release).await?.until_ready(nodes).await?;
     let Some(Revision { number, path, .. }) = unsettled else { return Ok(()) };
-    task.context.api.patch(&path, json!({"metadata": {"labels": {READY_LABEL: number.to_string()}}})).await
+    task.api.patch(&path, json!({"metadata": {"labels": {READY_LABEL: number.to_string()}}})).await
 }
 
 pub async fn await_dns_cache(task: &Task<'_>) -> Result<()> {
@@ -41,7 +41,7 @@ pub async fn await_dns_cache(task: &Task<'_>) -> Result<()> {
 }
 
 async fn state(task: &Task<'_>, release: &Release) -> Result<State> {
-    let api = &task.context.api;
+    let api = task.api;
     // This call outlasts a server's restart, which an observation does not.
     api.get::<Value>("/version").await?;
     let state = releases(api, std::slice::from_ref(release), &[]).await?.state(release);
@@ -64,7 +64,7 @@ pub async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
         }
         // This run holds the lock, so the Helm that made them is gone. The next one takes over their objects.
         for revision in &pending {
-            task.context.api.delete(&revision.path).await?;
+            task.api.delete(&revision.path).await?;
         }
         prepare_namespace(task, release).await?;
         let again = if pending.is_empty() { "" } else { " again, since an interrupted run left it pending" };
@@ -92,7 +92,7 @@ pub async fn install(task: &Task<'_>, release: &Release) -> Result<()> {
 
 /// Helm waits for a chart's hooks in silence, so their pods are watched meanwhile.
 async fn helm(task: &Task<'_>, release: &Release, revision: u64) -> Result<HelmOutcome> {
-    let (cluster, artifacts) = (task.context.cluster, task.context.artifacts_directory.as_deref());
+    let (cluster, artifacts) = (task.cluster, task.context.artifacts_directory.as_deref());
     let request = charts::request(cluster, task.host()?, artifacts, release, revision)?;
     let (session, mut waiter) = (task.session()?, Waiter::new(task, Some(release), Vec::new()));
     let earlier = waiter.hooks(&release.namespace).await?;
@@ -139,7 +139,7 @@ async fn run_uninstall(task: &Task<'_>, release: &Release) -> Result<()> {
 }
 
 async fn prepare_namespace(task: &Task<'_>, release: &Release) -> Result<()> {
-    let (api, path) = (&task.context.api, format!("/api/v1/namespaces/{}", release.namespace));
+    let (api, path) = (task.api, format!("/api/v1/namespaces/{}", release.namespace));
     if api.get::<Value>(&path).await?.is_none() {
         let response = api.send(Verb::Create(release.new_namespace()), "/api/v1/namespaces").await?;
         if response.status != 409 {

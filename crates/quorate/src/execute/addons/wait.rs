@@ -18,8 +18,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::execute::Task;
-use crate::execute::deadline::{ProgressDeadline, extended};
-use crate::remote::api::Api;
+use crate::execute::deadline::extended;
 
 /// On top of the pause that every wait has. A look takes several lists.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -31,7 +30,6 @@ const LOG_LINES: usize = 8;
 
 pub struct Waiter<'a> {
     task: &'a Task<'a>,
-    api: &'a Api,
     release: Option<&'a Release>,
     /// The objects whose conditions are not met yet.
     paths: Vec<String>,
@@ -49,13 +47,13 @@ pub struct Lack {
 
 impl<'a> Waiter<'a> {
     pub fn new(task: &'a Task<'a>, release: Option<&'a Release>, paths: Vec<String>) -> Self {
-        Self { task, api: &task.context.api, release, paths, since: HashMap::new(), is_resuming: false }
+        Self { task, release, paths, since: HashMap::new(), is_resuming: false }
     }
 
     pub async fn of_release(task: &'a Task<'a>, release: &'a Release) -> Result<Self> {
         let of_kind = async |(api, resource): (&str, &str)| {
             let query = format!("{api}/{resource}?labelSelector=app.kubernetes.io/managed-by%3DHelm");
-            let list = task.context.api.list_metadata(&query).await?;
+            let list = task.api.list_metadata(&query).await?;
             let path = |Object { metadata: own }: &Object| match own.namespace.as_str() {
                 "" => format!("{api}/{resource}/{}", own.name),
                 within => format!("{api}/namespaces/{within}/{resource}/{}", own.name),
@@ -71,16 +69,14 @@ impl<'a> Waiter<'a> {
 
     /// With `nodes`, each must also be Ready or have a pod of the add-on: a controller takes a moment to see a node.
     pub async fn until_ready(mut self, nodes: &BTreeSet<NodeName>) -> Result<()> {
-        let mut deadline = ProgressDeadline::new(&self.task.progress);
+        let mut deadline = self.task.deadline();
         self.is_resuming = true;
         while let Some(Lack { state, stuck }) = self.look(nodes).await? {
             let is_pulling = stuck.as_ref().is_some_and(|stuck| stuck.cause == Cause::Pulling);
             deadline.allow(if is_pulling { WHILE_PULLING } else { OTHERWISE });
             if let Err(stall) = deadline.wait(state).await {
-                return Err(extended(
-                    stall,
-                    stuck.map(|stuck| format!("\n  fix: {}", stuck.fix())).unwrap_or_default(),
-                ));
+                let fix = stuck.map(|stuck| format!("\n  fix: {}", stuck.fix()));
+                return Err(extended(stall, fix.unwrap_or_default()));
             }
             sleep(PAUSE).await;
         }
@@ -90,12 +86,12 @@ impl<'a> Waiter<'a> {
     /// `None` once every condition is met, and an error if a cause lasts.
     pub async fn look(&mut self, awaited: &BTreeSet<NodeName>) -> Result<Option<Lack>> {
         let is_network = self.release.is_some_and(Release::is_network);
-        let nodes = self.api.list::<Node>("/api/v1/nodes").await?.into_iter();
+        let nodes = self.task.api.list::<Node>("/api/v1/nodes").await?.into_iter();
         let nodes = BTreeMap::from_iter(nodes.map(|node| (node.metadata.name.clone(), node)));
         let is_lost = |name: &str| nodes.get(name).is_none_or(Node::is_lost);
         let (mut lacks, mut causes, mut served) = (Vec::new(), Vec::new(), BTreeSet::new());
         for path in std::mem::take(&mut self.paths) {
-            let object: Workload = self.api.get(&path).await?.unwrap_or_default();
+            let object: Workload = self.task.api.get(&path).await?.unwrap_or_default();
             let is_workload = object.spec.template.is_some();
             let lack = if object.kind.is_empty() {
                 Some(format!("{path} does not exist yet"))
@@ -139,12 +135,12 @@ impl<'a> Waiter<'a> {
 
     async fn list<T: DeserializeOwned>(&self, workload: &Workload, api: &str, resource: &str) -> Result<Vec<T>> {
         let (namespace, selector) = (&workload.metadata.namespace, rollout::selector(workload));
-        self.api.list(&format!("{api}/namespaces/{namespace}/{resource}?labelSelector={selector}")).await
+        self.task.api.list(&format!("{api}/namespaces/{namespace}/{resource}?labelSelector={selector}")).await
     }
 
     async fn events(&self, namespace: &str) -> Result<Vec<Event>> {
         let others = "reason!%3DScheduled,reason!%3DCreated,reason!%3DKilling,reason!%3DLeaderElection";
-        self.api.list(&format!("/api/v1/namespaces/{namespace}/events?fieldSelector={others}")).await
+        self.task.api.list(&format!("/api/v1/namespaces/{namespace}/events?fieldSelector={others}")).await
     }
 
     async fn causes(&self, workload: &Workload, pods: &[Pod]) -> Result<Vec<Stuck>> {
@@ -160,7 +156,7 @@ impl<'a> Waiter<'a> {
             for stuck in
                 stuck::explain(&Vec::from_iter(own.cloned()), &events).iter().filter(|stuck| stuck.is_backing_off())
             {
-                self.api.delete(&stuck.pod_path()).await?;
+                self.task.api.delete(&stuck.pod_path()).await?;
             }
             return Ok(Vec::new());
         }
@@ -173,7 +169,7 @@ impl<'a> Waiter<'a> {
             let Some(path) = webhook.proxy_path else {
                 return Some(format!("the webhook {} has no CA yet", webhook.name));
             };
-            if let Err(error) = self.api.try_send(Verb::Get, &path).await
+            if let Err(error) = self.task.api.try_send(Verb::Get, &path).await
                 && rollout::is_silence(&error.to_string())
             {
                 return Some(format!("the webhook {} does not answer: {error}", webhook.name));
@@ -206,7 +202,7 @@ impl<'a> Waiter<'a> {
     /// The telling lines of a crashed container's log; none if the kubelet cannot be asked.
     async fn log(&self, stuck: &Stuck) -> Vec<String> {
         let Some(path) = stuck.log_path() else { return Vec::new() };
-        let log = match self.api.try_get(&path).await {
+        let log = match self.task.api.try_get(&path).await {
             Ok(Some(Value::String(log))) => log,
             Ok(Some(one_line_of_json)) => one_line_of_json.to_string(),
             _ => return Vec::new(),
@@ -222,7 +218,7 @@ impl<'a> Waiter<'a> {
         for query in
             [format!("/apis/batch/v1/namespaces/{namespace}/jobs"), format!("/api/v1/namespaces/{namespace}/pods")]
         {
-            let all = self.api.list_metadata(&query).await?.into_iter().map(|object| object.metadata);
+            let all = self.task.api.list_metadata(&query).await?.into_iter().map(|object| object.metadata);
             hooks.extend(all.filter(|own| own.annotation("helm.sh/hook").is_some()));
         }
         Ok(hooks)
@@ -249,7 +245,7 @@ impl<'a> Waiter<'a> {
         if hooks.is_empty() {
             return Ok(Default::default());
         }
-        let mut pods: Vec<Pod> = self.api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?;
+        let mut pods: Vec<Pod> = self.task.api.list(&format!("/api/v1/namespaces/{namespace}/pods")).await?;
         pods.retain(|pod| hooks.iter().any(|hook| pod.metadata.uid == hook.uid || pod.metadata.is_owned_by(hook)));
         let events = self.events(namespace).await?;
         let refusals = hooks.iter().filter_map(|hook| stuck::refused(hook, &events));

@@ -9,13 +9,11 @@ use quorate_model::observed::EtcdView;
 use quorate_model::rpc::{CheckHealth, Component, JoinProgress, ReadLogs, SealEtcd};
 use quorate_planner::plan::membership::{Change, Join, Verdict};
 use tokio::time::Instant;
-use tokio_util::sync::CancellationToken;
 
 use super::INTERRUPTED;
 use super::diagnosis::{Diagnosis, Evidence, diagnose};
 use super::transfer::{Sample, Tracker, span};
 use super::watch::Watch;
-use crate::output::progress::Progress;
 use crate::remote::fleet::Fleet;
 
 const ETCD: Component = Component::Service(Service::Etcd);
@@ -25,14 +23,8 @@ const QUIET: Duration = Duration::from_secs(5);
 /// A learner of etcd 3.6 that was fed a snapshot may stay silent until it applies an entry. An idle cluster makes none.
 const MARK_EVERY: Duration = Duration::from_secs(2);
 
-pub async fn wait(
-    change: &Change,
-    join: &Join,
-    watch: &mut Watch,
-    progress: &Progress,
-    cancel: &CancellationToken,
-) -> Result<()> {
-    let fleet = watch.fleet().clone();
+pub async fn wait(change: &Change, join: &Join, watch: &mut Watch<'_>) -> Result<()> {
+    let (fleet, progress, cancel) = (watch.task.fleet, &watch.task.progress, &watch.task.context.cancel);
     let began = Instant::now();
     let mut tracker = Tracker::default();
     let mut logs = Logs::default();
@@ -43,7 +35,7 @@ pub async fn wait(
         let verdict = watch.chase(change, join, &mut view).await;
         let mut unsealed = None;
         if !sealed && view.hosts.get(&join.host).is_some_and(|local| local.data.is_some()) {
-            let answer = async { fleet.get(&join.host)?.call(SealEtcd).await }.await;
+            let answer = fleet.call(&join.host, SealEtcd).await;
             sealed = answer == Ok(true);
             unsealed = answer.err();
         }
@@ -62,13 +54,13 @@ pub async fn wait(
             watch.commit_mark(voter).await.ok();
             marked = Instant::now();
         }
-        let sample = sample(&fleet, join, &view).await;
+        let sample = sample(fleet, join, &view).await;
         tracker.record(began.elapsed(), sample);
         let hopeless = tracker.is_hopeless();
         if !hopeless && tracker.idle() < QUIET {
             progress.wait(tracker.describe().unwrap_or(reason));
         } else {
-            let Diagnosis { summary, quotes } = logs.diagnose(&fleet, join, &view, &tracker, &reason).await;
+            let Diagnosis { summary, quotes } = logs.diagnose(fleet, join, &view, &tracker, &reason).await;
             let idle = span(tracker.idle());
             if hopeless {
                 let quotes: String = quotes.iter().map(|quote| format!("\n  {quote}")).collect();
@@ -132,7 +124,7 @@ impl Logs {
             leader,
             reachable: joiner.is_some(),
             exiting: tracker.is_exiting(),
-            fresh_starts: tracker.fresh_starts(),
+            fresh_starts: tracker.fresh_starts,
             position: tracker.describe().as_deref().unwrap_or(reason),
             joiner_log: &joiner_log,
             leader_log: &leader_log,
@@ -143,6 +135,6 @@ impl Logs {
 
 /// Empty where the log cannot be read: the diagnosis then rests on the rest.
 async fn read(fleet: &Fleet, host: Option<&NodeName>) -> Vec<String> {
-    let Some(session) = host.and_then(|host| fleet.get(host).ok()) else { return Vec::new() };
-    session.call(ReadLogs { component: ETCD, lines: LOG_LINES }).await.unwrap_or_default()
+    let Some(host) = host else { return Vec::new() };
+    fleet.call(host, ReadLogs { component: ETCD, lines: LOG_LINES }).await.unwrap_or_default()
 }

@@ -10,14 +10,12 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use quorate_model::base::NodeName;
-use quorate_model::cluster::Cluster;
 use quorate_model::rpc::{ChangeMembers, ClearEtcd, EtcdError, Start, StartEtcd};
 use quorate_planner::plan::membership::{Action, Change, Verdict, guard};
 use tokio_util::sync::CancellationToken;
 
 use self::watch::{Allowance, Watch};
-use crate::output::progress::Progress;
-use crate::remote::fleet::Fleet;
+use super::Task;
 use crate::ssh::CallError;
 
 /// For an election, etcd's 5 s rule and a slow host together.
@@ -30,27 +28,19 @@ const INTERRUPTED: &str = "interrupted";
 
 /// Makes the change, or finds it made. A join that fails or is cancelled is rolled back, so this future must be
 /// polled to its end. The error gives the cause, the state of the cluster and the next command.
-pub async fn run(
-    change: &Change,
-    fleet: &Fleet,
-    cluster: &Cluster,
-    progress: &Progress,
-    cancel: &CancellationToken,
-) -> Result<()> {
-    let mut watch = Watch::new(fleet, cluster, change.host());
+pub async fn run(task: &Task<'_>, change: &Change) -> Result<()> {
+    let mut watch = Watch::new(task, change.host());
     let outcome = match change {
-        Change::AwaitLearner(join) => learner::wait(change, join, &mut watch, progress, cancel).await,
+        Change::AwaitLearner(join) => learner::wait(change, join, &mut watch).await,
         // Once the promotion is made, leaving before it is confirmed could leave etcd without a quorum.
-        Change::ConfirmVoter(_) => drive(change, &mut watch, progress, &CancellationToken::new()).await,
-        _ => drive(change, &mut watch, progress, cancel).await,
+        Change::ConfirmVoter(_) => drive(change, &mut watch, &CancellationToken::new()).await,
+        _ => drive(change, &mut watch, &task.context.cancel).await,
     };
-    match outcome {
-        Ok(()) => Ok(()),
-        Err(cause) => rollback::after(change, &cause, &mut watch, cluster, progress).await,
-    }
+    let Err(cause) = outcome else { return Ok(()) };
+    rollback::after(change, &cause, &mut watch).await
 }
 
-async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: &CancellationToken) -> Result<()> {
+async fn drive(change: &Change, watch: &mut Watch<'_>, cancel: &CancellationToken) -> Result<()> {
     let limit = if matches!(change, Change::ConfirmVoter(_)) { NEW_VOTER_TIMEOUT } else { TIMEOUT };
     let mut deadline = Allowance::new(limit);
     let mut refusals = 0;
@@ -63,7 +53,7 @@ async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: 
             Verdict::Go(_) if cancel.is_cancelled() => bail!(INTERRUPTED),
             Verdict::Go(action) => {
                 let completes = action.completes(change);
-                match act(action, watch.fleet(), progress).await {
+                match act(watch.task, action).await {
                     Ok(()) if completes => return Ok(()),
                     Ok(()) => "the leadership has moved".to_owned(),
                     Err(Setback::LookAgain(reason)) => reason,
@@ -83,7 +73,7 @@ async fn drive(change: &Change, watch: &mut Watch, progress: &Progress, cancel: 
                 _ => Err(anyhow!("{reason} (gave up after {})", transfer::span(waited))),
             };
         }
-        progress.wait(reason);
+        watch.task.progress.wait(reason);
         watch.pause(cancel).await;
     }
 }
@@ -112,9 +102,9 @@ impl From<EtcdError> for Setback {
     }
 }
 
-async fn act(action: Action, fleet: &Fleet, progress: &Progress) -> Result<(), Setback> {
+async fn act(Task { fleet, progress, .. }: &Task<'_>, action: Action) -> Result<(), Setback> {
     let ask = async |via: NodeName, request: ChangeMembers| {
-        fleet.get(&via)?.call(request).await??;
+        fleet.call(&via, request).await??;
         Ok(())
     };
     match action {
@@ -122,10 +112,10 @@ async fn act(action: Action, fleet: &Fleet, progress: &Progress) -> Result<(), S
         Action::Promote { via, id } => ask(via, ChangeMembers::Promote(id)).await,
         Action::Remove { via, id } => ask(via, ChangeMembers::Remove(id)).await,
         Action::MoveLeader { via, to } => ask(via, ChangeMembers::MoveLeader(to)).await,
-        Action::Clear { host, keep_data } => Ok(fleet.get(&host)?.call(ClearEtcd { keep_data }).await?),
+        Action::Clear { host, keep_data } => Ok(fleet.call(&host, ClearEtcd { keep_data }).await?),
         Action::Start { host, own, members } => {
             progress.wait(format!("starting etcd on {host}"));
-            Ok(fleet.get(&host)?.call(StartEtcd { start: Start::Join { own, members } }).await?)
+            Ok(fleet.call(&host, StartEtcd { start: Start::Join { own, members } }).await?)
         }
     }
 }

@@ -4,29 +4,24 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
 use quorate_model::base::NodeName;
-use quorate_model::cluster::{Cluster, Member};
+use quorate_model::cluster::Member;
 use quorate_model::observed::{EtcdView, Writable};
-use quorate_planner::plan::membership::{Change, Join, Removal, Undo, undo};
+use quorate_planner::plan::membership::{Change, Removal, Undo, undo};
 use tokio_util::sync::CancellationToken;
 
 use super::drive;
 use super::watch::{Allowance, Watch};
+use crate::execute::Task;
 use crate::execute::recovery::drop_dead_second_voter;
-use crate::output::progress::{Progress, Verb};
+use crate::output::progress::Verb;
 
 /// A quorum that is missing for longer than this is not just holding an election.
 const ELECTION: Duration = Duration::from_secs(5);
 const APPLY: &str = "quorate apply";
 
 /// Succeeds only if the join turns out to have finished after all.
-pub async fn after(
-    change: &Change,
-    cause: &Error,
-    watch: &mut Watch,
-    cluster: &Cluster,
-    progress: &Progress,
-) -> Result<()> {
-    let mut view = settled_look(watch, progress).await;
+pub async fn after(change: &Change, cause: &Error, watch: &mut Watch<'_>) -> Result<()> {
+    let mut view = settled_look(watch).await;
     let Some(join) = change.join() else {
         bail!("cannot {}: {cause:#}\n{}", change.summary(), view.writable().account(&command_for(change)));
     };
@@ -38,10 +33,10 @@ pub async fn after(
         Undo::Nothing => Ok(format!("{host} was not added to etcd.")),
         Undo::NoQuorum => Ok("The join was not undone: that takes a quorum that Quorate can reach.".to_owned()),
         Undo::Unsafe(risk) => Err(format!("{host} is a voter that does not answer, and it stays: {risk}.")),
-        Undo::Remove { remove, clear } => take_back(host, &remove, clear.as_ref(), watch, progress).await,
-        Undo::DropSecondVoter { survivor, dead } => drop_second(join, &survivor, &dead, watch, cluster, progress).await,
+        Undo::Remove { remove, clear } => take_back(host, &remove, clear.as_ref(), watch).await,
+        Undo::DropSecondVoter { survivor, dead } => drop_second(watch.task, host, &survivor, &dead).await,
     };
-    view = settled_look(watch, progress).await;
+    view = settled_look(watch).await;
     // The next apply deals with a learner by itself, but removes no voter unasked.
     let stuck = undone.is_err() && join.newcomer(&view).is_some_and(|member| !member.learner);
     let (Ok(outcome) | Err(outcome)) = undone;
@@ -52,14 +47,14 @@ pub async fn after(
     )
 }
 
-async fn settled_look(watch: &mut Watch, progress: &Progress) -> EtcdView {
+async fn settled_look(watch: &mut Watch<'_>) -> EtcdView {
     let mut deadline = Allowance::new(ELECTION);
     loop {
         let view = watch.look().await;
         if view.has_quorum() || deadline.spent().is_some() {
             return view;
         }
-        progress.wait("looking for etcd's quorum");
+        watch.task.progress.wait("looking for etcd's quorum");
         watch.pause(&CancellationToken::new()).await;
     }
 }
@@ -69,34 +64,26 @@ async fn take_back(
     host: &NodeName,
     remove: &Change,
     clear: Option<&Change>,
-    watch: &mut Watch,
-    progress: &Progress,
+    watch: &mut Watch<'_>,
 ) -> Result<String, String> {
     let to_the_end = CancellationToken::new();
-    progress.report(Verb::Undo, remove.summary());
-    let removed = drive(remove, watch, progress, &to_the_end).await;
+    watch.task.progress.report(Verb::Undo, remove.summary());
+    let removed = drive(remove, watch, &to_the_end).await;
     removed.map_err(|error| format!("{host} could not be taken out of etcd again: {error:#}."))?;
     let rolled_back = format!("The join was rolled back: {host} is no member of etcd");
     let Some(clear) = clear else {
         return Ok(format!("{rolled_back}. It does not answer, so the next run clears its data."));
     };
-    progress.report(Verb::Undo, clear.summary());
-    Ok(match drive(clear, watch, progress, &to_the_end).await {
+    watch.task.progress.report(Verb::Undo, clear.summary());
+    Ok(match drive(clear, watch, &to_the_end).await {
         Ok(()) => format!("{rolled_back}, and its data is cleared."),
         Err(error) => format!("{rolled_back}. The next run clears its data, which failed now: {error:#}."),
     })
 }
 
-async fn drop_second(
-    Join { host, .. }: &Join,
-    survivor: &NodeName,
-    dead: &Member,
-    watch: &Watch,
-    cluster: &Cluster,
-    progress: &Progress,
-) -> Result<String, String> {
-    progress.report(Verb::Undo, format!("drop {host}, the second voter, so that {survivor} has a quorum again"));
-    match drop_dead_second_voter(watch.fleet(), cluster, survivor, dead, progress).await {
+async fn drop_second(task: &Task<'_>, host: &NodeName, survivor: &NodeName, dead: &Member) -> Result<String, String> {
+    task.progress.report(Verb::Undo, format!("drop {host}, the second voter, so that {survivor} has a quorum again"));
+    match drop_dead_second_voter(task, survivor, dead).await {
         Ok(()) => Ok(format!("The join was rolled back: {survivor} is the only voter again, and no write was lost.")),
         Err(error) => Err(format!("{host} became the second voter, and could not be dropped again: {error:#}.")),
     }

@@ -39,7 +39,8 @@ pub struct Tracker {
     /// The file that is or was last being received, and its recent sizes.
     snapshot: Option<String>,
     sizes: VecDeque<(Duration, u64)>,
-    fresh_starts: u32,
+    /// How often the snapshot began again from zero.
+    pub fresh_starts: u32,
     most_data: u64,
     least_behind: Option<u64>,
     /// The unit's count of restarts when data last moved.
@@ -89,11 +90,6 @@ impl Tracker {
 
     pub fn idle(&self) -> Duration {
         self.now.saturating_sub(self.moved_at)
-    }
-
-    /// How often the snapshot began again from zero.
-    pub fn fresh_starts(&self) -> u32 {
-        self.fresh_starts
     }
 
     pub fn is_exiting(&self) -> bool {

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use quorate_model::base::{NodeName, Role};
-use quorate_model::cluster::Cluster;
 use quorate_model::observed::EtcdView;
 use quorate_model::rpc::CommitMark;
 use quorate_planner::plan::membership::{Change, Join, Verdict, guard};
@@ -12,8 +11,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
+use crate::execute::Task;
 use crate::remote::etcd::observe;
-use crate::remote::fleet::Fleet;
 
 const POLL: Duration = Duration::from_millis(250);
 /// How long a learner may take to reach the voters' log before their health is too old to act on.
@@ -41,8 +40,8 @@ impl Allowance {
     }
 }
 
-pub struct Watch {
-    fleet: Fleet,
+pub struct Watch<'a> {
+    pub task: &'a Task<'a>,
     hosts: BTreeSet<NodeName>,
     searched: bool,
     /// Runs beside the looks, since an attempt on a dead host takes long. Dropping it ends the attempts.
@@ -50,34 +49,30 @@ pub struct Watch {
     reconnecting: BTreeSet<NodeName>,
 }
 
-impl Watch {
-    pub fn new(fleet: &Fleet, cluster: &Cluster, subject: Option<&NodeName>) -> Self {
-        let hosts = cluster.with_role(Role::Etcd).map(|host| &host.name).chain(subject).cloned().collect();
-        Self { fleet: fleet.clone(), hosts, searched: false, reconnects: JoinSet::new(), reconnecting: BTreeSet::new() }
-    }
-
-    pub fn fleet(&self) -> &Fleet {
-        &self.fleet
+impl<'a> Watch<'a> {
+    pub fn new(task: &'a Task<'a>, subject: Option<&NodeName>) -> Self {
+        let hosts = task.cluster.with_role(Role::Etcd).map(|host| &host.name).chain(subject).cloned().collect();
+        Self { task, hosts, searched: false, reconnects: JoinSet::new(), reconnecting: BTreeSet::new() }
     }
 
     pub async fn look(&mut self) -> EtcdView {
-        let view = observe(&self.fleet, self.hosts.clone()).await;
+        let view = observe(self.task.fleet, self.hosts.clone()).await;
         let quorum = view.quorum();
         if self.searched || (view.has_quorum() && quorum.healthy == quorum.voters) {
             return view;
         }
         // A missing voter may be on a host that has lost the etcd role in the file.
         self.searched = true;
-        let others = self.fleet.live().into_iter().map(|session| session.name().clone());
+        let others = self.task.fleet.live().into_iter().map(|session| session.name().clone());
         let others: Vec<_> = others.filter(|host| !self.hosts.contains(host)).collect();
-        let mut found = observe(&self.fleet, others).await.hosts;
+        let mut found = observe(self.task.fleet, others).await.hosts;
         found
             .retain(|_, local| local.data.is_some_and(|data| view.members().iter().any(|member| member.id == data.id)));
         if found.is_empty() {
             return view;
         }
         self.hosts.extend(found.into_keys());
-        observe(&self.fleet, self.hosts.clone()).await
+        observe(self.task.fleet, self.hosts.clone()).await
     }
 
     /// Looks, and gives the guard's verdict.
@@ -111,7 +106,7 @@ impl Watch {
         let answers = |view: &EtcdView| view.hosts.get(&join.host).is_some_and(|local| local.status.is_some());
         while answers(view) {
             view.hosts.remove(&join.host);
-            view.hosts.extend(observe(&self.fleet, [join.host.clone()]).await.hosts);
+            view.hosts.extend(observe(self.task.fleet, [join.host.clone()]).await.hosts);
             if !matches!(guard(change, view), Verdict::Wait(_)) || began.elapsed() >= CHASE {
                 break;
             }
@@ -121,8 +116,7 @@ impl Watch {
     }
 
     pub async fn commit_mark(&self, via: &NodeName) -> Result<(), String> {
-        let session = self.fleet.get(via).map_err(|error| error.to_string())?;
-        let outcome = session.call(CommitMark).await.map_err(|error| error.to_string())?;
+        let outcome = self.task.fleet.call(via, CommitMark).await.map_err(|error| error.to_string())?;
         outcome.map_err(|error| format!("etcd commits nothing through {via}: {error}"))
     }
 
@@ -132,8 +126,8 @@ impl Watch {
             self.reconnecting.remove(&host);
         }
         for host in &self.hosts {
-            if self.fleet.get(host).is_err() && self.reconnecting.insert(host.clone()) {
-                let (fleet, host) = (self.fleet.clone(), host.clone());
+            if self.task.fleet.get(host).is_err() && self.reconnecting.insert(host.clone()) {
+                let (fleet, host) = (self.task.fleet.clone(), host.clone());
                 self.reconnects.spawn(async move {
                     if fleet.reconnect(&host).await.is_err() {
                         sleep(RECONNECT_PAUSE).await;

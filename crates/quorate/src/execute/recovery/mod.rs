@@ -7,7 +7,7 @@ mod start;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::future::join_all;
 use quorate_model::base::{Finding, NodeName, Service, list};
-use quorate_model::cluster::{Cluster, Member};
+use quorate_model::cluster::Member;
 use quorate_model::rpc::{BeginRecovery, ChangeMembers, ClearEtcd, EtcdError, FinishRecovery, StopService};
 use quorate_planner::plan::recovery;
 use quorate_planner::plan::recovery::{Recovery, Strategy};
@@ -16,8 +16,8 @@ use tokio::time::{Instant, sleep, timeout};
 pub(super) use self::api::revive_api;
 pub(super) use self::rebuild::{fence, shrink};
 pub(super) use self::start::start;
+use super::Task;
 use crate::observe::recovery::{ELECTION, POLL, could_elect, inspect, observe_all};
-use crate::output::progress::Progress;
 use crate::remote::fleet::Fleet;
 
 /// Fails unless the recovery is still the least harmful way.
@@ -37,13 +37,8 @@ pub async fn confirm(fleet: &Fleet, agreed: &Recovery) -> Result<()> {
 }
 
 /// Makes `survivor` the only member again after the second of two voters has died. Loses no acknowledged write.
-pub async fn drop_dead_second_voter(
-    fleet: &Fleet,
-    cluster: &Cluster,
-    survivor: &NodeName,
-    dead: &Member,
-    progress: &Progress,
-) -> Result<()> {
+pub async fn drop_dead_second_voter(task: &Task<'_>, survivor: &NodeName, dead: &Member) -> Result<()> {
+    let Task { fleet, progress, .. } = task;
     let mut view = observe_all(fleet).await;
     let dead_hosts = view.hosts.iter().filter(|(_, local)| local.data.is_some_and(|data| data.id == dead.id));
     let dead_hosts: Vec<NodeName> = dead_hosts.map(|(host, _)| host.clone()).collect();
@@ -51,7 +46,7 @@ pub async fn drop_dead_second_voter(
     let deadline = Instant::now() + ELECTION;
     let mut removed = false;
     while !removed && view.hosts.get(survivor).is_some_and(|local| local.has_quorum) {
-        match fleet.get(survivor)?.call(ChangeMembers::Remove(dead.id)).await? {
+        match fleet.call(survivor, ChangeMembers::Remove(dead.id)).await? {
             Ok(_) | Err(EtcdError::MemberNotFound) => removed = true,
             Err(error) => {
                 progress.wait(format!("removing member {}: {error}", dead.id));
@@ -73,15 +68,14 @@ pub async fn drop_dead_second_voter(
             let session = fleet.get(survivor)?;
             session.call(BeginRecovery { leaving: plan.leaving.clone(), losses: Vec::new() }).await?;
             fence(plan, fleet).await?;
-            shrink(plan, fleet, cluster, progress).await?;
+            shrink(task, plan).await?;
             anyhow::Ok(session.call(FinishRecovery).await?)
         };
-        let stop =
-            dead_hosts.iter().map(async |host| fleet.get(host)?.call(StopService { service: Service::Etcd }).await);
+        let stop = dead_hosts.iter().map(|host| fleet.call(host, StopService { service: Service::Etcd }));
         let unfinished = format!("the recovery of etcd on {survivor} is unfinished: run `quorate recover`");
         tokio::join!(rebuild, timeout(ELECTION, join_all(stop))).0.context(unfinished)?;
     }
-    let set_aside = dead_hosts.iter().map(async |host| fleet.get(host)?.call(ClearEtcd { keep_data: true }).await);
+    let set_aside = dead_hosts.iter().map(|host| fleet.call(host, ClearEtcd { keep_data: true }));
     timeout(ELECTION, join_all(set_aside)).await.ok();
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use quorate_model::base::{Authority, NodeName, Profile, Span, list};
-use quorate_model::cluster::{Cluster, Member};
+use quorate_model::cluster::Member;
 use quorate_model::observed::LocalEtcd;
 use quorate_model::rpc::{
     ChangeMembers, InspectData, MakeStandInKey, NoteStall, ObserveEtcd, RunStandIns, Sign, StandIns, WatchStandIns,
@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 
 use super::POLL;
 use super::start::last_lines;
-use crate::output::progress::Progress;
+use crate::execute::Task;
 use crate::remote::epoch;
 use crate::remote::fleet::Fleet;
 use crate::ssh::Session;
@@ -26,9 +26,9 @@ const STALL: Duration = Duration::from_secs(30);
 const OPENING: Duration = Duration::from_secs(300);
 const LAUNCHES: u32 = 3;
 
-pub async fn shrink(plan: &Rebuild, fleet: &Fleet, cluster: &Cluster, progress: &Progress) -> Result<()> {
-    let (session, since) = (&fleet.get(&plan.survivor)?, Instant::now());
-    let mut shrinking = Shrinking { plan, fleet, cluster, progress, session, since, launches: 0, received: 0 };
+pub async fn shrink(task: &Task<'_>, plan: &Rebuild) -> Result<()> {
+    let (session, since) = (&task.fleet.get(&plan.survivor)?, Instant::now());
+    let mut shrinking = Shrinking { task, plan, session, since, launches: 0, received: 0 };
     while !shrinking.round().await? {
         sleep(POLL).await;
     }
@@ -37,7 +37,7 @@ pub async fn shrink(plan: &Rebuild, fleet: &Fleet, cluster: &Cluster, progress: 
 
 /// Before the survivor takes a write. Members that answer are stopped, so only the others' API servers are fenced.
 pub async fn fence(plan: &Rebuild, fleet: &Fleet) -> Result<()> {
-    let report = fleet.get(&plan.survivor)?.call(InspectData { read_log: true }).await?;
+    let report = fleet.call(&plan.survivor, InspectData { read_log: true }).await?;
     let unseen = plan.leaving.iter().filter(|member| plan.unseen.contains(&label(member)));
     let fenced = unseen.flat_map(|member| &member.peer_urls).filter_map(|url| Some(url.socket()?.ip())).collect();
     // A resumed run's log has grown past the point at which the histories parted.
@@ -47,9 +47,7 @@ pub async fn fence(plan: &Rebuild, fleet: &Fleet) -> Result<()> {
 
 struct Shrinking<'a> {
     plan: &'a Rebuild,
-    fleet: &'a Fleet,
-    cluster: &'a Cluster,
-    progress: &'a Progress,
+    task: &'a Task<'a>,
     session: &'a Session,
     /// The last sign of progress.
     since: Instant,
@@ -63,7 +61,7 @@ impl Shrinking<'_> {
     async fn round(&mut self) -> Result<bool> {
         let local = self.session.call(ObserveEtcd::Quickly).await?;
         let Some(members) = &local.members else {
-            self.progress.wait(format!("etcd is opening its data on {}", self.plan.survivor));
+            self.task.progress.wait(format!("etcd is opening its data on {}", self.plan.survivor));
             let limit = if local.unit_active { OPENING } else { STALL };
             return self.unless_stalled(limit, "the survivor does not answer", &[]).await;
         };
@@ -78,13 +76,13 @@ impl Shrinking<'_> {
         let name = list(self.plan.leaving.iter().chain(members).find(|member| member.id == id).map(label));
         match self.session.call(ChangeMembers::Remove(id)).await? {
             Ok(_) => {
-                self.progress.wait(format!("removed {name} from etcd"));
+                self.task.progress.wait(format!("removed {name} from etcd"));
                 self.since = Instant::now();
                 Ok(false)
             }
             Err(error) => {
                 let waiting = format!("removing {name}: {error}");
-                self.progress.wait(&waiting);
+                self.task.progress.wait(&waiting);
                 self.unless_stalled(2 * STALL, &waiting, &standing.complaints).await
             }
         }
@@ -96,7 +94,7 @@ impl Shrinking<'_> {
         let signer = match &self.plan.method {
             Method::StandIns { signer } if !wanted.is_empty() => signer,
             _ => {
-                self.progress.wait(format!("etcd on {survivor} is electing itself"));
+                self.task.progress.wait(format!("etcd on {survivor} is electing itself"));
                 return self.unless_stalled(2 * STALL, "the survivor does not serve", &[]).await;
             }
         };
@@ -106,10 +104,10 @@ impl Shrinking<'_> {
         let running = members.iter().filter(|member| standing.running.contains(&member.id)).count();
         if running >= wanted.len() && self.since.elapsed() < STALL {
             let held = self.received >> 20;
-            self.progress.wait(format!("waiting for a quorum on {survivor}; its stand-ins hold {held} MiB"));
+            self.task.progress.wait(format!("waiting for a quorum on {survivor}; its stand-ins hold {held} MiB"));
         } else if running < wanted.len() && local.status.as_ref().is_some_and(|status| status.leader == Some(*id)) {
             // A leader remembers how far each member had come, and a blank one crashes when it is told.
-            self.progress.wait(format!("waiting for {survivor} to notice that it has no quorum"));
+            self.task.progress.wait(format!("waiting for {survivor} to notice that it has no quorum"));
             return self.unless_stalled(2 * STALL, "the survivor leads without a quorum", &[]).await;
         } else if self.launches < LAUNCHES {
             self.launch(members, signer).await?;
@@ -124,9 +122,9 @@ impl Shrinking<'_> {
         let Rebuild { survivor, id, .. } = self.plan;
         let stand_for = stand_ins(members, *id);
         let names = list(members.iter().filter(|member| stand_for.contains(&member.id)).map(label));
-        self.progress.wait(format!("standing in for {names} on {survivor}"));
+        self.task.progress.wait(format!("standing in for {names} on {survivor}"));
         let key = self.session.call(MakeStandInKey { members: members.to_vec() }).await?;
-        let sources = self.cluster.hosts.get(survivor).into_iter().flat_map(|host| host.sources.iter().copied());
+        let sources = self.task.cluster.hosts.get(survivor).into_iter().flat_map(|host| host.sources.iter().copied());
         let profile = Profile {
             common_name: survivor.to_string(),
             server: true,
@@ -135,7 +133,7 @@ impl Shrinking<'_> {
             ..Profile::default()
         };
         let request = Sign { authority: Authority::Etcd, profile, public_key: key.public_key, lifetime: Span::days(1) };
-        let certificate = self.fleet.get(signer)?.call(request).await?;
+        let certificate = self.task.fleet.call(signer, request).await?;
         self.session.call(RunStandIns { stand_for, members: members.to_vec(), certificate }).await?;
         (self.launches, self.received, self.since) = (self.launches + 1, 0, Instant::now());
         Ok(())
@@ -148,7 +146,7 @@ impl Shrinking<'_> {
         }
         let mut lines = vec![why.to_owned()];
         lines.extend(complaints.iter().map(|line| format!("stand-in: {line}")));
-        lines.extend(last_lines(self.fleet, &self.plan.survivor).await);
+        lines.extend(last_lines(self.task.fleet, &self.plan.survivor).await);
         bail!(lines.join("\n"))
     }
 }

@@ -18,7 +18,7 @@ const OPENING: Duration = Duration::from_secs(300);
 const ETCD: Component = Component::Service(Service::Etcd);
 
 pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Result<()> {
-    let woken = join_all(hosts.iter().map(|host| async move { fleet.get(host)?.call(WakeEtcd).await })).await;
+    let woken = join_all(hosts.iter().map(|host| fleet.call(host, WakeEtcd))).await;
     let unwoken: Vec<&NodeName> =
         hosts.iter().zip(&woken).filter(|(_, done)| done.is_err()).map(|(host, _)| host).collect();
     let mut faults: Vec<String> = woken.into_iter().filter_map(Result::err).map(|error| error.to_string()).collect();
@@ -49,8 +49,7 @@ pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Re
         }
     };
     for host in hosts.iter().filter(|host| view.hosts.get(host).is_some_and(|local| local.members.is_none())) {
-        let session = fleet.get(host)?;
-        session.call(NoteFailedStart).await?;
+        fleet.call(host, NoteFailedStart).await?;
         faults.push(format!("etcd does not come up on {host}"));
         faults.extend(last_lines(fleet, host).await);
     }
@@ -59,12 +58,11 @@ pub async fn start(fleet: &Fleet, hosts: &[NodeName], progress: &Progress) -> Re
 }
 
 async fn restarts(fleet: &Fleet, host: &NodeName) -> u32 {
-    let health = async { fleet.get(host)?.call(CheckHealth { component: ETCD }).await };
-    health.await.map_or(0, |health| health.restarts)
+    fleet.call(host, CheckHealth { component: ETCD }).await.map_or(0, |health| health.restarts)
 }
 
 /// Evidence for a failure, so its own failure is not worth reporting.
 pub async fn last_lines(fleet: &Fleet, host: &NodeName) -> Vec<String> {
-    let lines = async { fleet.get(host)?.call(ReadLogs { component: ETCD, lines: 5 }).await };
+    let lines = fleet.call(host, ReadLogs { component: ETCD, lines: 5 });
     lines.await.unwrap_or_default().into_iter().map(|line| format!("{host}: {}", log::quote(&line))).collect()
 }

@@ -85,12 +85,11 @@ impl Run<'_> {
 
     /// `family` is 0 for the primary one and 1 for the secondary.
     async fn in_family(&self, placed: &[Pod], service: &Service, family: usize) -> Result<Trial> {
-        let mut trial = Trial::default();
-        let mut pods = Vec::new();
+        let (mut pods, mut not_started) = (Vec::new(), BTreeMap::new());
         for (node, started) in join_all(placed.iter().map(|pod| self.enter(pod, family))).await.into_iter().flatten() {
             match started {
                 Ok(pod) => pods.push(pod),
-                Err(why) => drop(trial.not_started.insert(node, why)),
+                Err(why) => drop(not_started.insert(node, why)),
             }
         }
         let api = self.api.try_get("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
@@ -107,7 +106,7 @@ impl Run<'_> {
                 tried.dns.extend(part.dns);
             }
             if tried.findings().is_empty() || Instant::now() >= deadline {
-                return Ok(Trial { not_started: trial.not_started, ..tried });
+                return Ok(Trial { not_started, ..tried });
             }
             sleep(POLL).await;
         }

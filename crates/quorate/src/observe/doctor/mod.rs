@@ -44,7 +44,7 @@ pub fn age(object: &Metadata) -> i64 {
 }
 
 async fn call<C: Call>(fleet: &Fleet, host: &NodeName, request: C) -> Result<C::Reply, String> {
-    let answer = timeout(ANSWER_WITHIN, async { fleet.get(host)?.call(request).await }).await;
+    let answer = timeout(ANSWER_WITHIN, fleet.call(host, request)).await;
     let late = |_| format!("{host} gave no answer for {} s", ANSWER_WITHIN.as_secs());
     answer.map_err(late)?.map_err(|error| error.to_string())
 }
@@ -77,7 +77,7 @@ pub async fn examine(fleet: &Fleet, observed: &Observation) -> (Examination, Vec
 
 /// The errors that follow from no other, for a run whose wait has stalled.
 pub async fn root_causes(fleet: &Fleet) -> Vec<Finding> {
-    let observed = observe::cluster(fleet, fleet.connect_all().await).await;
+    let observed = observe::afresh(fleet).await;
     let mut findings = diagnose(&examine(fleet, &observed).await.0, &observed.unreachable);
     findings.retain(|finding| finding.is_error() && finding.follows_from.is_none() && finding.code != Code::NoCluster);
     findings
