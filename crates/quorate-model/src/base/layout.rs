@@ -6,6 +6,8 @@ pub const BIN_DIR: &str = "/usr/local/bin";
 /// Not among the other programs: an operator may keep their own `quorate` there, and a reset must leave it.
 pub const UNIT_DIR: &str = "/etc/systemd/system";
 pub const DAEMON: &str = "/usr/local/libexec/quorate";
+/// Its subcommand that runs one task. The hosts' units name it.
+pub const TASK_COMMAND: &str = "chore";
 /// Likewise, since the host may have a `helm` of any age.
 pub const HELM: &str = "/usr/local/libexec/quorate-helm";
 pub const CNI_BIN_DIR: &str = "/opt/cni/bin";

@@ -30,7 +30,7 @@ impl Runs {
     }
 
     pub fn is_open(&self, command: &str) -> bool {
-        self.open.contains_key(command)
+        self.open.keys().any(|open| is_same_job(open, command))
     }
 
     #[must_use]
@@ -42,9 +42,26 @@ impl Runs {
     /// Once `command` has succeeded. `None` if that ends no run.
     pub fn end(&self, command: &str) -> Option<Self> {
         // A whole `apply` leaves the hosts as the file says, whatever was tried before.
-        let is_ended = |open: &str| open == command || command == APPLY;
+        let is_ended = |open: &str| is_same_job(open, command) || command == APPLY;
         let mut open = self.open.clone();
         open.retain(|other, _| !is_ended(other));
         (open != self.open).then_some(Self { serial: self.serial + 1, open })
+    }
+}
+
+/// A recovery can be finished through any host, or with the cluster file.
+fn is_same_job(one: &str, other: &str) -> bool {
+    one == other || one.starts_with(RECOVER) && other.starts_with(RECOVER)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recovery_ends_through_another_host() {
+        let runs = Runs::default().begin("quorate recover n1", 0).begin(APPLY, 0);
+        assert!(runs.is_open(RECOVER));
+        assert_eq!(Vec::from_iter(runs.end("quorate recover n2").unwrap().open.into_keys()), [APPLY]);
     }
 }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use quorate_model::base::TASK_COMMAND;
 use quorate_model::stored::Config;
 use quorate_shared::{clock, command};
 use tokio::sync::watch;
@@ -51,7 +52,7 @@ pub async fn renew(config: watch::Receiver<Option<Config>>) -> Infallible {
 }
 
 async fn run(task: ScheduledTask) -> Result<()> {
-    let output = command::new("/proc/self/exe").args(["chore", task.name()]).output().await?;
+    let output = command::new("/proc/self/exe").args([TASK_COMMAND, task.name()]).output().await?;
     let said = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{}", said.trim().trim_start_matches("error: "));
     said.lines().for_each(say);

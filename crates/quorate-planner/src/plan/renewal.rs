@@ -38,12 +38,10 @@ impl Certified<'_> {
         let members = members.filter(|(name, local)| local.unit_active || self.runs_etcd_pod(name));
         let members: BTreeSet<NodeName> = members.map(|(name, _)| name.clone()).collect();
         // Expired certificates hide the member list, and then only a renewal can help.
-        let voters = self.observed.etcd.quorum().voters;
-        if !self.observed.etcd.has_quorum() && voters > 0 && members.len() < majority(voters) {
-            let message = format!(
-                "only {} of etcd's {voters} voters run, so no renewal can bring the cluster back",
-                members.len()
-            );
+        let listed = if members.is_empty() { self.cluster.with_role(Role::Etcd).count() } else { 0 };
+        let (up, voters) = (members.len(), self.observed.etcd.quorum().voters.max(listed));
+        if !self.observed.etcd.has_quorum() && voters > 0 && up < majority(voters) {
+            let message = format!("only {up} of etcd's {voters} voters run, so no renewal can bring the cluster back");
             graph.findings.push(Code::NoQuorum.error(message, "bring the others back, or run `quorate recover`"));
         }
 

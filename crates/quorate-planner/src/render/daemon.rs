@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
-use quorate_model::base::{API_PORT, BALANCER_PORT, Credential, DAEMON, File, Profile, Role, Storage};
+use quorate_model::base::{API_PORT, BALANCER_PORT, Credential, DAEMON, File, Profile, Role, Storage, TASK_COMMAND};
 use quorate_model::cluster::{Cluster, Host};
 use quorate_model::spec::Plugin;
 use quorate_model::stored::daemon::FORMAT;
@@ -20,8 +20,8 @@ pub(super) fn files(host: &Host) -> Vec<File> {
     );
     // etcd starts only once the host has asked whether the cluster has gone on without it.
     let order = "Requires=quorate.socket\nWants=network-online.target\nAfter=quorate.socket network-online.target\nBefore=etcd.service kubelet.service\n";
-    let service =
-        format!("Type=exec\nExecStartPre=-{DAEMON} chore hear\nExecStart={DAEMON} daemon\n{}", limits(&host.platform));
+    let start = format!("ExecStartPre=-{DAEMON} {TASK_COMMAND} hear\nExecStart={DAEMON} daemon");
+    let service = format!("Type=exec\n{start}\n{}", limits(&host.platform));
     vec![unit_file("quorate.socket", &socket), lasting_service("quorate.service", "Quorate's daemon", order, &service)]
 }
 

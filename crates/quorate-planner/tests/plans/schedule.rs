@@ -225,7 +225,8 @@ impl User {
             let is_done = run::run(&mut self.world, &plan, &cluster, fault, &mut self.rng, tally)?;
             self.story.push(format!("{} steps{}", plan.steps.len(), if is_done { "" } else { ", cut short" }));
             match command {
-                Command::Apply => is_converged = is_done && !plan.partial,
+                // A host that died may have missed what the others were told.
+                Command::Apply => is_converged = is_done && !plan.partial && fault != Some(Fault::Death),
                 Command::Rotate if self.world.machines.values().any(|own| own.rotation.is_some()) => {}
                 _ if is_done => return Ok(Ok(())),
                 _ => {}

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use quorate_model::base::TASK_COMMAND;
 use quorate_node::daemon::tasks::ScheduledTask;
 use tokio::runtime::Builder;
 
@@ -13,8 +14,7 @@ pub enum Role {
     Helper,
     #[command(hide = true)]
     Daemon,
-    // The daemon starts its tasks as `chore`.
-    #[command(hide = true, alias = "chore")]
+    #[command(hide = true, name = TASK_COMMAND)]
     ScheduledTask { task: ScheduledTask },
 }
 

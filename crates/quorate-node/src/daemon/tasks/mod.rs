@@ -57,6 +57,6 @@ impl FromStr for ScheduledTask {
         [Self::BackUp, Self::Renew, Self::Hear]
             .into_iter()
             .find(|task| task.name() == name)
-            .ok_or_else(|| "no such chore".into())
+            .ok_or_else(|| "no such task".into())
     }
 }
