@@ -47,16 +47,7 @@ async fn pair(add_routes: impl FnOnce(&mut Router)) -> Pair {
 fn claim(id: &str) -> WriteClaim {
     let host = testing::host(1, &[]);
     let cluster = Identity { name: "prod".into(), id: id.into() };
-    let (name, roles, addresses) = (host.name, host.roles, host.addresses);
-    let claim = Claim {
-        cluster,
-        name,
-        roles,
-        addresses,
-        settings: testing::settings(),
-        revision: 1,
-        declared: Default::default(),
-    };
+    let claim = Claim { cluster, settings: testing::settings(), ..testing::record(&host).claim };
     WriteClaim { claim, founders: None, trees: BTreeSet::new(), runs: Default::default() }
 }
 
