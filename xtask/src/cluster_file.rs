@@ -28,7 +28,7 @@ impl ClusterFile {
     /// The lab's versions and artifacts, with no hosts yet.
     pub fn new(lab: &Lab, version: &str) -> Self {
         let has_nftables = !["1.29.", "1.30."].iter().any(|old| version.starts_with(old));
-        Self(json!({
+        let mut fields = json!({
             "apiVersion": "quorate/v1",
             "name": CLUSTER_NAME,
             "kubernetes": {"version": version},
@@ -38,7 +38,12 @@ impl ClusterFile {
             "artifacts": {"directory": lab.artifacts(version)},
             "network": {"plugin": "direct", "kubeProxy": if has_nftables { "nftables" } else { "iptables" }},
             "kubelet": Self::kubelet(),
-        }))
+        });
+        if lab.other_artifacts.is_some() {
+            // The directory says which it has.
+            ["etcd", "dns", "containerd"].into_iter().for_each(|section| fields[section] = json!({}));
+        }
+        Self(fields)
     }
 
     /// The hosts share the machine's disk. However full that is, no pod is evicted and no image collected.

@@ -12,6 +12,7 @@ pub mod command;
 pub mod digest;
 pub mod endpoint;
 pub mod helm;
+pub mod http;
 pub mod registry;
 pub mod wire;
 pub mod x509;

@@ -27,8 +27,12 @@ pub use world::World;
 
 use crate::cargo::install_quorate;
 use crate::lab::{Claim, Lab, remove_tree, write_file};
+use crate::prepare::overlay;
 use crate::prepare::{DEFAULT_VERSION, prepare};
 use crate::process::{Run, cmd};
+
+/// They need nothing of the lab's own images and versions.
+const FOR_ANY_VERSION: [&str; 5] = ["single-host", "rejected", "grow", "recover-majority", "restore-three"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {
@@ -47,6 +51,12 @@ pub struct Options {
     /// Test this program instead of building one
     #[arg(long, value_name = "PATH")]
     pub quorate: Option<PathBuf>,
+    /// Use this Kubernetes with its default programs and images, downloaded from upstream
+    #[arg(long, value_name = "VERSION", conflicts_with_all = ["with", "all"])]
+    pub kubernetes: Option<String>,
+    /// Use the programs in this folder, such as etcd-3.7.1, in place of the lab's
+    #[arg(long, value_name = "FOLDER")]
+    pub with: Vec<PathBuf>,
     /// The seed for random moments
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
@@ -64,13 +74,22 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
     chosen.iter().try_for_each(|scenario| prepare(lab, scenario.version))?;
     let program = lab.path("quorate");
     install_quorate(options.quorate.as_deref(), &program)?;
+    let version: &'static str = options.kubernetes.clone().map_or(DEFAULT_VERSION, |own| own.leak());
+    let mut lab = lab.clone();
+    if options.kubernetes.is_some() {
+        lab.other_artifacts = Some((version, overlay::from_upstream(&lab, version, &program)?));
+    } else if !options.with.is_empty() {
+        lab.other_artifacts = Some((version, overlay::with_programs(&lab, &options.with)?));
+    }
+    let lab = &lab;
 
     let (start, mut summary, mut failed) = (Instant::now(), Vec::new(), Vec::new());
     for scenario in chosen {
         println!("\n== {}: {}", scenario.name, scenario.about);
         let began = Instant::now();
         lab.up(&claim, scenario.hosts)?;
-        let mut world = World::new(lab, &program, scenario.version, options.seed)?;
+        let version = if scenario.version == DEFAULT_VERSION { version } else { scenario.version };
+        let mut world = World::new(lab, &program, version, options.seed)?;
         let outcome = (scenario.run)(&mut world);
         let problems = world.conclude(outcome);
         let verdict = if problems.is_empty() { "ok" } else { "FAILED" };
@@ -119,7 +138,11 @@ pub fn measure<T>(lab: &Lab, quorate: &Path, hosts: u8, body: impl FnOnce(&mut W
 
 pub fn choose(options: &Options) -> Result<Vec<&'static Scenario>> {
     if options.names.is_empty() {
-        return Ok(SCENARIOS.iter().filter(|scenario| options.all || scenario.by_default).collect());
+        let is_chosen = |scenario: &&Scenario| match options.kubernetes {
+            Some(_) => FOR_ANY_VERSION.contains(&scenario.name),
+            None => options.all || scenario.by_default,
+        };
+        return Ok(SCENARIOS.iter().filter(is_chosen).collect());
     }
     let find = |name: &String| {
         let found = SCENARIOS.iter().find(|scenario| scenario.name == name);

@@ -40,7 +40,7 @@ impl Claim {
         }
         fs::write(LOCK, std::process::id().to_string())?;
         if let Ok(dir) = fs::read_to_string(OWNER) {
-            let earlier = Lab { dir: dir.into() };
+            let earlier = Lab { dir: dir.into(), other_artifacts: None };
             if is_wanted(&earlier) {
                 bail!("a lab is already up in {}; take it down with `cargo xtask lab down`", earlier.dir.display());
             }

@@ -32,6 +32,8 @@ const HOST_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 #[derive(Clone)]
 pub struct Lab {
     dir: PathBuf,
+    /// A Kubernetes version, and an artifacts directory that takes the place of the lab's own for it.
+    pub other_artifacts: Option<(&'static str, PathBuf)>,
 }
 
 impl Lab {
@@ -42,7 +44,7 @@ impl Lab {
         // The path goes into overlay mount options, ssh_config and colon-separated lists.
         let plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c));
         ensure!(dir.to_str().is_some_and(plain), "QUORATE_LAB may hold only letters, digits and `/._-+`: {dir:?}");
-        Ok(Self { dir })
+        Ok(Self { dir, other_artifacts: None })
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -64,7 +66,8 @@ impl Lab {
 
     /// An artifacts directory for Quorate.
     pub fn artifacts(&self, version: &str) -> PathBuf {
-        self.path(format!("artifacts-{version}"))
+        let other = self.other_artifacts.clone().filter(|(own, _)| *own == version);
+        other.map_or_else(|| self.path(format!("artifacts-{version}")), |(_, folder)| folder)
     }
 
     /// One of Kubernetes' own programs, such as `kubeadm`.

@@ -4,6 +4,7 @@ mod debian;
 mod images;
 mod machine;
 mod other_tools;
+pub mod overlay;
 pub mod packages;
 mod programs;
 mod rootfs;

@@ -16,7 +16,7 @@ pub const OLD_ETCD_TAG: &str = "3.4.23-0";
 pub fn artifacts_with_etcd_image(lab: &Lab, version: &str) -> Result<PathBuf> {
     prepare(lab, version)?;
     once(lab, &format!("artifacts-kubeadm-{version}"), |dir| {
-        cmd!("cp", "--archive", "--link", lab.artifacts(version), dir).run()?;
+        cmd!("cp", "--archive", "--link", lab.path(format!("artifacts-{version}")), dir).run()?;
         let programs = ["/usr/local/bin/etcd", "/usr/local/bin/etcdctl"];
         let files = programs.map(|path| (path, dir.join(ARCH).join(path.trim_start_matches("/usr/local/"))));
         pack_image(lab, &dir.join(ARCH).join("images"), &format!("registry.k8s.io/etcd:{ETCD_VERSION}-0"), &[], &files)

@@ -18,6 +18,10 @@ pub fn fetch_kubernetes(version: &str, dir: &Path) -> Result<()> {
     if on_path("micromamba") {
         return from_conda_forge(dir, &["server", "node", "client"].map(|part| format!("kubernetes-{part}={version}")));
     }
+    download_kubernetes(version, dir)
+}
+
+pub fn download_kubernetes(version: &str, dir: &Path) -> Result<()> {
     fs::create_dir_all(dir.join("bin"))?;
     for name in KUBERNETES_PROGRAMS {
         let program = dir.join("bin").join(name);

@@ -23,6 +23,11 @@ impl Version {
     pub const fn new(major: u32, minor: u32, patch: u32) -> Self {
         Self { major, minor, patch }
     }
+
+    /// Its minor release.
+    pub const fn line(self) -> (u32, u32) {
+        (self.major, self.minor)
+    }
 }
 
 impl FromStr for Version {

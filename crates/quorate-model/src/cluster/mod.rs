@@ -14,6 +14,7 @@ mod secrets;
 pub mod security;
 pub mod settings;
 pub mod tuning;
+mod versions;
 
 use std::collections::BTreeMap;
 
@@ -27,8 +28,9 @@ pub use self::maintenance::Maintenance;
 pub use self::proxy::*;
 pub use self::secrets::Secrets;
 pub use self::security::*;
-pub use self::settings::{Given, Maker, NFTABLES_SINCE, Settings, Versions};
+pub use self::settings::{Given, Maker, NFTABLES_SINCE, Settings};
 pub use self::tuning::{ETCD_LIMITS, Flags, Overrides, QUOTA_FLAG, Theirs, Tuning};
+pub use self::versions::{Package, Versions};
 use crate::base::{NodeName, Role};
 use crate::spec::Addons;
 
@@ -37,6 +39,8 @@ pub struct Cluster {
     pub name: String,
 
     pub settings: Settings,
+    /// The versions of an upgrade's later stages, while `settings` has those of the one at hand.
+    pub onward: Vec<Versions>,
     pub secrets: Secrets,
     /// As written. They may hold secrets, so no record has them.
     pub addons: Addons,
@@ -47,7 +51,21 @@ pub struct Cluster {
 impl Cluster {
     /// Without secrets or add-ons.
     pub fn plain(name: String, settings: Settings, hosts: BTreeMap<NodeName, Host>) -> Self {
-        Self { name, settings, secrets: Secrets::default(), addons: Default::default(), hosts }
+        Self { name, settings, onward: Vec::new(), secrets: Secrets::default(), addons: Default::default(), hosts }
+    }
+
+    /// The versions that the file asks for.
+    pub fn goal(&self) -> Versions {
+        self.onward.last().copied().unwrap_or(self.settings.versions)
+    }
+
+    /// At each stage of an upgrade, from the one at hand to the goal.
+    pub fn stages(&self) -> impl Iterator<Item = Self> {
+        let stage = |(place, versions)| {
+            let settings = Settings { versions, ..self.settings.clone() };
+            Self { settings, onward: self.onward[place..].to_vec(), ..self.clone() }
+        };
+        [self.settings.versions].into_iter().chain(self.onward.iter().copied()).enumerate().map(stage)
     }
 
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Host> {

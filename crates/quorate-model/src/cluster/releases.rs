@@ -1,96 +1,143 @@
-//! The one table of versions: what goes with each Kubernetes minor, and what has been run.
+//! The one table of versions: what goes with each Kubernetes minor, and when each release ends.
 
-use std::ops::RangeInclusive;
-
-use crate::base::{Code, Finding, Version, finding};
-use crate::cluster::Versions;
-use crate::spec::Origins;
+use crate::base::Version;
+use crate::cluster::{Package, Versions};
 
 const REGISTRY: &str = "registry.k8s.io";
 
-/// A major and a minor number.
-type Line = (u32, u32);
+/// By how many minor releases a kubelet may be older than the API servers.
+pub const KUBELET_SKEW: u32 = 3;
+
+/// The patch that every member must run before any moves to the next minor release.
+pub const ETCD_FLOORS: [Version; 2] = [v(3, 5, 32), v(3, 6, 11)];
+
+/// An upgrade may go straight from one of these releases of containerd to the next.
+pub const CONTAINERD_LONG_TERM: [(u32, u32); 2] = [(1, 7), (2, 3)];
+
+/// Downloaded only for a control plane that has none yet.
+pub const HELM: Version = v(4, 2, 4);
+
+pub const LOCAL_DNS: Version = v(1, 25, 0);
+
+const RUNC: Version = v(1, 4, 3);
+const CNI: Version = v(1, 9, 1);
+
+/// A minor release.
+#[derive(Clone, Copy, Debug)]
+pub struct Line {
+    /// The patch that Quorate picks.
+    pub version: Version,
+    /// Its last day of upstream's support, where upstream has named one.
+    pub ends: Option<&'static str>,
+}
 
 struct Release {
-    defaults: Versions,
-    pause: &'static str,
-    etcd: RangeInclusive<Line>,
+    kubernetes: Line,
+    etcd: Line,
+    containerd: Line,
     oldest_containerd: Version,
-    /// Whether the end-to-end tests build clusters of this minor.
-    run: bool,
+    dns: Version,
+    pause: &'static str,
 }
 
 const fn v(major: u32, minor: u32, patch: u32) -> Version {
     Version::new(major, minor, patch)
 }
 
-const fn release(kubernetes: Version, pause: &'static str, dns: Version) -> Release {
-    let (etcd, containerd, runc, cni) = (v(3, 5, 33), v(1, 7, 34), v(1, 4, 3), v(1, 9, 1));
-    let defaults = Versions { kubernetes, etcd, dns, containerd, runc, cni };
-    Release { defaults, pause, etcd: (3, 5)..=(3, 7), oldest_containerd: v(1, 7, 0), run: true }
+const fn until(version: Version, day: &'static str) -> Line {
+    Line { version, ends: Some(day) }
 }
 
-/// A minor that is rendered from upstream's documents, with etcd 3.6 and containerd 2.
-const fn not_run(mut release: Release, oldest_containerd: Version) -> Release {
-    release.defaults.etcd = v(3, 6, 14);
-    release.defaults.containerd = v(2, 2, 7);
-    release.oldest_containerd = oldest_containerd;
-    release.run = false;
-    release
+const fn open(version: Version) -> Line {
+    Line { version, ends: None }
 }
 
-/// Oldest first. The pause and CoreDNS tags are the ones that kubeadm pins.
-static RELEASES: [Release; 8] = [
-    release(v(1, 29, 4), "3.9", v(1, 11, 1)),
-    release(v(1, 30, 3), "3.9", v(1, 11, 1)),
-    release(v(1, 31, 4), "3.10", v(1, 11, 3)),
-    release(v(1, 32, 3), "3.10", v(1, 11, 3)),
-    release(v(1, 33, 4), "3.10", v(1, 12, 0)),
-    release(v(1, 34, 3), "3.10.1", v(1, 12, 1)),
-    not_run(release(v(1, 35, 0), "3.10.1", v(1, 13, 1)), v(1, 7, 28)),
-    not_run(release(v(1, 36, 4), "3.10.2", v(1, 14, 2)), v(2, 2, 0)),
+const ETCD: [Line; 4] = [until(v(3, 4, 45), "2026-06-01"), open(v(3, 5, 33)), open(v(3, 6, 17)), open(v(3, 7, 4))];
+
+const CONTAINERD: [Line; 7] = [
+    until(v(1, 6, 39), "2025-08-23"),
+    until(v(1, 7, 34), "2026-09-30"),
+    until(v(2, 0, 11), "2027-03-31"),
+    until(v(2, 1, 9), "2026-07-03"),
+    until(v(2, 2, 7), "2026-11-06"),
+    until(v(2, 3, 4), "2028-04-30"),
+    open(v(2, 4, 0)),
 ];
 
-/// Downloaded only for a control plane that has none yet.
-pub const HELM: Version = v(4, 2, 4);
-pub const LOCAL_DNS: Version = v(1, 25, 0);
+/// Oldest first. The pause and CoreDNS tags are the ones that kubeadm pins.
+static RELEASES: [Release; 10] = {
+    const fn release(kubernetes: Line, etcd: Line, oldest: Version, dns: Version, pause: &'static str) -> Release {
+        let containerd = if kubernetes.version.minor < 34 { CONTAINERD[1] } else { CONTAINERD[5] };
+        Release { kubernetes, etcd, containerd, oldest_containerd: oldest, dns, pause }
+    }
+    let [_, etcd_3_5, etcd_3_6, etcd_3_7] = ETCD;
+    [
+        release(until(v(1, 29, 14), "2025-02-28"), etcd_3_5, v(1, 7, 0), v(1, 11, 1), "3.9"),
+        release(until(v(1, 30, 14), "2025-07-15"), etcd_3_5, v(1, 7, 0), v(1, 11, 1), "3.9"),
+        release(until(v(1, 31, 14), "2025-11-11"), etcd_3_5, v(1, 7, 0), v(1, 11, 3), "3.10"),
+        release(until(v(1, 32, 13), "2026-02-28"), etcd_3_5, v(1, 7, 0), v(1, 11, 3), "3.10"),
+        release(until(v(1, 33, 13), "2026-06-28"), etcd_3_5, v(1, 7, 0), v(1, 12, 0), "3.10"),
+        release(until(v(1, 34, 11), "2026-10-27"), etcd_3_6, v(1, 7, 0), v(1, 12, 1), "3.10.1"),
+        release(until(v(1, 35, 12), "2027-02-28"), etcd_3_6, v(1, 7, 28), v(1, 13, 1), "3.10.1"),
+        release(until(v(1, 36, 8), "2027-06-28"), etcd_3_6, v(2, 2, 0), v(1, 14, 2), "3.10.2"),
+        release(until(v(1, 37, 4), "2027-10-28"), etcd_3_7, v(2, 3, 0), v(1, 14, 6), "3.10.2"),
+        release(open(v(1, 38, 0)), etcd_3_7, v(2, 3, 0), v(1, 14, 7), "3.10.2"),
+    ]
+};
 
-pub fn local_dns_image(version: Version) -> String {
-    format!("{REGISTRY}/dns/k8s-dns-node-cache:{version}")
+/// The known minor releases, oldest first. Packages that upgrade freely have none.
+pub fn lines(package: Package) -> Vec<Line> {
+    match package {
+        Package::Kubernetes => RELEASES.iter().map(|release| release.kubernetes).collect(),
+        Package::Etcd => ETCD.into(),
+        Package::Containerd => CONTAINERD.into(),
+        Package::Runc | Package::Cni | Package::Dns => Vec::new(),
+    }
 }
 
-const RUN_ETCD: Line = (3, 5);
-const RUN_CONTAINERD: Line = (1, 7);
-const NEWEST_CONTAINERD_MAJOR: u32 = 2;
-
-/// Before this patch of 3.5, members can disagree about the data after a crash.
-const ETCD_CONSISTENT: Version = v(3, 5, 3);
-/// Before these patches, a defragmentation that races with a snapshot can corrupt the database.
-const ETCD_SAFE_DEFRAG: [Version; 2] = [v(3, 5, 23), v(3, 6, 5)];
-
-fn line(version: Version) -> Line {
-    (version.major, version.minor)
-}
-
-fn line_text((major, minor): Line) -> String {
-    format!("{major}.{minor}")
+pub fn line_of(package: Package, line: (u32, u32)) -> Option<Line> {
+    lines(package).into_iter().find(|known| known.version.line() == line)
 }
 
 /// The row of this minor, or the nearest one for a minor outside the table.
 fn nearest(kubernetes: Version) -> &'static Release {
-    RELEASES.iter().rfind(|release| line(release.defaults.kubernetes) <= line(kubernetes)).unwrap_or(&RELEASES[0])
+    RELEASES.iter().rfind(|release| release.kubernetes.version.line() <= kubernetes.line()).unwrap_or(&RELEASES[0])
 }
 
-fn newest_run() -> &'static Release {
-    RELEASES.iter().rfind(|release| release.run).unwrap_or(&RELEASES[0])
-}
-
-/// What a new cluster gets with this Kubernetes, by default the newest minor that has been run.
+/// What a new cluster gets with this Kubernetes, by default the newest minor that has had a patch release.
 pub fn default_versions(kubernetes: Option<Version>) -> Versions {
-    match kubernetes {
-        Some(kubernetes) => Versions { kubernetes, ..nearest(kubernetes).defaults },
-        None => newest_run().defaults,
+    let patched = || RELEASES.iter().rfind(|release| release.kubernetes.version.patch > 0).unwrap_or(&RELEASES[0]);
+    let kubernetes = kubernetes.unwrap_or_else(|| patched().kubernetes.version);
+    let Release { etcd, containerd, dns, .. } = *nearest(kubernetes);
+    Versions { kubernetes, etcd: etcd.version, dns, containerd: containerd.version, runc: RUNC, cni: CNI }
+}
+
+/// The oldest version that Quorate sets up beside this Kubernetes.
+pub fn oldest(package: Package, kubernetes: Version) -> Version {
+    match package {
+        Package::Kubernetes => v(1, 29, 0),
+        Package::Etcd => v(3, 5, 0),
+        Package::Containerd => nearest(kubernetes).oldest_containerd,
+        Package::Runc | Package::Cni | Package::Dns => v(0, 0, 0),
     }
+}
+
+/// The same, or where that is higher, the oldest that kubeadm accepts.
+pub fn advised(package: Package, kubernetes: Version) -> Version {
+    match (package, kubernetes.minor) {
+        (Package::Etcd, 35..) => v(3, 5, 24),
+        (Package::Etcd, 31..) => v(3, 5, 11),
+        _ => oldest(package, kubernetes),
+    }
+}
+
+/// The newest Kubernetes whose kubelet runs under cgroup v1 without being told to.
+pub fn newest_for_cgroup_v1() -> Version {
+    nearest(v(1, 34, 0)).kubernetes.version
+}
+
+pub fn local_dns_image(version: Version) -> String {
+    format!("{REGISTRY}/dns/k8s-dns-node-cache:{version}")
 }
 
 pub fn pause_image(versions: &Versions) -> String {
@@ -104,148 +151,4 @@ pub fn dns_image(versions: &Versions) -> String {
 /// The image of `kube-apiserver`, `kube-controller-manager`, `kube-scheduler` or `kube-proxy`.
 pub fn kube_image(component: &str, versions: &Versions) -> String {
     format!("{REGISTRY}/{component}:v{}", versions.kubernetes)
-}
-
-pub fn findings(versions: &Versions, origins: &Origins) -> Vec<Finding> {
-    let release = nearest(versions.kubernetes);
-    let mut findings: Vec<Finding> = [
-        kubernetes_finding(versions.kubernetes, release, origins),
-        etcd_finding(versions.etcd, release, origins),
-        containerd_finding(versions, release, origins),
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
-    if !finding::any_error(&findings) {
-        findings.extend(not_run_finding(versions, release));
-    }
-    findings
-}
-
-fn kubernetes_finding(kubernetes: Version, release: &Release, origins: &Origins) -> Option<Finding> {
-    let [oldest, .., newest] = &RELEASES;
-    (line(release.defaults.kubernetes) != line(kubernetes)).then(|| {
-        Code::VersionUnsupported.error(
-            format!("Kubernetes {kubernetes} ({}) is not supported", origins.describe("kubernetes.version")),
-            format!(
-                "use Kubernetes {} to {}, such as {}",
-                line_text(line(oldest.defaults.kubernetes)),
-                line_text(line(newest.defaults.kubernetes)),
-                newest_run().defaults.kubernetes
-            ),
-        )
-    })
-}
-
-fn etcd_finding(etcd: Version, release: &Release, origins: &Origins) -> Option<Finding> {
-    let subject = format!("etcd {etcd} ({})", origins.describe("etcd.version"));
-    if !release.etcd.contains(&line(etcd)) {
-        let (oldest, newest) = (line_text(*release.etcd.start()), line_text(*release.etcd.end()));
-        let fix = format!("use etcd {oldest} to {newest}, such as {}", release.defaults.etcd);
-        return Some(Code::VersionUnsupported.error(format!("{subject} is not supported"), fix));
-    }
-    let safe = ETCD_SAFE_DEFRAG.into_iter().find(|safe| line(*safe) == line(etcd) && etcd < *safe)?;
-    let fix = format!("use etcd {safe} or a later patch");
-    Some(if etcd < ETCD_CONSISTENT {
-        Code::EtcdVersionUnsafe.error(format!("{subject} can lose writes when a member crashes"), fix)
-    } else {
-        let message = format!("{subject} can corrupt its database if it is defragmented while it receives a snapshot");
-        Code::EtcdVersionUnsafe.warning(message, fix)
-    })
-}
-
-fn containerd_finding(versions: &Versions, release: &Release, origins: &Origins) -> Option<Finding> {
-    let Versions { containerd, kubernetes, .. } = *versions;
-    (containerd < release.oldest_containerd || containerd.major > NEWEST_CONTAINERD_MAJOR).then(|| {
-        let place = origins.describe("containerd.version");
-        Code::VersionUnsupported.error(
-            format!("containerd {containerd} ({place}) is not supported with Kubernetes {kubernetes}"),
-            format!(
-                "use containerd {} to {NEWEST_CONTAINERD_MAJOR}.x, such as {}",
-                release.oldest_containerd, release.defaults.containerd
-            ),
-        )
-    })
-}
-
-fn not_run_finding(versions: &Versions, release: &Release) -> Option<Finding> {
-    let Versions { kubernetes, etcd, containerd, .. } = *versions;
-    let run = release.run && line(etcd) == RUN_ETCD && line(containerd) == RUN_CONTAINERD;
-    (!run).then(|| {
-        Code::VersionsNotRun
-            .warning(
-                format!(
-                    "Quorate has not been run with Kubernetes {kubernetes}, etcd {etcd} and containerd {containerd}"
-                ),
-                format!(
-                    "try it on a spare cluster first, or use Kubernetes {} to {} with etcd {} and containerd {}",
-                    line_text(line(RELEASES[0].defaults.kubernetes)),
-                    line_text(line(newest_run().defaults.kubernetes)),
-                    line_text(RUN_ETCD),
-                    line_text(RUN_CONTAINERD)
-                ),
-            )
-            .detail("its files and flags follow upstream's documents, and no test has built such a cluster")
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::base::Severity;
-    use crate::base::Severity::{Error, Warning};
-
-    fn codes(versions: Versions) -> Vec<(&'static str, Severity)> {
-        findings(&versions, &Origins::default())
-            .iter()
-            .map(|finding| (finding.code.as_str(), finding.severity))
-            .collect()
-    }
-
-    #[test]
-    fn every_minor_has_defaults_that_it_allows() {
-        for minor in 29..=36 {
-            let expected = if minor <= 34 { vec![] } else { vec![("versions-not-run", Warning)] };
-            assert_eq!(codes(default_versions(Some(v(1, minor, 1)))), expected, "1.{minor}");
-        }
-        assert_eq!(line(default_versions(None).kubernetes), (1, 34));
-    }
-
-    #[test]
-    fn unknown_minors_have_defaults_and_one_error() {
-        for kubernetes in [v(0, 0, 0), v(1, 28, 15), v(1, 37, 0), v(2, 30, 0)] {
-            let versions = default_versions(Some(kubernetes));
-            assert_eq!(versions.kubernetes, kubernetes);
-            assert_eq!(codes(versions), [("version-unsupported", Error)], "{kubernetes}");
-        }
-    }
-
-    #[test]
-    fn etcd_patches_are_refused_or_warned_of() {
-        let with = |etcd| codes(Versions { etcd, ..default_versions(None) });
-        assert_eq!(with(v(3, 4, 45)), [("version-unsupported", Error)]);
-        assert_eq!(with(v(3, 5, 2)), [("etcd-version-unsafe", Error)]);
-        assert_eq!(with(v(3, 5, 3)), [("etcd-version-unsafe", Warning)]);
-        assert_eq!(with(v(3, 5, 23)), []);
-        assert_eq!(with(v(3, 6, 4)), [("etcd-version-unsafe", Warning), ("versions-not-run", Warning)]);
-        assert_eq!(with(v(3, 7, 0)), [("versions-not-run", Warning)]);
-        assert_eq!(with(v(3, 8, 0)), [("version-unsupported", Error)]);
-    }
-
-    #[test]
-    fn containerd_must_suit_the_minor() {
-        let with = |minor, containerd| codes(Versions { containerd, ..default_versions(Some(v(1, minor, 0))) });
-        assert_eq!(with(34, v(1, 6, 36)), [("version-unsupported", Error)]);
-        assert_eq!(with(34, v(2, 1, 5)), [("versions-not-run", Warning)]);
-        assert_eq!(with(34, v(3, 0, 0)), [("version-unsupported", Error)]);
-        assert_eq!(with(36, v(1, 7, 34)), [("version-unsupported", Error)]);
-    }
-
-    #[test]
-    fn images_follow_the_versions() {
-        let versions = default_versions(Some(v(1, 30, 9)));
-        assert_eq!(pause_image(&versions), "registry.k8s.io/pause:3.9");
-        assert_eq!(dns_image(&versions), "registry.k8s.io/coredns/coredns:v1.11.1");
-        assert_eq!(kube_image("kube-proxy", &versions), "registry.k8s.io/kube-proxy:v1.30.9");
-    }
 }

@@ -19,6 +19,7 @@ pub mod standing;
 pub mod system;
 pub mod trust;
 pub mod unfinished;
+mod versions;
 
 pub use self::adoption::*;
 pub use self::certificate::*;
@@ -39,3 +40,4 @@ pub use self::releases::*;
 pub use self::standing::Standing;
 pub use self::system::*;
 pub use self::trust::Told;
+pub use self::versions::KUBEADM_CONFIG;

@@ -1,28 +1,13 @@
 //! The runs that have begun and not ended, as the hosts show them.
 
 use crate::base::text::span;
-use crate::base::{Code, Finding, Role, Version, version_in};
+use crate::base::{Code, Finding, Role};
 use crate::observed::Observation;
 use crate::stored::{APPLY, Founders, Restoring, Runs, Stage};
 
 impl Observation {
     pub fn runs(&self) -> Runs {
         self.records().map(|(_, record)| &record.runs).max_by_key(|runs| runs.serial).cloned().unwrap_or_default()
-    }
-
-    /// The old and the new version of Kubernetes, while an upgrade is halfway.
-    pub fn upgrading(&self) -> Option<(Version, Version)> {
-        let servers = || self.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
-        let settled = match &self.adoption {
-            Some(adoption) => adoption.recorded.as_ref()?,
-            None => &self.running()?.settings,
-        };
-        let old = settled.versions.kubernetes;
-        let new = servers().find(|version| *version != old)?;
-        // kubeadm may have finished an upgrade that the record knows nothing of.
-        let mut kubelets = self.nodes.iter().flatten().filter_map(|(_, node)| version_in(node.kubelet_version()?));
-        let is_halfway = self.adoption.is_none() || servers().chain(&mut kubelets).any(|version| version == old);
-        is_halfway.then_some((old, new))
     }
 }
 

@@ -17,7 +17,12 @@ calls! {
     Defragment => Result<(), EtcdError>,
     CommitMark => Result<(), EtcdError>,
     JoinProgress => Transfer,
+    PrepareForNextMinor => Option<String>,
 }
+
+/// Works towards the state in which the member can start as the next minor release. Says what is still lacking.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PrepareForNextMinor;
 
 /// Answers within about two seconds, and at once where etcd is healthy, stopped or absent.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

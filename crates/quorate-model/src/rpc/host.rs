@@ -1,6 +1,7 @@
 //! Calls about a host's files, services and logs. Each one that changes something needs the lock, can be
 //! repeated, and enters what it makes in the record first.
 
+use crate::base::Program;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -150,6 +151,8 @@ pub enum Destination {
         path: String,
     },
     Restore(super::maintenance::RestorePart),
+    /// The helper's memory, for a trial.
+    Trial(Program),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

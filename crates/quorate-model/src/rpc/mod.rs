@@ -16,6 +16,7 @@ pub mod probe;
 pub mod recovery;
 pub mod registry;
 pub mod settings;
+pub mod trial;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -36,6 +37,7 @@ pub use self::probe::*;
 pub use self::recovery::*;
 pub use self::registry::{ProbePull, PullFailure};
 pub use self::settings::*;
+pub use self::trial::*;
 
 pub const USUAL_LARGEST_REPLY: usize = 16 << 20;
 

@@ -9,6 +9,7 @@ use quorate_model::observed::installation::host_of;
 use quorate_model::observed::{EtcdMember, KeyPair, MemberStatus};
 use quorate_model::rpc::{ChangeMembers, EtcdError};
 use quorate_model::stored::EtcdAccess;
+use serde::de::DeserializeOwned;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Code, Request, Status};
@@ -52,6 +53,15 @@ impl Credentials {
 
 /// The member list from the peer port, which also answers for a learner and for a member that began without a quorum.
 pub async fn members_at_peer_port(state: &HostState, member: &EtcdMember, limit: Duration) -> Result<Vec<Member>> {
+    Ok(members(at_peer_port(state, member, "members", limit).await?))
+}
+
+pub(super) async fn at_peer_port<T: DeserializeOwned>(
+    state: &HostState,
+    member: &EtcdMember,
+    page: &str,
+    limit: Duration,
+) -> Result<T> {
     let listener = Listener::for_peers(member).context("etcd's settings give no address for its peers")?;
     let (mut client, mut url) = (reqwest::Client::builder().tls_certs_only([]), format!("http://{}", listener.socket));
     if listener.has_tls {
@@ -63,8 +73,8 @@ pub async fn members_at_peer_port(state: &HostState, member: &EtcdMember, limit:
             .identity(reqwest::Identity::from_pem(&[&certificate[..], b"\n", &key].concat())?);
         url = format!("https://{}", listener.socket);
     }
-    let request = client.no_proxy().timeout(limit).build()?.get(format!("{url}/members"));
-    Ok(members(request.send().await?.error_for_status()?.json().await?))
+    let request = client.no_proxy().timeout(limit).build()?.get(format!("{url}/{page}"));
+    Ok(request.send().await?.error_for_status()?.json().await?)
 }
 
 /// To one of the members that the host's API server uses, in that server's way. It connects at the first call.

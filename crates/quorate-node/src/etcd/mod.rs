@@ -17,6 +17,7 @@ pub mod renewals;
 pub mod restore;
 pub mod snapshot;
 pub(crate) mod space;
+pub(crate) mod upgrade;
 pub mod wal;
 
 pub(crate) use self::client::channel_to;

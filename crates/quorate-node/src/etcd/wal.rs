@@ -41,6 +41,18 @@ struct Entry {
     term: u64,
     #[prost(uint64, tag = "3")]
     index: u64,
+    /// 0 for a request, as against a change of members.
+    #[prost(int32, tag = "1")]
+    kind: i32,
+    #[prost(bytes = "vec", tag = "4")]
+    data: Vec<u8>,
+}
+
+/// Only a request of the v2 API has this field, whether it is wrapped or not.
+#[derive(Clone, Message)]
+struct V2Request {
+    #[prost(bytes = "vec", tag = "2")]
+    method: Vec<u8>,
 }
 
 #[derive(Clone, Message)]
@@ -97,11 +109,28 @@ pub fn last_position(data_dir: &Path) -> Result<LogPosition> {
                 _ => {}
             }
         }
-        if let Some(Entry { term, index }) = last {
+        if let Some(Entry { term, index, .. }) = last {
             return Ok(snapshot.max(LogPosition { term, index }));
         }
     }
     Ok(snapshot)
+}
+
+/// The index of the last request of the v2 API, if one follows the index `after`.
+pub fn last_v2_entry(data_dir: &Path, after: u64) -> Result<Option<u64>> {
+    for segment in segments(data_dir)?.iter().rev() {
+        let (mut last, mut is_far_enough) = (None, false);
+        for record in records(segment)?.filter(|record| record.kind == ENTRY) {
+            let Entry { index, kind, data, .. } = Entry::decode(&record.data[..])?;
+            let is_v2 = kind == 0 && V2Request::decode(&data[..]).is_ok_and(|request| !request.method.is_empty());
+            last = (is_v2 && index > after).then_some(index).or(last);
+            is_far_enough |= index <= after;
+        }
+        if last.is_some() || is_far_enough {
+            return Ok(last);
+        }
+    }
+    Ok(None)
 }
 
 /// Oldest first.
@@ -152,7 +181,7 @@ mod tests {
     use super::*;
 
     fn entry(term: u64, index: u64) -> (i64, Vec<u8>) {
-        (ENTRY, Entry { term, index }.encode_to_vec())
+        (ENTRY, Entry { term, index, ..Entry::default() }.encode_to_vec())
     }
 
     /// Writes a segment of member 7 in cluster 9.

@@ -39,6 +39,7 @@ pub fn routes(router: &mut Router) {
         Ok(space::reclaim(&Client::local(&state)?, how).await)
     });
     router.add(|state, _: ReadRevision| async move { Ok(space::revision(&Client::local(&state)?).await?) });
+    router.add(crate::etcd::upgrade::prepare);
     router.add(restore::stage);
     router.add_to_finish(restore::swap_in);
 

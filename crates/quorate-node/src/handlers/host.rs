@@ -46,6 +46,7 @@ pub fn routes(router: &mut Router) {
         }
     });
     router.add_blocking(programs::switch);
+    router.add(crate::host::trial::run);
     router.add(metrics::read);
 
     // A package manager that is stopped halfway leaves more to mend than one that finishes.

@@ -16,7 +16,7 @@ use crate::sys::blocking;
 use crate::sys::incoming::Incoming;
 use crate::sys::state::HostState;
 
-pub async fn receive(state: Arc<HostState>, to: Destination, incoming: Incoming) -> Result<()> {
+pub async fn receive(state: Arc<HostState>, to: Destination, mut incoming: Incoming) -> Result<()> {
     state.require_lock()?;
     match to {
         Destination::Program { path } => {
@@ -26,6 +26,14 @@ pub async fn receive(state: Arc<HostState>, to: Destination, incoming: Incoming)
             store(&state, move |state| programs::prepare_for(state, &path), incoming).await
         }
         Destination::Restore(part) => store(&state, move |state| restore::prepare_for(state, part), incoming).await,
+        Destination::Trial(program) => {
+            let mut bytes = Vec::new();
+            while let Some(chunk) = incoming.next().await? {
+                bytes.extend_from_slice(&chunk);
+            }
+            state.keep_for_trial(program, bytes.into());
+            Ok(())
+        }
         Destination::Image { references } => images::import(state, references, incoming).await,
     }
 }

@@ -27,3 +27,4 @@ pub mod fixture {
         (root, state)
     }
 }
+pub(crate) mod trial;

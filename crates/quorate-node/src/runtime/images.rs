@@ -96,5 +96,5 @@ pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut arc
 }
 
 async fn record(state: &Arc<HostState>, references: BTreeSet<String>) -> Result<()> {
-    blocking(state, |state| state.update_record(|record| record.owned.images.extend(references))).await
+    blocking(state, |state| crate::sys::installed::note(state, |record| record.owned.images.extend(references))).await
 }

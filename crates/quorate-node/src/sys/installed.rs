@@ -1,5 +1,6 @@
 //! Reads what is installed on this host.
 
+use quorate_model::base::Program;
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Read;
@@ -24,9 +25,10 @@ struct HostDisk<'a> {
     unasked: Option<BTreeSet<String>>,
 }
 
-/// Runs no program that Quorate installed: the record has their versions.
+/// Of the programs that Quorate installed, runs only those whose version nothing else reports.
 pub fn installation(state: &HostState) -> Installation {
-    let owned = record(state).map(|record| record.owned.files).unwrap_or_default();
+    let mut owned = record(state).map(|record| record.owned.files).unwrap_or_default();
+    owned.retain(|path| ![Program::Runc, Program::Bridge].map(Program::host_path).contains(path));
     Installation::read(&HostDisk { state, unasked: Some(owned) })
 }
 
@@ -68,7 +70,7 @@ impl Disk for HostDisk<'_> {
             return None;
         }
         let mut command = Command::new(self.state.path(program));
-        command.arg("--version").env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+        command.arg("--version").env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let (mut child, deadline) = (command.spawn().ok()?, Instant::now() + VERSION_TIMEOUT);
         while child.try_wait().is_ok_and(|status| status.is_none()) {
             if Instant::now() > deadline {
@@ -76,7 +78,10 @@ impl Disk for HostDisk<'_> {
             }
             std::thread::sleep(Duration::from_millis(5));
         }
-        Some(String::from_utf8_lossy(&child.wait_with_output().ok()?.stdout).into_owned())
+        // The CNI plugins print it as an error.
+        let output = child.wait_with_output().ok()?;
+        let text = if output.stdout.is_empty() && output.status.success() { output.stderr } else { output.stdout };
+        Some(String::from_utf8_lossy(&text).into_owned())
     }
 }
 

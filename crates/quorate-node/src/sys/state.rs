@@ -1,5 +1,8 @@
 //! The host's record, and the only way to write files that Quorate owns.
 
+use bytes::Bytes;
+use quorate_model::base::Program;
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
@@ -19,16 +22,32 @@ pub struct HostState {
     lock_file: OnceLock<File>,
     /// Calls run side by side, and each change of the record reads it first.
     writing: Mutex<()>,
+    for_trial: Mutex<BTreeMap<Program, Bytes>>,
 }
 
 impl HostState {
     /// For the file system that is mounted at `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into(), locked: AtomicBool::new(false), lock_file: OnceLock::new(), writing: Mutex::new(()) }
+        Self {
+            root: root.into(),
+            locked: AtomicBool::new(false),
+            lock_file: OnceLock::new(),
+            writing: Mutex::new(()),
+            for_trial: Mutex::default(),
+        }
     }
 
     pub fn path(&self, absolute: &str) -> PathBuf {
         self.root.join(absolute.trim_start_matches('/'))
+    }
+
+    pub fn keep_for_trial(&self, program: Program, bytes: Bytes) {
+        self.for_trial.lock().unwrap_or_else(PoisonError::into_inner).insert(program, bytes);
+    }
+
+    /// It is kept no longer.
+    pub fn sent_for_trial(&self, program: Program) -> Option<Bytes> {
+        self.for_trial.lock().unwrap_or_else(PoisonError::into_inner).remove(&program)
     }
 
     /// Keeps a locked file open from now on.

@@ -1,6 +1,7 @@
 //! What stands in the way on an adopted cluster, found before anything is changed.
 
-use quorate_model::base::{Code, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NodeName, Version, list};
+use quorate_model::base::{Code, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NodeName, list};
+use quorate_model::cluster::Package;
 use quorate_model::cluster::{Cluster, Host, Maker};
 use quorate_model::observed::{AdoptedHost, Adoption, Kubelet, NamedFile, Observation, Verdict};
 
@@ -9,9 +10,7 @@ use crate::render::adopted::objects;
 use crate::render::adopted::objects::KUBELET_CONFIG_MAP;
 use crate::resolve::adopted::callers;
 
-const OLDEST: Version = Version::new(1, 29, 0);
-/// How many minor releases a kubelet may be behind the API server.
-const SKEW: u32 = 3;
+use quorate_model::cluster::releases::{self, KUBELET_SKEW};
 const API_FIX: &str = "`quorate doctor HOST` names the cause, and `quorate recover HOST` regains a lost quorum";
 
 /// For an observation, begun at `target`, that shows no cluster of another tool's.
@@ -39,7 +38,7 @@ pub fn without_api(adoption: &Adoption) -> Option<Finding> {
 pub fn blockers(observed: &Observation) -> Vec<Finding> {
     let Some(adoption) = &observed.adoption else { return Vec::new() };
     let (version, maker) = (adoption.running.versions.kubernetes, adoption.maker);
-    if version < OLDEST {
+    if version < releases::oldest(Package::Kubernetes, version) {
         let message = format!("this cluster runs Kubernetes {version}, and Quorate manages only 1.29 and later");
         let fix =
             format!("upgrade it with {maker} first; `quorate doctor HOST` and `quorate recover HOST` work on it now");
@@ -94,7 +93,7 @@ fn skew(cluster: &Cluster, host: &Host, kubelet: &Kubelet) -> Option<Finding> {
     let (own, wanted, name) = (kubelet.version?, cluster.settings.versions.kubernetes, &host.name);
     let message = format!("{} on {name} is {own}, which cannot join a cluster of {wanted}", kubelet.program);
     let fix = format!("install the kubelet of {wanted} there, or remove it and its unit so that Quorate installs one");
-    (own.minor > wanted.minor || own.minor + SKEW < wanted.minor)
+    (own.minor > wanted.minor || own.minor + KUBELET_SKEW < wanted.minor)
         .then(|| Code::KubeletSkew.error(message, fix).on(name))
 }
 

@@ -1,6 +1,7 @@
 //! The distribution, the kernel, cgroups, memory and swap.
 
 use quorate_model::base::{Code, Finding, Role, Version, list};
+use quorate_model::cluster::releases;
 use quorate_model::observed::{Absence, Kubelet};
 use quorate_model::spec::{KubeProxy, Plugin, SwapPolicy};
 
@@ -86,7 +87,7 @@ fn controllers(subject: &Subject) -> Option<Finding> {
 
 fn cgroup_version(subject: &Subject) -> Option<Finding> {
     let Subject { name, host, cluster, .. } = subject;
-    let (kubernetes, fix) = (cluster.settings.versions.kubernetes, "boot it with `systemd.unified_cgroup_hierarchy=1`");
+    let (kubernetes, fix) = (cluster.goal().kubernetes, "boot it with `systemd.unified_cgroup_hierarchy=1`");
     if host.platform.cgroup_v2 {
         return None;
     }
@@ -94,6 +95,20 @@ fn cgroup_version(subject: &Subject) -> Option<Finding> {
         let place = subject.origins.describe("kubelet.config.failCgroupV1");
         let message = format!("{name} uses cgroup v1, and {place} makes the kubelet refuse that");
         return Some(subject.blame(Code::CgroupV1.error(message, fix), subject.kubelet_gets("failCgroupV1")));
+    }
+    // Nobody has chosen this version, and its kubelet would run here only if it were told to put up with it.
+    let is_default = subject.observed.running().is_none()
+        && subject.observed.restored.is_none()
+        && !subject.cluster.settings.given.has("kubernetes.version");
+    if is_default
+        && host.is_node()
+        && kubernetes >= CGROUP_V1_DEPRECATED
+        && subject.kubelet_setting("failCgroupV1").is_none()
+    {
+        let newest = releases::newest_for_cgroup_v1();
+        let message = format!("{name} uses cgroup v1, which the default Kubernetes, {kubernetes}, does not support");
+        let fix = format!("{fix}; or write `kubernetes.version: {newest}`, the newest that does");
+        return Some(Code::CgroupV1.error(message, fix).on(name));
     }
     let message = format!("{name} uses cgroup v1, which Kubernetes {kubernetes} has deprecated");
     (kubernetes >= CGROUP_V1_DEPRECATED).then(|| Code::CgroupV1.warning(message, fix).on(name))

@@ -1,19 +1,19 @@
 //! Whether a running cluster can go from its versions to the wanted ones.
 
+use quorate_model::cluster::Package;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{Code, Finding, NodeName, Version, list};
 use quorate_model::cluster::{Cluster, EtcdLayout, Versions};
 use quorate_model::observed::installation::flag_for;
-use quorate_model::observed::{AdoptedHost, Node, Observation};
+use quorate_model::observed::{Node, Observation};
 use quorate_model::spec::Origins;
 
 use crate::diagnose::error_if;
 
-/// The patch that every member must run before any moves to the next minor release.
-const ETCD_FLOORS: [Version; 2] = [Version::new(3, 5, 32), Version::new(3, 6, 11)];
-/// By how many minor releases a kubelet may be older than the API servers.
-const KUBELET_SKEW: u32 = 3;
+use crate::render::etcd_flags;
+use crate::resolve::route;
+use quorate_model::cluster::releases::{self, ETCD_FLOORS, KUBELET_SKEW};
 
 pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) -> Vec<Finding> {
     let Some(running) = observed.running() else { return Vec::new() };
@@ -30,9 +30,11 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
     };
     let mut findings: Vec<Finding> = between(&old, new, origins).into_iter().map(blame).collect();
     if old.kubernetes != new.kubernetes {
-        findings.extend(observed.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, new.kubernetes)));
+        // A node that does not answer sits out every stage.
+        let wanted = |name| if observed.facts.contains_key(name) { new.kubernetes } else { cluster.goal().kubernetes };
+        findings.extend(observed.nodes.iter().flatten().filter_map(|(name, node)| skew(name, node, wanted(name))));
     }
-    if old.etcd.minor < new.etcd.minor {
+    if old.etcd.minor < cluster.goal().etcd.minor {
         findings.extend(removed_flags(cluster, observed));
     }
     findings.extend(turning_back(new.kubernetes, origins, observed));
@@ -40,57 +42,61 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
     findings
 }
 
-/// Quorate replaces a runtime only where it has installed one.
+/// What stands in the way on nodes whose runtime Quorate did not install.
 fn theirs(cluster: &Cluster, old: &Versions, origins: &Origins, observed: &Observation) -> Vec<Finding> {
     let Some(adoption) = &observed.adoption else { return Vec::new() };
     let nodes = cluster.nodes().filter_map(|host| adoption.hosts.get_key_value(&host.name));
     let (theirs, ours): (Vec<_>, Vec<_>) = nodes.partition(|(_, found)| found.has_their_runtime());
-    let new = &cluster.settings.versions;
-    // Only containerd's version is read from the hosts. Of the others, a record must say what the file asked before.
-    let is_recorded = adoption.recorded.is_some();
-    let fields = [
-        ("containerd.version", new.containerd, old.containerd != new.containerd),
-        ("runc.version", new.runc, old.runc != new.runc || !is_recorded),
-        ("cni.version", new.cni, old.cni != new.cni || !is_recorded),
-    ];
-    let finding = |(field, version, is_changed): (&str, Version, bool)| {
-        let runs_it = |found: &AdoptedHost| {
-            field == "containerd.version"
-                && found.installation.runtime.as_ref().is_some_and(|own| own.version == Some(version))
-        };
-        let hosts: Vec<&NodeName> = theirs.iter().filter(|(_, found)| !runs_it(found)).map(|(name, _)| *name).collect();
-        let place = origins.describe(field);
-        let message =
-            format!("{place} asks for {version}, but Quorate did not install the runtime of {}", list(&hosts));
-        let fix = "upgrade it there with the tool that installed it, or leave the field out";
-        let stops = ours.is_empty() && (is_recorded || field == "containerd.version");
-        (is_changed && origins.0.contains_key(field) && !hosts.is_empty())
-            .then(|| error_if(stops, Code::VersionTheirs.error(message, fix).on_all(hosts)))
-    };
-    fields.into_iter().filter_map(finding).collect()
+    let (goal, mut findings) = (cluster.goal(), Vec::new());
+    for package in [Package::Containerd, Package::Runc, Package::Cni] {
+        let (place, wanted) = (origins.describe(package.field()), goal.of(package));
+        let is_asked = cluster.settings.given.has(package.field());
+        let (moves, mut left) = (old.of(package) != wanted, Vec::new());
+        for &(name, found) in &theirs {
+            let is_containerd = found.installation.runtime.as_ref().is_some_and(|own| !own.programs.is_empty());
+            let own = observed.runtime_version(name, package);
+            left.extend((is_asked && moves && (!is_containerd || own > Some(wanted))).then_some(name));
+            let Some(own) = own.filter(|_| package == Package::Containerd) else { continue };
+            let (next, oldest) = (cluster.settings.versions.containerd, releases::oldest(package, goal.kubernetes));
+            if is_asked && !route::is_one_step(package, own, next) {
+                let message =
+                    format!("containerd on {name} would go from {own} to {next}, past a release that it needs");
+                findings.push(
+                    Code::UpgradeSkipsMinor.error(message, "bring it to the control planes' release first").on(name),
+                );
+            } else if !is_asked && own < oldest && old.kubernetes.minor < goal.kubernetes.minor {
+                let message = format!("{name} has containerd {own}, and Kubernetes {} needs {oldest}", goal.kubernetes);
+                let usual = releases::default_versions(Some(goal.kubernetes)).containerd;
+                let fix = format!("write `containerd.version: {usual}` to have it replaced, or upgrade it yourself");
+                findings.push(Code::VersionUnsupported.error(message, fix).on(name));
+            }
+        }
+        let message = format!("{place} asks for {wanted}, but {} has another runtime, or a newer one", list(&left));
+        let fix = "change it there with the tool that installed it, or leave the field out";
+        let stops = package == Package::Containerd && ours.is_empty() && left.len() == theirs.len();
+        findings
+            .extend((!left.is_empty()).then(|| error_if(stops, Code::VersionTheirs.error(message, fix).on_all(left))));
+    }
+    findings
 }
 
 /// What forbids the step from `old` to `new`. Within a minor release, any patch may follow any other.
 pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding> {
-    let programs = [
-        ("Kubernetes", "kubernetes.version", old.kubernetes, new.kubernetes),
-        ("etcd", "etcd.version", old.etcd, new.etcd),
-    ];
-    let line = |version: Version| (version.major, version.minor);
     let mut findings = Vec::new();
-    for (program, field, from, to) in programs {
-        let step = format!("{} takes {program} from {from} to {to}", origins.describe(field));
-        if line(to) < line(from) {
+    for package in [Package::Kubernetes, Package::Etcd, Package::Containerd] {
+        let (from, to) = (old.of(package), new.of(package));
+        let step = format!("{} takes {package} from {from} to {to}", origins.describe(package.field()));
+        if to.line() < from.line() && package != Package::Containerd {
             let message = format!("{step}, which may not read the data that {from} has written");
             findings.push(Code::VersionDowngrade.error(message, format!("write {from} or a later version")));
-        } else if line(to) > (from.major, from.minor + 1) {
-            let fix = format!("go one minor release at a time: to {}.{} first", from.major, from.minor + 1);
-            findings.push(Code::UpgradeSkipsMinor.error(format!("{step}, past a minor release"), fix));
+        } else if !route::is_one_step(package, from, to) {
+            let message = format!("{step}, past a minor release of which Quorate knows no version");
+            findings.push(Code::UpgradeSkipsMinor.error(message, "write a version of the next minor release first"));
         }
     }
     let (from, to) = (old.etcd, new.etcd);
     if let Some(floor) =
-        ETCD_FLOORS.into_iter().find(|floor| line(*floor) == line(from) && from < *floor && line(to) > line(from))
+        ETCD_FLOORS.into_iter().find(|floor| floor.line() == from.line() && from < *floor && to.line() > from.line())
     {
         let message = format!(
             "etcd {from} cannot go straight to {to} ({}): its member list may be damaged",
@@ -101,20 +107,18 @@ pub fn between(old: &Versions, new: &Versions, origins: &Origins) -> Vec<Finding
     findings
 }
 
-fn is_removed(flag: &str, etcd: Version) -> bool {
-    let in_3_6 = ["enable-v2", "experimental-enable-v2v3"].contains(&flag) || flag.starts_with("proxy");
-    etcd.minor >= 6 && in_3_6 || etcd.minor >= 7 && flag.starts_with("experimental-")
-}
-
 /// As a flag, one of these stops etcd. As a variable it lapses in silence.
 fn removed_flags(cluster: &Cluster, observed: &Observation) -> Option<Finding> {
-    let (settings, version) = (&cluster.settings, cluster.settings.versions.etcd);
+    let (settings, version) = (&cluster.settings, cluster.goal().etcd);
     let own = &settings.tuning.etcd;
     // In Quorate's layout, all other flags are rendered anew for the version.
     let members = observed.facts.values().filter_map(|facts| facts.installation.etcd.as_ref());
-    let theirs = members.filter(|member| member.layout != EtcdLayout::Quorate).flat_map(|member| member.flags.keys());
+    let theirs = members.filter(|member| member.layout != EtcdLayout::Quorate).flat_map(|member| {
+        let changes = etcd_flags::modernised(&member.flags, version);
+        member.flags.keys().filter(move |flag| !changes.contains_key(*flag))
+    });
     let flags = own.args.keys().chain(theirs).cloned().chain(own.env.keys().filter_map(|name| flag_for(name)));
-    let removed: BTreeSet<String> = flags.filter(|flag| is_removed(flag, version)).collect();
+    let removed: BTreeSet<String> = flags.filter(|flag| etcd_flags::is_removed(flag, version)).collect();
     let message = format!("etcd {version} no longer has {}", list(&removed));
     let fix = "take each out of `etcd.args`, `etcd.env` or the members' own files, or use the flag that replaces it";
     (!removed.is_empty()).then(|| Code::EtcdFlagRemoved.error(message, fix))

@@ -1,5 +1,8 @@
 //! What `status` shows. Its JSON is this, so scripts depend on the names.
 
+use quorate_model::cluster::Package;
+use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use quorate_model::base::{NodeName, Role, StaticPod, Version};
@@ -21,6 +24,8 @@ pub struct Overview {
     /// The old one until an upgrade has ended; `None` when no host that answers belongs to a cluster.
     pub kubernetes: Option<Version>,
     pub upgrading_to: Option<Version>,
+    /// All that run, by package.
+    pub versions: BTreeMap<Package, BTreeSet<Version>>,
     pub endpoint: Option<String>,
     pub virtual_ip: Option<VirtualIpStatus>,
     pub hosts: Vec<HostStatus>,
@@ -93,11 +98,16 @@ impl Overview {
         members.sort_by(|one, other| one.name.cmp(&other.name));
         let alarms: Vec<_> = ["NOSPACE", "CORRUPT"].into_iter().filter(|alarm| view.has_alarm(alarm)).collect();
         let servers = observed.facts.values().filter_map(|facts| facts.installation.api_server()?.version);
+        let mut versions = BTreeMap::<_, BTreeSet<_>>::new();
+        for (package, version) in observed.versions_that_run() {
+            versions.entry(package).or_default().insert(version);
+        }
         let (old, upgrading_to) = observed.upgrading().unzip();
         Self {
             name: spec.name.clone(),
             id: observed.running().map(|claim| claim.cluster.id.clone()),
             upgrading_to,
+            versions,
             kubernetes: old.or(servers.min()).or(settings.map(|settings| settings.versions.kubernetes)),
             endpoint: examination.endpoint(),
             virtual_ip: examination.virtual_ip().map(|address| VirtualIpStatus {

@@ -66,6 +66,8 @@ pub enum Action {
         archives: Vec<ImageArchive>,
         pulls: Vec<String>,
     },
+    /// Fails if the program rejects its settings.
+    Try(Box<super::trial::Trial>),
     /// Writes files and restarts nothing.
     Configure {
         what: &'static str,
@@ -335,6 +337,7 @@ impl Action {
         match self {
             Self::InstallPrograms { arch, programs } => programs.iter().map(|program| (*arch, *program)).collect(),
             Self::SendPrograms { arch, programs } => programs.keys().map(|program| (*arch, *program)).collect(),
+            Self::Try(trial) => Vec::from_iter(trial.sent().map(|program| (trial.arch, program))),
             Self::StageSnapshot { tool: Some(arch), .. } => vec![(*arch, Program::Etcdutl)],
             _ => Vec::new(),
         }

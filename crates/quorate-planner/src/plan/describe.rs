@@ -42,6 +42,7 @@ impl Action {
             Self::LoadImages { archives, pulls, .. } => {
                 says!("load-images", "Load {}", list(archives.iter().map(|archive| &archive.file_name).chain(pulls)))
             }
+            Self::Try(trial) => says!("try-settings", "See that {} accepts its settings", trial.title()),
             Self::Configure { what, .. } => says!("configure", "Configure {what}"),
             Self::Start { service, .. } => says!("start-service", "Start {service}"),
             Self::Restart { service, .. } => says!("restart-service", "Restart {service}"),

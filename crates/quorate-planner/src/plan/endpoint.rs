@@ -3,6 +3,7 @@
 //!
 //! A move goes: certificates, the virtual IP, proof that the new endpoint answers, and only then what names it.
 
+use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{
@@ -14,7 +15,7 @@ use quorate_model::stored::{Candidacy, Config, EtcdAccess};
 
 use super::founding::Start;
 use super::{Action, Disruption, Graph, HostState, Inputs, Plan, StepId};
-use crate::render::adopted::objects::{CLUSTER_INFO, KUBEADM_CONFIG};
+use crate::render::adopted::objects::CLUSTER_INFO;
 use crate::render::change::FileChange;
 use crate::render::{Group, kube_vip};
 

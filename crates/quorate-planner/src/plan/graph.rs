@@ -17,6 +17,8 @@ pub enum Milestone {
     Claimed,
     /// It is in the newest epoch too, so it may be changed.
     Enrolled,
+    /// It has containerd's programs.
+    RuntimeInstalled,
     /// It has etcd's programs and its certificates.
     EtcdInstalled,
     /// It has the runtime, the kubelet, the daemon and the images that a control plane starts with.
@@ -28,6 +30,10 @@ pub enum Milestone {
     /// Its swap, SELinux and NetworkManager are as wanted.
     SystemSet,
     PathsOpen,
+    /// At a founding, the programs that a node starts with have taken their settings in a trial.
+    Accepted,
+    EtcdAccepted,
+    KubeProxyAccepted,
     BackedUp,
     ProgramsSent,
     /// A joiner's own member serves.
@@ -113,13 +119,16 @@ impl Graph {
     /// What a start or restart of its member needs.
     pub fn ready_for_etcd(&self, host: &NodeName) -> Vec<StepId> {
         let own = [Milestone::EtcdInstalled, Milestone::ProgramsSent].map(|milestone| self.on(host, milestone));
-        [own.concat(), self.at(Milestone::PathsOpen), self.at(Milestone::BackedUp)].concat()
+        [own.concat(), self.at(Milestone::PathsOpen), self.at(Milestone::BackedUp), self.at(Milestone::EtcdAccepted)]
+            .concat()
     }
 
     /// What a control plane's pods need on it.
     pub fn ready_for_pods(&self, host: &NodeName) -> Vec<StepId> {
-        let own = [Milestone::NodeInstalled, Milestone::SystemSet].map(|milestone| self.on(host, milestone));
-        [own.concat(), self.at(Milestone::PathsOpen), self.at(Milestone::BackedUp)].concat()
+        let own = [Milestone::NodeInstalled, Milestone::SystemSet, Milestone::Accepted]
+            .map(|milestone| self.on(host, milestone));
+        [own.concat(), self.at(Milestone::PathsOpen), self.at(Milestone::BackedUp), self.at(Milestone::Accepted)]
+            .concat()
     }
 
     pub fn ready_for_kubelet(&self, host: &NodeName) -> Vec<StepId> {

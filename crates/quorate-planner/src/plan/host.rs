@@ -69,6 +69,7 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
     let registries = add((!files.is_empty()).then_some(Action::Configure { what: "registries", files }), &[]);
     let with_claim = |steps: &[Option<StepId>]| Vec::from_iter(claimed.iter().chain(steps.iter().flatten()).copied());
     graph.findings.extend(unsignable);
+    graph.reach(Some(name), Milestone::RuntimeInstalled, with_claim(&[runtime]));
     graph.reach(Some(name), Milestone::EtcdInstalled, with_claim(&[keys, issue, etcd]));
     if !target.host.is_node() {
         if let Some(tools) = tools {

@@ -49,6 +49,18 @@ pub fn missing_images(inputs: &Inputs, target: &HostState) -> Images {
     Images { archives, pulls }
 }
 
+/// The archive or else the pull that brings one image. Neither if the host has it.
+pub fn lacking(inputs: &Inputs, target: &HostState, image: &str) -> (Vec<ImageArchive>, Vec<String>) {
+    let recorded = target.facts.record.as_ref().map(|record| &record.owned.images);
+    if target.contents.policy.images.as_ref().or(recorded).is_some_and(|images| images.contains(image)) {
+        return Default::default();
+    }
+    let at_hand = inputs.archives.get(&target.host.platform.arch).into_iter().flatten();
+    let archives: Vec<_> = at_hand.filter(|archive| archive.references.contains(image)).take(1).cloned().collect();
+    let pulls = Vec::from_iter(archives.is_empty().then(|| image.to_owned()));
+    (archives, pulls)
+}
+
 fn is_cluster_image(inputs: &Inputs, reference: &str) -> bool {
     const NAMES: [&str; 7] = [
         "kube-apiserver",

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use quorate_model::base::{
-    Authority, Code, Credential, File, Finding, NodeName, Profile, Service, Storage, list, split_image,
-};
+use quorate_model::base::{Authority, Code, Credential, File, Finding, NodeName, Profile, Service, Storage, list};
 use quorate_model::cluster::{EtcdLayout, Settings, Tuning};
 use quorate_model::observed::installation::edit::Changes;
-use quorate_model::observed::installation::etcd_tag;
+use quorate_model::observed::installation::etcd_image;
 use quorate_model::observed::{EtcdMember, KeyPair, STOPPED_ETCD_MANIFEST};
 
+use super::images::lacking;
 use super::{Action, HostState, Inputs};
-use crate::render;
 use crate::render::change::FileChange;
+use crate::render::{self, etcd_flags};
 
 /// What differs from one member to the next, or matters only at the first start.
 const OWN_FLAG_PARTS: [&str; 6] = ["name", "-urls", "-file", "initial-cluster", "instance-id", "force-new-cluster"];
@@ -38,10 +37,9 @@ pub fn staying(inputs: &Inputs, target: &HostState) -> Vec<FileChange> {
 }
 
 /// The image to which a static pod moves for `etcd.version`: from its own repository, with a tag of the same form.
-fn new_image(inputs: &Inputs, member: &EtcdMember) -> Option<String> {
+pub(super) fn new_image(inputs: &Inputs, member: &EtcdMember) -> Option<String> {
     let (old, new) = (inputs.observed.running()?.settings.versions.etcd, inputs.cluster.settings.versions.etcd);
-    let (name, tag) = split_image(&member.manifest()?.image);
-    (old != new && member.version != Some(new)).then(|| format!("{name}:{}", etcd_tag(new, tag)))
+    member.manifest().filter(|_| old != new && member.version != Some(new)).map(|pod| etcd_image(new, &pod.image))
 }
 
 /// Loads that image before the member stops.
@@ -66,13 +64,18 @@ pub fn unusable_settings(inputs: &Inputs) -> Option<Finding> {
 }
 
 /// Where the cluster file differs from a member: what it sets, and what it no longer sets.
-fn tuning(inputs: &Inputs, member: &EtcdMember) -> (Changes, Changes) {
+pub(super) fn tuning(inputs: &Inputs, member: &EtcdMember) -> (Changes, Changes) {
     let none = Tuning::default();
     let before = inputs.observed.running().map_or(&none, |claim| &claim.settings.tuning);
     let wanted = &inputs.cluster.settings.tuning;
     let flags = |tuning: &Tuning| tuning.etcd_limits.clone().into_iter().chain(tuning.etcd.args.clone()).collect();
     let env = member.env.iter().map(|(name, value)| (name.clone(), value.expose().to_owned())).collect();
-    (differences(&flags(before), &flags(wanted), &member.flags), differences(&before.etcd.env, &wanted.etcd.env, &env))
+    let (old, new) =
+        (inputs.observed.running().map(|claim| claim.settings.versions.etcd), inputs.cluster.settings.versions.etcd);
+    let moves = old.is_some_and(|old| old.line() != new.line());
+    let mut changes = if moves { etcd_flags::modernised(&member.flags, new) } else { Changes::new() };
+    changes.extend(differences(&flags(before), &flags(wanted), &member.flags));
+    (changes, differences(&before.etcd.env, &wanted.etcd.env, &env))
 }
 
 type Values = BTreeMap<String, String>;
@@ -158,16 +161,10 @@ fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&HostState<'a>]) -> R
 
 /// Another runtime than containerd is left to pull it when the pod starts.
 fn load_image(inputs: &Inputs, target: &HostState, image: &str) -> Option<Action> {
-    let (arch, facts) = (target.host.platform.arch, target.facts);
-    let recorded = facts.record.as_ref().map(|record| &record.owned.images);
-    let is_loaded = target.contents.policy.images.as_ref().or(recorded).is_some_and(|images| images.contains(image));
-    if is_loaded || facts.installation.runtime.as_ref().is_some_and(|runtime| runtime.name != "containerd") {
-        return None;
-    }
-    let at_hand = inputs.archives.get(&arch).into_iter().flatten();
-    let archives: Vec<_> = at_hand.filter(|archive| archive.references.contains(image)).take(1).cloned().collect();
-    let pulls = Vec::from_iter(archives.is_empty().then(|| image.to_owned()));
-    Some(Action::LoadImages { arch, archives, pulls })
+    let (archives, pulls) = lacking(inputs, target, image);
+    let is_containerd = target.facts.installation.runtime.as_ref().is_none_or(|runtime| runtime.name == "containerd");
+    let is_due = is_containerd && (!archives.is_empty() || !pulls.is_empty());
+    is_due.then_some(Action::LoadImages { arch: target.host.platform.arch, archives, pulls })
 }
 
 /// A joiner checks a member's certificate against the address that its connections come from, which another tool

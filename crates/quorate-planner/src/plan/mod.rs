@@ -32,6 +32,7 @@ pub mod restore;
 pub mod saved;
 mod stages;
 mod step;
+pub mod trial;
 mod upgrade;
 pub mod verify;
 
@@ -46,6 +47,7 @@ use quorate_model::cluster::{Cluster, Host};
 use quorate_model::observed::{Contents, Facts, HostContents, Observation, Quorum};
 pub use remove::{remove, reset};
 pub use step::{Step, StepId, StepView};
+pub use upgrade::later_pulls;
 
 use crate::render::change::FileChange;
 use crate::render::desired::DesiredState;
@@ -87,7 +89,7 @@ impl<'a> Inputs<'a> {
 
     fn targets(&self) -> Vec<HostState<'a>> {
         let (settled, desired_of) =
-            (upgrade::settled(self), DesiredState::within(self.cluster, self.observed.adoption.as_deref()));
+            (self.observed.settled(), DesiredState::within(self.cluster, self.observed.adoption.as_deref()));
         let target = |host: &'a Host| {
             let (facts, contents) = (self.observed.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
             let (desired, outdated) = (desired_of(host), upgrade::outdated(self, host, settled));
@@ -126,6 +128,7 @@ pub fn converge(inputs: &Inputs) -> Plan {
     let Some(start) = founding::begin(&mut graph, inputs, &targets) else { return graph.finish() };
     epoch::converge(&mut graph, inputs, &targets);
     let mut restarts = host::converge(&mut graph, inputs, &start, &targets);
+    trial::at_founding(&mut graph, inputs, &targets);
     policy::converge(&mut graph, inputs, &targets);
     upgrade::begin(&mut graph, inputs, &targets);
     etcd::converge(&mut graph, inputs, &start, &targets, &restarts);

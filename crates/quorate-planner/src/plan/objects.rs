@@ -1,5 +1,6 @@
 //! What goes through the API: access rules, kube-proxy, Nodes and cluster DNS.
 
+use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{Code, Finding, NodeName, Role, list};
@@ -11,14 +12,14 @@ use serde_json::Value;
 
 use super::addons::{self, Addons};
 use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
-use crate::render::adopted::objects::{KUBEADM_CONFIG, KUBELET_CONFIG_MAP};
+use crate::render::adopted::objects::KUBELET_CONFIG_MAP;
 use crate::render::{self, Group, Object, node};
 
 pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let (api, late_images) = (graph.at(Milestone::ApiReady), graph.at(Milestone::LateImagesLoaded));
     let access = access(graph, inputs, &api);
     let for_pods = || api.iter().chain(&late_images).copied();
-    let proxy = apply(graph, inputs, Group::KubeProxy, for_pods());
+    let proxy = apply(graph, inputs, Group::KubeProxy, for_pods().chain(graph.at(Milestone::KubeProxyAccepted)));
     graph.reach(None, Milestone::KubeProxyApplied, proxy);
     let started = |name| Some((name, graph.on(name, Milestone::KubeletStarted).pop()?));
     let kubelets = BTreeMap::from_iter(targets.iter().map(HostState::name).filter_map(started));

@@ -2,7 +2,11 @@
 //!
 //! What is outdated is read from what runs, so a run that was killed carries on where it was.
 
+use crate::plan::Plan;
+use quorate_model::cluster::Package;
+use quorate_model::observed::AdoptedHost;
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use quorate_model::base::{
     Code, Finding, NodeName, Program, Role, Secret, Service, StaticPod, Version, list, version_in,
@@ -15,31 +19,14 @@ use quorate_model::stored::Subject;
 use super::outage::cannot_spare;
 use super::{Action, Disruption, Graph, HostState, Inputs, Milestone, StepId, Workloads, outage};
 use crate::plan::{ProgramPaths, drain};
-use crate::render::adopted::objects::KUBEADM_CONFIG;
+use crate::render::bundle;
+use crate::resolve::route;
 
 /// A host's programs that are to be replaced, by the service that restarts for them.
 pub(super) type Outdated = BTreeMap<Option<Service>, ProgramPaths>;
 
-/// The versions with which a run last finished.
-pub(super) fn settled(inputs: &Inputs) -> Option<Versions> {
-    let recorded = inputs.observed.adoption.as_ref().and_then(|adoption| adoption.recorded.as_ref());
-    let running = inputs.observed.running()?.settings.versions;
-    // Another tool may have moved an adopted cluster on since; what runs then counts.
-    let wanted = inputs.cluster.settings.versions.kubernetes;
-    let behind = recorded.map(|settings| settings.versions.kubernetes).filter(|_| running.kubernetes == wanted);
-    let is_unfinished = lags(inputs) && !kubeadm_has(inputs, wanted);
-    Some(Versions { kubernetes: behind.filter(|_| is_unfinished).unwrap_or(running.kubernetes), ..running })
-}
-
-/// kubeadm stores a new version before the kubelets move, and Quorate only after.
-fn kubeadm_has(inputs: &Inputs, version: Version) -> bool {
-    let stored = inputs.observed.adoption.as_ref().and_then(|adoption| adoption.objects.as_ref()?.get(KUBEADM_CONFIG));
-    let text = stored.and_then(|map| map["data"]["ClusterConfiguration"].as_str()).unwrap_or_default();
-    text.lines().filter_map(|line| line.strip_prefix("kubernetesVersion:")).any(|own| version_in(own) == Some(version))
-}
-
 pub(super) fn moves_kubernetes(inputs: &Inputs) -> bool {
-    settled(inputs).is_some_and(|old| old.kubernetes != inputs.cluster.settings.versions.kubernetes)
+    inputs.observed.settled().is_some_and(|old| old.kubernetes != inputs.cluster.settings.versions.kubernetes)
 }
 
 fn has_begun(inputs: &Inputs, old: &Versions) -> bool {
@@ -48,12 +35,6 @@ fn has_begun(inputs: &Inputs, old: &Versions) -> bool {
     let mut members = observed.etcd.hosts.values().filter_map(|local| local.status.as_ref()?.version);
     servers.any(|own| own == new.kubernetes && own != old.kubernetes)
         || members.any(|own| own == new.etcd && own != old.etcd)
-}
-
-fn lags(inputs: &Inputs) -> bool {
-    let wanted = inputs.cluster.settings.versions.kubernetes;
-    let mut nodes = inputs.observed.nodes.iter().flatten();
-    nodes.any(|(_, node)| node.kubelet_version().and_then(version_in).is_some_and(|own| own < wanted))
 }
 
 pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) -> Outdated {
@@ -65,22 +46,48 @@ pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) 
         paths.filter(|(_, path)| facts.owns_file(path)).collect()
     };
     let reported = observed.node(&host.name).map(|node| node.status.node_info.clone()).unwrap_or_default();
-    let differs = |own: &Option<String>, wanted| own.as_deref().and_then(version_in).is_some_and(|own| own != wanted);
     let mut outdated = Outdated::new();
-
+    let is_theirs = observed
+        .adoption
+        .as_ref()
+        .is_some_and(|all| all.hosts.get(&host.name).is_some_and(AdoptedHost::has_their_runtime));
+    for (package, service) in
+        [(Package::Containerd, Some(Service::Containerd)), (Package::Runc, None), (Package::Cni, None)]
+    {
+        let (moves, wanted) = (old.of(package) != new.of(package), new.of(package));
+        // The program on the disk may be the new one already, while the old one runs.
+        let running = reported.container_runtime_version.as_deref().filter(|_| service.is_some()).and_then(version_in);
+        let running = running.or_else(|| observed.runtime_version(&host.name, package));
+        let programs = if is_theirs {
+            // What the operator has installed is replaced only on request, and never by something older.
+            let is_due =
+                inputs.cluster.settings.given.has(package.field()) && running.map_or(moves, |own| own < wanted);
+            let found = installation.runtime.iter().flat_map(|runtime| &runtime.programs);
+            let found = found.filter(|(program, _)| is_due && package.programs().contains(program));
+            found.map(|(program, found)| (*program, found.path.clone())).collect()
+        } else {
+            let is_past = |own: Version| own > wanted && !inputs.cluster.onward.is_empty();
+            // A killed run may have replaced some of a package's programs.
+            let is_due = moves && (service.is_none() || running.is_some_and(|own| own != wanted && !is_past(own)));
+            own(if is_due { package.programs() } else { &[] })
+        };
+        outdated.entry(service).or_default().extend(programs);
+    }
+    outdated.retain(|_, programs| !programs.is_empty());
     // A node that was away during an upgrade catches up. On an adopted cluster, an old kubelet may be meant so.
-    let moves = old.kubernetes != new.kubernetes || facts.owns_file(&Program::Kubelet.host_path());
+    let goes_on = old.kubernetes != inputs.cluster.goal().kubernetes;
+    let is_due = |own: Version| {
+        let is_drained = outdated.contains_key(&Some(Service::Containerd));
+        own != new.kubernetes
+            && (goes_on || facts.owns_file(&Program::Kubelet.host_path()))
+            && (is_drained || route::moves_kubelet(own, &new, &inputs.cluster.onward))
+    };
     if let Some(kubelet) =
-        installation.kubelet.as_ref().filter(|_| moves && differs(&reported.kubelet_version, new.kubernetes))
+        installation.kubelet.as_ref().filter(|_| observed.kubelet_version(&host.name).is_some_and(is_due))
     {
         let programs = own(&[Program::Kubectl]).into_iter().chain([(Program::Kubelet, kubelet.program.clone())]);
         outdated.insert(Some(Service::Kubelet), programs.collect());
     }
-    if old.containerd != new.containerd && differs(&reported.container_runtime_version, new.containerd) {
-        outdated.insert(Some(Service::Containerd), own(&[Program::Containerd, Program::ContainerdShim, Program::Ctr]));
-    }
-    let unattended = [(old.runc != new.runc, &[Program::Runc][..]), (old.cni != new.cni, &Program::CNI[..])];
-    outdated.insert(None, unattended.into_iter().filter(|(moves, _)| *moves).flat_map(|(_, all)| own(all)).collect());
     let member = observed.etcd.hosts.get(&host.name).and_then(|local| local.status.as_ref()?.version);
     if let Some(Runner::Unit { program, .. }) = installation.etcd.as_ref().map(|etcd| &etcd.runner)
         && old.etcd != new.etcd
@@ -89,8 +96,27 @@ pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) 
         let programs = own(&Program::ETCD).into_iter().chain([(Program::Etcd, program.clone())]);
         outdated.insert(Some(Service::Etcd), programs.collect());
     }
-    outdated.retain(|_, programs| !programs.is_empty());
     outdated
+}
+
+/// The images that later stages would have a control plane pull, as a plan that is checked and never run.
+pub fn later_pulls(inputs: &Inputs) -> Plan {
+    let mut graph = Graph::default();
+    let planes = inputs.cluster.with_role(Role::ControlPlane);
+    for host in planes.filter(|host| inputs.observed.facts.contains_key(&host.name)).take(1) {
+        let arch = host.platform.arch;
+        let archived = || inputs.archives.get(&arch).into_iter().flatten().flat_map(|archive| &archive.references);
+        let held = inputs.contents.hosts.get(&host.name).and_then(|contents| contents.policy.images.as_ref());
+        let stages = inputs.cluster.stages().skip(1).filter(|_| held.is_some());
+        let mut images = BTreeSet::from_iter(stages.flat_map(|stage| bundle::images(&stage, inputs.observed)));
+        images.retain(|image| !archived().chain(held.into_iter().flatten()).any(|own| own == image));
+        graph.add(
+            Some(&host.name),
+            Action::LoadImages { arch, archives: Vec::new(), pulls: Vec::from_iter(images) },
+            [],
+        );
+    }
+    graph.finish()
 }
 
 impl HostState<'_> {
@@ -102,7 +128,7 @@ impl HostState<'_> {
 /// Nothing restarts before the backup is taken and the host has its new programs.
 pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let (secrets, new) = (&inputs.cluster.secrets, inputs.cluster.settings.versions);
-    let Some((old, running)) = settled(inputs).zip(inputs.observed.running()) else { return };
+    let Some((old, running)) = inputs.observed.settled().zip(inputs.observed.running()) else { return };
     let installed =
         |graph: &Graph, host| [graph.on(host, Milestone::EtcdInstalled), graph.at(Milestone::PathsOpen)].concat();
     if (old.kubernetes, old.etcd) != (new.kubernetes, new.etcd) {
@@ -125,7 +151,6 @@ pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     for target in targets.iter().filter(|target| !target.outdated.is_empty()) {
         let programs: ProgramPaths = target.outdated.values().flat_map(Clone::clone).collect();
         graph.findings.extend(packaged(target, &programs));
-        graph.findings.extend(dropped_flag(target, new.kubernetes));
         let send = Action::SendPrograms { arch: target.host.platform.arch, programs };
         let sent = graph.add(Some(target.name()), send, installed(graph, target.name()));
         graph.reach(Some(target.name()), Milestone::ProgramsSent, [sent]);
@@ -245,16 +270,6 @@ fn unfit(inputs: &Inputs, targets: &[HostState]) -> Vec<Finding> {
         findings.push(Code::ApiUnavailable.error("no API server answers, so an upgrade cannot go on", fix));
     }
     findings
-}
-
-/// kubeadm gave every kubelet this flag until 1.34.
-fn dropped_flag(target: &HostState, version: Version) -> Option<Finding> {
-    const FLAG: &str = "pod-infra-container-image";
-    let has_it = target.facts.installation.kubelet.as_ref()?.flags.contains_key(FLAG);
-    let message = format!("the kubelet of {} has --{FLAG}, with which {version} does not start", target.name());
-    let fix = "take it out of /var/lib/kubelet/kubeadm-flags.env, or wherever else it is set";
-    (has_it && version.minor >= 35 && target.replaces(Service::Kubelet))
-        .then(|| Code::FlagRejected.error(message, fix).on(target.name()))
 }
 
 fn packaged(target: &HostState, programs: &ProgramPaths) -> Option<Finding> {

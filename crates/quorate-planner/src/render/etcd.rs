@@ -1,5 +1,6 @@
 //! etcd's unit. It names no other member, so that a change of membership restarts nobody.
 
+use quorate_model::cluster::Flags;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
@@ -14,7 +15,8 @@ use super::pod_files::users_files;
 use super::unit::{argument, lasting_service, limits};
 use super::{file, pki_path};
 
-pub(super) fn files(Cluster { settings, secrets, .. }: &Cluster, host: &Host) -> Vec<File> {
+/// The member's flags and variables.
+pub(crate) fn settings(settings: &Settings, host: &Host) -> (Flags, Flags) {
     // etcd refuses to start when a setting is both a flag and a variable. The user's flag wins over the user's
     // variable, and that over Quorate's flag. The membership file alone sets the initial cluster.
     let user = &settings.tuning.etcd;
@@ -24,12 +26,16 @@ pub(super) fn files(Cluster { settings, secrets, .. }: &Cluster, host: &Host) ->
     flags.retain(|flag, _| !user.env.contains_key(&variable_for(flag)));
     flags.extend(user.args.clone());
     flags.retain(|flag, _| !is_membership(&variable_for(flag)));
-    let is_free = |name: &str| !is_membership(name) && flags.keys().all(|flag| variable_for(flag) != name);
+    let mut env = user.env.clone();
+    env.retain(|name, _| !is_membership(name) && flags.keys().all(|flag| variable_for(flag) != *name));
+    (flags, env)
+}
 
+pub(super) fn files(cluster: &Cluster, host: &Host) -> Vec<File> {
+    let (flags, env) = settings(&cluster.settings, host);
     // With Type=notify, starting would wait for a quorum, and time out during a long snapshot.
     let mut service = format!("Type=exec\nEnvironmentFile={ETCD_ENV}\nEnvironmentFile={ETCD_MEMBERSHIP_ENV}\n");
-    let variables: String =
-        user.env.iter().filter(|(name, _)| is_free(name)).map(|(name, value)| environment_entry(name, value)).collect();
+    let variables: String = env.iter().map(|(name, value)| environment_entry(name, value)).collect();
     service += &format!("ExecStart={}", Program::Etcd.host_path());
     for (flag, value) in &flags {
         service += &format!(" \\\n  {}", argument(&format!("--{flag}={value}")));
@@ -38,7 +44,7 @@ pub(super) fn files(Cluster { settings, secrets, .. }: &Cluster, host: &Host) ->
     // Units stop in reverse order, and an API server needs its etcd to withdraw its own address.
     let order = "Wants=network-online.target\nAfter=network-online.target\nBefore=containerd.service kubelet.service\n";
     let own = [lasting_service("etcd.service", "etcd", order, &service), file(ETCD_ENV, 0o600, &variables)];
-    own.into_iter().chain(users_files(secrets, user)).collect()
+    own.into_iter().chain(users_files(&cluster.secrets, &cluster.settings.tuning.etcd)).collect()
 }
 
 pub(super) fn listen_urls(addresses: &BTreeSet<IpAddr>, port: u16) -> String {
@@ -73,7 +79,7 @@ fn own_flags(settings: &Settings, host: &Host) -> BTreeMap<String, String> {
         flags.push(("feature-gates", "InitialCorruptCheck=true".into()));
         flags.push(("watch-progress-notify-interval", "5s".into()));
     }
-    // 3.6 makes this the default, and deprecates the flag.
+    // The default from 3.6 on.
     if version < Version::new(3, 7, 0) {
         flags.push(("snapshot-count", "10000".into()));
     }

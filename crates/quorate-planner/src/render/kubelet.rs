@@ -1,10 +1,13 @@
 //! The kubelet's unit, configuration and kubeconfig, at kubeadm's paths.
 
+use quorate_model::base::Role;
 use quorate_model::base::json::merge_patch;
 use quorate_model::base::{
     BALANCER_PORT, CLUSTER_CA, CONTAINERD_SOCKET, File, KUBELET_CLIENT, KUBELET_CONFIG, KUBELET_DIR, KUBELET_FLAGS,
     KUBELET_KUBECONFIG, KUBELET_SERVER, MANIFEST_DIR, Program, joined, yaml,
 };
+use quorate_model::cluster::Cluster;
+use quorate_model::cluster::Versions;
 use quorate_model::cluster::{Host, Settings};
 use serde_json::{Value, json};
 
@@ -42,14 +45,26 @@ pub(super) fn runtime_endpoint() -> String {
 }
 
 /// The configuration with nothing of any one host in it.
-pub(super) fn cluster_config(settings: &Settings) -> Value {
+pub(super) fn cluster_config(cluster: &Cluster) -> Value {
+    let settings = &cluster.settings;
     let mut config = base_config(settings);
+    // A host that kubeadm joins is most likely like these.
+    if settings.versions.kubernetes.minor >= 35
+        && cluster.with_role(Role::ControlPlane).any(|host| !host.platform.cgroup_v2)
+    {
+        config["failCgroupV1"] = json!(false);
+    }
     merge_patch(&mut config, &settings.tuning.kubelet);
     config
 }
 
+/// From 1.38 on a kubelet refuses `cgroupDriver`, which it has asked containerd 2 for since 1.31.
+pub(super) fn refuses_cgroup_driver(versions: &Versions) -> bool {
+    versions.kubernetes.minor >= 38 && versions.containerd.major >= 2
+}
+
 fn base_config(settings: &Settings) -> Value {
-    json!({
+    let mut config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "authentication": {
@@ -58,7 +73,6 @@ fn base_config(settings: &Settings) -> Value {
             "x509": {"clientCAFile": CLUSTER_CA},
         },
         "authorization": {"mode": "Webhook"},
-        "cgroupDriver": "systemd",
         // Behind a cache, CoreDNS itself answers while the cache starts or restarts.
         "clusterDNS": Vec::from_iter(super::local_dns_address(settings).into_iter().chain([dns_service_address(settings)])),
         "clusterDomain": settings.dns_domain,
@@ -66,7 +80,11 @@ fn base_config(settings: &Settings) -> Value {
         "healthzPort": 10248,
         "rotateCertificates": true,
         "staticPodPath": MANIFEST_DIR,
-    })
+    });
+    if !refuses_cgroup_driver(&settings.versions) {
+        config["cgroupDriver"] = json!("systemd");
+    }
+    config
 }
 
 fn host_config(settings: &Settings, host: &Host) -> Value {

@@ -8,6 +8,7 @@ mod families_tests;
 pub(crate) mod group;
 pub mod kept;
 pub mod network;
+pub mod route;
 mod secondary;
 #[cfg(test)]
 mod trust_tests;
@@ -74,6 +75,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
     let mut cluster = Cluster {
         name: spec.name.clone(),
         settings,
+        onward: Vec::new(),
         secrets: Secrets::written(spec),
         addons: spec.addons.clone(),
         hosts,

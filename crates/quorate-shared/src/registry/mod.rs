@@ -2,6 +2,8 @@
 
 mod trust;
 
+use crate::http;
+
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::path::Path;
@@ -39,7 +41,8 @@ impl Registry {
     /// The system's CAs are looked for below `root`.
     pub fn new(root: &Path, source: Source, proxy: ProxyVariables) -> Result<Self> {
         let variables = proxy.clone();
-        let client = Client::builder().proxy(Proxy::custom(move |url| proxy_for(&variables, url)));
+        let client =
+            Client::builder().user_agent(http::USER_AGENT).proxy(Proxy::custom(move |url| proxy_for(&variables, url)));
         let client = client.tls_backend_preconfigured(trust::config(root, &source)?);
         Ok(Self { client: client.connect_timeout(CONNECT_WITHIN).read_timeout(ANSWER_WITHIN).build()?, source, proxy })
     }
@@ -69,20 +72,39 @@ impl Registry {
     }
 
     async fn ask(&self, method: Method, url: String, scope: Option<String>, offset: u64) -> Result<Response, Failed> {
+        let mut response = self.ask_as_required(&method, &url, scope.as_ref(), offset).await?;
+        // As containerd does.
+        if method == Method::HEAD && response.status() == StatusCode::METHOD_NOT_ALLOWED {
+            response = self.ask_as_required(&Method::GET, &url, scope.as_ref(), offset).await?;
+        }
+        if offset == 0 || response.status() != StatusCode::RANGE_NOT_SATISFIABLE {
+            self.judge(&response)?;
+        }
+        Ok(response)
+    }
+
+    /// With a login or a token, if the server wants one.
+    async fn ask_as_required(
+        &self,
+        method: &Method,
+        url: &str,
+        scope: Option<&String>,
+        offset: u64,
+    ) -> Result<Response, Failed> {
         let ask = |url: &str| {
             let request = self.client.request(method.clone(), url).header(ACCEPT, MANIFESTS);
             if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request }
         };
-        let mut response = self.send(ask(&url)).await?;
+        let mut response = self.send(ask(url)).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             // After a redirect, the login is not for whoever now asks.
-            let is_same_server = Url::parse(&url).is_ok_and(|asked| asked.origin() == response.url().origin());
+            let is_same_server = Url::parse(url).is_ok_and(|asked| asked.origin() == response.url().origin());
             let login = self.source.login.as_ref().filter(|_| is_same_server);
             let again = ask(response.url().as_str());
             let header = response.headers().get(WWW_AUTHENTICATE).and_then(|header| header.to_str().ok());
             match (challenge(header.unwrap_or_default()), login) {
                 ((scheme, fields), _) if scheme == "bearer" => {
-                    let token = self.token(&fields, scope.as_ref(), login).await?;
+                    let token = self.token(&fields, scope, login).await?;
                     response = self.send(again.bearer_auth(token)).await?;
                 }
                 (_, Some((user, password))) => {
@@ -90,9 +112,6 @@ impl Registry {
                 }
                 (_, None) => {}
             }
-        }
-        if offset == 0 || response.status() != StatusCode::RANGE_NOT_SATISFIABLE {
-            self.judge(&response)?;
         }
         Ok(response)
     }
@@ -153,7 +172,9 @@ impl Registry {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, Failed> {
-        request.send().await.map_err(|error| {
+        // No request here has a body, so each can be repeated.
+        let send = || request.try_clone().unwrap_or_else(|| self.client.get("")).send();
+        http::patiently(send).await.map_err(|error| {
             let causes = std::iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string);
             let causes: Vec<String> = causes.collect();
             let says = |words: &str| causes.iter().any(|cause| cause.contains(words));

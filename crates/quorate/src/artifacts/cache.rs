@@ -40,9 +40,9 @@ pub fn unwritable(what: &str, error: &io::Error) -> Finding {
 pub(super) struct Shelf(PathBuf);
 
 impl Shelf {
-    /// Named by the URL, so that one mirror's files never stand in for another's or for upstream's.
+    /// Named by the URL, so that one mirror's files never stand in for another's or for upstream's, and by any pin.
     pub fn new(root: &Path, asset: &Asset) -> Self {
-        let url = digest::digest(&SHA256, asset.shown(&asset.file).as_bytes());
+        let url = digest::digest(&SHA256, (asset.shown(&asset.file) + asset.pinned().unwrap_or_default()).as_bytes());
         let name = asset.title.replace(['(', ')'], "").replace(' ', "-");
         Self(root.join("programs").join(format!("{name}-{}", hex::encode(&url.as_ref()[..8]))))
     }

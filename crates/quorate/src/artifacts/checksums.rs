@@ -1,5 +1,6 @@
 //! Holds the files of an artifacts directory against its `SHA256SUMS`, if it has one.
 
+use crate::artifacts::Store;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -16,8 +17,8 @@ const FIX: &str = "copy the file again, or run `quorate bundle` on this folder; 
                    if you replaced it on purpose, delete its line from SHA256SUMS";
 
 /// Names each listed file that `plan` would install and that has changed.
-pub fn findings(directory: &Path, plan: &Plan) -> Vec<Finding> {
-    let files = installed_by(directory, plan);
+pub fn findings(store: &Store, directory: &Path, plan: &Plan) -> Vec<Finding> {
+    let files = installed_by(store, directory, plan);
     if files.is_empty() {
         return Vec::new();
     }
@@ -41,9 +42,9 @@ pub(super) fn damaged(checksums: &Checksums, directory: &Path, files: &BTreeSet<
     })
 }
 
-fn installed_by(root: &Path, plan: &Plan) -> BTreeSet<PathBuf> {
+fn installed_by(store: &Store, root: &Path, plan: &Plan) -> BTreeSet<PathBuf> {
     let mut files: BTreeSet<PathBuf> =
-        plan.programs().into_iter().map(|(arch, program)| directory::path(root, arch, program)).collect();
+        plan.programs().into_iter().map(|(arch, program)| store.place(root, arch, program)).collect();
     for step in &plan.steps {
         if let Action::LoadImages { arch, archives, .. } = &step.action {
             files.extend(archives.iter().map(|archive| directory::images(root, *arch).join(&archive.file_name)));

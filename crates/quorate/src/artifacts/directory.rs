@@ -1,29 +1,32 @@
 //! An artifacts directory: `ARCH/bin`, `ARCH/cni` and `ARCH/images`.
 
+use quorate_model::cluster::Package;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use quorate_model::base::{Arch, Code, Finding, Program, Version, list};
 use quorate_model::cluster::Versions;
 use quorate_model::cluster::releases::LOCAL_DNS;
-use quorate_model::spec::Spec;
 
+use quorate_planner::resolve::route::AtHand;
+
+use super::Store;
 use super::{images, inspect};
 
 pub fn path(directory: &Path, arch: Arch, program: Program) -> PathBuf {
     directory.join(arch.to_string()).join(if program.is_cni() { "cni" } else { "bin" }).join(program.file_name())
 }
 
+/// Where a version lies that an upgrade only passes through.
+pub fn versioned(directory: &Path, arch: Arch, program: Program, version: Version) -> PathBuf {
+    path(directory, arch, program).with_file_name(format!("{program}-{version}"))
+}
+
 pub fn images(directory: &Path, arch: Arch) -> PathBuf {
     directory.join(format!("{arch}/images"))
 }
 
-pub fn findings(
-    directory: &Path,
-    needs: &BTreeSet<(Arch, Program)>,
-    versions: &Versions,
-    has_mirror: bool,
-) -> Vec<Finding> {
+pub fn findings(store: &Store, directory: &Path, needs: &BTreeSet<(Arch, Program)>) -> Vec<Finding> {
     if !directory.is_dir() {
         let message = format!("the artifacts directory {} is not there", directory.display());
         let fix = "correct `artifacts.directory`, which is relative to the cluster file, or remove it to download";
@@ -31,26 +34,26 @@ pub fn findings(
     }
     let (mut findings, mut absent) = (Vec::new(), BTreeMap::<Arch, Vec<Program>>::new());
     for &(arch, program) in needs {
-        let path = path(directory, arch, program);
+        let path = store.place(directory, arch, program);
         if !path.is_file() {
             absent.entry(arch).or_default().push(program);
         } else if let Err(finding) = inspect::runs_on(&path, arch) {
             findings.push(finding);
         } else if inspect::native_arch() == Some(arch) {
-            findings.extend(other_version(&path, program, versions));
+            findings.extend(other_version(&path, program, &store.versions));
         }
     }
-    if !has_mirror {
-        findings.extend(absent.iter().map(|(arch, programs)| missing(directory, *arch, programs)));
+    if store.mirror.is_none() {
+        findings.extend(absent.iter().map(|(arch, programs)| missing(store, directory, *arch, programs)));
     }
     findings
 }
 
-pub fn missing(directory: &Path, arch: Arch, programs: &[Program]) -> Finding {
+pub fn missing(store: &Store, directory: &Path, arch: Arch, programs: &[Program]) -> Finding {
     let message = format!("the artifacts directory lacks {} for {arch}", list(programs));
     Code::ArtifactMissing
         .error(message, "put them there, or set `artifacts.mirror` to download what is missing")
-        .details(programs.iter().map(|program| format!("no file {}", path(directory, arch, *program).display())))
+        .details(programs.iter().map(|program| format!("no file {}", store.place(directory, arch, *program).display())))
 }
 
 fn other_version(path: &Path, program: Program, versions: &Versions) -> Option<Finding> {
@@ -60,6 +63,8 @@ fn other_version(path: &Path, program: Program, versions: &Versions) -> Option<F
         Program::Kubelet => ("kubernetes", versions.kubernetes, |_, _| false),
         Program::Etcd => ("etcd", versions.etcd, |one, other| (one.major, one.minor) == (other.major, other.minor)),
         Program::Containerd => ("containerd", versions.containerd, |one, other| one.major == other.major),
+        Program::Runc => ("runc", versions.runc, |_, _| true),
+        Program::Bridge => ("cni", versions.cni, |_, _| true),
         _ => return None,
     };
     let actual = inspect::version(path).filter(|actual| *actual != wanted)?;
@@ -69,30 +74,25 @@ fn other_version(path: &Path, program: Program, versions: &Versions) -> Option<F
     Some(finding(Code::ArtifactVersion, message, fix))
 }
 
-/// The versions that an artifacts directory holds, where they can be told.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct FoundVersions {
-    pub kubernetes: Option<Version>,
-    pub etcd: Option<Version>,
-    pub dns: Option<Version>,
-    pub containerd: Option<Version>,
-    pub runc: Option<Version>,
-}
-
-impl FoundVersions {
-    /// Pins the versions that `spec` leaves out.
-    pub fn fill(&self, spec: &mut Spec) {
-        spec.kubernetes.version = spec.kubernetes.version.or(self.kubernetes);
-        spec.etcd.version = spec.etcd.version.or(self.etcd);
-        spec.dns.version = spec.dns.version.or(self.dns);
-        spec.containerd.version = spec.containerd.version.or(self.containerd);
-        spec.runc.version = spec.runc.version.or(self.runc);
-    }
-}
-
 fn references(directory: &Path) -> Vec<String> {
     let archives = [Arch::Amd64, Arch::Arm64].map(|arch| images::archives(directory, arch).unwrap_or_default());
     archives.into_iter().flatten().flat_map(|archive| archive.references).collect()
+}
+
+/// Each version of which it has an image or a versioned program, for the stages of an upgrade.
+pub fn at_hand(directory: &Path) -> AtHand {
+    let references = references(directory);
+    let mut all = AtHand::from_iter(tags(&references, "kube-apiserver:").map(|version| (Package::Kubernetes, version)));
+    all.extend(tags(&references, "etcd:").map(|version| (Package::Etcd, version)));
+    let folders = [Arch::Amd64, Arch::Arm64].map(|arch| directory.join(format!("{arch}/bin")));
+    for name in folders.iter().flat_map(std::fs::read_dir).flatten().flatten().map(|entry| entry.file_name()) {
+        let of = |package: Package| {
+            let rest = name.to_str()?.strip_prefix(package.programs().first()?.file_name())?;
+            Some((package, rest.strip_prefix('-')?.parse().ok()?))
+        };
+        all.extend(Package::ALL.into_iter().filter_map(of));
+    }
+    all
 }
 
 fn tags(references: &[String], name: &str) -> impl Iterator<Item = Version> {
@@ -106,17 +106,13 @@ pub fn lacks_only_dns_cache(directory: &Path) -> bool {
         && tags(&references, "k8s-dns-node-cache:").all(|version| version != LOCAL_DNS)
 }
 
-/// Asks the programs that run on this machine, and reads the images' tags. Of several tags, the newest counts.
-pub fn versions_in(directory: impl AsRef<Path>) -> FoundVersions {
-    let directory = directory.as_ref();
-    let program = |program| inspect::version(&path(directory, inspect::native_arch()?, program));
-    let references = references(directory);
-    let image = |name: &str| tags(&references, name).max();
-    FoundVersions {
-        kubernetes: program(Program::Kubelet).or_else(|| image("kube-apiserver:")),
-        etcd: program(Program::Etcd),
-        dns: image("coredns:"),
-        containerd: program(Program::Containerd),
-        runc: program(Program::Runc),
+/// Asks the program if it runs on this machine, or reads the images' tags. Of several tags, the newest counts.
+pub fn version_of(directory: &Path, package: Package) -> Option<Version> {
+    let of_program = || inspect::version(&path(directory, inspect::native_arch()?, *package.programs().first()?));
+    let image = |name: &str| tags(&references(directory), name).max();
+    match package {
+        Package::Kubernetes => of_program().or_else(|| image("kube-apiserver:")),
+        Package::Dns => image("coredns:"),
+        _ => of_program(),
     }
 }

@@ -7,6 +7,8 @@ use quorate_model::base::{Code, Finding, names};
 use reqwest::header::RANGE;
 use reqwest::{Client, Response, StatusCode, Url};
 
+use quorate_shared::http;
+
 use super::partial::{self, Fault, Partial, Wanted, causes};
 use super::upstream::Asset;
 use crate::output::progress::Progress;
@@ -42,7 +44,7 @@ impl<'a> Downloader<'a> {
         let is_local = url.host_str().is_some_and(names::is_loopback);
         let is_https = url.scheme() == "https";
         let builder = || {
-            let builder = Client::builder().user_agent(concat!("quorate/", env!("CARGO_PKG_VERSION")));
+            let builder = Client::builder().user_agent(http::USER_AGENT);
             if is_local { builder.no_proxy() } else { builder }.https_only(is_https)
         };
         let client = builder()
@@ -57,7 +59,10 @@ impl<'a> Downloader<'a> {
     pub async fn verified(&self, partial: &Partial, progress: &Progress) -> Result<File, Failure> {
         let (asset, stall) = (self.asset, self.stall);
         progress.wait(format!("asking for {}", asset.shown(&asset.file)));
-        let published = self.checksum().await?;
+        let (published, source) = match asset.pinned() {
+            Some(pinned) => (pinned.to_owned(), "Quorate's own list".to_owned()),
+            None => (self.checksum().await?, asset.shown(&asset.checksums)),
+        };
         let wanted = Wanted { title: &asset.title, sha256: &published, most_bytes: MAX_FILE_BYTES, stall, progress };
         let file = partial.complete(&wanted, async |offset| self.get(&asset.file, offset).await).await;
         file.map_err(|fault| match fault {
@@ -69,7 +74,7 @@ impl<'a> Downloader<'a> {
             }
             Fault::Mismatch(actual) => partial::mismatch(&asset.title)
                 .detail(format!("{} has SHA-256 {actual}", asset.shown(&asset.file)))
-                .detail(format!("{} says {published}", asset.shown(&asset.checksums)))
+                .detail(format!("{source} says {published}"))
                 .into(),
         })
     }
@@ -85,9 +90,12 @@ impl<'a> Downloader<'a> {
     }
 
     async fn get(&self, name: &str, offset: u64) -> Result<Response, Failure> {
-        let request = self.client.get(format!("{}/{name}", self.asset.folder));
-        let request = if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
-        let response = partial::in_time(self.stall, request.send()).await;
+        let ask = || {
+            let request = self.client.get(format!("{}/{name}", self.asset.folder));
+            let request = if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
+            partial::in_time(self.stall, request.send())
+        };
+        let response = http::patiently(ask).await;
         let response = response.map_err(|cause| failed(self.asset, name, cause, NETWORK_FIX))?;
         let refused = |fix: &str| failed(self.asset, name, format!("the server answered {}", response.status()), fix);
         match response.status() {

@@ -55,7 +55,12 @@ pub fn version(path: &Path) -> Option<Version> {
     // Unlike a pipe, a file never blocks either side.
     let mut output = tempfile::tempfile().ok()?;
     let mut command = Command::new(path);
-    command.arg("--version").env_clear().stdin(Stdio::null()).stdout(output.try_clone().ok()?).stderr(Stdio::null());
+    command
+        .arg("--version")
+        .env_clear()
+        .stdin(Stdio::null())
+        .stdout(output.try_clone().ok()?)
+        .stderr(output.try_clone().ok()?);
     let deadline = Instant::now() + TIMEOUT;
     let wait = || {
         std::thread::sleep(Duration::from_millis(5));
@@ -73,7 +78,9 @@ pub fn version(path: &Path) -> Option<Version> {
 
     let mut text = String::new();
     output.rewind().and_then(|()| output.take(4096).read_to_string(&mut text)).ok()?;
-    text.lines().next()?.split_whitespace().find_map(release)
+    // The later lines have the versions of specifications, and an earlier one may be a warning.
+    let line = text.lines().find(|line| !line.contains("level=") && !line.contains(".go:"))?;
+    line.split_whitespace().find_map(release)
 }
 
 /// The release in a word such as `v1.34.3`, `1.7.24~ds1` or `3.5.16-0`.

@@ -10,9 +10,12 @@ mod images;
 mod inspect;
 pub mod partial;
 #[cfg(test)]
+mod site_tests;
+#[cfg(test)]
 mod tests;
 mod upstream;
 
+use quorate_model::cluster::Cluster;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,19 +27,21 @@ use quorate_model::spec;
 use tokio::sync::Mutex;
 
 use self::cache::Shelf;
-pub use self::directory::{FoundVersions, lacks_only_dns_cache, versions_in};
+pub use self::directory::lacks_only_dns_cache;
 use self::download::{Downloader, Failure};
 pub use self::inspect::native_arch;
 use self::upstream::Asset;
 use crate::output::progress::Progress;
 
-type Paths = BTreeMap<(Arch, Program), PathBuf>;
+pub type Paths = BTreeMap<(Arch, Program), PathBuf>;
 
 #[derive(Clone)]
 pub struct Store {
     directory: Option<PathBuf>,
     mirror: Option<String>,
     versions: Versions,
+    /// Those of the upgrade's last stage, whose programs have their plain names in the directory.
+    goal: Versions,
     /// `None` for a user without a home folder.
     cache: Option<PathBuf>,
     stall: Duration,
@@ -50,10 +55,27 @@ impl Store {
             directory: artifacts.directory.as_ref().map(PathBuf::from),
             mirror: artifacts.mirror.clone(),
             versions,
+            goal: versions,
             cache: cache::root(),
             stall: partial::STALL,
             verified: Arc::default(),
         }
+    }
+
+    pub fn of(artifacts: &spec::model::Artifacts, cluster: &Cluster) -> Self {
+        Self { goal: cluster.goal(), ..Self::new(artifacts, cluster.settings.versions) }
+    }
+
+    /// For another stage of the same upgrade.
+    pub fn at(&self, versions: Versions) -> Self {
+        Self { versions, verified: Arc::default(), ..self.clone() }
+    }
+
+    /// Where a directory has the program.
+    pub fn place(&self, root: &Path, arch: Arch, program: Program) -> PathBuf {
+        let passing = self.versions.of_program(program).filter(|own| Some(*own) != self.goal.of_program(program));
+        passing
+            .map_or_else(|| directory::path(root, arch, program), |own| directory::versioned(root, arch, program, own))
     }
 
     /// The archives in the directory. Hosts pull every other image themselves.
@@ -65,17 +87,19 @@ impl Store {
     /// What is wrong with the directory's programs. It downloads nothing.
     pub fn check(&self, needs: &BTreeSet<(Arch, Program)>) -> Vec<Finding> {
         let Some(directory) = &self.directory else { return Vec::new() };
-        directory::findings(directory, needs, &self.versions, self.mirror.is_some())
+        directory::findings(self, directory, needs)
     }
 
     /// A file on this machine for each program.
     pub async fn fetch(&self, needs: &BTreeSet<(Arch, Program)>, progress: &Progress) -> Result<Paths, Finding> {
         let mut paths = Paths::new();
         for &(arch, program) in needs {
-            let local = self.directory.as_ref().map(|folder| (folder, directory::path(folder, arch, program)));
+            let local = self.directory.as_ref().map(|folder| (folder, self.place(folder, arch, program)));
             let path = match local {
                 Some((_, path)) if path.is_file() => path,
-                Some((folder, _)) if self.mirror.is_none() => return Err(directory::missing(folder, arch, &[program])),
+                Some((folder, _)) if self.mirror.is_none() => {
+                    return Err(directory::missing(self, folder, arch, &[program]));
+                }
                 _ => self.released(arch, program, progress).await?,
             };
             paths.insert((arch, program), path);

@@ -1,3 +1,5 @@
+use quorate_model::base::Code;
+use quorate_model::cluster::Package;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
@@ -17,7 +19,7 @@ const KUBELET: &str = "/m/dl.k8s.io/release/v1.34.3/bin/linux/arm64/kubelet";
 
 fn versions() -> Versions {
     let v = Version::new;
-    let (etcd, containerd, runc, cni) = (v(3, 5, 16), v(1, 7, 24), v(1, 4, 3), v(1, 9, 1));
+    let (etcd, containerd, runc, cni) = (v(3, 5, 16), v(1, 7, 24), v(1, 4, 1), v(1, 9, 0));
     Versions { etcd, containerd, runc, cni, ..default_versions(Some(v(1, 34, 3))) }
 }
 
@@ -64,8 +66,8 @@ fn releases() -> BTreeMap<String, Vec<u8>> {
     let path = github("containerd/containerd", "v1.7.24/containerd-1.7.24-linux-arm64.tar.gz");
     publish(&path, tgz("bin", &Program::RUNTIME[..3]), "FILE.sha256sum", "SUM *./FILE\r\n");
     let signed = "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\nOTHER  runc.amd64\nSUM  FILE\n-----BEGIN PGP";
-    publish(&github("opencontainers/runc", "v1.4.3/runc.arm64"), elf("runc"), "runc.sha256sum", signed);
-    let path = github("containernetworking/plugins", "v1.9.1/cni-plugins-linux-arm64-v1.9.1.tgz");
+    publish(&github("opencontainers/runc", "v1.4.1/runc.arm64"), elf("runc"), "runc.sha256sum", signed);
+    let path = github("containernetworking/plugins", "v1.9.0/cni-plugins-linux-arm64-v1.9.0.tgz");
     publish(&path, tgz(".", &Program::CNI), "FILE.sha256", "SUM  FILE\n");
     files
 }
@@ -236,6 +238,51 @@ async fn what_an_earlier_run_left_is_used_only_if_it_is_right() {
     }
 }
 
+#[tokio::test]
+async fn a_mirror_cannot_swap_a_pinned_program() {
+    let swapped = elf("runc");
+    let folder = "/m/github.com/opencontainers/runc/releases/download/v1.4.3";
+    let list = format!("{}  runc.arm64\n", hex::encode(digest(&SHA256, &swapped))).into_bytes();
+    let bench =
+        Bench::new([(format!("{folder}/runc.arm64"), swapped), (format!("{folder}/runc.sha256sum"), list)].into())
+            .await;
+    let finding = fetch(bench.store().at(default_versions(None)), &[Program::Runc]).await.unwrap_err();
+    assert!(
+        finding.code == Code::ChecksumMismatch && finding.details[1].starts_with("Quorate's own list"),
+        "{finding:?}"
+    );
+}
+
+#[test]
+fn every_pin_is_of_a_file_that_a_default_or_a_stage_downloads() {
+    let mut all = Vec::new();
+    for package in Package::ALL {
+        let usual = [default_versions(None).of(package)];
+        for version in quorate_model::cluster::releases::lines(package).iter().map(|line| line.version).chain(usual) {
+            let mut versions = default_versions(None);
+            *versions.of_mut(package) = version;
+            for (arch, program) in [Arch::Amd64, ARM].into_iter().flat_map(|arch| needs(arch, package.programs())) {
+                let (asset, other) = upstream::assets(arch, program, &versions, None);
+                all.extend([asset].into_iter().chain(other).filter_map(|asset| asset.pinned()));
+            }
+        }
+    }
+    let listed = include_str!("digests.txt").lines().skip(1).map(|line| &line[..64]);
+    assert_eq!(BTreeSet::from_iter(all), BTreeSet::from_iter(listed));
+}
+
+#[test]
+fn a_stage_on_the_way_never_takes_the_goal_s_program() {
+    let folder = tempfile::tempdir().unwrap();
+    let stage = local(&folder).at(Versions { etcd: Version::new(3, 5, 1), ..versions() });
+    let wanted = needs(ARM, &[Program::Etcd, Program::Kubelet]);
+    ["etcd", "kubelet"].iter().for_each(|name| put(&folder, &format!("arm64/bin/{name}"), elf(name)));
+    assert!(stage.check(&wanted)[0].details[0].ends_with("arm64/bin/etcd-3.5.1"));
+    put(&folder, "arm64/bin/etcd-3.5.1", elf("etcd"));
+    assert_eq!(directory::at_hand(folder.path()), [(Package::Etcd, Version::new(3, 5, 1))].into());
+    assert!(stage.check(&wanted).iter().all(|finding| finding.code != Code::ArtifactMissing));
+}
+
 #[test]
 fn only_a_listed_file_that_has_changed_is_damaged() {
     let folder = tempfile::tempdir().unwrap();
@@ -305,8 +352,8 @@ fn versions_are_read_from_programs_and_tags() {
     install("runc", "runc version unknown\nspec: 1.0.2");
     put(&folder, "arm64/images/dns.tar", docker(&["registry.k8s.io/coredns/coredns:v1.8.4"]));
 
-    let [kubernetes, etcd, dns, containerd] = ["1.34.2", "3.5.16", "1.8.4", "1.7.20"].map(|text| text.parse().ok());
-    assert_eq!(versions_in(folder.path()), FoundVersions { kubernetes, etcd, dns, containerd, runc: None });
+    let found = Package::ALL.map(|package| directory::version_of(folder.path(), package).map(String::from));
+    assert_eq!(found.map(Option::unwrap_or_default), ["1.34.2", "3.5.16", "1.7.20", "", "", "1.8.4"]);
     let findings = local(&folder).check(&needs(arch, &[Program::Kubelet, Program::Containerd, Program::Etcd]));
     let found: Vec<_> = findings.iter().map(|finding| (finding.code.as_str(), finding.severity)).collect();
     assert_eq!(found, [("artifact-version", Severity::Error), ("artifact-version", Severity::Warning)]);

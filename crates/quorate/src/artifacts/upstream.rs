@@ -72,6 +72,15 @@ pub fn assets(arch: Arch, program: Program, versions: &Versions, mirror: Option<
 }
 
 impl Asset {
+    /// The SHA-256 that Quorate itself knows, against which no mirror has a say.
+    pub fn pinned(&self) -> Option<&'static str> {
+        let url = format!("{}/{}", self.folder, self.file);
+        let mut entries = include_str!("digests.txt").lines().filter_map(|line| line.split_once("  "));
+        entries
+            .find(|(_, path)| url.strip_suffix(path).is_some_and(|base| base.ends_with('/')))
+            .map(|(sha256, _)| sha256)
+    }
+
     /// The URL of a file in this release, without any user or password.
     pub fn shown(&self, file: &str) -> String {
         match (self.folder.split_once("://"), self.folder.rsplit_once('@')) {

@@ -1,5 +1,6 @@
 //! `apply`: plan, ask, and run, until nothing is left to plan.
 
+use quorate_model::cluster::Versions;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -20,6 +21,7 @@ use crate::remote::api::Api;
 use crate::remote::records;
 use crate::workflow::assess::{Assessment, Purpose, assess};
 use crate::workflow::carry_out::Work;
+use crate::workflow::trials;
 use crate::workflow::{Job, ask, carry_out, saved_plan};
 
 /// A resumed founding, then stopped members, then the rest.
@@ -48,44 +50,64 @@ pub async fn run(
 pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Confirm, report: &mut Report) -> Outcome {
     let mut accepted: Option<BTreeSet<String>> = None;
     let again = if first.limit.is_some() { "quorate apply --limit HOST,..." } else { runs::APPLY };
-    let (mut assessment, mut began) = (first, Instant::now());
-    for round in 1..=ROUNDS {
+    let (mut assessment, mut began, mut partial_rounds, mut is_later_stage) = (first, Instant::now(), 0, false);
+    let yes = yes || confirm.confirm.is_some();
+    loop {
         let Assessment { plan, cluster, observed, .. } = &assessment;
         if plan.steps.is_empty() {
             carry_out::end_run(job, &observed.runs(), again).await;
             break;
         }
         let is_first = accepted.is_none();
-        let yes = yes || assessment.reviewed || confirm.confirm.is_some();
-        let disruptions: BTreeSet<String> =
-            plan.disruptions().into_iter().map(Disruption::to_string).chain(plan.losses().map(Loss::id)).collect();
-        if accepted.as_ref().is_none_or(|accepted| !disruptions.is_subset(accepted)) {
+        let stopped = |why: &str| halfway(observed.settled().filter(|_| is_later_stage), why);
+        // Whoever agrees to an upgrade agrees to the drains and restarts of all its stages.
+        let disruptions = plan.disruptions().into_iter().filter(|_| !is_later_stage).map(Disruption::to_string);
+        let costs: BTreeSet<String> = disruptions.chain(plan.losses().map(Loss::id)).collect();
+        if accepted.as_ref().is_none_or(|accepted| !costs.is_subset(accepted)) {
+            let yes = yes || assessment.reviewed;
             // With --yes nobody weighs the steps, and the progress names each one anyway.
             ask::announce(report, &plan::describe(&assessment, !yes));
-            ask::to_run(plan, confirm, yes, &cluster.name, report)
-                .await
-                .map_err(|stop| if is_first { stop } else { halfway("the rest was not confirmed") })?;
+            let asked = ask::to_run(plan, confirm, yes, &cluster.name, report).await;
+            asked.map_err(|stop| if is_first { stop } else { stopped("the rest was not confirmed") })?;
             if !yes {
                 report.timings.phase("ask", "Wait for your answer");
             }
             if is_first {
                 began = Instant::now();
             }
+        } else if is_later_stage {
+            note(&plan::moves(&assessment));
         }
-        accepted.get_or_insert_default().extend(disruptions);
+        accepted.get_or_insert_default().extend(costs);
+        run_plan(Work { job, cluster, observed, again }, &assessment, is_first, report).await.map_err(
+            |stop| match stop {
+                Stop::Refused if !is_first => stopped("the findings above stop the rest"),
+                stop => stop,
+            },
+        )?;
 
-        Work { job, cluster, observed, again }.run(plan, report).await.map_err(|stop| match stop {
-            Stop::Refused if !is_first => halfway("the findings above stop the rest"),
-            stop => stop,
-        })?;
-        if !plan.partial {
+        let (is_partial, left) = (plan.partial, cluster.onward.len());
+        if is_partial {
+            partial_rounds += 1;
+            if partial_rounds == ROUNDS {
+                return Err(halfway(
+                    None,
+                    "its members keep stopping; see `quorate status` and `quorate logs HOST etcd`",
+                ));
+            }
+        } else if left == 0 || assessment.limit.is_some() {
             break;
-        }
-        if round == ROUNDS {
-            return Err(halfway("its members keep stopping; see `quorate status` and `quorate logs HOST etcd`"));
+        } else {
+            prove_services(job, &assessment, true, report).await?;
+            is_later_stage = true;
         }
         let next = assess(job, Purpose::Change, assessment.limit.clone(), None, report).await;
-        assessment = next.map_err(|_| halfway("the findings above stop the rest"))?;
+        let stuck = |why| halfway(is_later_stage.then_some(cluster.settings.versions), why);
+        let next = next.map_err(|_| stuck("the findings above stop the rest"))?;
+        if !is_partial && next.cluster.onward.len() >= left {
+            return Err(stuck("the hosts do not report those versions; see `quorate status`"));
+        }
+        assessment = next;
     }
     prove_services(job, &assessment, accepted.is_some(), report).await?;
     if assessment.observed.records().any(|(_, record)| record.restoring.is_some()) && assessment.limit.is_none() {
@@ -93,6 +115,18 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
     }
     conclude(&assessment, accepted.map(|_| began), report);
     Ok(Status::Done)
+}
+
+async fn run_plan(work: Work<'_>, assessment: &Assessment, is_first: bool, report: &mut Report) -> Result<(), Stop> {
+    trials::before_changes(work.job, assessment, is_first, report).await?;
+    let attempt = work.attempt(&assessment.plan, report).await?;
+    // Only a founding has trials among its steps.
+    if report.gate().is_err() {
+        return Err(trials::take_back(work, report).await);
+    }
+    work.account_for(&attempt, report).await?;
+    work.end(&attempt).await;
+    Ok(())
 }
 
 /// Ready nodes and ready pods do not show that a Service leads anywhere.
@@ -134,8 +168,12 @@ async fn prove_services(
     })
 }
 
-fn halfway(why: &str) -> Stop {
-    Stop::Failed(format!("etcd was started, but {why}.\nOnce that is mended, `quorate apply` finishes the job."))
+/// After a stage of an upgrade that has left these versions, or else after a partial plan.
+fn halfway(reached: Option<Versions>, why: &str) -> Stop {
+    let done = reached.map_or("etcd was started".to_owned(), |Versions { kubernetes, etcd, containerd, .. }| {
+        format!("the cluster has come to Kubernetes {kubernetes}, etcd {etcd} and containerd {containerd}")
+    });
+    Stop::Failed(format!("{done}, but {why}.\nOnce that is mended, `quorate apply` finishes the job."))
 }
 
 fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report) {
@@ -144,6 +182,9 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     report.json.result = Answer::Changed { etcd: quorum };
     let Some(began) = began else { return report.say(format!("Nothing to do. etcd has {quorum}.")) };
     if let Some(hosts) = &assessment.limit {
+        if !cluster.onward.is_empty() {
+            report.say("The upgrade has further stages, which `quorate apply` runs without --limit.");
+        }
         let (hosts, seconds) = (names::counted(hosts.len(), "host"), began.elapsed().as_secs_f64());
         return report.say(format!("The steps on {hosts} are done after {seconds:.0} s. etcd has {quorum}."));
     }

@@ -9,12 +9,15 @@ use quorate_planner::render::bundle;
 use quorate_planner::resolve::{resolve, validate};
 
 use crate::artifacts::bundle::{Order, gather};
+use crate::artifacts::directory;
 use crate::commands::cli::Bundle;
 use crate::observe::registries;
 use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::workflow::assess::{Purpose, look};
+use crate::workflow::versions;
 use crate::workflow::{Job, carry_out};
+use quorate_planner::resolve::{kept, route};
 
 pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcome {
     let Loaded { spec, origins } = &job.loaded;
@@ -25,6 +28,7 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
     report.gate()?;
     let asks_hosts = request.arch.is_empty();
     let observed = if asks_hosts { look(job, Purpose::Plan, report).await? } else { Observation::default() };
+    let spec = &versions::with_what_upgrade_needs(spec.clone(), &observed, None);
     let resolved = resolve(spec, origins, &observed);
     let mut cluster = resolved.cluster;
     report.add(validate::settings_findings(spec, origins, &cluster.settings));
@@ -35,9 +39,20 @@ pub async fn run(job: &Job<'_>, request: &Bundle, report: &mut Report) -> Outcom
 
     let of_hosts = observed.facts.values().map(|facts| facts.platform.arch);
     let arches: BTreeSet<_> = request.arch.iter().copied().chain(of_hosts).collect();
-    let images = bundle::images(&cluster, &observed).into_iter().chain(request.image.iter().cloned()).collect();
-    let order =
-        Order { cluster: &cluster, arches: &arches, images, skipped: &request.skip, artifacts: &spec.artifacts };
+    kept::of_settings(spec, origins, &mut cluster);
+    let mut staged = cluster.clone();
+    route::follow(&mut staged, &observed, &directory::at_hand(&request.folder));
+    let images =
+        staged.stages().flat_map(|stage| bundle::images(&stage, &observed)).chain(request.image.clone()).collect();
+    let on_the_way = route::programs_on_the_way(&staged, &observed);
+    let order = Order {
+        cluster: &cluster,
+        arches: &arches,
+        images,
+        on_the_way,
+        skipped: &request.skip,
+        artifacts: &spec.artifacts,
+    };
     report.add(bundle::unknown_values(&cluster, &observed));
     let gathered = carry_out::downloading(async |progress| gather(&request.folder, order, progress).await).await;
     report.timings.phase("download", "Gather the files");

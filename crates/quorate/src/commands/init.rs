@@ -1,5 +1,7 @@
 //! `init HOST...`: a first cluster file, from a look at the hosts.
 
+use quorate_model::base::Code;
+use quorate_model::base::list;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
@@ -21,7 +23,6 @@ use crate::output::document::Answer;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::style::Style;
 use crate::output::text;
-use crate::workflow::assess;
 
 pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome {
     let path = source::file_path(options);
@@ -58,7 +59,15 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
         (spec.network.pods, spec.network.services) = (Some(family.pods), Some(family.services));
     }
 
-    let mut spec = assess::with_versions_at_hand(&spec, &observed);
+    let mut spec = crate::workflow::versions::with_those_at_hand(&spec, &observed);
+    let old =
+        Vec::from_iter(observed.facts.iter().filter(|(_, facts)| !facts.platform.cgroup_v2).map(|(name, _)| name));
+    if observed.running().is_none() && spec.kubernetes.version.is_none() && !old.is_empty() {
+        let newest = *spec.kubernetes.version.insert(quorate_model::cluster::releases::newest_for_cgroup_v1());
+        let message =
+            format!("the file names Kubernetes {newest}, the newest that supports cgroup v1, for {}", list(&old));
+        report.add([Code::CgroupV1.warning(message, "boot with `systemd.unified_cgroup_hierarchy=1`").on_all(old)]);
+    }
     let origins = Origins::default();
     report.add(check::identity::findings(&spec, &origins, &observed));
     let resolved = resolve(&spec, &origins, &observed);

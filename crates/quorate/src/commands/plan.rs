@@ -1,5 +1,7 @@
 //! `check` and `plan`, which change nothing.
 
+use quorate_model::base::counted;
+use quorate_model::cluster::Package;
 use std::path::Path;
 
 use quorate_model::cluster::{Addresses, Host};
@@ -14,11 +16,14 @@ use crate::output::style::Style;
 use crate::output::{matrix, text};
 use crate::workflow::assess::{Assessment, Purpose, assess};
 use crate::workflow::{Job, saved_plan};
+use quorate_planner::resolve::route;
 
 pub fn check_offline(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome {
     limit.hosts(&job.loaded.spec)?;
     report.add(supplied::offline(&job.loaded));
     report.add(validate::findings(&job.loaded));
+    let versions = quorate_model::cluster::settings::resolve(&job.loaded.spec, None).versions;
+    report.add(validate::end_of_life(Package::ALL.map(|own| (own, versions.of(own))), quorate_shared::clock::now()));
     report.add(registries::file_findings(&job.loaded));
     report.gate()?;
     report.say("No errors in the files.");
@@ -46,6 +51,7 @@ pub async fn plan(job: &Job<'_>, exit_code: bool, out: Option<&Path>, limit: &Li
         partial: plan.partial,
         etcd: plan.final_quorum(observed),
         verified: plan.proof.clone(),
+        versions: route::moves(&assessment.cluster, observed),
     };
     report.text += &describe(&assessment, true);
     if let Some(path) = out {
@@ -66,7 +72,7 @@ fn hosts(assessment: &Assessment) -> Vec<ResolvedHost> {
 
 pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     let Assessment { cluster, reasons, observed, plan, .. } = assessment;
-    let mut text = text::addresses(cluster, reasons, Style::stdout()) + "\n";
+    let mut text = moves(assessment) + &text::addresses(cluster, reasons, Style::stdout()) + "\n";
     if with_steps && !plan.steps.is_empty() {
         text += &(text::steps(plan) + "\n");
     }
@@ -77,5 +83,18 @@ pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     if then != now {
         text += &format!("etcd will have {then}.\n");
     }
-    text + &text::summary(plan)
+    text += &text::summary(plan);
+    if !cluster.onward.is_empty() {
+        let (stages, drains) = (cluster.onward.len() + 1, counted(route::drains(cluster, observed), "time"));
+        text += &format!(
+            "This is the first of {stages} stages. Each is planned and verified in turn, and a node is drained {drains} at most.\n"
+        );
+    }
+    text
+}
+
+/// A line for each package that an upgrade moves.
+pub fn moves(Assessment { cluster, observed, .. }: &Assessment) -> String {
+    let lines: String = route::moves(cluster, observed).iter().map(|own| format!("{own}\n")).collect();
+    if lines.is_empty() { lines } else { lines + "\n" }
 }

@@ -1,5 +1,9 @@
 //! `status`: the hosts and etcd's members as they are now.
 
+use quorate_model::base::split_image;
+use quorate_model::base::version_in;
+use quorate_model::cluster::Package;
+use quorate_model::observed::DNS_DEPLOYMENT;
 use std::time::Duration;
 
 use quorate_model::base::{Code, Finding, NodeName};
@@ -20,6 +24,7 @@ use crate::output::style::Style;
 use crate::output::{findings, matrix, overview};
 use crate::workflow::Job;
 use crate::{observe, output};
+use quorate_planner::render::adopted::objects;
 
 const REFRESH: Duration = Duration::from_secs(2);
 /// Probes show in etcd's log, and certificates seldom change.
@@ -104,8 +109,12 @@ async fn look(job: &Job<'_>, earlier: Option<&Examination>, style: Style, report
     let backups = backups::standings(fleet, &observed).await;
     report.add(backups.iter().filter_map(|(host, own)| own.finding(host, clock::now())));
     let last_backup = backup::latest(&backups);
-    let (overview, results) =
+    let (mut overview, results) =
         (Overview { last_backup, ..Overview::of(spec, &observed, &examination) }, examination.path_results());
+    let dns = api.try_get::<serde_json::Value>(DNS_DEPLOYMENT).await.ok().flatten().unwrap_or_default();
+    let dns = objects::image(&dns).and_then(|image| version_in(split_image(image).1));
+    overview.versions.extend(dns.map(|version| (Package::Dns, [version].into())));
+    report.add(validate::end_of_life(observed.versions_that_run(), examination.now));
     report.screen = overview::text(&overview, examination.now, style);
     report
         .screen

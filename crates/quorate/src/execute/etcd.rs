@@ -1,5 +1,6 @@
 //! Steps that start etcd's first members, and take one out of play at no cost to the quorum.
 
+use quorate_model::rpc::PrepareForNextMinor;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
@@ -47,6 +48,18 @@ pub async fn make_way(task: &Task<'_>) -> Result<()> {
     deadline.allow(std::time::Duration::from_secs(30));
     let may_disrupt = task.disruption.is_some_and(Disruption::stops_etcd);
     while let Some(obstacle) = obstacle(&view(task).await, task.host()?, may_disrupt) {
+        deadline.wait(obstacle).await?;
+    }
+    Ok(())
+}
+
+/// Does nothing unless the host's member runs an older minor release than it is to get.
+pub async fn prepare_for_next_minor(task: &Task<'_>) -> Result<()> {
+    let running = view(task).await.hosts.get(task.host()?).and_then(|local| local.status.as_ref()?.version);
+    let mut deadline = task.deadline();
+    while running.is_some_and(|own| own.line() < task.cluster.settings.versions.etcd.line())
+        && let Some(obstacle) = task.call(PrepareForNextMinor).await?
+    {
         deadline.wait(obstacle).await?;
     }
     Ok(())

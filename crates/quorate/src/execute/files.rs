@@ -77,8 +77,9 @@ pub async fn load_images(task: &Task<'_>, arch: Arch, archives: &[ImageArchive],
 }
 
 pub async fn upload(task: &Task<'_>, local: &Path, name: &str, to: Destination) -> Result<()> {
+    let progress = &task.progress;
     let show = |sent: u64, total: u64| {
-        task.progress.wait(format!("sending {name}, {} of {} MB", sent / 1_000_000, total / 1_000_000))
+        progress.wait(format!("sending {name}, {} of {} MB", sent / 1_000_000, total / 1_000_000))
     };
     task.session()?.upload(local, to, show).await.with_context(|| format!("cannot send {}", local.display()))
 }

@@ -19,9 +19,14 @@ mod reboot;
 mod recovery;
 mod services;
 mod settings;
+mod trial;
 mod upgrade;
 mod workloads;
 
+use quorate_model::base::Finding;
+use quorate_model::base::any_error;
+use quorate_model::spec::Origins;
+use quorate_model::spec::waiver::Waivers;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -58,6 +63,10 @@ pub struct Context<'a> {
     pub cancel: CancellationToken,
     /// With this one open, for the hosts that get their record only now.
     pub runs: Runs,
+    pub origins: &'a Origins,
+    pub waivers: &'a Waivers,
+    /// What trials have found. After an error, only other trials begin.
+    pub verdicts: RefCell<Vec<Finding>>,
 }
 
 /// One step at work.
@@ -153,7 +162,8 @@ async fn schedule<'a, F: Future<Output = Ending>>(steps: &'a [Step], attempt: im
 async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &UnboundedSender<Event>) -> Ending {
     // A join that has begun must get to roll itself back.
     let continues_join = matches!(&step.action, Action::Membership(change) if change.join().is_some() && !matches!(change, Change::AddLearner(_)));
-    if context.cancel.is_cancelled() && !continues_join {
+    let is_refused = any_error(&context.verdicts.borrow()) && !matches!(step.action, Action::Try(_));
+    if (context.cancel.is_cancelled() || is_refused) && !continues_join {
         return Ending::Skipped;
     }
     let progress =

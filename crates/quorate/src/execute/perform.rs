@@ -33,6 +33,7 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::InstallPrograms { arch, programs } => files::install(task, *arch, programs).await,
         Action::InstallDaemon => task.call(rpc::InstallDaemon).await,
         Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,
+        Action::Try(trial) => super::trial::run(task, trial).await,
         Action::Configure { files, .. } => files::write(task, files, None).await,
         Action::Start { service, files } => services::start(task, *service, files).await,
         Action::Restart { service, files } => services::restart(task, *service, files, &[].into()).await,

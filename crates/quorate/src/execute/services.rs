@@ -36,6 +36,7 @@ pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange], 
     if service != Service::Etcd {
         return restart_now(task, service, changes, programs).await;
     }
+    etcd::prepare_for_next_minor(task).await?;
     etcd::make_way(task).await?;
     pods::without_api_server(task, restart_now(task, service, changes, programs)).await
 }

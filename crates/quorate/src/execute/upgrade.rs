@@ -3,6 +3,9 @@
 use anyhow::Result;
 use quorate_model::base::{Role, Service};
 use quorate_model::observed::Cordon;
+use quorate_model::rpc::Executable;
+use quorate_model::rpc::Tried;
+use quorate_model::rpc::TryProgram;
 use quorate_model::rpc::maintenance::*;
 use quorate_planner::plan::ProgramPaths;
 use quorate_planner::render::change::FileChange;
@@ -16,10 +19,7 @@ pub async fn replace(
     programs: &ProgramPaths,
     files: &[FileChange],
 ) -> Result<()> {
-    let Some(service) = service else {
-        switch(task, programs, Switch::Uploaded, None).await?;
-        return switch(task, programs, Switch::Keep, None).await;
-    };
+    let Some(service) = service else { return replace_unattended(task, programs).await };
     let (host, servers) = (task.host()?, || task.cluster.with_role(Role::ControlPlane));
     // A new kubelet may take the static pods for others, and kill them with no grace.
     if service == Service::Kubelet && servers().count() > 1 && servers().any(|server| server.name == *host) {
@@ -32,6 +32,24 @@ pub async fn replace(
         drain::uncordon(task, Cordon::Drained).await.ok();
     }
     replaced?;
+    switch(task, programs, Switch::Keep, None).await
+}
+
+/// runc and the CNI plugins run only when a pod comes or goes, so each is started once to see that it can.
+async fn replace_unattended(task: &Task<'_>, programs: &ProgramPaths) -> Result<()> {
+    switch(task, programs, Switch::Uploaded, None).await?;
+    for (program, path) in programs {
+        let (executable, args) = (Executable::Installed(path.clone()), vec!["--version".to_owned()]);
+        let why = match task.call(TryProgram { executable, args, env: [].into(), files: Vec::new() }).await {
+            Ok(Tried { has_failed: false, .. }) => continue,
+            Ok(Tried { log, .. }) => log.expose().lines().next().unwrap_or("it fails").to_owned(),
+            // A sandbox that cannot be made, or entered, says nothing about the program.
+            Err(_) => continue,
+        };
+        switch(task, programs, Switch::Previous, None).await?;
+        drain::uncordon(task, Cordon::Drained).await.ok();
+        anyhow::bail!("the new {program} does not start: {why}\n  the old programs are back");
+    }
     switch(task, programs, Switch::Keep, None).await
 }
 

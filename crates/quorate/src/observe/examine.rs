@@ -27,7 +27,7 @@ pub async fn run(site: Site<'_>, origins: &Origins, all_disks: bool) -> Vec<Find
 
 /// Each API server knows only of the requests that it has had itself.
 async fn removed_apis(Site { fleet, cluster, observed }: Site<'_>) -> Vec<Finding> {
-    let wanted = cluster.settings.versions.kubernetes;
+    let wanted = cluster.goal().kubernetes;
     let moves = observed.running().is_some_and(|claim| claim.settings.versions.kubernetes.minor < wanted.minor);
     let asked = observed.ready_api_servers().filter(|_| moves).map(async |name| {
         let metrics = Api::new(fleet, [name.clone()]).try_get::<String>("/metrics").await.ok()??;

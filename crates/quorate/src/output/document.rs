@@ -54,6 +54,8 @@ pub enum Answer {
         partial: bool,
         etcd: Quorum,
         verified: String,
+        /// What an upgrade moves. `steps` are those of its first stage.
+        versions: Vec<quorate_planner::resolve::route::Move>,
     },
     Check {
         hosts: Vec<ResolvedHost>,

@@ -56,6 +56,10 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
         (None, Some(endpoint)) => style.line(&format!("The endpoint is {endpoint}.")),
         (None, None) => String::new(),
     };
+    if !overview.versions.is_empty() {
+        let named = overview.versions.iter().map(|(package, all)| format!("{package} {}", list(all.iter().take(3))));
+        text += &style.wrapped("Versions: ", &format!("{}.", Vec::from_iter(named).join("; ")), "  ");
+    }
     text += &addons(&overview.addons, style);
     if let Some(expiry) = &overview.next_expiry {
         let file = expiry.path.trim_start_matches("/etc/kubernetes/").trim_start_matches("/var/lib/kubelet/pki/");

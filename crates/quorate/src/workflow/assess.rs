@@ -1,5 +1,6 @@
 //! The way from a spec to a plan, which `check`, `plan` and `apply` share: observe, resolve, check, probe, plan.
 
+use quorate_model::cluster::Package;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -19,12 +20,14 @@ use quorate_shared::clock;
 
 use super::Job;
 use super::carry_out::Work;
+use super::versions;
 use crate::artifacts::{self, Store};
 use crate::input::supplied;
 use crate::observe;
 use crate::observe::{Site, backups, datagrams, endpoint, examine, probe, registries};
 use crate::output::outcome::{Report, Stop};
 use crate::remote::records;
+use quorate_planner::resolve::route;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -50,6 +53,7 @@ pub struct Assessment {
     /// With the files that it names read into it.
     pub spec: Spec,
     pub contents: Contents,
+    pub archives: ImageArchives,
     pub limit: Option<BTreeSet<NodeName>>,
     /// The operator has seen this very plan, in a file.
     pub reviewed: bool,
@@ -123,7 +127,7 @@ pub async fn assess(
     if let Some(blocker) = adopted::blockers(&observed).pop() {
         return Err(report.refuse(blocker));
     }
-    let mut spec = with_versions_at_hand(spec, &observed);
+    let mut spec = versions::with_those_at_hand(spec, &observed);
     let directory = spec.artifacts.directory.clone();
     let lacks_image = || directory.is_some_and(|directory| artifacts::lacks_only_dns_cache(Path::new(&directory)));
     report.add(addons::drop_default_dns_cache(&mut spec, origins, observed.running().is_some(), lacks_image));
@@ -139,6 +143,11 @@ pub async fn assess(
     report.add(backups::complete(&mut cluster, loaded, fleet, &observed, backup).await);
     report.add(supplied::complete(&mut cluster, loaded, fleet, &observed).await);
     let kept = kept::of_settings(spec, origins, &mut cluster);
+    let goal = cluster.settings.versions;
+    report.add(validate::end_of_life(Package::ALL.map(|package| (package, goal.of(package))), clock::now()));
+    if !route::moves(&cluster, &observed).is_empty() {
+        route::follow(&mut cluster, &observed, &job.artifacts().map(artifacts::directory::at_hand).unwrap_or_default());
+    }
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
     let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &observed);
@@ -171,7 +180,7 @@ pub async fn assess(
         cluster.hosts.entry(name).and_modify(|host| host.sources = sources);
     }
 
-    let store = Store::new(&spec.artifacts, cluster.settings.versions);
+    let store = Store::of(&spec.artifacts, &cluster);
     let has_directory = || job.artifacts().is_some_and(Path::is_dir);
     let archives = match store.image_archives(&cluster.hosts.values().map(|host| host.platform.arch).collect()) {
         // Someone who only looks after a running cluster need not have its artifacts.
@@ -200,11 +209,18 @@ pub async fn assess(
 
     report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
     report.add(store.check(&plan.programs()));
+    if !cluster.onward.is_empty() {
+        report
+            .add(registries::prove_pulls(fleet, &inputs, &quorate_planner::plan::later_pulls(&inputs), origins).await);
+        report.add(versions::lacking_later(&store, &cluster, &observed));
+    }
     report.add(artifacts::charts::findings(spec, &plan));
-    report.add(spec.artifacts.directory.iter().flat_map(|root| artifacts::checksums::findings(root.as_ref(), &plan)));
+    report.add(
+        spec.artifacts.directory.iter().flat_map(|root| artifacts::checksums::findings(&store, root.as_ref(), &plan)),
+    );
     report.timings.phase("plan", "Plan, and check the artifacts and registries");
     let plan = Work { job, cluster: &cluster, observed: &observed, again: runs::APPLY }.review(plan, report).await?;
-    Ok(Assessment { cluster, reasons, observed, plan, spec: spec.clone(), contents, limit, reviewed: false })
+    Ok(Assessment { cluster, reasons, observed, plan, spec: spec.clone(), contents, archives, limit, reviewed: false })
 }
 
 /// Probes of an address that two hosts have would only blame their ports.
@@ -215,23 +231,6 @@ fn without_shared_addresses(cluster: &Cluster, of_hosts: &[Finding], report: &Re
         cluster.hosts.retain(|name, _| !finding.hosts.contains(name));
     }
     cluster
-}
-
-/// For a new cluster, an omitted version is the one that the artifacts directory holds.
-pub fn with_versions_at_hand(spec: &Spec, observed: &Observation) -> Spec {
-    let mut spec = spec.clone();
-    if let Some(directory) = spec.artifacts.directory.clone().filter(|_| observed.running().is_none()) {
-        artifacts::versions_in(Path::new(&directory)).fill(&mut spec);
-        artifacts::charts::pin_versions(Path::new(&directory), &mut spec);
-    }
-    // Likewise for what Quorate installs on the first joiners of an adopted cluster.
-    let is_untouched = observed.adoption.as_ref().is_some_and(|adoption| adoption.recorded.is_none());
-    if let Some(directory) = spec.artifacts.directory.clone().filter(|_| is_untouched) {
-        let mut filled = spec.clone();
-        artifacts::versions_in(Path::new(&directory)).fill(&mut filled);
-        (spec.containerd, spec.runc) = (filled.containerd, filled.runc);
-    }
-    spec
 }
 
 /// Whether the host has yet to take up one of its roles.

@@ -1,5 +1,6 @@
 //! From a plan on, the same for every command: verify, ask, run, and account for what failed.
 
+use crate::output::timings::StepTimes;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -16,6 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::{Job, ask};
+use crate::artifacts::Paths;
 use crate::artifacts::Store;
 use crate::execute::Context;
 use crate::input::options::Confirm;
@@ -119,28 +121,66 @@ impl Work<'_> {
 
     /// Fails only before the first step. The hosts' records have the run as open until [`Self::end`].
     pub async fn attempt<'p>(self, plan: &'p Verified, report: &mut Report) -> Result<Attempt<'p>, Stop> {
-        let Self { job: job @ Job { fleet, .. }, cluster, observed, again } = self;
-        let store = Store::new(&job.loaded.spec.artifacts, cluster.settings.versions);
-        let fetched = downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
-        report.timings.phase("download", "Get the programs");
-        let fetched = fetched.ok_or_else(|| Stop::failed("interrupted before the first step."))?;
-        let programs = fetched.map_err(|finding| report.refuse(finding))?;
+        let Self { job: job @ Job { fleet, .. }, observed, again, .. } = self;
+        let programs = self.programs(plan, report).await?;
         report.add(room::for_plan(fleet, plan, &programs, job.artifacts()).await);
         report.gate()?;
         let runs = observed.runs().begin(again, clock::now());
         note_runs(fleet, &runs).await;
-        let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
-        servers.sort_by_key(|name| !observed.is_ready(name, StaticPod::ApiServer));
-        let (api, artifacts_directory) = (Api::new(fleet, servers), job.artifacts().map(PathBuf::from));
-        let context = Context { fleet, cluster, api, programs, artifacts_directory, cancel: interruption(), runs };
-        let (endings, times) = output::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
+        let (endings, times) = self.execute(plan, programs, &runs, report).await;
         report.timings.steps(&plan.steps, &times);
         // After those of any earlier plan of this command.
         let steps = report.json.steps.get_or_insert_default();
         let first = steps.len();
         let ended = plan.steps.iter().zip(endings.clone());
         steps.extend(ended.map(|(step, ending)| RunStep { step: step.view(first), ending: Some(ending) }));
-        Ok(Attempt { plan, endings, runs: context.runs })
+        Ok(Attempt { plan, endings, runs })
+    }
+
+    /// For a plan of trials, which is no part of the command's steps and leaves no mark in the records.
+    pub async fn try_out(self, plan: Plan, report: &mut Report) -> Result<(), Stop> {
+        let plan = self.review(plan, report).await?;
+        let programs = self.programs(&plan, report).await?;
+        let (endings, _) = self.execute(&plan, programs, &Runs::default(), report).await;
+        report.timings.phase("try", "Ask the programs about their settings");
+        report.gate()?;
+        let is_done = endings.iter().all(|ending| *ending == Ending::Done);
+        if is_done { Ok(()) } else { Err(Stop::failed("interrupted before the first step.")) }
+    }
+
+    async fn programs(self, plan: &Plan, report: &mut Report) -> Result<Paths, Stop> {
+        let store = Store::of(&self.job.loaded.spec.artifacts, self.cluster);
+        let fetched = downloading(async |progress| store.fetch(&plan.programs(), progress).await).await;
+        report.timings.phase("download", "Get the programs");
+        let fetched = fetched.ok_or_else(|| Stop::failed("interrupted before the first step."))?;
+        fetched.map_err(|finding| report.refuse(finding))
+    }
+
+    async fn execute(
+        self,
+        plan: &Verified,
+        programs: Paths,
+        runs: &Runs,
+        report: &mut Report,
+    ) -> (Vec<Ending>, StepTimes) {
+        let Self { job: job @ Job { fleet, .. }, cluster, observed, .. } = self;
+        let mut servers: Vec<NodeName> = cluster.with_role(Role::ControlPlane).map(|host| host.name.clone()).collect();
+        servers.sort_by_key(|name| !observed.is_ready(name, StaticPod::ApiServer));
+        let context = Context {
+            fleet,
+            cluster,
+            api: Api::new(fleet, servers),
+            programs,
+            artifacts_directory: job.artifacts().map(PathBuf::from),
+            cancel: interruption(),
+            runs: runs.clone(),
+            origins: &job.loaded.origins,
+            waivers: &report.waivers,
+            verdicts: Default::default(),
+        };
+        let outcome = output::showing(plan, async |events| execute::run(plan, &context, &events).await).await;
+        report.add(context.verdicts.into_inner());
+        outcome
     }
 
     pub async fn end(self, attempt: &Attempt<'_>) {

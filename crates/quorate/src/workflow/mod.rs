@@ -5,6 +5,8 @@ pub mod ask;
 pub mod assess;
 pub mod carry_out;
 pub mod saved_plan;
+pub mod trials;
+pub mod versions;
 
 use std::path::Path;
 

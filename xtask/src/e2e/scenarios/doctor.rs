@@ -97,7 +97,7 @@ pub fn host_down(world: &World, command: &str, host: Host) -> Result<f64> {
 
 fn bad_flag(world: &World, file: &ClusterFile) -> Result<()> {
     world.write(&file.clone().set("scheduler.args.no-such-flag", "1"))?;
-    let mut run = world.quorate("apply --yes").start()?;
+    let mut run = world.quorate("apply --yes --waive setting-rejected").start()?;
     run.until("start", "restart-pod")?;
     let began = std::time::Instant::now();
     run.until("undo", "restart-pod")?;

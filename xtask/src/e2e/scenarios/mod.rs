@@ -34,6 +34,7 @@ mod production;
 mod reconfigure;
 mod recover;
 mod registry;
+mod rejected;
 mod released;
 mod rescue;
 mod reset;
@@ -45,6 +46,7 @@ mod soak;
 mod trust;
 mod truthful;
 mod upgrade;
+mod upgrade_stages;
 mod virtual_ip;
 
 use anyhow::Result;
@@ -192,6 +194,19 @@ pub const SCENARIOS: &[Scenario] = &[
         version: VERSIONS[0],
         ..extra("upgrade-adopted-etcd", 3, upgrade::adopted_etcd, "kubeadm's etcd goes from 3.4 to 3.5")
     },
+    Scenario {
+        version: VERSIONS[0],
+        ..extra("upgrade-far", 2, upgrade_stages::five_minors, "One apply takes kubeadm's 1.29 to 1.34, killed once")
+    },
+    extra(
+        "upgrade-runtime",
+        3,
+        upgrade_stages::own_runtime,
+        "etcd goes from 3.5 to 3.7 and containerd from 1.7 to 2.3, killed once",
+    ),
+    extra("upgrade-adopted-runtime", 3, upgrade_stages::adopted_runtime, "The same on kubeadm's cluster"),
+    core("rejected", 1, rejected::settings, "The programs' own answers refuse bad settings, with nothing changed"),
+    extra("restore-three", 3, resumed::restore_three, "Three members are founded, backed up and restored"),
     extra("etcd-renewal", 2, expiry::etcd_host, "A host with only etcd renews its certificates by itself"),
     core("lying-worker", 2, trust::lying_worker, "Nothing that a worker forges changes another host, or gets it a key"),
     core("addon-losses", 1, losses::addons, "Add-ons delete data only with --confirm, and omitted fields are named"),

@@ -79,7 +79,7 @@ pub fn production(world: &mut World) -> Result<()> {
                 .clone()
                 .set("scheduler.files", json!({SCHEDULER: "kind: Nothing\n", "/etc/kubernetes/extra/new": ""})),
         )?;
-        let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+        let outcome = world.quorate("apply --yes --waive setting-rejected").finish()?.exited(1)?;
         ["kube-scheduler keeps exiting", "runs with its old files again"]
             .into_iter()
             .try_for_each(|it| outcome.mentions(it))?;
@@ -231,7 +231,7 @@ fn others_follow(world: &World, kubectl: &Kubectl) -> Result<()> {
 /// `file` is what runs, with kube-proxy's metrics on port 10299.
 pub(super) fn proxy_is_put_back(world: &World, file: &ClusterFile) -> Result<()> {
     world.write(&file.clone().set("kubeProxy.config.conntrack.min", "many"))?;
-    let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+    let outcome = world.quorate("apply --yes --waive setting-rejected").finish()?.exited(1)?;
     for words in ["kube-proxy keeps exiting on n1", "conntrack.min", "has its old configuration again"] {
         outcome.mentions(words)?;
     }

@@ -33,7 +33,7 @@ pub fn settings(world: &mut World) -> Result<()> {
     for (field, culprit) in [("etcd.args.no-such-flag", "etcd"), ("scheduler.args.no-such-flag", "kube-scheduler")] {
         world.say(format!("a bad flag for {culprit} is named and taken back"));
         world.write(&changed.clone().set(field, "1"))?;
-        let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+        let outcome = world.quorate("apply --yes --waive setting-rejected").finish()?.exited(1)?;
         for words in [&format!("{culprit} keeps exiting"), "no-such-flag", "runs with its old"] {
             outcome.mentions(words)?;
         }

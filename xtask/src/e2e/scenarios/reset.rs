@@ -44,6 +44,10 @@ pub fn reset(world: &World, host: Host, before: &Inventory) -> Result<()> {
     });
     world.say("resetting");
     world.quorate(&format!("reset --confirm {CLUSTER_NAME}")).succeed()?;
+    is_as_before(world, host, before)
+}
+
+pub fn is_as_before(world: &World, host: Host, before: &Inventory) -> Result<()> {
     let after = inventory(world, host)?;
     world.check("the host has all that it had before", || {
         let lost: Vec<_> = before.0.difference(&after.0).collect();

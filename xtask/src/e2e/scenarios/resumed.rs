@@ -158,3 +158,10 @@ pub fn rotate_ca(world: &mut World) -> Result<()> {
     new.get("configmap earlier")?;
     settles(world)
 }
+
+pub fn restore_three(world: &mut World) -> Result<()> {
+    let kubectl = back_up(world, &PLANES)?;
+    world.figure(format!("restored in {:.0} s", world.quorate(RESTORE).succeed()?.seconds));
+    is_restored(world, &kubectl, &PLANES)?;
+    crate::e2e::workload::run(&kubectl, N1, N2)
+}

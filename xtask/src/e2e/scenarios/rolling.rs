@@ -34,7 +34,7 @@ pub fn rolling(world: &mut World) -> Result<()> {
         world.write(&changed.clone().set("apiServer.args.no-such-flag", "1"))?;
         let others = || [N2, N3].map(|host| world.lab.sh(host, "pgrep -x kube-apiserver").ok());
         let before = others();
-        let outcome = world.quorate("apply --yes").finish()?.exited(1)?;
+        let outcome = world.quorate("apply --yes --waive setting-rejected").finish()?.exited(1)?;
         world.figure(format!("bad flag reverted in {:.0} s", outcome.seconds));
         for words in ["kube-apiserver keeps exiting on n1", "unknown flag: --no-such-flag", "runs with its old"] {
             outcome.mentions(words)?;

@@ -38,9 +38,9 @@ pub fn two_minors(world: &mut World) -> Result<()> {
             .set("artifacts.directory", json!(world.lab.artifacts(version))))
     };
     deploy_with_budget(&kubectl, 2)?;
-    world.check("a skipped minor is refused, and a blocking budget is named", || {
+    world.check("a minor on the way that the directory lacks is refused, and a blocking budget is named", || {
         world.write(&at(VERSIONS[5])?)?;
-        world.quorate("plan --output json").finish()?.refused("upgrade-skips-minor")?;
+        world.quorate("plan --output json").finish()?.exited(3)?.mentions("kube-apiserver:v1.33.")?;
         world.write(&at(VERSIONS[4])?)?;
         world.quorate("plan --output json").succeed()?.finding("warning", "budget-blocks-drain").map(drop)
     });
@@ -145,7 +145,7 @@ pub fn adopted_etcd(world: &mut World) -> Result<()> {
             "r.example": {"mirrors": ["https://m.example"]},
         });
         world.check("a version of containerd that no host would get is refused", || {
-            world.write(&file.clone().set("containerd.version", "1.7.25"))?;
+            world.write(&file.clone().set("containerd.version", "1.7.23"))?;
             world.quorate("plan --output json").finish()?.refused("version-theirs")?.names(&PLANES)
         });
         let writer = Writer::api(world, &kubectl, &PLANES)?;
@@ -165,7 +165,7 @@ pub fn adopted_etcd(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-fn are_upgraded(kubectl: &Kubectl, version: &str) -> Result<()> {
+pub(super) fn are_upgraded(kubectl: &Kubectl, version: &str) -> Result<()> {
     for (name, node) in kubectl.list("nodes")? {
         let kubelet = node["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap_or_default();
         ensure!(kubelet.contains(version) && node["spec"]["unschedulable"] != true, "{name} is {kubelet}, or cordoned");

@@ -3,6 +3,7 @@
 
 mod derived;
 
+use crate::cluster::Versions;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -82,16 +83,6 @@ pub struct Settings {
     pub tuning: Tuning,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Versions {
-    pub kubernetes: Version,
-    pub etcd: Version,
-    pub dns: Version,
-    pub containerd: Version,
-    pub runc: Version,
-    pub cni: Version,
-}
-
 /// The fields that the file has given. `None` in a record that does not say. It makes no two settings differ.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Given(pub Option<BTreeSet<String>>);
@@ -103,6 +94,10 @@ impl PartialEq for Given {
 }
 
 impl Given {
+    pub fn has(&self, field: &str) -> bool {
+        self.0.as_ref().is_some_and(|fields| fields.contains(field))
+    }
+
     pub fn is_unknown(&self) -> bool {
         self.0.is_none()
     }

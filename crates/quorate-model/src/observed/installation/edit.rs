@@ -1,5 +1,6 @@
 //! Changes some settings of a member that another tool laid out, and keeps all else in its file.
 
+use crate::observed::installation::Flags;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
@@ -47,6 +48,17 @@ impl EtcdMember {
             }
         };
         Some(File { text, ..file })
+    }
+
+    /// Its flags and its variables, once these flags and variables have changed.
+    pub fn settings_after(&self, (of_flags, of_env): &(Changes, Changes)) -> (Flags, Flags) {
+        let mut env: Changes =
+            self.env.iter().map(|(name, value)| (name.clone(), Some(value.expose().into()))).collect();
+        env.extend(of_env.clone().into_iter().chain(of_flags.keys().map(|flag| (variable_for(flag), None))));
+        let own = self.flags.iter().filter(|(flag, _)| !env.contains_key(&variable_for(flag)));
+        let [flags, env] = [own.chain(given(of_flags)).collect::<Vec<_>>(), given(&env).collect()]
+            .map(|all| all.into_iter().map(|(name, value)| (name.clone(), value.clone())).collect());
+        (flags, env)
     }
 
     /// That file, for a member that has no data and is to join those in `initial_cluster`.

@@ -90,6 +90,14 @@ impl EtcdMember {
         }
     }
 
+    /// Of a member that is no pod.
+    pub fn program(&self) -> Option<&String> {
+        match &self.runner {
+            Runner::Unit { program, .. } => Some(program),
+            Runner::Pod(_) => None,
+        }
+    }
+
     pub(super) fn of_pod(disk: &dyn Disk, manifest: Manifest) -> Self {
         let (flags, env, version) = (manifest.flags.clone(), manifest.env.clone(), manifest.version);
         Self::new(disk, EtcdLayout::Kubeadm, Runner::Pod(Box::new(manifest)), version, flags, env)

@@ -1,5 +1,7 @@
 //! The kubelet as it would start now.
 
+use crate::base::KUBELET_FLAGS;
+use crate::base::Secret;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -29,6 +31,8 @@ pub struct Kubelet {
     /// Whether they exist or not.
     pub env_files: Vec<String>,
     pub flags: Flags,
+    /// The text of kubeadm's file of flags.
+    pub flags_text: Option<Secret>,
     pub config_path: Option<String>,
     /// Empty if the file is missing.
     pub config: Map<String, Value>,
@@ -93,6 +97,7 @@ impl Kubelet {
             server: kubeconfig.clone().or_else(|| yaml("bootstrap-kubeconfig")).as_ref().and_then(server),
             has_kubeconfig: kubeconfig.is_some(),
             files: Vec::new(),
+            flags_text: disk.read(KUBELET_FLAGS).map(Secret::new),
             flags,
         };
         let kubeconfig = kubeconfig.unwrap_or_default();

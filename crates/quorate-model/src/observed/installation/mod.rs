@@ -21,7 +21,7 @@ pub use self::etcd::{
 pub use self::kubelet::{Kubelet, NamedFile};
 pub use self::manifest::{Manifest, Volume};
 pub use self::pulling::Pulling;
-pub use self::runtime::Runtime;
+pub use self::runtime::{Installed, Runtime};
 use crate::base::{NodeName, StaticPod, Version, is_loopback};
 use crate::cluster::{Flags, Maker};
 
@@ -148,6 +148,12 @@ fn parse_yaml(text: &str) -> Option<serde_json::Value> {
 
 fn scalar(value: &serde_json::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// etcd's image for `version`, from the same repository as `like`.
+pub fn etcd_image(version: Version, like: &str) -> String {
+    let (name, tag) = crate::base::split_image(like);
+    format!("{name}:{}", etcd_tag(version, tag))
 }
 
 /// The tag of etcd's image for `version`, in the form of `like`: the etcd project's own, or else Kubernetes'.

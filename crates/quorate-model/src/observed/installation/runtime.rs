@@ -1,6 +1,9 @@
 //! The container runtime that the kubelet uses, or would use.
 
+use crate::base::Program;
+use crate::observed::installation::unit::find_program;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use toml::Value;
 
 use super::unit::Unit;
@@ -21,7 +24,8 @@ pub struct Runtime {
     pub name: String,
     /// A path, without `unix://`.
     pub socket: String,
-    pub program: Option<String>,
+    /// containerd and the programs that go with it, as far as they are there. Empty for another runtime.
+    pub programs: BTreeMap<Program, Installed>,
     /// `None` also for one that Quorate installed.
     pub version: Option<Version>,
     /// containerd's, if the file exists.
@@ -32,6 +36,13 @@ pub struct Runtime {
     /// containerd's configuration turns off the plugin that a kubelet talks to, as Docker's package does.
     pub cri_disabled: bool,
     pub pulling: super::Pulling,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Installed {
+    pub path: String,
+    /// Only the first program of each package is asked.
+    pub version: Option<Version>,
 }
 
 impl Runtime {
@@ -53,11 +64,13 @@ impl Runtime {
             name: name.to_owned(),
             socket: named.unwrap_or_else(|| usual.to_owned()),
             version: disk.version_text(&program).and_then(|text| version_in(&text)),
-            program: Some(program),
             ..Self::default()
         };
         match name {
-            "containerd" => runtime.read_containerd(disk, &unit),
+            "containerd" => {
+                runtime.read_containerd(disk, &unit);
+                runtime.find_programs(disk, program);
+            }
             "crio" => {
                 let parts = disk.list("/etc/crio/crio.conf.d").into_iter().map(|file| format!("crio.conf.d/{file}"));
                 let files = ["crio.conf".to_owned()].into_iter().chain(parts);
@@ -70,6 +83,22 @@ impl Runtime {
             _ => {}
         }
         Some(runtime)
+    }
+
+    /// containerd finds its shim and runc on the path.
+    fn find_programs(&mut self, disk: &dyn Disk, containerd: String) {
+        self.programs.insert(Program::Containerd, Installed { path: containerd, version: self.version });
+        for program in [Program::ContainerdShim, Program::Ctr, Program::Runc].into_iter().chain(Program::CNI) {
+            let path = match program.is_cni() {
+                true => Some(program.host_path()).filter(|path| disk.exists(path)),
+                false => find_program(disk, program.file_name()),
+            };
+            let Some(path) = path else { continue };
+            let text = [Program::Runc, Program::Bridge].contains(&program).then(|| disk.version_text(&path)).flatten();
+            // The next lines have the versions of specifications.
+            let version = text.and_then(|text| version_in(text.lines().next()?));
+            self.programs.insert(program, Installed { path, version });
+        }
     }
 
     fn read_containerd(&mut self, disk: &dyn Disk, unit: &Unit) {

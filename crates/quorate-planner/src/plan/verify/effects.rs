@@ -104,6 +104,9 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
             credentials.iter().map(|credential| Receives(holders(credential, host))).chain([WritesFiles]).collect()
         }
         Action::MakeEncryptionKey | Action::BeginEncryptionChange | Action::NoteRotation(Some(_)) => keys(true),
+        Action::Try(trial) => {
+            Vec::from_iter(trial.request.files.iter().any(|file| file.is_private()).then_some(PLANES))
+        }
         Action::InstallAddon { .. } | Action::TryBackup => vec![PLANES],
         Action::InstallPrograms { .. } | Action::InstallDaemon | Action::SendPrograms { .. } => vec![WritesFiles],
 

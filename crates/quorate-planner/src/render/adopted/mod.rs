@@ -5,6 +5,8 @@ pub mod merge;
 pub mod objects;
 pub mod pulling;
 
+use quorate_model::base::KUBELET_FLAGS;
+use quorate_model::observed::Kubelet;
 use std::collections::BTreeSet;
 
 use quorate_model::base::json::merge_patch;
@@ -16,6 +18,7 @@ use quorate_model::cluster::{Cluster, ENCRYPTION_FLAG, EtcdLayout, Host, Overrid
 use quorate_model::observed::{AdoptedHost, Adoption, DNS_DEPLOYMENT, KeyPair, Manifest, parse_yaml};
 use serde_json::Value;
 
+use super::kubelet::refuses_cgroup_driver;
 use crate::render;
 use crate::render::adopted::inherit::Inheritance;
 use crate::render::adopted::merge::{container, flags, merge, merge_pod, moved_image};
@@ -81,6 +84,15 @@ pub(crate) fn rendered_kubelet(cluster: &Cluster, host: &Host) -> Value {
 
 fn document<'a>(files: impl IntoIterator<Item = &'a File>, path: &str) -> Value {
     files.into_iter().find(|file| file.path == path).map(|file| parse_yaml(&file.text)).unwrap_or_default()
+}
+
+/// kubeadm gave every kubelet this flag until 1.34, and takes it away for 1.35, which does not start with it.
+pub const PAUSE_FLAG: &str = "pod-infra-container-image";
+
+fn without_pause_flag(kubelet: &Kubelet) -> Option<File> {
+    let (before, rest) = kubelet.flags_text.as_ref()?.expose().split_once(&format!("--{PAUSE_FLAG}="))?;
+    let after = rest.trim_start_matches(|letter: char| !letter.is_whitespace() && letter != '"');
+    Some(File { path: KUBELET_FLAGS.to_owned(), mode: 0o644, text: format!("{}{after}", before.trim_end_matches(' ')) })
 }
 
 pub(crate) fn paths_of(credential: &Credential) -> Vec<String> {
@@ -236,6 +248,17 @@ impl Fitting<'_> {
         let new = document(&files, KUBELET_CONFIG);
         let merged = |mut config: Value| {
             merge(&mut config, &old, &new);
+            // `old` has the new version as soon as the API servers have.
+            let recorded = self.adoption.recorded.iter().map(|settings| &settings.versions);
+            let settled = recorded.clone().next().unwrap_or(&self.cluster.settings.versions).kubernetes;
+            if recorded.map(refuses_cgroup_driver).any(|refused| !refused)
+                && refuses_cgroup_driver(&self.cluster.settings.versions)
+            {
+                config.as_object_mut().map(|fields| fields.remove("cgroupDriver"));
+            }
+            if new["failCgroupV1"] == false && self.cluster.settings.versions.kubernetes > settled {
+                config["failCgroupV1"] = false.into();
+            }
             merge_patch(&mut config, &self.cluster.settings.tuning.kubelet);
             merge_patch(&mut config, &self.host.kubelet);
             config
@@ -253,6 +276,9 @@ impl Fitting<'_> {
                 let config = merged(theirs.clone());
                 let path = kubelet.config_path.clone().filter(|_| config != theirs && !kubelet.config.is_empty());
                 files.extend(path.map(|path| File { path, mode: 0o644, text: yaml::to_string(&config) }));
+                files.extend(
+                    without_pause_flag(kubelet).filter(|_| self.cluster.settings.versions.kubernetes.minor >= 35),
+                );
             }
         }
         desired.services.insert(Service::Kubelet, files);

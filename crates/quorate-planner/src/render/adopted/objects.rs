@@ -1,5 +1,6 @@
 //! The changes to an adopted cluster's own objects. Each touches one field, and none takes the object over.
 
+use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::BTreeMap;
 
 use quorate_model::base::json::{items, merge_patch};
@@ -16,7 +17,6 @@ use crate::render;
 use crate::render::change::FileChange;
 use crate::render::{Group, Object};
 
-pub const KUBEADM_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config";
 pub const KUBELET_CONFIG_MAP: &str = "/api/v1/namespaces/kube-system/configmaps/kubelet-config";
 pub const KUBE_PROXY_CONFIG: &str = "/api/v1/namespaces/kube-system/configmaps/kube-proxy";
 pub const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -28,6 +28,9 @@ pub const OBJECTS: [&str; 8] =
     [KUBEADM_CONFIG, KUBELET_CONFIG_MAP, KUBE_PROXY_CONFIG, CLUSTER_INFO, KUBE_PROXY, DNS_DEPLOYMENT, COREFILE, CILIUM];
 /// On kube-proxy's ConfigMap, it tells Quorate's last change from others; on its pods, the change that they have.
 const CHANGE: &str = "quorate/change";
+
+/// Where kubeadm's configuration has flags.
+const COMPONENTS: [&str; 4] = ["apiServer", "controllerManager", "scheduler", "etcd/local"];
 
 /// By path.
 type Objects = BTreeMap<String, Value>;
@@ -149,7 +152,7 @@ fn edit(live: &Objects, path: &'static str, key: &str, what: String, change: imp
 /// kubeadm's older format has flags as a map, in which a diff would not know them.
 fn without_secret_flags(document: &Value) -> Value {
     let mut document = document.clone();
-    for part in ["apiServer", "controllerManager", "scheduler", "etcd/local"] {
+    for part in COMPONENTS {
         let flags = document.pointer_mut(&format!("/{part}/extraArgs")).and_then(Value::as_object_mut);
         for (flag, value) in flags.into_iter().flatten() {
             if is_secret_flag(flag, value.as_str().unwrap_or_default()) {
@@ -198,6 +201,17 @@ fn in_format_of(stored: &Value, rendered: &mut Value) {
         let flags = args.as_object().cloned().unwrap_or_else(|| listed.collect());
         let entry = |(name, value)| json!({"name": name, "value": value});
         *args = if is_map { flags.into() } else { flags.into_iter().map(entry).collect() };
+    }
+}
+
+/// As `kubeadm upgrade` does from 1.31 on. kubeadm 1.37 no longer reads the older format.
+fn to_v1beta4(stored: &mut Value) {
+    stored["apiVersion"] = json!("kubeadm.k8s.io/v1beta4");
+    stored.get_mut("apiServer").and_then(Value::as_object_mut).map(|own| own.remove("timeoutForControlPlane"));
+    for part in COMPONENTS {
+        let Some(args) = stored.pointer_mut(&format!("/{part}/extraArgs")) else { continue };
+        let flags = args.as_object().into_iter().flatten();
+        *args = flags.map(|(name, value)| json!({"name": name, "value": value})).collect();
     }
 }
 
@@ -281,6 +295,13 @@ impl Patcher<'_> {
             let other = if config["etcd"].get("external").is_some() { "local" } else { "external" };
             for etcd in [&mut old, &mut new].into_iter().filter_map(|own| own.get_mut("etcd")?.as_object_mut()) {
                 etcd.remove(other);
+            }
+            let is_upgraded = old["kubernetesVersion"] != new["kubernetesVersion"];
+            if is_upgraded
+                && config["apiVersion"] == "kubeadm.k8s.io/v1beta3"
+                && new["apiVersion"] != config["apiVersion"]
+            {
+                to_v1beta4(config);
             }
             in_format_of(config, &mut old);
             in_format_of(config, &mut new);

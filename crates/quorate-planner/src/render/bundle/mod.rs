@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use quorate_model::base::{Code, Finding, Program, list, repository_and_tag, split};
 use quorate_model::cluster::{Cluster, addons};
 use quorate_model::observed::Observation;
+use quorate_model::observed::installation::etcd_image;
 use quorate_model::spec::{AddonSpec, documents};
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
@@ -23,7 +24,10 @@ pub fn images(cluster: &Cluster, observed: &Observation) -> BTreeSet<String> {
         let desired_of = DesiredState::within(cluster, Some(adoption));
         images.extend(cluster.nodes().flat_map(|host| desired_of(host).fit.all_images.unwrap_or_default()));
         let members = observed.facts.values().filter_map(|facts| facts.installation.etcd.as_ref()?.manifest());
-        images.extend(members.map(|pod| pod.image.clone()));
+        images.extend(members.map(|pod| match pod.version == Some(settings.versions.etcd) {
+            true => pod.image.clone(),
+            false => etcd_image(settings.versions.etcd, &pod.image),
+        }));
     } else {
         images.extend(render::control_plane_images(settings).into_iter().chain(render::node_images(settings)));
     }

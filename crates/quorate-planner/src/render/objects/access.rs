@@ -41,7 +41,7 @@ pub(super) fn objects(cluster: &Cluster, ca_pem: &str) -> Vec<Object> {
     let nodes = [bootstrappers(), group(NODE_GROUP)];
     all.push(config_map(SYSTEM, "kubeadm-config", "ClusterConfiguration", &yaml::to_string(&kubeadm_config(cluster))));
     all.extend(config_map_grant(SYSTEM, "kubeadm:nodes-kubeadm-config", "kubeadm-config", &nodes));
-    let kubelet = yaml::to_string(&kubelet::cluster_config(&cluster.settings));
+    let kubelet = yaml::to_string(&kubelet::cluster_config(cluster));
     all.push(config_map(SYSTEM, "kubelet-config", "kubelet", &kubelet));
     all.extend(config_map_grant(SYSTEM, "kubeadm:kubelet-config", "kubelet-config", &nodes));
 

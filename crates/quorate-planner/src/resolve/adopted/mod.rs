@@ -7,6 +7,7 @@ pub mod running;
 #[cfg(test)]
 pub(crate) mod tests;
 
+use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -18,8 +19,6 @@ use quorate_model::observed::{AdoptedHost, Adoption, Facts, Node, Observation};
 use quorate_model::spec::TaintEffect;
 use quorate_model::stored::{Claim, Identity, Record};
 use serde_json::Value;
-
-use crate::render::adopted::objects::KUBEADM_CONFIG;
 
 /// What is read for an adopted cluster beside the observation.
 #[derive(Clone, Debug, Default)]

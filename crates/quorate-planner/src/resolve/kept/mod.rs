@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 
+use quorate_model::cluster::Package;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{Code, Finding, Secret, list};
@@ -101,6 +102,8 @@ pub fn of_settings(written: &Spec, origins: &Origins, Cluster { settings, secret
     });
     let mut given: BTreeSet<String> = kept.iter().map(Kept::field).collect();
     omitted::written_paths(&json!(written.only_settings()), "", &mut given);
+    // An artifacts directory or an upgrade may have filled a version in.
+    given.retain(|field| !Package::ALL.map(Package::field).contains(&field.as_str()) || origins.0.contains_key(field));
     settings.given = Given(Some(given));
     kept
 }

@@ -13,13 +13,15 @@ mod registries;
 mod settings_fields;
 #[cfg(test)]
 mod tests;
+mod versions;
 
 use quorate_model::base::{Code, Finding};
-use quorate_model::cluster::{NFTABLES_SINCE, Settings, releases, settings};
+use quorate_model::cluster::{NFTABLES_SINCE, Settings, settings};
 use quorate_model::spec::{KubeProxy, Loaded, Origins, Plugin, Spec, printable};
 
 pub use self::hosts::even_voters;
 pub use self::settings_fields::MAX_FILE_BYTES;
+pub use self::versions::end_of_life;
 
 /// All findings for a cluster that does not exist yet, so that omitted fields take their defaults. Errors come first.
 pub fn findings(loaded: &Loaded) -> Vec<Finding> {
@@ -47,7 +49,7 @@ pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
 
 /// What depends on omitted fields too, which `settings` has from the running cluster or from the defaults.
 pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
-    let mut findings = releases::findings(&settings.versions, origins);
+    let mut findings = versions::findings(settings, origins);
     let mixed = families::findings(spec, origins, settings);
     findings.extend(if mixed.is_empty() { ranges::findings(spec, origins, settings) } else { mixed });
     findings.extend(flags::resolved_findings(spec, origins, settings));

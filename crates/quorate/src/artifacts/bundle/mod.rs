@@ -4,6 +4,8 @@ mod charts;
 mod folder;
 mod image;
 
+use quorate_model::base::Program;
+use quorate_model::cluster::Versions;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
@@ -24,6 +26,8 @@ pub struct Order<'a> {
     pub arches: &'a BTreeSet<Arch>,
     /// Beside those that the cluster's charts name.
     pub images: BTreeSet<String>,
+    /// What the stages of an upgrade need before its last.
+    pub on_the_way: Vec<(Versions, BTreeSet<Program>)>,
     /// Images and add-ons.
     pub skipped: &'a [String],
     pub artifacts: &'a spec::model::Artifacts,
@@ -31,7 +35,7 @@ pub struct Order<'a> {
 
 /// What is there and whole stays, so a second run does only what the first has left. Gives warnings too.
 pub async fn gather(root: &Path, order: Order<'_>, progress: &Progress) -> Result<(Checksums, Vec<Finding>), Finding> {
-    let Order { cluster, arches, mut images, skipped, artifacts } = order;
+    let Order { cluster, arches, mut images, on_the_way, skipped, artifacts } = order;
     let of_helpers = artifacts.directory.as_deref().map_or(root, Path::new);
     let helpers = arches.iter().map(|&arch| helper(of_helpers, arch).map(|helper| (arch, helper)));
     let helpers: Vec<_> = helpers.collect::<Result<_, _>>()?;
@@ -41,9 +45,14 @@ pub async fn gather(root: &Path, order: Order<'_>, progress: &Progress) -> Resul
         folder.copy_program(&helper.path, &quorate_shared::bundle::helper(root, arch))?;
     }
     let store = Store::new(&spec::model::Artifacts { directory: None, ..artifacts.clone() }, cluster.settings.versions);
-    for needed in arches.iter().flat_map(|&arch| bundle::programs(cluster).into_iter().map(move |it| (arch, it))) {
-        for ((arch, program), cached) in store.fetch(&[needed].into(), progress).await? {
-            folder.copy_program(&cached, &directory::path(root, arch, program))?;
+    for (versions, programs) in
+        [(cluster.settings.versions, bundle::programs(cluster).into_iter().collect())].into_iter().chain(on_the_way)
+    {
+        let store = store.at(versions);
+        for needed in arches.iter().flat_map(|&arch| programs.iter().map(move |it| (arch, *it))) {
+            for ((arch, program), cached) in store.fetch(&[needed].into(), progress).await? {
+                folder.copy_program(&cached, &store.place(root, arch, program))?;
+            }
         }
     }
     images.extend(charts::gather(&mut folder, cluster, &store, skipped, progress).await?);

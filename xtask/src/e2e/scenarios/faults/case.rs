@@ -86,11 +86,13 @@ impl Case {
     }
 }
 
-/// Without what is true of the lab: its etcd is older than upstream advises, and its one disk may be busy.
+/// Without what is true of the lab: its programs are older than upstream advises, and its one disk may be busy.
 pub fn findings(outcome: &Outcome) -> Result<Vec<Value>> {
     let all = outcome.json()?["findings"].as_array().cloned().with_context(|| format!("no findings in {outcome}"))?;
     Ok(all
         .into_iter()
-        .filter(|finding| finding["code"] != "etcd-version-unsafe" && finding["code"] != "disk-slow")
+        .filter(|finding| {
+            ["etcd-version-unsafe", "end-of-life", "disk-slow"].iter().all(|code| finding["code"] != *code)
+        })
         .collect())
 }

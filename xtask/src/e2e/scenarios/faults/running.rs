@@ -51,13 +51,14 @@ pub const ROUNDS: &[&[Case]] = &[
         Case {
             in_file: |file| file.set("kubernetes.version", "1.33.4"),
             blamed: Some(&[]),
-            with: &["upgrade-skew", "setting-fixed", "versions-not-run"],
+            with: &["upgrade-skew", "setting-fixed"],
             ..error("Upgrades", "The file names an earlier minor release", N2, "version-downgrade", "or a later version")
         },
         Case {
             in_file: |file| file.set("etcd.version", "3.6.5"),
-            blamed: Some(&[N1, N2, N3]),
-            ..error("Upgrades", "etcd is to go from 3.5.16 to 3.6", N3, "etcd-upgrade-floor", "3.5.32")
+            blamed: Some(&[]),
+            with: &["artifact-version"],
+            ..error("Upgrades", "etcd is to go from 3.5.16 to 3.6, without the patch between", N3, "artifact-missing", "3.5.33")
         },
     ],
     &[Case {

@@ -4,23 +4,25 @@ mod features;
 mod report;
 mod tuning;
 
+use quorate_model::cluster::Package;
+use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
 use quorate_model::base::json::items;
 use quorate_model::base::{
-    API_PORT, ETCD_DATA_DIR, NodeName, Role, StaticPod, Version, any_error, is_loopback, split_image, version_in,
+    API_PORT, ETCD_DATA_DIR, NodeName, Role, StaticPod, Version, is_loopback, split_image, version_in,
 };
 use quorate_model::cluster::settings::canonical_name;
 use quorate_model::cluster::{Endpoint, EtcdLayout, Family, Maker, Settings, Versions, releases, settings};
 use quorate_model::observed::installation::{host_of, port_of};
 use quorate_model::observed::{AdoptedHost, DNS_DEPLOYMENT, Facts, Manifest, Observation, Setting};
-use quorate_model::spec::{KubeProxy, Origins, Plugin, Spec};
+use quorate_model::spec::{KubeProxy, Plugin, Spec};
 use serde_json::Value;
 
 pub(super) use self::tuning::is_unset;
 use crate::render;
-use crate::render::adopted::objects::{KUBE_PROXY, KUBE_PROXY_CONFIG, KUBEADM_CONFIG};
+use crate::render::adopted::objects::{KUBE_PROXY, KUBE_PROXY_CONFIG};
 use crate::render::adopted::{objects, pulling};
 
 pub struct Read {
@@ -147,9 +149,7 @@ impl<'a> Evidence<'a> {
         let mut versions = releases::default_versions(Some(kubernetes));
         let runtimes = self.with_role(Role::ControlPlane).filter_map(|(_, found)| found.installation.runtime.as_ref());
         let containerd = runtimes.filter(|runtime| runtime.name == "containerd").filter_map(|runtime| runtime.version);
-        let is_supported = |containerd: &_| {
-            !any_error(&releases::findings(&Versions { containerd: *containerd, ..versions }, &Origins::default()))
-        };
+        let is_supported = |containerd: &Version| *containerd >= releases::oldest(Package::Containerd, kubernetes);
         versions.containerd = containerd.filter(is_supported).max().unwrap_or(versions.containerd);
         versions.etcd = self.etcd_version().unwrap_or(versions.etcd);
         versions.dns = self.dns_version().unwrap_or(versions.dns);

@@ -2,10 +2,10 @@
 
 use quorate_model::base::{API_PORT, CLUSTER_CA, NodeName, Role, list};
 use quorate_model::cluster::{EtcdLayout, Settings};
+use quorate_model::observed::KUBEADM_CONFIG;
 use quorate_model::observed::{AdoptedHost, Setting, Verdict};
 
 use super::Evidence;
-use crate::render::adopted::objects::KUBEADM_CONFIG;
 
 pub fn of(evidence: &Evidence, settings: &Settings) -> Vec<Setting> {
     let mut report = Vec::new();

@@ -1,5 +1,6 @@
 mod settings;
 
+use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{Authority, File, Finding, NodeName, SHARED_KEYS, Service, StaticPod};
@@ -289,10 +290,10 @@ fn kubeadm_config_keeps_its_format_and_its_secrets_are_not_shown() {
     let stored =
         "apiVersion: kubeadm.k8s.io/v1beta3\napiServer: {extraArgs: {event-ttl: 2h, oidc-client-secret: hunter2}}";
     let world = World::with_objects([control_plane(1)], |objects| {
-        objects.get_mut(objects::KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] = json!(stored);
+        objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] = json!(stored);
     });
     let plan = world.plan(json!({"apiServer": {"args": {"event-ttl": "3h"}}}));
-    let patch = patch_of(&plan, objects::KUBEADM_CONFIG).unwrap();
+    let patch = patch_of(&plan, KUBEADM_CONFIG).unwrap();
     let written = parse_yaml(patch.body["data"]["ClusterConfiguration"].as_str().unwrap());
     assert_eq!(written, parse_yaml(&stored.replace("2h", "3h")));
     let diffs: String = plan.steps.iter().flat_map(|step| step.action.files()).map(|change| change.diff()).collect();
@@ -351,7 +352,7 @@ fn kube_proxy_leaves_the_balancer_only_with_the_endpoint_or_in_a_reset() {
         let kubeconfig = json!({"clusters": [{"cluster": {"server": balancer_url()}}]});
         objects.get_mut(objects::KUBE_PROXY_CONFIG).unwrap()["data"]["kubeconfig.conf"] = json!(kubeconfig.to_string());
         let config = "{controlPlaneEndpoint: '198.18.2.99:6443'}";
-        objects.get_mut(objects::KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] = json!(config);
+        objects.get_mut(KUBEADM_CONFIG).unwrap()["data"]["ClusterConfiguration"] = json!(config);
     });
     let server = |plan: Plan| patch_of(&plan, objects::KUBE_PROXY_CONFIG).map(|patch| patch.what.clone());
     let virtual_ip = |host: &str| json!({"endpoint": {"host": host, "virtualIp": {"address": "198.18.2.100"}}});
