@@ -13,6 +13,5 @@ pub mod digest;
 pub mod endpoint;
 pub mod helm;
 pub mod http;
-pub mod registry;
 pub mod wire;
 pub mod x509;

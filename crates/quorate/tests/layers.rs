@@ -11,7 +11,7 @@ const MOST_MODULES: usize = 12;
 const LAYERS: [(&str, &str); 6] = [
     ("quorate-model", "base spec cluster stored observed rpc testing"),
     ("quorate-planner", "render resolve plan diagnose check assess testing"),
-    ("quorate-shared", "atomic bounded clock command digest bundle x509 backup endpoint helm registry wire"),
+    ("quorate-shared", "atomic bounded clock command digest bundle x509 backup endpoint helm http wire"),
     ("quorate-node", "sys runtime pki etcd network virtual_ip balancer host backup handlers helper daemon"),
     ("quorate-kubespray", "limits error text value python yaml vault defaults inventory jinja mapping"),
     ("quorate", "ssh remote output input artifacts observe execute workflow commands"),

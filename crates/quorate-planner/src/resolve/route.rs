@@ -70,8 +70,11 @@ fn start(cluster: &Cluster, observed: &Observation) -> Option<Versions> {
         let theirs =
             cluster.with_role(Role::ControlPlane).filter_map(|host| observed.their_version(&host.name, package));
         let behind = theirs.filter(|own| *own < cluster.goal().of(package)).min();
-        if let Some(own) = behind.filter(|_| cluster.settings.given.has(package.field())) {
-            *start.of_mut(package) = own;
+        if cluster.settings.given.has(package.field()) {
+            *start.of_mut(package) = behind.unwrap_or(start.of(package));
+        } else if observed.adoption.as_ref().is_some_and(|adoption| adoption.recorded.is_none()) {
+            // No host has a runtime of Quorate's yet, so the version is only what a joiner would get.
+            *start.of_mut(package) = cluster.goal().of(package);
         }
     }
     Some(start)

@@ -44,7 +44,7 @@ impl<'a> Downloader<'a> {
         let is_local = url.host_str().is_some_and(names::is_loopback);
         let is_https = url.scheme() == "https";
         let builder = || {
-            let builder = Client::builder().user_agent(http::USER_AGENT);
+            let builder = http::client();
             if is_local { builder.no_proxy() } else { builder }.https_only(is_https)
         };
         let client = builder()
@@ -93,7 +93,7 @@ impl<'a> Downloader<'a> {
         let ask = || {
             let request = self.client.get(format!("{}/{name}", self.asset.folder));
             let request = if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
-            partial::in_time(self.stall, request.send())
+            partial::in_time(self.stall, http::send(request))
         };
         let response = http::patiently(ask).await;
         let response = response.map_err(|cause| failed(self.asset, name, cause, NETWORK_FIX))?;

@@ -9,7 +9,7 @@ use quorate_model::cluster::releases::default_versions;
 use quorate_model::cluster::{Images, ProxyVariables, Secrets, Source};
 use quorate_model::spec::Artifacts;
 use quorate_shared::digest::sha256_of_stream;
-use quorate_shared::registry::Registry;
+use quorate_shared::http::registry::Registry;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpListener;
 

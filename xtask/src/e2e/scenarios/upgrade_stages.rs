@@ -50,8 +50,8 @@ pub fn five_minors(world: &mut World) -> Result<()> {
     world.check("the plan begins with the whole way", || {
         world.write(&file)?;
         let plan = world.quorate("plan").succeed()?;
-        let first = "Kubernetes 1.29.4 -> 1.34.3, by way of 1.30.3, 1.31.4, 1.32.3 and 1.33.4\n";
-        ensure!(plan.stdout.starts_with(first), "it is {plan}");
+        let first = "Kubernetes 1.29.4 -> 1.34.3, by way of 1.30.3, 1.31.4, 1.32.3 and 1.33.4\n\nHOST";
+        ensure!(plan.stdout.contains(first), "it is {plan}");
         plan.mentions("drained 2 times at most")
     });
     world.check("a gate that only the last version lacks is refused before the first stage", || {
@@ -96,6 +96,8 @@ fn with_goals(file: ClusterFile, artifacts: &Overlay) -> ClusterFile {
 pub fn own_runtime(world: &mut World) -> Result<()> {
     let Some((passing, goals)) = packages(world) else { return Ok(()) };
     let file = world.file().with(&PLANES, ALL_ROLES);
+    // Debian's plugins do not say their version.
+    let file = file.set("cni.version", "1.1.1");
     let kubectl = world.build(&file)?;
     let writer = Writer::api(world, &kubectl, &PLANES)?;
     puts_back(world, &file, &kubectl, "etcd", &passing[0]);

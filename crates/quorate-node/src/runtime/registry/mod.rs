@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use quorate_model::rpc::ProbePull;
 use quorate_model::rpc::registry::Answer;
-use quorate_shared::registry::Registry;
+use quorate_shared::http::registry::Registry;
 
 use crate::sys::state::HostState;
 

@@ -12,7 +12,7 @@ use quorate_model::base::{Arch, Code, Finding, image, repository_and_tag};
 use quorate_model::cluster::Cluster;
 use quorate_planner::render::bundle::names_of;
 use quorate_shared::digest::sha256_of_stream;
-use quorate_shared::registry::Registry;
+use quorate_shared::http::registry::Registry;
 use reqwest::header::CONTENT_TYPE;
 use serde::Deserialize;
 use serde_json::{Value, json};

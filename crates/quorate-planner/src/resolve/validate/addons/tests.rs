@@ -9,7 +9,10 @@ const HEAD: &str = "apiVersion: quorate/v1\nname: a\n\
 const KUBE_VIP: &str = "endpoint: {virtualIp: {address: 198.18.1.100, provider: kube-vip, kubeVip: {services: true}}}";
 
 fn of(rest: &str) -> Vec<Finding> {
-    findings(&parse("c.yaml", format!("{HEAD}{rest}").as_bytes()).unwrap())
+    let mut found = findings(&parse("c.yaml", format!("{HEAD}{rest}").as_bytes()).unwrap());
+    // The default version has deprecated ipvs.
+    found.retain(|finding| finding.code.as_str() != "end-of-life");
+    found
 }
 
 #[test]

@@ -41,8 +41,7 @@ impl Registry {
     /// The system's CAs are looked for below `root`.
     pub fn new(root: &Path, source: Source, proxy: ProxyVariables) -> Result<Self> {
         let variables = proxy.clone();
-        let client =
-            Client::builder().user_agent(http::USER_AGENT).proxy(Proxy::custom(move |url| proxy_for(&variables, url)));
+        let client = http::client().proxy(Proxy::custom(move |url| proxy_for(&variables, url)));
         let client = client.tls_backend_preconfigured(trust::config(root, &source)?);
         Ok(Self { client: client.connect_timeout(CONNECT_WITHIN).read_timeout(ANSWER_WITHIN).build()?, source, proxy })
     }
@@ -173,7 +172,7 @@ impl Registry {
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, Failed> {
         // No request here has a body, so each can be repeated.
-        let send = || request.try_clone().unwrap_or_else(|| self.client.get("")).send();
+        let send = || http::send(request.try_clone().unwrap_or_else(|| self.client.get("")));
         http::patiently(send).await.map_err(|error| {
             let causes = std::iter::successors(error.source(), |&cause| cause.source()).map(ToString::to_string);
             let causes: Vec<String> = causes.collect();

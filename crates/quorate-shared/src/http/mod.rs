@@ -1,5 +1,8 @@
 //! What download sites and registries expect of a client.
 
+pub mod registry;
+
+use reqwest::header::{AUTHORIZATION, LOCATION};
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
@@ -8,10 +11,36 @@ use reqwest::header::RETRY_AFTER;
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc2822;
 
-pub const USER_AGENT: &str = concat!("quorate/", env!("CARGO_PKG_VERSION"));
+const USER_AGENT: &str = concat!("quorate/", env!("CARGO_PKG_VERSION"));
 
 /// A server that asks for a longer pause is taken to have refused.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+
+const MOST_REDIRECTS: usize = 10;
+
+/// For requests that go through [`send`].
+pub fn client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().user_agent(USER_AGENT).redirect(reqwest::redirect::Policy::none())
+}
+
+/// Follows redirects, and leaves the login behind for good at the first to another server. reqwest sends it again at
+/// the next.
+pub async fn send(request: reqwest::RequestBuilder) -> reqwest::Result<Response> {
+    let (client, request) = request.build_split();
+    let (mut request, mut redirects) = (request?, 0);
+    loop {
+        let again = request.try_clone();
+        let response = client.execute(request).await?;
+        let is_followed = response.status().is_redirection() && redirects < MOST_REDIRECTS;
+        let place = response.headers().get(LOCATION).and_then(|place| response.url().join(place.to_str().ok()?).ok());
+        let Some((next, url)) = again.zip(place).filter(|_| is_followed) else { return Ok(response) };
+        (request, redirects) = (next, redirects + 1);
+        if url.origin() != response.url().origin() {
+            request.headers_mut().remove(AUTHORIZATION);
+        }
+        *request.url_mut() = url;
+    }
+}
 
 /// Asks again, up to three times, while the server is busy or failing. Gives its last answer.
 pub async fn patiently<E, F: Future<Output = Result<Response, E>>>(ask: impl Fn() -> F) -> Result<Response, E> {
