@@ -36,6 +36,7 @@ pub fn host(number: u8, roles: &[Role]) -> Host {
         taints: Vec::new(),
         kubelet: Default::default(),
         omitted: Default::default(),
+        pod_link: None,
     }
 }
 

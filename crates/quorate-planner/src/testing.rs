@@ -57,7 +57,7 @@ impl World {
             .flat_map(|group| render::objects(cluster, group, "CA"));
         let mut objects: BTreeMap<_, _> = objects.map(|object| (object.path, object.body)).collect();
         objects.get_mut(DNS_DEPLOYMENT).expect("it was just put there")["status"] = json!({"availableReplicas": 2});
-        world.contents.api = Some(ApiContents { ca_pem: "CA".into(), objects });
+        world.contents.api = Some(ApiContents { ca_pem: "CA".into(), objects, unenforced: Vec::new() });
         world
     }
 

@@ -41,7 +41,7 @@ pub fn run(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-fn memory(world: &World, host: Host, field: &str) -> Result<f64> {
+pub fn memory(world: &World, host: Host, field: &str) -> Result<f64> {
     let script = format!("grep {field} /proc/$(systemctl show --value --property=MainPID quorate)/status");
     Ok(number_after(&world.lab.sh(host, &script)?, field)? * 1024.0 / 1e6)
 }

@@ -5,6 +5,7 @@ mod daemon;
 mod doctor;
 mod import;
 mod install;
+mod network;
 mod rolling;
 mod virtual_ip;
 mod worker;
@@ -53,6 +54,10 @@ enum Bench {
         #[arg(long, default_value = "10,100", value_delimiter = ',', value_parser = clap::value_parser!(u8).range(3..=100))]
         hosts: Vec<u8>,
     },
+    /// Pod-to-pod throughput with routes, policies and VXLAN, beside flannel if `$QUORATE_UPSTREAM` has it
+    Network,
+    /// The daemon's memory, and how soon a policy holds, among 10,000 pods and 1,000 policies
+    Policies,
     /// `doctor` on three control planes, one of which is down
     Doctor,
 }
@@ -71,6 +76,8 @@ pub fn run(lab: &Lab, options: Options) -> Result<()> {
         }
         Bench::Rolling => measure(lab, &quorate()?, rolling::HOSTS, |world| rolling::run(world)),
         Bench::Check { hosts } => check::run(lab, &quorate()?, &hosts),
+        Bench::Network => network::throughput(lab, &quorate()?),
+        Bench::Policies => measure(lab, &quorate()?, 2, network::at_scale),
         Bench::Doctor => measure(lab, &quorate()?, doctor::HOSTS, doctor::run),
     }
 }

@@ -117,7 +117,7 @@ impl Lab {
 }
 
 /// The operator's traffic ends at the bridge, so it never passes the forward hook.
-fn drop_on_switch(host: Host, condition: &str) -> Result<()> {
+pub(super) fn drop_on_switch(host: Host, condition: &str) -> Result<()> {
     let rules = format!(
         "table bridge {host} {{
             chain forward {{

@@ -43,6 +43,18 @@ impl Lab {
         })
     }
 
+    /// Gives a host's first card its address as a /32, with the operator as its only neighbour.
+    pub fn without_neighbours(&self, host: Host) -> Result<()> {
+        network::sysctl(SWITCH, &["net.ipv4.ip_forward=1", "net.ipv4.conf.lan.send_redirects=0"])?;
+        let (own, gateway) = (host.lan(), super::OPERATOR);
+        self.rewire(host, &format!("address flush dev eth0\naddress add {own}/32 dev eth0\nroute add default via {gateway} dev eth0 onlink\n"))
+    }
+
+    /// The switch drops the host's packets whose source is no host's address, as clouds do.
+    pub fn check_sources(&self, host: Host) -> Result<()> {
+        super::faults::drop_on_switch(host, "ip saddr != 198.18.0.0/16")
+    }
+
     /// Runs `ip` commands in a host's network, now and whenever it is powered on.
     fn rewire(&self, host: Host, commands: &str) -> Result<()> {
         network::ip(&host.namespace(), commands)?;

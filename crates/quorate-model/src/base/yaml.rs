@@ -3,17 +3,31 @@
 //! No library does this, because a new version's other layout would restart every control plane, and because
 //! Kubernetes reads YAML 1.1, in which `on`, `0644` and `1_000` are not text.
 
+use ipnet::IpNet;
 use serde_json::Value;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 /// Block style, with sorted keys.
 pub fn to_string(value: &Value) -> String {
     let mut out = String::new();
-    write(&mut out, value, 0);
+    write(&mut out, value, 0, text);
+    out
+}
+
+/// The same with no quotes around addresses and ranges, for tools that search kubeadm's ConfigMaps as text.
+pub fn as_kubeadm(value: &Value) -> String {
+    let mut out = String::new();
+    write(&mut out, value, 0, |string| {
+        let is_address = |part: &str| {
+            part.parse::<Ipv4Addr>().is_ok() || part.parse::<SocketAddrV4>().is_ok() || part.parse::<IpNet>().is_ok()
+        };
+        if string.split(',').all(is_address) && !string.starts_with(':') { string.to_owned() } else { text(string) }
+    });
     out
 }
 
 /// Goes on with the current line, and indents every later one.
-fn write(out: &mut String, value: &Value, indent: usize) {
+fn write(out: &mut String, value: &Value, indent: usize, text: fn(&str) -> String) {
     let pad = |out: &mut String, width| out.extend(std::iter::repeat_n(' ', width));
     match value {
         Value::Object(map) if !map.is_empty() => {
@@ -28,14 +42,14 @@ fn write(out: &mut String, value: &Value, indent: usize) {
                 pad(out, if place == 0 { 0 } else { indent });
                 out.extend([text(key).as_str(), if below.is_some() { ":\n" } else { ": " }]);
                 pad(out, below.unwrap_or(0));
-                write(out, value, below.unwrap_or(0));
+                write(out, value, below.unwrap_or(0), text);
             }
         }
         Value::Array(items) if !items.is_empty() => {
             for (place, item) in items.iter().enumerate() {
                 pad(out, if place == 0 { 0 } else { indent });
                 out.push_str("- ");
-                write(out, item, indent + 2);
+                write(out, item, indent + 2, text);
             }
         }
         Value::String(string) => out.extend([text(string).as_str(), "\n"]),
@@ -89,5 +103,16 @@ mod tests {
             let value = json!({"list": [string, {&string: [[string], {}]}], "map": {&string: string, "empty": []}});
             assert_eq!(serde_saphyr::from_str::<Value>(&to_string(&value)).unwrap(), value);
         }
+    }
+
+    #[test]
+    fn ranges_stand_as_kubeadm_writes_them() {
+        let config = serde_json::json!({"a": "1.10", "podSubnet": "10.244.0.0/16,2001:db8::/56"});
+        assert_eq!(
+            as_kubeadm(&config),
+            "a: \"1.10\"
+podSubnet: 10.244.0.0/16,2001:db8::/56
+"
+        );
     }
 }

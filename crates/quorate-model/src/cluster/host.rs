@@ -23,6 +23,8 @@ pub struct Host {
     /// Laid over the cluster's kubelet settings.
     pub kubelet: serde_json::Map<String, serde_json::Value>,
     pub omitted: Omitted,
+    /// Only for a node of the `direct` network.
+    pub pod_link: Option<super::pod_network::PodLink>,
 }
 
 impl Host {

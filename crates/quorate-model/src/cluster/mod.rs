@@ -8,6 +8,7 @@ pub mod host;
 pub mod host_policy;
 pub mod images;
 pub mod maintenance;
+pub mod pod_network;
 pub mod proxy;
 pub mod releases;
 mod secrets;

@@ -34,6 +34,8 @@ pub struct ApiContents {
     pub ca_pem: String,
     /// Those of the rendered objects that exist, by path.
     pub objects: BTreeMap<String, Value>,
+    /// The NetworkPolicies that the daemons of the `direct` network may not read yet.
+    pub unenforced: Vec<String>,
 }
 
 pub const DNS_DEPLOYMENT: &str = "/apis/apps/v1/namespaces/kube-system/deployments/coredns";

@@ -28,6 +28,9 @@ pub struct System {
     pub swap: Vec<String>,
     /// The files that turn swap on at boot.
     pub swap_at_boot: Vec<String>,
+    /// `/opt/cni/bin` belongs to another user than root.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub cni_folder_is_foreign: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -29,6 +29,7 @@ pub struct InstallRelease {
     pub env: BTreeMap<String, Secret>,
     /// The chart's server, if the cluster's registries list it.
     pub server: Option<Source>,
+    pub takes_over: bool,
 }
 
 /// The manifest that this would install, or Helm's error. It changes nothing.
@@ -61,6 +62,7 @@ impl Release {
             labels: labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
             env: BTreeMap::new(),
             server: None,
+            takes_over: self.takes_over,
         }
     }
 }

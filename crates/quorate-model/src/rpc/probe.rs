@@ -103,6 +103,8 @@ pub struct ReadFilters;
 pub struct CatchDatagrams {
     pub address: SocketAddr,
     pub awaited: BTreeSet<String>,
+    /// They come with pod addresses, and are read off the wire.
+    pub as_pods: bool,
 }
 
 /// Sends the text to each target until it is echoed, for as long as a receiver listens.
@@ -110,4 +112,6 @@ pub struct CatchDatagrams {
 pub struct SendDatagrams {
     pub text: String,
     pub targets: Vec<SocketAddr>,
+    /// With addresses of this range, and the target only as the next hop. Nothing echoes those.
+    pub as_pods: Option<ipnet::IpNet>,
 }

@@ -77,6 +77,16 @@ pub struct HostPolicy {
     /// hosts that join.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network_manager: Option<NetworkManagerPolicy>,
+    /// With the `direct` network, a node forwards between its cards only for `pods` (the default), or for `all`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub forwarding: Option<ForwardingPolicy>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ForwardingPolicy {
+    Pods,
+    All,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

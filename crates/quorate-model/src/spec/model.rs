@@ -214,7 +214,7 @@ pub struct Network {
     pub services: Option<IpNet>,
     /// The ranges of the other address family, which make the cluster dual-stack.
     pub secondary: Option<SecondarySpec>,
-    /// The pod network: `direct` (the default) routes between hosts on one network, `cilium`, `calico` and `flannel`
+    /// The pod network: `direct` (the default) is built in, `cilium`, `calico` and `flannel`
     /// are their Helm charts, and `none` leaves it to you.
     pub plugin: Option<Plugin>,
     /// kube-proxy's mode. Default: `nftables` from Kubernetes 1.31, and `iptables` before.

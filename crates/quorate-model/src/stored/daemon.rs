@@ -46,7 +46,7 @@ pub struct OwnServer {
     pub local: SocketAddr,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Direct {
     pub pods: IpNet,
@@ -54,6 +54,14 @@ pub struct Direct {
     pub secondary_pods: Option<IpNet>,
     /// Pods get the MTU of the interface that has it.
     pub node_ip: IpAddr,
+    /// Present once the cluster has a tunnel.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tunnel_mtu: Option<u32>,
+    /// The service ranges, if kube-proxy is in ipvs mode.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ipvs_services: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub forwards_all: bool,
 }
 
 impl Direct {

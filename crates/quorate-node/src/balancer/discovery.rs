@@ -24,18 +24,18 @@ use crate::sys::state::HostState;
 /// The EndpointSlice also drops a server that is only rebooting, and that one may be the first to come back.
 const FORGET_AFTER_SECONDS: u64 = 24 * 60 * 60;
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 struct EndpointSlice {
     endpoints: Option<Vec<Endpoint>>,
     ports: Option<Vec<Port>>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 struct Endpoint {
     addresses: Vec<IpAddr>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Deserialize)]
 struct Port {
     port: Option<u16>,
 }

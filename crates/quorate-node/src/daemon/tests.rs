@@ -91,6 +91,7 @@ async fn answer(mut stream: TcpStream, tls: TlsAcceptor, answers: Arc<Mutex<Answ
             (true, true) => (200, answers.node_events.iter().map(|event| format!("{event}\n")).collect()),
             (true, false) => (200, list(Vec::new())),
             (false, true) => (200, String::new()),
+            _ if !request.contains("/endpointslices") => (200, list(Vec::new())),
             (false, false) => (200, list(answers.peer.iter().map(slice).collect())),
         }
     };
@@ -262,11 +263,10 @@ fn builds_the_pod_network_from_nodes_that_appear_later() {
             routed(&["10.244.2.0/24", "10.244.3.0/24"]).await;
             send(vec![event("DELETED", 2)]);
             routed(&["10.244.3.0/24"]).await;
-            assert!(
-                fs::read_to_string(machine.host().path(crate::network::pods::CONFLIST))
-                    .unwrap()
-                    .contains("10.244.1.0/24")
-            );
+            let conflist = machine.host().path(crate::network::pods::CONFLIST);
+            while !fs::read_to_string(&conflist).is_ok_and(|text| text.contains("10.244.1.0/24")) {
+                sleep(Duration::from_millis(50)).await;
+            }
             // An expired watch leads to a new list, which has no Nodes.
             send(vec![json!({"type": "ERROR", "object": {"metadata": {}, "status": "Failure", "code": 410}})]);
             routed(&[]).await;

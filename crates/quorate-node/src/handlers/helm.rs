@@ -62,12 +62,13 @@ impl Helm {
     }
 
     async fn upgrade(&self, request: InstallRelease, folder: &str, flags: &[&str]) -> Result<Said> {
-        let InstallRelease { name, namespace, chart, values, labels, env, server } = request;
+        let InstallRelease { name, namespace, chart, values, labels, env, server, takes_over } = request;
         let args = [&["upgrade", "--install", "--reset-values", "--values=-"], flags].concat();
         let mut run = Run::new(&self.scratch, folder, &args)?;
         let labels: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         run.args.extend([format!("--namespace={namespace}"), format!("--labels={}", labels.join(","))]);
         run.env = env;
+        run.args.extend(takes_over.then(|| "--take-ownership".to_owned()));
         let version = command::run(&self.program.to_string_lossy(), &["version", "--short"]).await?;
         if !version.starts_with("v3.") {
             // Operators fill in fields of the objects that their charts make, over which a server-side apply stops.

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::log::Trouble;
 use crate::sys::state::HostState;
 
-const PAGE_SIZE: &str = "50";
+const PAGE_SIZE: &str = "100";
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Short, so that a watch on a server that has lost etcd soon moves to another.
 const WATCH_SECONDS: u64 = 60;
@@ -75,40 +75,48 @@ pub trait Resource: DeserializeOwned {
     const FIELD_SELECTOR: &str = "";
 }
 
-/// By name.
+/// By name, or by `NAMESPACE/NAME`.
 pub type Objects<T> = BTreeMap<String, T>;
 
+pub enum Change<T> {
+    /// All that there are, in place of what was known.
+    Listed(Objects<T>),
+    /// `None` for one that is gone.
+    Set(String, Option<T>),
+    /// A watch has run its time, which is about a minute.
+    Quiet,
+}
+
 #[derive(Deserialize)]
-struct Object<T> {
+struct Head {
     metadata: Metadata,
-    #[serde(flatten)]
-    fields: T,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct Metadata {
     name: String,
+    namespace: Option<String>,
     resource_version: String,
     r#continue: String,
+}
+
+impl Metadata {
+    fn key(&self) -> String {
+        self.namespace.as_ref().map_or_else(|| self.name.clone(), |namespace| format!("{namespace}/{}", self.name))
+    }
 }
 
 #[derive(Deserialize)]
 struct Page<T> {
     metadata: Metadata,
-    items: Option<Vec<Object<T>>>,
+    items: Option<Vec<T>>,
 }
 
 #[derive(Deserialize)]
 struct Event<T> {
     r#type: String,
-    object: Object<T>,
-}
-
-/// What is known of one kind, and the version from which a watch carries on.
-struct Mirror<T> {
-    objects: Objects<T>,
-    version: String,
+    object: T,
 }
 
 pub struct Api {
@@ -122,50 +130,71 @@ impl Api {
     }
 
     /// Gives `report` all objects of a kind after each change, and about once a minute. It never gives a part.
-    pub async fn follow<T: Resource>(&self, mut report: impl FnMut(&Objects<T>)) -> Infallible {
+    pub async fn follow<T: Resource + PartialEq>(&self, mut report: impl FnMut(&Objects<T>)) -> Infallible {
+        let mut objects = Objects::new();
+        let mirror = |change| {
+            match change {
+                Change::Listed(all) => objects = all,
+                Change::Set(key, object) if objects.get(&key) == object.as_ref() => return,
+                Change::Set(key, Some(object)) => _ = objects.insert(key, object),
+                Change::Set(key, None) => _ = objects.remove(&key),
+                Change::Quiet => {}
+            }
+            report(&objects);
+        };
+        self.follow_changes(mirror).await
+    }
+
+    /// The first change is always a list.
+    pub async fn follow_changes<T: Resource>(&self, mut report: impl FnMut(Change<T>)) -> Infallible {
         let mut trouble = Trouble::about(format!("watching {}", T::KIND));
-        let mut mirror = None;
-        let mut last_success = Instant::now();
+        let (mut version, mut last_success) = (None, Instant::now());
         loop {
             let started = Instant::now();
-            let result = match &mut mirror {
-                None => self.list().await.map(|listed| mirror = Some(listed)),
+            // After a restore, versions may have gone backwards, and a resumed watch would stay silent. So any
+            // failure leads to a new list.
+            let result = match version.take() {
+                None => self.list(&mut report).await.map(Some),
                 Some(known) => {
-                    let resumable = self.watch(known, &mut report).await;
+                    let next = self.watch(known, &mut report).await;
                     sleep_until(started + QUICK_RETRY).await;
-                    resumable.map(|resumable| _ = mirror.take_if(|_| !resumable))
+                    next
                 }
             };
-            if trouble.check(result).is_some() {
-                last_success = Instant::now();
-                mirror.iter().for_each(|known| report(&known.objects));
-            } else {
-                // After a restore, versions may have gone backwards, and a resumed watch would stay silent.
-                mirror = None;
-                sleep(if last_success.elapsed() < QUICK_FOR { QUICK_RETRY } else { LATER_RETRY }).await;
+            match trouble.check(result) {
+                Some(next) => (version, last_success) = (next, Instant::now()),
+                None => sleep(if last_success.elapsed() < QUICK_FOR { QUICK_RETRY } else { LATER_RETRY }).await,
             }
         }
     }
 
-    async fn list<T: Resource>(&self) -> Result<Mirror<T>> {
+    /// Gives the version from which a watch carries on.
+    async fn list<T: Resource>(&self, report: &mut impl FnMut(Change<T>)) -> Result<String> {
         let (mut objects, mut token) = (Objects::new(), String::new());
         loop {
             let response = self.get::<T>(&[("limit", PAGE_SIZE), ("continue", &token)], PAGE_TIMEOUT).await?;
-            let page: Page<T> = response.json().await.map_err(without_url)?;
-            objects.extend(page.items.into_iter().flatten().map(|object| (object.metadata.name, object.fields)));
+            let body = response.bytes().await.map_err(without_url)?;
+            let (heads, page): (Page<Head>, Page<T>) = (serde_json::from_slice(&body)?, serde_json::from_slice(&body)?);
+            let keys = heads.items.iter().flatten().map(|head| head.metadata.key());
+            objects.extend(keys.zip(page.items.into_iter().flatten()));
             token = page.metadata.r#continue;
             if token.is_empty() {
-                return Ok(Mirror { objects, version: page.metadata.resource_version });
+                report(Change::Listed(objects));
+                return Ok(page.metadata.resource_version);
             }
         }
     }
 
-    /// Says whether the next watch can carry on where this one ended.
-    async fn watch<T: Resource>(&self, mirror: &mut Mirror<T>, report: &mut impl FnMut(&Objects<T>)) -> Result<bool> {
+    /// `None` when the server has ended the watch with an error, mostly because the version is too old.
+    async fn watch<T: Resource>(
+        &self,
+        mut version: String,
+        report: &mut impl FnMut(Change<T>),
+    ) -> Result<Option<String>> {
         let query = [
             ("watch", "true"),
             ("allowWatchBookmarks", "true"),
-            ("resourceVersion", &mirror.version),
+            ("resourceVersion", &version),
             ("timeoutSeconds", &WATCH_SECONDS.to_string()),
         ];
         let mut response = self.get::<T>(&query, Duration::from_secs(WATCH_SECONDS + 15)).await?;
@@ -174,15 +203,21 @@ impl Api {
             for piece in chunk.split_inclusive(|&byte| byte == b'\n') {
                 buffer.extend_from_slice(piece);
                 ensure!(buffer.len() <= MAX_EVENT_BYTES, "an event is larger than {MAX_EVENT_BYTES} bytes");
-                if piece.ends_with(b"\n") {
-                    if !mirror.apply(&std::mem::take(&mut buffer))? {
-                        return Ok(false);
+                let Some(line) = piece.ends_with(b"\n").then(|| std::mem::take(&mut buffer)) else { continue };
+                let Event { r#type, object: Head { metadata } } = serde_json::from_slice(&line)?;
+                match r#type.as_str() {
+                    "ADDED" | "MODIFIED" => {
+                        report(Change::Set(metadata.key(), Some(serde_json::from_slice::<Event<T>>(&line)?.object)));
                     }
-                    report(&mirror.objects);
+                    "DELETED" => report(Change::Set(metadata.key(), None)),
+                    "BOOKMARK" => {}
+                    _ => return Ok(None),
                 }
+                version = metadata.resource_version;
             }
         }
-        Ok(true)
+        report(Change::Quiet);
+        Ok(Some(version))
     }
 
     async fn get<T: Resource>(&self, query: &[(&str, &str)], timeout: Duration) -> Result<Response> {
@@ -197,26 +232,6 @@ impl Api {
             bail!("the API server answers {}", response.status());
         }
         Ok(response)
-    }
-}
-
-impl<T: Resource> Mirror<T> {
-    /// False when the server has ended the watch with an error, mostly because the version is too old.
-    fn apply(&mut self, line: &[u8]) -> Result<bool> {
-        #[derive(Deserialize)]
-        struct NoFields {}
-        let head: Event<NoFields> = serde_json::from_slice(line)?;
-        let Metadata { name, resource_version, .. } = head.object.metadata;
-        match head.r#type.as_str() {
-            "ADDED" | "MODIFIED" => {
-                self.objects.insert(name, serde_json::from_slice::<Event<T>>(line)?.object.fields);
-            }
-            "DELETED" => _ = self.objects.remove(&name),
-            "BOOKMARK" => {}
-            _ => return Ok(false),
-        }
-        self.version = resource_version;
-        Ok(true)
     }
 }
 

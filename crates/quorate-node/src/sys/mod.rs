@@ -17,8 +17,10 @@ pub mod state;
 pub mod systemd;
 
 use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::io::unix::AsyncFd;
 
 use anyhow::{Context, Result};
 
@@ -50,4 +52,10 @@ pub(crate) fn first_process_start(state: &HostState) -> Result<u64> {
     let first = fs::read_to_string(state.path("/proc/1/stat"))?;
     let started = first.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(STARTED_FIELD));
     Ok(started.context("the first process has no start time")?.parse()?)
+}
+
+/// A file descriptor that can be awaited.
+#[expect(deprecated, reason = "its successor is unsafe, and what `AsFd` lends stays open")]
+pub(crate) fn awaitable<T: AsFd + AsRawFd>(file: T) -> std::io::Result<AsyncFd<T>> {
+    AsyncFd::new(file)
 }

@@ -2,6 +2,7 @@
 
 use quorate_model::base::{Code, Finding, Role, list};
 use quorate_model::cluster::addons::hosts::pools;
+use quorate_model::cluster::addons::line_of;
 use quorate_model::cluster::addons::{Builtin, metallb};
 use quorate_model::cluster::{Cluster, Host, Settings};
 use quorate_model::observed::facts::is_on;
@@ -15,6 +16,14 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
     let nodes: Vec<(&Host, &Facts)> =
         cluster.nodes().filter_map(|host| Some((host, observed.facts.get(&host.name)?))).collect();
     let mut findings = Vec::from_iter(old_kernels(&cluster.settings, &nodes));
+    findings.extend(
+        cluster
+            .settings
+            .addons
+            .builtins()
+            .filter_map(|(builtin, version)| skipped_minor(builtin, version, origins, observed)),
+    );
+    findings.extend(cni_folder(&cluster.settings, &nodes));
     let asked = cluster.addons.get(Builtin::METALLB.name()).and_then(|addon| addon.value("/speaker/ignoreExcludeLB"));
     let all_announce = asked.and_then(Value::as_bool).unwrap_or(metallb::lacks_workers(cluster));
     for (name, pool) in pools(cluster) {
@@ -43,6 +52,31 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
         }
     }
     findings
+}
+
+fn skipped_minor(builtin: Builtin, wanted: &str, origins: &Origins, observed: &Observation) -> Option<Finding> {
+    let name = Some(builtin.name()).filter(|_| builtin.about().goes_minor_by_minor)?;
+    let running = observed.running()?.settings.addons.charts.get(name)?;
+    let ((major, from), (_, to)) = (line_of(running)?, line_of(wanted)?);
+    let place = origins.describe(&format!("addons.{name}.version"));
+    let message =
+        format!("{place} takes {name} from {running} to {wanted}, and it moves only one minor release at a time");
+    let next = if to > from { from + 1 } else { from.saturating_sub(1) };
+    (from.abs_diff(to) > 1)
+        .then(|| Code::UpgradeSkipsMinor.error(message, format!("apply the last patch of {major}.{next} first")))
+}
+
+fn cni_folder(settings: &Settings, nodes: &[(&Host, &Facts)]) -> Option<Finding> {
+    let network = settings.network_chart().filter(|network| network.about().needs_roots_cni_folder)?;
+    let hosts = Vec::from_iter(
+        nodes.iter().filter(|(_, facts)| facts.system.cni_folder_is_foreign).map(|(host, _)| &host.name),
+    );
+    let message = format!(
+        "root does not own /opt/cni/bin on {}, so {} cannot put its plugin there",
+        list(&hosts),
+        network.name()
+    );
+    (!hosts.is_empty()).then(|| Code::CniFolderOwner.error(message, "run `chown root: /opt/cni/bin`").on_all(hosts))
 }
 
 /// Red Hat's 4.18 has what they need.

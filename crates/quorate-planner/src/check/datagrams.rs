@@ -1,5 +1,8 @@
-//! The UDP ports of pod networks and add-ons. A datagram counts only if its receiver says that it came.
+//! The ports of pod networks and add-ons. A datagram counts only if its receiver says that it came.
 
+use crate::resolve::pod_links::{self, Trip};
+use quorate_model::cluster::Host;
+use quorate_model::cluster::pod_network::{PodLink, TUNNEL_PORT};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
@@ -20,6 +23,8 @@ pub struct Flow {
     pub from: NodeName,
     pub to: NodeName,
     pub target: SocketAddr,
+    /// The same, unless the receiver is behind NAT.
+    pub bound: SocketAddr,
 }
 
 /// Only to hosts that have yet to join, since on the others the kernel has a tunnel's port. As with TCP, each has a
@@ -31,15 +36,40 @@ pub fn flows(cluster: &Cluster, observed: &Observation) -> Vec<Flow> {
         return Vec::new();
     }
     let mut flows = Vec::new();
-    for port in ports(cluster).into_iter().filter(|port| port.udp) {
-        for to in cluster.nodes().filter(|host| becomes_node(host, observed) && !host.addresses.nat) {
-            let target = SocketAddr::new(to.addresses.node_ip(), port.number);
-            let others = cluster.nodes().filter(|from| from.name != to.name);
-            let senders = others.filter(|from| from.has(Role::ControlPlane) || to.has(Role::ControlPlane));
-            flows.extend(senders.map(|from| Flow { port, from: from.name.clone(), to: to.name.clone(), target }));
+    let is_new = |host: &Host| {
+        host.pod_link.map_or(becomes_node(host, observed), |_| pod_links::proven(&host.name, observed).is_none())
+    };
+    let planes = Vec::from_iter(cluster.with_role(Role::ControlPlane));
+    for port in ports(cluster) {
+        let is_own = settings.plugin == Plugin::Direct && port.number == TUNNEL_PORT;
+        for to in cluster.nodes().filter(|host| is_own || becomes_node(host, observed) && !host.addresses.nat) {
+            let [target, bound] =
+                [to.addresses.advertise, to.addresses.node_ip()].map(|own| SocketAddr::new(own, port.number));
+            let mut senders = if to.has(Role::ControlPlane) { cluster.nodes().collect() } else { planes.clone() };
+            // A node that has had no tunnel so far has the port free.
+            let is_tunnel =
+                |from: &Host| PodLink::needs_tunnel(from.pod_link, to.pod_link) && (is_new(from) || is_new(to));
+            senders.retain(|from| from.name != to.name && (!is_own || is_tunnel(from)));
+            flows.extend(senders.iter().map(|from| Flow {
+                port,
+                from: from.name.clone(),
+                to: to.name.clone(),
+                target,
+                bound,
+            }));
         }
     }
     flows
+}
+
+/// The trips that show whether packets with pod addresses pass, in the family of the nodes' addresses.
+pub fn with_pod_addresses(cluster: &Cluster, trips: &BTreeSet<Trip>) -> Vec<Flow> {
+    let port = Port { number: TUNNEL_PORT, udp: true, used_by: "pods" };
+    let flow = |(from, to): &Trip| {
+        let target = SocketAddr::new(cluster.hosts.get(to)?.addresses.node_ip(), port.number);
+        Some(Flow { port, from: from.clone(), to: to.clone(), target, bound: target })
+    };
+    trips.iter().filter_map(flow).collect()
 }
 
 /// Blames the end with more lost flows, else the receiver.
@@ -56,7 +86,8 @@ pub fn findings(lost: &[Flow]) -> Vec<Finding> {
     blamed.into_iter().map(|((port, host), flows)| blocked(port, host, &flows)).collect()
 }
 
-fn blocked(Port { number, used_by, .. }: Port, host: &NodeName, flows: &[&Flow]) -> Finding {
+fn blocked(Port { number, used_by, udp }: Port, host: &NodeName, flows: &[&Flow]) -> Finding {
+    let protocol = if udp { "udp" } else { "tcp" };
     let ends = flows.iter().flat_map(|flow| [&flow.from, &flow.to]);
     let others: BTreeSet<&NodeName> = ends.filter(|end| *end != host).collect();
     let way = match (flows.iter().any(|flow| flow.to == *host), flows.iter().any(|flow| flow.from == *host)) {
@@ -64,8 +95,9 @@ fn blocked(Port { number, used_by, .. }: Port, host: &NodeName, flows: &[&Flow])
         (true, false) => "from",
         (false, _) => "to",
     };
-    let message = format!("{host} loses {number}/udp ({used_by}) {way} {}", some(others.clone()));
-    let fix = format!("allow {number}/udp {way} the other nodes on {host}, or in the firewall between the hosts");
+    let message = format!("{host} loses {number}/{protocol} ({used_by}) {way} {}", some(others.clone()));
+    let fix =
+        format!("allow {number}/{protocol} {way} the other nodes on {host}, or in the firewall between the hosts");
     let line = |flow: &&Flow| format!("{} -> {} {}  nothing arrived", flow.from, flow.to, flow.target);
     let finding = Code::PortBlocked.error(message, fix).on(host).seen_from(others);
     finding.details(flows.iter().take(MOST_SHOWN).map(line))

@@ -88,6 +88,6 @@ fn one_network(pod_network: &str, nodes: &[&Subject]) -> Option<Finding> {
     let names = || outside.iter().map(|node| node.name);
     let message =
         format!("{} is on {network}, unlike {}; {pod_network} needs one layer-2 network", first.name, list(names()));
-    let fix = "pods on different networks will not reach each other: put the nodes on one, or use the tunnels of flannel, calico or cilium";
+    let fix = "pods on different networks will not reach each other: put the nodes on one, or let the pod network use its tunnels";
     (!outside.is_empty()).then(|| Code::NotOneNetwork.warning(message, fix).on_all(names()))
 }

@@ -193,7 +193,10 @@ fn modules(subject: &Subject) -> Vec<Finding> {
             "overlay" => ("containerd", ""),
             "br_netfilter" | "nf_conntrack" | "veth" => ("the pod network", ""),
             "bridge" if matches!(plugin, Plugin::Direct | Plugin::Flannel) => ("the pod network", ""),
-            "vxlan" if !matches!(plugin, Plugin::Direct | Plugin::None) => ("the pod network's tunnel", ""),
+            "vxlan" if cluster.has_tunnels() || !matches!(plugin, Plugin::Direct | Plugin::None) => {
+                ("the pod network's tunnel", "")
+            }
+            "nf_tables" if plugin == Plugin::Direct => ("the pod network", ""),
             "nf_tables" if proxy == KubeProxy::Nftables => ("kube-proxy", "; or set `network.kubeProxy: iptables`"),
             "ip_vs_rr" if facts.system.missing_modules.contains_key("ip_vs") => return None,
             "ip_vs" | "ip_vs_rr" if proxy == KubeProxy::Ipvs => {
@@ -209,7 +212,7 @@ fn modules(subject: &Subject) -> Vec<Finding> {
         };
         let message = format!("{name} cannot load the kernel module {module}, which {user} needs");
         // A chart's values may choose a way without a tunnel.
-        let is_certain = module != "vxlan" && subject.becomes_node();
+        let is_certain = plugin == Plugin::Direct && module != "overlay" || module != "vxlan" && subject.becomes_node();
         Some(subject.blame(Code::KernelModuleMissing.error(message, fix + otherwise), is_certain))
     };
     facts.system.missing_modules.iter().filter_map(finding).collect()
@@ -217,9 +220,9 @@ fn modules(subject: &Subject) -> Vec<Finding> {
 
 fn tools(subject: &Subject) -> Vec<Finding> {
     let (name, tools, mut findings) = (subject.name, &subject.facts.tools, Vec::new());
-    if subject.cluster.settings.plugin == Plugin::Direct && !tools.contains("nft") && !tools.contains("iptables") {
-        let message = format!("{name} has neither nft nor iptables, and the direct pod network needs one");
-        findings.push(Code::ToolMissing.error(message, "install the nftables or iptables package").on(name));
+    if subject.cluster.settings.plugin == Plugin::Direct && !tools.contains("nft") {
+        let message = format!("{name} has no nft, with which the direct pod network enforces NetworkPolicy");
+        findings.push(Code::ToolMissing.error(message, "install the nftables package").on(name));
     }
     if !tools.contains("mount") {
         let message = format!("{name} has no mount command, with which the kubelet gives pods their volumes");

@@ -58,6 +58,20 @@ pub fn service(run: &str) -> Value {
     })
 }
 
+pub fn policy(run: &str) -> Value {
+    json!({
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": format!("quorate-doctor-{run}"), "labels": {LABEL: run}},
+        "spec": {"podSelector": {"matchLabels": {LABEL: run}}, "ingress": [{}], "egress": [{}]},
+    })
+}
+
+pub fn untested(why: String) -> Finding {
+    let fix = "mend that, and run `quorate doctor --active`";
+    Code::ActiveTestSkipped.warning("the pod network, Services and DNS were not tested", fix).detail(why)
+}
+
 /// The pods that the one at `index` dials, of `count`.
 pub fn neighbours(index: usize, count: usize) -> impl Iterator<Item = usize> {
     (1..count).take(NEIGHBOURS).map(move |step| (index + step) % count)

@@ -39,6 +39,7 @@ impl Examination {
                 taints: Vec::new(),
                 kubelet: Default::default(),
                 omitted: Default::default(),
+                pod_link: None,
             };
             Some((name.clone(), host))
         };

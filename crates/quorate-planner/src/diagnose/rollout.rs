@@ -26,7 +26,7 @@ pub fn lacks(object @ Workload { kind, spec, status, .. }: &Workload, lost: u64)
         (!holds(&status.conditions, wanted))
             .then(|| format!("{kind} {name} is not {wanted}{}", why.unwrap_or_default()))
     };
-    let replicas = spec.replicas.unwrap_or(1);
+    let replicas = spec.replicas.unwrap_or(1).saturating_sub(lost);
     let (wanted, updated, available) = match kind.as_str() {
         "CustomResourceDefinition" => return unmet("Established"),
         "APIService" => return unmet("Available"),

@@ -177,6 +177,10 @@ pub enum Action {
     },
     UninstallAddon(Box<Release>),
     AwaitDnsCache,
+    /// On those of the nodes that are Ready.
+    StartTestPods(BTreeSet<NodeName>),
+    /// Dials from the test pods, and removes them.
+    ProveNetwork,
 
     // Adopted clusters
     InheritFiles(Inheritance),

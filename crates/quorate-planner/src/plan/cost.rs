@@ -35,6 +35,8 @@ pub enum Disruption {
     Uninstall(String),
     #[error("the pods of {0}, the pod network, may restart on each node")]
     PodNetworkRestart(String),
+    #[error("these NetworkPolicies, which have blocked nothing so far, begin to hold: {0}")]
+    PoliciesBegin(String),
 }
 
 impl Disruption {

@@ -1,5 +1,6 @@
 //! Each action's kind, which scripts match on, and its summary for people.
 
+use quorate_model::base::counted;
 use quorate_model::base::list;
 use quorate_model::rpc::{ReclaimSpace, SetPolicy};
 
@@ -98,6 +99,10 @@ impl Action {
             }
             Self::AwaitAddon { release, .. } => says!("await-addon", "Wait for {}", release.name),
             Self::UninstallAddon(own) => says!("uninstall-addon", "Uninstall {} from {}", own.name, own.namespace),
+            Self::StartTestPods(nodes) => {
+                says!("start-test-pods", "Start test pods on {}", counted(nodes.len(), "node"))
+            }
+            Self::ProveNetwork => says!("prove-network", "See that pods reach each other, Services, DNS and the API"),
             Self::AwaitDnsCache => says!("await-dns-cache", "Wait for NodeLocal DNS"),
 
             Self::InheritFiles(own) => says!("inherit-files", "Copy {} from {}", list(own.files.values()), own.from),

@@ -36,7 +36,9 @@ pub fn select(spec: &Spec, names: &[String]) -> Result<BTreeSet<NodeName>, Strin
 /// Keeps the steps on `hosts`, in their order. Steps for the whole cluster stay if every control plane is among them.
 pub fn narrow(plan: Plan, cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>) -> Plan {
     let has_control_plane = cluster.with_role(Role::ControlPlane).all(|host| hosts.contains(&host.name));
-    let is_inside = |step: &Step| step.host.as_ref().map_or(has_control_plane, |host| hosts.contains(host));
+    let proves = |step: &Step| matches!(step.action, Action::StartTestPods(_) | Action::ProveNetwork);
+    let is_inside =
+        |step: &Step| proves(step) || step.host.as_ref().map_or(has_control_plane, |host| hosts.contains(host));
     let records = |step: &Step| matches!(step.action, Action::RecordSettings { .. });
     let left: Vec<&Step> = plan.steps.iter().filter(|step| !is_inside(step) && !records(step)).collect();
     let is_kept = |step: &Step| is_inside(step) && (left.is_empty() || !records(step));
@@ -88,6 +90,7 @@ fn may_skip(step: &Step, earlier: &Step) -> bool {
         )
     };
     matches!(earlier.action, Action::AwaitNode { .. } | Action::MarkNode(_))
+        || matches!(step.action, Action::StartTestPods(_) | Action::ProveNetwork)
         || matches!((&step.action, &earlier.action), (Action::AwaitNode { .. }, Action::AwaitAddon { .. }))
         || takes_turns(&step.action) && takes_turns(&earlier.action)
 }

@@ -21,6 +21,7 @@ mod inherited_etcd;
 pub mod limit;
 pub mod maintenance;
 pub mod membership;
+mod network_proof;
 mod objects;
 pub mod outage;
 mod policy;
@@ -144,6 +145,7 @@ pub fn converge(inputs: &Inputs) -> Plan {
     upgrade::conclude(&mut graph, inputs);
     founding::record_settings(&mut graph, inputs, &start, &targets);
     backups::converge(&mut graph, inputs, &targets);
+    network_proof::converge(&mut graph, inputs, &targets);
     adopted::claim_sparingly(graph.finish(), inputs)
 }
 

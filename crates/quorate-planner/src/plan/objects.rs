@@ -1,5 +1,6 @@
 //! What goes through the API: access rules, kube-proxy, Nodes and cluster DNS.
 
+use crate::plan::Disruption;
 use quorate_model::observed::KUBEADM_CONFIG;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -83,7 +84,10 @@ fn access(graph: &mut Graph, inputs: &Inputs, api: &[StepId]) -> Option<StepId> 
         (!paths.is_empty()).then(|| graph.add(None, Action::ApplyObjects { group: Group::Access, paths }, needs))
     };
     let first = add(early, api.to_vec());
-    first.or(add(late, [&restarts[..], if first.is_some() { &[] } else { api }].concat()))
+    let step = first.or(add(late, [&restarts[..], if first.is_some() { &[] } else { api }].concat()))?;
+    let policies = inputs.contents.api.as_ref().map(|api| &api.unenforced).filter(|names| !names.is_empty());
+    graph[step].disruption = policies.map(|names| Disruption::PoliciesBegin(list(names)));
+    Some(step)
 }
 
 pub fn apply(
@@ -121,7 +125,11 @@ fn marks(inputs: &Inputs, host: &Host) -> Marks {
     let of_addons = hosts::node_annotations(&cluster.settings, host);
     Marks {
         labels: node::pool_labels(cluster, observed, host).into_iter().chain(render::node_labels(host)).collect(),
-        annotations: of_addons.into_iter().chain(render::node_annotations(cluster)).collect(),
+        annotations: of_addons
+            .into_iter()
+            .chain(render::node_annotations(cluster))
+            .chain(node::pod_network_annotations(host))
+            .collect(),
         taints: render::node_taints(host),
         declared: host.declared(),
         omitted: host.omitted,

@@ -1,5 +1,8 @@
 //! The units of Quorate's own daemon.
 
+use quorate_model::cluster::pod_network::tunnel_mtu;
+use quorate_model::spec::ForwardingPolicy;
+use quorate_model::spec::KubeProxy;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
@@ -57,8 +60,15 @@ fn witnesses(cluster: &Cluster) -> BTreeSet<IpAddr> {
 pub fn config(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Config {
     let node_ip = host.addresses.node_ip();
     let own = OwnServer { advertised: host.addresses.api_server(), local: SocketAddr::new(node_ip, API_PORT) };
-    let secondary_pods = cluster.settings.secondary.map(|family| family.pods);
-    let direct = Direct { pods: cluster.settings.pods, secondary_pods, node_ip };
+    let settings = &cluster.settings;
+    let direct = Direct {
+        pods: settings.pods,
+        secondary_pods: settings.secondary.map(|family| family.pods),
+        node_ip,
+        tunnel_mtu: settings.addons.mtu.map(|lowest| tunnel_mtu(lowest, node_ip)),
+        ipvs_services: if settings.kube_proxy == KubeProxy::Ipvs { settings.service_ranges() } else { Vec::new() },
+        forwards_all: settings.host_policy.forwarding == Some(ForwardingPolicy::All),
+    };
     Config {
         version: FORMAT,
         node: host.name.clone(),

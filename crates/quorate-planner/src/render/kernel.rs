@@ -1,5 +1,6 @@
 //! Kernel modules and sysctls.
 
+use quorate_model::spec::Plugin;
 use std::collections::BTreeMap;
 
 use quorate_model::base::File;
@@ -20,6 +21,10 @@ pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
     let has_ipv6 = cluster.settings.pod_ranges().iter().any(|range| range.addr().is_ipv6());
     if has_ipv6 {
         sysctls.extend([("net.ipv6.conf.all.forwarding", "1"), ("net.bridge.bridge-nf-call-ip6tables", "1")]);
+    }
+    if cluster.settings.plugin == Plugin::Direct {
+        // Pods have link-local IPv6 addresses in any cluster, and policies hold for those too.
+        sysctls.push(("net.bridge.bridge-nf-call-ip6tables", "1"));
     }
     if host.platform.owns_kernel {
         modules.extend(["overlay", "br_netfilter", "nf_conntrack"]);

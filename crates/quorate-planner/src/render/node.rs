@@ -1,5 +1,7 @@
 //! What a host's Node object carries.
 
+use quorate_model::cluster::pod_network::LINK_ANNOTATION;
+use quorate_model::cluster::pod_network::TUNNEL_ANNOTATION;
 use std::collections::BTreeMap;
 
 use quorate_model::base::Role;
@@ -54,4 +56,10 @@ pub fn pool_labels(cluster: &Cluster, observed: &Observation, host: &Host) -> BT
         labels.insert(metallb::pool_label(name), (hears(host) || !cluster.nodes().any(hears)).to_string());
     }
     labels
+}
+
+pub fn pod_network_annotations(host: &Host) -> Vec<(String, String)> {
+    let Some(link) = host.pod_link else { return Vec::new() };
+    let tunnel = host.addresses.nat.then(|| (TUNNEL_ANNOTATION.to_owned(), host.addresses.advertise.to_string()));
+    [(LINK_ANNOTATION.to_owned(), link.to_string())].into_iter().chain(tunnel).collect()
 }

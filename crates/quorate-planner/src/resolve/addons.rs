@@ -10,7 +10,7 @@ use quorate_model::spec::{Origins, Spec};
 pub(crate) fn measure_mtu(cluster: &mut Cluster, observed: &Observation) {
     /// What IPv6 asks of every link. No one node may take the whole network below it.
     const LOWEST_MTU: u32 = 1280;
-    if cluster.settings.network_chart().is_some() {
+    if cluster.settings.network_chart().is_some() || cluster.has_tunnels() {
         let seen =
             cluster.nodes().filter_map(|host| observed.facts.get(&host.name)?.interface_with(host.addresses.node_ip()));
         cluster.settings.addons.mtu =

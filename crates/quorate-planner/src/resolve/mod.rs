@@ -8,6 +8,7 @@ mod families_tests;
 pub(crate) mod group;
 pub mod kept;
 pub mod network;
+pub mod pod_links;
 pub mod route;
 mod secondary;
 #[cfg(test)]
@@ -67,6 +68,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
             taints: declared.taints,
             kubelet: declared.kubelet,
             omitted: Omitted::from(listed),
+            pod_link: None,
         };
         hosts.insert(name.clone(), host);
         reasons.insert(name.clone(), reason);
@@ -80,6 +82,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
         addons: spec.addons.clone(),
         hosts,
     };
+    pod_links::assume(&mut cluster, observed);
     addons::measure_mtu(&mut cluster, observed);
     findings.extend(secondary::assign(&mut cluster, spec, origins, observed));
     findings.extend(addresses::refuse_borrowed(&mut cluster, &findings));

@@ -118,6 +118,9 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
     let pick_all = |address: &dyn Fn(&Candidates) -> Option<IpAddr>, why: String| {
         hosts.iter().map(|host| Some((address(host)?, why.clone()))).collect::<Option<Vec<Pick>>>()
     };
+    if let Some(private) = private_network(hosts) {
+        return Ok(private.into_iter().map(|address| (address, "on the hosts' private network".to_owned())).collect());
+    }
     let picks = match (reached, common.as_slice()) {
         (Some(&network), _) => {
             pick_all(&|host| host.reached_on(), format!("on {network}, which all hosts share and SSH arrives on"))
@@ -141,6 +144,27 @@ pub fn shared(hosts: &[Candidates]) -> Result<Vec<Pick>, Box<Finding>> {
             .details(hosts.iter().take(10).map(|host| has(host.name, host.facts)))
             .into()
     })
+}
+
+/// Where SSH arrives at public addresses, each host's private one, if they have routes of their own to each other.
+fn private_network(hosts: &[Candidates]) -> Option<Vec<IpAddr>> {
+    let is_private = |address: IpAddr| match address {
+        IpAddr::V4(address) => address.is_private(),
+        IpAddr::V6(address) => address.is_unique_local(),
+    };
+    if hosts.iter().any(|host| host.reached_on().is_none_or(is_private)) {
+        return None;
+    }
+    let beside = |anchor: &InterfaceAddress| {
+        let target = anchor.network.addr();
+        let own =
+            |host: &Candidates| host.find(|own| own.network.contains(&target)).or_else(|| host.routed(target, false));
+        let all: Vec<IpAddr> =
+            hosts.iter().map(|host| own(host).filter(|own| is_private(*own))).collect::<Option<_>>()?;
+        // A NAT card has the same address on every host.
+        (BTreeSet::from_iter(&all).len() == all.len()).then_some(all)
+    };
+    hosts.first()?.addresses.iter().filter(|own| is_private(own.network.addr())).find_map(|anchor| beside(anchor))
 }
 
 /// Ranges for a new cluster of which some host has only IPv6.

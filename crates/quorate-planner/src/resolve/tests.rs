@@ -111,3 +111,20 @@ fn one_machine_listed_twice_is_refused() {
     let twice = resolved("network: {nodes: 198.18.1.0/24}", vec![("", two_cards(1)), ("", two_cards(1))]);
     assert_eq!(codes(&twice), ["address-duplicate"]);
 }
+
+#[test]
+fn a_private_network_is_preferred_to_public_addresses_also_with_one_address_a_host() {
+    let at_hetzner = |number: u8, has_route: bool| {
+        let mut facts =
+            facts(&[("eth0", &format!("198.18.{number}.7/32")), ("enp7s0", &format!("10.0.0.{number}/32"))]);
+        let route = Route {
+            destination: "10.0.0.0/16".parse().unwrap(),
+            gateway: "10.0.0.1".parse().ok(),
+            interface: "enp7s0".into(),
+        };
+        facts.routes = Vec::from_iter(has_route.then_some(route));
+        ("", facts)
+    };
+    assert_eq!(dialled(&resolved("", vec![at_hetzner(2, true), at_hetzner(3, true)])), ["10.0.0.2", "10.0.0.3"]);
+    assert_eq!(dialled(&resolved("", vec![at_hetzner(2, true), at_hetzner(3, false)])), ["198.18.2.7", "198.18.3.7"]);
+}

@@ -232,6 +232,8 @@ impl World {
             | Action::Uncordon(_)
             | Action::RewriteSecrets { .. }
             | Action::AwaitDns
+            | Action::StartTestPods(_)
+            | Action::ProveNetwork
             | Action::AwaitEndpoint(_)
             | Action::ConfirmUpgrade { .. }
             | Action::BackUp(_) => self.has_api(),

@@ -216,7 +216,8 @@ impl World {
         }
         if self.has_api() {
             observed.nodes = Some(self.stored.nodes.clone());
-            contents.api = Some(ApiContents { ca_pem: "CA".into(), objects: self.stored.objects.clone() });
+            contents.api =
+                Some(ApiContents { ca_pem: "CA".into(), objects: self.stored.objects.clone(), unenforced: Vec::new() });
         }
         (observed, contents)
     }

@@ -121,7 +121,7 @@ async fn run_plan(work: Work<'_>, assessment: &Assessment, is_first: bool, repor
     trials::before_changes(work.job, assessment, is_first, report).await?;
     let attempt = work.attempt(&assessment.plan, report).await?;
     // Only a founding has trials among its steps.
-    if report.gate().is_err() {
+    if report.findings.iter().any(crate::execute::is_rejection) {
         return Err(trials::take_back(work, report).await);
     }
     work.account_for(&attempt, report).await?;

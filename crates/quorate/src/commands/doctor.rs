@@ -8,7 +8,7 @@ use quorate_model::spec;
 use quorate_model::spec::Loaded;
 use quorate_model::stored::Restoring;
 use quorate_planner::check;
-use quorate_planner::diagnose::active::Trial;
+use quorate_planner::diagnose::active::{Trial, untested};
 use quorate_planner::diagnose::{Examination, diagnose, errors_first};
 use quorate_planner::plan::Plan;
 use quorate_shared::clock;
@@ -121,27 +121,22 @@ async fn try_pods(
     examination: &Examination,
     report: &mut Report,
 ) -> Result<Option<Trial>, Stop> {
-    let skipped = |why: String| {
-        Code::ActiveTestSkipped
-            .warning("the pod network, Services and DNS were not tested", "mend that, and run this again")
-            .detail(why)
-    };
     let nodes = active::nodes(examination, observed);
     if nodes.is_empty() {
-        report.add([skipped("no API server knows of a Ready node on a host that answers".to_owned())]);
+        report.add([untested("no API server knows of a Ready node on a host that answers".to_owned())]);
         return Ok(None);
     }
     let work = async |events| {
         let progress = Progress { events, step: 0, host: None, kind: "test-pods" };
         let id = format!("{:x}-{:x}", clock::now() & 0xff_ffff, std::process::id());
-        let run = active::Run { fleet, api: observe::api(fleet, observed), id, progress };
+        let run = active::Run { fleet, api: &observe::api(fleet, observed), id, progress };
         let interrupted = interruption();
         run.progress.report(Verb::Start, format!("Test the pod network on {}", counted(nodes.len(), "node")));
-        let service = run.start(&nodes).await;
+        let started = run.start(&nodes).await;
         let tested = tokio::select! {
             biased;
             () = interrupted => None,
-            tested = async { run.test(service?).await } => Some(tested),
+            tested = async { started?; run.test(active::SETTLE_WITHIN).await } => Some(tested),
         };
         let left = run.remove().await;
         run.progress.report(Verb::Done, "Remove the test's pods");
@@ -150,7 +145,7 @@ async fn try_pods(
     let (tested, left) = output::showing(&Plan::default(), work).await;
     report.add(left);
     let tested = tested.ok_or_else(|| Stop::failed("interrupted"))?;
-    report.add(tested.as_ref().map_or_else(|error| vec![skipped(format!("{error:#}"))], Trial::findings));
+    report.add(tested.as_ref().map_or_else(|error| vec![untested(format!("{error:#}"))], Trial::findings));
     Ok(tested.ok())
 }
 

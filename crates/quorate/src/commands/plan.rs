@@ -38,6 +38,7 @@ pub async fn check(job: &Job<'_>, limit: &Limit, report: &mut Report) -> Outcome
     let assessment = assessment?;
     report.json.result = Answer::Check { hosts: hosts(&assessment) };
     report.text += &text::addresses(&assessment.cluster, &assessment.reasons, Style::stdout());
+    report.text += &text::pod_links(&assessment.cluster);
     report.say("No errors.");
     Ok(Status::Done)
 }
@@ -72,7 +73,8 @@ fn hosts(assessment: &Assessment) -> Vec<ResolvedHost> {
 
 pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     let Assessment { cluster, reasons, observed, plan, .. } = assessment;
-    let mut text = moves(assessment) + &text::addresses(cluster, reasons, Style::stdout()) + "\n";
+    let mut text =
+        moves(assessment) + &text::addresses(cluster, reasons, Style::stdout()) + &text::pod_links(cluster) + "\n";
     if with_steps && !plan.steps.is_empty() {
         text += &(text::steps(plan) + "\n");
     }

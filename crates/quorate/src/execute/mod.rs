@@ -11,6 +11,7 @@ mod etcd;
 mod files;
 mod keys;
 mod membership;
+mod network_proof;
 mod nodes;
 mod perform;
 mod pods;
@@ -23,8 +24,8 @@ mod trial;
 mod upgrade;
 mod workloads;
 
+use quorate_model::base::Code;
 use quorate_model::base::Finding;
-use quorate_model::base::any_error;
 use quorate_model::spec::Origins;
 use quorate_model::spec::waiver::Waivers;
 use std::cell::RefCell;
@@ -65,8 +66,12 @@ pub struct Context<'a> {
     pub runs: Runs,
     pub origins: &'a Origins,
     pub waivers: &'a Waivers,
-    /// What trials have found. After an error, only other trials begin.
+    /// What trials and test pods have found. After a rejected setting, only other trials begin.
     pub verdicts: RefCell<Vec<Finding>>,
+}
+
+pub fn is_rejection(finding: &Finding) -> bool {
+    finding.code == Code::SettingRejected && finding.is_error()
 }
 
 /// One step at work.
@@ -162,7 +167,7 @@ async fn schedule<'a, F: Future<Output = Ending>>(steps: &'a [Step], attempt: im
 async fn attempt(plan: &Plan, step: &Step, context: &Context<'_>, events: &UnboundedSender<Event>) -> Ending {
     // A join that has begun must get to roll itself back.
     let continues_join = matches!(&step.action, Action::Membership(change) if change.join().is_some() && !matches!(change, Change::AddLearner(_)));
-    let is_refused = any_error(&context.verdicts.borrow()) && !matches!(step.action, Action::Try(_));
+    let is_refused = context.verdicts.borrow().iter().any(is_rejection) && !matches!(step.action, Action::Try(_));
     if (context.cancel.is_cancelled() || is_refused) && !continues_join {
         return Ending::Skipped;
     }

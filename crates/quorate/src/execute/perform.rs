@@ -77,6 +77,8 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::InstallAddon { release, .. } => addons::install(task, release).await,
         Action::AwaitAddon { release, nodes } => addons::await_ready(task, release, nodes).await,
         Action::UninstallAddon(release) => addons::uninstall(task, release).await,
+        Action::StartTestPods(nodes) => super::network_proof::start(task, nodes).await,
+        Action::ProveNetwork => super::network_proof::prove(task).await,
         Action::AwaitDnsCache => addons::await_dns_cache(task).await,
 
         Action::InheritFiles(inheritance) => adopted::inherit(task, inheritance).await,

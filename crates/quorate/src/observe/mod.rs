@@ -13,6 +13,8 @@ pub mod recovery;
 pub mod registries;
 pub mod room;
 
+use quorate_model::spec::Plugin;
+use quorate_planner::render::DAEMON_GROUP;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -186,7 +188,14 @@ async fn api_contents(Site { fleet, cluster, observed }: Site<'_>) -> Option<Api
     let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
     let paths: BTreeSet<String> = objects.map(|object| object.path).collect();
     let objects = api(fleet, observed).try_get_all(&Vec::from_iter(paths)).await.ok()?;
-    Some(ApiContents { ca_pem, objects })
+    let role = objects.get(&format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/{DAEMON_GROUP}"));
+    let may_read = role.is_some_and(|role: &serde_json::Value| role["rules"].to_string().contains("networkpolicies"));
+    let mut unenforced = Vec::new();
+    if cluster.settings.plugin == Plugin::Direct && !may_read {
+        let policies = api(fleet, observed).list_metadata("/apis/networking.k8s.io/v1/networkpolicies").await.ok()?;
+        unenforced.extend(policies.iter().map(|own| format!("{}/{}", own.metadata.namespace, own.metadata.name)));
+    }
+    Some(ApiContents { ca_pem, objects, unenforced })
 }
 
 /// What shows where these releases stand, and those of the objects at `also` that exist.

@@ -1,5 +1,9 @@
 //! Plans and tables as text that reads well without colour.
 
+use quorate_model::base::MOST_SHOWN;
+use quorate_model::cluster::pod_network::PodLink;
+use quorate_model::cluster::pod_network::TUNNEL_PORT;
+use quorate_model::cluster::pod_network::tunnel_mtu;
 use std::collections::BTreeMap;
 
 pub use quorate_model::base::counted;
@@ -77,4 +81,28 @@ pub fn summary(plan: &Verified) -> String {
     text.extend(plan.losses().map(|loss| format!("Data loss, only with --confirm: {loss}\n")));
     text.extend((!plan.steps.is_empty()).then(|| format!("Verified: {}.\n", plan.proof)));
     text
+}
+
+/// Where the `direct` network has plain routes, and where tunnels.
+pub fn pod_links(cluster: &Cluster) -> String {
+    let mut by_link: BTreeMap<PodLink, Vec<&NodeName>> = BTreeMap::new();
+    cluster
+        .nodes()
+        .for_each(|host| host.pod_link.into_iter().for_each(|link| by_link.entry(link).or_default().push(&host.name)));
+    by_link.retain(|link, hosts| *link != PodLink::None && hosts.len() > 1);
+    let Some(mtu) = cluster.settings.addons.mtu.filter(|_| cluster.has_tunnels()) else {
+        return by_link.keys().map(|link| format!("Pods use plain routes on {link}.\n")).collect();
+    };
+    let plain: String = by_link
+        .into_values()
+        .map(|hosts| {
+            format!(
+                "plain routes among {}, ",
+                if hosts.len() > MOST_SHOWN { counted(hosts.len(), "node") } else { list(hosts) }
+            )
+        })
+        .collect();
+    let (rest, mtu) =
+        (if plain.is_empty() { "" } else { "and elsewhere " }, tunnel_mtu(mtu, cluster.settings.pods.addr()));
+    format!("Pods use {plain}{rest}VXLAN on {TUNNEL_PORT}/udp, with an MTU of {mtu}.\n")
 }

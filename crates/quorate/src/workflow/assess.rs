@@ -149,6 +149,8 @@ pub async fn assess(
         route::follow(&mut cluster, &observed, &job.artifacts().map(artifacts::directory::at_hand).unwrap_or_default());
     }
 
+    datagrams::choose_pod_links(fleet, &mut cluster, &observed, &fresh_id).await;
+
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
     let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &observed);
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();

@@ -1,5 +1,6 @@
 //! Add-ons with real Helm: charts of the project's own, and upstream's flannel and MetalLB.
 
+use crate::lab::Lab;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -284,7 +285,7 @@ fn start_router(world: &World) -> Result<()> {
 }
 
 /// The lab's artifacts, and upstream's charts.
-fn artifacts_with_charts(world: &World, upstream: &Path) -> Result<PathBuf> {
+pub fn artifacts_with_charts(world: &World, upstream: &Path) -> Result<PathBuf> {
     let folder = world.path("artifacts");
     cmd!("cp", "--archive", "--link", world.lab.artifacts(world.version), &folder).run()?;
     cmd!("cp", "--recursive", upstream.join("charts"), &folder).run()?;
@@ -299,11 +300,7 @@ pub(super) fn artifacts_with_images(world: &World, upstream: &Path) -> Result<Pa
     let filters: Vec<(&str, PathBuf)> = filters.iter().map(|(path, file)| (path.as_str(), file.clone())).collect();
     let cache = [&filters[..], &[("/node-cache", built("node-cache"))]].concat();
     pack_image(lab, &images, "registry.k8s.io/dns/k8s-dns-node-cache:1.25.0", &["/node-cache"], &cache)?;
-    let flannel = [("/opt/bin/flanneld", built("flanneld")), ("/opt/bin/install-conf", built("install-conf"))];
-    let flannel = [&filters[..], &flannel].concat();
-    pack_image(lab, &images, "ghcr.io/flannel-io/flannel:v0.28.9", &[], &flannel)?;
-    let plugin = [("/flannel", built("flannel")), ("/bin/cp", lab.rootfs().join("usr/bin/busybox"))];
-    pack_image(lab, &images, "ghcr.io/flannel-io/flannel-cni-plugin:v1.9.1-flannel3", &[], &plugin)?;
+    pack_flannel(lab, &images, upstream)?;
     let controller = [("/controller", built("metallb-controller"))];
     pack_image(lab, &images, "quay.io/metallb/controller:v0.16.1", &["/controller"], &controller)?;
     pack_image(
@@ -314,4 +311,13 @@ pub(super) fn artifacts_with_images(world: &World, upstream: &Path) -> Result<Pa
         &[("/speaker", built("metallb-speaker"))],
     )?;
     Ok(folder)
+}
+
+pub fn pack_flannel(lab: &Lab, images: &Path, upstream: &Path) -> Result<()> {
+    let (filters, built) = (packet_filters(&lab.rootfs())?, |name: &str| upstream.join("bin").join(name));
+    let mut files = Vec::from_iter(filters.iter().map(|(path, file)| (path.as_str(), file.clone())));
+    files.extend([("/opt/bin/flanneld", built("flanneld")), ("/opt/bin/install-conf", built("install-conf"))]);
+    pack_image(lab, images, "ghcr.io/flannel-io/flannel:v0.28.9", &[], &files)?;
+    let plugin = [("/flannel", built("flannel")), ("/bin/cp", lab.rootfs().join("usr/bin/busybox"))];
+    pack_image(lab, images, "ghcr.io/flannel-io/flannel-cni-plugin:v1.9.1-flannel3", &[], &plugin)
 }

@@ -2,13 +2,14 @@
 
 mod access;
 mod account;
-mod addons;
+pub mod addons;
 mod adopt;
 mod adopt_layouts;
 mod adopt_settings;
 mod backups;
 pub mod build;
 mod bundle;
+mod calico;
 mod disasters;
 pub mod doctor;
 mod doctor_kubeadm;
@@ -28,6 +29,8 @@ mod large_database;
 mod leaving;
 mod losses;
 mod machine;
+mod pod_network;
+mod policies;
 mod power;
 mod probes;
 mod production;
@@ -205,6 +208,26 @@ pub const SCENARIOS: &[Scenario] = &[
         "etcd goes from 3.5 to 3.7 and containerd from 1.7 to 2.3, killed once",
     ),
     extra("upgrade-adopted-runtime", 3, upgrade_stages::adopted_runtime, "The same on kubeadm's cluster"),
+    extra(
+        "other-subnet",
+        3,
+        pod_network::other_subnet,
+        "A node behind a router joins through a tunnel; rules come back",
+    ),
+    extra(
+        "cloud-network",
+        3,
+        pod_network::cloud,
+        "Pods work past a source check and at a /32; a broken network fails the run",
+    ),
+    core("policies", 2, policies::fail_closed, "NetworkPolicy holds, and fails closed"),
+    extra(
+        "policy-matrix",
+        2,
+        policies::beside_kube_router,
+        "49 cases of NetworkPolicy agree with kube-router, in both families",
+    ),
+    extra("calico", 3, calico::calico, "Real Calico carries traffic and enforces a policy, and metrics-server answers"),
     core("rejected", 1, rejected::settings, "The programs' own answers refuse bad settings, with nothing changed"),
     extra("restore-three", 3, resumed::restore_three, "Three members are founded, backed up and restored"),
     extra("etcd-renewal", 2, expiry::etcd_host, "A host with only etcd renews its certificates by itself"),

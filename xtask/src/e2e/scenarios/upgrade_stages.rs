@@ -155,6 +155,7 @@ fn puts_back(world: &World, file: &ClusterFile, kubectl: &Kubectl, program: &str
         )?;
         world.quorate("apply --yes").finish()?.exited(1)?.mentions("Put back the old programs")?;
         ensure!(digests()? == before, "a host has another {program} now");
+        kubectl.await_writable(60)?;
         are_upgraded(kubectl, world.version)?;
         world.etcd(N1).etcdctl("endpoint health --cluster").map(drop)
     });

@@ -24,8 +24,12 @@ pub struct About {
     pub repository: &'static str,
     /// The version that it starts with, and against which Quorate's values are checked.
     pub version: &'static str,
-    /// The first minor release that cannot be used, and why.
-    pub unsupported_from: Option<((u32, u32), &'static str)>,
+    /// The minor release from which its CRDs are a chart of their own, and that chart.
+    pub definitions_from: Option<((u32, u32), &'static str)>,
+    /// Upstream supports no upgrade that skips a minor release.
+    pub goes_minor_by_minor: bool,
+    /// Its installer has no privilege to write to a `/opt/cni/bin` that is not root's.
+    pub needs_roots_cni_folder: bool,
     pub namespace: &'static str,
     /// Set for a pod network.
     pub plugin: Option<Plugin>,
@@ -159,7 +163,16 @@ impl Port {
     }
 }
 
+/// The major and minor number of a chart's version.
+pub fn line_of(version: &str) -> Option<(u32, u32)> {
+    version.split(['-', '+']).next()?.parse::<crate::base::Version>().ok().map(|version| version.line())
+}
+
 impl AddonSpec {
+    pub(super) fn is_on(&self, pointer: &str) -> bool {
+        self.value(pointer).is_some_and(|value| value == true)
+    }
+
     pub(super) fn text(&self, pointer: &str) -> Option<&str> {
         self.value(pointer)?.as_str()
     }

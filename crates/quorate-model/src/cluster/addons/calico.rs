@@ -33,7 +33,7 @@ impl Addon for Calico {
                 "/apis/apps/v1/namespaces/calico-system/deployments/calico-typha",
                 "/apis/apps/v1/namespaces/calico-system/daemonsets/calico-node",
             ],
-            unsupported_from: Some(((3, 32), "its chart no longer holds its CRDs")),
+            definitions_from: Some(((3, 32), "crd.projectcalico.org.v1")),
             paths: &[
                 "/etc/cni/net.d/10-calico.conflist",
                 "/etc/cni/net.d/calico-kubeconfig",
@@ -93,6 +93,12 @@ impl Addon for Calico {
     fn ports(&self, settings: &Settings, addon: &AddonSpec) -> Vec<Port> {
         let encapsulation = addon.text("/installation/calicoNetwork/ipPools/0/encapsulation");
         let tunnels = Port::udp(addon.port("/defaultFelixConfiguration/vxlanPort", 4789), "Calico's tunnels");
+        let wireguard = [("", 51820), ("V6", 51821)].into_iter().filter_map(|(family, usual)| {
+            let field = |name: &str| format!("/defaultFelixConfiguration/wireguard{name}{family}");
+            addon
+                .is_on(&field("Enabled"))
+                .then(|| Port::udp(addon.port(&field("ListeningPort"), usual), "Calico's WireGuard"))
+        });
         let has_bgp =
             settings.network_chart().is_none() || addon.text("/installation/calicoNetwork/bgp") == Some("Enabled");
         let tunnels = encapsulation.is_none_or(|kind| kind.starts_with("VXLAN")).then_some(tunnels);
@@ -100,6 +106,7 @@ impl Addon for Calico {
             .into_iter()
             .chain(has_bgp.then_some(Port::tcp(179, "Calico's BGP")))
             .chain([Port::tcp(5473, "Calico's Typha")])
+            .chain(wireguard)
             .collect()
     }
 

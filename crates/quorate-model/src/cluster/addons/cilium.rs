@@ -32,6 +32,8 @@ impl Addon for Cilium {
             main_image: Some("quay.io/cilium/cilium"),
             is_privileged: true,
             needs_recent_kernel: true,
+            goes_minor_by_minor: true,
+            needs_roots_cni_folder: true,
             paths: &[
                 "/etc/cni/net.d/05-cilium.conflist",
                 "/opt/cni/bin/cilium-cni",
@@ -94,7 +96,14 @@ impl Addon for Cilium {
         let usual = if addon.text("/tunnelProtocol") == Some("geneve") { 6081 } else { 8472 };
         let tunnels = Port::udp(addon.port("/tunnelPort", usual), "Cilium's tunnels");
         let has_tunnels = addon.text("/routingMode") != Some("native");
-        has_tunnels.then_some(tunnels).into_iter().chain([Port::tcp(4240, "Cilium's health checks")]).collect()
+        let has_wireguard = addon.is_on("/encryption/enabled") && addon.text("/encryption/type") == Some("wireguard");
+        let ports = [
+            (has_tunnels, tunnels),
+            (true, Port::tcp(4240, "Cilium's health checks")),
+            (has_wireguard, Port::udp(51871, "Cilium's WireGuard")),
+            (addon.is_on("/hubble/relay/enabled"), Port::tcp(4244, "Hubble")),
+        ];
+        ports.into_iter().filter_map(|(is_used, port)| is_used.then_some(port)).collect()
     }
 
     fn needs_one_network(&self, addon: &AddonSpec) -> Option<&'static str> {

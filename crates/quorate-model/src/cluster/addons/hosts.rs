@@ -1,25 +1,25 @@
 //! What add-ons need of hosts, and leave on them.
 
+use crate::cluster::pod_network::TUNNEL_PORT;
 use std::collections::BTreeMap;
 
 use super::builtin::{About, Port};
 use super::{Builtin, metallb};
 use crate::cluster::{Cluster, Host, Settings};
-use crate::spec::{Plugin, PoolSpec};
+use crate::spec::PoolSpec;
 
 /// Of the built-in add-ons, as far as the user's values tell. Another tool's pod network has its ports too.
 pub fn ports(cluster: &Cluster) -> Vec<Port> {
     let others = cluster.settings.addons.builtins().map(|(builtin, _)| builtin).filter(|builtin| !builtin.is_network());
     let all = Builtin::of_plugin(cluster.settings.plugin).into_iter().chain(others);
-    all.flat_map(|builtin| builtin.ports(&cluster.settings, &cluster.addons.written(builtin))).collect()
+    let own = cluster.has_tunnels().then(|| Port::udp(TUNNEL_PORT, "the pods' tunnels"));
+    all.flat_map(|builtin| builtin.ports(&cluster.settings, &cluster.addons.written(builtin))).chain(own).collect()
 }
 
 /// The name of a pod network that routes to each node as a neighbour, with no tunnel.
 pub fn needs_one_network(cluster: &Cluster) -> Option<&'static str> {
-    match cluster.settings.network_chart() {
-        Some(network) => network.needs_one_network(&cluster.addons.written(network)),
-        None => (cluster.settings.plugin == Plugin::Direct).then_some("the direct pod network"),
-    }
+    let network = cluster.settings.network_chart()?;
+    network.needs_one_network(&cluster.addons.written(network))
 }
 
 /// Pods cannot load these themselves.

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::builtin::{Builtin, Port};
+pub use self::builtin::{Builtin, Port, line_of};
 pub use self::release::{Release, releases};
 use crate::base::Version;
 pub use crate::cluster::addons::release::READY_LABEL;

@@ -26,6 +26,8 @@ pub struct Release {
     /// `None` for a release that is to be uninstalled.
     pub chart: Option<Chart>,
     pub privileged: bool,
+    /// Its objects may be there already, from an earlier version of another chart.
+    pub takes_over: bool,
     /// Its chart is made around a manifest.
     is_plain: bool,
     /// Those that Quorate works out.
@@ -46,7 +48,8 @@ impl std::fmt::Debug for Release {
 pub fn releases(cluster: &Cluster) -> Vec<Release> {
     let mut releases = Vec::new();
     if let Some(network) = cluster.settings.network_chart() {
-        releases.push(of_builtin(cluster, network, &cluster.addons.written(network)));
+        let own = of_builtin(cluster, network, &cluster.addons.written(network));
+        releases.extend(definitions(&own).into_iter().chain([own]));
     }
     for (name, addon) in &cluster.addons.0 {
         match Builtin::named(name) {
@@ -72,6 +75,7 @@ fn plain(name: &str, addon: &AddonSpec, namespace: &str) -> Release {
         builtin: None,
         chart: None,
         privileged: addon.privileged == Some(true),
+        takes_over: false,
         is_plain: addon.manifest.is_some(),
         values: Map::new(),
         own_values: addon.values.clone(),
@@ -111,6 +115,21 @@ fn of_builtin(cluster: &Cluster, builtin: Builtin, addon: &AddonSpec) -> Release
         values: builtin.all_values(cluster, addon),
         ..plain(builtin.name(), addon, builtin.about().namespace)
     }
+}
+
+/// The release that must come before a built-in one whose chart lacks its CRDs.
+fn definitions(own: &Release) -> Option<Release> {
+    let ((first, name), Chart::Published(chart)) = (own.builtin?.about().definitions_from?, own.chart.as_ref()?) else {
+        return None;
+    };
+    let reference = chart.reference.rsplit_once('/').map_or(name.to_owned(), |(folder, _)| format!("{folder}/{name}"));
+    (super::line_of(&chart.version)? >= first).then(|| Release {
+        addon: own.addon.clone(),
+        chart: Some(Chart::Published(Published { reference, ..chart.clone() })),
+        takes_over: true,
+        own_values: Some(Map::new()),
+        ..plain(&format!("{}-crds", own.name), &AddonSpec::default(), &own.namespace)
+    })
 }
 
 fn pools(metallb: &Release, addon: &AddonSpec) -> Option<Release> {

@@ -1,6 +1,7 @@
 //! The distribution, the machine's identity, cgroups and swap.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::unix::fs::MetadataExt;
 
 use quorate_model::base::UNIT_DIR;
 use quorate_model::cluster::SWAP_SERVICES;
@@ -32,6 +33,7 @@ pub fn of(state: &HostState, os_release: &str, addresses: &[InterfaceAddress]) -
         missing_modules: BTreeMap::new(),
         swap: text(state, "/proc/swaps").lines().skip(1).filter_map(first_word).collect(),
         swap_at_boot: swap_at_boot(state),
+        cni_folder_is_foreign: state.path("/opt/cni/bin").metadata().is_ok_and(|folder| folder.uid() != 0),
     }
 }
 

@@ -1,12 +1,17 @@
-//! Masquerades pod traffic that leaves the pod range, and lets pod traffic be forwarded.
+//! Masquerades pod traffic that leaves the pod range, lets pod traffic be forwarded and no other, and guards the tunnel.
 //!
 //! In nftables a packet must pass every table, so accepting it in one's own achieves nothing. The accepting rules go
 //! at the end of each forward chain that drops by default, where the operator's explicit rules still come first.
 
-use anyhow::{Result, ensure};
+use crate::network::policy::nft::{self, family, set_of};
+use crate::network::{BRIDGE, TUNNEL};
+use anyhow::Result;
 use ipnet::IpNet;
+use quorate_model::cluster::pod_network::TUNNEL_PORT;
 use quorate_shared::command;
 use quorate_shared::command::{run, run_with_input};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 const TABLE: &str = "quorate";
 /// On each rule that lives in someone else's chain.
@@ -15,8 +20,17 @@ const WAIT_FOR_LOCK: [&str; 2] = ["-w", "5"];
 
 pub struct Firewall {
     pods: IpNet,
-    /// Quorate's table as nft listed it just after it was written.
-    written: Option<String>,
+    /// Quorate's table as it was last written, and as nft listed it just after.
+    written: Option<(String, String)>,
+}
+
+/// What the rules depend on, beside the pod range.
+#[derive(Default)]
+pub struct Surroundings {
+    /// The indexes of the interfaces between which nothing is forwarded but for pods and Services.
+    pub cards: BTreeSet<u32>,
+    /// The nodes that this one has a tunnel to.
+    pub tunnel_ends: BTreeSet<IpAddr>,
 }
 
 impl Firewall {
@@ -25,45 +39,61 @@ impl Firewall {
     }
 
     /// Changes nothing when the rules are in place.
-    pub async fn ensure(&mut self) -> Result<()> {
-        let (family, iptables, multicast) = match self.pods {
-            IpNet::V4(_) => ("ip", "iptables", "224.0.0.0/4"),
-            IpNet::V6(_) => ("ip6", "ip6tables", "ff00::/8"),
-        };
-        let has_iptables = command::is_installed(iptables);
-        let with_nft = self.ensure_nft(family, multicast, has_iptables).await;
-        if !has_iptables {
-            ensure!(command::is_installed("nft"), "pods cannot reach the outside: install nftables or iptables");
-            return with_nft;
-        }
-        let pods = self.pods.to_string();
-        if with_nft.is_err() {
-            let rule = ["-s", &pods, "!", "-d", &pods, "-m", "addrtype", "!", "--dst-type", "MULTICAST"];
-            append_once(iptables, "nat", "POSTROUTING", &rule, "MASQUERADE").await?;
-        }
-        if rules(iptables, "filter", "FORWARD").await?.lines().any(|line| line == "-P FORWARD DROP") {
-            append_once(iptables, "filter", "FORWARD", &["-s", &pods], "ACCEPT").await?;
-            append_once(iptables, "filter", "FORWARD", &["-d", &pods], "ACCEPT").await?;
+    pub async fn ensure(&mut self, surroundings: &Surroundings) -> Result<()> {
+        let iptables = if self.pods.addr().is_ipv4() { "iptables" } else { "ip6tables" };
+        let (has_iptables, pods) = (command::is_installed(iptables), self.pods.to_string());
+        self.ensure_nft(self.table(surroundings), has_iptables).await?;
+        if has_iptables && rules(iptables, "filter", "FORWARD").await?.lines().any(|line| line == "-P FORWARD DROP") {
+            accept_once(iptables, ["-s", &pods]).await?;
+            accept_once(iptables, ["-d", &pods]).await?;
         }
         Ok(())
     }
 
-    async fn ensure_nft(&mut self, family: &str, multicast: &str, has_iptables: bool) -> Result<()> {
-        let pods = self.pods;
-        let list = ["list", "table", family, TABLE];
-        if self.written.is_none() || run("nft", &list).await.ok() != self.written {
-            // One transaction, so no packet sees the table empty.
-            let script = format!(
-                "add table {family} {TABLE}
-                 delete table {family} {TABLE}
-                 add table {family} {TABLE}
-                 add chain {family} {TABLE} postrouting {{ type nat hook postrouting priority 100; }}
-                 add rule {family} {TABLE} postrouting {family} daddr {multicast} return
-                 add rule {family} {TABLE} postrouting {family} saddr {pods} {family} daddr != {pods} masquerade\n"
-            );
-            run_with_input("nft", &["-f", "-"], &script).await?;
-            self.written = Some(run("nft", &list).await?);
+    fn table(&self, Surroundings { cards, tunnel_ends }: &Surroundings) -> String {
+        let (pods, (ip, _)) = (self.pods, family(self.pods.addr()));
+        let multicast = if ip == "ip" { "224.0.0.0/4" } else { "ff00::/8" };
+        let (mut input, mut forward) = (String::new(), String::new());
+        if !tunnel_ends.is_empty() {
+            // Pods that started before the first tunnel have a larger MTU than it has.
+            forward += &format!("oifname {TUNNEL} tcp flags syn tcp option maxseg size set rt mtu\n");
         }
+        let ends = Vec::from_iter(tunnel_ends.iter().filter(|end| family(**end).0 == ip));
+        if !ends.is_empty() {
+            // Whoever may send to the tunnel's port may pose as any pod.
+            input += &format!("udp dport {TUNNEL_PORT} {ip} saddr != {} drop\n", set_of(&ends));
+            forward += &format!("iifname {BRIDGE} udp dport {TUNNEL_PORT} {ip} daddr {} drop\n", set_of(&ends));
+        }
+        if !cards.is_empty() {
+            let between = format!("iif {0} oif {0}", set_of(cards));
+            forward += &format!(
+                "ct state established,related accept\nct status dnat accept\n{between} {ip} daddr != {pods} drop\n"
+            );
+        }
+        format!(
+            "table {ip} {TABLE} {{
+                chain postrouting {{
+                    type nat hook postrouting priority 100
+                    {ip} daddr {multicast} return
+                    {ip} saddr {pods} {ip} daddr != {pods} masquerade
+                }}
+                chain input {{\ntype filter hook input priority 0\n{input}}}
+                chain forward {{\ntype filter hook forward priority 0\n{forward}}}
+            }}\n"
+        )
+    }
+
+    async fn ensure_nft(&mut self, table: String, has_iptables: bool) -> Result<()> {
+        let (pods, (family, _)) = (self.pods, family(self.pods.addr()));
+        let list = ["list", "table", family, TABLE];
+        let listed = run("nft", &list).await.unwrap_or_default();
+        if self.written != Some((table.clone(), listed)) {
+            // One transaction, so no packet sees the table empty.
+            let script = format!("add table {family} {TABLE}\ndelete table {family} {TABLE}\n{table}");
+            run_with_input("nft", &["-f", "-"], &script).await?;
+            self.written = Some((table, run("nft", &list).await?));
+        }
+
         for chain in forward_chains().await? {
             // iptables may refuse to read its own table once nft has written to it.
             let left_to_iptables = has_iptables && chain.name == "FORWARD" && chain.family != "inet";
@@ -95,7 +125,7 @@ pub async fn remove() -> Result<()> {
         return Ok(());
     }
     let Ok(tables) = run("nft", &["list", "tables"]).await else { return Ok(()) };
-    let own = [format!("table ip {TABLE}"), format!("table ip6 {TABLE}")];
+    let own = [format!("table ip {TABLE}"), format!("table ip6 {TABLE}"), format!("table {}", nft::TABLE)];
     let mut script: Vec<_> = own.iter().filter(|own| tables.lines().any(|line| line == *own)).cloned().collect();
     for chain in forward_chains().await? {
         script.extend(chain.own_handles().await?.iter().map(|handle| format!("rule {} handle {handle}", chain.id())));
@@ -108,9 +138,9 @@ async fn rules(iptables: &str, table: &str, chain: &str) -> Result<String> {
     run(iptables, &[&WAIT_FOR_LOCK[..], &["-t", table, "-S", chain]].concat()).await
 }
 
-async fn append_once(iptables: &str, table: &str, chain: &str, matches: &[&str], target: &str) -> Result<()> {
-    let end = ["-m", "comment", "--comment", COMMENT, "-j", target];
-    let arguments = |verb| [&WAIT_FOR_LOCK[..], &["-t", table, verb, chain], matches, &end].concat();
+async fn accept_once(iptables: &str, matches: [&str; 2]) -> Result<()> {
+    let end = ["-m", "comment", "--comment", COMMENT, "-j", "ACCEPT"];
+    let arguments = |verb| [&WAIT_FOR_LOCK[..], &[verb, "FORWARD"], &matches, &end].concat();
     if run(iptables, &arguments("-C")).await.is_err() {
         run(iptables, &arguments("-A")).await?;
     }

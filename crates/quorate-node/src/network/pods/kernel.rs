@@ -1,5 +1,8 @@
 //! Routes and interfaces, over netlink.
 
+use rtnetlink::packet_route::address::AddressScope;
+use rtnetlink::packet_route::link::{InfoKind, LinkInfo, LinkMessage};
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 
@@ -55,14 +58,21 @@ impl Kernel {
         own.map_ok(OwnRoute).try_collect().await.context("cannot list the routes")
     }
 
-    /// Never replaces someone else's route.
-    pub async fn add_route(&self, range: IpNet, gateway: IpAddr) -> Result<()> {
-        let route = RouteMessageBuilder::<IpAddr>::new().protocol(PROTOCOL);
+    pub fn handle(&self) -> &rtnetlink::Handle {
+        &self.0.handle
+    }
+
+    /// Never replaces someone else's route. `tunnel` is the index of that interface, if the route takes it.
+    pub async fn add_route(&self, range: IpNet, gateway: IpAddr, tunnel: Option<u32>) -> Result<()> {
+        let mut route = RouteMessageBuilder::<IpAddr>::new().protocol(PROTOCOL);
+        if let Some(index) = tunnel {
+            route = route.output_interface(index).onlink();
+        }
         let route = route.destination_prefix(range.network(), range.prefix_len())?.gateway(gateway)?.build();
         match self.0.handle.route().add(route).execute().await {
             Err(rtnetlink::Error::NetlinkError(refusal)) => match refusal.to_io().kind() {
                 ErrorKind::NetworkUnreachable | ErrorKind::HostUnreachable => {
-                    bail!("that node is not on this host's network, and the direct plugin needs all nodes on one")
+                    bail!("that node is not on this host's network, and `quorate apply` has yet to give it a tunnel")
                 }
                 ErrorKind::AlreadyExists => bail!("something else has a route to that range"),
                 _ => Err(refusal.to_io().into()),
@@ -81,16 +91,44 @@ impl Kernel {
     pub async fn mtu_of(&self, address: IpAddr) -> Result<u32> {
         let found: Vec<_> = self.0.handle.address().get().set_address_filter(address).execute().try_collect().await?;
         let index = found.first().with_context(|| format!("no interface has the node's address {address}"))?;
-        let links: Vec<_> = self.0.handle.link().get().match_index(index.header.index).execute().try_collect().await?;
-        let mtu = links.iter().flat_map(|link| &link.attributes).find_map(|attribute| match attribute {
-            LinkAttribute::Mtu(mtu) => Some(*mtu),
-            _ => None,
-        });
-        mtu.with_context(|| format!("the interface with {address} has no MTU"))
+        let link = self.0.handle.link().get().match_index(index.header.index).execute().try_next().await?;
+        link.as_ref().and_then(mtu).with_context(|| format!("the interface with {address} has no MTU"))
+    }
+
+    pub async fn link(&self, name: &str) -> Result<Option<LinkMessage>> {
+        let Ok(index) = nix::net::if_::if_nametoindex(name) else { return Ok(None) };
+        Ok(self.0.handle.link().get().match_index(index).execute().try_next().await?)
+    }
+
+    /// The indexes of the interfaces with an address that lead to other machines. Bridges and VPNs are their software's.
+    pub async fn cards(&self) -> Result<BTreeSet<u32>> {
+        let addresses: Vec<_> = self.0.handle.address().get().execute().try_collect().await?;
+        let global = addresses.iter().filter(|address| address.header.scope == AddressScope::Universe);
+        let is_card = |info: &LinkInfo| match info {
+            LinkInfo::Kind(kind) => {
+                [InfoKind::Veth, InfoKind::Vlan, InfoKind::Bond, InfoKind::MacVlan, InfoKind::IpVlan].contains(kind)
+            }
+            _ => true,
+        };
+        let is_other =
+            |attribute: &LinkAttribute| matches!(attribute, LinkAttribute::LinkInfo(all) if !all.iter().all(is_card));
+        let mut cards = BTreeSet::new();
+        for index in BTreeSet::from_iter(global.map(|address| address.header.index)) {
+            let link = self.0.handle.link().get().match_index(index).execute().try_next().await?;
+            cards.extend(link.filter(|link| !link.attributes.iter().any(is_other)).map(|_| index));
+        }
+        Ok(cards)
     }
 
     pub async fn delete_link(&self, name: &str) -> Result<()> {
         let Ok(index) = nix::net::if_::if_nametoindex(name) else { return Ok(()) };
         self.0.handle.link().del(index).execute().await.with_context(|| format!("cannot delete the interface {name}"))
     }
+}
+
+pub fn mtu(link: &LinkMessage) -> Option<u32> {
+    link.attributes.iter().find_map(|attribute| match attribute {
+        LinkAttribute::Mtu(mtu) => Some(*mtu),
+        _ => None,
+    })
 }

@@ -1,125 +1,50 @@
-//! The `direct` pod network: a bridge on each node, and a route to each other node's range.
+//! The `direct` pod network: a bridge on each node, and a route to each other node's range, plain or through a tunnel.
 
 mod firewall;
 mod kernel;
+mod nodes;
+mod reloads;
+mod routes;
 #[cfg(test)]
 mod tests;
+mod tunnel;
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::time::Duration;
 use std::{fs, future};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use ipnet::IpNet;
 use quorate_model::base::{CNI_CONFIG_DIR, MEMORY, NodeName, list};
 use quorate_model::stored::{Config, Direct};
 use quorate_shared::atomic;
-use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use self::firewall::Firewall;
 use self::kernel::Kernel;
-use crate::sys::api::{Api, Objects, Resource};
+use crate::sys::api::Api;
 use crate::sys::disk::unless_absent;
 use crate::sys::log::{Trouble, say};
 use crate::sys::state::HostState;
 
-pub const BRIDGE: &str = "quorate0";
+use self::firewall::Surroundings;
+use self::nodes::{Node, shares_of};
+use self::routes::{Family, Routes};
+use super::{BRIDGE, LEASES, TUNNEL, policy};
+
 pub const CONFLIST: &str = "/etc/cni/net.d/10-quorate.conflist";
-/// Below `/run`, because a reboot ends every pod without releasing its address.
-const LEASES: &str = "/run/quorate-ipam";
-
 const REPAIR_ROUTES_EVERY: Duration = Duration::from_secs(3);
-const REPAIR_RULES_EVERY: Duration = Duration::from_secs(10);
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Node {
-    metadata: NodeMetadata,
-    spec: NodeSpec,
-    status: NodeStatus,
-}
-
-#[derive(Default, Deserialize)]
-struct NodeMetadata {
-    /// The API server writes it, in a form that sorts by age.
-    #[serde(rename = "creationTimestamp")]
-    created: Option<String>,
-}
-
-#[derive(Default, Deserialize)]
-struct NodeSpec {
-    #[serde(rename = "podCIDR")]
-    pod_cidr: Option<String>,
-    #[serde(rename = "podCIDRs")]
-    pod_cidrs: Option<Vec<String>>,
-}
-
-#[derive(Default, Deserialize)]
-struct NodeStatus {
-    addresses: Option<Vec<NodeAddress>>,
-}
-
-#[derive(Deserialize)]
-struct NodeAddress {
-    r#type: String,
-    address: String,
-}
-
-impl Resource for Node {
-    const KIND: &str = "Nodes";
-    const PATH: &str = "/api/v1/nodes";
-}
-
-/// A node's part of the pod range, and the next hop to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Share {
-    range: IpNet,
-    node_ip: Option<IpAddr>,
-}
-
-impl Node {
-    /// Its share in the family of `pods`.
-    fn share(&self, pods: IpNet) -> Option<Share> {
-        let written = self.spec.pod_cidr.iter().chain(self.spec.pod_cidrs.iter().flatten());
-        let range = written.filter_map(|range| range.parse().ok()).find(|range| is_same_family(*range, pods))?.trunc();
-        let internal = self.status.addresses.iter().flatten().filter(|address| address.r#type == "InternalIP");
-        let mut addresses = internal.filter_map(|address| address.address.parse::<IpAddr>().ok());
-        Some(Share { range, node_ip: addresses.find(|address| address.is_ipv4() == range.addr().is_ipv4()) })
-    }
-}
-
-/// A kubelet may register its Node with any range, so of two that overlap, the older Node's counts.
-fn shares_of(nodes: &Objects<Node>, pods: IpNet) -> Objects<Share> {
-    let mut by_age = Vec::from_iter(nodes);
-    by_age.sort_by_key(|(_, node)| &node.metadata.created);
-    let (mut shares, mut taken) = (Objects::new(), BTreeMap::<IpAddr, IpNet>::new());
-    for (name, share) in by_age.into_iter().filter_map(|(name, node)| Some((name, node.share(pods)?))) {
-        let before = taken.range(..=share.range.broadcast()).next_back();
-        if before.is_none_or(|(_, other)| other.broadcast() < share.range.network()) {
-            taken.extend(pods.contains(&share.range).then_some((share.range.network(), share.range)));
-            shares.insert(name.clone(), share);
-        }
-    }
-    shares
-}
-
-fn is_same_family(one: IpNet, other: IpNet) -> bool {
-    one.addr().is_ipv4() == other.addr().is_ipv4()
-}
 
 /// Keeps the network while the configuration asks for it. When that ends, what is there stays for the running pods.
 pub(crate) async fn run(host: &HostState, api: &Api, mut config: watch::Receiver<Option<Config>>) -> Infallible {
-    let wanted = |config: &Option<Config>| config.as_ref().and_then(|c| Some((c.node.clone(), c.direct?)));
+    let wanted = |config: &Option<Config>| config.as_ref().and_then(|c| Some((c.node.clone(), c.direct.clone()?)));
     loop {
         let current = wanted(&config.borrow());
         let work = async {
             match &current {
-                Some((node, direct)) => keep(host, api, node, *direct).await,
+                Some((node, direct)) => keep(host, api, node, direct).await,
                 None => future::pending().await,
             }
         };
@@ -130,83 +55,87 @@ pub(crate) async fn run(host: &HostState, api: &Api, mut config: watch::Receiver
     }
 }
 
-async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: Direct) -> Infallible {
-    let (publish, mut shares) = watch::channel(None);
+async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: &Direct) -> Infallible {
+    // Until the Nodes have been listed, the routes from before a restart are the best that is known.
+    let (known, suspect, enforces) = (watch::Sender::new(None), watch::Sender::new(()), watch::Sender::new(false));
     let learn = api.follow::<Node>(|nodes| {
-        let all: Vec<_> = direct.ranges().into_iter().map(|pods| (pods, shares_of(nodes, pods))).collect();
-        if publish.borrow().as_ref() != Some(&all) {
-            publish.send_replace(Some(all));
-        }
+        let family = |pods| {
+            let mut others = shares_of(nodes, pods);
+            Family { pods, own: others.remove(node.as_str()), others }
+        };
+        let families = Some(Vec::from_iter(direct.ranges().into_iter().map(family)));
+        known.send_if_modified(|known| std::mem::replace(known, families) != *known);
     });
     let routes = async {
         let (mut route_trouble, mut cni_trouble) = (Trouble::about("pod routes"), Trouble::about(CONFLIST));
+        let (mut routes, mut known, mut enforces) = (Routes::default(), known.subscribe(), enforces.subscribe());
         loop {
-            // Until the Nodes have been listed, the routes from before a restart are the best that is known.
-            let known = shares.borrow_and_update().clone();
-            if let Some(mut families) = known {
-                let own = families.iter_mut().map(|(_, shares)| shares.remove(node.as_str())).collect();
-                let mut synced = Ok(());
-                for (pods, others) in &families {
-                    synced = synced.and(sync_routes(*pods, others).await);
+            let (families, may_start_pods) = (known.borrow_and_update().clone(), *enforces.borrow_and_update());
+            if let Some(families) = families {
+                route_trouble.check(routes.sync(direct, &families).await);
+                if may_start_pods {
+                    cni_trouble.check(
+                        write_conflist(host, direct, families.iter().map(|family| Some(family.own?.range)).collect())
+                            .await,
+                    );
                 }
-                route_trouble.check(synced);
-                cni_trouble.check(write_conflist(host, direct, own).await);
             }
-            timeout(REPAIR_ROUTES_EVERY, shares.changed()).await.ok();
+            tokio::select! {
+                _ = known.changed() => {}
+                _ = enforces.changed() => {}
+                () = sleep(REPAIR_ROUTES_EVERY) => {}
+            }
         }
     };
     let rules = async {
         let mut firewalls: Vec<Firewall> = direct.ranges().into_iter().map(Firewall::new).collect();
-        let mut trouble = Trouble::about("pod firewall rules");
+        let (mut trouble, mut known, mut suspect) =
+            (Trouble::about("pod firewall rules"), known.subscribe(), suspect.subscribe());
         loop {
-            let mut ensured = Ok(());
-            for firewall in &mut firewalls {
-                ensured = ensured.and(firewall.ensure().await);
+            let ends = known
+                .borrow_and_update()
+                .as_ref()
+                .map(|families| families.iter().flat_map(Family::tunnel_ends).collect());
+            let ensure = async {
+                let kernel = Kernel::open()?;
+                // A tunnel keeps the guard that it has until its ends are known again.
+                if ends.is_none() && kernel.link(TUNNEL).await?.is_some() {
+                    return Ok(());
+                }
+                let cards = if direct.forwards_all { [].into() } else { kernel.cards().await? };
+                let (surroundings, mut ensured) =
+                    (Surroundings { cards, tunnel_ends: ends.unwrap_or_default() }, Ok(()));
+                for firewall in &mut firewalls {
+                    ensured = ensured.and(firewall.ensure(&surroundings).await);
+                }
+                ensured
+            };
+            trouble.check(ensure.await);
+            tokio::select! {
+                _ = known.changed() => {}
+                _ = suspect.changed() => {}
             }
-            trouble.check(ensured);
-            sleep(REPAIR_RULES_EVERY).await;
         }
     };
+    let holds = || _ = enforces.send_if_modified(|enforces| !std::mem::replace(enforces, true));
     tokio::select! {
         never = learn => never,
         never = routes => never,
         never = rules => never,
+        never = policy::enforce(host, api, &direct.ipvs_services, suspect.subscribe(), holds) => never,
+        never = reloads::watch(&suspect) => never,
+        never = reloads::revive_kube_proxy(host, suspect.subscribe()) => never,
     }
-}
-
-/// Does all that it can, then fails with what it could not.
-async fn sync_routes(pods: IpNet, others: &Objects<Share>) -> Result<()> {
-    let mut faults = Vec::new();
-    let mut missing = BTreeMap::new();
-    for (name, &Share { range, node_ip }) in others {
-        if !pods.contains(&range) {
-            faults.push(format!("{name} has the range {range}, which is outside {pods}"));
-        } else if let Some(gateway) = node_ip {
-            missing.insert((range, gateway), name);
-        }
-    }
-    let kernel = Kernel::open()?;
-    for route in kernel.own_routes().await? {
-        let is_wanted = route.target().is_some_and(|it| !is_same_family(it.0, pods) || missing.remove(&it).is_some());
-        if !is_wanted {
-            faults.extend(kernel.delete_route(route).await.err().map(|error| format!("{error:#}")));
-        }
-    }
-    for ((range, gateway), name) in missing {
-        match kernel.add_route(range, gateway).await {
-            Ok(()) => say(format_args!("pod routes: {range} via {gateway} ({name})")),
-            Err(error) => faults.push(format!("cannot route {range} via {gateway} ({name}): {error:#}")),
-        }
-    }
-    ensure!(faults.is_empty(), "{}", faults.join("; "));
-    Ok(())
 }
 
 /// The kubelet reports the node Ready once this file is there.
-async fn write_conflist(host: &HostState, direct: Direct, own: Option<Vec<Share>>) -> Result<()> {
-    let own = own.context("waiting for this host's Node to get a pod range")?;
-    let ranges: Vec<IpNet> = own.iter().map(|share| share.range).collect();
-    let text = conflist(&ranges, Kernel::open()?.mtu_of(direct.node_ip).await?);
+async fn write_conflist(host: &HostState, direct: &Direct, ranges: Option<Vec<IpNet>>) -> Result<()> {
+    let ranges = ranges.context("waiting for this host's Node to get a pod range")?;
+    let kernel = Kernel::open()?;
+    // A bridge loses what is too large for a port, so its pods keep one MTU until the host boots.
+    let of_bridge = kernel.link(BRIDGE).await?.as_ref().and_then(kernel::mtu);
+    let most = direct.tunnel_mtu.map_or(u32::MAX, |tunnel| of_bridge.unwrap_or(tunnel));
+    let text = conflist(&ranges, kernel.mtu_of(direct.node_ip).await?.min(most));
     let path = host.path(CONFLIST);
     if fs::read_to_string(&path).ok().as_ref() != Some(&text) {
         fs::create_dir_all(host.path(CNI_CONFIG_DIR))?;
@@ -235,7 +164,7 @@ fn conflist(ranges: &[IpNet], mtu: u32) -> String {
     format!("{:#}\n", json!({"cniVersion": "1.0.0", "name": "quorate", "plugins": [bridge, portmap]}))
 }
 
-/// Removes all that the daemon made: bridge, routes, rules, conflist, address leases and remembered API servers.
+/// Removes all that the daemon made: bridge, tunnel, routes, rules, conflist, address leases and remembered API servers.
 /// Stop the pods first, since their teardown reads the conflist, and the daemon, which would put things back.
 pub async fn remove_all(host: &HostState) -> Result<()> {
     let kernel = Kernel::open()?;
@@ -243,6 +172,7 @@ pub async fn remove_all(host: &HostState) -> Result<()> {
         kernel.delete_route(route).await?;
     }
     kernel.delete_link(BRIDGE).await?;
+    kernel.delete_link(TUNNEL).await?;
     firewall::remove().await?;
     for path in [CONFLIST, MEMORY].map(|file| host.path(file)) {
         for path in [atomic::staging_path(&path), path] {

@@ -16,7 +16,10 @@ const AGAIN_AFTER: Duration = Duration::from_millis(50);
 /// More than a token and a host's name take.
 const MOST_BYTES: usize = 512;
 
-pub async fn catch(CatchDatagrams { address, mut awaited }: CatchDatagrams) -> Result<Option<BTreeSet<String>>> {
+pub async fn catch(request: CatchDatagrams) -> Result<Option<BTreeSet<String>>> {
+    let CatchDatagrams { address, mut awaited, as_pods: false } = request else {
+        return super::pod_packets::catch(request).await.map(Some);
+    };
     let socket = match UdpSocket::bind(address).await {
         Err(error) if error.kind() == ErrorKind::AddrInUse => return Ok(None),
         other => other.with_context(|| format!("cannot listen on {address}"))?,
@@ -35,7 +38,11 @@ pub async fn catch(CatchDatagrams { address, mut awaited }: CatchDatagrams) -> R
     Ok(Some(awaited))
 }
 
-pub async fn send(SendDatagrams { text, targets }: SendDatagrams) -> Result<()> {
+pub async fn send(request: SendDatagrams) -> Result<()> {
+    if let Some(pods) = request.as_pods {
+        return super::pod_packets::send(pods, request).await;
+    }
+    let SendDatagrams { text, targets, .. } = request;
     let sending: Vec<_> = targets.into_iter().map(|target| until_echoed(&text, target)).collect();
     timeout(WITHIN, try_join_all(sending)).await.map_or(Ok(()), |sent| sent.map(drop))
 }
@@ -60,10 +67,11 @@ mod tests {
     async fn only_a_datagram_that_arrived_counts() {
         let taken = UdpSocket::bind("127.0.0.1:0").await.unwrap();
         let address = taken.local_addr().unwrap();
-        let request = || CatchDatagrams { address, awaited: ["t n1", "t n2"].map(str::to_owned).into() };
+        let request =
+            || CatchDatagrams { address, awaited: ["t n1", "t n2"].map(str::to_owned).into(), as_pods: false };
         assert_eq!(catch(request()).await.unwrap(), None);
         drop(taken);
-        let from = |text: &str| send(SendDatagrams { text: text.to_owned(), targets: vec![address] });
+        let from = |text: &str| send(SendDatagrams { text: text.to_owned(), targets: vec![address], as_pods: None });
         let ((), (), missed) = tokio::try_join!(from("t n1"), from("other n2"), catch(request())).unwrap();
         assert_eq!(missed, Some(["t n2".to_owned()].into()));
     }

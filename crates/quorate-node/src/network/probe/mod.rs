@@ -4,6 +4,7 @@ pub(crate) mod datagrams;
 pub(crate) mod dial;
 pub(crate) mod listen;
 pub(crate) mod pod;
+mod pod_packets;
 pub(crate) mod services;
 #[cfg(test)]
 mod tests;

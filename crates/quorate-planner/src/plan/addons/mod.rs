@@ -50,7 +50,10 @@ impl<'a> Addons<'a> {
     }
 
     /// Installs the pod network, and waits for it once `marks` have shown each node to be registered.
-    pub(super) fn network(&mut self, graph: &mut Graph, needs: Vec<StepId>, marks: &[StepId]) -> Option<StepId> {
+    pub(super) fn network(&mut self, graph: &mut Graph, mut needs: Vec<StepId>, marks: &[StepId]) -> Option<StepId> {
+        if let Some((definitions, state)) = self.releases.extract_if(.., |(release, _)| release.takes_over).last() {
+            needs.extend(self.steps(graph, definitions, &state, needs.clone(), &[], BTreeSet::new()));
+        }
         let index = self.releases.iter().position(|(release, _)| release.is_network())?;
         let (release, state) = self.releases.remove(index);
         let observed = self.inputs.observed;

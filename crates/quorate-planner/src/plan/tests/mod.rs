@@ -125,7 +125,7 @@ fn a_new_worker_restarts_nothing_elsewhere() {
     world.wipe(&grown.hosts[&name("n5")]);
     let plan = world.plan(&grown);
     // The first few workers are whom etcd's hosts ask for an epoch.
-    for step in plan.steps.iter().filter(|step| step.host != Some(name("n5"))) {
+    for step in plan.steps.iter().filter(|step| step.host.as_ref().is_some_and(|host| *host != name("n5"))) {
         let paths = Vec::from_iter(step.action.files().iter().map(|file| file.after.path.as_str()));
         assert!(matches!(step.action, Action::Configure { .. }) && paths == [DAEMON_CONFIG], "{step:?}");
     }

@@ -180,6 +180,8 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
         | Action::AwaitAddon { .. }
         | Action::UninstallAddon(_)
         | Action::AwaitDnsCache
+        | Action::StartTestPods(_)
+        | Action::ProveNetwork
         | Action::PointKubelet { .. }
         | Action::AwaitServer(_)
         | Action::PatchObject(_)

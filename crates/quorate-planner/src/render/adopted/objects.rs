@@ -146,7 +146,7 @@ fn edit(live: &Objects, path: &'static str, key: &str, what: String, change: imp
     };
     let shown = vec![FileChange { before: Some(file(&before)), after: file(&after) }];
     (after != before)
-        .then(|| Patch { shown, ..Patch::new(what, path, json!({"data": {key: yaml::to_string(&after)}})) })
+        .then(|| Patch { shown, ..Patch::new(what, path, json!({"data": {key: yaml::as_kubeadm(&after)}})) })
 }
 
 /// kubeadm's older format has flags as a map, in which a diff would not know them.

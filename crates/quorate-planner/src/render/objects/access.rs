@@ -1,5 +1,6 @@
 //! Who may do what, and the ConfigMaps from which kubeadm and other tools learn about the cluster.
 
+use quorate_model::spec::Plugin;
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -18,6 +19,12 @@ const PUBLIC: &str = "kube-public";
 pub(super) fn objects(cluster: &Cluster, ca_pem: &str) -> Vec<Object> {
     let watch = ["list", "watch"];
     let mut daemon_rules = vec![rule("", &["nodes"], &watch), rule("discovery.k8s.io", &["endpointslices"], &watch)];
+    if cluster.settings.plugin == Plugin::Direct {
+        daemon_rules.extend([
+            rule("", &["namespaces", "pods"], &watch),
+            rule("networking.k8s.io", &["networkpolicies"], &watch),
+        ]);
+    }
     let renewal = rule("certificates.k8s.io", &["certificatesigningrequests"], &["create", "get"]);
     daemon_rules.extend(cluster.settings.maintenance.auto_renew.then_some(renewal));
     let approval = |kind: &str| format!("system:certificates.k8s.io:certificatesigningrequests:{kind}");
@@ -39,7 +46,7 @@ pub(super) fn objects(cluster: &Cluster, ca_pem: &str) -> Vec<Object> {
     all.extend(cluster.settings.kube_vip().into_iter().flat_map(|own| super::kube_vip::objects(own.services)));
 
     let nodes = [bootstrappers(), group(NODE_GROUP)];
-    all.push(config_map(SYSTEM, "kubeadm-config", "ClusterConfiguration", &yaml::to_string(&kubeadm_config(cluster))));
+    all.push(config_map(SYSTEM, "kubeadm-config", "ClusterConfiguration", &yaml::as_kubeadm(&kubeadm_config(cluster))));
     all.extend(config_map_grant(SYSTEM, "kubeadm:nodes-kubeadm-config", "kubeadm-config", &nodes));
     let kubelet = yaml::to_string(&kubelet::cluster_config(cluster));
     all.push(config_map(SYSTEM, "kubelet-config", "kubelet", &kubelet));

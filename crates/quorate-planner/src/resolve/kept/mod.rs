@@ -64,6 +64,7 @@ fn unset(field: &str) -> Value {
         "etcd.heartbeatInterval" => json!(100),
         "etcd.quota" => json!("2Gi"),
         "hostPolicy.firewall" => json!("report"),
+        "hostPolicy.forwarding" => json!("pods"),
         "hostPolicy.networkManager" | "hostPolicy.selinux" | "hostPolicy.swap" => json!("keep"),
         _ => json!(""),
     }

@@ -86,7 +86,7 @@ fn sample(n: u8) -> Value {
         &mut all,
         &json!({
             "etcd": etcd,
-            "hostPolicy": {"firewall": policy("open", "report"), "selinux": policy("permissive", "keep"), "swap": policy("disable", "keep"), "networkManager": policy("exclude", "keep")},
+            "hostPolicy": {"firewall": policy("open", "report"), "selinux": policy("permissive", "keep"), "swap": policy("disable", "keep"), "networkManager": policy("exclude", "keep"), "forwarding": policy("all", "pods")},
             "endpoint": {"host": text, "port": n, "extraNames": [text], "virtualIp": {"address": format!("10.0.1.{n}"), "provider": "kube-vip", "kubeVip": kube_vip}},
         }),
     );

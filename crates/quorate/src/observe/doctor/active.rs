@@ -19,17 +19,18 @@ use tokio::time::{Instant, sleep};
 
 use super::{age, call};
 use crate::output::progress::Progress;
-use crate::remote::api::{Api, found, parse};
+use crate::remote::api::{Api, found};
 use crate::remote::fleet::Fleet;
 
-const POLL: Duration = Duration::from_millis(400);
+const POLICIES: &str = "networkpolicies";
+const POLL: Duration = Duration::from_millis(200);
 const START_WITHIN: Duration = Duration::from_secs(45);
 /// kube-proxy needs a moment for a new Service, and a pod network for a new pod's routes.
-const SETTLE_WITHIN: Duration = Duration::from_secs(8);
+pub const SETTLE_WITHIN: Duration = Duration::from_secs(8);
 
 pub struct Run<'a> {
     pub fleet: &'a Fleet,
-    pub api: Api,
+    pub api: &'a Api,
     /// Tells this run's objects from those of another.
     pub id: String,
     pub progress: Progress,
@@ -48,7 +49,8 @@ fn address(pod: &Pod, family: usize) -> Option<IpAddr> {
 }
 
 fn path(kind: &str) -> String {
-    format!("/api/v1/namespaces/{NAMESPACE}/{kind}")
+    let group = if kind == POLICIES { "/apis/networking.k8s.io" } else { "/api" };
+    format!("{group}/v1/namespaces/{NAMESPACE}/{kind}")
 }
 
 /// The Ready nodes whose hosts answer, each with a pause image that it has.
@@ -64,27 +66,37 @@ pub fn nodes(examination: &Examination, observed: &Observation) -> Vec<(NodeName
 }
 
 impl Run<'_> {
-    /// Gives the Service. Whatever comes of it, let it finish and call [`Self::remove`] afterwards.
-    pub async fn start(&self, nodes: &[(NodeName, String)]) -> Result<Service> {
+    /// Whatever comes of it, let it finish and call [`Self::remove`] afterwards.
+    pub async fn start(&self, nodes: &[(NodeName, String)]) -> Result<()> {
+        // A policy that is there must not fail the test. Where there is none, one would only be in the way.
+        if !self.list::<Object>(POLICIES, "limit=1").await?.is_empty() {
+            self.create(POLICIES, active::policy(&self.id)).await?;
+        }
         // One more pod stands behind the Service, so that none has to reach itself through it.
         let placed: Vec<_> = nodes.iter().chain(nodes.first()).collect();
-        let service = self.create("services", active::service(&self.id)).await?;
+        self.create("services", active::service(&self.id)).await?;
         let pods = placed.iter().enumerate().map(|(index, (node, image))| {
             self.create("pods", active::pod(&self.id, index, node, image, index == nodes.len()))
         });
-        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>().and_then(|_| parse(service, "the Service"))
+        join_all(pods).await.into_iter().collect::<Result<Vec<_>>>().map(drop)
     }
 
-    pub async fn test(&self, service: Service) -> Result<Trial> {
+    /// A failure counts once it has lasted for `settle`.
+    pub async fn test(&self, settle: Duration) -> Result<Trial> {
         let placed = self.await_pods().await?;
-        let first = self.in_family(&placed, &service, 0).await?;
+        let service =
+            self.list("services", &format!("labelSelector={LABEL}%3D{}", self.id)).await?.pop().unwrap_or_default();
+        let first = self.in_family(&placed, &service, 0, settle).await?;
         let second = placed.iter().find_map(|pod| address(pod, 1)).filter(|_| first.findings().is_empty());
         let Some(second) = second else { return Ok(first) };
-        Ok(Trial { family: Some(family_name(second).to_owned()), ..self.in_family(&placed, &service, 1).await? })
+        Ok(Trial {
+            family: Some(family_name(second).to_owned()),
+            ..self.in_family(&placed, &service, 1, settle).await?
+        })
     }
 
     /// `family` is 0 for the primary one and 1 for the secondary.
-    async fn in_family(&self, placed: &[Pod], service: &Service, family: usize) -> Result<Trial> {
+    async fn in_family(&self, placed: &[Pod], service: &Service, family: usize, settle: Duration) -> Result<Trial> {
         let (mut pods, mut not_started) = (Vec::new(), BTreeMap::new());
         for (node, started) in join_all(placed.iter().map(|pod| self.enter(pod, family))).await.into_iter().flatten() {
             match started {
@@ -94,7 +106,7 @@ impl Run<'_> {
         }
         let api = self.api.try_get("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
         let service = Some(service).filter(|_| pods.iter().any(|pod| pod.is_backend));
-        let deadline = Instant::now() + SETTLE_WITHIN;
+        let deadline = Instant::now() + settle;
         loop {
             self.progress.wait(format!("dialling from {}", counted(pods.len(), "pod")));
             let mut tried = Trial::default();
@@ -198,10 +210,10 @@ impl Run<'_> {
             let deleted = paths.iter().map(async |path| found(self.api.try_send(Verb::Delete, path).await?, path));
             join_all(deleted).await.into_iter().collect::<Result<Vec<_>>>()
         };
-        let (pods, services) = tokio::join!(of_kind("pods"), of_kind("services"));
-        let error = pods.and(services).err()?;
+        let (pods, services, policies) = tokio::join!(of_kind("pods"), of_kind("services"), of_kind(POLICIES));
+        let error = pods.and(services).and(policies).err()?;
         let fix = format!(
-            "run `kubectl -n {NAMESPACE} delete pods,services -l {LABEL}`; the next `doctor --active` does so too"
+            "run `kubectl -n {NAMESPACE} delete pods,services,{POLICIES} -l {LABEL}`; the next `doctor --active` does so too"
         );
         Some(Code::TestPodsLeft.warning("the test's pods could not all be removed", fix).detail(format!("{error:#}")))
     }

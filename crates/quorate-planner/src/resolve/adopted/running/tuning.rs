@@ -151,6 +151,7 @@ fn sample(evidence: &Evidence, settings: &Settings) -> Option<(Cluster, Host)> {
         taints: Vec::new(),
         kubelet: Map::new(),
         omitted: Default::default(),
+        pod_link: None,
     };
     let hosts = [(name.clone(), host.clone())].into();
     Some((Cluster::plain(String::new(), settings.clone(), hosts), host))

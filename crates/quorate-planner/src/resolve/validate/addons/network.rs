@@ -1,8 +1,9 @@
 //! Combinations of pod network, kube-proxy and values that cannot work.
 
-use quorate_model::base::{Code, Finding, Version};
+use quorate_model::base::{Code, Finding};
 use quorate_model::cluster::Settings;
 use quorate_model::cluster::addons::Builtin;
+use quorate_model::cluster::addons::line_of;
 use quorate_model::spec::{KubeProxy, Origins, Plugin, Spec};
 use serde_json::Value;
 
@@ -57,15 +58,8 @@ fn version(builtin: Builtin, spec: &Spec, origins: &Origins) -> Option<Finding> 
     let (name, pinned) = (builtin.name(), builtin.chart().version);
 
     let written = spec.addons.get(name)?.version.as_deref()?;
-    let line = |text: &str| {
-        text.split(['-', '+']).next()?.parse::<Version>().ok().map(|version| (version.major, version.minor))
-    };
     let place = origins.describe(&format!("addons.{name}.version"));
-    if let Some((_, why)) = builtin.about().unsupported_from.filter(|(first, _)| line(written) >= Some(*first)) {
-        let message = format!("{name} {written} ({place}) is not supported: {why}");
-        return Some(Code::VersionUnsupported.error(message, format!("use {pinned}")));
-    }
-    (line(written)? != line(&pinned)?).then(|| {
+    (line_of(written)? != line_of(&pinned)?).then(|| {
         let message = format!("Quorate's values for {name} are checked against {pinned}, not {written} ({place})");
         Code::VersionsNotRun.warning(message, "try it on a spare cluster first")
     })

@@ -59,7 +59,6 @@ fn each_mistake_gives_one_error_with_its_line() {
         ("no-service-proxy", &cilium("{kubeProxyReplacement: false}")),
         ("no-service-proxy", "network: {plugin: flannel, kubeProxy: none}"),
         ("no-service-proxy", "network: {plugin: calico, kubeProxy: none}"),
-        ("version-unsupported", "network: {plugin: calico}\naddons: {calico: {version: 3.32.1}}"),
         ("invalid-pool", &pools("{a: [10.9.0.9-10.9.0.1]}")),
         ("invalid-pool", &pools("{a: ['fd00::/120']}")),
         ("invalid-pool", &pools("{a: {addresses: [10.9.0.0/28], announce: bgp}}")),
