@@ -59,6 +59,8 @@ pub fn settings() -> Settings {
 pub fn machine() -> Platform {
     Platform {
         arch: Arch::Amd64,
+        cpus: 4,
+        memory_gib: 8,
         cgroup_v2: true,
         can_raise_limits: true,
         open_files_limit: 524_288,

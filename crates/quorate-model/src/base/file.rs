@@ -28,8 +28,11 @@ impl File {
                 .collect();
             Some((table, mirrors))
         };
-        self.text == other.text
-            || self.path.ends_with(".toml") && meaning(self).is_some_and(|own| Some(own) == meaning(other))
+        // Nobody but root is to read a file of that mode.
+        let is_too_open = other.mode == 0o600 && self.mode & 0o077 != 0 && other.text.starts_with(NOTICE);
+        !is_too_open
+            && (self.text == other.text
+                || self.path.ends_with(".toml") && meaning(self).is_some_and(|own| Some(own) == meaning(other)))
     }
 
     /// The mode that marks a file whose text may be secret.

@@ -28,3 +28,8 @@ pub use self::program::*;
 pub use self::secret::*;
 pub use self::span::Span;
 pub use self::version::*;
+
+/// For a field that is not written while it has its default.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,7 +1,10 @@
 //! Names and small enumerations that every other part uses.
 
+use crate::base::MOST_SHOWN;
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt;
+use std::fmt::Display;
 use std::str::FromStr;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
@@ -149,6 +152,11 @@ pub fn list<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
         Some((only, [])) => only.clone(),
         Some((last, rest)) => format!("{} and {last}", rest.join(", ")),
     }
+}
+
+pub fn some(items: BTreeSet<impl Display>) -> String {
+    let more = (items.len() > MOST_SHOWN).then(|| format!("{} more", items.len() - MOST_SHOWN));
+    list(items.iter().take(MOST_SHOWN).map(ToString::to_string).chain(more))
 }
 
 #[cfg(test)]

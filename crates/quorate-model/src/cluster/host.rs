@@ -93,6 +93,11 @@ impl Addresses {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Platform {
     pub arch: Arch,
+    #[serde(default)]
+    pub cpus: u32,
+    /// Rounded, since each kernel keeps a little more or less.
+    #[serde(default)]
+    pub memory_gib: u32,
     pub cgroup_v2: bool,
     /// False without `CAP_SYS_RESOURCE`: no limit can be raised and no OOM score lowered.
     pub can_raise_limits: bool,

@@ -4,6 +4,7 @@ pub mod addons;
 pub mod endpoint;
 pub mod etcd;
 pub mod families;
+pub mod hardening;
 pub mod host;
 pub mod host_policy;
 pub mod images;

@@ -162,10 +162,26 @@ impl Oidc {
     }
 }
 
-/// An API server's configuration with one key. Either form reads both plain and encrypted Secrets.
-pub fn encryption_config(key: &Secret, encrypts: bool) -> Secret {
-    let mut providers =
-        [json!({"identity": {}}), json!({"secretbox": {"keys": [{"name": "quorate-1", "secret": key.expose()}]}})];
+/// One of the keys with which Secrets are encrypted. Each Secret names its own.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct EncryptionKey {
+    pub name: String,
+    /// In base64.
+    pub secret: Secret,
+}
+
+impl EncryptionKey {
+    /// The successor of `earlier`.
+    pub fn after(earlier: &[Self], secret: Secret) -> Self {
+        let last = earlier.iter().filter_map(|key| key.name.strip_prefix("quorate-")?.parse::<u32>().ok()).max();
+        Self { name: format!("quorate-{}", last.unwrap_or(0) + 1), secret }
+    }
+}
+
+/// An API server's configuration, which writes with the first key. Either form reads both plain and encrypted Secrets.
+pub fn encryption_config(keys: &[EncryptionKey], encrypts: bool) -> Secret {
+    let keys = Value::from_iter(keys.iter().map(|key| json!({"name": key.name, "secret": key.secret.expose()})));
+    let mut providers = [json!({"identity": {}}), json!({"secretbox": {"keys": keys}})];
     // The first provider writes.
     if encrypts {
         providers.reverse();
@@ -177,8 +193,8 @@ pub fn encryption_config(key: &Secret, encrypts: bool) -> Secret {
     })))
 }
 
-/// The key in what [`encryption_config`] gave.
-pub fn encryption_key(config: &Secret) -> Option<Secret> {
-    let config: Value = serde_saphyr::from_str(config.expose()).ok()?;
-    config.pointer("/resources/0/providers/0/secretbox/keys/0/secret")?.as_str().map(Secret::new)
+/// The keys in what [`encryption_config`] gave.
+pub fn encryption_keys(config: &Secret) -> Vec<EncryptionKey> {
+    let config: Value = serde_saphyr::from_str(config.expose()).unwrap_or_default();
+    serde_json::from_value(config["resources"][0]["providers"][0]["secretbox"]["keys"].clone()).unwrap_or_default()
 }

@@ -1,5 +1,6 @@
 //! What the user lays over Quorate's own flags and configuration, for the cluster and for each host.
 
+use crate::spec::PodSecurity;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -59,6 +60,8 @@ pub fn resolve(written: &Spec, whole: &Spec, running: Option<&Tuning>) -> Tuning
         kubelet: whole.kubelet.config.clone().unwrap_or_default(),
         kube_proxy: whole.kube_proxy.config.clone().unwrap_or_default(),
         dns_upstreams: whole.dns.upstreams.clone(),
+        hardened: whole.security.hardened.unwrap_or_default(),
+        pod_security: whole.security.pod_security.unwrap_or_default(),
         audit: audit.as_ref().and_then(|audit| Audit::of(audit, running.and_then(|own| own.audit.as_ref()))),
         oidc: oidc.as_ref().and_then(|oidc| Oidc::of(oidc, running.and_then(|own| own.oidc.as_ref()))),
     };
@@ -174,9 +177,19 @@ pub struct Tuning {
     pub audit: Option<Audit>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub oidc: Option<Oidc>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hardened: bool,
+    #[serde(default, skip_serializing_if = "crate::base::is_default")]
+    pub pod_security: PodSecurity,
 }
 
 impl Tuning {
+    /// What no component can fail with, and a founding that is resumed must not lose.
+    pub fn at_founding(&self) -> Self {
+        let audit = self.audit.as_ref().filter(|_| self.hardened).map(|_| Audit::default());
+        Self { hardened: self.hardened, pod_security: self.pod_security, audit, ..Self::default() }
+    }
+
     pub fn of(&self, pod: StaticPod) -> &Overrides {
         match pod {
             StaticPod::ApiServer => &self.api_server,

@@ -208,6 +208,7 @@ impl Cluster {
         self.settings.maintenance.auto_renew
             || self.settings.maintenance.metrics_port != 0
             || self.secrets.schedule().is_some()
+            || self.settings.tuning.hardened
     }
 }
 

@@ -90,6 +90,8 @@ pub struct PolicyState {
     pub registry_files: BTreeSet<String>,
     /// The images that the runtime holds; `None` when it does not answer.
     pub images: Option<BTreeSet<String>>,
+    /// Those of `images` that the kubelet may collect.
+    pub unpinned: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

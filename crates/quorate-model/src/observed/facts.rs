@@ -51,7 +51,7 @@ pub struct Facts {
     pub daemon_fault: Option<String>,
     /// Free space where a member has its data.
     pub etcd_free_bytes: Option<u64>,
-    /// When the host got the service accounts' key, which is never replaced. Seconds since 1970.
+    /// When the host first got the cluster's keys. Seconds since 1970.
     pub keyed_at: Option<i64>,
 }
 

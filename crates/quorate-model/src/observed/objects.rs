@@ -70,7 +70,9 @@ objects! {
     Image { names: Vec<String> }
 
     Pod { metadata: Metadata, spec: PodSpec, status: PodStatus }
-    PodSpec { node_name: Option<String>, host_network: bool, termination_grace_period_seconds: u64, volumes: Vec<Volume> }
+    PodSpec {
+        automount_service_account_token: Option<bool>,
+        node_name: Option<String>, host_network: bool, termination_grace_period_seconds: u64, volumes: Vec<Volume> }
     Volume { empty_dir: Option<Value> }
     PodStatus {
         phase: String,

@@ -31,6 +31,14 @@ pub struct System {
     /// `/opt/cni/bin` belongs to another user than root.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub cni_folder_is_foreign: bool,
+    /// Of `fapolicyd` and `nm-cloud-setup`, those that start at boot.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub hostile_services: BTreeSet<String>,
+    /// A `runc` that services find before Quorate's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier_runc: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_32_bit_userland: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -26,6 +26,8 @@ calls! {
     StopService => (),
     StopContainer => (),
     PullImage => (),
+    PinImages => (),
+    ReadPermissions => Permissions,
     CheckHealth => Health,
     ReadLogs => Vec<String> [64 << 20],
     Reset => (),
@@ -135,6 +137,26 @@ pub struct PullImage {
     pub reference: String,
 }
 
+/// Whether each image is to be kept from the kubelet's garbage collection.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PinImages(pub BTreeMap<String, bool>);
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct ReadPermissions {
+    pub paths: BTreeSet<String>,
+    /// Folders, with all that is in them.
+    pub trees: BTreeSet<String>,
+    pub encryption_config: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Permissions {
+    /// Of those that exist, the mode and `USER:GROUP`.
+    pub files: BTreeMap<String, (u32, String)>,
+    /// The kind of provider that writes Secrets.
+    pub encryption_provider: Option<String>,
+}
+
 /// Where an upload goes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Destination {
@@ -151,6 +173,8 @@ pub enum Destination {
         path: String,
     },
     Restore(super::maintenance::RestorePart),
+    /// A program for a throwaway etcd, or else its snapshot.
+    Throwaway(Option<Program>),
     /// The helper's memory, for a trial.
     Trial(Program),
 }

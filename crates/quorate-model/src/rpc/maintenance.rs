@@ -22,6 +22,7 @@ calls! {
     MeasureRoom => Vec<Shortfall>,
     MendRecord => (),
     BackUpOnSchedule => String,
+    ReadThrowaway => Census,
     ReadRevision => u64,
     EndContainer => (),
     IssueKubeconfig => Secret,
@@ -37,7 +38,7 @@ calls! {
     ReadBootMark => String,
     Reboot => (),
     SwitchPrograms => (),
-    MakeAuthorities => BTreeMap<String, Secret>,
+    MakeSharedKeys => BTreeMap<String, Secret>,
     ReadRotation => Option<Rotation>,
     WriteRotation => (),
     WriteAuthorities => (),
@@ -126,6 +127,18 @@ pub struct IssueKubeconfig {
     pub user: String,
     pub group: Option<String>,
     pub lifetime: Span,
+}
+
+/// Restores the uploaded snapshot into an etcd of its own, looks into that, and removes all that was uploaded.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct ReadThrowaway;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Census {
+    pub objects: u64,
+    pub secrets: u64,
+    /// The start of one Secret as it is stored, in base64.
+    pub sample: Option<Secret>,
 }
 
 /// Where a restore's uploads go: beside etcd's data.
@@ -231,9 +244,13 @@ pub enum Switch {
     Keep,
 }
 
-/// Makes new CAs, and stores nothing.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct MakeAuthorities;
+/// Makes successors, and stores nothing.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct MakeSharedKeys {
+    pub authorities: bool,
+    /// Those for service accounts' tokens and for Secrets.
+    pub keys: bool,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadRotation;

@@ -15,6 +15,7 @@ calls! {
     WriteSharedKeys => (),
     InspectKeys => KeyInspection,
     MakeKey => String,
+    MakeNextKeys => (),
     Sign => String,
     InstallCredential => (),
     ReadAdminConfig => Secret,
@@ -50,6 +51,10 @@ pub struct InspectKeys {
 pub struct MakeKey {
     pub credential: Credential,
 }
+
+/// Gives each pair a new key, which waits beside the old one for its certificate.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MakeNextKeys(pub Vec<Credential>);
 
 /// Signs a leaf on a host that has the authority's key. Gives PEM.
 #[derive(Debug, Serialize, Deserialize)]

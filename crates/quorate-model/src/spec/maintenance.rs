@@ -17,7 +17,7 @@ pub struct BackupsSpec {
     pub keep: Option<u16>,
     /// The folder on each control plane. Default: /var/backups/quorate.
     pub directory: Option<String>,
-    /// Public keys to which backups are encrypted. The control planes need the `age` program. `[]` ends that.
+    /// Public keys to which backups are encrypted. `[]` ends that.
     pub recipients: Option<Vec<String>>,
     /// A bucket that gets the backups, in place of the folder.
     pub s3: Option<BucketSpec>,
@@ -35,7 +35,7 @@ impl BackupsSpec {
 pub struct BucketSpec {
     /// `false` goes back to the folder. The backups in the bucket stay.
     pub enabled: Option<bool>,
-    /// The server, as in https://s3.eu-west-1.amazonaws.com.
+    /// The server, as in https://s3.example.org. Default, if `region` is written: Amazon's there.
     pub url: Option<String>,
     /// The bucket's name.
     pub bucket: Option<String>,
@@ -49,6 +49,18 @@ pub struct BucketSpec {
     pub secret_key_file: Option<String>,
     /// An environment variable that holds the secret key.
     pub secret_key_env: Option<String>,
+    /// A file that holds the token of temporary credentials, relative to this file.
+    pub session_token_file: Option<String>,
+    /// An environment variable that holds that token.
+    pub session_token_env: Option<String>,
+    /// A PEM file with the CA of the server's certificate, relative to this file. `""` goes back to the hosts' CAs.
+    pub ca_file: Option<String>,
+}
+
+impl BucketSpec {
+    pub fn server(&self) -> Option<String> {
+        self.url.clone().or_else(|| Some(format!("https://s3.{}.amazonaws.com", self.region.as_ref()?)))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

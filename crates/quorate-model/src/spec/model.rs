@@ -68,7 +68,7 @@ pub struct Spec {
     pub kube_proxy: KubeProxySpec,
     /// Encryption at rest, the audit log, OIDC and certificates.
     pub security: SecuritySpec,
-    /// Backups that the control planes take on a schedule.
+    /// Backups that the control planes take on a schedule. Default: on, if `security.hardened`.
     pub backups: Option<BackupsSpec>,
     /// How long certificates last, and whether hosts renew them.
     pub certificates: CertificatesSpec,

@@ -13,11 +13,16 @@ use crate::base::Authority;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct SecuritySpec {
+    /// The CIS Benchmark's settings that break no workload, reserves for the system, scheduled backups and
+    /// defragmenting. Default: true for a new cluster.
+    pub hardened: Option<bool>,
+    /// What Pod Security does about a pod that falls short of `baseline`, outside `kube-system`. Default, if hardened: warn.
+    pub pod_security: Option<PodSecurity>,
     /// Whether Secrets are encrypted in etcd. Default: true. A change rewrites every Secret.
     pub encrypt_secrets: Option<bool>,
-    /// Whether the cluster's CA signs the kubelets' serving certificates, and the API servers check them. Default: false.
+    /// Whether the cluster's CA signs the kubelets' serving certificates, and the API servers check them. Default: as `hardened`.
     pub kubelet_certificates: Option<bool>,
-    /// A log of API requests, in /var/log/kubernetes/audit on each control plane.
+    /// A log of API requests, in /var/log/kubernetes/audit on each control plane. Default: on, if hardened.
     pub audit: Option<AuditSpec>,
     /// Logins with the tokens of an OpenID Connect provider.
     pub oidc: Option<OidcSpec>,
@@ -136,8 +141,18 @@ impl Spec {
                 visit(&format!("{section}.filesFrom.{path}"), source);
             }
         }
-        if let Some(source) = self.backups.as_mut().and_then(|own| own.s3.as_mut()?.secret_key_file.as_mut()) {
-            visit("backups.s3.secretKeyFile", source);
+        if let Some(s3) = self.backups.as_mut().and_then(|own| own.s3.as_mut()) {
+            let all = [
+                ("secretKeyFile", &mut s3.secret_key_file),
+                ("sessionTokenFile", &mut s3.session_token_file),
+                ("caFile", &mut s3.ca_file),
+            ];
+            for (field, source) in all {
+                source
+                    .iter_mut()
+                    .filter(|path| !path.is_empty())
+                    .for_each(|path| visit(&format!("backups.s3.{field}"), path));
+            }
         }
         let SecuritySpec { audit, oidc, authorities, .. } = &mut self.security;
         if let Some(source) = audit.as_mut().and_then(|audit| audit.policy_from.as_mut()) {
@@ -153,4 +168,13 @@ impl Spec {
             }
         }
     }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PodSecurity {
+    #[default]
+    None,
+    Warn,
+    Enforce,
 }

@@ -2,12 +2,12 @@
 //!
 //! Users store these formats, so every later release must read every [`FORMAT`] up to its own.
 
+pub use super::backup_history::*;
 use std::collections::{BTreeMap, BTreeSet};
 
-use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::base::{Code, File, Finding, NodeName, Secret, Span, list, text};
+use crate::base::{File, NodeName, Secret, Span, list};
 use crate::cluster::{Secrets, Settings};
 use crate::spec::{BackupsSpec, BucketSpec, Spec};
 use crate::stored::Identity;
@@ -73,7 +73,7 @@ impl Backup {
     pub fn schedule(&self) -> Option<BackupsSpec> {
         let mut kept =
             self.manifest.backups.clone().or_else(|| self.file()?.backups).filter(|own| own.enabled != Some(false))?;
-        kept.s3.iter_mut().for_each(|s3| s3.secret_key_file = None);
+        kept.s3.iter_mut().for_each(|s3| (s3.secret_key_file, s3.session_token_file, s3.ca_file) = Default::default());
         Some(kept)
     }
 }
@@ -112,6 +112,13 @@ pub struct Bucket {
     pub prefix: String,
     pub access_key_id: String,
     pub secret_key: Secret,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub session_token: Option<Secret>,
+    /// As PEM.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<Secret>,
 }
 
 impl Schedule {
@@ -119,12 +126,15 @@ impl Schedule {
     pub fn new(written: &BackupsSpec, secret_key: Option<Secret>, spec: Secret) -> Self {
         let bucket = written.bucket().cloned().and_then(|s3| {
             Some(Bucket {
-                url: s3.url?,
+                url: s3.server()?,
                 name: s3.bucket?,
                 region: s3.region.unwrap_or_else(|| "us-east-1".to_owned()),
                 prefix: s3.prefix.unwrap_or_default(),
                 access_key_id: s3.access_key_id?,
                 secret_key: secret_key?,
+                session_token: None,
+                ca: None,
+                proxy: None,
             })
         });
         Self {
@@ -168,64 +178,6 @@ impl Schedule {
         let has_passed = |since: i64, span: Span| now.abs_diff(since) >= span.seconds;
         history.last_good.as_ref().is_none_or(|good| has_passed(good.time, self.every))
             && history.failure.as_ref().is_none_or(|failure| has_passed(failure.time, RETRY.min(self.every)))
-    }
-}
-
-/// How a host's backups went. A file that cannot be read counts as empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct History {
-    pub version: u32,
-    /// Its note is where it lies.
-    pub last_good: Option<Attempt>,
-    /// Since the last good one. Its note is the cause.
-    pub failure: Option<Attempt>,
-    /// Each folder that has had one, so that none is overlooked when the host leaves.
-    pub folders: BTreeSet<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attempt {
-    pub time: i64,
-    pub note: String,
-}
-
-/// A control plane's backups, as `status` is told of them.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
-    pub history: History,
-    /// `None` without a schedule.
-    pub every: Option<Span>,
-}
-
-/// The newest good backup of any control plane.
-#[derive(Clone, Debug, Serialize, JsonSchema)]
-pub struct Latest {
-    pub host: NodeName,
-    /// Seconds since 1970.
-    pub taken: i64,
-    pub place: String,
-}
-
-pub fn latest(standings: &BTreeMap<NodeName, Standing>) -> Option<Latest> {
-    let of = |(host, own): (&NodeName, &Standing)| {
-        let Attempt { time, note } = own.history.last_good.clone()?;
-        Some(Latest { host: host.clone(), taken: time, place: note })
-    };
-    standings.iter().filter_map(of).max_by_key(|latest| latest.taken)
-}
-
-impl Standing {
-    pub fn finding(&self, host: &NodeName, now: i64) -> Option<Finding> {
-        let (every, last) = (self.every?, self.history.last_good.as_ref());
-        let message = match &self.history.failure {
-            Some(failure) => format!("the last backup on {host} failed: {}", failure.note),
-            None => {
-                let age = last.map(|good| now - good.time).filter(|age| *age > 2 * every.seconds.cast_signed() + 60)?;
-                format!("{host} is to take a backup every {every}, and has taken none for {}", text::span(age))
-            }
-        };
-        Some(Code::BackupFailing.warning(message, format!("see `quorate logs {host} quorate`")).on(host))
     }
 }
 

@@ -126,6 +126,8 @@ pub struct Duties {
     pub metrics: Option<SocketAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renewal: Option<Renewal>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub defragments: bool,
 }
 
 impl Duties {

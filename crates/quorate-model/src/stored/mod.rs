@@ -1,6 +1,7 @@
 //! What lies on disk. Every later release must read these formats.
 
 pub mod backup;
+mod backup_history;
 pub mod checksums;
 pub mod daemon;
 pub mod epoch;

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{NodeName, RECORD, Role, Secret, Service, StaticPod};
 use crate::cluster::{Addresses, Declared, PeerUrl, Settings, VirtualIp, is_trusted};
-use crate::spec::Spec;
 use crate::stored::{Restoring, Runs};
 
 /// 2 adds settings to 1, and changes nothing in it. A release that knows only 1 would drop them as it rewrote a record.
@@ -131,7 +130,7 @@ impl Settings {
             dns_domain: self.dns_domain.clone(),
             endpoint: self.endpoint.clone(),
             virtual_ip: self.virtual_ip.as_ref().map(|own| VirtualIp { address: own.address, kube_vip: None }),
-            ..crate::cluster::settings::resolve(&Spec::default(), None)
+            ..Self::unhardened()
         }
     }
 }

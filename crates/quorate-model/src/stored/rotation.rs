@@ -1,5 +1,7 @@
-//! Replacing the CAs in three phases, so that no host ever meets a certificate that it does not trust.
+//! Replacing the CAs or the other shared keys in three phases, so that no host ever meets a key that it does not trust.
 
+use crate::base::layout::ENCRYPTION_KEY;
+use crate::cluster::{encryption_config, encryption_keys};
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -8,10 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::Secret;
 
-pub const FORMAT: u32 = 1;
+/// One of version 1 has only CAs.
+pub const FORMAT: u32 = 2;
 /// On every control plane, from before the first change until after the last.
 pub const JOURNAL: &str = "/var/lib/quorate/ca-rotation.json";
 
+/// The API's path for the Secrets whose tokens never expire.
+pub const LASTING_TOKENS: &str = "/api/v1/secrets?fieldSelector=type%3Dkubernetes.io/service-account-token";
 /// The certificate with which the controller manager signs meanwhile.
 pub const SIGNER: &str = "/etc/kubernetes/pki/quorate-signer.crt";
 
@@ -29,9 +34,9 @@ pub enum Phase {
 impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
-            Self::Trust => "1 of 3: trust the new CAs beside the old",
-            Self::Sign => "2 of 3: sign every certificate with the new CAs",
-            Self::Retire => "3 of 3: stop trusting the old CAs",
+            Self::Trust => "1 of 3: trust the new keys beside the old",
+            Self::Sign => "2 of 3: use the new keys for everything",
+            Self::Retire => "3 of 3: stop trusting the old keys",
         })
     }
 }
@@ -41,7 +46,7 @@ pub struct Rotation {
     pub version: u32,
     pub phase: Phase,
     pub finished: bool,
-    /// The CAs' certificates and keys, by their names among the shared keys.
+    /// What is replaced, by the names among the shared keys.
     pub old: BTreeMap<String, Secret>,
     pub new: BTreeMap<String, Secret>,
 }
@@ -63,13 +68,27 @@ impl Rotation {
         if self.phase == Phase::Trust { &self.old } else { &self.new }.get("ca.crt").map(Secret::expose)
     }
 
-    /// The CAs' files as they are in this phase. The signer comes first in a bundle.
+    pub fn replaces_authorities(&self) -> bool {
+        self.new.contains_key("ca.key")
+    }
+
+    /// Those for service accounts' tokens and for Secrets.
+    pub fn replaces_keys(&self) -> bool {
+        self.new.contains_key("sa.key")
+    }
+
+    /// The files as they are in this phase. The signer comes first in a bundle.
     pub fn files(&self) -> BTreeMap<String, Secret> {
         let (signer, other) = if self.phase == Phase::Trust { (&self.old, &self.new) } else { (&self.new, &self.old) };
         let file = |(name, first): (&String, &Secret)| {
-            let second = other.get(name).filter(|_| name.ends_with(".crt") && self.phase != Phase::Retire);
-            let both = second.map(|second| Secret::new(format!("{}\n{}", first.expose().trim_end(), second.expose())));
-            (name.clone(), both.unwrap_or_else(|| first.clone()))
+            let both = match other.get(name).filter(|_| !name.ends_with(".key") && self.phase != Phase::Retire) {
+                None => first.clone(),
+                Some(second) if name == ENCRYPTION_KEY => {
+                    encryption_config(&[first, second].map(encryption_keys).concat(), true)
+                }
+                Some(second) => Secret::new(format!("{}\n{}", first.expose().trim_end(), second.expose())),
+            };
+            (name.clone(), both)
         };
         signer.iter().map(file).collect()
     }

@@ -1,5 +1,6 @@
 //! The settings as records and backups hold them. A field that an earlier format lacks reads as "off".
 
+use crate::base::is_default;
 use std::collections::BTreeSet;
 
 use ipnet::IpNet;
@@ -54,10 +55,6 @@ pub(super) struct StoredSettings {
     #[serde(skip)]
     theirs: Theirs,
     tuning: Tuning,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 fn no_security() -> Security {

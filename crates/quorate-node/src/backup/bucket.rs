@@ -1,98 +1,102 @@
-//! Backups in an S3 bucket. A signed URL is a credential, so no error names one.
+//! Backups in an S3 bucket.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use aws_lc_rs::digest::{self, SHA256};
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder, Checksum};
+use object_store::buffered::BufWriter;
+use object_store::{Certificate, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
 use quorate_model::stored::backup;
-use reqwest::header::CONTENT_LENGTH;
-use reqwest::{Client, RequestBuilder, Response};
-use rusty_s3::actions::ListObjectsV2;
-use rusty_s3::{Credentials, S3Action, UrlStyle};
+use tokio::io::AsyncWriteExt;
 
-const SIGNED_FOR: Duration = Duration::from_secs(900);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const SILENCE: Duration = Duration::from_secs(120);
+const RETRIES: usize = 5;
+/// Each is held in memory.
+const PARTS_AT_ONCE: usize = 2;
 
 pub struct Bucket {
-    bucket: rusty_s3::Bucket,
-    credentials: Credentials,
+    store: Arc<AmazonS3>,
+    name: String,
     prefix: String,
-    client: Client,
 }
 
 impl Bucket {
     pub fn new(settings: &backup::Bucket) -> Result<Self> {
-        let (url, name, region) = (settings.url.parse()?, settings.name.clone(), settings.region.clone());
-        Ok(Self {
-            bucket: rusty_s3::Bucket::new(url, UrlStyle::Path, name, region)?,
-            credentials: Credentials::new(&settings.access_key_id, settings.secret_key.expose()),
-            prefix: settings.prefix.clone(),
-            client: Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).build()?,
-        })
+        let mut client = ClientOptions::new().with_allow_http(true).with_timeout_disabled().with_read_timeout(SILENCE);
+        for authority in Certificate::from_pem_bundle(settings.ca.as_deref().unwrap_or_default().as_bytes())? {
+            client = client.with_root_certificate(authority).with_no_system_certificates(true);
+        }
+        if let Some(proxy) = &settings.proxy {
+            client = client.with_proxy_url(proxy.expose());
+        }
+        let mut store = AmazonS3Builder::new()
+            .with_client_options(client)
+            .with_endpoint(settings.url.trim_end_matches('/'))
+            .with_bucket_name(&settings.name)
+            .with_region(&settings.region)
+            .with_access_key_id(&settings.access_key_id)
+            .with_secret_access_key(settings.secret_key.expose())
+            // Object Lock refuses an upload without one.
+            .with_checksum_algorithm(Checksum::SHA256)
+            .with_disable_bulk_delete(true)
+            .with_retry(RetryConfig { max_retries: RETRIES, ..RetryConfig::default() });
+        if let Some(token) = &settings.session_token {
+            store = store.with_token(token.expose());
+        }
+        Ok(Self { store: Arc::new(store.build()?), name: settings.name.clone(), prefix: settings.prefix.clone() })
     }
 
     /// Uploads a file and reads it back. Gives the place where it lies.
     pub async fn put(&self, name: &str, path: &Path) -> Result<String> {
-        let (key, credentials) = (self.key(name), Some(&self.credentials));
-        let file = tokio::fs::File::open(path).await?;
-        let put = self.client.put(self.bucket.put_object(credentials, &key).sign(SIGNED_FOR));
-        self.send(put.header(CONTENT_LENGTH, file.metadata().await?.len()).body(file)).await?;
-
-        let mut stored = self.send(self.client.get(self.bucket.get_object(credentials, &key).sign(SIGNED_FOR))).await?;
-        let mut hash = digest::Context::new(&SHA256);
-        while let Some(chunk) = stored.chunk().await.map_err(reqwest::Error::without_url)? {
+        let (key, mut file) = (self.key(name), tokio::fs::File::open(path).await?);
+        let mut upload = BufWriter::new(self.store.clone(), key.clone()).with_max_concurrency(PARTS_AT_ONCE);
+        if let Err(error) = tokio::io::copy(&mut file, &mut upload).await {
+            // Its parts would be paid for, and never be seen.
+            upload.abort().await.ok();
+            return Err(self.refusal(error));
+        }
+        upload.shutdown().await.map_err(|error| self.refusal(error))?;
+        let (mut hash, mut stored) = (
+            digest::Context::new(&SHA256),
+            self.store.get(&key).await.map_err(|error| self.refusal(error))?.into_stream(),
+        );
+        while let Some(chunk) = stored.try_next().await.map_err(|error| self.refusal(error))? {
             hash.update(&chunk);
         }
         ensure!(
             hex::encode(hash.finish()) == quorate_shared::digest::sha256_of(path)?,
             "the bucket gives {key} back altered"
         );
-        Ok(format!("s3://{}/{key}", self.bucket.name()))
+        Ok(format!("s3://{}/{key}", self.name))
     }
 
-    /// The names that start so.
-    pub async fn list(&self, start: &str) -> Result<Vec<String>> {
-        let (mut names, mut token) = (Vec::new(), None);
-        loop {
-            let mut list = self.bucket.list_objects_v2(Some(&self.credentials));
-            list.with_prefix(self.key(start));
-            if let Some(token) = token {
-                list.with_continuation_token(token);
-            }
-            let page = self.send(self.client.get(list.sign(SIGNED_FOR))).await?.text().await;
-            let page = ListObjectsV2::parse_response(&page.map_err(reqwest::Error::without_url)?);
-            let page = page.ok().context("the bucket's listing is unreadable")?;
-            names.extend(
-                page.contents.iter().filter_map(|object| Some(object.key.strip_prefix(&self.prefix)?.to_owned())),
-            );
-            token = page.next_continuation_token.filter(|token| !token.is_empty());
-            if token.is_none() {
-                return Ok(names);
-            }
-        }
+    /// The names with the prefix.
+    pub async fn list(&self) -> Result<Vec<String>> {
+        let folder = self.prefix.rsplit_once('/').map(|(folder, _)| folder.into());
+        let found = self.store.list_with_delimiter(folder.as_ref()).await.map_err(|error| self.refusal(error))?.objects;
+        Ok(found
+            .iter()
+            .filter_map(|object| Some(object.location.as_ref().strip_prefix(&self.prefix)?.to_owned()))
+            .collect())
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {
-        let url = self.bucket.delete_object(Some(&self.credentials), &self.key(name)).sign(SIGNED_FOR);
-        self.send(self.client.delete(url)).await.map(drop)
+        self.store.delete(&self.key(name)).await.map_err(|error| self.refusal(error))
     }
 
-    fn key(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+    fn key(&self, name: &str) -> object_store::path::Path {
+        format!("{}{name}", self.prefix).into()
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        let name = self.bucket.name();
-        let response = request.send().await.map_err(|error| {
-            anyhow!("the bucket {name} does not answer: {}", anyhow::Error::from(error.without_url()).root_cause())
-        })?;
-        let status = response.status();
-        if status.is_success() {
-            return Ok(response);
-        }
-        let body = response.text().await.unwrap_or_default();
-        let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
-        Err(anyhow!("the bucket {name} says {status} {code}"))
+    /// A server that refuses a signature may quote the request, token and all. So only its code is shown.
+    fn refusal(&self, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        let cause = error.into().root_cause().to_string();
+        let (start, body) = cause.split_once('<').unwrap_or((&cause, ""));
+        let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or_default();
+        anyhow!("the bucket {}: {start}{code}", self.name)
     }
 }

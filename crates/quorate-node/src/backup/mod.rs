@@ -1,6 +1,7 @@
 //! Backups: etcd's snapshot with the keys and files that make it usable.
 
 mod bucket;
+mod room;
 pub mod schedule;
 pub(crate) mod shelf;
 pub(crate) mod source;

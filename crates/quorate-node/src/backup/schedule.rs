@@ -1,6 +1,10 @@
 //! Backups that stay with the cluster: those on a schedule, and the one before an upgrade.
 
+use super::room;
+use crate::etcd::throwaway::{self, Workshop};
+use quorate_shared::backup::secrets;
 use std::fs::{self, DirBuilder};
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,8 +25,8 @@ use crate::sys::blocking;
 use crate::sys::disk::names_in;
 use crate::sys::state::HostState;
 
-/// Left free on the backups' disk, which may be etcd's too.
-const RESERVE_BYTES: u64 = 64 << 20;
+/// Where a disk has no room for `keep`, the oldest make way down to this many.
+const FEWEST: u16 = 2;
 const KEPT_BEFORE_UPGRADES: u16 = 3;
 /// So that a server which takes a request and never answers cannot end the schedule.
 const LONGEST_UPLOAD: Duration = Duration::from_secs(3 * 3600);
@@ -48,13 +52,13 @@ pub fn history(state: &HostState) -> History {
     history
 }
 
-pub(crate) fn note(state: &HostState, outcome: &Result<String>) -> Result<()> {
+pub(crate) fn note(state: &HostState, outcome: &Result<String>, has_left: bool) -> Result<()> {
     let now = |note: String| Some(Attempt { time: clock::now(), note });
     let history = match outcome {
         Ok(place) => History { version: FORMAT, last_good: now(place.clone()), failure: None, ..history(state) },
         Err(error) => History { version: FORMAT, failure: now(format!("{error:#}")), ..history(state) },
     };
-    store(state, &history)
+    store(state, &History { left_host: has_left.then(clock::now).or(history.left_host), ..history })
 }
 
 fn store(state: &HostState, history: &History) -> Result<()> {
@@ -65,7 +69,11 @@ fn store(state: &HostState, history: &History) -> Result<()> {
 pub async fn run(state: Arc<HostState>) -> Result<String> {
     let _turn = blocking(&state, wait_for_turn).await?;
     let outcome = take_scheduled(&state).await;
-    let noted = note(&state, &outcome);
+    let noted = note(
+        &state,
+        &outcome,
+        outcome.as_ref().is_ok_and(|place| place.starts_with("s3:") || room::is_remote(Path::new(place))),
+    );
     outcome.and_then(|place| noted.map(|()| place))
 }
 
@@ -81,15 +89,15 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
     let claim = state.record()?.context("the host belongs to no cluster")?.claim;
     let series = Series::of_host(&claim.cluster, &claim.settings, &claim.name);
     let subject = Subject { host: claim.name, cluster: claim.cluster, settings: claim.settings, spec };
-    let (path, name) = take(state, subject, &directory, &series, recipients).await?;
-    prune(&path, &name, &series, keep)?;
+    let (path, name) = take(state, subject, &directory, &series, recipients, true).await?;
+    prune(state, &path, &name, &series, keep)?;
     // Until the bucket has it, it stays in the folder, which is better than nothing.
     let Some(bucket) = bucket else { return Ok(path.display().to_string()) };
     let upload = async {
         let bucket = Bucket::new(&bucket)?;
         let place = bucket.put(&name, &path).await?;
         fs::remove_file(&path)?;
-        for old in series.surplus(bucket.list(&series.stem).await?, &name, keep) {
+        for old in surplus(state, &series, bucket.list().await?, &name, keep) {
             bucket.delete(&old).await?;
         }
         Ok(place)
@@ -104,8 +112,8 @@ pub(crate) async fn before_upgrade(
     let series = Series::before_upgrades(&subject.cluster, &subject.settings);
     let (directory, recipients) =
         schedule(&state)?.map_or((DIRECTORY.to_owned(), Vec::new()), |own| (own.directory, own.recipients));
-    let (path, name) = take(&state, subject, &directory, &series, wanted.unwrap_or(recipients)).await?;
-    prune(&path, &name, &series, KEPT_BEFORE_UPGRADES)?;
+    let (path, name) = take(&state, subject, &directory, &series, wanted.unwrap_or(recipients), false).await?;
+    prune(&state, &path, &name, &series, KEPT_BEFORE_UPGRADES)?;
     Ok(path.display().to_string())
 }
 
@@ -115,6 +123,7 @@ async fn take(
     directory: &str,
     series: &Series,
     recipients: Vec<String>,
+    is_proved: bool,
 ) -> Result<(PathBuf, String)> {
     let folder = make_folder(state, directory)?;
     let mut history = history(state);
@@ -128,7 +137,9 @@ async fn take(
         .try_for_each(|name| fs::remove_file(folder.join(name)))?;
 
     let source = Source::open(state, subject).await?;
-    let (free, needed) = (room_in(&folder)?, source.bytes());
+    let needed = source.bytes();
+    make_room(state, &folder, series, needed)?;
+    let free = room::in_folder(state, &folder)?;
     ensure!(
         free >= needed,
         "{directory} has {} MiB to spare, and a backup needs {} MiB",
@@ -141,16 +152,56 @@ async fn take(
     let stamp = format!("{year}{:02}{day:02}T{hour:02}{minute:02}{second:02}Z", u8::from(month));
     let name = series.name(&stamp, !recipients.is_empty());
     let path = folder.join(&name);
-    let target = path.clone();
-    tokio::task::spawn_blocking(move || file::store(&target, &recipients, |out| source.write(out))).await??;
+    let workshop = if is_proved { Workshop::with_own_programs(state)? } else { None };
+    let has_room = room::in_folder(state, &state.path(STATE_DIR))? > 3 * needed + throwaway::LOG_BYTES;
+    let (target, copy) =
+        (path.clone(), workshop.as_ref().filter(|_| has_room).map(|own| fs::File::create(own.snapshot())).transpose()?);
+    let write = move || {
+        let mut copy = copy.map_or(Box::new(io::sink()) as Box<dyn io::Write>, |file| Box::new(file));
+        file::store(&target, &recipients, &mut copy, |out| source.write(out))
+    };
+    let backup = tokio::task::spawn_blocking(write).await??;
+    if let Some(workshop) = workshop {
+        let proof = async {
+            ensure!(has_room, "{STATE_DIR} has no room for a throwaway etcd");
+            secrets::judge(workshop.read().await?, &backup)
+        };
+        let now = |note: String| Some(Attempt { time: clock::now(), note });
+        let history = match proof.await {
+            Ok(_) => History { proved: now(name.clone()), unproved: None, ..self::history(state) },
+            Err(error) => History { unproved: now(format!("{error:#}")), ..self::history(state) },
+        };
+        store(state, &history)?;
+    }
     Ok((path, name))
 }
 
+/// The last one that was proved always stays.
+fn surplus(state: &HostState, series: &Series, names: Vec<String>, newest: &str, keep: u16) -> Vec<String> {
+    let (mut old, proved) = (series.surplus(names, newest, keep), history(state).proved);
+    old.retain(|name| proved.as_ref().is_none_or(|proved| proved.note != *name));
+    old
+}
+
+/// Without this, a disk that is too small for `keep` would end the backups. Nothing goes unless that helps.
+fn make_room(state: &HostState, folder: &Path, series: &Series, needed: u64) -> Result<()> {
+    let old =
+        Vec::from_iter(surplus(state, series, names_in(folder), "", FEWEST + 1).iter().map(|name| folder.join(name)));
+    let gain: u64 = old.iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum();
+    let helps = room::with(state, folder, gain)? >= needed;
+    for path in old.iter().filter(|_| helps) {
+        if room::in_folder(state, folder)? < needed {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
+}
+
 /// Only ever after a new one is whole.
-fn prune(newest: &Path, name: &str, series: &Series, keep: u16) -> Result<()> {
+fn prune(state: &HostState, newest: &Path, name: &str, series: &Series, keep: u16) -> Result<()> {
     let folder = newest.parent().context("a backup lies in a folder")?;
     let remove = |old: &String| fs::remove_file(folder.join(old)).with_context(|| format!("cannot remove {old}"));
-    series.surplus(names_in(folder), name, keep).iter().try_for_each(remove)
+    surplus(state, series, names_in(folder), name, keep).iter().try_for_each(remove)
 }
 
 pub(super) fn make_folder(state: &HostState, directory: &str) -> Result<PathBuf> {
@@ -161,11 +212,6 @@ pub(super) fn make_folder(state: &HostState, directory: &str) -> Result<PathBuf>
         .create(&folder)
         .with_context(|| format!("cannot create {directory}"))?;
     Ok(folder)
-}
-
-pub(super) fn room_in(folder: &Path) -> Result<u64> {
-    let space = nix::sys::statvfs::statvfs(folder)?;
-    Ok((space.blocks_available() as u64 * space.fragment_size() as u64).saturating_sub(RESERVE_BYTES))
 }
 
 /// The name that a file which is still being written is to get.

@@ -14,7 +14,7 @@ use quorate_shared::atomic;
 use quorate_shared::digest::sha256_of;
 
 use super::PART_BYTES;
-use super::schedule::{self, make_folder, room_in, unstaged};
+use super::schedule::{self, make_folder, unstaged};
 use crate::sys::disk::{names_in, remove_file};
 use crate::sys::state::HostState;
 
@@ -57,7 +57,7 @@ pub fn list(state: &HostState, _: ListStoredBackups) -> Result<Shelf> {
     let existing = state.path(&current).ancestors().find(|folder| folder.exists()).map(Path::to_owned);
     Ok(Shelf {
         backups: paths.into_iter().filter_map(sized).collect(),
-        room: existing.map_or(Ok(0), |folder| room_in(&folder))?,
+        room: existing.map_or(Ok(0), |folder| super::room::in_folder(state, &folder))?,
     })
 }
 

@@ -77,18 +77,19 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
     let balancer = Balancer::new(clients.clone());
     // In order, so that the servers are known before the first waiting client is accepted.
     let never = tokio::select! {
-        biased;
-        never = reread(host, &config_sender, &clients_sender) => never,
-        never = crate::balancer::discovery::run(host, &api, config.clone(), &balancer) => never,
-        () = elector::run(host, config.clone(), clients, stop) => return Ok(()),
-        never = balancer.serve(&listener) => never,
-        never = epoch::tell(host) => never,
-        never = epoch::listen(host, config.clone()) => never,
-        never = scheduler::back_up(host) => never,
-        never = scheduler::renew(config.clone()) => never,
-        never = metrics::run(host, config.clone(), &balancer) => never,
-        never = pods::run(host, &api, config) => never,
-    };
+           biased;
+           never = reread(host, &config_sender, &clients_sender) => never,
+           never = crate::balancer::discovery::run(host, &api, config.clone(), &balancer) => never,
+           () = elector::run(host, config.clone(), clients, stop) => return Ok(()),
+           never = balancer.serve(&listener) => never,
+           never = epoch::tell(host) => never,
+           never = epoch::listen(host, config.clone()) => never,
+           never = scheduler::back_up(host) => never,
+           never = scheduler::renew(config.clone()) => never,
+    never = scheduler::defragment(config.clone()) => never,
+           never = metrics::run(host, config.clone(), &balancer) => never,
+           never = pods::run(host, &api, config) => never,
+       };
     match never {}
 }
 

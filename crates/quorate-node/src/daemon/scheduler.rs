@@ -51,6 +51,16 @@ pub async fn renew(config: watch::Receiver<Option<Config>>) -> Infallible {
     }
 }
 
+pub async fn defragment(config: watch::Receiver<Option<Config>>) -> Infallible {
+    let mut trouble = Trouble::about("defragmenting etcd");
+    loop {
+        sleep(crate::etcd::roll_call::EVERY).await;
+        if config.borrow().as_ref().is_some_and(|config| config.duties.defragments) {
+            trouble.check(run(ScheduledTask::Defragment).await);
+        }
+    }
+}
+
 async fn run(task: ScheduledTask) -> Result<()> {
     let output = command::new("/proc/self/exe").args([TASK_COMMAND, task.name()]).output().await?;
     let said = String::from_utf8_lossy(&output.stderr);

@@ -63,15 +63,32 @@ pub(super) async fn at_peer_port<T: DeserializeOwned>(
     limit: Duration,
 ) -> Result<T> {
     let listener = Listener::for_peers(member).context("etcd's settings give no address for its peers")?;
-    let (mut client, mut url) = (reqwest::Client::builder().tls_certs_only([]), format!("http://{}", listener.socket));
-    if listener.has_tls {
+    at_peer(
+        state,
+        member,
+        &format!("{}://{}", if listener.has_tls { "https" } else { "http" }, listener.socket),
+        page,
+        limit,
+    )
+    .await
+}
+
+/// A page of any member's peer port.
+pub(super) async fn at_peer<T: DeserializeOwned>(
+    state: &HostState,
+    member: &EtcdMember,
+    url: &str,
+    page: &str,
+    limit: Duration,
+) -> Result<T> {
+    let mut client = reqwest::Client::builder().tls_certs_only([]);
+    if url.starts_with("https") {
         let Credentials { authority, certificate, key } = Credentials::for_peers(state, member)?;
         client = reqwest::Client::builder()
             .tls_certs_only(reqwest::Certificate::from_pem_bundle(&authority)?)
             // Behind NAT, or under a DNS name, its certificate need not have the address that it listens on.
             .tls_danger_accept_invalid_hostnames(true)
             .identity(reqwest::Identity::from_pem(&[&certificate[..], b"\n", &key].concat())?);
-        url = format!("https://{}", listener.socket);
     }
     let request = client.no_proxy().timeout(limit).build()?.get(format!("{url}/{page}"));
     Ok(request.send().await?.error_for_status()?.json().await?)
@@ -158,7 +175,7 @@ impl Client {
     /// Succeeds once a quorum has confirmed the leader, and this member has applied all that was committed by then.
     pub async fn read_through_quorum(&self, limit: Duration) -> Result<(), EtcdError> {
         // Linearizable, since it is not `serializable`.
-        let request = Range { key: b"health".to_vec(), count_only: true, serializable: false, end: Vec::new() };
+        let request = Range { key: b"health".to_vec(), count_only: true, ..Range::default() };
         self.call("/etcdserverpb.KV/Range", request, limit).await
     }
 

@@ -9,6 +9,8 @@ pub struct Range {
     /// The first key after the range; empty for one key.
     #[prost(bytes = "vec", tag = "2")]
     pub end: Vec<u8>,
+    #[prost(int64, tag = "3")]
+    pub limit: i64,
     #[prost(bool, tag = "7")]
     pub serializable: bool,
     #[prost(bool, tag = "9")]
@@ -19,6 +21,8 @@ pub struct Range {
 pub struct Found {
     #[prost(message, repeated, tag = "2")]
     pub entries: Vec<Entry>,
+    #[prost(uint64, tag = "4")]
+    pub count: u64,
 }
 
 #[derive(Clone, Message)]

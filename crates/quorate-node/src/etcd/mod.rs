@@ -15,8 +15,10 @@ mod proto;
 pub mod recovery;
 pub mod renewals;
 pub mod restore;
+pub mod roll_call;
 pub mod snapshot;
 pub(crate) mod space;
+pub mod throwaway;
 pub(crate) mod upgrade;
 pub mod wal;
 

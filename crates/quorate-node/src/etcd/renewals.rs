@@ -63,13 +63,13 @@ async fn answer(client: &Client, requests: Vec<Entry>, extend: impl Fn(&str) -> 
 }
 
 impl Client {
-    async fn below(&self, prefix: &str) -> Result<Vec<Entry>> {
+    pub(super) async fn below(&self, prefix: &str) -> Result<Vec<Entry>> {
         let range = Range { key: prefix.into(), end: [prefix.as_bytes(), &[u8::MAX]].concat(), ..Range::default() };
         let found: Found = self.call("/etcdserverpb.KV/Range", range, ANSWER_WITHIN).await.context("etcd")?;
         Ok(found.entries)
     }
 
-    async fn put(&self, put: Put) -> Result<()> {
+    pub(super) async fn put(&self, put: Put) -> Result<()> {
         self.call("/etcdserverpb.KV/Put", put, ANSWER_WITHIN).await.context("etcd")
     }
 }

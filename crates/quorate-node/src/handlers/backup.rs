@@ -1,5 +1,7 @@
 //! The calls about backups.
 
+use crate::etcd::throwaway::Workshop;
+use quorate_model::rpc::ReadThrowaway;
 use std::io;
 use std::sync::Arc;
 
@@ -26,7 +28,8 @@ pub fn routes(router: &mut Router) {
     router.add(move |_, _: ReadBackup| next_part(read.clone()));
     router.add(schedule::before_upgrade);
     router.add(|state, _: BackUpOnSchedule| schedule::run(state));
-    router.add_blocking(|state, NoteBackup { place }| schedule::note(state, &Ok(place)));
+    router.add_blocking(|state, NoteBackup { place }| schedule::note(state, &Ok(place), true));
+    router.add(|state, _: ReadThrowaway| async move { Workshop::uploaded(&state).read().await });
     router.add_blocking(shelf::list);
     router.add_blocking(shelf::read);
     router.add_blocking(shelf::write);

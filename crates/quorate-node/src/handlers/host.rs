@@ -38,6 +38,8 @@ pub fn routes(router: &mut Router) {
     router.add_to_finish(services::stop);
     router.add_to_finish(revive::api);
     router.add(images::pull);
+    router.add(images::pin);
+    router.add_blocking(crate::host::permissions::read);
     router.add_to_finish(crate::handlers::reset::reset);
     router.add(|state, CheckHealth { component }| async move {
         match crate::etcd::control::locate(&state, component) {

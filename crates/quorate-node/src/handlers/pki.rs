@@ -13,6 +13,7 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(inspect);
     router.add_blocking(crate::pki::listing::list);
     router.add_blocking(crate::pki::credential::make_key);
+    router.add_blocking(crate::pki::credential::make_next_keys);
     router.add_blocking(sign);
     router.add_blocking(crate::pki::credential::install);
     router.add_blocking(crate::pki::kubeconfig::read_admin);

@@ -26,6 +26,9 @@ pub async fn receive(state: Arc<HostState>, to: Destination, mut incoming: Incom
             store(&state, move |state| programs::prepare_for(state, &path), incoming).await
         }
         Destination::Restore(part) => store(&state, move |state| restore::prepare_for(state, part), incoming).await,
+        Destination::Throwaway(part) => {
+            store(&state, move |state| crate::etcd::throwaway::prepare_for(state, part), incoming).await
+        }
         Destination::Trial(program) => {
             let mut bytes = Vec::new();
             while let Some(chunk) = incoming.next().await? {

@@ -6,6 +6,7 @@ pub(crate) mod files;
 pub(crate) mod kube;
 pub(crate) mod logs;
 pub(crate) mod metrics;
+pub mod permissions;
 pub(crate) mod policy;
 pub mod power;
 pub(crate) mod programs;

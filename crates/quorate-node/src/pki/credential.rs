@@ -1,5 +1,6 @@
-//! Stores and inspects a host's own certificates. Each one comes into force by a single rename.
+//! Stores and inspects a host's own certificates. Each one comes into force by a rename.
 
+use quorate_model::rpc::MakeNextKeys;
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::Path;
@@ -25,13 +26,27 @@ fn key_path(storage: &Storage) -> String {
     }
 }
 
-pub(crate) fn make_key(state: &HostState, call: MakeKey) -> Result<String> {
-    let path = key_path(&call.credential.storage);
-    if let Some(key) = read_if_present(state, &path)?.and_then(|text| x509::private_key(&text).ok()) {
+/// Where a pair's next key waits.
+fn next_key_path(storage: &Storage) -> String {
+    format!("{}.next-key", key_path(storage))
+}
+
+pub(crate) fn make_next_keys(state: &HostState, MakeNextKeys(all): MakeNextKeys) -> Result<()> {
+    all.iter().try_for_each(|own| key_at(state, &next_key_path(&own.storage), own).map(drop))
+}
+
+pub(crate) fn make_key(state: &HostState, MakeKey { credential }: MakeKey) -> Result<String> {
+    let next = Some(next_key_path(&credential.storage)).filter(|path| state.path(path).exists());
+    key_at(state, &next.unwrap_or_else(|| key_path(&credential.storage)), &credential)
+}
+
+/// Gives its public half.
+fn key_at(state: &HostState, path: &str, credential: &Credential) -> Result<String> {
+    if let Some(key) = read_if_present(state, path)?.and_then(|text| x509::private_key(&text).ok()) {
         return Ok(key.public_key_pem());
     }
-    let key = issue::key_for(&call.credential.profile)?;
-    state.write_owned(&path, key.serialize_pem().as_bytes(), PRIVATE, None)?;
+    let key = issue::key_for(&credential.profile)?;
+    state.write_owned(path, key.serialize_pem().as_bytes(), PRIVATE, None)?;
     Ok(key.public_key_pem())
 }
 
@@ -44,6 +59,20 @@ pub(crate) fn install(state: &HostState, call: InstallCredential) -> Result<()> 
         None => load(state, &credential.storage)?.with_context(|| format!("{waiting} is missing"))?.key,
     };
     let authority = read(state, &paths::authority(state, credential.authority).certificate)?;
+    let next = next_key_path(&credential.storage);
+    if let Storage::Pair { stem } = &credential.storage
+        && read_if_present(state, &next)?.is_some_and(|key| x509::verify(&certificate, &key, &authority).is_ok())
+    {
+        // Servers read the two files at any moment, so nothing comes between the two renames.
+        let path = KeyPair::at(stem).certificate;
+        let staged = format!("{path}.next");
+        state.write_owned(&staged, certificate.as_bytes(), PUBLIC, stale)?;
+        let [from_key, to_key, from, to] = [&next, &waiting, &staged, &path].map(|path| state.path(path));
+        fs::rename(from_key, to_key)
+            .and_then(|()| fs::rename(from, to))
+            .with_context(|| format!("cannot write {path}"))?;
+        return state.update_record(|record| record.owned.files.retain(|path| ![&next, &staged].contains(&path)));
+    }
     x509::verify(&certificate, key.expose(), &authority)
         .with_context(|| format!("cannot install the certificate for {}", credential.name))?;
 

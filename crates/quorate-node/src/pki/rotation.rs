@@ -1,11 +1,12 @@
 //! New CAs, and the journal of their taking over.
 
+use quorate_model::base::ENCRYPTION_KEY;
 use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use quorate_model::base::Secret;
-use quorate_model::rpc::{MakeAuthorities, ReadRotation, WriteAuthorities, WriteRotation};
+use quorate_model::rpc::{MakeSharedKeys, ReadRotation, WriteAuthorities, WriteRotation};
 use quorate_model::stored::rotation::FORMAT;
 use quorate_model::stored::{JOURNAL, Rotation};
 use quorate_shared::atomic;
@@ -14,9 +15,13 @@ use super::{PRIVATE, PUBLIC, read_if_present, shared};
 use crate::sys::disk::unless_absent;
 use crate::sys::state::HostState;
 
-/// The key that signs service accounts' tokens is no CA, and stays.
-pub(crate) fn make(_: &HostState, _: MakeAuthorities) -> Result<BTreeMap<String, Secret>> {
-    Ok(shared::generate()?.into_iter().filter(|(name, _)| !name.starts_with("sa.")).collect())
+pub(crate) fn make(state: &HostState, wanted: MakeSharedKeys) -> Result<BTreeMap<String, Secret>> {
+    let mut keys = shared::generate()?;
+    keys.retain(|name, _| if name.starts_with("sa.") { wanted.keys } else { wanted.authorities });
+    if wanted.keys && shared::hashes(state)?.contains_key(ENCRYPTION_KEY) {
+        keys.insert(ENCRYPTION_KEY.to_owned(), super::encryption::next_config(&super::encryption::keys(state)?)?);
+    }
+    Ok(keys)
 }
 
 pub(crate) fn read_journal(state: &HostState, _: ReadRotation) -> Result<Option<Rotation>> {

@@ -1,6 +1,6 @@
 //! The runtime's image service, as the kubelet calls it. Its pulls use containerd's own logins, mirrors and proxy.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow};
 use prost::Message;
@@ -29,6 +29,8 @@ struct Image {
     tags: Vec<String>,
     #[prost(string, repeated, tag = "3")]
     digests: Vec<String>,
+    #[prost(bool, tag = "8")]
+    pinned: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -49,9 +51,14 @@ where
     response.await.map(tonic::Response::into_inner).map_err(|status| anyhow!("{}", status.message()))
 }
 
-pub async fn list(state: &HostState) -> Result<BTreeSet<String>> {
+/// Each name of an image, with whether the kubelet's garbage collection spares it.
+pub async fn list(state: &HostState) -> Result<BTreeMap<String, bool>> {
     let listed: ListImagesResponse = call(state, "/runtime.v1.ImageService/ListImages", ()).await?;
-    Ok(listed.images.into_iter().flat_map(|image| image.tags.into_iter().chain(image.digests)).collect())
+    Ok(listed
+        .images
+        .into_iter()
+        .flat_map(|image| image.tags.into_iter().chain(image.digests).map(move |name| (name, image.pinned)))
+        .collect())
 }
 
 pub async fn pull(state: &HostState, reference: &str) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Images in containerd's `k8s.io` namespace, where the kubelet looks for them.
 
+use quorate_model::rpc::PinImages;
 use std::collections::BTreeSet;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -38,7 +39,7 @@ pub async fn pull(state: Arc<HostState>, PullImage { reference }: PullImage) -> 
         tokio::time::sleep(Duration::from_millis(200)).await;
         held = cri_images::list(&state).await;
     }
-    if !held?.contains(&reference) {
+    if !held?.contains_key(&reference) {
         let pulled = tokio::select! {
             pulled = cri_images::pull(&state, &reference) => pulled,
             () = stall(&state) => Err(anyhow!("no data has come for {} s", STALL.as_secs())),
@@ -92,7 +93,23 @@ pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut arc
         Ok(())
     };
     tokio::try_join!(feed, finish)?;
+    pin(state.clone(), PinImages(references.iter().map(|name| (name.clone(), true)).collect())).await?;
     record(&state, references).await
+}
+
+/// An image from an archive cannot be pulled again once the kubelet has collected it.
+pub async fn pin(state: Arc<HostState>, PinImages(images): PinImages) -> Result<()> {
+    state.require_lock()?;
+    for (name, is_pinned) in images {
+        ctr(&[
+            "images",
+            "label",
+            &name,
+            &format!("io.cri-containerd.pinned={}", if is_pinned { "pinned" } else { "" }),
+        ])
+        .await?;
+    }
+    Ok(())
 }
 
 async fn record(state: &Arc<HostState>, references: BTreeSet<String>) -> Result<()> {

@@ -7,6 +7,7 @@ use quorate_model::cluster::addons::{Builtin, metallb};
 use quorate_model::cluster::{Cluster, Host, Settings};
 use quorate_model::observed::facts::is_on;
 use quorate_model::observed::{Facts, Observation};
+use quorate_model::spec::KubeProxy;
 use quorate_model::spec::Origins;
 use serde_json::Value;
 
@@ -24,6 +25,7 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
             .filter_map(|(builtin, version)| skipped_minor(builtin, version, origins, observed)),
     );
     findings.extend(cni_folder(&cluster.settings, &nodes));
+    findings.extend(nodes.iter().flat_map(|(host, facts)| taken_ports(cluster, observed, host, facts)));
     let asked = cluster.addons.get(Builtin::METALLB.name()).and_then(|addon| addon.value("/speaker/ignoreExcludeLB"));
     let all_announce = asked.and_then(Value::as_bool).unwrap_or(metallb::lacks_workers(cluster));
     for (name, pool) in pools(cluster) {
@@ -64,6 +66,44 @@ fn skipped_minor(builtin: Builtin, wanted: &str, origins: &Origins, observed: &O
     let next = if to > from { from + 1 } else { from.saturating_sub(1) };
     (from.abs_diff(to) > 1)
         .then(|| Code::UpgradeSkipsMinor.error(message, format!("apply the last patch of {major}.{next} first")))
+}
+
+/// Only for pods that have yet to start on the host. The user's values may move a port.
+fn taken_ports(cluster: &Cluster, observed: &Observation, host: &Host, facts: &Facts) -> Vec<Finding> {
+    let (settings, is_new) = (&cluster.settings, super::subject::becomes_node(host, observed));
+    let running = observed.running().map(|claim| &claim.settings.addons).filter(|_| !is_new);
+    let mut wanted = Vec::new();
+    for (builtin, _) in settings
+        .addons
+        .builtins()
+        .filter(|(own, _)| running.is_none_or(|running| !running.charts.contains_key(own.name())))
+    {
+        let between_nodes = builtin
+            .ports(settings, &cluster.addons.written(builtin))
+            .into_iter()
+            .filter(|port| !port.udp)
+            .map(|port| port.number);
+        wanted
+            .extend(between_nodes.chain(builtin.about().host_ports.iter().copied()).map(|port| (port, builtin.name())));
+    }
+    if is_new && settings.kube_proxy != KubeProxy::None {
+        let ports = [(10249, "metricsBindAddress"), (10256, "healthzBindAddress")].into_iter();
+        wanted.extend(
+            ports
+                .filter(|(_, field)| !settings.tuning.kube_proxy.contains_key(*field))
+                .map(|(port, _)| (port, "kube-proxy")),
+        );
+    }
+    let taken = |(port, user): (u16, &str)| {
+        let holder = facts.listening.get(&port)?.as_deref().unwrap_or("another program");
+        // An earlier run, or another tool, may have started it.
+        let is_itself = holder.starts_with(user) || ["speaker", "bird"].contains(&holder);
+        let message = format!("{holder} listens on {port}/tcp of {}, which {user} needs", host.name);
+        (!is_itself).then(|| {
+            Code::PortInUse.error(message, format!("stop that program, or move it off port {port}")).on(&host.name)
+        })
+    };
+    wanted.into_iter().filter_map(taken).collect()
 }
 
 fn cni_folder(settings: &Settings, nodes: &[(&Host, &Facts)]) -> Option<Finding> {

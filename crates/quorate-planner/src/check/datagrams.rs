@@ -14,7 +14,7 @@ use quorate_model::observed::Observation;
 use quorate_model::spec::Plugin;
 
 use crate::check::subject::becomes_node;
-use crate::diagnose::probe::report::some;
+use quorate_model::base::names::some;
 
 /// One direction between two nodes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -84,7 +84,7 @@ pub fn fits_hosts(backup: &Backup, running: &Settings, keys: &BTreeMap<String, S
     };
     let (then, now) = (backup.manifest.settings.versions, running.versions);
     let why = if differs("sa.key") {
-        "is of another cluster than these hosts, or of an earlier one of that name".to_owned()
+        "is of another cluster than these hosts, or from before their keys were replaced".to_owned()
     } else if backup.manifest.encrypted && !can_decrypt {
         "holds encrypted Secrets, which these API servers would not read".to_owned()
     } else if then.kubernetes.minor > now.kubernetes.minor || then.kubernetes.minor + 1 < now.kubernetes.minor {

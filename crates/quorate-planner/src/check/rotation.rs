@@ -11,7 +11,7 @@ use crate::plan::outage::cannot_spare;
 /// A host that misses a phase would be locked out by the next.
 pub fn obstacles(observed: &Observation) -> Vec<Finding> {
     if observed.adoption.is_some() {
-        let message = "Quorate replaces the CAs only of a cluster that it made";
+        let message = "Quorate replaces the keys only of a cluster that it made";
         let fix = "follow Kubernetes' page on the manual rotation of CA certificates; `quorate certs renew` works here";
         return vec![Code::RotationNotPossible.error(message, fix)];
     }
@@ -32,6 +32,8 @@ pub fn obstacles(observed: &Observation) -> Vec<Finding> {
 pub fn unfinished(contents: &Contents) -> Option<Finding> {
     let holders = contents.hosts.iter().filter(|(_, host)| host.inspection.present.contains(JOURNAL));
     let holders: Vec<&NodeName> = holders.map(|(name, _)| name).collect();
-    let fix = "run `quorate certs rotate-ca` until it says that the old CAs are gone";
-    (!holders.is_empty()).then(|| Code::RotationUnfinished.error("the CAs are being replaced", fix).on_all(holders))
+    let fix =
+        "run `quorate certs rotate-ca` or `rotate-keys`, whichever began it, until it says that the old keys are gone";
+    (!holders.is_empty())
+        .then(|| Code::RotationUnfinished.error("the cluster's keys are being replaced", fix).on_all(holders))
 }

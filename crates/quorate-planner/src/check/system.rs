@@ -27,6 +27,7 @@ pub fn findings(subject: &Subject) -> Vec<Finding> {
         );
         findings.extend(modules(subject));
         findings.extend(tools(subject));
+        findings.extend(later_failures(subject));
     }
     findings
 }
@@ -216,6 +217,42 @@ fn modules(subject: &Subject) -> Vec<Finding> {
         Some(subject.blame(Code::KernelModuleMissing.error(message, fix + otherwise), is_certain))
     };
     facts.system.missing_modules.iter().filter_map(finding).collect()
+}
+
+/// What lets a node come up, and breaks it afterwards.
+fn later_failures(subject: &Subject) -> Vec<Finding> {
+    let (name, system) = (subject.name, &subject.facts.system);
+    let of_service = |service: &String| {
+        match service.as_str() {
+        "fapolicyd" => Code::ServiceHostile.error(
+            format!("fapolicyd on {name} lets no program run that its package manager does not know"),
+            "allow /usr/local/bin, /opt/cni/bin, /var/lib/quorate, /run/containerd and containers' programs in its rules and waive this, or disable it",
+        ),
+        _ => Code::ServiceHostile.error(
+            format!("{service} on {name} adds routing rules that take pods' traffic away"),
+            format!("run `systemctl disable --now {service}.service {service}.timer`, and reboot"),
+        ),
+    }
+    };
+    let is_theirs = subject
+        .observed
+        .adoption
+        .as_ref()
+        .is_some_and(|all| all.hosts.get(name).is_some_and(|host| host.has_their_runtime()));
+    let runc = system.earlier_runc.iter().filter(|_| !is_theirs).map(|path| {
+        Code::RuncShadowed.error(
+            format!("containerd on {name} would run {path}, which no upgrade replaces"),
+            format!("remove {path}"),
+        )
+    });
+    let userland = system.has_32_bit_userland.then(|| {
+        Code::Userland32Bit.error(
+            format!("{name} has a 64-bit kernel, and 32-bit programs"),
+            "install the 64-bit edition of its system",
+        )
+    });
+    let all = system.hostile_services.iter().map(of_service).chain(runc).chain(userland);
+    all.map(|finding| subject.blame(finding, subject.becomes_node())).collect()
 }
 
 fn tools(subject: &Subject) -> Vec<Finding> {

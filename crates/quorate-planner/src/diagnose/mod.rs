@@ -4,6 +4,7 @@
 //! up to the pods, so that a cause is always on record before its symptoms.
 
 pub mod active;
+pub mod audit;
 mod certificates;
 mod components;
 mod endpoint;

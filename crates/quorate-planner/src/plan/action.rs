@@ -66,6 +66,7 @@ pub enum Action {
         archives: Vec<ImageArchive>,
         pulls: Vec<String>,
     },
+    PinImages(quorate_model::rpc::PinImages),
     /// Fails if the program rejects its settings.
     Try(Box<super::trial::Trial>),
     /// Writes files and restarts nothing.
@@ -279,8 +280,14 @@ pub enum Action {
     NoteRotation(Option<Box<Rotation>>),
     WriteAuthorities(WriteAuthorities),
     RestartKubeVip,
-    /// Restarts the pods of `kube-system`, once they would be given the CAs that the hosts trust.
-    RestartSystemPods,
+    /// Makes the keys that these certificates are next issued for.
+    MakeNextKeys(Vec<Credential>),
+    /// Restarts the cluster's own pods, or all that call the API, once they would be given the CAs that the hosts trust.
+    RestartWorkloads {
+        is_for_all: bool,
+    },
+    /// Has the tokens in Secrets signed anew, and waits until pods have read their own again.
+    RenewTokens,
     /// The API servers add to the CAs that they publish for other servers, and drop none that is valid.
     RepublishAuthorities,
 

@@ -1,5 +1,6 @@
 //! The schedule of backups, which one control plane tries at once, and the backups of a host that leaves.
 
+use quorate_model::base::Secret;
 use std::cmp::Reverse;
 
 use quorate_model::base::{Code, File, NodeName, Role};
@@ -10,18 +11,28 @@ use super::{Action, Graph, HostState, Inputs, Loss, StepId};
 /// Last of all, so that a backup finds the API server's files in place, and a bad bucket holds nothing else up.
 pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let wanted = inputs.cluster.secrets.schedule();
-    let mut is_tried = false;
+    // The daemons take the first of the usual schedule by themselves, and a founding does not wait for it.
+    let usual = Schedule::file(Some(&Schedule::new(&Default::default(), None, Secret::new(""))));
+    let mut is_tried =
+        inputs.observed.running().is_none() && inputs.cluster.secrets.backups.as_ref().and_then(place) == place(&usual);
+    let is_idle = graph.steps().is_empty();
     for target in targets.iter().filter(|target| target.desired.backup_schedule.is_some()) {
-        if wanted.as_ref().is_some_and(|own| !own.recipients.is_empty()) && !target.facts.tools.contains("age") {
-            let message =
-                format!("{} has no `age`, with which `backups.recipients` has backups encrypted", target.name());
-            graph.findings.push(Code::AgeMissing.error(message, "install the package `age`").on(target.name()));
-        }
         let files = target.changes(&target.desired.backup_schedule);
         let Some(change) = files.first() else { continue };
+        let without_spec = |file: &File| Schedule::read(file).map(|own| Schedule { spec: Secret::new(""), ..own });
+        let is_same = change
+            .before
+            .as_ref()
+            .and_then(without_spec)
+            .is_some_and(|before| Some(before) == without_spec(&change.after));
+        // An edit that changes nothing else is not worth a run.
+        if is_same && is_idle {
+            continue;
+        }
+        let what = if is_same { "the backups' copy of the cluster file" } else { "backups" };
         let is_new = change.before.as_ref().and_then(place) != place(&change.after) && wanted.is_some();
         let needs = [graph.steps_on(None), graph.steps_on(Some(target.name()))].concat();
-        let written = graph.add(Some(target.name()), Action::Configure { what: "backups", files }, needs);
+        let written = graph.add(Some(target.name()), Action::Configure { what, files }, needs);
         if is_new && !std::mem::replace(&mut is_tried, true) {
             graph.add(Some(target.name()), Action::TryBackup, [written]);
         }

@@ -43,6 +43,9 @@ impl Action {
             Self::LoadImages { archives, pulls, .. } => {
                 says!("load-images", "Load {}", list(archives.iter().map(|archive| &archive.file_name).chain(pulls)))
             }
+            Self::PinImages(images) => {
+                says!("pin-images", "Set which images are kept for good: {} to change", images.0.len())
+            }
             Self::Try(trial) => says!("try-settings", "See that {} accepts its settings", trial.title()),
             Self::Configure { what, .. } => says!("configure", "Configure {what}"),
             Self::Start { service, .. } => says!("start-service", "Start {service}"),
@@ -151,10 +154,19 @@ impl Action {
             Self::KeepNodes(_) => says!("delete-nodes", "Delete the Nodes that the file does not list"),
 
             Self::NoteRotation(Some(_)) => says!("note-rotation", "Record the rotation's phase"),
-            Self::NoteRotation(None) => says!("note-rotation", "Forget the old CAs"),
-            Self::WriteAuthorities(_) => says!("write-authorities", "Write the CAs"),
+            Self::NoteRotation(None) => says!("note-rotation", "Forget the old keys"),
+            Self::WriteAuthorities(own) => says!("write-authorities", "Write {}", list(own.keys.keys())),
             Self::RestartKubeVip => says!("restart-kube-vip", "Restart kube-vip"),
-            Self::RestartSystemPods => says!("restart-system-pods", "Restart the pods of kube-system"),
+            Self::MakeNextKeys(all) => {
+                says!("make-keys", "Make new keys for {}", list(all.iter().map(|own| &own.name)))
+            }
+            Self::RestartWorkloads { is_for_all: false } => {
+                says!("restart-system-pods", "Restart the pods of kube-system and of the built-in add-ons")
+            }
+            Self::RestartWorkloads { is_for_all: true } => {
+                says!("restart-system-pods", "Restart every workload that has a token for the API")
+            }
+            Self::RenewTokens => says!("renew-tokens", "Give service accounts new tokens"),
             Self::RepublishAuthorities => says!("republish-authorities", "Publish the CAs anew"),
 
             Self::ConfirmRecovery(_) => says!("confirm-recovery", "See that etcd is still as it was"),

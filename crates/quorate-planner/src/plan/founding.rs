@@ -1,7 +1,7 @@
 //! The cluster's identity: founding it, resuming a founding, and entering hosts in it.
 
 use quorate_model::base::{Code, NodeName, Role, SHARED_KEYS, list};
-use quorate_model::cluster::{Host, Settings, Tuning};
+use quorate_model::cluster::{Host, Settings};
 use quorate_model::stored::{Claim, Founders, Identity};
 
 use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
@@ -70,7 +70,7 @@ fn found(graph: &mut Graph, inputs: &Inputs, signer: &Host) -> Start {
         addresses: signer.addresses,
         declared: signer.declared(),
         // Tuning is recorded once it runs, so that deleting a bad flag from the file is enough to be rid of it.
-        settings: Settings { tuning: Tuning::default(), ..cluster.settings.clone() },
+        settings: Settings { tuning: cluster.settings.tuning.at_founding(), ..cluster.settings.clone() },
         revision: 1,
     };
     let found =

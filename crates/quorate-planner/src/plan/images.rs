@@ -1,6 +1,9 @@
 //! The images that a host lacks.
 
+use super::graph::Graph;
 use quorate_model::base::ImageArchive;
+use quorate_model::rpc::PinImages;
+use std::collections::BTreeMap;
 
 use super::{Action, HostState, Inputs};
 use crate::render;
@@ -59,6 +62,30 @@ pub fn lacking(inputs: &Inputs, target: &HostState, image: &str) -> (Vec<ImageAr
     let archives: Vec<_> = at_hand.filter(|archive| archive.references.contains(image)).take(1).cloned().collect();
     let pulls = Vec::from_iter(archives.is_empty().then(|| image.to_owned()));
     (archives, pulls)
+}
+
+/// Pins what came from an archive before such images were pinned, and lets the images of an earlier version go.
+pub fn pin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+    for target in targets.iter().filter(|_| inputs.cluster.onward.is_empty()) {
+        let (policy, at_hand) = (&target.contents.policy, inputs.archives.get(&target.host.platform.arch));
+        let (Some(record), Some(held)) = (&target.facts.record, &policy.images) else { continue };
+        let own = target.desired.fit.all_images.clone().unwrap_or_else(|| render::images(inputs.cluster, target.host));
+        let change = |name: &String| {
+            // containerd pins the one that it uses by itself, and an adopted cluster's etcd has a plan of its own.
+            let is_old = is_cluster_image(inputs, name)
+                && !own.contains(name)
+                && !name.contains("/pause:")
+                && !name.contains("/etcd:");
+            let is_archived = at_hand.into_iter().flatten().any(|archive| archive.references.contains(name));
+            (if policy.unpinned.contains(name) { is_archived && !is_old } else { is_old })
+                .then(|| (name.clone(), !is_old))
+        };
+        let changes = BTreeMap::from_iter(record.owned.images.intersection(held).filter_map(change));
+        if !changes.is_empty() {
+            let needs = [graph.steps_on(None), graph.steps_on(Some(target.name()))].concat();
+            graph.add(Some(target.name()), Action::PinImages(PinImages(changes)), needs);
+        }
+    }
 }
 
 fn is_cluster_image(inputs: &Inputs, reference: &str) -> bool {

@@ -144,6 +144,7 @@ pub fn converge(inputs: &Inputs) -> Plan {
     adopted::converge(&mut graph, inputs, &targets);
     upgrade::conclude(&mut graph, inputs);
     founding::record_settings(&mut graph, inputs, &start, &targets);
+    images::pin(&mut graph, inputs, &targets);
     backups::converge(&mut graph, inputs, &targets);
     network_proof::converge(&mut graph, inputs, &targets);
     adopted::claim_sparingly(graph.finish(), inputs)

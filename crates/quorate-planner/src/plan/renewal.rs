@@ -1,5 +1,6 @@
 //! Renewing every certificate, and replacing the CAs. A renewal needs neither etcd nor the API to answer at first.
 
+use quorate_model::spec::Plugin;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{
@@ -11,7 +12,7 @@ use quorate_model::rpc::WriteAuthorities;
 use quorate_model::stored::{Phase, Rotation, SIGNER};
 
 use super::outage::leads;
-use super::{Action, Graph, Plan, StepId, Workloads, outage};
+use super::{Action, Graph, Plan, StepId, outage};
 use crate::render::adopted::objects::CLUSTER_INFO;
 use crate::render::change::FileChange;
 use crate::render::{self, Group, edit};
@@ -53,55 +54,84 @@ impl Certified<'_> {
         graph.finish()
     }
 
-    /// One whole phase. Every step of it can be repeated.
-    pub fn rotate(&self, rotation: &Rotation) -> Plan {
+    /// One whole phase. Every step of it can be repeated. Without `pauses`, nobody else will restart the users' pods.
+    pub fn rotate(&self, rotation: &Rotation, pauses: bool) -> Plan {
         let (mut graph, files, phase) = (Graph::default(), rotation.files(), rotation.phase);
-        let changes_trust = phase != Phase::Sign;
+        let (authorities, keys) = (rotation.replaces_authorities(), rotation.replaces_keys());
+        let (changes_trust, is_signing) = (authorities && phase != Phase::Sign, phase == Phase::Sign);
         let claimed = self.claim(&mut graph);
         let mut noted = self.note(&mut graph, Some(rotation), &claimed);
         // Before the CA's file holds two certificates, or a controller manager that restarts meanwhile stays down.
-        for host in self.servers().filter(|_| phase == Phase::Trust) {
+        for host in self.servers().filter(|_| authorities && phase == Phase::Trust) {
             let (pod, files) = (StaticPod::ControllerManager, self.signer_files(host, rotation));
             graph.then(Some(&host.name), Action::RestartPod { pod, files }, &mut noted);
         }
+        // A kubelet asks for its pods' tokens anew as it starts.
+        let restarts_kubelets = authorities || is_signing;
         let write = |host: &Host| {
             let (mut keys, names) = (files.clone(), render::shared_keys(host));
-            keys.retain(|name, _| names.contains(name));
-            let readers = [(Service::Kubelet, host.is_node()), (Service::Etcd, host.has(Role::Etcd) && changes_trust)];
-            let stale = readers.into_iter().filter_map(|(service, reads)| reads.then_some(service)).collect();
-            let step = Action::WriteAuthorities(WriteAuthorities { keys, stale });
-            graph.add(Some(&host.name), step, noted.clone())
+            keys.retain(|name, _| names.contains(name) || host.has(Role::ControlPlane));
+            let readers = [
+                (Service::Kubelet, host.is_node() && restarts_kubelets),
+                (Service::Etcd, host.has(Role::Etcd) && changes_trust),
+            ];
+            let stale =
+                BTreeSet::from_iter(readers.into_iter().filter_map(|(service, reads)| reads.then_some(service)));
+            let is_needed = !keys.is_empty() || !stale.is_empty();
+            is_needed.then(|| {
+                graph.add(Some(&host.name), Action::WriteAuthorities(WriteAuthorities { keys, stale }), noted.clone())
+            })
         };
-        let written: Vec<StepId> = self.hosts().map(write).collect();
+        let mut last: Vec<StepId> = self.hosts().filter_map(write).collect();
+        for host in self.hosts().filter(|_| authorities && is_signing) {
+            let mut pairs = render::credentials(self.cluster, host);
+            pairs.retain(|own| matches!(own.storage, Storage::Pair { .. }));
+            last.push(graph.add(Some(&host.name), Action::MakeNextKeys(pairs), noted.clone()));
+        }
         // A kubeconfig holds the CAs that it trusts.
-        let is_due = |own: &Credential| !changes_trust || matches!(own.storage, Storage::Kubeconfig { .. });
-        let mut last = self.reissue(&mut graph, is_due, &written);
+        let is_due =
+            |own: &Credential| authorities && (is_signing || matches!(own.storage, Storage::Kubeconfig { .. }));
+        let mut last = self.reissue(&mut graph, is_due, &last);
         if changes_trust {
+            self.restart_members(&mut graph, &mut last);
+        }
+        if changes_trust || keys {
             self.restart_servers(&mut graph, &mut last);
         }
-        let signer = |host: &Host| if phase == Phase::Trust { Vec::new() } else { self.signer_files(host, rotation) };
-        self.restart_clients(&mut graph, signer, &mut last);
-        let restart = || Action::Restart { service: Service::Kubelet, files: Vec::new() };
-        let mut heard = Vec::new();
-        for name in self.nodes() {
-            let restarted = graph.add(Some(name), restart(), last.iter().chain(heard.first()).copied());
-            heard.push(graph.add(Some(name), Action::AwaitKubelet(None), [restarted]));
+        if restarts_kubelets {
+            let signer = |host: &Host| {
+                if phase == Phase::Trust || !authorities { Vec::new() } else { self.signer_files(host, rotation) }
+            };
+            self.restart_clients(&mut graph, signer, &mut last);
+            let restart = || Action::Restart { service: Service::Kubelet, files: Vec::new() };
+            let mut heard = Vec::new();
+            for name in self.nodes() {
+                let restarted = graph.add(Some(name), restart(), last.iter().chain(heard.first()).copied());
+                heard.push(graph.add(Some(name), Action::AwaitKubelet(None), [restarted]));
+            }
+            last = heard;
         }
         let publish = Action::ApplyObjects { group: Group::Access, paths: [CLUSTER_INFO.to_owned()].into() };
-        let mut last = vec![graph.add(None, publish, heard)];
-        match phase {
-            Phase::Trust => {
-                graph.then(None, Action::RestartSystemPods, &mut last);
-                graph.then(None, Action::AwaitWorkloads(Workloads::All), &mut last);
-            }
-            Phase::Sign => {}
-            Phase::Retire => {
-                graph.then(None, Action::RepublishAuthorities, &mut last);
-                for host in self.servers() {
-                    let remove = Action::RemoveFiles { paths: vec![SIGNER.to_owned()] };
-                    graph.then(Some(&host.name), remove, &mut last);
-                }
-            }
+        let ends = [
+            (authorities, publish),
+            (authorities && phase == Phase::Trust, Action::RestartWorkloads { is_for_all: !pauses }),
+            (authorities && phase == Phase::Retire, Action::RepublishAuthorities),
+            (
+                keys && is_signing && self.cluster.settings.security.encrypt_secrets,
+                Action::RewriteSecrets { encrypted: true },
+            ),
+            // A pod network may have copied its token to the hosts.
+            (
+                keys && is_signing && self.cluster.settings.plugin != Plugin::Direct,
+                Action::RestartWorkloads { is_for_all: false },
+            ),
+            (keys && is_signing, Action::RenewTokens),
+        ];
+        for (_, action) in ends.into_iter().filter(|(is_due, _)| *is_due) {
+            graph.then(None, action, &mut last);
+        }
+        for host in self.servers().filter(|_| authorities && phase == Phase::Retire) {
+            graph.then(Some(&host.name), Action::RemoveFiles { paths: vec![SIGNER.to_owned()] }, &mut last);
         }
         let finished = (phase != Phase::Retire).then(|| Rotation { finished: true, ..rotation.clone() });
         self.note(&mut graph, finished.as_ref(), &last);
@@ -160,7 +190,7 @@ impl Certified<'_> {
     }
 
     /// etcd and the API servers read their certificates as those change, but the CAs only as they start.
-    fn restart_servers(&self, graph: &mut Graph, last: &mut Vec<StepId>) {
+    fn restart_members(&self, graph: &mut Graph, last: &mut Vec<StepId>) {
         let mut members: Vec<&NodeName> = self.cluster.with_role(Role::Etcd).map(|host| &host.name).collect();
         members.sort_by_key(|name| leads(self.observed, name));
         let quorum = self.observed.etcd.quorum();
@@ -169,6 +199,9 @@ impl Certified<'_> {
             graph[id].quorum = Some(quorum);
             graph[id].disruption = outage::of_member(self.cluster, self.observed, quorum, name, "restarts its member");
         }
+    }
+
+    fn restart_servers(&self, graph: &mut Graph, last: &mut Vec<StepId>) {
         for name in self.servers().map(|host| &host.name) {
             let id = graph.then(Some(name), Action::RestartPod { pod: StaticPod::ApiServer, files: Vec::new() }, last);
             graph[id].disruption = outage::of_api(self.cluster, self.observed, name, "restarts");

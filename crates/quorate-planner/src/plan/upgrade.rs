@@ -73,6 +73,9 @@ pub(super) fn outdated(inputs: &Inputs, host: &Host, settled: Option<Versions>) 
         };
         outdated.entry(service).or_default().extend(programs);
     }
+    if !host.has(Role::Etcd) && old.etcd != new.etcd {
+        outdated.entry(None).or_default().extend(own(&Program::ETCD));
+    }
     outdated.retain(|_, programs| !programs.is_empty());
     // A node that was away during an upgrade catches up. On an adopted cluster, an old kubelet may be meant so.
     let goes_on = old.kubernetes != inputs.cluster.goal().kubernetes;

@@ -69,6 +69,10 @@ impl DesiredState {
         let mut manifests = BTreeMap::new();
         if host.has(Role::ControlPlane) {
             programs.insert(Program::Kubectl);
+            // With these it proves its backups.
+            if cluster.settings.tuning.hardened && cluster.settings.adopted_from.is_none() {
+                programs.extend([Program::Etcd, Program::Etcdutl]);
+            }
             manifests.extend(StaticPod::ALL.map(|pod| (pod, render::manifest(cluster, host, pod))));
         }
         Self {

@@ -8,6 +8,7 @@ use quorate_model::base::{
 };
 use quorate_model::cluster::Cluster;
 use quorate_model::cluster::Versions;
+use quorate_model::cluster::hardening::{CIPHERS, PROCESSES_PER_POD};
 use quorate_model::cluster::{Host, Settings};
 use serde_json::{Value, json};
 
@@ -37,6 +38,7 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
         let instance = json!({"containerRuntimeEndpoint": runtime_endpoint()});
         files.push(file(format!("{KUBELET_DIR}/instance-config.yaml"), 0o644, &yaml::to_string(&instance)));
     }
+    files.iter_mut().filter(|_| settings.tuning.hardened).for_each(|file| file.mode = 0o600);
     files
 }
 
@@ -81,6 +83,9 @@ fn base_config(settings: &Settings) -> Value {
         "rotateCertificates": true,
         "staticPodPath": MANIFEST_DIR,
     });
+    if settings.tuning.hardened {
+        (config["tlsCipherSuites"], config["podPidsLimit"]) = (json!(CIPHERS), json!(PROCESSES_PER_POD));
+    }
     if !refuses_cgroup_driver(&settings.versions) {
         config["cgroupDriver"] = json!("systemd");
     }
@@ -110,6 +115,14 @@ fn host_config(settings: &Settings, host: &Host) -> Value {
     if !platform.owns_kernel {
         // In an unprivileged container, this lets it go on without the kernel's log and global sysctls.
         config["featureGates"] = json!({"KubeletInUserNamespace": true});
+    }
+    // The kubelet's managers refuse reserves that do not add up to the user's own.
+    let is_written = |field: &&str| settings.tuning.kubelet.contains_key(*field) || host.kubelet.contains_key(*field);
+    if settings.tuning.hardened
+        && !["systemReserved", "kubeReserved", "reservedSystemCPUs", "reservedMemory"].iter().any(is_written)
+    {
+        let (cpu, memory) = host.reserved();
+        config["systemReserved"] = json!({"cpu": format!("{cpu}m"), "memory": format!("{memory}Mi")});
     }
     if settings.security.kubelet_certificates {
         config["tlsCertFile"] = json!(format!("{KUBELET_SERVER}.crt"));

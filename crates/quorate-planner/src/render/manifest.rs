@@ -1,5 +1,6 @@
 //! The control plane's static pods.
 
+use quorate_model::cluster::hardening::CIPHERS;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{
@@ -37,6 +38,9 @@ pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
         StaticPod::ControllerManager => controller_manager(&cluster.settings, host),
         StaticPod::Scheduler => scheduler(&cluster.settings),
     };
+    if cluster.settings.tuning.hardened {
+        parts.flags.extend([("profiling", "false".into()), ("tls-cipher-suites", CIPHERS.join(","))]);
+    }
     let folders: Vec<&str> = parts.mounts.iter().map(|mount| mount.path.as_str()).collect();
     let extra = extra_mounts(&cluster.settings, pod, &folders);
     parts.mounts.extend(extra);
@@ -58,6 +62,9 @@ pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
             "volumes": parts.mounts.iter().map(volume).collect::<Value>(),
         },
     });
+    if cluster.settings.tuning.hardened {
+        body["spec"]["containers"][0]["resources"]["requests"]["memory"] = json!(format!("{}Mi", host.memory_for(pod)));
+    }
     if pod == StaticPod::ApiServer {
         body["metadata"]["annotations"] =
             json!({"kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint": host.addresses.api_server()});

@@ -1,7 +1,9 @@
 //! The files that the control plane and etcd read beside their certificates.
 
 use quorate_model::base::{AUDIT_POLICY, File, OIDC_CA, StaticPod, yaml};
+use quorate_model::cluster::hardening::ADMISSION_CONFIG;
 use quorate_model::cluster::{Cluster, Overrides, Secrets, Settings};
+use quorate_model::spec::PodSecurity;
 use serde_json::{Value, json};
 
 use super::file;
@@ -32,7 +34,26 @@ fn own_files(settings: &Settings, pod: StaticPod) -> Vec<File> {
         text => as_it_is(AUDIT_POLICY, text),
     });
     let ca = settings.tuning.oidc.as_ref().filter(|oidc| !oidc.ca.is_empty()).map(|oidc| as_it_is(OIDC_CA, &oidc.ca));
-    policy.into_iter().chain(ca).collect()
+    let admission =
+        admission(settings.tuning.pod_security).map(|config| file(ADMISSION_CONFIG, 0o600, &yaml::to_string(&config)));
+    policy.into_iter().chain(ca).chain(admission).collect()
+}
+
+/// A namespace's own labels win over this.
+fn admission(level: PodSecurity) -> Option<Value> {
+    let enforced = match level {
+        PodSecurity::None => return None,
+        PodSecurity::Warn => "privileged",
+        PodSecurity::Enforce => "baseline",
+    };
+    let configuration = json!({
+        "apiVersion": "pod-security.admission.config.k8s.io/v1",
+        "kind": "PodSecurityConfiguration",
+        "defaults": {"enforce": enforced, "audit": "baseline", "warn": "baseline"},
+        "exemptions": {"namespaces": ["kube-system"]},
+    });
+    let plugins = [json!({"name": "PodSecurity", "configuration": configuration})];
+    Some(json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "AdmissionConfiguration", "plugins": plugins}))
 }
 
 /// Who did what, without the cluster's own heartbeats. Only changes of access rules are logged with their bodies.

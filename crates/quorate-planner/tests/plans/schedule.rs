@@ -249,7 +249,7 @@ impl User {
             Command::Reboot(hosts) => maintenance::reboot(&cluster, observed, hosts, None),
             Command::Defrag => maintenance::defragment(&cluster, observed),
             Command::Renew => certified.renew(),
-            Command::Rotate => certified.rotate(&self.rotation()),
+            Command::Rotate => certified.rotate(&self.rotation(), true),
             Command::Restore => restore::in_place(&cluster, observed, &BTreeSet::new(), &self.source(observed)),
             Command::Remove(name) => {
                 let url = cluster.hosts.remove(name).map(|host| host.addresses.peer_url());
@@ -265,7 +265,8 @@ impl User {
     }
 
     pub fn rotation(&self) -> Rotation {
-        let authority = |text| ["ca.crt", "ca.key"].map(|name| (name.to_owned(), Secret::new(text))).into();
+        let authority =
+            |text| ["ca.crt", "ca.key", "sa.key", "sa.pub"].map(|name| (name.to_owned(), Secret::new(text))).into();
         let first =
             Rotation { version: 1, phase: Phase::Trust, finished: false, old: authority("old"), new: authority("new") };
         Rotation::next(self.world.machines.values().filter_map(|own| own.rotation.clone())).unwrap_or(first)

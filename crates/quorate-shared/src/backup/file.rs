@@ -1,13 +1,13 @@
 //! A backup on a disk: it gets its name only once it has been read back whole.
-//!
-//! Encryption is left to the `age` program, so that every kind of key and plugin that it knows works.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use age::armor::ArmoredReader;
+use age::cli_common::{StdinGuard, read_identities, read_recipients};
+use age::{Decryptor, Encryptor, Identity, Recipient};
+use anyhow::{Context, Result, anyhow, ensure};
 use quorate_model::stored::Backup;
 
 use super::archive;
@@ -16,20 +16,26 @@ use crate::atomic;
 const GZIP: &[u8] = &[0x1f, 0x8b];
 const AGE: [&[u8]; 2] = [b"age-encryption.org/", b"-----BEGIN AGE"];
 
-/// Stores what `produce` writes, with mode 0600. After a failure, `path` is as it was and nothing else is left.
-pub fn store(path: &Path, recipients: &[String], produce: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<Backup> {
+/// Stores what `produce` writes, with mode 0600, and copies its snapshot as it reads that back. After a failure,
+/// `path` is as it was and nothing else is left.
+pub fn store(
+    path: &Path,
+    recipients: &[String],
+    snapshot: &mut dyn Write,
+    produce: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<Backup> {
     let staged = atomic::staging_path(path);
     let attempt = || {
         let mut file = atomic::create_staged(path)?;
-        let own_key = (!recipients.is_empty()).then(throwaway_key).transpose()?;
-        match &own_key {
-            None => produce(&mut file)?,
-            Some((_, own)) => encrypt(file.try_clone()?, recipients.iter().chain([own]), produce)?,
-        }
+        let own_key = match recipients {
+            [] => produce(&mut file).map(|()| None)?,
+            _ => Some(encrypt(&file, recipients, produce)?),
+        };
         file.sync_all()?;
-        let read_back = match &own_key {
-            None => archive::read(BufReader::new(File::open(&staged)?), &mut io::sink()),
-            Some((identity, _)) => decrypt(&staged, Path::new("-"), identity, &mut io::sink()),
+        let stored = BufReader::new(File::open(&staged)?);
+        let read_back = match own_key {
+            None => archive::read(stored, snapshot),
+            Some(key) => decrypt(stored, &[key], snapshot),
         };
         let backup = read_back.context("it does not read back")?;
         atomic::commit(file, path, 0o600).map(|()| backup)
@@ -45,7 +51,10 @@ pub fn open(path: &Path, identity: Option<&Path>, snapshot: &mut dyn Write) -> R
     let start = file.fill_buf()?;
     ensure!(!start.is_empty(), "it is empty");
     if AGE.iter().any(|mark| start.starts_with(mark)) {
-        decrypt(path, identity.context("it is encrypted: name the key's file with --identity")?, "", snapshot).map(Some)
+        let named = identity.context("it is encrypted: name the key's file with --identity")?.display().to_string();
+        let keys =
+            read_identities(vec![named], None, &mut StdinGuard::new(false)).map_err(|error| anyhow!("{error}"))?;
+        decrypt(file, &keys, snapshot).map(Some)
     } else if start.starts_with(GZIP) {
         archive::read(file, snapshot).map(Some)
     } else {
@@ -53,48 +62,34 @@ pub fn open(path: &Path, identity: Option<&Path>, snapshot: &mut dyn Write) -> R
     }
 }
 
-/// An identity and its recipient, with which the writer can check a file that only others' keys open afterwards.
-fn throwaway_key() -> Result<(String, String)> {
-    let output = start(Command::new("age-keygen").stdin(Stdio::null()).stdout(Stdio::piped()))?.wait_with_output()?;
-    let identity = String::from_utf8_lossy(&output.stdout).into_owned();
-    let recipient = identity.split_whitespace().find(|word| word.starts_with("age1")).map(str::to_owned);
-    Ok((identity, recipient.context("age-keygen made no key")?))
-}
-
-fn encrypt<'a>(
-    to: File,
-    recipients: impl Iterator<Item = &'a String>,
+/// Gives a throwaway key, with which the writer can check a file that only others' keys open afterwards.
+fn encrypt(
+    to: &File,
+    recipients: &[String],
     produce: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<()> {
-    let recipients = recipients.map(|recipient| format!("--recipient={recipient}"));
-    let mut age = start(Command::new("age").arg("--encrypt").args(recipients).stdin(Stdio::piped()).stdout(to))?;
-    let produced = produce(&mut age.stdin.take().context("age has no input")?);
-    finish(age).and(produced)
+) -> Result<Box<dyn Identity>> {
+    let mut all = read_recipients(recipients.to_vec(), Vec::new(), Vec::new(), None, &mut StdinGuard::new(true))
+        .map_err(|error| anyhow!("{error}"))?;
+    // age refuses to mix post-quantum keys with others.
+    let own: Box<dyn Identity> =
+        if recipients.iter().any(|key| key.starts_with("age1pq1") || key.starts_with("age1tagpq1")) {
+            let own = age::pq::Identity::generate();
+            all.push(Box::new(own.to_public()));
+            Box::new(own)
+        } else {
+            #[expect(deprecated, reason = "it goes with the user's own keys of that kind")]
+            let own = age::x25519::Identity::generate();
+            all.push(Box::new(own.to_public()));
+            Box::new(own)
+        };
+    let mut sealed =
+        Encryptor::with_recipients(all.iter().map(|one| &**one as &dyn Recipient))?.wrap_output(BufWriter::new(to))?;
+    produce(&mut sealed)?;
+    sealed.finish()?.flush()?;
+    Ok(own)
 }
 
-fn decrypt(path: &Path, identity: &Path, input: &str, snapshot: &mut dyn Write) -> Result<Backup> {
-    let mut age = Command::new("age");
-    age.arg("--decrypt").arg("--identity").arg(identity).arg("--").arg(path);
-    let mut age = start(age.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
-    age.stdin.take().context("age has no input")?.write_all(input.as_bytes())?;
-    let mut plain = BufReader::new(age.stdout.take().context("age has no output")?);
-    let backup = archive::read(&mut plain, snapshot);
-    // A closed pipe would end age with a complaint that hides the real one.
-    io::copy(&mut plain, &mut io::sink())?;
-    finish(age).and(backup)
-}
-
-fn start(command: &mut Command) -> Result<Child> {
-    let name = command.get_program().display().to_string();
-    command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot run {name}; install the package `age`"))
-}
-
-fn finish(age: Child) -> Result<()> {
-    let output = age.wait_with_output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr).lines().next().unwrap_or("age failed")
-    );
-    Ok(())
+fn decrypt(file: impl BufRead, keys: &[Box<dyn Identity>], snapshot: &mut dyn Write) -> Result<Backup> {
+    let plain = Decryptor::new_buffered(ArmoredReader::new(file))?.decrypt(keys.iter().map(|key| &**key))?;
+    archive::read(BufReader::new(plain), snapshot)
 }

@@ -2,5 +2,6 @@
 
 pub mod archive;
 pub mod file;
+pub mod secrets;
 #[cfg(test)]
 mod tests;

@@ -81,9 +81,9 @@ fn no_cut_and_no_changed_byte_goes_unnoticed() {
 fn a_failed_write_leaves_the_older_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let (path, bytes) = (folder.path().join("b.tar.gz"), written(&backup()));
-    file::store(&path, &[], |out| Ok(out.write_all(&bytes)?)).unwrap();
+    file::store(&path, &[], &mut std::io::sink(), |out| Ok(out.write_all(&bytes)?)).unwrap();
     assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
-    assert!(file::store(&path, &[], |out| Ok(out.write_all(&bytes[..100])?)).is_err());
+    assert!(file::store(&path, &[], &mut std::io::sink(), |out| Ok(out.write_all(&bytes[..100])?)).is_err());
     assert_eq!((fs::read(&path).unwrap(), fs::read_dir(folder.path()).unwrap().count()), (bytes, 1));
 }
 

@@ -1,6 +1,7 @@
 //! `backup FILE`: etcd's snapshot, the keys and the settings, in one verified file on this machine.
 
 use std::io::Write;
+use std::path::Path;
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,7 +12,6 @@ use quorate_model::stored::backup::is_recipient;
 use quorate_shared::backup::file;
 use tokio::runtime::Handle;
 
-use crate::commands::cli::Backup;
 use crate::input::spec_file;
 use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
@@ -20,7 +20,7 @@ use crate::workflow::Job;
 use crate::workflow::as_running::Running;
 use crate::workflow::assess::Purpose;
 
-pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mut Report) -> Outcome {
+pub async fn run(job: &Job<'_>, path: &Path, recipient: &[String], report: &mut Report) -> Outcome {
     if !recipient.iter().all(|key| is_recipient(key)) {
         return Err(Stop::input("--recipient takes a public key, which starts with age1 or ssh-"));
     }
@@ -50,9 +50,10 @@ pub async fn run(job: &Job<'_>, Backup { path, recipient }: &Backup, report: &mu
                 continue;
             }
         };
-        let (source, target, recipients) = (session.clone(), path.clone(), recipient.clone());
-        let stored =
-            tokio::task::spawn_blocking(move || file::store(&target, &recipients, |out| receive(&source, out)));
+        let (source, target, recipients) = (session.clone(), path.to_owned(), recipient.to_vec());
+        let stored = tokio::task::spawn_blocking(move || {
+            file::store(&target, &recipients, &mut std::io::sink(), |out| receive(&source, out))
+        });
         let stored = stored.await.map_err(anyhow::Error::from).flatten();
         let taken = stored.map_err(Stop::failed)?.manifest.taken;
         // The backup is good, whether or not the host can note it.

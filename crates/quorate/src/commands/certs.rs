@@ -1,29 +1,24 @@
-//! `certs`: lists the certificates, renews them, or replaces their CAs.
+//! `certs`: lists the certificates, or renews them.
 
 use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 use quorate_model::base::text::span;
-use quorate_model::base::{Code, NodeName, Role, Severity, names};
+use quorate_model::base::{Code, NodeName, names};
 use quorate_model::observed::{Certificate, KeyInspection};
-use quorate_model::rpc::{InspectKeys, MakeAuthorities, ReadRotation, ReadSharedKeys};
-use quorate_model::stored::rotation::FORMAT;
-use quorate_model::stored::{Phase, Rotation};
+use quorate_model::rpc::{InspectKeys, MakeSharedKeys};
 use quorate_planner::diagnose::Examination;
 use quorate_planner::plan::renewal::Certified;
-use quorate_planner::{check, render};
+use quorate_planner::render;
 use quorate_shared::clock;
-use quorate_shared::x509::authority;
 
 use crate::commands::cli::Certs;
 use crate::input::options::Confirm;
-use crate::input::supplied;
 use crate::observe::doctor;
-use crate::output;
 use crate::output::document::{self, Answer};
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::text;
-use crate::ssh::{CallError, Session};
+use crate::ssh::CallError;
 use crate::workflow::Job;
 use crate::workflow::as_running::Running;
 use crate::workflow::assess::{Purpose, look};
@@ -33,8 +28,10 @@ pub async fn run(job: &Job<'_>, action: Option<Certs>, report: &mut Report) -> O
         None => list(job, report).await,
         Some(Certs::Renew) => renew(job, report).await,
         Some(Certs::RotateCa { all }) => {
-            while rotate(job, report).await? != Phase::Retire && all {}
-            Ok(Status::Done)
+            super::rotate::run(job, MakeSharedKeys { authorities: true, keys: false }, all, report).await
+        }
+        Some(Certs::RotateKeys { with_ca, all }) => {
+            super::rotate::run(job, MakeSharedKeys { authorities: with_ca, keys: true }, all, report).await
         }
     }
 }
@@ -76,7 +73,10 @@ async fn list(job: &Job<'_>, report: &mut Report) -> Outcome {
 }
 
 /// The cluster as it runs, but with the file's lifetime.
-async fn certified(job: &Job<'_>, report: &mut Report) -> Result<(Running, BTreeMap<NodeName, KeyInspection>), Stop> {
+pub(super) async fn certified(
+    job: &Job<'_>,
+    report: &mut Report,
+) -> Result<(Running, BTreeMap<NodeName, KeyInspection>), Stop> {
     let mut running = Running::find(job, Purpose::Change, report).await?;
     let lifetime = &mut running.cluster.settings.maintenance.certificate_lifetime;
     *lifetime = job.loaded.spec.certificates.lifetime.unwrap_or(*lifetime);
@@ -99,59 +99,4 @@ async fn renew(job: &Job<'_>, report: &mut Report) -> Outcome {
     report.say(format!("The certificates of {hosts} are renewed for {lifetime}."));
     report.say("Kubeconfigs that you have handed out are not: `quorate kubeconfig --out FILE` gives a new one.");
     Ok(Status::Done)
-}
-
-/// Runs the next phase, and says which that was.
-async fn rotate(job: &Job<'_>, report: &mut Report) -> Result<Phase, Stop> {
-    let (running, keys) = certified(job, report).await?;
-    let Running { cluster, observed } = &running;
-    report.add(check::rotation::obstacles(observed));
-    report.gate()?;
-    let servers: Vec<Session> =
-        cluster.with_role(Role::ControlPlane).filter_map(|host| job.fleet.get(&host.name).ok()).collect();
-    let journals = try_join_all(servers.iter().map(|server| server.call(ReadRotation))).await;
-    let journals = journals.map_err(|error| report.refuse(error.unreadable()))?;
-    let rotation = match (Rotation::next(journals.into_iter().flatten()), &servers[..]) {
-        (Some(rotation), _) => rotation,
-        (None, [first, ..]) => begin(job, first, report).await?,
-        (None, []) => {
-            return Err(report.refuse(Code::KeysMissing.error("no control plane answers", "bring one back")));
-        }
-    };
-    output::note(&format!("Phase {}.\n", rotation.phase));
-    let plan = Certified { cluster, observed, keys: &keys }.rotate(&rotation);
-    running.work(job, "quorate certs rotate-ca").carry_out(plan, &Confirm::default(), report).await?;
-    report.json.result = Answer::RotateCa { phase: rotation.phase };
-    report.text = match rotation.phase {
-        Phase::Trust => {
-            "The new CAs are trusted beside the old. Restart your pods that call the API, and hand out new kubeconfigs.\n\
-             Then run `quorate certs rotate-ca` again.\n"
-        }
-        Phase::Sign => {
-            "The new CAs sign everything. Hand out new kubeconfigs once more, since the old client certificates end next.\n\
-             Then run `quorate certs rotate-ca` again.\n"
-        }
-        Phase::Retire => "The old CAs are gone. `quorate kubeconfig --out FILE` gives a kubeconfig for the new ones. Take a new backup.\n",
-    }
-    .to_owned();
-    Ok(rotation.phase)
-}
-
-/// The new CAs are those that the file names, and fresh ones for the rest.
-async fn begin(job: &Job<'_>, server: &Session, report: &mut Report) -> Result<Rotation, Stop> {
-    let (named, findings) = supplied::authorities(&job.loaded.spec, &job.loaded.origins, Severity::Error);
-    report.add(findings);
-    report.gate()?;
-    let mut new = server.call(MakeAuthorities).await.map_err(|error| report.refuse(error.unreadable()))?;
-    let old = server.call(ReadSharedKeys { names: new.keys().cloned().collect() }).await;
-    let old = old.map_err(|error| report.refuse(error.unreadable()))?;
-    let is_in_use =
-        |name: &&String| old.get(*name).is_some_and(|old| authority::overlap(old.expose(), named[*name].expose()));
-    if let Some(name) = named.keys().find(is_in_use) {
-        let message = format!("`security.authorities` names the {name} that is in use");
-        let fix = "name the CA that is to replace it, or leave the field out to have one made";
-        return Err(report.refuse(Code::RotationNotPossible.error(message, fix)));
-    }
-    new.extend(named);
-    Ok(Rotation { version: FORMAT, phase: Phase::Trust, finished: false, old, new })
 }

@@ -77,9 +77,14 @@ pub enum Command {
     },
     /// Say what is wrong with a running cluster, root causes first. It may be kubeadm's or kubespray's
     Doctor(Doctor),
+    /// Judge a running cluster by the CIS Kubernetes Benchmark. It may be kubeadm's or kubespray's
+    Audit {
+        /// Any host of the cluster, as [USER@]HOST[:PORT]. With it, no cluster file is needed
+        host: Option<String>,
+    },
     /// Get a kubeconfig: the administrator's, or a short-lived one for a user
     Kubeconfig(Kubeconfig),
-    /// List every certificate, renew them, or replace their CAs
+    /// List every certificate, renew them, or replace the cluster's keys
     Certs {
         #[command(subcommand)]
         action: Option<Certs>,
@@ -171,18 +176,30 @@ pub enum Certs {
     Renew,
     /// Run the next of the three phases that replace the CAs
     RotateCa {
-        /// Run all that are left, with no pause to restart pods and hand out kubeconfigs
+        /// Run all that are left with no pause, and restart every workload that has a token for the API
+        #[arg(long)]
+        all: bool,
+    },
+    /// Run the next of the three phases that replace the keys for service accounts' tokens and for Secrets
+    RotateKeys {
+        /// Replace the CAs and every certificate's key too, as after a leak
+        #[arg(long)]
+        with_ca: bool,
+        /// Run all that are left, with no pause
         #[arg(long)]
         all: bool,
     },
 }
 
 #[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Backup {
+    #[command(subcommand)]
+    pub action: Option<Backups>,
     /// The file to write
-    #[arg(value_name = "FILE")]
-    pub path: PathBuf,
-    /// Encrypt it to this public key, with the `age` program. May be repeated
+    #[arg(value_name = "FILE", required = true)]
+    pub path: Option<PathBuf>,
+    /// Encrypt it to this public key of age or SSH. May be repeated
     #[arg(long, value_name = "KEY")]
     pub recipient: Vec<String>,
 }
@@ -259,5 +276,17 @@ pub enum Import {
     Kubespray {
         #[arg(value_name = "INVENTORY")]
         path: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Backups {
+    /// Restore a backup into a throwaway etcd on a host, count its objects and open a Secret
+    Verify {
+        #[arg(value_name = "FILE")]
+        path: PathBuf,
+        /// The file with the key to an encrypted backup
+        #[arg(long, value_name = "FILE")]
+        identity: Option<PathBuf>,
     },
 }

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod apply;
+mod audit;
 mod backup;
 mod bundle;
 mod certs;
@@ -23,9 +24,12 @@ mod remove;
 mod rescue;
 mod reset;
 mod restore;
+mod rotate;
 mod shell_help;
 mod status;
+mod verify;
 
+use self::cli::{Backup, Backups};
 use std::mem::take;
 use std::process::ExitCode;
 
@@ -68,7 +72,8 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
     ) {
         report.json.steps = Some(Vec::new());
     }
-    let is_diagnosis = matches!(command, Command::Status { .. } | Command::Doctor(_) | Command::Logs(_));
+    let is_diagnosis =
+        matches!(command, Command::Status { .. } | Command::Doctor(_) | Command::Audit { .. } | Command::Logs(_));
     for waiver in options.waivers() {
         match waiver {
             Ok(waiver) => report.waivers.add(&[waiver]),
@@ -92,6 +97,9 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Init(init) => return init::run(init, options, report).await,
         Command::Doctor(doctor @ Doctor { host: Some(host), .. }) if !one_host::is_in_a_file(host, options) => {
             return doctor::of_host(host, options, doctor, report).await;
+        }
+        Command::Audit { host: Some(host) } if !one_host::is_in_a_file(host, options) => {
+            return audit::of_host(host, options, report).await;
         }
         Command::Logs(logs) if !one_host::is_in_a_file(&logs.host, options) => {
             return logs::of_host(logs, options, report).await;
@@ -125,7 +133,13 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Doctor(doctor) => doctor::of_file(&job, &doctor, report).await,
         Command::Kubeconfig(request) => read::kubeconfig(&job, request, report).await,
         Command::Certs { action } => certs::run(&job, action, report).await,
-        Command::Backup(request) => backup::run(&job, &request, report).await,
+        Command::Backup(Backup { action: Some(Backups::Verify { path, identity }), .. }) => {
+            verify::run(&job, &path, identity.as_deref(), report).await
+        }
+        Command::Backup(Backup { path: Some(path), recipient, .. }) => {
+            backup::run(&job, &path, &recipient, report).await
+        }
+        Command::Audit { .. } => audit::of_file(&job, report).await,
         Command::Restore(request) => restore::run(&job, &request, report).await,
         Command::Reboot(request) => maintain::reboot(&job, &request, report).await,
         Command::Defrag => maintain::defrag(&job, report).await,

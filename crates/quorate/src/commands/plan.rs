@@ -1,6 +1,7 @@
 //! `check` and `plan`, which change nothing.
 
 use quorate_model::base::counted;
+use quorate_model::base::list;
 use quorate_model::cluster::Package;
 use std::path::Path;
 
@@ -84,6 +85,10 @@ pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     }
     if then != now {
         text += &format!("etcd will have {then}.\n");
+    }
+    let lacking = cluster.settings.lacking_hardening(cluster.secrets.schedule().is_some());
+    if !lacking.is_empty() {
+        text += &format!("`security.hardened: true` would add {}.\n", list(lacking));
     }
     text += &text::summary(plan);
     if !cluster.onward.is_empty() {

@@ -1,7 +1,9 @@
 //! `restore FILE`: verifies everything, and only then stops anything.
 
+use quorate_shared::backup::secrets::Ciphertexts;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Instant;
 
 use futures::future::join_all;
@@ -27,7 +29,7 @@ use tempfile::NamedTempFile;
 use super::apply;
 use crate::commands::cli::Restore;
 use crate::input::options::Confirm;
-use crate::input::{snapshot, supplied};
+use crate::input::supplied;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::remote::etcd;
 use crate::workflow::as_running::Running;
@@ -37,7 +39,7 @@ use crate::workflow::{Job, ask, carry_out};
 
 pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outcome {
     ask::check_name(&request.confirm, &job.loaded.spec.name)?;
-    let (backup, snapshot) = open(request, report).await?;
+    let (backup, snapshot) = open(&request.path, request.identity.as_deref(), report).await?;
     let (spec, fleet) = (&job.loaded.spec, &job.fleet);
     let observed = look(job, Purpose::Rescue, report).await?;
     report.add(check::restore::members_answer(spec, &observed));
@@ -71,8 +73,11 @@ pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outco
 }
 
 /// The backup, unless the file is a plain snapshot, and the snapshot in a file that only the operator can read.
-async fn open(request: &Restore, report: &mut Report) -> Result<(Option<Backup>, NamedTempFile), Stop> {
-    let Restore { path, identity, .. } = request;
+pub(super) async fn open(
+    path: &Path,
+    identity: Option<&Path>,
+    report: &mut Report,
+) -> Result<(Option<Backup>, NamedTempFile), Stop> {
     for named in [path].into_iter().chain(identity).filter(|named| !named.is_file()) {
         std::fs::read(named).map_err(|error| Stop::Input(format!("cannot read {}: {error}", named.display())))?;
     }
@@ -80,7 +85,7 @@ async fn open(request: &Restore, report: &mut Report) -> Result<(Option<Backup>,
     carry_out::interruption();
     let mut snapshot =
         NamedTempFile::new().map_err(|error| Stop::Input(format!("cannot unpack it: {error}; set TMPDIR")))?;
-    let (file, key) = (path.clone(), identity.clone());
+    let (file, key) = (path.to_owned(), identity.map(Path::to_owned));
     let opened = tokio::task::spawn_blocking(move || Ok((file::open(&file, key.as_deref(), &mut snapshot)?, snapshot)));
     opened.await.map_err(anyhow::Error::from).flatten().map_err(|error| {
         let message = format!("{} cannot be restored: {error:#}", path.display());
@@ -144,8 +149,8 @@ impl Run<'_> {
         let config = supplied::first_copy(&self.job.fleet, holders, &path)
             .await
             .filter(|_| cluster.settings.security.encrypt_secrets);
-        let key = config.and_then(|text| security::encryption_key(&Secret::new(text)));
-        let found = snapshot::ciphertexts(self.source.snapshot.as_ref(), key.as_ref()).map_err(Stop::failed)?;
+        let keys = config.map(|text| security::encryption_keys(&Secret::new(text))).unwrap_or_default();
+        let found = Ciphertexts::in_snapshot(self.source.snapshot.as_ref(), &keys).map_err(Stop::failed)?;
         let is_locked = found.opened == 0 && found.locked + found.others > 0 && !cluster.settings.has_other_key();
         let message = format!(
             "{} holds Secrets that are encrypted with a key which these API servers lack",

@@ -18,6 +18,7 @@ mod pods;
 mod policy;
 mod reboot;
 mod recovery;
+mod rotation;
 mod services;
 mod settings;
 mod trial;

@@ -1,5 +1,6 @@
 //! What each action comes to.
 
+use super::rotation;
 use anyhow::Result;
 use futures::future::try_join_all;
 use quorate_model::base::Service;
@@ -33,6 +34,7 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::InstallPrograms { arch, programs } => files::install(task, *arch, programs).await,
         Action::InstallDaemon => task.call(rpc::InstallDaemon).await,
         Action::LoadImages { arch, archives, pulls } => files::load_images(task, *arch, archives, pulls).await,
+        Action::PinImages(images) => task.call(images.clone()).await,
         Action::Try(trial) => super::trial::run(task, trial).await,
         Action::Configure { files, .. } => files::write(task, files, None).await,
         Action::Start { service, files } => services::start(task, *service, files).await,
@@ -123,8 +125,10 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::NoteRotation(journal) => task.call(rpc::WriteRotation(journal.as_deref().cloned())).await,
         Action::WriteAuthorities(request) => task.call(request.clone()).await,
         Action::RestartKubeVip => endpoint::restart_kube_vip(task).await,
-        Action::RestartSystemPods => workloads::restart_all(task).await,
-        Action::RepublishAuthorities => workloads::republish_authorities(task).await,
+        Action::MakeNextKeys(all) => task.call(rpc::MakeNextKeys(all.clone())).await,
+        Action::RestartWorkloads { is_for_all } => rotation::restart_workloads(task, *is_for_all).await,
+        Action::RenewTokens => rotation::renew_tokens(task).await,
+        Action::RepublishAuthorities => rotation::republish_authorities(task).await,
 
         Action::ConfirmRecovery(agreed) => recovery::confirm(fleet, agreed).await,
         Action::ConfirmSurvivor(agreed) => recovery::confirm_survivor(fleet, agreed).await,

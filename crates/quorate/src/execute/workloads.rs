@@ -7,15 +7,12 @@ use quorate_model::base::{NodeName, Service, Version, list, version_in};
 use quorate_model::observed::{Node, Workload};
 use quorate_model::spec::Plugin;
 use quorate_planner::plan::Workloads;
-use serde_json::{Value, json};
-use time::OffsetDateTime;
 
 use crate::execute::Task;
 use crate::execute::deadline::Watch;
 
 const APPS: &str = "/apis/apps/v1/namespaces/kube-system";
 const KINDS: [&str; 2] = ["daemonsets", "deployments"];
-const PUBLISHED_AUTHORITIES: &str = "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication";
 
 fn runs(node: &Node, version: Version) -> bool {
     node.kubelet_version().and_then(version_in) == Some(version)
@@ -102,31 +99,6 @@ pub fn unfinished(workload @ Workload { spec, status, .. }: &Workload) -> Option
     (!is_manual && !is_done).then(|| format!("{name} has {new} of {wanted} pods new, and {available} available"))
 }
 
-/// A pod reads its CAs as it starts, from a ConfigMap that the controller manager keeps.
-pub async fn restart_all(task: &Task<'_>) -> Result<()> {
-    let (api, mut deadline) = (task.api, task.deadline());
-    let authorities = crate::observe::cluster_ca(task.fleet, task.cluster.nodes().map(|host| &host.name)).await;
-    let published = async || api.get::<Value>("/api/v1/namespaces/kube-system/configmaps/kube-root-ca.crt").await;
-    while published().await?.and_then(|map| Some(map["data"]["ca.crt"].as_str()?.to_owned())) != authorities {
-        deadline.wait("the controller manager has not published the CAs yet").await?;
-    }
-    let mark = json!({"quorate/restartedAt": OffsetDateTime::now_utc().unix_timestamp().to_string()});
-    for (path, _) in system_workloads(task).await? {
-        let patch = json!({"spec": {"template": {"metadata": {"annotations": mark}}}});
-        api.patch(&path, patch).await?;
-    }
-    Ok(())
-}
-
-pub async fn republish_authorities(task: &Task<'_>) -> Result<()> {
-    let (api, mut deadline) = (task.api, task.deadline());
-    api.delete(PUBLISHED_AUTHORITIES).await?;
-    while api.get::<Value>(PUBLISHED_AUTHORITIES).await?.is_none() {
-        deadline.wait("the API servers have not published their CAs yet").await?;
-    }
-    Ok(())
-}
-
 pub async fn withdraw_pools(task: &Task<'_>) -> Result<()> {
     for kind in ["l2advertisements", "bgpadvertisements"] {
         for object in task.api.list_metadata(&format!("/apis/metallb.io/v1beta1/{kind}")).await? {
@@ -140,6 +112,7 @@ pub async fn withdraw_pools(task: &Task<'_>) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use serde_json::json;
 
     #[test]
     fn a_rollout_ends_only_when_no_old_pod_is_left() {

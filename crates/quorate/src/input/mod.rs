@@ -3,7 +3,6 @@
 pub mod addon_files;
 pub mod inventory;
 pub mod options;
-pub mod snapshot;
 pub mod source;
 pub mod spec_file;
 pub mod supplied;

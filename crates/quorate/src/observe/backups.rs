@@ -1,5 +1,13 @@
 //! The schedule of backups that the control planes get, and how their backups have gone.
 
+use quorate_model::base::Secret;
+use quorate_model::cluster::ProxyVariables;
+use quorate_model::cluster::Secrets;
+use quorate_model::cluster::Settings;
+use quorate_model::observed::installation::{host_of, port_of};
+use quorate_model::spec::BucketSpec;
+use quorate_model::spec::Origins;
+use quorate_model::stored::backup::Bucket;
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
@@ -16,7 +24,7 @@ use crate::remote::fleet::Fleet;
 
 /// Gives the settings the cluster file's text and the schedule: what is written, over the one that runs.
 pub async fn complete(
-    Cluster { secrets, .. }: &mut Cluster,
+    Cluster { secrets, settings, .. }: &mut Cluster,
     loaded: &Loaded,
     fleet: &Fleet,
     observed: &Observation,
@@ -34,11 +42,12 @@ pub async fn complete(
     }
     let running = parsed.into_iter().flatten().max_by_key(|own| own.serial);
     let kept = running.as_ref().map(Schedule::as_spec).or_else(|| restored?.schedule());
-    let whole: Option<BackupsSpec> = omitted::filled(&loaded.spec.backups, &kept);
+    let usual = (settings.tuning.hardened && !has_file).then(BackupsSpec::default);
+    let whole: Option<BackupsSpec> = omitted::filled(&loaded.spec.backups, &kept).or(usual);
     let wanted = whole.filter(|whole| whole.enabled != Some(false)).map(|whole| {
         let secret = whole.bucket().and_then(|s3| {
             let place = loaded.origins.describe("backups.s3");
-            let fields = [("url", &s3.url), ("bucket", &s3.bucket), ("accessKeyId", &s3.access_key_id)];
+            let fields = [("url", &s3.server()), ("bucket", &s3.bucket), ("accessKeyId", &s3.access_key_id)];
             for (field, _) in fields.into_iter().filter(|(_, value)| value.is_none()) {
                 findings.push(Code::InvalidSetting.error(format!("{place} has no `{field}`"), "write it"));
             }
@@ -49,21 +58,59 @@ pub async fn complete(
             let (file, variable, mut own) = (s3.secret_key_file.clone(), s3.secret_key_env.clone(), Vec::new());
             let secret =
                 registries::password(&place, file, variable, kept.map(|kept| kept.secret_key).as_ref(), &mut own);
-            findings.extend(own.into_iter().map(of_secret_key));
+            findings.extend(own.into_iter().map(|finding| renamed(finding, "secretKey", "secret key")));
             secret
         });
-        let new = Schedule::new(&whole, secret, spec.clone());
+        let mut new = Schedule::new(&whole, secret, spec.clone());
+        if let Some((bucket, s3)) = new.bucket.as_mut().zip(whole.bucket()) {
+            let kept = running.as_ref().and_then(|running| running.bucket.as_ref());
+            findings.extend(complete_bucket(bucket, s3, kept, &loaded.origins));
+            bucket.proxy = proxy_for(&bucket.url, settings, secrets);
+        }
         let serial =
             |old: &Schedule| old.serial + u64::from((old.as_spec(), &old.bucket) != (new.as_spec(), &new.bucket));
         Schedule { serial: running.as_ref().map_or(0, serial), ..new }
     });
-    secrets.backups = (wanted.is_some() || has_file).then(|| Schedule::file(wanted.as_ref()));
+    secrets.backups =
+        (wanted.is_some() || has_file || settings.tuning.hardened).then(|| Schedule::file(wanted.as_ref()));
     secrets.spec = Some(spec);
     findings
 }
 
-fn of_secret_key(finding: Finding) -> Finding {
-    let renamed = |text: String| text.replace("`password", "`secretKey").replace("password", "secret key");
+/// Adds the session's token and the CA. A token lasts as long as the keys that it came with.
+fn complete_bucket(bucket: &mut Bucket, s3: &BucketSpec, kept: Option<&Bucket>, origins: &Origins) -> Vec<Finding> {
+    let token =
+        kept.filter(|kept| kept.access_key_id == bucket.access_key_id).and_then(|kept| kept.session_token.as_ref());
+    let (file, variable, mut own) = (s3.session_token_file.clone(), s3.session_token_env.clone(), Vec::new());
+    if file.is_some() || variable.is_some() || token.is_some() {
+        bucket.session_token = registries::password(&origins.describe("backups.s3"), file, variable, token, &mut own);
+    }
+    let mut findings = Vec::from_iter(own.into_iter().map(|finding| renamed(finding, "sessionToken", "session token")));
+    bucket.ca = match s3.ca_file.as_deref() {
+        None => kept.and_then(|kept| kept.ca.clone()),
+        Some("") => None,
+        Some(path) => registries::authorities(path)
+            .map_err(|why| {
+                findings.push(Code::InvalidSetting.error(
+                    format!("{} {why}", origins.describe("backups.s3.caFile")),
+                    "name a PEM file with the CA's certificate",
+                ));
+            })
+            .ok(),
+    };
+    findings
+}
+
+fn proxy_for(url: &str, settings: &Settings, secrets: &Secrets) -> Option<Secret> {
+    let (proxy, is_https) = (settings.proxy.as_ref()?, url.starts_with("https"));
+    let through = Some(proxy.full_url(secrets.proxy.as_ref()));
+    let variables = ProxyVariables { http: through.clone(), https: through, no_proxy: proxy.no_proxy.join(",") };
+    variables.proxy_for(is_https, host_of(url), port_of(url).unwrap_or(if is_https { 443 } else { 80 })).cloned()
+}
+
+/// A finding about a password, for another secret.
+fn renamed(finding: Finding, field: &str, name: &str) -> Finding {
+    let renamed = |text: String| text.replace("`password", &format!("`{field}")).replace("password", name);
     Finding { message: renamed(finding.message), fix: renamed(finding.fix), ..finding }
 }
 

@@ -159,7 +159,7 @@ fn read(path: &str) -> Result<Option<String>, String> {
 }
 
 /// Only the file's certificates, so that a key beside them reaches no host and no diff.
-fn authorities(path: &str) -> Result<String, String> {
+pub fn authorities(path: &str) -> Result<String, String> {
     let blocks = pem::parse_many(read(path)?.ok_or("does not exist")?).map_err(|_| "is not PEM")?;
     let certificates: Vec<_> = blocks.into_iter().filter(|block| block.tag() == "CERTIFICATE").collect();
     if certificates.is_empty()

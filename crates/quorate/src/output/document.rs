@@ -82,6 +82,12 @@ pub enum Answer {
     Backup {
         backup: Backup,
     },
+    Verified {
+        proof: quorate_model::stored::backup::Proof,
+    },
+    Audit {
+        items: Vec<quorate_planner::diagnose::audit::Verdict>,
+    },
     Defrag {
         members: Vec<Defragmented>,
     },

@@ -75,6 +75,13 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
     if let Some(last) = &overview.last_backup {
         text +=
             &style.line(&format!("The last good backup was taken {} ago, on {}.", span(now - last.taken), last.host));
+        let proved = last
+            .proved
+            .map_or("None has been proved".to_owned(), |time| format!("One was proved {} ago", span(now - time)));
+        let left = last.left_hosts.map_or("none leaves the hosts: set `backups.s3`".to_owned(), |time| {
+            format!("one left the hosts {} ago", span(now - time))
+        });
+        text += &style.line(&format!("{proved}, and {left}."));
     }
     text
 }

@@ -91,6 +91,7 @@ impl Shell {
             // On a slow link, megabytes may still be on their way after the last write.
             match self.hear(if sent { TIMEOUT * 4 } else { TIMEOUT }).await? {
                 Some(Heard::Answer(answer)) if answer == "start" => return Ok(sent),
+                Some(Heard::Answer(answer)) if answer == "noexec" => return Err(Failure::NoExec),
                 Some(Heard::Answer(answer)) if answer == "send" && !sent => {
                     let _turn = uploads.acquire().await;
                     self.send(helper).await?;

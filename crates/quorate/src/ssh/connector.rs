@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::OnceCell;
 
 use quorate_model::base::{Arch, Finding, NodeName};
 use quorate_model::spec::Ssh;
@@ -35,6 +36,8 @@ pub struct Connector {
     artifacts_directory: Option<PathBuf>,
     logins: Semaphore,
     proxied_logins: Semaphore,
+    /// By proxy, what its jump host has said if it refuses a login that asks nothing.
+    jump_hosts: Mutex<BTreeMap<String, Arc<OnceCell<Option<Vec<String>>>>>>,
     uploads: Arc<Uploads>,
     helpers: Mutex<BTreeMap<Arch, FoundHelper>>,
     password: sudo::Password,
@@ -57,6 +60,7 @@ impl Connector {
             artifacts_directory,
             logins: Semaphore::new(LOGINS),
             proxied_logins: Semaphore::new(PROXIED_LOGINS),
+            jump_hosts: Mutex::default(),
             uploads: Arc::default(),
             helpers: Mutex::default(),
             password: sudo::Password::default(),
@@ -72,6 +76,10 @@ impl Connector {
         let login = login.map_err(|faults| failure::bad_settings(name, faults))?;
         // The first try asks nothing, so that hosts which need no answer do not wait their turn at the terminal.
         let mut approach = Approach { may_prompt: false, reuse_helper: true, drops: 0 };
+        match self.jump_host_refuses(&login).await {
+            Some(said) if !sudo::has_terminal() => return Err(Failure::Login.finding(name, &login, &said)),
+            refusal => approach.may_prompt = refusal.is_some(),
+        }
         loop {
             let (failure, said) = match self.attempt(name, &login, approach).await {
                 Ok(session) => return Ok(session),
@@ -91,6 +99,22 @@ impl Connector {
                 _ => return Err(failure.finding(name, &login, &said)),
             }
         }
+    }
+
+    /// From 9.8 on, sshd shuts an address out after a few failed logins. So a jump host is tried once, and not for each host.
+    async fn jump_host_refuses(&self, login: &Login) -> Option<Vec<String>> {
+        let proxy = login.is_proxied().then(|| [login.setting("proxyjump"), login.setting("proxycommand")].concat())?;
+        let known = self.jump_hosts.lock().await.entry(proxy).or_default().clone();
+        let knock = async || {
+            let mut shell = Shell::new(Process::spawn(login.command(false), false).ok()?);
+            shell.look(login.connect_timeout()).await.err()?;
+            let said = shell.process.finish(GRACE).await;
+            // The host behind it has not been reached.
+            let is_jumps =
+                said.iter().any(|line| line.contains("_exchange_identification") || line.contains("closed by UNKNOWN"));
+            (is_jumps && matches!(Refusal::of(&said), Refusal::Denied)).then_some(said)
+        };
+        known.get_or_init(knock).await.clone()
     }
 
     /// Gives `peer` the user and key with which `known` is reached, where the SSH configuration has none for it.

@@ -23,6 +23,7 @@ pub enum Failure {
     WrongPassword,
     HelperMissing(Vec<String>),
     HelperVersion(String),
+    NoExec,
     HelperFailed,
     CachedHelperFailed,
 }
@@ -127,9 +128,13 @@ impl Failure {
                 format!("the artifacts hold Quorate {version} for {name}, but this is {VERSION}"),
                 format!("replace ARCH/bin/quorate in artifacts.directory with a static Linux build of {VERSION}"),
             ),
+            Self::NoExec => Code::StateFolderNoexec.error(
+                format!("{STATE_DIR} on {name} is mounted noexec"),
+                "mount it with `exec`, in /etc/fstab too, or mount another file system there",
+            ),
             Self::HelperFailed | Self::CachedHelperFailed => Code::HostUnreachable.error(
                 format!("Quorate's helper did not start on {name}"),
-                format!("see that {STATE_DIR} on {name} has free space, can be written and is not mounted noexec"),
+                format!("see that {STATE_DIR} on {name} has free space and can be written"),
             ),
         };
         finding.on(name).details(evidence(said))

@@ -12,6 +12,8 @@ if [ "$4" = replace ] || [ ! -x "$helper" ] || [ "$(wc -c <"$helper")" -ne "$3" 
   upload=upload-$$;
   trap "rm -f $upload" EXIT;
   trap exit HUP PIPE TERM;
+  : >"$upload" && chmod 700 "$upload" || exit;
+  [ -x "$upload" ] || { say noexec; exit 1; };
   say send;
   head -c "$3" >"$upload" || exit;
   [ "$(sha256sum <"$upload")" = "$2  -" ] || { echo "the helper arrived damaged" >&2; exit 1; };

@@ -83,6 +83,13 @@ fn other_routes(world: &World, file: &ClusterFile) -> Result<()> {
     world.check("a closed port is named", || is_refused(check(world, file)?, "host-unreachable"));
     world.check("another port works", || passes(check(world, &file.clone().set_on(N1, "ssh.port", 2222))?));
     world.check("a jump host works", || passes(check(world, &file.clone().set("ssh.jump", N2.name()))?));
+    world.check("a jump host that refuses the key is tried once, however many hosts are behind it", || {
+        let behind = world.file().with(&[N1, super::N3, super::N4, super::N5], crate::cluster_file::ALL_ROLES);
+        is_refused(check(world, &behind.set("ssh.jump", format!("stranger@{}", N2.name())))?, "login-refused")?;
+        let tries = world.lab.sh(N2, "journalctl | grep -c 'Invalid user stranger'")?;
+        ensure!(tries.trim() == "1", "it saw {tries} logins");
+        Ok(())
+    });
     Ok(())
 }
 

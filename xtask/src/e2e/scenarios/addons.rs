@@ -100,7 +100,11 @@ pub fn in_order(world: &mut World) -> Result<()> {
     declare(world, "  broken: {manifest: broken.yaml, enabled: false}\n")?;
     world.check("`enabled: false` uninstalls it", || {
         let steps = world.quorate("apply --yes --output json").succeed()?.steps()?;
-        ensure!(steps == ["uninstall-addon"] && kubectl.list("deployments")?.is_empty(), "the steps were {steps:?}");
+        // The last run has failed, so this one proves the network too.
+        ensure!(
+            steps == ["uninstall-addon", "start-test-pods", "prove-network"] && kubectl.list("deployments")?.is_empty(),
+            "the steps were {steps:?}"
+        );
         Ok(())
     });
     Ok(())

@@ -25,12 +25,22 @@ pub fn backups(world: &mut World) -> Result<()> {
     kubectl.command("create secret generic kept --from-literal=word=plain-word").run()?;
     kubectl.command(&format!("create deployment web --image={TEST_IMAGE} -- /bin/busybox sleep inf")).run()?;
     let age = packages::unpack(&world.lab, "age")?.join("usr/bin");
-    let path = format!("{}:{}", age.display(), std::env::var("PATH")?);
     cmd!(age.join("age-keygen"), "--output", world.path("key")).run()?;
     let recipient = cmd!(age.join("age-keygen"), "-y", world.path("key")).text()?;
     world.quorate("backup plain.tar.gz").succeed()?;
-    world.quorate(&format!("backup sealed.age --recipient {}", recipient.trim())).env("PATH", &path).succeed()?;
+    world.quorate(&format!("backup sealed.age --recipient {}", recipient.trim())).succeed()?;
 
+    world.check("the real age opens it, and a throwaway etcd proves it and its own file", || {
+        let (key, plain) = (world.path("key"), world.path("opened.tar.gz"));
+        cmd!(age.join("age"), "--decrypt", "--identity", &key, "--output", &plain, world.path("sealed.age")).run()?;
+        cmd!(age.join("age"), "--armor", "--recipient", recipient.trim(), "--output", world.path("theirs.age"), &plain)
+            .run()?;
+        let outcome = world.quorate("backup verify theirs.age --identity key --output json").succeed()?;
+        let proof = outcome.json()?["proof"].take();
+        world.figure(format!("verified in {:.1} s: {proof}", outcome.seconds));
+        ensure!(proof["secret"] == "opened" && proof["secrets"] == 1 && proof["objects"].as_u64() > Some(200));
+        world.lab.sh(N1, "! ls /var/lib/quorate | grep throwaway").map(drop)
+    });
     world.check("a backup is private, and one that is cut or altered is refused", || refusals(world, &kubectl));
     world.check("a restore undoes what came later, and raises the revision", || {
         kubectl.command("create configmap later").run()?;
@@ -57,7 +67,7 @@ pub fn backups(world: &mut World) -> Result<()> {
     world.say("the only host is destroyed, and a blank one takes the encrypted backup");
     world.lab.off(N1)?;
     world.write(&world.file().with(&[N2], ALL_ROLES))?;
-    let outcome = world.quorate("restore sealed.age --identity key --confirm lab").env("PATH", &path).succeed()?;
+    let outcome = world.quorate("restore sealed.age --identity key --confirm lab").succeed()?;
     world.figure(format!("restored on a blank host in {:.0} s", outcome.seconds));
     let kubectl = world.kubectl()?;
     kubectl.has_ready_nodes(&[N2])?;

@@ -29,7 +29,6 @@ pub fn backups_and_data(world: &mut World) -> Result<()> {
         let age = packages::unpack(&world.lab, "age")?.join("usr/bin");
         let key = cmd!(age.join("age-keygen")).text()?;
         let recipient = cmd!(age.join("age-keygen"), "-y").feed(key.as_bytes())?;
-        [N1, N2].into_iter().try_for_each(|host| world.install(host, &["age"]))?;
         scheduled(json!({"recipients": [recipient.trim()]}))?;
         scheduled(json!({"every": "6h"}))?;
         ensure!(schedule()?["recipients"][0] == recipient.trim(), "the recipients are gone");

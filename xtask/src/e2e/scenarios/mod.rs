@@ -20,6 +20,7 @@ mod expiry;
 mod families;
 mod faults;
 mod grow;
+mod hardened;
 mod host_policy;
 mod interrupted;
 mod join_faults;
@@ -183,6 +184,9 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("incident-fourth", 4, addons::fourth_incident, "The virtual IP comes up, and Cilium is installed without it"),
     extra("upstream-addons", 2, addons::upstream, "Real flannel joins two subnets, and real MetalLB answers outside"),
     extra("backups", 2, backups::backups, "Backups by hand, to a folder and to S3; restores; a full database"),
+    extra("hardened", 1, hardened::audited, "A default cluster passes an audit, and one setting hardens kubeadm's"),
+    extra("all-keys", 3, hardened::all_keys, "Every key is replaced under load, and the old ones are refused"),
+    extra("neglect", 3, hardened::neglect, "Renewals, defragmenting, a small disk and image collection, unattended"),
     extra("expiry", 2, expiry::expiry, "Certificates renew themselves, come back from expiry, and get new CAs"),
     extra("reboot", 3, upgrade::reboot, "Reboots, defragmenting, renewal and new CAs keep three hosts serving"),
     Scenario {

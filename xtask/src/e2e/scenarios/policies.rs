@@ -130,7 +130,8 @@ fn cases(pods: &[Pod]) -> Vec<Vec<Value>> {
         );
         cases.push(vec![spec(json!({}), json!([rule(2), rule(16)])), spec(app("a"), json!([rule(9)]))]);
     }
-    let both = json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"], "ingress": [{"ports": [{"port": 80, "endPort": 81}]}], "egress": [{"ports": [{"port": 81, "endPort": 82}]}]});
+    // kube-router mixes up the two directions of one policy where it selects both ends.
+    let both = json!({"podSelector": app("a"), "policyTypes": ["Ingress", "Egress"], "ingress": [{"ports": [{"port": 80, "endPort": 81}]}], "egress": [{"ports": [{"port": 81, "endPort": 82}]}]});
     [cases, vec![vec![both]]].concat()
 }
 
@@ -205,6 +206,15 @@ pub fn beside_kube_router(world: &mut World) -> Result<()> {
         world.lab.sh(host, &format!("systemd-run --unit=kube-router /var/lib/kube-router --kubeconfig=/var/lib/kubeconfig --hostname-override={host} {only}"))?;
     }
     for (place, (specs, ours)) in cases.iter().zip(&ours).enumerate() {
+        // To kube-router, a port's name that no pod has means every port. The specification says none.
+        if json!(specs).to_string().contains("missing") {
+            let place = usize::from(specs[0]["policyTypes"][0] == "Ingress");
+            ensure!(
+                ours.iter().all(|path| ![paths[*path].0, paths[*path].1][place].name.starts_with("x/")),
+                "such a name allows something"
+            );
+            continue;
+        }
         set(specs)?;
         // Where two cases in a row agree, the first one's rules must not pass for the second's.
         std::thread::sleep(Duration::from_millis(700));

@@ -49,6 +49,8 @@ pub struct About {
     /// What its pods put on a host, for a reset to remove.
     pub paths: &'static [&'static str],
     pub interfaces: &'static [&'static str],
+    /// The TCP ports that its pods open on each host, beside those between nodes.
+    pub host_ports: &'static [u16],
 }
 
 /// Each `addon` is what the user wrote for it.

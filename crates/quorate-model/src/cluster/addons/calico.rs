@@ -43,6 +43,7 @@ impl Addon for Calico {
                 "/var/lib/calico/mtu",
             ],
             interfaces: &["vxlan.calico", "vxlan-v6.calico", "wireguard.cali"],
+            host_ports: &[9099],
             ..About::default()
         }
     }

@@ -40,6 +40,7 @@ impl Addon for Cilium {
                 "/etc/sysctl.d/99-zzz-override_cilium.conf",
             ],
             interfaces: &["cilium_host", "cilium_vxlan", "cilium_geneve", "cilium_wg0"],
+            host_ports: &[9879, 9234],
             ..About::default()
         }
     }

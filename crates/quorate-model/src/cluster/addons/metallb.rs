@@ -155,6 +155,7 @@ impl Addon for MetalLb {
             signs: &["/apis/apiextensions.k8s.io/v1/customresourcedefinitions/ipaddresspools.metallb.io"],
             main_image: Some("quay.io/metallb/speaker"),
             is_privileged: true,
+            host_ports: &[7472],
             ..About::default()
         }
     }

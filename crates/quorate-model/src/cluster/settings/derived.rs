@@ -1,5 +1,7 @@
 //! What follows from the settings.
 
+use crate::cluster::hardening::{ADMISSION_CONFIG, ADMISSION_CONFIG_FLAG};
+use crate::spec::PodSecurity;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -27,6 +29,10 @@ impl Settings {
         let mut flags = BTreeMap::new();
         flags.extend(self.security.encrypt_secrets.then(|| (ENCRYPTION_FLAG, format!("{PKI_DIR}/{ENCRYPTION_KEY}"))));
         flags.extend(self.security.kubelet_certificates.then(|| (KUBELET_CA_FLAG, CLUSTER_CA.to_owned())));
+        flags.extend(
+            (self.tuning.pod_security != PodSecurity::None)
+                .then(|| (ADMISSION_CONFIG_FLAG, ADMISSION_CONFIG.to_owned())),
+        );
         flags.extend(self.tuning.audit.iter().flat_map(Audit::flags));
         flags.extend(self.tuning.oidc.iter().flat_map(Oidc::flags));
         flags

@@ -3,6 +3,7 @@
 
 mod derived;
 
+use super::hardening;
 use crate::cluster::Versions;
 use std::collections::BTreeSet;
 use std::fmt;
@@ -109,7 +110,9 @@ const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
 
 /// Beyond [`filled`], `running` gives only what no field can say.
 pub fn resolve(written: &Spec, running: Option<&Settings>) -> Settings {
-    let spec = &running.map_or_else(|| written.clone(), |running| filled(written, running));
+    let spec = &mut running.map_or_else(|| written.clone(), |running| filled(written, running));
+    hardening::turn_on(spec, written, running);
+    let spec = &*spec;
     let (network, usual) = (&spec.network, releases::default_versions(spec.kubernetes.version));
     let versions = Versions {
         kubernetes: spec.kubernetes.version.unwrap_or(usual.kubernetes),
@@ -169,9 +172,15 @@ fn filled(written: &Spec, running: &Settings) -> Spec {
 }
 
 impl Settings {
+    pub fn unhardened() -> Self {
+        let mut spec = Spec::default();
+        spec.security.hardened = Some(false);
+        resolve(&spec, None)
+    }
+
     /// With nothing turned on that only Quorate would do: how another tool's cluster starts out, and a record of format 1.
     pub fn bare() -> Self {
-        let mut settings = resolve(&Spec::default(), None);
+        let mut settings = Self::unhardened();
         (settings.security.encrypt_secrets, settings.maintenance.auto_renew) = (false, false);
         settings
     }
@@ -209,6 +218,8 @@ impl Settings {
             kubelet: Kubelet { config: Some(tuning.kubelet.clone()) },
             kube_proxy: KubeProxySpec { config: Some(tuning.kube_proxy.clone()) },
             security: SecuritySpec {
+                hardened: Some(tuning.hardened),
+                pod_security: Some(tuning.pod_security),
                 encrypt_secrets: Some(self.security.encrypt_secrets),
                 kubelet_certificates: Some(self.security.kubelet_certificates),
                 audit: tuning.audit.as_ref().map(audit),

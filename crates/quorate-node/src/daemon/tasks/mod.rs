@@ -1,5 +1,6 @@
 //! What the daemon does from time to time. Each scheduled task is a process of its own, so that the balancer never waits for one.
 
+mod defragment;
 mod renewal;
 mod requests;
 
@@ -17,6 +18,7 @@ use crate::sys::state::HostState;
 pub enum ScheduledTask {
     BackUp,
     Renew,
+    Defragment,
     /// Before etcd starts at a boot.
     Hear,
 }
@@ -26,6 +28,7 @@ impl ScheduledTask {
         match self {
             Self::BackUp => "back-up",
             Self::Renew => "renew",
+            Self::Defragment => "defragment",
             Self::Hear => "hear",
         }
     }
@@ -36,6 +39,7 @@ impl ScheduledTask {
         match self {
             Self::BackUp => crate::backup::schedule::run(state).await.map(|place| Some(format!("saved {place}"))),
             Self::Renew => renewal::run(state).await,
+            Self::Defragment => defragment::run(state).await,
             Self::Hear => hear_once(&state).await,
         }
     }
@@ -54,7 +58,7 @@ impl FromStr for ScheduledTask {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        [Self::BackUp, Self::Renew, Self::Hear]
+        [Self::BackUp, Self::Renew, Self::Defragment, Self::Hear]
             .into_iter()
             .find(|task| task.name() == name)
             .ok_or_else(|| "no such task".into())

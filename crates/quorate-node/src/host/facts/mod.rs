@@ -26,7 +26,7 @@ use crate::sys::state::HostState;
 use crate::sys::{blocking, installed, systemd};
 use crate::virtual_ip;
 
-const TOOLS: [&str; 7] = ["age", "nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
+const TOOLS: [&str; 6] = ["nft", "iptables", "conntrack", "ipset", "modprobe", "mount"];
 
 pub async fn gather(state: Arc<HostState>, _: GatherFacts) -> Result<Facts> {
     let held_before = virtual_ip::held().await?;
@@ -57,7 +57,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
     Ok(Facts {
         daemon_fault: daemon_config.and_then(|bytes| Some(Config::parse(&bytes).err()?.to_string())),
         etcd_free_bytes: etcd_disk.map(|disk| disk.blocks_available() * disk.fragment_size()),
-        keyed_at: state.path(&format!("{PKI_DIR}/sa.key")).metadata().ok().map(|file| file.mtime()),
+        keyed_at: keyed_at(state),
         hostname: system.nodename().to_string_lossy().into_owned(),
         machine_id: text(state, "/etc/machine-id").trim().to_owned(),
         os: after(&release, "PRETTY_NAME=").unwrap_or("Linux").trim().trim_matches(['"', '\'']).to_owned(),
@@ -80,6 +80,18 @@ fn from_files(state: &HostState) -> Result<Facts> {
         record,
         record_fault,
     })
+}
+
+/// The key may have been replaced since, and not every file system knows a folder's age.
+fn keyed_at(state: &HostState) -> Option<i64> {
+    let key = state.path(&format!("{PKI_DIR}/sa.key")).metadata().ok()?.mtime();
+    let folder = state
+        .path(PKI_DIR)
+        .metadata()
+        .and_then(|folder| folder.created())
+        .ok()
+        .and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+    Some(folder.map_or(key, |since| key.min(since.as_secs().cast_signed())))
 }
 
 async fn services() -> Result<BTreeMap<Service, ServiceState>> {

@@ -34,8 +34,11 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
     let open_files = field(&text(state, "/proc/1/limits"), "Max open files", 1).and_then(|hard| hard.parse().ok());
     let is_stub = |server: &IpAddr| RESOLVED_STUBS.iter().any(|stub| stub == server);
     let has_stub = nameservers(state, RESOLV_CONF).is_some_and(|servers| servers.iter().any(is_stub));
+    let memory_kib = field(&text(state, "/proc/meminfo"), "MemTotal:", 0).and_then(|number| number.parse::<u64>().ok());
     Platform {
         arch,
+        cpus: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
+        memory_gib: (memory_kib.unwrap_or(0) as f64 / f64::from(1 << 20)).round() as u32,
         cgroup_v2: exists("/sys/fs/cgroup/cgroup.controllers"),
         can_raise_limits: is_real_root && capabilities >> CAP_SYS_RESOURCE & 1 == 1,
         open_files_limit: open_files.unwrap_or(u64::MAX),

@@ -1,6 +1,7 @@
 //! The distribution, the machine's identity, cgroups and swap.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 
 use quorate_model::base::UNIT_DIR;
@@ -33,8 +34,35 @@ pub fn of(state: &HostState, os_release: &str, addresses: &[InterfaceAddress]) -
         missing_modules: BTreeMap::new(),
         swap: text(state, "/proc/swaps").lines().skip(1).filter_map(first_word).collect(),
         swap_at_boot: swap_at_boot(state),
+        hostile_services: ["fapolicyd", "nm-cloud-setup"]
+            .into_iter()
+            .filter(|name| is_wanted(state, name))
+            .map(str::to_owned)
+            .collect(),
+        earlier_runc: earlier_runc(state),
+        has_32_bit_userland: is_32_bit(state, "/bin/sh"),
         cni_folder_is_foreign: state.path("/opt/cni/bin").metadata().is_ok_and(|folder| folder.uid() != 0),
     }
+}
+
+/// Whether another unit wants it, as its service or its timer.
+fn is_wanted(state: &HostState, name: &str) -> bool {
+    let folders = names_in(&state.path(UNIT_DIR)).into_iter().filter(|folder| folder.ends_with(".wants"));
+    let mut units = folders.flat_map(|folder| names_in(&state.path(&format!("{UNIT_DIR}/{folder}"))));
+    units.any(|unit| unit.rsplit_once('.').is_some_and(|(stem, _)| stem == name))
+}
+
+/// Only this folder comes before Quorate's on systemd's path. Some systems make the two one.
+fn earlier_runc(state: &HostState) -> Option<String> {
+    let [earlier, own] =
+        ["/usr/local/sbin/runc", "/usr/local/bin/runc"].map(|path| state.path(path).canonicalize().ok());
+    (earlier.is_some() && earlier != own).then(|| "/usr/local/sbin/runc".to_owned())
+}
+
+fn is_32_bit(state: &HostState, program: &str) -> bool {
+    let mut start = [0; 5];
+    std::fs::File::open(state.path(program))
+        .is_ok_and(|mut file| file.read_exact(&mut start).is_ok() && start == *b"\x7fELF\x01")
 }
 
 /// The lines that are neither empty nor comments.

@@ -61,7 +61,8 @@ pub async fn inspect(state: Arc<HostState>, _: InspectPolicy) -> Result<PolicySt
         login_proxy: ProxyVariables::parse(logins.lines().map(|line| line.trim_start_matches("export "))),
         containerd_proxy: ProxyVariables::parse(defaults.lines().chain(drop_ins.iter().map(String::as_str))),
         registry_files: registry_files(&state).into_iter().collect(),
-        images,
+        unpinned: images.iter().flatten().filter(|(_, is_pinned)| !**is_pinned).map(|(name, _)| name.clone()).collect(),
+        images: images.map(|images| images.into_keys().collect()),
     })
 }
 

@@ -1,7 +1,7 @@
 //! Turns the probes' results into findings: one for each cause, however many paths it breaks.
 
+use quorate_model::base::names::some;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Display;
 use std::net::SocketAddr;
 
 use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, list};
@@ -207,11 +207,6 @@ fn others<'a>(host: &NodeName, probes: &[Probe<'a>]) -> BTreeSet<&'a NodeName> {
 fn ports(probes: &[Probe]) -> String {
     let ports: BTreeSet<u16> = probes.iter().map(|(path, _)| path.port()).collect();
     list(ports.iter().map(|port| format!("{port}/tcp")))
-}
-
-pub(crate) fn some(items: BTreeSet<impl Display>) -> String {
-    let more = (items.len() > MOST_SHOWN).then(|| format!("{} more", items.len() - MOST_SHOWN));
-    list(items.iter().take(MOST_SHOWN).map(ToString::to_string).chain(more))
 }
 
 fn filter_lines<'a>(host: &NodeName, filters: impl Iterator<Item = &'a Filter>) -> BTreeSet<String> {

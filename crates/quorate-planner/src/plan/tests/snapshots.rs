@@ -188,7 +188,7 @@ fn maintaining() {
             let authority = |text| ["ca.crt", "ca.key"].map(|name| (name.to_owned(), Secret::new(text))).into();
             let rotation =
                 Rotation { version: 1, phase, finished: false, old: authority("old"), new: authority("new") };
-            check(&format!("rotate-{phase:?}").to_lowercase(), certified.rotate(&rotation));
+            check(&format!("rotate-{phase:?}").to_lowercase(), certified.rotate(&rotation, true));
         }
     }
 }

@@ -108,7 +108,10 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
             Vec::from_iter(trial.request.files.iter().any(|file| file.is_private()).then_some(PLANES))
         }
         Action::InstallAddon { .. } | Action::TryBackup => vec![PLANES],
-        Action::InstallPrograms { .. } | Action::InstallDaemon | Action::SendPrograms { .. } => vec![WritesFiles],
+        Action::MakeNextKeys(_)
+        | Action::InstallPrograms { .. }
+        | Action::InstallDaemon
+        | Action::SendPrograms { .. } => vec![WritesFiles],
 
         Action::Restart { service: Service::Etcd, .. } | Action::Defragment { .. } => pause().collect(),
         Action::ReplacePrograms { service: Some(Service::Etcd), .. } => {
@@ -200,7 +203,9 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
         | Action::KeepNodes(_)
         | Action::NoteRotation(_)
         | Action::RestartKubeVip
-        | Action::RestartSystemPods
+        | Action::RestartWorkloads { .. }
+        | Action::RenewTokens
+        | Action::PinImages(_)
         | Action::RepublishAuthorities
         | Action::ConfirmRecovery(_)
         | Action::ConfirmSurvivor(_)

@@ -275,7 +275,8 @@ impl Fitting<'_> {
                 let theirs = Value::Object(kubelet.config.clone());
                 let config = merged(theirs.clone());
                 let path = kubelet.config_path.clone().filter(|_| config != theirs && !kubelet.config.is_empty());
-                files.extend(path.map(|path| File { path, mode: 0o644, text: yaml::to_string(&config) }));
+                let mode = if self.cluster.settings.tuning.hardened { 0o600 } else { 0o644 };
+                files.extend(path.map(|path| File { path, mode, text: yaml::to_string(&config) }));
                 files.extend(
                     without_pause_flag(kubelet).filter(|_| self.cluster.settings.versions.kubernetes.minor >= 35),
                 );

@@ -100,7 +100,7 @@ fn security(settings: &Settings) -> SecuritySpec {
         ..OidcSpec::default()
     };
     SecuritySpec {
-        encrypt_secrets: (!settings.has_other_key()).then_some(settings.security.encrypt_secrets),
+        encrypt_secrets: settings.security.encrypt_secrets.then_some(true),
         kubelet_certificates: settings.security.kubelet_certificates.then_some(true),
         audit: settings.tuning.audit.as_ref().map(audit),
         oidc: settings.tuning.oidc.as_ref().map(oidc),

@@ -28,7 +28,14 @@ const LASTING: [&str; 10] = [
     "network.services",
 ];
 /// These may differ from a new cluster's though no file gave them.
-const UNWRITTEN: [&str; 3] = ["certificates.autoRenew", "network.strictArp", "security.encryptSecrets"];
+const UNWRITTEN: [&str; 6] = [
+    "certificates.autoRenew",
+    "network.strictArp",
+    "security.encryptSecrets",
+    "security.hardened",
+    "security.kubeletCertificates",
+    "security.podSecurity",
+];
 
 /// A field that runs on, and the value that ends it.
 #[derive(Debug, PartialEq)]
@@ -76,7 +83,8 @@ pub fn differing(written: &Spec, settings: &Settings, secrets: &Secrets) -> Vec<
     let schedule = secrets.schedule();
     kept.backups = schedule.as_ref().map(Schedule::as_spec);
     let anew = |backups| Schedule::new(backups, Some(Secret::new("")), Secret::new("")).as_spec();
-    fresh.backups = written.backups.as_ref().map(anew);
+    let usual = settings.tuning.hardened.then(Default::default);
+    fresh.backups = written.backups.as_ref().or(usual.as_ref()).map(anew);
     let (written, kept) = (json!(written.only_settings()), json!(kept));
     let named = |(path, fresh): (Vec<String>, Value)| {
         let field = path.join(".");

@@ -57,7 +57,7 @@ fn an_empty_map_or_list_clears_only_itself() {
 
 /// Fields that say how to do the work, or where to read a value from. Hosts and add-ons keep theirs in the API.
 const NO_SETTINGS: &str = "apiVersion name id artifacts ssh groups addons waive hosts authorities nodes enabled filesFrom \
-    policyFrom caFrom passwordFile passwordEnv secretKeyFile secretKeyEnv";
+    policyFrom caFrom passwordFile passwordEnv secretKeyFile secretKeyEnv sessionTokenFile sessionTokenEnv caFile";
 
 /// Every setting, with no default for a value. The two samples differ wherever they can.
 fn sample(n: u8) -> Value {
@@ -91,7 +91,7 @@ fn sample(n: u8) -> Value {
         }),
     );
     all["network"] = json!({"pods": format!("10.{n}.0.0/16"), "nodePrefix": 24 + n, "services": format!("10.1{n}.0.0/16"), "secondary": secondary, "plugin": "none", "kubeProxy": "ipvs", "strictArp": is_on});
-    all["security"] = json!({"encryptSecrets": !is_on, "kubeletCertificates": is_on, "oidc": oidc, "audit": {"policy": text, "maxAge": n, "maxBackups": n, "maxSize": n}});
+    all["security"] = json!({"hardened": true, "podSecurity": policy("enforce", "none"), "encryptSecrets": !is_on, "kubeletCertificates": is_on, "oidc": oidc, "audit": {"policy": text, "maxAge": n, "maxBackups": n, "maxSize": n}});
     all["backups"] =
         json!({"every": format!("{n}h"), "keep": n, "directory": format!("/{text}"), "recipients": [text], "s3": s3});
     ["kubernetes", "containerd", "runc", "cni"].into_iter().for_each(|part| all[part] = json!({"version": version}));
@@ -103,9 +103,7 @@ fn fields(schema: &Value, part: &Value, pointer: &str) -> Vec<String> {
     let part = part["anyOf"].get(0).or(part["allOf"].get(0)).unwrap_or(part);
     let part = part["$ref"].as_str().and_then(|name| schema.pointer(&name[1..])).unwrap_or(part);
     if pointer == "/images/registries" {
-        let all = fields(schema, &part["additionalProperties"], "/images/registries/r.test");
-        // The operator's side reads it, and the text is kept with the registry.
-        return all.into_iter().filter(|pointer| !pointer.ends_with("/caFile")).collect();
+        return fields(schema, &part["additionalProperties"], "/images/registries/r.test");
     }
     let Some(within) = part["properties"].as_object() else { return vec![pointer.to_owned()] };
     let settings = within.iter().filter(|(name, _)| !NO_SETTINGS.split(' ').any(|other| other == *name));

@@ -102,6 +102,9 @@ fn bucket(s3: &BucketSpec) -> Vec<Fault> {
     if !s3.prefix.as_deref().is_none_or(is_prefix) {
         faults.push(("backups.s3.prefix", "is not the start of a plain name".into(), "write it as in clusters/prod/"));
     }
+    if s3.region.as_deref().is_some_and(|name| name.is_empty() || !is_plain(name, "-_")) {
+        faults.push(("backups.s3.region", "is not a region's name".into(), "write it as in eu-west-1"));
+    }
     if s3.secret_key_file.is_some() && s3.secret_key_env.is_some() {
         faults.push(("backups.s3.secretKeyEnv", "stands beside `secretKeyFile`".into(), "keep one of the two"));
     }

@@ -104,7 +104,27 @@ pub const ROUNDS: &[&[Case]] = &[
         Case {
             inject: "cd /usr/sbin; mv nft nft.off; mv iptables iptables.off",
             undo: "cd /usr/sbin; mv nft.off nft; mv iptables.off iptables",
-            ..error("Host set-up", "Neither nft nor iptables is installed", N4, "tool-missing", "nftables or iptables")
+            ..error("Host set-up", "Neither nft nor iptables is installed", N4, "tool-missing", "nftables") }, ],
+    &[
+        Case {
+            inject: "cd /etc/systemd/system; mkdir -p timers.target.wants; touch timers.target.wants/nm-cloud-setup.timer",
+            undo: "rm /etc/systemd/system/timers.target.wants/nm-cloud-setup.timer",
+            ..error("Host set-up", "`nm-cloud-setup` is enabled", N1, "service-hostile", "systemctl disable")
+        },
+        Case {
+            inject: "mkdir -p /usr/local/sbin; cp /bin/true /usr/local/sbin/runc",
+            undo: "rm /usr/local/sbin/runc",
+            ..error("Host set-up", "Another `runc` is earlier on the path", N2, "runc-shadowed", "remove")
+        },
+        Case {
+            inject: "systemd-run --unit=squatter busybox nc -ll -p 10256 -e true; sleep 0.5",
+            undo: "systemctl stop squatter",
+            ..error("Host set-up", "kube-proxy's port is taken", N3, "port-in-use", "stop that program")
+        },
+        Case {
+            inject: "mkdir -p /var/lib/quorate; mount -t tmpfs -o noexec none /var/lib/quorate",
+            undo: "umount /var/lib/quorate",
+            ..error("Host set-up", "`/var/lib` is mounted `noexec`", N4, "state-folder-noexec", "with `exec`")
         },
     ],
     &[
