@@ -27,6 +27,7 @@ pub fn name(text: &str) -> NodeName {
 /// Host 1 is `n1` at 198.18.1.11.
 pub fn host(number: u8, roles: &[Role]) -> Host {
     Host {
+        extras: Default::default(),
         name: name(&format!("n{number}")),
         roles: roles.iter().copied().collect(),
         addresses: Addresses::plain(Ipv4Addr::new(198, 18, 1, 10 + number).into()),
@@ -58,6 +59,8 @@ pub fn settings() -> Settings {
 /// A host with a kernel of its own.
 pub fn machine() -> Platform {
     Platform {
+        needs_no_imports: Default::default(),
+        resolver: Default::default(),
         arch: Arch::Amd64,
         cpus: 4,
         memory_gib: 8,
@@ -119,6 +122,7 @@ pub fn facts(interfaces: &[(&str, &str)]) -> Facts {
 /// The record of a host that has joined the sample cluster and runs a kubelet.
 pub fn record(host: &Host) -> Record {
     let claim = Claim {
+        extras: Default::default(),
         cluster: Identity { name: "prod".into(), id: "0123".into() },
         name: host.name.clone(),
         roles: host.roles.clone(),

@@ -57,6 +57,11 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
         let mut ssh = logins.of(reader, id);
         ssh.host.take_if(|target| *target == address.map_or_else(|| name.to_string(), |address| address.to_string()));
         hosts.push(HostSpec {
+            containerd: Default::default(),
+            files: None,
+            hooks: None,
+            sysctls: None,
+            kernel_modules: None,
             name,
             roles,
             ssh,

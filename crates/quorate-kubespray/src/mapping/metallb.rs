@@ -1,7 +1,7 @@
 //! MetalLB's pools, peers and placement.
 
 use quorate_model::base::Code;
-use quorate_model::spec::MetallbPeer;
+use quorate_model::spec::Router;
 use serde_json::{Map, Value as Json, json};
 
 use super::addons::carry;
@@ -81,7 +81,7 @@ fn peers(reader: &mut Reader, config: &Setting) {
             "holdTime": field("hold_time", Kind::Text),
             "multiHop": field("multihop", Kind::Switch),
         });
-        if serde_json::from_value::<MetallbPeer>(fields.clone()).is_err() {
+        if serde_json::from_value::<Router>(fields.clone()).is_err() {
             return reader.invalid(
                 config,
                 "a mapping whose peers each have `peer_address`, `peer_asn` and `my_asn`",

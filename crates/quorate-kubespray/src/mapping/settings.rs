@@ -149,5 +149,5 @@ pub fn kubelet_of(reader: &mut Reader, id: HostId, rows: &[&Row], is_worker: boo
         }
         reader.carry_on_host(&setting, field);
     }
-    Kubelet { config: fields["kubelet"]["config"].as_object().cloned() }
+    Kubelet { args: Default::default(), config: fields["kubelet"]["config"].as_object().cloned() }
 }

@@ -43,6 +43,12 @@ pub const DAEMON_CLIENT: &str = "/etc/quorate/daemon-client";
 pub const KUBE_VIP_MANIFEST: &str = "/etc/kubernetes/manifests/quorate-kube-vip.yaml";
 pub const KUBE_VIP_DIR: &str = "/etc/quorate/kube-vip";
 pub const KUBE_VIP_CONFIG: &str = "/etc/quorate/kube-vip/kubeconfig";
+pub const CONTAINERD_DIR: &str = "/var/lib/containerd";
+pub const CONTAINERD_DROP_INS: &str = "/etc/containerd/conf.d";
+/// Where containerd before 2.1 finds the drop-ins merged with Quorate's settings.
+pub const CONTAINERD_MERGED: &str = "/run/quorate-containerd";
+/// The digest of each install hook that has succeeded.
+pub const HOOK_DIR: &str = "/var/lib/quorate/hooks";
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub const API_PORT: u16 = 6443;
@@ -70,7 +76,7 @@ pub const NODE_TREES: [&str; 7] = [
     KUBELET_DIR,
     "/var/log/pods",
     "/var/log/containers",
-    "/var/lib/containerd",
+    CONTAINERD_DIR,
     "/opt/containerd",
     "/run/containerd",
     "/var/lib/cni",

@@ -12,6 +12,7 @@ pub mod log;
 pub mod names;
 pub mod program;
 pub mod secret;
+mod share;
 pub mod span;
 pub mod text;
 pub mod version;
@@ -33,3 +34,4 @@ pub use self::version::*;
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
+pub use self::share::Share;

@@ -22,6 +22,8 @@ pub struct Host {
     pub taints: Vec<Taint>,
     /// Laid over the cluster's kubelet settings.
     pub kubelet: serde_json::Map<String, serde_json::Value>,
+    /// Laid over the cluster's.
+    pub extras: super::Extras,
     pub omitted: Omitted,
     /// Only for a node of the `direct` network.
     pub pod_link: Option<super::pod_network::PodLink>,
@@ -107,6 +109,12 @@ pub struct Platform {
     pub owns_kernel: bool,
     /// The resolver file for pods: systemd-resolved's real one where `/etc/resolv.conf` names its stub.
     pub resolv_conf: String,
+    /// Its lines, without comments.
+    #[serde(default)]
+    pub resolver: Vec<String>,
+    /// containerd runs with no imports, and there is no drop-in for which to restart it.
+    #[serde(default)]
+    pub needs_no_imports: bool,
     /// The interfaces that heed IPv6 router advertisements, which forwarding would otherwise end.
     #[serde(default)]
     pub advertised_interfaces: Vec<String>,
@@ -124,17 +132,22 @@ pub struct Declared {
     pub kubelet: Map<String, Value>,
 }
 
-/// Which of a host's labels and taints the file leaves out, so that they stay as the Node has them.
+/// Which of a host's fields the file leaves out, so that they stay as they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Omitted {
     pub labels: bool,
     pub taints: bool,
+    pub runtimes: bool,
 }
 
 impl From<&HostSpec> for Omitted {
     fn from(host: &HostSpec) -> Self {
         let has_no_groups = host.groups.is_none();
-        Self { labels: has_no_groups && host.labels.is_none(), taints: has_no_groups && host.taints.is_none() }
+        Self {
+            labels: has_no_groups && host.labels.is_none(),
+            taints: has_no_groups && host.taints.is_none(),
+            runtimes: has_no_groups && host.containerd.runtimes.is_none(),
+        }
     }
 }
 

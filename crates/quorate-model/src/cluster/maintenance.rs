@@ -1,5 +1,6 @@
 //! The settings that keep a cluster running, and the daemon's share of them.
 
+use crate::base::Share;
 use serde::{Deserialize, Serialize};
 
 use crate::base::Span;
@@ -14,7 +15,7 @@ const LONGEST_MARGIN: Span = Span::days(30);
 pub struct Maintenance {
     pub certificate_lifetime: Span,
     pub auto_renew: bool,
-    pub max_unavailable: u16,
+    pub max_unavailable: Share,
     #[serde(default = "usual_drain_timeout", skip_serializing_if = "is_usual_drain_timeout")]
     pub drain_timeout: Span,
     /// 0 for none.
@@ -34,7 +35,7 @@ impl Maintenance {
         Self {
             certificate_lifetime: spec.certificates.lifetime.unwrap_or(LIFETIME),
             auto_renew: spec.certificates.auto_renew.unwrap_or(true),
-            max_unavailable: spec.upgrade.max_unavailable.unwrap_or(1),
+            max_unavailable: spec.upgrade.max_unavailable.unwrap_or(Share::Count(1)),
             drain_timeout: spec.upgrade.drain_timeout.unwrap_or(DRAIN_TIMEOUT),
             metrics_port: spec.metrics.port.unwrap_or(0),
         }

@@ -3,6 +3,7 @@
 pub mod addons;
 pub mod endpoint;
 pub mod etcd;
+pub mod extras;
 pub mod families;
 pub mod hardening;
 pub mod host;
@@ -22,6 +23,7 @@ use std::collections::BTreeMap;
 
 pub use self::endpoint::{Bgp, Endpoint, KUBE_VIP_VERSION, KubeVip, NAME, VirtualIp};
 pub use self::etcd::*;
+pub use self::extras::Extras;
 pub use self::families::*;
 pub use self::host::*;
 pub use self::host_policy::*;

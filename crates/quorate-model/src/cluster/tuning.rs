@@ -1,6 +1,8 @@
 //! What the user lays over Quorate's own flags and configuration, for the cluster and for each host.
 
+use super::Extras;
 use crate::spec::PodSecurity;
+use crate::spec::VolumeSpec;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -55,11 +57,19 @@ pub fn resolve(written: &Spec, whole: &Spec, running: Option<&Tuning>) -> Tuning
         api_server: overrides(&whole.api_server),
         controller_manager: overrides(&whole.controller_manager),
         scheduler: overrides(&whole.scheduler),
-        etcd: overrides(&Component { args, env, files, files_from }),
+        etcd: overrides(&Component { args, env, files, files_from, volumes: None }),
         etcd_limits: etcd_limits(&whole.etcd).map(|(flag, value)| (flag.to_owned(), value)).collect(),
         kubelet: whole.kubelet.config.clone().unwrap_or_default(),
         kube_proxy: whole.kube_proxy.config.clone().unwrap_or_default(),
         dns_upstreams: whole.dns.upstreams.clone(),
+        search_domains: whole
+            .dns
+            .search_domains
+            .iter()
+            .flatten()
+            .map(|domain| super::settings::canonical_name(domain))
+            .collect(),
+        extras: Extras::of(whole.layer(), Extras::default()),
         hardened: whole.security.hardened.unwrap_or_default(),
         pod_security: whole.security.pod_security.unwrap_or_default(),
         audit: audit.as_ref().and_then(|audit| Audit::of(audit, running.and_then(|own| own.audit.as_ref()))),
@@ -86,7 +96,12 @@ pub fn resolve(written: &Spec, whole: &Spec, running: Option<&Tuning>) -> Tuning
 
 fn overrides(spec: &Component) -> Overrides {
     let files = [&spec.files, &spec.files_from].into_iter().flatten().flat_map(Texts::keys).cloned().collect();
-    Overrides { args: spec.args.clone().unwrap_or_default(), env: spec.env.clone().unwrap_or_default(), files }
+    Overrides {
+        args: spec.args.clone().unwrap_or_default(),
+        env: spec.env.clone().unwrap_or_default(),
+        files,
+        volumes: spec.volumes.clone().unwrap_or_default(),
+    }
 }
 
 /// The flags that etcd's written fields stand for.
@@ -181,13 +196,23 @@ pub struct Tuning {
     pub hardened: bool,
     #[serde(default, skip_serializing_if = "crate::base::is_default")]
     pub pod_security: PodSecurity,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub search_domains: Vec<String>,
+    #[serde(default, skip_serializing_if = "crate::base::is_default")]
+    pub extras: Extras,
 }
 
 impl Tuning {
     /// What no component can fail with, and a founding that is resumed must not lose.
     pub fn at_founding(&self) -> Self {
         let audit = self.audit.as_ref().filter(|_| self.hardened).map(|_| Audit::default());
-        Self { hardened: self.hardened, pod_security: self.pod_security, audit, ..Self::default() }
+        Self {
+            hardened: self.hardened,
+            pod_security: self.pod_security,
+            audit,
+            extras: self.extras.only_root(),
+            ..Self::default()
+        }
     }
 
     pub fn of(&self, pod: StaticPod) -> &Overrides {
@@ -207,4 +232,6 @@ pub struct Overrides {
     /// The paths of its files. Their text is in [`Secrets`](super::Secrets).
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub files: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeSpec>,
 }

@@ -18,6 +18,8 @@ pub struct Contents {
     pub api: Option<ApiContents>,
     /// Empty when no API server answers.
     pub addons: Observed,
+    /// The control planes' backups, if a host is to lose a role.
+    pub shelves: crate::stored::backup::Shelves,
     /// Seconds since 1970.
     pub now: i64,
 }

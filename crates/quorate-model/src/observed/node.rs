@@ -31,6 +31,8 @@ pub enum Cordon {
     Drained,
     /// The operator's command may have run halfway, so only a reboot that succeeds uncordons it.
     Reboot,
+    /// By `quorate drain`. Only `quorate uncordon` ends it.
+    Asked,
 }
 
 /// What a Node should carry.
@@ -140,8 +142,14 @@ impl Node {
             (was_dedicated && marks.labels.contains_key(WORKER_LABEL)).then(|| NOT_BALANCED_LABEL.to_owned());
         // A restore may have brought it back to a host that has joined again as a worker.
         let former = self.is_control_plane().then(|| CONTROL_PLANE.to_owned());
-        let dropped =
-            before.labels.keys().chain(&outgrown).chain(&former).filter(|key| !marks.labels.contains_key(*key));
+        let runtimes = metadata.labels.keys().filter(|key| key.starts_with(crate::cluster::extras::RUNTIME_LABEL));
+        let dropped = before
+            .labels
+            .keys()
+            .chain(runtimes)
+            .chain(&outgrown)
+            .chain(&former)
+            .filter(|key| !marks.labels.contains_key(*key));
         labels.extend(dropped.map(|key| (key.clone(), Value::Null)));
 
         let mut annotations = differing(&metadata.annotations, &marks.annotations);

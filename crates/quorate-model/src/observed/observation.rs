@@ -1,5 +1,7 @@
 //! Everything that is seen of the hosts, etcd and the API before a plan is made.
 
+use crate::base::{Role, Service};
+use crate::cluster::{Addresses, Extras, Host};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
@@ -106,4 +108,37 @@ impl Observation {
 pub fn moving_to<'a>(wanted: &'a Settings, observed: &Observation) -> Option<&'a Endpoint> {
     let running = &observed.running()?.settings;
     wanted.endpoint.as_ref().filter(|_| wanted.endpoint != running.endpoint)
+}
+
+impl Observation {
+    /// The host's extras as they were last recorded, the cluster's included.
+    pub fn extras_of(&self, host: &NodeName) -> Extras {
+        let shared = self.running().map(|claim| claim.settings.tuning.extras.clone()).unwrap_or_default();
+        self.record(host).iter().fold(shared, |all, record| all.under(&record.claim.extras))
+    }
+
+    /// The addresses that a host which has joined is to give up. Its record has them until all else has followed.
+    pub fn moving_from(&self, host: &Host) -> Option<Addresses> {
+        let old = self.record(&host.name).filter(|_| self.is_pinned(&host.name))?.claim.addresses;
+        ((old.address, old.advertise) != (host.addresses.address, host.addresses.advertise)).then_some(old)
+    }
+
+    /// Whether something already depends on the host's recorded address.
+    pub fn is_pinned(&self, host: &NodeName) -> bool {
+        let in_use = |record: &Record| {
+            record.founders.is_some() || record.owned.services.contains(&Service::Kubelet) || self.has_etcd_data(host)
+        };
+        self.record(host).is_some_and(in_use)
+    }
+
+    /// Judged by what the host runs, not by its record: a join that was rolled back leaves it free to drop the role.
+    pub fn lost_role(&self, host: &Host) -> Option<Role> {
+        let (name, owned) = (&host.name, &self.record(&host.name)?.owned);
+        let held = [
+            (Role::Etcd, self.has_etcd_data(name)),
+            (Role::ControlPlane, owned.files.contains(&StaticPod::ApiServer.manifest_path())),
+            (Role::Worker, owned.services.contains(&Service::Kubelet) && !host.is_node()),
+        ];
+        held.into_iter().find(|(role, held)| *held && !host.has(*role)).map(|(role, _)| role)
+    }
 }

@@ -15,6 +15,20 @@ pub struct Observed {
     pub deployed: Vec<Object>,
     /// Those of `signs` that exist, by path.
     pub signs: BTreeMap<String, Workload>,
+    /// By the name of a settled release.
+    pub drifted: BTreeMap<String, Vec<Drifted>>,
+}
+
+/// An object of a release that someone has deleted or edited.
+#[derive(Clone, Debug)]
+pub struct Drifted {
+    /// Its name, and what has become of it.
+    pub title: String,
+    /// The API's path for its kind.
+    pub collection: String,
+    pub name: String,
+    /// As JSON.
+    pub wanted: crate::base::Secret,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

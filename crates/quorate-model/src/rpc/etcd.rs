@@ -73,6 +73,7 @@ pub enum ChangeMembers {
     AddLearner(PeerUrl),
     Promote(MemberId),
     Remove(MemberId),
+    Move(MemberId, PeerUrl),
     /// Must be sent to the leader's host.
     MoveLeader(MemberId),
 }

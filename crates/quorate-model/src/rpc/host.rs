@@ -18,7 +18,7 @@ calls! {
     WriteClaim => (),
     NoteRuns => (),
     ForgetFounders => (),
-    WriteFiles => (),
+    WriteFiles => (), PlaceFiles => (),
     RemoveFiles => (),
     InstallDaemon => (),
     PrepareKernel => (),
@@ -92,6 +92,7 @@ pub struct ForgetFounders;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoveFiles {
     pub paths: Vec<String>,
+    pub stale: Option<Service>,
 }
 
 /// Asks the pod's container to end. The kubelet starts it again while its manifest is there.
@@ -108,6 +109,14 @@ pub struct WriteFiles {
     pub stale: Option<Service>,
 }
 
+/// Writes the user's files. One that was there before is replaced, and never deleted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlaceFiles {
+    /// The mode and the text, by path.
+    pub files: BTreeMap<String, (u32, crate::base::Secret)>,
+    pub stale: Option<Service>,
+}
+
 /// Installs the running helper as the daemon, and marks that stale.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct InstallDaemon;
@@ -116,6 +125,8 @@ pub struct InstallDaemon;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrepareKernel {
     pub modules: Vec<String>,
+    /// Those of `modules` that the user has asked for, and that must load.
+    pub required: BTreeSet<String>,
     pub sysctls: BTreeMap<String, String>,
 }
 

@@ -31,11 +31,11 @@ calls! {
     ReclaimSpace => Result<(), EtcdError>,
     SignalPods => BTreeSet<String>,
     ListStoredBackups => Shelf,
-    ReadStoredBackup => Secret,
+    ReadStoredBackup => Secret, ListBucket => BTreeMap<String, u64>, ReadFromBucket => Secret,
     WriteStoredBackup => (),
     DeleteStoredBackups => (),
     RunCommand => (),
-    ReadBootMark => String,
+    ReadBootMark => String, ReadUptime => i64,
     Reboot => (),
     SwitchPrograms => (),
     MakeSharedKeys => BTreeMap<String, Secret>,
@@ -82,6 +82,18 @@ pub struct ListStoredBackups;
 pub struct ReadStoredBackup {
     pub path: String,
     pub offset: u64,
+}
+
+/// The sizes of what has the bucket's prefix, by name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListBucket(pub crate::stored::backup::Bucket);
+
+/// A part, in base64.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadFromBucket {
+    pub bucket: crate::stored::backup::Bucket,
+    pub name: String,
+    pub range: std::ops::Range<u64>,
 }
 
 /// Stores the next part of a backup from a host that leaves.
@@ -214,14 +226,19 @@ pub enum ReclaimSpace {
 }
 
 /// Runs the operator's command in a shell, as root. Fails with the end of its output.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RunCommand {
     pub command: Secret,
+    pub env: BTreeMap<String, String>,
 }
 
 /// Text that differs after each boot, of a machine or a system container.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadBootMark;
+
+/// The seconds since then.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadUptime;
 
 /// Halts the control plane, and asks systemd to reboot.
 #[derive(Debug, Serialize, Deserialize)]

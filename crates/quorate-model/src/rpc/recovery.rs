@@ -12,7 +12,7 @@ use crate::stored::{Journal, Loss};
 
 calls! {
     InspectData => DataReport,
-    WakeEtcd => (),
+    WakeEtcd => (), RedirectPeers => (),
     NoteFailedStart => (),
     YieldTo => (),
     BeginRecovery => (),
@@ -149,3 +149,7 @@ pub enum ApiState {
     },
     Ready,
 }
+
+/// Leads this host's connections to each first address to the second. With none, it ends that.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RedirectPeers(pub Vec<(std::net::SocketAddr, std::net::SocketAddr)>);

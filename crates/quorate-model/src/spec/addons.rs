@@ -54,9 +54,9 @@ pub struct AddonSpec {
     /// Only for `metallb`: address pools by name. `{}` removes them all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pools: Option<BTreeMap<String, Pool>>,
-    /// Only for `metallb`: BGP routers by name.
+    /// Only for `metallb` and `calico`: BGP routers by name.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub peers: Option<BTreeMap<String, MetallbPeer>>,
+    pub peers: Option<BTreeMap<String, Router>>,
     /// What the path in `chart` or `manifest` holds, or why it cannot be used. Whoever reads the file fills it in.
     #[serde(skip)]
     pub content: Option<Result<Content, String>>,
@@ -140,7 +140,7 @@ impl PoolSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct MetallbPeer {
+pub struct Router {
     /// The router's address.
     #[serde(deserialize_with = "parsed")]
     pub address: IpAddr,
@@ -151,7 +151,7 @@ pub struct MetallbPeer {
     /// Default: 179.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
-    /// As in 90s.
+    /// As in 90s. Only for `metallb`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hold_time: Option<String>,
     /// For a router in another AS that is more than one hop away.

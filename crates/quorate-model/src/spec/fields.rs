@@ -2,11 +2,12 @@
 
 /// Maps whose keys are the user's own, not Quorate's fields.
 pub(super) fn is_free_map(field: &str) -> bool {
-    ["args", "env", "files", "filesFrom", "labels", "config", "options", "addons"].contains(&field)
+    ["args", "env", "files", "filesFrom", "labels", "config", "options", "addons", "sysctls", "hooks", "runtimes"]
+        .contains(&field)
 }
 
 /// The sections that take `args`.
-pub(super) const COMPONENTS: [&str; 4] = ["apiServer", "controllerManager", "scheduler", "etcd"];
+pub(super) const COMPONENTS: [&str; 5] = ["apiServer", "controllerManager", "scheduler", "etcd", "kubelet"];
 
 /// What kubeadm, kubespray and habit call things, squashed, and what they are called here.
 const SYNONYMS: [(&str, &str); 23] = [

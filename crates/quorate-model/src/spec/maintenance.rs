@@ -76,8 +76,9 @@ pub struct CertificatesSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct UpgradeSpec {
-    /// How many workers are drained at a time, once a first one has gone well. Default: 1.
-    pub max_unavailable: Option<u16>,
+    /// How many workers of one zone are drained at once, after the first: a number, or a share such as 20%. Default: 1.
+    #[schemars(with = "Option<super::schema::Scalar>")]
+    pub max_unavailable: Option<crate::base::Share>,
     /// How long a drain waits while nothing moves, in upgrades, reboots and removals. Default: 2m.
     #[schemars(with = "Option<String>")]
     pub drain_timeout: Option<Span>,

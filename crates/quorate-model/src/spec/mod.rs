@@ -5,6 +5,7 @@
 pub mod addons;
 pub mod chart;
 mod error;
+mod extras_model;
 mod fields;
 pub mod host_model;
 pub mod maintenance;
@@ -28,6 +29,7 @@ mod write;
 
 pub use addons::*;
 pub use error::{SpecError, printable};
+pub use extras_model::*;
 pub use host_model::*;
 pub use maintenance::*;
 pub use manifest::Manifest;

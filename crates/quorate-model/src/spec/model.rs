@@ -1,5 +1,6 @@
 //! The fields of `cluster.yaml`. An omitted field takes its default at creation, and keeps what runs afterwards.
 
+use super::{ContainerdSpec, FileSpecs, Hook, VolumeSpec};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -37,7 +38,7 @@ pub struct Spec {
     /// Cluster DNS (CoreDNS).
     pub dns: Dns,
     /// The container runtime.
-    pub containerd: Pinned,
+    pub containerd: ContainerdSpec,
     /// The runtime that containerd starts containers with.
     pub runc: Pinned,
     /// The standard CNI plugins: bridge, host-local, loopback and portmap.
@@ -76,9 +77,23 @@ pub struct Spec {
     pub upgrade: UpgradeSpec,
     /// Prometheus metrics from Quorate's daemon.
     pub metrics: MetricsSpec,
-    /// Labels, taints and kubelet settings that hosts share, by a name that their `groups` list.
+    /// Files for each host, by their paths. One that is no longer listed is deleted, if Quorate made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files: FileSpecs,
+    /// Kernel settings for each host, now and at each boot. `{}` removes them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
+    pub sysctls: Option<BTreeMap<String, String>>,
+    /// Kernel modules for each host, now and at each boot.
+    #[serde(default, rename = "kernelModules", skip_serializing_if = "Option::is_none")]
+    pub kernel_modules: Option<Vec<String>>,
+    /// Shell scripts that run as root on each host, before and after it is installed, drained or upgraded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hooks: Option<BTreeMap<Hook, String>>,
+    /// Settings that hosts share, by a name that their `groups` list.
     pub groups: BTreeMap<String, GroupSpec>,
-    /// Helm charts and manifests by name, installed in this order. Built in: metallb, metrics-server, and the pod network.
+    /// Helm charts and manifests by name, installed in this order. Built in: argo-cd, cert-manager, local-path,
+    /// metallb, metrics-server, traefik, and the pod network.
     #[schemars(with = "BTreeMap<String, Option<super::AddonSpec>>")]
     pub addons: Addons,
     /// The codes of findings to accept on every host. They are still shown, and stop nothing.
@@ -129,6 +144,9 @@ pub struct Etcd {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Component {
+    /// Paths of the host that the pod gets, such as a KMS plugin's socket. `[]` removes them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<Vec<VolumeSpec>>,
     /// Flags by name, with or without their dashes. `{}` removes them all.
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
     pub args: Option<BTreeMap<String, String>>,
@@ -151,6 +169,9 @@ pub struct Dns {
     pub domain: Option<String>,
     /// The servers that CoreDNS asks for all other names. Default, or with `[]`: those of its host.
     pub upstreams: Option<Vec<String>>,
+    /// Domains that pods search after the cluster's own, and before their host's. `[]` removes them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub search_domains: Option<Vec<String>>,
     /// A DNS cache on each node (NodeLocal DNS). Default: false.
     pub local_cache: Option<bool>,
 }
@@ -247,6 +268,10 @@ pub enum KubeProxy {
 pub struct Kubelet {
     /// Fields of the KubeletConfiguration. `{}` removes them all.
     pub config: Option<Map<String, Value>>,
+    /// Flags by name, with or without their dashes. `{}` removes them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
+    pub args: Option<BTreeMap<String, String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -268,12 +293,28 @@ pub struct HostSpec {
     /// Its address in the family of `network.secondary`. Default: the one on the same interface as `address`.
     #[serde(default, rename = "secondaryAddress", deserialize_with = "optional")]
     pub secondary_address: Option<IpAddr>,
-    /// The groups whose labels, taints and kubelet settings it gets. Later ones win, and its own over all.
+    /// The groups whose settings it gets. Later ones win, and its own over all.
     #[serde(default)]
     pub groups: Option<Vec<String>>,
     /// Laid over the cluster's `kubelet`.
     #[serde(default)]
     pub kubelet: Kubelet,
+    /// Laid over the cluster's `containerd`.
+    #[serde(default, skip_serializing_if = "crate::base::is_default")]
+    pub containerd: ContainerdSpec,
+    /// Files for this host, by their paths. One that is no longer listed is deleted, if Quorate made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files: FileSpecs,
+    /// Kernel settings for this host, now and at each boot. `{}` removes them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
+    pub sysctls: Option<BTreeMap<String, String>>,
+    /// Kernel modules for this host, now and at each boot.
+    #[serde(default, rename = "kernelModules", skip_serializing_if = "Option::is_none")]
+    pub kernel_modules: Option<Vec<String>>,
+    /// Shell scripts that run as root on this host, before and after it is installed, drained or upgraded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hooks: Option<BTreeMap<Hook, String>>,
     /// Labels for its Node.
     #[serde(default)]
     #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
@@ -299,6 +340,11 @@ impl HostSpec {
             secondary_address: None,
             groups: None,
             kubelet: Kubelet::default(),
+            containerd: ContainerdSpec::default(),
+            files: None,
+            sysctls: None,
+            kernel_modules: None,
+            hooks: None,
             labels: None,
             taints: None,
             waive: None,

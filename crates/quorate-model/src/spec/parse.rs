@@ -14,7 +14,7 @@ use super::{overlay, text, write};
 use crate::base::NodeName;
 use crate::base::text::Decoded;
 
-pub const MAX_BYTES: usize = 1 << 20;
+pub const MAX_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Loaded {
@@ -118,12 +118,12 @@ fn prepare(mut root: Node) -> Result<Node, Fault> {
     if let Shape::Map(entries) = &mut root.shape {
         entries.retain(|entry| !entry.key.starts_with("x-"));
     }
-    for component in COMPONENTS {
-        let args = root.get_mut(component).and_then(|section| section.get_mut("args"));
-        if let Some(Shape::Map(flags)) = args.map(|args| &mut args.shape) {
-            flags.iter_mut().for_each(|flag| flag.key = flag.key.trim_start_matches('-').to_owned());
-            tree::refuse_duplicates(flags)?;
-        }
+    take_dashes_off(&mut root)?;
+    if let Some(Shape::Map(groups)) = root.get_mut("groups").map(|groups| &mut groups.shape) {
+        groups.iter_mut().try_for_each(|group| take_dashes_off(&mut group.value))?;
+    }
+    if let Some(Shape::List(hosts)) = root.get_mut("hosts").map(|hosts| &mut hosts.shape) {
+        hosts.iter_mut().try_for_each(take_dashes_off)?;
     }
     // A name's own error would only get the line of its host.
     let hosts = root.get("hosts").map_or(&[][..], Node::items);
@@ -131,6 +131,17 @@ fn prepare(mut root: Node) -> Result<Node, Fault> {
         Option::<NodeName>::deserialize(Field { name: "name", node: name })?;
     }
     Ok(root)
+}
+
+fn take_dashes_off(section: &mut Node) -> Result<(), Fault> {
+    for component in COMPONENTS {
+        let args = section.get_mut(component).and_then(|section| section.get_mut("args"));
+        if let Some(Shape::Map(flags)) = args.map(|args| &mut args.shape) {
+            flags.iter_mut().for_each(|flag| flag.key = flag.key.trim_start_matches('-').to_owned());
+            tree::refuse_duplicates(flags)?;
+        }
+    }
+    Ok(())
 }
 
 fn require_fields(spec: &Spec) -> Result<(), Fault> {

@@ -1,5 +1,6 @@
 //! The fields of `cluster.yaml` for security, kube-proxy and groups of hosts.
 
+use super::{ContainerdSpec, FileSpecs, Hook};
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
@@ -107,6 +108,22 @@ pub struct GroupSpec {
     pub taints: Option<Vec<Taint>>,
     /// Laid over the cluster's `kubelet`.
     pub kubelet: Kubelet,
+    /// Laid over the cluster's `containerd`.
+    #[serde(default, skip_serializing_if = "crate::base::is_default")]
+    pub containerd: ContainerdSpec,
+    /// Files for each host of the group, by their paths. One that is no longer listed is deleted, if Quorate made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub files: FileSpecs,
+    /// Kernel settings for each host of the group, now and at each boot. `{}` removes them all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<BTreeMap<String, Scalar>>")]
+    pub sysctls: Option<BTreeMap<String, String>>,
+    /// Kernel modules for each host of the group, now and at each boot.
+    #[serde(default, rename = "kernelModules", skip_serializing_if = "Option::is_none")]
+    pub kernel_modules: Option<Vec<String>>,
+    /// Shell scripts that run as root on each host of the group, before and after it is installed, drained or upgraded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hooks: Option<BTreeMap<Hook, String>>,
 }
 
 impl AuthoritiesSpec {
@@ -140,6 +157,9 @@ impl Spec {
             for (path, source) in sources.iter_mut().flatten() {
                 visit(&format!("{section}.filesFrom.{path}"), source);
             }
+        }
+        for (field, file) in self.host_files() {
+            file.from.iter_mut().for_each(|source| visit(&field, source));
         }
         if let Some(s3) = self.backups.as_mut().and_then(|own| own.s3.as_mut()) {
             let all = [

@@ -21,8 +21,8 @@ const NOTES: [(&str, &str, &str); 8] = [
     ("ssh", "How to log in, on top of ~/.ssh/config. Each host can have its own.", "ssh: {user: ops}"),
     (
         "endpoint",
-        "Where people and programs outside reach the API, such as your load balancer. The hosts do not need it.",
-        "endpoint: {host: api.example.org, port: 6443}",
+        "Where people and programs outside reach the API: a free address as `virtualIp`, or your balancer as `host`.",
+        "endpoint: {virtualIp: {address: 10.0.0.10}}",
     ),
     (
         "network",
@@ -87,7 +87,19 @@ fn prune(value: &mut Value) {
             }
             // `args: {}` clears the flags that run, which leaving it out does not.
             let says_something = name == "registries"
-                || ["args", "env", "files", "filesFrom", "labels", "config", "endpoint"].contains(&name.as_str());
+                || [
+                    "args",
+                    "env",
+                    "files",
+                    "filesFrom",
+                    "labels",
+                    "config",
+                    "endpoint",
+                    "sysctls",
+                    "hooks",
+                    "runtimes",
+                ]
+                .contains(&name.as_str());
             !value.is_null() && (says_something || *value != json!({}))
         }),
         _ => {}

@@ -230,6 +230,12 @@ impl Series {
     }
 }
 
+/// When a backup with this name was taken, as text that sorts, and the start of its cluster's ID.
+pub fn taken_and_id(name: &str) -> Option<(&str, &str)> {
+    let (stem, id) = parts(name)?;
+    Some((name.get(stem.len() + 1..)?.split_inclusive('Z').next()?, id.map_or("", |id| id.get(..16).unwrap_or(id))))
+}
+
 /// What stands before the time in a backup's name, and any ID after it.
 fn parts(name: &str) -> Option<(&str, Option<&str>)> {
     let is_stamp = |text: &str| {

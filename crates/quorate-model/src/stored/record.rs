@@ -2,6 +2,7 @@
 //!
 //! Users' clusters store this format, so every later release must read every [`FORMAT`] up to its own.
 
+use crate::cluster::Extras;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -86,6 +87,9 @@ pub struct Claim {
     /// The labels and taints that the file last gave the host.
     #[serde(default)]
     pub declared: Declared,
+    /// The host's own, once it runs with them.
+    #[serde(default, skip_serializing_if = "crate::base::is_default")]
+    pub extras: Extras,
     #[serde(with = "super::settings::StoredSettings")]
     pub settings: Settings,
     /// Rises with each change of `settings`: where records differ, the highest holds.

@@ -29,6 +29,10 @@ impl Runs {
         !self.open.is_empty()
     }
 
+    pub fn began(&self, command: &str) -> Option<i64> {
+        self.open.get(command).copied()
+    }
+
     pub fn is_open(&self, command: &str) -> bool {
         self.open.keys().any(|open| is_same_job(open, command))
     }

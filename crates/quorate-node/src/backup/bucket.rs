@@ -1,5 +1,6 @@
 //! Backups in an S3 bucket.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -74,14 +75,18 @@ impl Bucket {
         Ok(format!("s3://{}/{key}", self.name))
     }
 
-    /// The names with the prefix.
-    pub async fn list(&self) -> Result<Vec<String>> {
+    /// The sizes of what has the prefix, by name.
+    pub async fn list(&self) -> Result<BTreeMap<String, u64>> {
         let folder = self.prefix.rsplit_once('/').map(|(folder, _)| folder.into());
         let found = self.store.list_with_delimiter(folder.as_ref()).await.map_err(|error| self.refusal(error))?.objects;
         Ok(found
             .iter()
-            .filter_map(|object| Some(object.location.as_ref().strip_prefix(&self.prefix)?.to_owned()))
+            .filter_map(|object| Some((object.location.as_ref().strip_prefix(&self.prefix)?.to_owned(), object.size)))
             .collect())
+    }
+
+    pub async fn read(&self, name: &str, range: std::ops::Range<u64>) -> Result<Vec<u8>> {
+        Ok(self.store.get_range(&self.key(name), range).await.map_err(|error| self.refusal(error))?.into())
     }
 
     pub async fn delete(&self, name: &str) -> Result<()> {

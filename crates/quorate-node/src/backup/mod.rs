@@ -1,6 +1,6 @@
 //! Backups: etcd's snapshot with the keys and files that make it usable.
 
-mod bucket;
+pub mod bucket;
 mod room;
 pub mod schedule;
 pub(crate) mod shelf;

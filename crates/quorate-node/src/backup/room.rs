@@ -27,7 +27,7 @@ pub fn in_folder(state: &HostState, folder: &Path) -> Result<u64> {
 pub fn with(state: &HostState, folder: &Path, gain: u64) -> Result<u64> {
     let (space, device) = (nix::sys::statvfs::statvfs(folder)?, folder.metadata()?.dev());
     let here = |path: &str| state.path(path).metadata().ok().filter(|other| other.dev() == device);
-    let has_pods = [KUBELET_DIR, "/var/lib/containerd"].into_iter().any(|path| here(path).is_some());
+    let has_pods = [KUBELET_DIR, &crate::runtime::config::root(state)].into_iter().any(|path| here(path).is_some());
     let database = installed::member(state).and_then(|member| here(&format!("{}/member/snap/db", member.data_dir)));
     let [total, free] = [space.blocks(), space.blocks_available()].map(|blocks| blocks * space.fragment_size());
     Ok((free + gain).saturating_sub(reserve(total, has_pods, database.map(|file| file.len()))))

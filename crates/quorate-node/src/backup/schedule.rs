@@ -97,7 +97,7 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
         let bucket = Bucket::new(&bucket)?;
         let place = bucket.put(&name, &path).await?;
         fs::remove_file(&path)?;
-        for old in surplus(state, &series, bucket.list().await?, &name, keep) {
+        for old in surplus(state, &series, bucket.list().await?.into_keys().collect(), &name, keep) {
             bucket.delete(&old).await?;
         }
         Ok(place)

@@ -196,6 +196,12 @@ impl Client {
             }
             ChangeMembers::Promote(id) => Ok(members(on("/etcdserverpb.Cluster/MemberPromote", id).await?.members)),
             ChangeMembers::Remove(id) => Ok(members(on("/etcdserverpb.Cluster/MemberRemove", id).await?.members)),
+            ChangeMembers::Move(id, url) => {
+                let request = proto::MemberUpdateRequest { id: id.0, peer_urls: vec![url.to_string()] };
+                let updated: proto::Members =
+                    self.call("/etcdserverpb.Cluster/MemberUpdate", request, CHANGE_TIMEOUT).await?;
+                Ok(members(updated.members))
+            }
             ChangeMembers::MoveLeader(id) => {
                 on("/etcdserverpb.Maintenance/MoveLeader", id).await?;
                 self.members(CHANGE_TIMEOUT).await

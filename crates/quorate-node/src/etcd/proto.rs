@@ -80,3 +80,11 @@ pub struct Members {
     #[prost(message, repeated, tag = "2")]
     pub members: Vec<Member>,
 }
+
+#[derive(Clone, Message)]
+pub struct MemberUpdateRequest {
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    #[prost(string, repeated, tag = "2")]
+    pub peer_urls: Vec<String>,
+}

@@ -1,7 +1,11 @@
 //! The calls about backups.
 
+use crate::backup::bucket::Bucket;
 use crate::etcd::throwaway::Workshop;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use quorate_model::base::Secret;
 use quorate_model::rpc::ReadThrowaway;
+use quorate_model::rpc::{ListBucket, ReadFromBucket};
 use std::io;
 use std::sync::Arc;
 
@@ -30,6 +34,10 @@ pub fn routes(router: &mut Router) {
     router.add(|state, _: BackUpOnSchedule| schedule::run(state));
     router.add_blocking(|state, NoteBackup { place }| schedule::note(state, &Ok(place), true));
     router.add(|state, _: ReadThrowaway| async move { Workshop::uploaded(&state).read().await });
+    router.add(|_, ListBucket(bucket)| async move { Bucket::new(&bucket)?.list().await });
+    router.add(|_, ReadFromBucket { bucket, name, range }| async move {
+        Ok(Secret::new(BASE64_STANDARD.encode(Bucket::new(&bucket)?.read(&name, range).await?)))
+    });
     router.add_blocking(shelf::list);
     router.add_blocking(shelf::read);
     router.add_blocking(shelf::write);

@@ -45,6 +45,7 @@ pub fn routes(router: &mut Router) {
 
     router.add(recovery::inspect);
     router.add(recovery::wake);
+    router.add(recovery::fence::redirect);
     router.add_blocking(|state, _: NoteFailedStart| {
         state.require_lock()?;
         fs::write(state.path(FAILED_START), "").with_context(|| format!("cannot write {FAILED_START}"))

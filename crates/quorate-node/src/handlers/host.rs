@@ -24,6 +24,7 @@ pub fn routes(router: &mut Router) {
     router.add_blocking(files::inspect);
     router.add_blocking(files::write_claim);
     router.add_to_finish(files::write);
+    router.add_to_finish(files::place);
     router.add_blocking(files::remove);
     router.add_blocking(|state, _: ForgetFounders| state.update_record(|record| record.founders = None));
     router.add_blocking(|state, NoteRuns(runs)| installed::note(state, |record| record.runs = runs));
@@ -57,6 +58,7 @@ pub fn routes(router: &mut Router) {
     router.add_to_finish(power::reboot);
     router.add_to_finish(power::resume);
     router.add_blocking(power::boot_mark);
+    router.add_blocking(power::uptime);
     router.add_blocking(|state, EndContainer { name }| {
         state.require_lock()?;
         containers::terminate(state, &name)

@@ -1,5 +1,6 @@
 //! Looking at files, and writing those that Quorate owns.
 
+use quorate_model::rpc::PlaceFiles;
 use std::fs;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -97,8 +98,22 @@ pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFile
     if has_unit { systemd::reload().await } else { Ok(()) }
 }
 
-pub fn remove(state: &HostState, RemoveFiles { paths }: RemoveFiles) -> Result<()> {
+pub async fn place(state: Arc<HostState>, PlaceFiles { files, stale }: PlaceFiles) -> Result<()> {
+    let has_unit = files.keys().any(|path| path.starts_with(UNIT_DIR));
+    let write_all = move |state: &HostState| {
+        let is_new = |path: &&str| state.path(path).symlink_metadata().is_err();
+        state.own(&Vec::from_iter(files.keys().map(String::as_str).filter(is_new)), stale)?;
+        files
+            .iter()
+            .try_for_each(|(path, (mode, text))| atomic::write(&state.path(path), text.expose().as_bytes(), *mode))
+    };
+    blocking(&state, write_all).await?;
+    if has_unit { systemd::reload().await } else { Ok(()) }
+}
+
+pub fn remove(state: &HostState, RemoveFiles { paths, stale }: RemoveFiles) -> Result<()> {
     state.require_lock()?;
+    stale.map(|service| state.own(&[], Some(service))).transpose()?;
     let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
     paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| disk::remove_file(&state.path(path)))
 }

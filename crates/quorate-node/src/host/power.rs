@@ -62,3 +62,9 @@ pub(crate) fn boot_mark(state: &HostState, _: ReadBootMark) -> Result<String> {
     let boot = fs::read_to_string(state.path("/proc/sys/kernel/random/boot_id"))?;
     Ok(format!("{} {}", boot.trim(), first_process_start(state)?))
 }
+
+pub(crate) fn uptime(state: &HostState, _: quorate_model::rpc::ReadUptime) -> Result<i64> {
+    const TICKS_A_SECOND: i64 = 100;
+    let machine: i64 = fs::read_to_string(state.path("/proc/uptime"))?.split('.').next().unwrap_or_default().parse()?;
+    Ok(machine - first_process_start(state)?.to_string().parse::<i64>()? / TICKS_A_SECOND)
+}

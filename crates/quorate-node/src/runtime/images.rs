@@ -18,7 +18,7 @@ use crate::sys::disk::entries;
 use crate::sys::incoming::{Incoming, widen};
 use crate::sys::state::HostState;
 
-const INGEST_DIR: &str = "/var/lib/containerd/io.containerd.content.v1.content/ingest";
+const INGEST_DIR: &str = "io.containerd.content.v1.content/ingest";
 /// Long enough to unpack an image, which receives nothing, on a slow disk.
 const STALL: Duration = Duration::from_secs(300);
 const STARTING_SECONDS: u32 = 30;
@@ -52,7 +52,7 @@ pub async fn pull(state: Arc<HostState>, PullImage { reference }: PullImage) -> 
 /// Ends when the layers that containerd is receiving have stayed the same for too long.
 async fn stall(state: &HostState) {
     let received = || -> Vec<u64> {
-        entries(state.path(INGEST_DIR))
+        entries(state.path(&super::config::root(state)).join(INGEST_DIR))
             .filter_map(|layer| Some(layer.path().join("data").metadata().ok()?.len()))
             .collect()
     };

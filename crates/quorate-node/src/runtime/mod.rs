@@ -1,5 +1,6 @@
 //! The container runtime: its containers and images.
 
+pub mod config;
 pub mod containers;
 pub mod cri_images;
 pub mod images;

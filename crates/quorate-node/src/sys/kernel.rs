@@ -27,6 +27,7 @@ pub async fn prepare(state: Arc<HostState>, kernel: PrepareKernel) -> Result<()>
     let mut unloaded = String::new();
     for module in kernel.modules.iter().filter(|module| !state.path(&format!("/sys/module/{module}")).exists()) {
         if let Err(error) = command::run("modprobe", &["--", module]).await {
+            anyhow::ensure!(!kernel.required.contains(module), "cannot load the module {module}: {error:#}");
             unloaded += &format!("; module {module} was not loaded: {error:#}");
         }
     }

@@ -1,4 +1,4 @@
-//! Runs the operator's own command before a reboot.
+//! Runs the operator's own command, or a hook.
 
 use std::sync::Arc;
 
@@ -11,10 +11,10 @@ use crate::sys::state::HostState;
 
 const SHOWN_LINES: usize = 12;
 
-pub async fn run(state: Arc<HostState>, RunCommand { command }: RunCommand) -> Result<()> {
+pub async fn run(state: Arc<HostState>, RunCommand { command, env }: RunCommand) -> Result<()> {
     state.require_lock()?;
     let mut shell = command::new("sh");
-    shell.args(["-c", r#"exec 2>&1; eval "$QUORATE_RUN""#]).env("QUORATE_RUN", command.expose());
+    shell.args(["-c", r#"exec 2>&1; eval "$QUORATE_RUN""#]).env("QUORATE_RUN", command.expose()).envs(env);
     let mut shell =
         shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
     let (mut output, mut last) =

@@ -1,5 +1,6 @@
 //! Changes that a running cluster cannot take.
 
+use quorate_model::spec::KubeProxy;
 use std::fmt::Display;
 
 use quorate_model::base::{Code, Finding, Role, Service, StaticPod};
@@ -14,6 +15,8 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
     let Some(running) = observed.running() else { return lost_roles.collect() };
     let adopted = observed.adoption.as_ref().map(|adoption| adoption.fixed(&cluster.settings));
     let mut findings = fixed_settings(adopted.as_ref().unwrap_or(&running.settings), &cluster.settings, origins);
+    findings.extend(cluster.hosts.values().filter_map(|host| moved_images(cluster, host, observed)));
+    findings.extend(crossed_moves(cluster, observed));
     findings.extend(outgrown_quota(&running.settings, &cluster.settings, origins, observed));
     findings.extend(lost_roles.chain(cluster.hosts.values().filter_map(|host| taken_name(host, observed))));
     findings
@@ -38,7 +41,16 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
     };
     keep("network.secondary", &secondary(running), &secondary(wanted), "a Node's ranges never change");
     keep("network.plugin", &lower(&running.plugin), &lower(&wanted.plugin), "running pods are attached by it");
-    keep("network.kubeProxy", &lower(&running.kube_proxy), &lower(&wanted.kube_proxy), "its rules would stay behind");
+    // kube-proxy clears the other modes' rules away as it starts, except that iptables and ipvs share theirs.
+    let modes = [running.kube_proxy, wanted.kube_proxy];
+    if !modes.contains(&KubeProxy::Nftables) || modes.contains(&KubeProxy::None) {
+        keep(
+            "network.kubeProxy",
+            &lower(&modes[0]),
+            &lower(&modes[1]),
+            "its rules would stay behind, unless it changes to or from nftables",
+        );
+    }
     keep("etcd.dataDir", &running.etcd_data_dir(), &wanted.etcd_data_dir(), "the members have their data there");
     keep("dns.domain", &running.dns_domain, &wanted.dns_domain, "pods and service account tokens name it");
     findings
@@ -58,15 +70,45 @@ fn outgrown_quota(running: &Settings, wanted: &Settings, origins: &Origins, obse
     (new < quota(running) && new <= largest + largest / 10).then(|| Code::QuotaTooSmall.error(message, fix))
 }
 
-/// Judged by what the host runs, not by its record: a join that was rolled back leaves it free to drop the role.
+fn moved_images(cluster: &Cluster, host: &Host, observed: &Observation) -> Option<Finding> {
+    let (name, extras) = (&host.name, cluster.settings.extras_for(host));
+    let (owned, new) = (&observed.record(name)?.owned, extras.containerd_root());
+    let old = observed.extras_of(name);
+    let is_moved =
+        owned.services.contains(&Service::Containerd) && !owned.trees.contains(new) && old.containerd_root() != new;
+    let message = format!(
+        "`containerd.root` would be {new} on {name}, whose images and containers are in {}",
+        old.containerd_root()
+    );
+    is_moved.then(|| {
+        Code::SettingFixed
+            .error(message, format!("give {name} that folder again; or `quorate remove {name}`, then `quorate apply`"))
+            .on(name)
+    })
+}
+
+/// Certificates keep their old addresses, and etcd takes no URL that another member has.
+fn crossed_moves(cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
+    let trusted = cluster.hosts.values().filter(|host| host.is_trusted());
+    let crossed = |host: &Host| {
+        let old = observed.moving_from(host)?.advertise;
+        let heir = cluster.hosts.values().find(|other| other.name != host.name && other.addresses.advertise == old)?;
+        let message = format!("{} would get {old}, which {} has yet to give up", heir.name, host.name);
+        Some(
+            Code::AddressChanged
+                .error(message, "move in two runs, by way of a free address")
+                .on_all([&host.name, &heir.name]),
+        )
+    };
+    trusted.filter_map(crossed).collect()
+}
+
+/// A host loses a role by a reset, which would leave another tool's files behind.
 fn lost_role(host: &Host, origins: &Origins, observed: &Observation) -> Option<Finding> {
-    let (name, owned) = (&host.name, &observed.record(&host.name)?.owned);
-    let held = [
-        (Role::Etcd, observed.has_etcd_data(name)),
-        (Role::ControlPlane, owned.files.contains(&StaticPod::ApiServer.manifest_path())),
-        (Role::Worker, owned.services.contains(&Service::Kubelet) && !host.is_node()),
-    ];
-    let (role, _) = held.into_iter().find(|(role, held)| *held && !host.has(*role))?;
+    let (name, role) = (&host.name, observed.lost_role(host)?);
+    if observed.running().is_some_and(|claim| claim.settings.adopted_from.is_none()) {
+        return None;
+    }
     let message = format!("{name} has the role {role}, which {} leaves out", origins.describe_host(name, "roles"));
     let fix = format!(
         "put the role back; or run `quorate remove {name}`, then `quorate apply` to join it with its new roles"

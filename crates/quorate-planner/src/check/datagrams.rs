@@ -37,7 +37,7 @@ pub fn flows(cluster: &Cluster, observed: &Observation) -> Vec<Flow> {
     }
     let mut flows = Vec::new();
     let is_new = |host: &Host| {
-        host.pod_link.map_or(becomes_node(host, observed), |_| pod_links::proven(&host.name, observed).is_none())
+        host.pod_link.map_or(becomes_node(host, observed), |_| pod_links::proven(host, observed).is_none())
     };
     let planes = Vec::from_iter(cluster.with_role(Role::ControlPlane));
     for port in ports(cluster) {

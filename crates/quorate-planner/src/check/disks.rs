@@ -1,5 +1,6 @@
 //! The file systems that take the programs, the images and etcd's data.
 
+use quorate_model::base::CONTAINERD_DIR;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{BIN_DIR, CNI_BIN_DIR, Code, Finding, KUBELET_DIR, Role, UNIT_DIR, list};
@@ -7,7 +8,6 @@ use quorate_model::rpc::{Disk, Examination, SLOW_SYNC_MS, median_ms};
 
 use super::subject::Subject;
 
-const CONTAINERD_DIR: &str = "/var/lib/containerd";
 const MIB: u64 = 1 << 20;
 const INSTALL_SPACE: u64 = 2048 * MIB;
 /// What each folder needs at the least.
@@ -20,6 +20,16 @@ const EVICTION: [(&str, u64); 2] = [(KUBELET_DIR, 10), (CONTAINERD_DIR, 15)];
 const HOPELESS_SYNC_MS: u64 = 1000;
 
 type Disks = BTreeMap<String, Disk>;
+
+impl<'a> Subject<'a> {
+    fn containerd_root(&self) -> &'a str {
+        self.host.extras.containerd_root.as_deref().unwrap_or(self.cluster.settings.tuning.extras.containerd_root())
+    }
+
+    fn usual_name<'f>(&self, folder: &'f str) -> &'f str {
+        if folder == self.containerd_root() { CONTAINERD_DIR } else { folder }
+    }
+}
 
 /// The folders whose disks are judged.
 pub fn folders(subject: &Subject) -> BTreeSet<String> {
@@ -44,7 +54,7 @@ fn to_fill<'a>(subject: &Subject<'a>) -> Vec<&'a str> {
         (BIN_DIR, node || member),
         (UNIT_DIR, node || member),
         (CNI_BIN_DIR, node),
-        (CONTAINERD_DIR, node),
+        (subject.containerd_root(), node),
         (KUBELET_DIR, node),
         (subject.cluster.settings.etcd_data_dir(), member),
     ];
@@ -79,7 +89,8 @@ fn space(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Option<Finding> {
         // A joiner holds the snapshot, and a defragment a second copy.
         let for_etcd =
             (folder == subject.cluster.settings.etcd_data_dir()).then(|| ETCD_SPACE + 2 * database.unwrap_or(0));
-        let needed = for_etcd.or_else(|| Some(SPACE.iter().find(|(path, _)| *path == folder)?.1))?;
+        let needed =
+            for_etcd.or_else(|| Some(SPACE.iter().find(|(path, _)| *path == subject.usual_name(folder))?.1))?;
         let message = format!("{name} has {} MiB free for {folder}", disk.free_bytes / MIB);
         let fix = format!("free at least {} MiB in {}", needed / MIB, disk.mount);
         // An interrupted run has used some of that space already.
@@ -94,7 +105,7 @@ fn eviction(subject: &Subject, to_fill: &[(&str, &Disk)]) -> Option<Finding> {
     }
     to_fill.iter().copied().find_map(|(folder, disk)| {
         let (least, free) = (
-            EVICTION.iter().find(|(path, _)| *path == folder)?.1,
+            EVICTION.iter().find(|(path, _)| *path == subject.usual_name(folder))?.1,
             (disk.free_bytes * 100).checked_div(disk.total_bytes)?,
         );
         let message =
@@ -117,12 +128,12 @@ fn kinds(subject: &Subject, disks: &Disks) -> Vec<Finding> {
             findings.push(Code::FilesystemUnsuitable.warning(message, fix).on(name));
         }
     }
-    let images = disks
-        .get(CONTAINERD_DIR)
-        .filter(|disk| subject.becomes_node() && (disk.kind == "overlay" || is_remote(&disk.kind)));
+    let root = subject.containerd_root();
+    let images =
+        disks.get(root).filter(|disk| subject.becomes_node() && (disk.kind == "overlay" || is_remote(&disk.kind)));
     findings.extend(images.map(|Disk { kind, .. }| {
-        let message = format!("{CONTAINERD_DIR} on {name} is on {kind}, which cannot hold containerd's overlays");
-        Code::FilesystemUnsuitable.error(message, format!("mount ext4 or xfs at {CONTAINERD_DIR}")).on(name)
+        let message = format!("{root} on {name} is on {kind}, which cannot hold containerd's overlays");
+        Code::FilesystemUnsuitable.error(message, format!("mount ext4 or xfs at {root}")).on(name)
     }));
     findings
 }

@@ -8,9 +8,6 @@ use quorate_model::spec::Plugin;
 
 use crate::render::desired::DesiredState;
 
-/// Left-over data in these would override the new cluster's.
-const DATA_FOLDERS: [&str; 2] = [KUBELET_DIR, "/var/lib/containerd"];
-
 pub fn findings(
     cluster: &Cluster,
     host: &Host,
@@ -48,9 +45,10 @@ fn may_be_theirs(program: Program) -> bool {
 fn things(cluster: &Cluster, host: &Host, desired: &DesiredState, facts: &Facts, seen: &Inspection) -> Vec<String> {
     let owned = facts.record.as_ref().map(|record| &record.owned);
     let owns_tree = |path: &str| owned.is_some_and(|owned| owned.trees.contains(path));
-    let mut folders: Vec<&str> = [cluster.settings.etcd_data_dir()]
+    let extras = cluster.settings.extras_for(host);
+    // Left-over data in these would override the new cluster's.
+    let mut folders: Vec<&str> = [cluster.settings.etcd_data_dir(), KUBELET_DIR, extras.containerd_root()]
         .into_iter()
-        .chain(DATA_FOLDERS)
         .filter(|path| desired.trees.contains(*path) && !owns_tree(path))
         .collect();
     if owned.is_none() {
@@ -74,7 +72,7 @@ fn things(cluster: &Cluster, host: &Host, desired: &DesiredState, facts: &Facts,
     let files = programs
         .filter(|path| seen.present.contains(path))
         .chain(units)
-        .chain(seen.files.keys().chain(configs).cloned());
+        .chain(seen.files.keys().filter(|path| !extras.files.contains_key(*path)).chain(configs).cloned());
     let files: std::collections::BTreeSet<String> = files.filter(|path| !facts.owns_file(path)).collect();
     folders.chain(files.into_iter().map(|path| format!("{path} exists"))).collect()
 }

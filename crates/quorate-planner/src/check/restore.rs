@@ -116,6 +116,7 @@ pub fn where_it_goes(written: &Spec, backup: &Backup, is_copy: bool) -> Spec {
         network: own.network,
         backups: own.backups,
         groups: own.groups,
+        files: own.files,
         waive: own.waive,
         hosts: own.hosts,
         ..Spec::default()

@@ -30,6 +30,7 @@ impl Examination {
                 (Role::Worker, setup.kubelet.is_some()),
             ];
             let host = Host {
+                extras: Default::default(),
                 name: name.clone(),
                 roles: roles.into_iter().filter(|(_, has_it)| *has_it).map(|(role, _)| role).collect(),
                 addresses: Addresses { advertise, nat: address != advertise, ..Addresses::plain(address) },

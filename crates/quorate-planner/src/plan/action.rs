@@ -1,5 +1,7 @@
 //! All that a step can do. Each action can be repeated.
 
+use quorate_model::cluster::MemberId;
+use quorate_model::cluster::PeerUrl;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
@@ -145,7 +147,31 @@ pub enum Action {
     },
     RemoveFiles {
         paths: Vec<String>,
+        /// The service that read them.
+        stale: Option<Service>,
     },
+    PlaceFiles(quorate_model::rpc::PlaceFiles),
+    /// Writes `mark` once the hook has succeeded.
+    RunHook {
+        hook: quorate_model::spec::Hook,
+        command: quorate_model::rpc::RunCommand,
+        mark: Option<quorate_model::base::File>,
+    },
+
+    // New addresses
+    /// Gives the member its new URL, and restarts it there.
+    MoveMember {
+        member: Member,
+        url: PeerUrl,
+        files: Vec<FileChange>,
+    },
+    RedirectPeers(quorate_model::rpc::RedirectPeers),
+    SetPeerUrl {
+        id: MemberId,
+        url: PeerUrl,
+    },
+    /// Has DaemonSets replace their pods on the host's network, which read its address only as they start.
+    RestartHostPods,
 
     // The endpoint
     /// Enters the host in the election, through the daemon's configuration or kube-vip's files.
@@ -177,6 +203,11 @@ pub enum Action {
         nodes: BTreeSet<NodeName>,
     },
     UninstallAddon(Box<Release>),
+    /// Puts back objects that were deleted or edited.
+    RestoreObjects {
+        release: String,
+        objects: Vec<quorate_model::observed::releases::Drifted>,
+    },
     AwaitDnsCache,
     /// On those of the nodes that are Ready.
     StartTestPods(BTreeSet<NodeName>),
@@ -235,6 +266,8 @@ pub enum Action {
     Reboot {
         command: Option<Secret>,
     },
+    /// The same, without the reboot.
+    RunCommand(Secret),
     Reclaim(ReclaimSpace),
     /// Under the space alarm no write succeeds anyway, so the quorum is not waited for.
     Defragment {
@@ -325,6 +358,7 @@ impl Action {
             | Self::SetPolicy { files, .. }
             | Self::OfferVirtualIp { files, .. }
             | Self::ReleaseVirtualIp { files, .. }
+            | Self::MoveMember { files, .. }
             | Self::ReplacePrograms { files, .. } => files,
             Self::PatchObject(patch) => &patch.shown,
             _ => &[],
@@ -339,6 +373,7 @@ impl Action {
                 Some(service.name())
             }
             Self::RestartPod { pod, .. } => Some(pod.name()),
+            Self::MoveMember { .. } => Some(Service::Etcd.name()),
             _ => None,
         }
     }

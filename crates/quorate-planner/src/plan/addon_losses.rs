@@ -54,8 +54,8 @@ impl fmt::Display for ObjectName {
     }
 }
 
-/// The objects of a release's manifest, each with whether it tells Helm to keep it. `None` if it cannot be read.
-pub fn objects_in(manifest: &str, namespace: &str) -> Option<BTreeMap<ObjectName, bool>> {
+/// The objects of a release's manifest, by name. `None` if it cannot be read.
+pub fn objects_in(manifest: &str, namespace: &str) -> Option<BTreeMap<ObjectName, Value>> {
     let mut objects = BTreeMap::new();
     // Helm takes the last of two equal keys.
     let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
@@ -68,7 +68,7 @@ pub fn objects_in(manifest: &str, namespace: &str) -> Option<BTreeMap<ObjectName
             let metadata = &item["metadata"];
             let own = metadata["namespace"].as_str().filter(|own| !own.is_empty()).unwrap_or(namespace);
             let name = ObjectName::new(text(&item["apiVersion"]), text(&item["kind"]), own, text(&metadata["name"]));
-            objects.extend((!name.kind.is_empty()).then(|| (name, is_kept(item))));
+            objects.extend((!name.kind.is_empty()).then(|| (name, item.clone())));
         }
     }
     Some(objects)
@@ -163,7 +163,7 @@ items:
 
     fn dropped() -> Dropped {
         let objects = objects_in(MANIFEST, "default").unwrap();
-        Dropped(objects.into_iter().filter(|(_, is_kept)| !is_kept).map(|(name, _)| name).collect())
+        Dropped(objects.into_iter().filter(|(_, object)| !is_kept(object)).map(|(name, _)| name).collect())
     }
 
     fn object(namespace: &str, name: &str, owner: Option<&str>) -> Object {

@@ -37,6 +37,10 @@ pub enum Disruption {
     PodNetworkRestart(String),
     #[error("these NetworkPolicies, which have blocked nothing so far, begin to hold: {0}")]
     PoliciesBegin(String),
+    #[error("kube-proxy changes its mode on each node, which may end open connections to Services")]
+    ProxyMode,
+    #[error("the DaemonSets' pods on the network of {0} restart, at its new address")]
+    Move(NodeName),
 }
 
 impl Disruption {
@@ -70,6 +74,8 @@ pub enum Loss {
     History(NodeName),
     #[error("any writes that {0} took apart from the cluster, which stay only in {ETCD_KEPT_DIR}")]
     HistorySetAside(NodeName),
+    #[error("all that the cluster keeps on {0}, which is reset to be rid of the role {1}, and joins again")]
+    Role(NodeName, quorate_model::base::Role),
     #[error("{0}")]
     Writes(recovery::Loss),
 }
@@ -81,6 +87,7 @@ impl Loss {
             Self::Pod { uid: id, .. } | Self::Object { name: id, .. } => id.clone(),
             Self::Backups { host, .. } => format!("backups/{host}"),
             Self::Member(host) | Self::History(host) | Self::HistorySetAside(host) => format!("history/{host}"),
+            Self::Role(host, _) => format!("role/{host}"),
             Self::Writes(loss) => loss.to_string(),
         }
     }

@@ -83,7 +83,22 @@ impl Action {
             Self::ProveKubeProxy { .. } => {
                 says!("prove-kube-proxy", "See that kube-proxy runs with its new configuration")
             }
-            Self::RemoveFiles { paths } => says!("remove-files", "Remove {}", list(paths)),
+            Self::PlaceFiles(own) => says!("write-files", "Write {}", list(own.files.keys())),
+            Self::RunHook { hook, .. } => says!("run-hook", "Run the hook {hook}"),
+            Self::MoveMember { url, .. } => says!("move-member", "Move the member of etcd to {url}"),
+            Self::RedirectPeers(own) if own.0.is_empty() => {
+                says!("redirect-peers", "End any redirect to etcd's new addresses")
+            }
+            Self::RedirectPeers(_) => {
+                says!("redirect-peers", "Lead etcd from its peers' old addresses to the new ones")
+            }
+            Self::SetPeerUrl { url, .. } => says!("set-peer-url", "Tell etcd that the member is at {url}"),
+            Self::RestartHostPods => says!("restart-host-pods", "Restart the DaemonSets' pods on the host's network"),
+            Self::RunCommand(_) => says!("run-command", "Run the command"),
+            Self::RestoreObjects { release, objects } => {
+                says!("restore-objects", "Put back, of {release}: {}", list(objects.iter().map(|own| &own.title)))
+            }
+            Self::RemoveFiles { paths, .. } => says!("remove-files", "Remove {}", list(paths)),
 
             Self::OfferVirtualIp { virtual_ip: own, .. } => {
                 says!("offer-virtual-ip", "Offer to hold the virtual IP {} (provider: {})", own.address, own.provider())

@@ -1,11 +1,31 @@
 //! What a drain costs, and what holds it up.
 
+use super::{Disruption, Graph, StepId};
+use quorate_model::cluster::Cluster;
+use quorate_model::observed::Cordon;
+use quorate_model::observed::Observation;
+use quorate_model::spec::Hook;
 use std::collections::BTreeMap;
 
 use quorate_model::base::{Code, Finding, MOST_SHOWN, NodeName, list};
 use quorate_model::observed::{Budget, Pod};
 
 use crate::plan::{Action, Loss, Plan};
+
+/// Adds a drain to `last`, between the host's hooks.
+pub(super) fn add(
+    graph: &mut Graph,
+    (cluster, observed): (&Cluster, &Observation),
+    name: &NodeName,
+    cordon: Cordon,
+    last: &mut Vec<StepId>,
+) {
+    let hook = |when| super::extras::hook(cluster, observed, name, when);
+    hook(Hook::BeforeDrain).map(|hook| graph.then(Some(name), hook, last));
+    let id = graph.then(Some(name), Action::Drain { cordon, is_abandoned: !observed.facts.contains_key(name) }, last);
+    graph[id].disruption = Some(Disruption::Eviction(name.clone()));
+    hook(Hook::AfterDrain).map(|hook| graph.then(Some(name), hook, last));
+}
 
 impl Plan {
     /// The first step on each node that ends its pods.

@@ -46,7 +46,7 @@ pub fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Optio
         }
     };
     for target in targets {
-        let claim = claim(&start, target, inputs.observed.stored_claim(target.name()));
+        let claim = claim(inputs, &start, target);
         let claimed = claim.map(|action| graph.add(Some(target.name()), action, graph.at(Milestone::Founded)));
         graph.reach(Some(target.name()), Milestone::Claimed, claimed);
     }
@@ -69,6 +69,7 @@ fn found(graph: &mut Graph, inputs: &Inputs, signer: &Host) -> Start {
         roles: signer.roles.clone(),
         addresses: signer.addresses,
         declared: signer.declared(),
+        extras: signer.extras.only_root(),
         // Tuning is recorded once it runs, so that deleting a bad flag from the file is enough to be rid of it.
         settings: Settings { tuning: cluster.settings.tuning.at_founding(), ..cluster.settings.clone() },
         revision: 1,
@@ -110,13 +111,25 @@ pub(super) fn claim_of(host: &Host, base: &Claim) -> Claim {
         roles: host.roles.clone(),
         addresses: host.addresses,
         declared: host.declared(),
+        extras: host.extras.clone(),
         ..base.clone()
     }
     .to_store()
 }
 
-fn claim(start: &Start, target: &HostState, stored: Option<&Claim>) -> Option<Action> {
-    let (claim, record) = (claim_of(target.host, &start.base), target.facts.record.as_ref());
+/// The record until [`record_settings`]: old extras and addresses stay, to tell a later run what is left to do.
+fn first_claim(inputs: &Inputs, start: &Start, host: &Host) -> Claim {
+    let stored = inputs.observed.record(&host.name).map(|record| record.claim.extras.clone()).unwrap_or_default();
+    let addresses = inputs.observed.moving_from(host).unwrap_or(host.addresses);
+    Claim { extras: stored.under(&host.extras.only_root()), addresses, ..claim_of(host, &start.base) }
+}
+
+fn claim(inputs: &Inputs, start: &Start, target: &HostState) -> Option<Action> {
+    let (claim, record, stored) = (
+        first_claim(inputs, start, target.host),
+        target.facts.record.as_ref(),
+        inputs.observed.stored_claim(target.name()),
+    );
     // A folder that someone else has filled stays theirs.
     let is_free = |tree: &&String| {
         !target.contents.inspection.present.contains(*tree)
@@ -132,11 +145,12 @@ fn claim(start: &Start, target: &HostState, stored: Option<&Claim>) -> Option<Ac
 pub fn record_settings(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[HostState]) {
     // An adopted cluster's objects follow the recorded settings, and cannot while the API is down.
     let is_blind = inputs.observed.adoption.as_ref().is_some_and(|adoption| adoption.objects.is_none());
-    if inputs.cluster.settings == start.base.settings || is_blind {
-        return;
-    }
-    let base =
-        Claim { settings: inputs.cluster.settings.clone(), revision: start.base.revision + 1, ..start.base.clone() };
+    let base = match inputs.cluster.settings == start.base.settings || is_blind {
+        true => start.base.clone(),
+        false => {
+            Claim { settings: inputs.cluster.settings.clone(), revision: start.base.revision + 1, ..start.base.clone() }
+        }
+    };
     // One dead worker must not keep the others' settings from being recorded.
     let core = targets.iter().filter(|target| target.host.is_trusted());
     let proof: Vec<StepId> =
@@ -145,11 +159,12 @@ pub fn record_settings(graph: &mut Graph, inputs: &Inputs, start: &Start, target
     let (signer, others): (Vec<_>, Vec<_>) = targets.iter().partition(|target| *target.name() == start.signer);
     for target in signer.into_iter().chain(others) {
         let claim = Box::new(claim_of(target.host, &base));
-        if *claim == claim_of(target.host, &start.base) {
+        if *claim == first_claim(inputs, start, target.host) {
             continue;
         }
         let needs =
-            first.map_or_else(|| proof.clone(), |first| [graph.steps_on(Some(target.name())), vec![first]].concat());
-        first.get_or_insert(graph.add(Some(target.name()), Action::RecordSettings { claim }, needs));
+            [graph.steps_on(Some(target.name())), first.map_or_else(|| proof.clone(), |first| vec![first])].concat();
+        let id = graph.add(Some(target.name()), Action::RecordSettings { claim }, needs);
+        first = first.or(Some(id).filter(|_| target.host.is_trusted()));
     }
 }

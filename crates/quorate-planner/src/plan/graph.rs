@@ -67,8 +67,19 @@ impl Graph {
     pub fn add(&mut self, host: Option<&NodeName>, action: Action, needs: impl IntoIterator<Item = StepId>) -> StepId {
         let (id, host, needs) = (self.steps.len(), host.cloned(), needs.into_iter().collect());
         self.by_host.entry(host.clone()).or_default().push(id);
-        let (after, deletes, losses) = Default::default();
-        self.steps.push(Step { id, host, action, needs, after, quorum: None, disruption: None, deletes, losses });
+        let (after, deletes, objects, losses) = Default::default();
+        self.steps.push(Step {
+            id,
+            host,
+            action,
+            needs,
+            after,
+            quorum: None,
+            disruption: None,
+            deletes,
+            objects,
+            losses,
+        });
         id
     }
 

@@ -39,6 +39,7 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
     let name = target.name();
     let mut claimed = graph.enrolled(name);
     claimed.extend(super::adopted::inherit(graph, target, claimed.clone()));
+    let has_drop_ins = super::extras::before_install(graph, inputs, target, &mut claimed);
     let mut add = |action: Option<Action>, needs: &[Option<StepId>]| {
         let needs = claimed.iter().chain(needs.iter().flatten()).copied();
         action.map(|action| graph.add(Some(name), action, needs))
@@ -78,8 +79,15 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
         run(graph, target, Service::Quorate, daemon.is_some(), with_claim(&[daemon, config]), rollout);
         return;
     }
-    let containerd =
-        run(graph, target, Service::Containerd, false, with_claim(&[runtime, kernel, registries]), rollout);
+    let merger = daemon.filter(|_| !render::merges_drop_ins(&inputs.cluster.settings));
+    let containerd = run(
+        graph,
+        target,
+        Service::Containerd,
+        has_drop_ins,
+        with_claim(&[runtime, kernel, registries, merger]),
+        rollout,
+    );
     // Nothing can be scheduled on the first control planes yet, so even their kubelets need not wait for all images.
     let leads = target.host.has(Role::ControlPlane) && inputs.starts_from_nothing();
     let joins_etcd = target.host.has(Role::Etcd)

@@ -73,6 +73,16 @@ pub fn narrow(plan: Plan, cluster: &Cluster, observed: &Observation, hosts: &BTr
     narrowed
 }
 
+/// Without what comes after the first worker of an upgrade; `None` if the plan drains no worker.
+pub fn until_first_worker(plan: &Plan, cluster: &Cluster) -> Option<Plan> {
+    let is_worker = |name: &NodeName| cluster.hosts.get(name).is_some_and(|host| !host.has(Role::ControlPlane));
+    let on_worker =
+        |step: &&Step| matches!(step.action, Action::Drain { .. }) && step.host.as_ref().is_some_and(is_worker);
+    let first = &plan.steps.iter().find(on_worker).filter(|_| !plan.partial)?.host;
+    let last = plan.steps.iter().rfind(|step| step.host == *first && matches!(step.action, Action::Uncordon(_)))?;
+    Some(Plan { steps: plan.steps[..=last.id].to_vec(), findings: Vec::new(), partial: false })
+}
+
 /// Whether `step` follows `earlier` only to take its turn. A step of any other kind is taken to need it.
 fn may_skip(step: &Step, earlier: &Step) -> bool {
     let takes_turns = |action: &Action| {

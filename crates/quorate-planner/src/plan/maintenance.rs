@@ -10,37 +10,59 @@ use quorate_model::rpc::ReclaimSpace;
 use super::outage::{self, cannot_spare, leads};
 use super::{Action, Disruption, Graph, Plan, StepId};
 
-pub fn reboot(cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>, command: Option<&Secret>) -> Plan {
+/// `work` is done on each drained host.
+pub fn reboot(cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>, work: &Action) -> Plan {
     let mut graph = Graph::default();
-    let mut hosts: Vec<&Host> = cluster.hosts.values().filter(|host| hosts.contains(&host.name)).collect();
-    // A worker tries the command first.
-    hosts.sort_by_key(|host| (host.is_trusted(), leads(observed, &host.name)));
-    let members = hosts.iter().map(|host| &host.name).filter(|name| observed.has_etcd_data(name));
+    let (mut servers, workers): (Vec<&Host>, Vec<&Host>) =
+        cluster.hosts.values().filter(|host| hosts.contains(&host.name)).partition(|host| host.is_trusted());
+    servers.sort_by_key(|host| leads(observed, &host.name));
+    let members = servers.iter().map(|host| &host.name).filter(|name| observed.has_etcd_data(name));
     graph.findings.extend(cannot_spare(observed, observed.etcd.quorum(), members, "a reboot"));
-    let mut last: Vec<StepId> = Vec::new();
-    for host in hosts {
-        let name = &host.name;
-        let mut then = |graph: &mut Graph, action: Action| graph.then(Some(name), action, &mut last);
-        let is_node = observed.node(name).is_some();
+    let doing = if matches!(work, Action::Reboot { .. }) { "reboots" } else { "runs the command" };
+    let one = |graph: &mut Graph, host: &Host, mut last: Vec<StepId>| {
+        let (name, is_node) = (&host.name, observed.node(&host.name).is_some());
         if is_node {
-            let drain = then(&mut graph, Action::Drain { cordon: Cordon::Reboot, is_abandoned: false });
-            graph[drain].disruption = Some(Disruption::Eviction(name.clone()));
+            super::drain::add(graph, (cluster, observed), name, Cordon::Reboot, &mut last);
         }
-        let reboot = then(&mut graph, Action::Reboot { command: command.cloned() });
-        graph[reboot].disruption = outage::of_member(cluster, observed, observed.etcd.quorum(), name, "reboots")
-            .or(outage::of_api(cluster, observed, name, "reboots"));
+        let mut then = |graph: &mut Graph, action: Action| graph.then(Some(name), action, &mut last);
+        let id = then(graph, work.clone());
+        graph[id].disruption = outage::of_member(cluster, observed, observed.etcd.quorum(), name, doing)
+            .or(outage::of_api(cluster, observed, name, doing));
         if observed.has_etcd_data(name) {
-            graph[reboot].quorum = Some(observed.etcd.quorum());
-            then(&mut graph, Action::AwaitQuorum { members: [name.clone()].into() });
+            graph[id].quorum = Some(observed.etcd.quorum());
+            then(graph, Action::AwaitQuorum { members: [name.clone()].into() });
         }
         for pod in StaticPod::ALL.into_iter().filter(|_| host.has(Role::ControlPlane)) {
-            then(&mut graph, Action::AwaitPod(pod));
+            then(graph, Action::AwaitPod(pod));
         }
         if is_node {
-            then(&mut graph, Action::AwaitKubelet(None));
-            then(&mut graph, Action::Uncordon(Cordon::Reboot));
+            then(graph, Action::AwaitKubelet(None));
+            then(graph, Action::Uncordon(Cordon::Reboot));
         }
-    }
+        last
+    };
+    // A worker tries the command first.
+    let gate = super::rollout::workers(&mut graph, cluster, observed, &workers, Vec::new(), |graph, index, after| {
+        one(graph, workers[index], after)
+    });
+    servers.into_iter().fold(gate, |after, host| one(&mut graph, host, after));
+    graph.finish()
+}
+
+/// One at a time. They stay cordoned until [`uncordon`].
+pub fn drain(cluster: &Cluster, observed: &Observation, nodes: &BTreeSet<NodeName>) -> Plan {
+    let (mut graph, mut last) = (Graph::default(), Vec::new());
+    nodes.iter().for_each(|name| super::drain::add(&mut graph, (cluster, observed), name, Cordon::Asked, &mut last));
+    graph.finish()
+}
+
+pub fn uncordon(observed: &Observation, nodes: &BTreeSet<NodeName>) -> Plan {
+    let mut graph = Graph::default();
+    graph.on_each(
+        nodes.iter().filter(|name| observed.node(name).is_some_and(|node| node.is_cordoned())),
+        &Action::Uncordon(Cordon::Asked),
+        &[],
+    );
     graph.finish()
 }
 

@@ -9,10 +9,12 @@ mod control_plane;
 mod cost;
 mod describe;
 pub mod drain;
+pub mod drift;
 mod encryption;
 mod endpoint;
 mod epoch;
 mod etcd;
+mod extras;
 mod founding;
 mod graph;
 mod host;
@@ -21,6 +23,7 @@ mod inherited_etcd;
 pub mod limit;
 pub mod maintenance;
 pub mod membership;
+mod moves;
 mod network_proof;
 mod objects;
 pub mod outage;
@@ -30,6 +33,7 @@ pub mod recovery;
 mod remove;
 pub mod renewal;
 pub mod restore;
+mod rollout;
 pub mod saved;
 mod stages;
 mod step;
@@ -125,6 +129,9 @@ impl HostState<'_> {
 
 /// The steps that make the hosts what the file says. Each pass reaches [`Milestone`]s that later ones need.
 pub fn converge(inputs: &Inputs) -> Plan {
+    if let Some(plan) = remove::to_rejoin(inputs) {
+        return plan;
+    }
     let (mut graph, targets) = (Graph::default(), inputs.targets());
     let Some(start) = founding::begin(&mut graph, inputs, &targets) else { return graph.finish() };
     epoch::converge(&mut graph, inputs, &targets);
@@ -132,6 +139,10 @@ pub fn converge(inputs: &Inputs) -> Plan {
     trial::at_founding(&mut graph, inputs, &targets);
     policy::converge(&mut graph, inputs, &targets);
     upgrade::begin(&mut graph, inputs, &targets);
+    moves::members(&mut graph, inputs, &targets);
+    if graph.partial {
+        return graph.finish();
+    }
     etcd::converge(&mut graph, inputs, &start, &targets, &restarts);
     if graph.partial {
         return graph.finish();
@@ -143,6 +154,8 @@ pub fn converge(inputs: &Inputs) -> Plan {
     endpoint::converge(&mut graph, inputs, &start, &targets);
     adopted::converge(&mut graph, inputs, &targets);
     upgrade::conclude(&mut graph, inputs);
+    moves::conclude(&mut graph, inputs, &targets);
+    extras::after_install(&mut graph, inputs, &targets);
     founding::record_settings(&mut graph, inputs, &start, &targets);
     images::pin(&mut graph, inputs, &targets);
     backups::converge(&mut graph, inputs, &targets);

@@ -23,7 +23,8 @@ pub fn converge(graph: &mut Graph, Inputs { cluster, observed, .. }: &Inputs, ta
     let is_new = |target: &&HostState| {
         observed.nodes.is_some() && observed.node(target.name()).is_none()
             || observed.running().is_none()
-            || observed.nodes.is_some() && target.host.pod_link != pod_links::proven(target.name(), observed)
+            || observed.moving_from(target.host).is_some()
+            || observed.nodes.is_some() && target.host.pod_link != pod_links::proven(target.host, observed)
     };
     let (new, mut others): (Vec<_>, Vec<_>) = targets.iter().filter(|target| target.host.is_node()).partition(is_new);
     // The last run may have failed at this very proof.
@@ -47,7 +48,12 @@ pub fn converge(graph: &mut Graph, Inputs { cluster, observed, .. }: &Inputs, ta
         changes(action)
             || matches!(
                 action,
-                Action::AwaitNode { .. } | Action::MarkNode(_) | Action::Uncordon(_) | Action::ProveKubeProxy { .. }
+                Action::AwaitNode { .. }
+                    | Action::MarkNode(_)
+                    | Action::Uncordon(_)
+                    | Action::RestartHostPods
+                    | Action::AwaitWorkloads(_)
+                    | Action::ProveKubeProxy { .. }
             )
     };
     let needs = Vec::from_iter(graph.all_that(carries).chain(graph.at(Milestone::ApiReady)));

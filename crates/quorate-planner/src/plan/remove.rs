@@ -1,6 +1,7 @@
 //! Taking one host out, or everything down.
 
 use quorate_model::base::{Code, NodeName, Role, StaticPod};
+use quorate_model::cluster::Cluster;
 use quorate_model::cluster::PeerUrl;
 use quorate_model::observed::{Cordon, Observation};
 use quorate_model::stored::Shelves;
@@ -35,9 +36,7 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>, backu
     let (node, theirs, mut last) = (observed.node(name), adopted::is_theirs(inputs, name), Vec::new());
     let answers = observed.facts.contains_key(name);
     if node.is_some_and(|node| node.is_ready() || answers) {
-        let drain = Action::Drain { cordon: Cordon::Drained, is_abandoned: !answers };
-        let drain = graph.then(Some(name), drain, &mut last);
-        graph[drain].disruption = Some(Disruption::Eviction(name.clone()));
+        super::drain::add(&mut graph, (inputs.cluster, observed), name, Cordon::Drained, &mut last);
     }
     // Its API server leaves the balancers before the member under it goes.
     if theirs.is_some_and(|found| found.is_node()) {
@@ -70,6 +69,33 @@ pub fn remove(inputs: &Inputs, name: &NodeName, peer_url: Option<PeerUrl>, backu
     }
     forget(&mut graph, inputs, last);
     graph.finish()
+}
+
+/// Takes out the first host that the file denies a role which it runs. The next plan joins it, without that role's keys.
+pub(super) fn to_rejoin(inputs: &Inputs) -> Option<Plan> {
+    let told = inputs.observed.as_told();
+    let (host, role) = inputs.cluster.hosts.values().find_map(|host| Some((host, told.lost_role(host)?)))?;
+    // What runs, so that nothing else in the file rides along.
+    let mut cluster = Cluster { settings: inputs.observed.running()?.settings.clone(), ..inputs.cluster.clone() };
+    cluster.hosts.retain(|name, _| {
+        *name != host.name && (inputs.observed.record(name).is_some() || !inputs.observed.facts.contains_key(name))
+    });
+    for other in cluster.hosts.values_mut() {
+        inputs.observed.record(&other.name).iter().for_each(|record| other.roles.clone_from(&record.claim.roles));
+    }
+    let mut plan = remove(
+        &Inputs { cluster: &cluster, ..*inputs },
+        &host.name,
+        Some(host.addresses.peer_url()),
+        &inputs.contents.shelves,
+    );
+    // The next plan brings the others up to date.
+    let last = plan.steps.iter().rposition(|step| matches!(step.action, Action::Reset | Action::DeleteNode));
+    plan.steps.truncate(last.map_or(0, |last| last + 1));
+    for step in plan.steps.iter_mut().filter(|step| matches!(step.action, Action::Reset)) {
+        step.losses.push(Loss::Role(host.name.clone(), role));
+    }
+    Some(Plan { partial: true, ..plan })
 }
 
 /// Takes the host's address out of the others' files.

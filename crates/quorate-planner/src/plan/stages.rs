@@ -1,5 +1,6 @@
 //! Flags that an API server may get only once other hosts are ready for them, and so in a later round of restarts.
 
+use crate::plan::Disruption;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{CLUSTER_CA, Code, ENCRYPTION_CHANGE, File, NodeName, Role, StaticPod, list};
@@ -102,7 +103,7 @@ impl Stages {
             gate = vec![graph.add(None, rewrite(true), [confirmed])];
         }
         for target in servers.iter().filter(|target| self.encryption.leaves_mark_on(target)) {
-            let remove = Action::RemoveFiles { paths: vec![ENCRYPTION_CHANGE.to_owned()] };
+            let remove = Action::RemoveFiles { paths: vec![ENCRYPTION_CHANGE.to_owned()], stale: None };
             graph.add(Some(target.name()), remove, gate.clone());
         }
         last
@@ -132,18 +133,25 @@ fn confirm_kubelets(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -
 fn prove_kube_proxy(graph: &mut Graph, inputs: &Inputs, running: &Settings) {
     let mut before = inputs.cluster.clone();
     before.settings.tuning.kube_proxy.clone_from(&running.tuning.kube_proxy);
+    (before.settings.kube_proxy, before.settings.addons.strict_arp) = (running.kube_proxy, running.addons.strict_arp);
     let objects = render::objects(&before, Group::KubeProxy, "").into_iter();
     let undo = objects.map(|object| KubeRequest { verb: Verb::Apply(object.body), path: object.path }).collect();
     let id = graph.add(None, Action::ProveKubeProxy { undo }, graph.at(Milestone::KubeProxyApplied));
     // A node that has yet to register has no pod to show anything.
     graph[id].after = graph.at(Milestone::NodesMarked).into_iter().collect();
+    if running.kube_proxy != inputs.cluster.settings.kube_proxy {
+        graph[id].disruption = Some(Disruption::ProxyMode);
+        graph.add(None, Action::AwaitWorkloads(super::Workloads::KubeProxy), [id]);
+    }
 }
 
 /// What follows every other change of settings: kube-proxy is proved, and files that nothing reads any more go.
 pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let Some(running) = inputs.observed.running().map(|claim| &claim.settings) else { return };
     let wanted = &inputs.cluster.settings;
-    if inputs.observed.adoption.is_none() && running.tuning.kube_proxy != wanted.tuning.kube_proxy {
+    if inputs.observed.adoption.is_none()
+        && (running.kube_proxy, &running.tuning.kube_proxy) != (wanted.kube_proxy, &wanted.tuning.kube_proxy)
+    {
         prove_kube_proxy(graph, inputs, running);
     }
     let paths = |settings: &Settings| -> BTreeSet<String> {
@@ -158,7 +166,11 @@ pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]
     for target in targets {
         let paths: Vec<String> = unread.iter().filter(|path| target.facts.owns_file(path)).cloned().collect();
         if !paths.is_empty() {
-            graph.add(Some(target.name()), Action::RemoveFiles { paths }, graph.steps_on(Some(target.name())));
+            graph.add(
+                Some(target.name()),
+                Action::RemoveFiles { paths, stale: None },
+                graph.steps_on(Some(target.name())),
+            );
         }
     }
 }

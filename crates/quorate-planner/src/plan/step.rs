@@ -27,6 +27,8 @@ pub struct Step {
     pub disruption: Option<Disruption>,
     /// What else it deletes, which is made again or holds no data.
     pub deletes: Vec<String>,
+    /// The objects of an add-on that it creates, changes or deletes. Only their names, so no Secret shows.
+    pub objects: Vec<String>,
     /// It runs only with `--confirm`, and may lose nothing but these.
     pub losses: Vec<Loss>,
 }
@@ -45,6 +47,8 @@ pub struct StepView {
     quorum: Option<Quorum>,
     disruption: Option<String>,
     deletes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    objects: Vec<String>,
     losses: Vec<String>,
 }
 
@@ -75,6 +79,7 @@ impl Step {
             quorum: self.quorum,
             disruption: self.disruption.as_ref().map(Disruption::to_string),
             deletes: self.deletes.clone(),
+            objects: self.objects.clone(),
             losses: self.losses.iter().map(Loss::to_string).collect(),
         }
     }

@@ -5,6 +5,7 @@
 use crate::plan::Plan;
 use quorate_model::cluster::Package;
 use quorate_model::observed::AdoptedHost;
+use quorate_model::spec::Hook;
 use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 
@@ -183,6 +184,8 @@ fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> O
     for target in targets.iter().filter(is_left_cordoned) {
         gate.extend(graph.on(target.name(), Milestone::KubeletStarted));
         graph.then(Some(target.name()), Action::AwaitKubelet(None), &mut gate);
+        super::extras::hook(inputs.cluster, inputs.observed, target.name(), Hook::AfterUpgrade)
+            .map(|hook| graph.then(Some(target.name()), hook, &mut gate));
         graph.then(Some(target.name()), Action::Uncordon(Cordon::Drained), &mut gate);
     }
     let due = targets.iter().filter(|target| target.outdated.keys().any(|service| *service != Some(Service::Etcd)));
@@ -193,20 +196,17 @@ fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> O
             .concat();
         upgrade_node(graph, inputs, target, needs)
     };
-    for target in servers.iter().chain(workers.first()) {
+    for target in &servers {
         gate = upgrade(graph, target, &gate);
     }
-    let mut lanes =
-        vec![gate; usize::from(inputs.cluster.settings.maintenance.max_unavailable.max(1)).min(workers.len().max(1))];
-    for (index, target) in workers.iter().skip(1).enumerate() {
-        let lane = index % lanes.len();
-        lanes[lane] = upgrade(graph, target, &lanes[lane]);
-    }
+    let hosts = Vec::from_iter(workers.iter().map(|target| target.host));
+    let gate = super::rollout::workers(graph, inputs.cluster, inputs.observed, &hosts, gate, |graph, index, after| {
+        upgrade(graph, workers[index], &after)
+    });
     let nodes =
         targets.iter().filter(|target| target.replaces(Service::Kubelet)).map(|target| target.name().clone()).collect();
     let confirm = Action::ConfirmUpgrade { nodes, version: inputs.cluster.settings.versions.kubernetes };
-    (!servers.is_empty() || !workers.is_empty() || moves_kubernetes(inputs))
-        .then(|| graph.add(None, confirm, lanes.concat()))
+    (!servers.is_empty() || !workers.is_empty() || moves_kubernetes(inputs)).then(|| graph.add(None, confirm, gate))
 }
 
 /// A node that is down holds a DaemonSet's update up, so then there is no wait.
@@ -223,11 +223,12 @@ fn is_drained(target: &HostState) -> bool {
 }
 
 fn upgrade_node(graph: &mut Graph, inputs: &Inputs, target: &HostState, mut last: Vec<StepId>) -> Vec<StepId> {
-    let mut then = |graph: &mut Graph, action: Action| graph.then(Some(target.name()), action, &mut last);
+    let hook = |when| super::extras::hook(inputs.cluster, inputs.observed, target.name(), when);
     if is_drained(target) {
-        let drain = then(graph, Action::Drain { cordon: Cordon::Drained, is_abandoned: false });
-        graph[drain].disruption = Some(Disruption::Eviction(target.name().clone()));
+        drain::add(graph, (inputs.cluster, inputs.observed), target.name(), Cordon::Drained, &mut last);
     }
+    let mut then = |graph: &mut Graph, action: Action| graph.then(Some(target.name()), action, &mut last);
+    hook(Hook::BeforeUpgrade).filter(|_| is_drained(target)).map(|hook| then(graph, hook));
     for (&service, programs) in target.outdated.iter().filter(|(service, _)| **service != Some(Service::Etcd)) {
         let files =
             target.changes(service.and_then(|service| target.desired.services.get(&service)).into_iter().flatten());
@@ -246,6 +247,7 @@ fn upgrade_node(graph: &mut Graph, inputs: &Inputs, target: &HostState, mut last
         if inputs.observed.has_etcd_data(target.name()) {
             then(graph, Action::AwaitQuorum { members: [target.name().clone()].into() });
         }
+        hook(Hook::AfterUpgrade).map(|hook| then(graph, hook));
         then(graph, Action::Uncordon(Cordon::Drained));
     }
     last

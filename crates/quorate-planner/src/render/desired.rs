@@ -1,5 +1,7 @@
 //! All that one host should have, and so all that must be looked at on it.
 
+use quorate_model::base::HOOK_DIR;
+use quorate_model::spec::Hook;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{
@@ -21,6 +23,8 @@ pub struct DesiredState {
     pub programs: BTreeSet<Program>,
     pub kernel_files: Vec<File>,
     pub kernel: PrepareKernel,
+    /// The user's, where their text is known. They may take the place of a file that is not Quorate's.
+    pub host_files: Vec<File>,
     /// Apart from containerd's other files, since it reads these at each pull.
     pub registry_files: Vec<File>,
     pub services: BTreeMap<Service, Vec<File>>,
@@ -54,11 +58,10 @@ impl DesiredState {
     fn rendered(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Self {
         // On a host with only etcd, the daemon renews the certificates.
         let (mut programs, mut services) = (BTreeSet::new(), vec![Service::Quorate]);
-        let (mut kernel_files, mut kernel) = Default::default();
+        let (kernel_files, kernel) = render::kernel(cluster, host);
         if host.is_node() {
             programs.extend(Program::RUNTIME.into_iter().chain(Program::CNI).chain([Program::Kubelet]));
             services.extend([Service::Containerd, Service::Kubelet]);
-            (kernel_files, kernel) = render::kernel(cluster, host);
         }
         if host.has(Role::Etcd) {
             // A static pod brings the server in its image.
@@ -80,6 +83,7 @@ impl DesiredState {
             programs,
             kernel_files,
             kernel,
+            host_files: host_files(cluster, host),
             registry_files: if host.is_node() { render::registry_files(&cluster.settings.images) } else { Vec::new() },
             services: services.into_iter().map(|unit| (unit, render::service_files(cluster, host, unit))).collect(),
             daemon_config: Some(crate::render::daemon::config(cluster, host, control_planes).to_file()),
@@ -102,10 +106,33 @@ impl DesiredState {
         let folders = self.trees.iter().cloned().chain(CLUSTER_FOLDERS.map(str::to_owned));
         let kube_vip = [KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST].map(str::to_owned);
         Inspect {
-            read: self.files().map(|file| file.path.clone()).chain(kube_vip).collect(),
-            look_for: programs.chain(folders).chain([ENCRYPTION_CHANGE, JOURNAL].map(str::to_owned)).collect(),
+            read: self
+                .files()
+                .map(|file| file.path.clone())
+                .chain(kube_vip)
+                .chain(self.host_files.iter().map(|file| file.path.clone()))
+                .chain([Hook::BeforeInstall, Hook::AfterInstall].map(hook_mark))
+                .collect(),
+            look_for: programs
+                .chain(folders)
+                .chain([ENCRYPTION_CHANGE, JOURNAL].into_iter().chain(render::KERNEL_FILES).map(str::to_owned))
+                .collect(),
             list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),
         }
     }
+}
+
+/// Holds the digest of the hook's text, once that has run.
+pub fn hook_mark(hook: Hook) -> String {
+    format!("{HOOK_DIR}/{hook}")
+}
+
+fn host_files(cluster: &Cluster, host: &Host) -> Vec<File> {
+    let with_text = |(path, mode): (String, u32)| {
+        let owner = host.extras.files.contains_key(&path).then(|| host.name.clone());
+        let text = cluster.secrets.host_files.get(&(owner, path.clone()))?.expose().to_owned();
+        Some(File { path, mode, text })
+    };
+    cluster.settings.extras_for(host).files.into_iter().filter_map(with_text).collect()
 }

@@ -11,11 +11,29 @@ use quorate_model::spec::KubeProxy;
 
 use super::file;
 
+const MODULES: &str = "/etc/modules-load.d/quorate.conf";
+/// The name sorts after 99-sysctl.conf, where hardening guides turn forwarding off.
+const SYSCTLS: &str = "/etc/sysctl.d/zz-quorate.conf";
+pub const KERNEL_FILES: [&str; 2] = [MODULES, SYSCTLS];
+
 /// The files that last over a reboot, and the same settings for the running kernel.
 pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
-    if !host.is_node() {
-        return Default::default();
-    }
+    let (mut kernel, extras) = (
+        if host.is_node() { of_node(cluster, host) } else { PrepareKernel::default() },
+        cluster.settings.extras_for(host),
+    );
+    kernel.modules.retain(|module| !extras.kernel_modules.contains(module));
+    kernel.modules.extend(extras.kernel_modules.clone());
+    kernel.required = extras.kernel_modules;
+    kernel.sysctls.extend(extras.sysctls);
+    let modules: String = kernel.modules.iter().flat_map(|module| [module, "\n"]).collect();
+    let sysctls: String =
+        kernel.sysctls_in_order().into_iter().flat_map(|(key, value)| [key, " = ", value, "\n"]).collect();
+    let files = [(MODULES, modules), (SYSCTLS, sysctls)].into_iter().filter(|(_, text)| !text.is_empty());
+    (files.map(|(path, text)| file(path, 0o644, &text)).collect(), kernel)
+}
+
+fn of_node(cluster: &Cluster, host: &Host) -> PrepareKernel {
     let mut modules = Vec::new();
     let mut sysctls = vec![("net.ipv4.ip_forward", "1"), ("net.bridge.bridge-nf-call-iptables", "1")];
     let has_ipv6 = cluster.settings.pod_ranges().iter().any(|range| range.addr().is_ipv6());
@@ -42,14 +60,5 @@ pub fn kernel(cluster: &Cluster, host: &Host) -> (Vec<File>, PrepareKernel) {
     let advertised = host.platform.advertised_interfaces.iter().filter(|_| has_ipv6);
     sysctls.extend(advertised.map(|name| (format!("net.ipv6.conf.{}.accept_ra", name.replace('.', "/")), "2".into())));
 
-    let mut files = Vec::new();
-    if !modules.is_empty() {
-        files.push(file("/etc/modules-load.d/quorate.conf", 0o644, &(modules.join("\n") + "\n")));
-    }
-    // The name sorts after 99-sysctl.conf, where hardening guides turn forwarding off.
-    let kernel = PrepareKernel { modules, sysctls };
-    let lines: String =
-        kernel.sysctls_in_order().into_iter().map(|(key, value)| format!("{key} = {value}\n")).collect();
-    files.push(file("/etc/sysctl.d/zz-quorate.conf", 0o644, &lines));
-    (files, kernel)
+    PrepareKernel { modules, sysctls, required: [].into() }
 }

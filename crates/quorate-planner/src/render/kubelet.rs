@@ -1,5 +1,6 @@
 //! The kubelet's unit, configuration and kubeconfig, at kubeadm's paths.
 
+use super::unit::argument;
 use quorate_model::base::Role;
 use quorate_model::base::json::merge_patch;
 use quorate_model::base::{
@@ -15,13 +16,20 @@ use serde_json::{Value, json};
 use super::unit::lasting_service;
 use super::{dns_service_address, file, loopback_url, node_taints};
 
+const POD_RESOLVER: &str = "/etc/quorate/resolv.conf";
 const DEFAULT_MAX_OPEN_FILES: u64 = 1_000_000;
 
 pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
     let order = "Wants=network-online.target containerd.service\nAfter=network-online.target containerd.service\n";
+    let args: String = settings
+        .extras_for(host)
+        .kubelet_args
+        .iter()
+        .map(|(flag, value)| format!(" \\\n  {}", argument(&format!("--{flag}={value}"))))
+        .collect();
     let service = format!(
         "Type=exec\nEnvironmentFile={KUBELET_FLAGS}\n\
-         ExecStart={} --config={KUBELET_CONFIG} --kubeconfig={KUBELET_KUBECONFIG} $KUBELET_KUBEADM_ARGS\n",
+         ExecStart={} --config={KUBELET_CONFIG} --kubeconfig={KUBELET_KUBECONFIG} $KUBELET_KUBEADM_ARGS{args}\n",
         Program::Kubelet.host_path()
     );
     let flags = format!("--hostname-override={} --node-ip={}", host.name, joined(host.addresses.node_ips()));
@@ -39,7 +47,23 @@ pub(super) fn files(settings: &Settings, host: &Host) -> Vec<File> {
         files.push(file(format!("{KUBELET_DIR}/instance-config.yaml"), 0o644, &yaml::to_string(&instance)));
     }
     files.iter_mut().filter(|_| settings.tuning.hardened).for_each(|file| file.mode = 0o600);
+    files.extend(resolver(settings, host));
     files
+}
+
+/// The host's resolver file, with the cluster's search domains before its own.
+fn resolver(settings: &Settings, host: &Host) -> Option<File> {
+    let domains = Some(&settings.tuning.search_domains).filter(|domains| !domains.is_empty())?;
+    let (searches, others): (Vec<_>, Vec<_>) =
+        host.platform.resolver.iter().partition(|line| line.starts_with("search") || line.starts_with("domain"));
+    let theirs = searches
+        .last()
+        .into_iter()
+        .flat_map(|line| line.split_whitespace().skip(1))
+        .filter(|own| !domains.iter().any(|domain| domain == own));
+    let search = Vec::from_iter(domains.iter().map(String::as_str).chain(theirs)).join(" ");
+    let others: String = others.into_iter().flat_map(|line| [line, "\n"]).collect();
+    Some(file(POD_RESOLVER, 0o644, &format!("search {search}\n{others}")))
 }
 
 pub(super) fn runtime_endpoint() -> String {
@@ -96,7 +120,8 @@ fn host_config(settings: &Settings, host: &Host) -> Value {
     let platform = &host.platform;
     let mut config = base_config(settings);
     config["containerRuntimeEndpoint"] = json!(runtime_endpoint());
-    config["resolvConf"] = json!(platform.resolv_conf);
+    config["resolvConf"] =
+        json!(if settings.tuning.search_domains.is_empty() { &platform.resolv_conf } else { POD_RESOLVER });
     // The default is below /usr, which may be read-only, and where a reset would not find it.
     config["volumePluginDir"] = json!(format!("{KUBELET_DIR}/volume-plugins"));
     let taints = node_taints(host);

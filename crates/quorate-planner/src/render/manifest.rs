@@ -1,6 +1,7 @@
 //! The control plane's static pods.
 
 use quorate_model::cluster::hardening::CIPHERS;
+use quorate_model::spec::VolumeSpec;
 use std::collections::{BTreeMap, BTreeSet};
 
 use quorate_model::base::{
@@ -26,10 +27,20 @@ struct Parts {
     mounts: Vec<Mount>,
 }
 
+#[derive(Default)]
 struct Mount {
     name: String,
     path: String,
     kind: &'static str,
+    /// Where the pod sees it, if not at the same path.
+    at: Option<String>,
+    is_writable: bool,
+}
+
+impl Mount {
+    fn at(&self) -> &str {
+        self.at.as_deref().unwrap_or(&self.path)
+    }
 }
 
 pub fn manifest(cluster: &Cluster, host: &Host, pod: StaticPod) -> File {
@@ -93,21 +104,41 @@ pub fn is_own_volume(name: &str) -> bool {
 /// The same as kubeadm's `extraVolumes`.
 pub(super) fn extra_volumes(settings: &Settings, pod: StaticPod) -> Vec<Value> {
     let folders: &[&str] = if pod == StaticPod::Scheduler { &[] } else { &[PKI_DIR] };
-    let volume = |Mount { name, path, kind }: Mount| json!({"name": name, "hostPath": path, "mountPath": path, "pathType": kind, "readOnly": path != AUDIT_DIR});
+    let volume = |own: Mount| json!({"name": own.name, "hostPath": own.path, "mountPath": own.at(), "pathType": own.kind, "readOnly": !own.is_writable});
     extra_mounts(settings, pod, folders).into_iter().map(volume).collect()
 }
 
-/// The audit log's folder, and each of the pod's files that none of `folders` holds.
+/// The audit log's folder, the user's volumes, and each of the pod's files that none of `folders` holds.
 fn extra_mounts(settings: &Settings, pod: StaticPod, folders: &[&str]) -> Vec<Mount> {
     let audit = settings.tuning.audit.as_ref().filter(|audit| pod == StaticPod::ApiServer && audit.their_log.is_none());
-    let log = audit.map(|_| Mount { name: "quorate-audit".into(), path: AUDIT_DIR.into(), kind: "DirectoryOrCreate" });
+    let log = audit.map(|_| Mount {
+        name: "quorate-audit".into(),
+        path: AUDIT_DIR.into(),
+        kind: "DirectoryOrCreate",
+        at: None,
+        is_writable: true,
+    });
     let is_seen = |path: &String| folders.iter().any(|folder| path.starts_with(&format!("{folder}/")));
     // Named after the path, so that one file's coming or going renames no other.
     let mount = |path: String| {
         let name: String = hex::encode(&Sha256::digest(&path)[..6]);
-        Mount { name: format!("quorate-{name}"), path, kind: "File" }
+        Mount { name: format!("quorate-{name}"), path, kind: "File", ..Mount::default() }
     };
-    log.into_iter().chain(pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount)).collect()
+    let volume = |own: &VolumeSpec| {
+        let at = own.mount_path.clone().unwrap_or_else(|| own.path.clone());
+        Mount {
+            path: own.path.clone(),
+            kind: "",
+            at: Some(at.clone()),
+            is_writable: own.writable == Some(true),
+            ..mount(at)
+        }
+    };
+    let volumes = settings.overrides(pod).volumes.iter().map(volume);
+    log.into_iter()
+        .chain(pod_paths(settings, pod).into_iter().filter(|path| !is_seen(path)).map(mount))
+        .chain(volumes)
+        .collect()
 }
 
 const ADMISSION_FLAG: &str = "enable-admission-plugins";
@@ -139,8 +170,7 @@ fn container(settings: &Settings, pod: StaticPod, parts: &Parts) -> Value {
         }
         probe
     };
-    let mount =
-        |mount: &Mount| json!({"name": mount.name, "mountPath": mount.path, "readOnly": mount.path != AUDIT_DIR});
+    let mount = |mount: &Mount| json!({"name": mount.name, "mountPath": mount.at(), "readOnly": !mount.is_writable});
     let mut container = json!({
         "name": pod.name(),
         "image": settings.image(&kube_image(pod.name(), &settings.versions)),
@@ -268,7 +298,7 @@ fn elected_flags(kubeconfig: &str) -> Vec<(&'static str, String)> {
 }
 
 fn kubeconfig_mount(name: &str) -> Mount {
-    Mount { name: "kubeconfig".into(), path: format!("{KUBERNETES_DIR}/{name}"), kind: "File" }
+    Mount { name: "kubeconfig".into(), path: format!("{KUBERNETES_DIR}/{name}"), kind: "File", ..Mount::default() }
 }
 
 fn certificate_mounts(host: &Host) -> Vec<Mount> {
@@ -278,7 +308,7 @@ fn certificate_mounts(host: &Host) -> Vec<Mount> {
             "/etc/ssl/certs" => "ca-certs".into(),
             _ => path.trim_matches('/').replace(|c: char| !c.is_ascii_alphanumeric(), "-"),
         };
-        Mount { name, path: path.into(), kind: "DirectoryOrCreate" }
+        Mount { name, path: path.into(), kind: "DirectoryOrCreate", ..Mount::default() }
     };
     let folders: BTreeSet<&str> = host.platform.ca_dirs.iter().map(String::as_str).chain([PKI_DIR]).collect();
     folders.into_iter().map(mount).collect()

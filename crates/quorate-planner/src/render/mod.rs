@@ -27,6 +27,7 @@ mod registries;
 mod tests;
 pub(crate) mod unit;
 
+use quorate_model::base::CONTAINERD_DIR;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
@@ -37,10 +38,11 @@ use quorate_model::cluster::{Cluster, EtcdLayout, Host, Settings, releases};
 use quorate_model::spec::KubeProxy;
 use serde_json::{Value, json};
 
+pub use self::containerd::merges_drop_ins;
 pub(crate) use self::credentials::covers;
 pub use self::credentials::{DAEMON_GROUP, believed, credentials, shared_keys};
 pub use self::inherited_etcd::{etcd_client_flags, etcd_obstacles, inherited_etcd};
-pub use self::kernel::kernel;
+pub use self::kernel::{KERNEL_FILES, kernel};
 pub use self::manifest::{is_own_volume, manifest};
 pub use self::node::{node_annotations, node_labels, node_taints};
 pub use self::objects::kube_vip::objects as kube_vip_rights;
@@ -94,12 +96,12 @@ pub fn control_plane_images(settings: &Settings) -> Vec<String> {
 
 /// The folders that a host's services fill with their own data.
 pub fn trees(settings: &Settings, host: &Host) -> BTreeSet<String> {
-    let mut trees = Vec::new();
+    let (mut trees, extras) = (Vec::new(), settings.extras_for(host));
     if host.has(Role::Etcd) {
         trees.push(settings.etcd_data_dir());
     }
     if host.is_node() {
-        trees.extend(NODE_TREES);
+        trees.extend(NODE_TREES.map(|tree| if tree == CONTAINERD_DIR { extras.containerd_root() } else { tree }));
     }
     trees.into_iter().map(str::to_owned).collect()
 }

@@ -1,5 +1,6 @@
 //! What a host's Node object carries.
 
+use quorate_model::cluster::extras::RUNTIME_LABEL;
 use quorate_model::cluster::pod_network::LINK_ANNOTATION;
 use quorate_model::cluster::pod_network::TUNNEL_ANNOTATION;
 use std::collections::BTreeMap;
@@ -48,6 +49,8 @@ pub fn node_annotations(cluster: &Cluster) -> BTreeMap<String, String> {
 pub fn pool_labels(cluster: &Cluster, observed: &Observation, host: &Host) -> BTreeMap<String, String> {
     let asked = cluster.settings.addons.builtins().filter_map(|(builtin, _)| builtin.about().node_label);
     let mut labels = BTreeMap::from_iter(asked.map(|label| (label.to_owned(), true.to_string())));
+    let runtimes = cluster.settings.extras_for(host).runtimes.into_keys();
+    labels.extend(runtimes.map(|name| (format!("{RUNTIME_LABEL}{name}"), true.to_string())));
     // MetalLB would elect any node to answer for an address, even one that never hears the question.
     for (name, pool) in pools(cluster).filter(|(_, pool)| pool.on_layer2()) {
         let hears = |host: &Host| {

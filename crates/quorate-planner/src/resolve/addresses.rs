@@ -31,7 +31,7 @@ pub fn choose(spec: &Spec, origins: &Origins, observed: &Observation, settings: 
         open.iter().map(|(host, facts)| Candidates::of(&host.name, facts, settings)).collect();
     // A member says more about the network in use than a host that is only listed.
     let settled =
-        choices.iter().min_by_key(|(name, _)| (!is_pinned(name, observed), observed.workers.contains_key(*name)));
+        choices.iter().min_by_key(|(name, _)| (!observed.is_pinned(name), observed.workers.contains_key(*name)));
     let anchor = settled.and_then(|(name, (addresses, _))| {
         Some((name.clone(), observed.facts.get(name)?.interface_with(addresses.node_ip())?.clone()))
     });
@@ -61,14 +61,6 @@ fn pair(address: IpAddr, advertise: Option<IpAddr>, facts: &Facts) -> Addresses 
     Addresses { address, advertise, nat: facts.interface_with(advertise).is_none(), secondary: None }
 }
 
-/// Whether something already depends on the host's recorded address.
-fn is_pinned(host: &NodeName, observed: &Observation) -> bool {
-    let in_use = |record: &Record| {
-        record.founders.is_some() || record.owned.services.contains(&Service::Kubelet) || observed.has_etcd_data(host)
-    };
-    observed.record(host).is_some_and(in_use)
-}
-
 /// The addresses that the file or the host's record states; `None` if they are left to the network.
 fn stated(
     host: &HostSpec,
@@ -83,22 +75,24 @@ fn stated(
             "write one of the host's own addresses there; an address that is translated to it goes in `advertise`";
         return Err(Code::AddressNotLocal.error(message, fix).on(name).detail(network::has(name, facts)).into());
     }
-    if let Some(record) = observed.record(name).filter(|_| is_pinned(name, observed)) {
+    if let Some(record) = observed.record(name).filter(|_| observed.is_pinned(name)) {
         let kept = record.claim.addresses;
-        for (field, written, kept) in
-            [("address", host.address, kept.address), ("advertise", host.advertise, kept.advertise)]
-        {
-            if let Some(written) = written.filter(|written| *written != kept) {
-                let source = origins.describe_host(name, field);
-                let message = format!("{name} joined with {kept}, but {source} says {written}");
-                let fix = format!("write {kept}; or move the host with `quorate remove {name}`, then `quorate apply`");
-                return Err(Code::AddressChanged.error(message, fix).on(name).into());
+        let apart = Some(kept.advertise).filter(|own| *own != kept.address);
+        let moved = pair(host.address.unwrap_or(kept.address), host.advertise.or(apart), facts);
+        let changes = [("address", moved.address, kept.address), ("advertise", moved.advertise, kept.advertise)];
+        if let Some((field, written, old)) = changes.into_iter().find(|(_, written, old)| written != old) {
+            let source = origins.describe_host(name, field);
+            if !record.is_adopted() && record.founders.is_none() {
+                return Ok(Some((moved, format!("moves from {old}, by {source}"))));
             }
+            let message = format!("{name} joined with {old}, but {source} says {written}");
+            let fix = format!("write {old}; or move the host with `quorate remove {name}`, then `quorate apply`");
+            return Err(Code::AddressChanged.error(message, fix).on(name).into());
         }
         if let Some(lost) = kept.local().into_iter().find(|address| facts.interface_with(*address).is_none()) {
             let message = format!("{name} joined with {lost}, and no longer has that address");
             let fix = format!(
-                "give it {lost} back, as a fixed address; or run `quorate remove {name}`, then `quorate apply`"
+                "give it {lost} back, as a fixed address; or write its new one as `address`, and `quorate apply` moves it"
             );
             return Err(Code::AddressDrift.error(message, fix).on(name).detail(network::has(name, facts)).into());
         }

@@ -19,6 +19,7 @@ mod tuning_tests;
 mod unfinished_tests;
 pub mod validate;
 
+use quorate_model::cluster::Extras;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
@@ -58,7 +59,9 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
             declared.kubelet.clone_from(&record.claim.declared.kubelet);
         }
         let declared = tuning::declared(spec, listed, declared);
+        let kept = observed.record(name).map(|record| record.claim.extras.clone()).filter(Extras::fits_toml);
         let host = Host {
+            extras: Extras::of_host(spec, listed, kept.unwrap_or_default()),
             name: name.clone(),
             roles: listed.roles.clone(),
             addresses,

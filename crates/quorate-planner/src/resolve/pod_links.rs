@@ -15,9 +15,16 @@ const PARTNERS: usize = 2;
 pub type Trip = (NodeName, NodeName);
 
 /// The link that an earlier run has noted. A blank host's Node is left over from another.
-pub fn proven(name: &NodeName, observed: &Observation) -> Option<PodLink> {
+pub fn proven(host: &Host, observed: &Observation) -> Option<PodLink> {
+    let name = &host.name;
     let is_blank = observed.facts.get(name).is_some_and(|facts| facts.record.is_none());
-    observed.node(name).filter(|_| !is_blank)?.metadata.annotation(LINK_ANNOTATION)?.parse().ok()
+    observed
+        .node(name)
+        .filter(|_| !is_blank && observed.moving_from(host).is_none())?
+        .metadata
+        .annotation(LINK_ANNOTATION)?
+        .parse()
+        .ok()
 }
 
 /// Gives each other node the network of its address, which a probe has yet to bear out.
@@ -29,7 +36,7 @@ pub(super) fn assume(cluster: &mut Cluster, observed: &Observation) {
             .and_then(|facts| Some(facts.interface_with(host.addresses.node_ip())?.network));
         let own = network
             .map(|own| if own.prefix_len() < own.max_prefix_len() { PodLink::On(own.trunc()) } else { PodLink::None });
-        host.pod_link = proven(&host.name, observed).or(own);
+        host.pod_link = proven(host, observed).or(own);
     }
 }
 
@@ -43,13 +50,11 @@ fn partners<'a>(cluster: &'a Cluster, observed: &Observation) -> Vec<(&'a NodeNa
     }
     let mut all = Vec::new();
     for hosts in by_link.values_mut() {
-        hosts.sort_by_cached_key(|host| (proven(&host.name, observed).is_none(), !host.is_trusted()));
+        hosts.sort_by_cached_key(|host| (proven(host, observed).is_none(), !host.is_trusted()));
         let others = |own: &Host| {
             hosts.iter().map(|other| &other.name).filter(|other| **other != own.name).take(PARTNERS).collect()
         };
-        all.extend(
-            hosts.iter().filter(|host| proven(&host.name, observed).is_none()).map(|host| (&host.name, others(host))),
-        );
+        all.extend(hosts.iter().filter(|host| proven(host, observed).is_none()).map(|host| (&host.name, others(host))));
     }
     all
 }

@@ -92,7 +92,12 @@ fn a_restart_that_goes_on_after_the_last_one_failed() {
 #[test]
 fn a_reboot_before_the_last_member_is_back() {
     let user = usual();
-    let plan = maintenance::reboot(&user.cluster, &user.world.observe().0, &[name("n2"), name("n3")].into(), None);
+    let plan = maintenance::reboot(
+        &user.cluster,
+        &user.world.observe().0,
+        &[name("n2"), name("n3")].into(),
+        &Action::Reboot { command: None },
+    );
     catches(&user, plan, Rule::Quorum, |plan| forget(plan, 0, "Wait for etcd"));
 }
 

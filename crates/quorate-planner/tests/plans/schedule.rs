@@ -162,7 +162,7 @@ impl User {
         if self.rng.u8(..4) == 0 {
             settings.versions.kubernetes.minor += 1;
             settings.versions.etcd.patch += self.rng.u32(..2);
-            settings.maintenance.max_unavailable = self.rng.u16(1..3);
+            settings.maintenance.max_unavailable = quorate_model::base::Share::Count(self.rng.u16(1..3));
             self.world.backup = None;
             return self.story.push("upgrade".to_owned());
         }
@@ -246,7 +246,7 @@ impl User {
         let certified = Certified { cluster: &self.cluster, observed, keys: &keys };
         let plan = match command {
             Command::Apply => plan::converge(&inputs(&cluster, observed, &contents)),
-            Command::Reboot(hosts) => maintenance::reboot(&cluster, observed, hosts, None),
+            Command::Reboot(hosts) => maintenance::reboot(&cluster, observed, hosts, &Action::Reboot { command: None }),
             Command::Defrag => maintenance::defragment(&cluster, observed),
             Command::Renew => certified.renew(),
             Command::Rotate => certified.rotate(&self.rotation(), true),

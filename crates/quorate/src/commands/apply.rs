@@ -1,6 +1,7 @@
 //! `apply`: plan, ask, and run, until nothing is left to plan.
 
 use quorate_model::cluster::Versions;
+use quorate_planner::plan::limit;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -24,7 +25,7 @@ use crate::workflow::carry_out::Work;
 use crate::workflow::trials;
 use crate::workflow::{Job, ask, carry_out, saved_plan};
 
-/// A resumed founding, then stopped members, then the rest.
+/// A resumed founding or a move, then stopped members, then the rest.
 const ROUNDS: usize = 3;
 /// Outlasts the time in which a Service still leads to the pods of a node that has just died.
 const SERVICES_SETTLE: Duration = Duration::from_secs(90);
@@ -32,6 +33,7 @@ const SERVICES_SETTLE: Duration = Duration::from_secs(90);
 pub async fn run(
     job: &Job<'_>,
     saved: Option<&Path>,
+    pauses: bool,
     limit: &Limit,
     confirm: &Confirm,
     report: &mut Report,
@@ -44,15 +46,36 @@ pub async fn run(
         return Err(report.refuse(moved));
     }
     first.reviewed = saved.is_some();
-    converge(job, first, job.options.yes, confirm, report).await
+    converge(job, first, Answers { yes: job.options.yes, pauses }, confirm, report).await
 }
 
-pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Confirm, report: &mut Report) -> Outcome {
+/// What the operator has said in advance.
+#[derive(Clone, Copy)]
+pub struct Answers {
+    pub yes: bool,
+    /// An upgrade stops after its first worker.
+    pub pauses: bool,
+}
+
+pub async fn converge(
+    job: &Job<'_>,
+    first: Assessment,
+    Answers { yes, pauses }: Answers,
+    confirm: &Confirm,
+    report: &mut Report,
+) -> Outcome {
     let mut accepted: Option<BTreeSet<String>> = None;
     let again = if first.limit.is_some() { "quorate apply --limit HOST,..." } else { runs::APPLY };
     let (mut assessment, mut began, mut partial_rounds, mut is_later_stage) = (first, Instant::now(), 0, false);
     let yes = yes || confirm.confirm.is_some();
     loop {
+        let shortened = limit::until_first_worker(&assessment.plan, &assessment.cluster).filter(|_| pauses);
+        let is_last = shortened.is_some();
+        if let Some(plan) = shortened {
+            assessment.plan = Work { job, cluster: &assessment.cluster, observed: &assessment.observed, again }
+                .review(plan, report)
+                .await?;
+        }
         let Assessment { plan, cluster, observed, .. } = &assessment;
         if plan.steps.is_empty() {
             carry_out::end_run(job, &observed.runs(), again).await;
@@ -86,9 +109,14 @@ pub async fn converge(job: &Job<'_>, first: Assessment, yes: bool, confirm: &Con
             },
         )?;
 
+        if is_last {
+            report.json.result = Answer::Changed { etcd: plan.final_quorum(observed) };
+            report.say("The upgrade is paused after its first worker. `quorate apply` goes on.");
+            return Ok(Status::Done);
+        }
         let (is_partial, left) = (plan.partial, cluster.onward.len());
         if is_partial {
-            partial_rounds += 1;
+            partial_rounds += usize::from(!plan.losses().any(|loss| matches!(loss, Loss::Role(..))));
             if partial_rounds == ROUNDS {
                 return Err(halfway(
                     None,
@@ -170,9 +198,10 @@ async fn prove_services(
 
 /// After a stage of an upgrade that has left these versions, or else after a partial plan.
 fn halfway(reached: Option<Versions>, why: &str) -> Stop {
-    let done = reached.map_or("etcd was started".to_owned(), |Versions { kubernetes, etcd, containerd, .. }| {
-        format!("the cluster has come to Kubernetes {kubernetes}, etcd {etcd} and containerd {containerd}")
-    });
+    let done =
+        reached.map_or("the first steps are done".to_owned(), |Versions { kubernetes, etcd, containerd, .. }| {
+            format!("the cluster has come to Kubernetes {kubernetes}, etcd {etcd} and containerd {containerd}")
+        });
     Stop::Failed(format!("{done}, but {why}.\nOnce that is mended, `quorate apply` finishes the job."))
 }
 

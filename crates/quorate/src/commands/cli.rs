@@ -64,6 +64,9 @@ pub enum Command {
         /// Make the changes of a saved plan without asking, unless something has moved since
         #[arg(long, value_name = "FILE", conflicts_with = "limit")]
         plan: Option<PathBuf>,
+        /// Stop an upgrade after its first worker. Another `apply` goes on
+        #[arg(long)]
+        pause: bool,
         #[command(flatten)]
         limit: Limit,
         #[command(flatten)]
@@ -93,7 +96,16 @@ pub enum Command {
     Backup(Backup),
     /// Put a backup back, on the cluster's own hosts or on blank ones
     Restore(Restore),
-    /// Drain and reboot hosts, one at a time
+    /// Cordon nodes and evict their pods, until `uncordon`
+    Drain {
+        #[command(flatten)]
+        nodes: Nodes,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
+    /// Let nodes take pods again
+    Uncordon(Nodes),
+    /// Drain and reboot hosts in turn
     Reboot(Reboot),
     /// Give etcd's unused space back, one member at a time, and clear its space alarm
     Defrag,
@@ -206,7 +218,7 @@ pub struct Backup {
 
 #[derive(Args)]
 pub struct Restore {
-    /// A backup, or a plain snapshot of etcd
+    /// A backup, a plain snapshot of etcd, or `latest` for the newest on the control planes or in the bucket
     #[arg(value_name = "FILE")]
     pub path: PathBuf,
     /// The file with the key to an encrypted backup
@@ -224,6 +236,9 @@ pub struct Reboot {
     /// A shell command to run as root on each drained host before it reboots
     #[arg(long, value_name = "COMMAND")]
     pub run: Option<String>,
+    /// Only drain, run the command and uncordon
+    #[arg(long, requires = "run")]
+    pub no_reboot: bool,
     #[command(flatten)]
     pub confirm: Confirm,
 }
@@ -268,6 +283,9 @@ pub struct Init {
     /// The network that the hosts talk over, if they share several
     #[arg(long, value_name = "CIDR")]
     pub nodes: Option<ipnet::IpNet>,
+    /// A free address on the control planes' network, at which the API is then reached
+    #[arg(long, value_name = "ADDRESS")]
+    pub virtual_ip: Option<std::net::IpAddr>,
 }
 
 #[derive(Subcommand)]
@@ -281,6 +299,17 @@ pub enum Import {
 
 #[derive(Subcommand)]
 pub enum Backups {
+    /// List the backups on the control planes and in the bucket
+    List,
+    /// Copy one of those to this machine
+    Fetch {
+        /// As `backup list` shows it
+        #[arg(default_value = "latest")]
+        name: String,
+        /// The file to write [default: its name]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
     /// Restore a backup into a throwaway etcd on a host, count its objects and open a Secret
     Verify {
         #[arg(value_name = "FILE")]
@@ -289,4 +318,11 @@ pub enum Backups {
         #[arg(long, value_name = "FILE")]
         identity: Option<PathBuf>,
     },
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Nodes {
+    /// Hosts, groups or roles
+    #[arg(value_name = "HOST", required = true)]
+    pub names: Vec<String>,
 }

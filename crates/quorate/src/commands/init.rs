@@ -2,6 +2,7 @@
 
 use quorate_model::base::Code;
 use quorate_model::base::list;
+use quorate_model::spec::{EndpointSpec, VirtualIpSpec};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 
@@ -82,6 +83,11 @@ pub async fn run(init: &Init, options: &Options, report: &mut Report) -> Outcome
     written.map_err(|error| Stop::Input(format!("cannot write {}: {error}", path.display())))?;
     report.text = text::addresses(&resolved.cluster, &resolved.reasons, Style::stdout());
     report.say(format!("\nWrote {}. Look it over, then run `quorate apply`.", path.display()));
+    if loaded.spec.endpoint.is_none() && resolved.cluster.with_role(Role::ControlPlane).count() > 1 {
+        report.say(
+            "For one address that outlives a control plane, set `endpoint.virtualIp` there, or pass --virtual-ip.",
+        );
+    }
     report.json.result = Answer::Init { file: path.display().to_string(), cluster: spec::to_json(&loaded.spec) };
     Ok(Status::Done)
 }
@@ -103,6 +109,10 @@ async fn look(
 fn first_spec(init: &Init) -> Result<Spec, Stop> {
     let mut spec = Spec { api_version: API_VERSION.to_owned(), name: init.name.clone(), ..Spec::default() };
     spec.network.nodes = init.nodes.map(|nodes| nodes.trunc());
+    spec.endpoint = init.virtual_ip.map(|address| EndpointSpec {
+        virtual_ip: Some(VirtualIpSpec { address: Some(address), ..VirtualIpSpec::default() }),
+        ..EndpointSpec::default()
+    });
     if let Some(directory) = &init.artifacts {
         let directory = directory
             .canonicalize()

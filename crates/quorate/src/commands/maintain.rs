@@ -1,5 +1,10 @@
-//! `reboot` and `defrag`: one host at a time, while the others carry the cluster.
+//! `reboot`, `drain`, `uncordon` and `defrag`: hosts in turn, while the others carry the cluster.
 
+use crate::output::note;
+use futures::future::join_all;
+use quorate_model::rpc::ReadUptime;
+use quorate_planner::plan::Action;
+use quorate_shared::clock;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -18,7 +23,7 @@ use crate::workflow::assess::Purpose;
 /// The control plane writes several times in this, and a write to a full database raises the alarm again.
 const ALARM_RETURNS_WITHIN: Duration = Duration::from_secs(4);
 
-pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, confirm }: &Reboot, report: &mut Report) -> Outcome {
+pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, no_reboot, confirm }: &Reboot, report: &mut Report) -> Outcome {
     let chosen =
         (!hosts.is_empty()).then(|| limit::select(&job.loaded.spec, hosts)).transpose().map_err(Stop::Input)?;
     let running = Running::find(job, Purpose::Change, report).await?;
@@ -34,9 +39,62 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, confirm }: &Reboot, repo
         return Err(report.refuse(Code::ApiUnavailable.error(message, "see `quorate doctor`")));
     }
     let again = hosts.iter().fold("quorate reboot".to_owned(), |command, name| format!("{command} {name}"));
-    let plan = maintenance::reboot(cluster, observed, &hosts, run.as_deref().map(Secret::new).as_ref());
-    running.work(job, &again).carry_out(plan, confirm, report).await?;
-    report.say(format!("Rebooted {}.", list(&hosts)));
+    let work = match run.as_deref().map(Secret::new) {
+        Some(command) if *no_reboot => Action::RunCommand(command),
+        command => Action::Reboot { command },
+    };
+    let left = if *no_reboot { hosts.clone() } else { not_rebooted(job, observed, &hosts, &again).await };
+    if left != hosts {
+        note(&format!("An interrupted run has rebooted {} already.\n", list(&hosts - &left)));
+    }
+    running.work(job, &again).carry_out(maintenance::reboot(cluster, observed, &left, &work), confirm, report).await?;
+    report.say(format!("{} {}.", if *no_reboot { "Ran the command on" } else { "Rebooted" }, list(&hosts)));
+    Ok(Status::Done)
+}
+
+/// Without those that have booted since an unfinished run of this command began, and are back in service.
+async fn not_rebooted(
+    job: &Job<'_>,
+    observed: &Observation,
+    hosts: &BTreeSet<NodeName>,
+    command: &str,
+) -> BTreeSet<NodeName> {
+    let Some(began) = observed.runs().began(command) else { return hosts.clone() };
+    let is_left = async |name: &NodeName| {
+        let is_fresh = job.fleet.call(name, ReadUptime).await.is_ok_and(|seconds| seconds < clock::now() - began);
+        (!is_fresh || observed.node(name).is_some_and(|node| node.own_cordon() == Some(Cordon::Reboot)))
+            .then(|| name.clone())
+    };
+    join_all(hosts.iter().map(is_left)).await.into_iter().flatten().collect()
+}
+
+async fn nodes(job: &Job<'_>, names: &[String], report: &mut Report) -> Result<(Running, BTreeSet<NodeName>), Stop> {
+    let mut chosen = limit::select(&job.loaded.spec, names).map_err(Stop::Input)?;
+    let running = Running::find(job, Purpose::Change, report).await?;
+    let Some(nodes) = &running.observed.nodes else {
+        return Err(report.refuse(Code::ApiUnavailable.error("no API server answers", "see `quorate doctor`")));
+    };
+    chosen.retain(|name| nodes.contains_key(name));
+    if chosen.is_empty() {
+        return Err(Stop::Input(format!("no node of the cluster is among {}", list(names))));
+    }
+    Ok((running, chosen))
+}
+
+pub async fn drain(job: &Job<'_>, names: &[String], confirm: &Confirm, report: &mut Report) -> Outcome {
+    let (running, nodes) = nodes(job, names, report).await?;
+    let plan = maintenance::drain(&running.cluster, &running.observed, &nodes);
+    running.work(job, &format!("quorate drain {}", names.join(" "))).carry_out(plan, confirm, report).await?;
+    report.say(format!("Drained {}. `quorate uncordon` lets pods come back.", list(&nodes)));
+    Ok(Status::Done)
+}
+
+pub async fn uncordon(job: &Job<'_>, names: &[String], report: &mut Report) -> Outcome {
+    let (running, nodes) = nodes(job, names, report).await?;
+    let again = format!("quorate uncordon {}", names.join(" "));
+    let work = running.work(job, &again);
+    work.run(&work.review(maintenance::uncordon(&running.observed, &nodes), report).await?, report).await?;
+    report.say(format!("Pods can be scheduled on {}.", list(&nodes)));
     Ok(Status::Done)
 }
 

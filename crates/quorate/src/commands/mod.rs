@@ -27,6 +27,7 @@ mod restore;
 mod rotate;
 mod shell_help;
 mod status;
+mod stored;
 mod verify;
 
 use self::cli::{Backup, Backups};
@@ -68,6 +69,8 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
             | Command::Certs { action: Some(_) }
             | Command::Restore(_)
             | Command::Reboot(_)
+            | Command::Drain { .. }
+            | Command::Uncordon(_)
             | Command::Defrag
     ) {
         report.json.steps = Some(Vec::new());
@@ -127,7 +130,9 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
         Command::Check { offline: true, limit } => plan::check_offline(&job, &limit, report),
         Command::Check { offline: false, limit } => plan::check(&job, &limit, report).await,
         Command::Plan { exit_code, out, limit } => plan::plan(&job, exit_code, out.as_deref(), &limit, report).await,
-        Command::Apply { plan, limit, confirm } => apply::run(&job, plan.as_deref(), &limit, &confirm, report).await,
+        Command::Apply { plan, pause, limit, confirm } => {
+            apply::run(&job, plan.as_deref(), pause, &limit, &confirm, report).await
+        }
         Command::Status { watch: false } => status::run(&job, report).await,
         Command::Status { watch: true } => status::watch(&job, report).await,
         Command::Doctor(doctor) => doctor::of_file(&job, &doctor, report).await,
@@ -140,8 +145,14 @@ async fn dispatch(command: Command, options: &Options, report: &mut Report) -> O
             backup::run(&job, &path, &recipient, report).await
         }
         Command::Audit { .. } => audit::of_file(&job, report).await,
-        Command::Restore(request) => restore::run(&job, &request, report).await,
+        Command::Restore(request) => restore::run(&job, request, report).await,
         Command::Reboot(request) => maintain::reboot(&job, &request, report).await,
+        Command::Drain { nodes, confirm } => maintain::drain(&job, &nodes.names, &confirm, report).await,
+        Command::Uncordon(nodes) => maintain::uncordon(&job, &nodes.names, report).await,
+        Command::Backup(Backup { action: Some(Backups::List), .. }) => stored::list(&job, report).await,
+        Command::Backup(Backup { action: Some(Backups::Fetch { name, out }), .. }) => {
+            stored::fetch(&job, &name, out, report).await.map(|_| Status::Done)
+        }
         Command::Defrag => maintain::defrag(&job, report).await,
         Command::Logs(logs) => logs::of_file(&job, &logs, report).await,
         Command::Remove { host, confirm } => remove::run(&job, &host, &confirm, report).await,

@@ -1,5 +1,6 @@
 //! `restore FILE`: verifies everything, and only then stops anything.
 
+use super::apply::Answers;
 use quorate_shared::backup::secrets::Ciphertexts;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -37,8 +38,12 @@ use crate::workflow::assess::{Assessment, Purpose, assess, fresh_id, look};
 use crate::workflow::carry_out::Work;
 use crate::workflow::{Job, ask, carry_out};
 
-pub async fn run(job: &Job<'_>, request: &Restore, report: &mut Report) -> Outcome {
+pub async fn run(job: &Job<'_>, mut request: Restore, report: &mut Report) -> Outcome {
     ask::check_name(&request.confirm, &job.loaded.spec.name)?;
+    if request.path == Path::new(super::stored::LATEST) && !request.path.exists() {
+        request.path = super::stored::fetch(job, super::stored::LATEST, None, report).await?;
+    }
+    let request = &request;
     let (backup, snapshot) = open(&request.path, request.identity.as_deref(), report).await?;
     let (spec, fleet) = (&job.loaded.spec, &job.fleet);
     let observed = look(job, Purpose::Rescue, report).await?;
@@ -205,7 +210,7 @@ impl Run<'_> {
         }
         report.say("Settings and add-ons are the backup's. `quorate plan` shows where the file differs.");
         let rest = assess_next(report).await.map_err(halfway)?;
-        apply::converge(&job, rest, true, &Confirm::default(), report).await
+        apply::converge(&job, rest, Answers { yes: true, pauses: false }, &Confirm::default(), report).await
     }
 
     /// The backup's, unless its cluster still runs: then the hosts become a copy, if the file lets them.

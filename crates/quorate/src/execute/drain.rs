@@ -36,10 +36,10 @@ pub async fn run(task: &Task<'_>, reason: Cordon, is_abandoned: bool) -> Result<
     evicted
 }
 
-/// Undoes only Quorate's own cordon, and only one that was made for this reason.
+/// Unless the operator asks, it undoes only Quorate's own cordon, and only one that was made for this reason.
 pub async fn uncordon(task: &Task<'_>, reason: Cordon) -> Result<()> {
     let node = task.api.node(task.host()?).await?;
-    if node.is_some_and(|node| node.own_cordon() == Some(reason)) {
+    if reason == Cordon::Asked || node.is_some_and(|node| node.own_cordon() == Some(reason)) {
         cordon(task, None).await?;
     }
     Ok(())

@@ -65,7 +65,7 @@ pub async fn prepare_for_next_minor(task: &Task<'_>) -> Result<()> {
     Ok(())
 }
 
-async fn view(task: &Task<'_>) -> EtcdView {
+pub async fn view(task: &Task<'_>) -> EtcdView {
     crate::remote::etcd::observe(task.fleet, task.cluster.with_role(Role::Etcd).map(|host| host.name.clone())).await
 }
 

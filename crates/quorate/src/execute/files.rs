@@ -21,12 +21,12 @@ pub async fn revert(task: &Task<'_>, changes: &[FileChange], stale: Option<Servi
     let added = changes.iter().filter(|change| change.before.is_none() && change.after.is_private());
     let paths: Vec<String> = added.map(|change| change.after.path.clone()).collect();
     if !paths.is_empty() {
-        task.call(RemoveFiles { paths }).await?;
+        task.call(RemoveFiles { paths, stale: None }).await?;
     }
     Ok(())
 }
 
-async fn put(task: &Task<'_>, files: Vec<File>, stale: Option<Service>) -> Result<()> {
+pub async fn put(task: &Task<'_>, files: Vec<File>, stale: Option<Service>) -> Result<()> {
     if !files.is_empty() {
         task.call(WriteFiles { files, stale }).await?;
     }

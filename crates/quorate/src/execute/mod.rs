@@ -11,6 +11,7 @@ mod etcd;
 mod files;
 mod keys;
 mod membership;
+mod moves;
 mod network_proof;
 mod nodes;
 mod perform;

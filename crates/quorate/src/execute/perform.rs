@@ -64,7 +64,20 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::RewriteSecrets { .. } => settings::rewrite_secrets(task).await,
         Action::ConfirmKubelets { nodes } => settings::confirm_kubelets(task, nodes).await,
         Action::ProveKubeProxy { undo } => settings::prove_kube_proxy(task, undo).await,
-        Action::RemoveFiles { paths } => task.call(rpc::RemoveFiles { paths: paths.clone() }).await,
+        Action::RemoveFiles { paths, stale } => {
+            task.call(rpc::RemoveFiles { paths: paths.clone(), stale: *stale }).await
+        }
+        Action::PlaceFiles(files) => task.call(files.clone()).await,
+        Action::RunHook { command, mark, .. } => {
+            task.call(command.clone()).await?;
+            files::put(task, Vec::from_iter(mark.clone()), None).await
+        }
+        Action::MoveMember { member, url, files } => super::moves::member(task, member, url, files).await,
+        Action::RedirectPeers(request) => task.call(request.clone()).await,
+        Action::SetPeerUrl { id, url } => super::moves::set_peer_url(task, *id, url).await,
+        Action::RestartHostPods => super::moves::restart_host_pods(task).await,
+        Action::RunCommand(command) => reboot::run_command(task, command).await,
+        Action::RestoreObjects { objects, .. } => addons::restore(task, objects).await,
 
         Action::OfferVirtualIp { virtual_ip, files } if virtual_ip.kube_vip.is_none() => {
             files::write(task, files, None).await

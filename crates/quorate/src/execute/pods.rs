@@ -173,7 +173,7 @@ pub async fn without_api_server(task: &Task<'_>, work: impl Future<Output = Resu
 pub async fn stop(task: &Task<'_>) -> Result<()> {
     let session = task.session()?;
     super::endpoint::hand_over(task, task.host()?).await;
-    session.call(RemoveFiles { paths: StaticPod::ALL.map(StaticPod::manifest_path).into() }).await?;
+    session.call(RemoveFiles { paths: StaticPod::ALL.map(StaticPod::manifest_path).into(), stale: None }).await?;
     // Also where the kubelet is down.
     session.call(StopContainer { pod: StaticPod::ApiServer }).await?;
     await_api_server_gone(task).await

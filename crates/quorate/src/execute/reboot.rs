@@ -15,12 +15,17 @@ const BACK_WITHIN: Duration = Duration::from_secs(20 * 60);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const DIAL_EVERY: Duration = Duration::from_secs(1);
 
+pub async fn run_command(task: &Task<'_>, command: &Secret) -> Result<()> {
+    make_way(task).await?;
+    task.progress.wait("running the command");
+    task.call(RunCommand { command: command.clone(), env: [].into() })
+        .await
+        .context("the host was not rebooted, and stays cordoned")
+}
+
 pub async fn run(task: &Task<'_>, command: Option<&Secret>) -> Result<()> {
     if let Some(command) = command {
-        make_way(task).await?;
-        task.progress.wait("running the command");
-        let ran = task.call(RunCommand { command: command.clone() }).await;
-        ran.context("the host was not rebooted, and stays cordoned")?;
+        run_command(task, command).await?;
     }
     // The command may have taken long, so the others are looked at afresh.
     make_way(task).await?;

@@ -41,7 +41,12 @@ pub async fn restart(task: &Task<'_>, service: Service, changes: &[FileChange], 
     pods::without_api_server(task, restart_now(task, service, changes, programs)).await
 }
 
-async fn restart_now(task: &Task<'_>, service: Service, changes: &[FileChange], programs: &ProgramPaths) -> Result<()> {
+pub async fn restart_now(
+    task: &Task<'_>,
+    service: Service,
+    changes: &[FileChange],
+    programs: &ProgramPaths,
+) -> Result<()> {
     upgrade::switch(task, programs, Switch::Uploaded, Some(service)).await?;
     // Even with no file to write, this marks the service as one that must restart.
     let files = changes.iter().map(|change| change.after.clone()).collect();

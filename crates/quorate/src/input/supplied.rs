@@ -42,6 +42,11 @@ pub fn read_into(spec: &Spec, origins: &Origins) -> (Spec, Vec<Finding>) {
             files.get_or_insert_default().extend(text.map(|text| (path.clone(), text)));
         }
     }
+    for (field, file) in spec.host_files() {
+        if let Some(source) = &file.from {
+            file.text = text_of(&field, source);
+        }
+    }
     if let Some(audit) = &mut spec.security.audit
         && let Some(source) = &audit.policy_from
     {
@@ -76,6 +81,19 @@ pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, obs
         return findings;
     }
     let mut findings = changed_authorities(loaded, fleet, observed).await;
+    for path in settings.tuning.extras.files.keys() {
+        let std::collections::btree_map::Entry::Vacant(entry) = secrets.host_files.entry((None, path.clone())) else {
+            continue;
+        };
+        let holders = observed.records().filter(|(_, record)| !record.claim.extras.files.contains_key(path));
+        match first_copy(fleet, holders.map(|(name, _)| name), path).await {
+            Some(text) => drop(entry.insert(Secret::new(text))),
+            None => findings.push(Code::FileLost.error(
+                format!("the hosts get {path}, and no control plane that answers has it"),
+                "write it in `files` again",
+            )),
+        }
+    }
     let pods = StaticPod::ALL
         .into_iter()
         .flat_map(|pod| settings.overrides(pod).files.iter().map(move |path| (Some(pod), path)));

@@ -1,5 +1,7 @@
 //! Finds out what a plan's drains and runs of Helm would delete.
 
+use quorate_model::observed::releases::Observed;
+use quorate_planner::plan::addon_losses::is_kept;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
@@ -24,7 +26,7 @@ use crate::observe;
 use crate::remote::api::Api;
 use crate::ssh::Session;
 
-const AT_ONCE: usize = 16;
+pub(super) const AT_ONCE: usize = 16;
 /// Unpacked. Helm keeps a release in a Secret of 1 MiB.
 const LARGEST_RELEASE: u64 = 128 << 20;
 
@@ -48,7 +50,9 @@ pub async fn weigh(site: Site<'_>, artifacts: Option<&Path>, plan: &mut Plan) ->
         };
         let preview = async { Preview { api: &api, helm: fleet.get(host)?, cluster, artifacts, release }.run().await };
         match preview.await {
-            Ok((deletes, losses)) => (step.deletes, step.losses) = (Vec::from_iter(deletes), losses),
+            Ok(Outlook { objects, deletes, losses }) => {
+                (step.objects, step.deletes, step.losses) = (objects, Vec::from_iter(deletes), losses)
+            }
             Err(error) => findings.push(unknown(format!("the change to {}", release.name), error)),
         }
     }
@@ -73,11 +77,19 @@ pub struct Preview<'a> {
     pub release: &'a Release,
 }
 
+#[derive(Default)]
+pub struct Outlook {
+    objects: Vec<String>,
+    /// A count of all the objects that go.
+    deletes: Option<String>,
+    /// Those that hold data.
+    pub losses: Vec<Loss>,
+}
+
 impl Preview<'_> {
-    /// A count of all the objects, and those that hold data.
-    pub async fn run(&self) -> Result<(Option<String>, Vec<Loss>)> {
-        let (api, mut dropped) = (self.api, self.dropped().await?);
-        let Some(summary) = dropped.summary() else { return Ok((None, Vec::new())) };
+    pub async fn run(&self) -> Result<Outlook> {
+        let (api, (objects, mut dropped)) = (self.api, self.changes().await?);
+        let Some(summary) = dropped.summary() else { return Ok(Outlook { objects, ..Outlook::default() }) };
         dropped.add_dependants("v1", "Namespace", &api.list_metadata("/api/v1/namespaces").await?);
         dropped.add_dependants("apps/v1", "StatefulSet", &api.list_metadata("/apis/apps/v1/statefulsets").await?);
         let mut losses = dropped.lost_claims(&api.list_metadata("/api/v1/persistentvolumeclaims").await?);
@@ -96,18 +108,15 @@ impl Preview<'_> {
                 }
             }
         }
-        Ok((Some(format!("{summary} of {}", self.release.name)), losses))
+        Ok(Outlook { objects, deletes: Some(format!("{summary} of {}", self.release.name)), losses })
     }
 
-    async fn dropped(&self) -> Result<Dropped> {
+    async fn changes(&self) -> Result<(Vec<String>, Dropped)> {
         let release = self.release;
         let read = |manifest: &str| objects_in(manifest, &release.namespace).context("its manifest is not valid YAML");
-        let mut old = BTreeSet::new();
-        for path in observe::releases(self.api, std::slice::from_ref(release), &[]).await?.current_revisions(release) {
-            let Some(secret) = self.api.get(&path).await? else { continue };
-            let objects = read(&manifest_in(&secret).context("Helm's record of it cannot be read")?)?;
-            old.extend(objects.into_iter().filter(|(_, is_kept)| !is_kept).map(|(name, _)| name));
-        }
+        let old =
+            stored_objects(self.api, release, &observe::releases(self.api, std::slice::from_ref(release), &[]).await?)
+                .await?;
         let new = match (release.plain_manifest(), &release.chart) {
             (Some(manifest), _) => read(&manifest)?,
             (None, Some(_)) if !old.is_empty() => {
@@ -117,14 +126,23 @@ impl Preview<'_> {
             }
             _ => BTreeMap::new(),
         };
-        Ok(Dropped(old.into_iter().filter(|name| !new.contains_key(name)).collect()))
+        let dropped = Dropped(
+            old.iter()
+                .filter(|(name, object)| !new.contains_key(name) && !is_kept(object))
+                .map(|(name, _)| name.clone())
+                .collect(),
+        );
+        let changed = new.iter().filter(|(name, object)| old.get(name) != Some(object));
+        let changed =
+            changed.map(|(name, _)| format!("{} {name}", if old.contains_key(name) { "change" } else { "create" }));
+        Ok((changed.chain(dropped.0.iter().map(|name| format!("delete {name}"))).collect(), dropped))
     }
 
     /// The metadata of all that a Namespace or a definition holds, by version and kind.
     async fn inside(&self, holder: &ObjectName) -> Result<Vec<(String, String, Vec<Object>)>> {
         let api = self.api;
         let get = async |path: &str| anyhow::Ok(api.try_get::<Value>(path).await?.unwrap_or_default());
-        let root = |version: &str| if version == "v1" { "/api/v1".to_owned() } else { format!("/apis/{version}") };
+
         let mut lists = Vec::new();
         if holder.is_definition() {
             let spec = get(&format!("/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{}", holder.name)).await?
@@ -154,6 +172,28 @@ impl Preview<'_> {
         };
         stream::iter(lists).map(list).buffered(AT_ONCE).try_collect().await
     }
+}
+
+pub(super) fn root(version: &str) -> String {
+    if version == "v1" { "/api/v1".to_owned() } else { format!("/apis/{version}") }
+}
+
+/// The objects that Helm has made for the release.
+pub(super) async fn stored_objects(
+    api: &Api,
+    release: &Release,
+    observed: &Observed,
+) -> Result<BTreeMap<ObjectName, Value>> {
+    let mut objects = BTreeMap::new();
+    for path in observed.current_revisions(release) {
+        let Some(secret) = api.get(&path).await? else { continue };
+        objects.extend(
+            manifest_in(&secret)
+                .and_then(|manifest| objects_in(&manifest, &release.namespace))
+                .context("Helm's record of it cannot be read")?,
+        );
+    }
+    Ok(objects)
 }
 
 /// Helm stores a release as gzipped JSON in base64, which the API encodes once more.

@@ -5,6 +5,7 @@ pub mod backups;
 pub mod datagrams;
 pub mod discover;
 pub mod doctor;
+mod drift;
 pub mod endpoint;
 pub mod examine;
 pub mod losses;
@@ -174,6 +175,18 @@ pub async fn contents(site: Site<'_>, spec: &Spec) -> (Contents, Vec<Finding>) {
     let addons = Observed { deployed: deployed.unwrap_or_default(), ..addons.unwrap_or_default() };
     let (mut contents, mut findings) =
         (Contents { api, addons, now: now_ms() / 1000, ..Contents::default() }, Vec::new());
+    match drift::of(&servers, &wanted, &contents.addons).await {
+        Ok(drifted) => contents.addons.drifted = drifted,
+        Err(error) => findings.push(
+            Code::ApiUnavailable
+                .warning("the add-ons' objects cannot be compared with their charts", "run the command again")
+                .detail(format!("{error:#}")),
+        ),
+    }
+    let told = observed.as_told();
+    if hosts.iter().any(|host| told.lost_role(host).is_some()) {
+        contents.shelves = backups::shelves(fleet, fleet.trusted().iter()).await;
+    }
     for (host, look) in hosts.into_iter().zip(looks) {
         match look {
             Ok(look) => drop(contents.hosts.insert(host.name.clone(), look)),
@@ -206,7 +219,7 @@ pub async fn releases(api: &Api, releases: &[Release], also: &[&'static str]) ->
         [] => Vec::new(),
         _ => api.list_metadata(&Observed::query(releases)).await?,
     };
-    Ok(Observed { revisions, signs, deployed: Vec::new() })
+    Ok(Observed { revisions, signs, ..Observed::default() })
 }
 
 /// The cluster's CA certificate, from the first of `hosts` that has it.

@@ -79,6 +79,9 @@ pub enum Answer {
     RotateCa {
         phase: Phase,
     },
+    Backups {
+        backups: Vec<StoredBackup>,
+    },
     Backup {
         backup: Backup,
     },
@@ -231,4 +234,14 @@ mod tests {
         }
         assert!(fs::read_to_string(path).unwrap() == schema, "run this test with INSTA_UPDATE=always");
     }
+}
+
+#[derive(Debug, Serialize, JsonSchema)]
+pub struct StoredBackup {
+    pub name: String,
+    /// In UTC, as in 20260131T235959Z.
+    pub taken: String,
+    pub bytes: u64,
+    /// A host and a folder, or a bucket and a prefix.
+    pub place: String,
 }

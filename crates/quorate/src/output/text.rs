@@ -60,6 +60,7 @@ pub fn steps(plan: &Plan) -> String {
                 change.diff().lines().for_each(|line| under(&format!("  {line}")));
             }
         }
+        step.objects.iter().for_each(|object| under(object));
         step.quorum.iter().for_each(|quorum| under(&format!("etcd: {quorum}")));
         text
     };
@@ -74,7 +75,7 @@ pub fn summary(plan: &Verified) -> String {
         steps => format!("{}, {}.\n", counted(steps, "step"), counted(restarts, "restart")),
     };
     if plan.partial {
-        text += "The rest is planned once etcd runs.\n";
+        text += "The rest is planned once these are done.\n";
     }
     text.extend(plan.disruptions().into_iter().map(|disruption| format!("Disruption: {disruption}\n")));
     text.extend(plan.steps.iter().flat_map(|step| &step.deletes).map(|what| format!("Deletes: {what}\n")));

@@ -1,6 +1,8 @@
 //! The way from a spec to a plan, which `check`, `plan` and `apply` share: observe, resolve, check, probe, plan.
 
 use quorate_model::cluster::Package;
+use quorate_planner::plan::Loss;
+use quorate_planner::render::desired::DesiredState;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -152,7 +154,11 @@ pub async fn assess(
     datagrams::choose_pod_links(fleet, &mut cluster, &observed, &fresh_id).await;
 
     let is_chosen = |host: &Host| limit.as_ref().is_none_or(|hosts| hosts.contains(&host.name));
-    let in_scope = |host: &&Host| purpose == Purpose::Check && is_chosen(host) || is_joining(host, &observed);
+    let in_scope = |host: &&Host| {
+        purpose == Purpose::Check && is_chosen(host)
+            || is_joining(host, &observed)
+            || observed.moving_from(host).is_some()
+    };
     let scope: BTreeSet<NodeName> = cluster.hosts.values().filter(in_scope).map(|host| host.name.clone()).collect();
     let site = Site { fleet, cluster: &cluster, observed: &observed };
     let closed = probe::closed(site).await;
@@ -211,6 +217,13 @@ pub async fn assess(
 
     report.add(registries::prove_pulls(fleet, &inputs, &plan, origins).await);
     report.add(store.check(&plan.programs()));
+    // A host that is reset to lose a role must be able to join again.
+    for name in plan.losses().filter_map(|loss| if let Loss::Role(name, _) = loss { Some(name) } else { None }) {
+        let host = &cluster.hosts[name];
+        report.add(store.check(
+            &DesiredState::of(&cluster, None, host).programs.into_iter().map(|own| (host.platform.arch, own)).collect(),
+        ));
+    }
     if !cluster.onward.is_empty() {
         report
             .add(registries::prove_pulls(fleet, &inputs, &quorate_planner::plan::later_pulls(&inputs), origins).await);

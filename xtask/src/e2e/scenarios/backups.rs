@@ -150,6 +150,12 @@ fn bucket(world: &World, file: &ClusterFile) -> Result<()> {
     world.quorate("apply --yes").env("S3_KEY", "wrong").finish()?.exited(1)?.mentions("403")?;
     let outcome = world.quorate("apply --yes --output json").env("S3_KEY", SECRET_KEY).succeed()?;
     ensure!(!outcome.printed().contains(SECRET_KEY), "the secret key was printed");
+    world
+        .quorate("backup fetch --out from-bucket")
+        .env("S3_KEY", SECRET_KEY)
+        .succeed()?
+        .mentions("s3://backups/lab/")?;
+    world.quorate("backup verify from-bucket").succeed()?;
     let keys = || {
         anyhow::Ok(
             curl("GET", "backups")?

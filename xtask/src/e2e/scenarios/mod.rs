@@ -17,6 +17,7 @@ mod doctor_waits;
 mod drains;
 mod endpoint;
 mod expiry;
+mod extras;
 mod families;
 mod faults;
 mod grow;
@@ -30,6 +31,7 @@ mod large_database;
 mod leaving;
 mod losses;
 mod machine;
+mod moves;
 mod pod_network;
 mod policies;
 mod power;
@@ -184,6 +186,18 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("incident-fourth", 4, addons::fourth_incident, "The virtual IP comes up, and Cilium is installed without it"),
     extra("upstream-addons", 2, addons::upstream, "Real flannel joins two subnets, and real MetalLB answers outside"),
     extra("backups", 2, backups::backups, "Backups by hand, to a folder and to S3; restores; a full database"),
+    extra(
+        "extras",
+        2,
+        extras::extras,
+        "Runtimes, files, hooks, drift, drains, kube-proxy's mode and the latest backup",
+    ),
+    extra(
+        "moves",
+        4,
+        moves::addresses,
+        "One host, the only control plane and all hosts change their address; a role goes",
+    ),
     extra("hardened", 1, hardened::audited, "A default cluster passes an audit, and one setting hardens kubeadm's"),
     extra("all-keys", 3, hardened::all_keys, "Every key is replaced under load, and the old ones are refused"),
     extra("neglect", 3, hardened::neglect, "Renewals, defragmenting, a small disk and image collection, unattended"),

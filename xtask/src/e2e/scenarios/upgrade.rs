@@ -54,6 +54,9 @@ pub fn two_minors(world: &mut World) -> Result<()> {
         run.kill()?;
         world.say("killed while a kubelet was being replaced");
         for version in [VERSIONS[4], VERSIONS[5]] {
+            if version == VERSIONS[5] {
+                pauses(world, &kubectl, &at(version)?, version)?;
+            }
             let outcome = world.apply(&at(version)?)?;
             world.figure(format!("to {version} in {:.0} s", outcome.seconds));
             are_upgraded(&kubectl, version)?;
@@ -65,6 +68,21 @@ pub fn two_minors(world: &mut World) -> Result<()> {
     world.lab.sh(N1, "ls /var/backups/quorate/lab-before-upgrade-*")?;
     writer.verify(world, N2)?;
     settles(world)
+}
+
+fn pauses(world: &World, kubectl: &Kubectl, file: &ClusterFile, version: &str) -> Result<()> {
+    let note = "echo $QUORATE_HOOK $(kubelet --version) >>/var/lib/hooks.log";
+    world.write(&file.clone().set("hooks", json!({"beforeUpgrade": note, "afterUpgrade": note})))?;
+    world.quorate("apply --pause --yes").succeed()?.mentions("paused")?;
+    let is_new = |host: Host| {
+        anyhow::Ok(
+            kubectl.get(&format!("node {host}"))?["status"]["nodeInfo"]["kubeletVersion"].to_string().contains(version),
+        )
+    };
+    ensure!(is_new(N4)? && !is_new(N5)?, "it has not stopped after the first worker");
+    let log = world.lab.sh(N4, "cat /var/lib/hooks.log")?;
+    ensure!(log.lines().map(|line| line.contains(version)).eq([false, true]), "{log}");
+    Ok(())
 }
 
 /// A control plane and a worker of the real kubeadm, whose kubelets came as packages do.

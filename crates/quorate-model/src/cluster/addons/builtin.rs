@@ -1,6 +1,7 @@
 //! The add-ons whose values Quorate works out. Each is one module that implements [`Addon`], and a line in
 //! [`Builtin::ALL`].
 
+use super::workloads;
 use std::collections::BTreeMap;
 use std::ops::Deref;
 
@@ -34,6 +35,8 @@ pub struct About {
     /// Set for a pod network.
     pub plugin: Option<Plugin>,
     pub is_privileged: bool,
+    /// An entry of its name that says where its chart is gets none of Quorate's values.
+    pub gives_way: bool,
     /// Linux 5.10.
     pub needs_recent_kernel: bool,
     /// Where its values name each image, and upstream's name for that.
@@ -100,6 +103,10 @@ impl Builtin {
         Self(&flannel::Flannel),
         Self::METALLB,
         Self(&metrics_server::MetricsServer),
+        Self(&workloads::LocalPath),
+        Self(&workloads::Traefik),
+        Self(&workloads::CertManager),
+        Self(&workloads::ArgoCd),
     ];
 
     pub fn name(self) -> &'static str {
@@ -108,6 +115,12 @@ impl Builtin {
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|builtin| builtin.name() == name)
+    }
+
+    /// The one that an entry of `addons` stands for.
+    pub fn of(name: &str, addon: &AddonSpec) -> Option<Self> {
+        let has_source = addon.chart.is_some() || addon.repository.is_some() || addon.manifest.is_some();
+        Self::named(name).filter(|own| !(own.about().gives_way && has_source))
     }
 
     pub fn of_plugin(plugin: Plugin) -> Option<Self> {
@@ -120,7 +133,11 @@ impl Builtin {
 
     pub fn chart(self) -> Published {
         let About { chart, repository, version, .. } = self.about();
-        Published { reference: chart.to_owned(), repository: Some(repository.to_owned()), version: version.to_owned() }
+        Published {
+            reference: chart.to_owned(),
+            repository: (!repository.is_empty()).then(|| repository.to_owned()),
+            version: version.to_owned(),
+        }
     }
 
     /// With its images in the cluster's repository.

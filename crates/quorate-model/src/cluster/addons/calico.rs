@@ -1,7 +1,9 @@
 //! Calico, a pod network that its own operator runs.
 
+use crate::spec::Router;
 use ipnet::IpNet;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 use super::builtin::*;
 use crate::cluster::{Cluster, Settings};
@@ -10,6 +12,45 @@ use crate::spec::{AddonSpec, KubeProxy, Plugin};
 /// Calico's operator starts these, so no chart names them.
 const CALICO_IMAGES: [&str; 7] =
     ["node", "cni", "typha", "kube-controllers", "csi", "node-driver-registrar", "apiserver"];
+
+pub const PEERS_RELEASE: &str = "calico-peers";
+
+fn has_peers(addon: &AddonSpec) -> bool {
+    addon.peers.as_ref().is_some_and(|peers| !peers.is_empty())
+}
+
+/// Every node peers with every router.
+pub(super) fn peer_objects(peers: &BTreeMap<String, Router>) -> Vec<Value> {
+    const RBAC: &str = "rbac.authorization.k8s.io";
+    let object = |kind: &str, name: &str, spec: Value| json!({"apiVersion": "crd.projectcalico.org/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let mut objects = Vec::from_iter(
+        peers.values().next().map(|peer| object("BGPConfiguration", "default", json!({"asNumber": peer.local_asn}))),
+    );
+    let passwords = BTreeMap::from_iter(peers.iter().filter_map(|(name, peer)| Some((name, peer.password.as_ref()?))));
+    for (name, peer) in peers {
+        let address = peer
+            .port
+            .map_or(peer.address.to_string(), |port| std::net::SocketAddr::new(peer.address, port).to_string());
+        let mut spec = json!({"peerIP": address, "asNumber": peer.asn});
+        if peer.password.is_some() {
+            spec["password"] = json!({"secretKeyRef": {"name": PEERS_RELEASE, "key": name}});
+        }
+        objects.push(object("BGPPeer", name, spec));
+    }
+    if !passwords.is_empty() {
+        let (metadata, version) = (json!({"name": PEERS_RELEASE}), format!("{RBAC}/v1"));
+        let rule = json!({"apiGroups": [""], "resources": ["secrets"], "resourceNames": [PEERS_RELEASE], "verbs": ["get", "list", "watch"]});
+        let (role, account) = (
+            json!({"apiGroup": RBAC, "kind": "Role", "name": PEERS_RELEASE}),
+            json!({"kind": "ServiceAccount", "name": "calico-node"}),
+        );
+        objects.extend([
+   json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": passwords}),
+   json!({"apiVersion": version, "kind": "Role", "metadata": metadata, "rules": [rule]}),
+   json!({"apiVersion": version, "kind": "RoleBinding", "metadata": metadata, "roleRef": role, "subjects": [account]}), ]);
+    }
+    objects
+}
 
 pub struct Calico;
 
@@ -48,14 +89,14 @@ impl Addon for Calico {
         }
     }
 
-    fn values(&self, cluster: &Cluster, _: &AddonSpec) -> Value {
+    fn values(&self, cluster: &Cluster, addon: &AddonSpec) -> Value {
         let settings = &cluster.settings;
         let pool = |range: IpNet| {
             let block_size = (range.max_prefix_len() - 6).max(range.prefix_len());
             json!({"cidr": range, "blockSize": block_size, "encapsulation": "VXLAN", "natOutgoing": "Enabled"})
         };
         let mut network = json!({
-            "bgp": "Disabled",
+            "bgp": if has_peers(addon) { "Enabled" } else { "Disabled" },
             "ipPools": Vec::from_iter(settings.pod_ranges().into_iter().map(pool)),
             "linuxDataplane": match settings.kube_proxy {
                 KubeProxy::Nftables => "Nftables",
@@ -100,8 +141,9 @@ impl Addon for Calico {
                 .is_on(&field("Enabled"))
                 .then(|| Port::udp(addon.port(&field("ListeningPort"), usual), "Calico's WireGuard"))
         });
-        let has_bgp =
-            settings.network_chart().is_none() || addon.text("/installation/calicoNetwork/bgp") == Some("Enabled");
+        let has_bgp = settings.network_chart().is_none()
+            || has_peers(addon)
+            || addon.text("/installation/calicoNetwork/bgp") == Some("Enabled");
         let tunnels = encapsulation.is_none_or(|kind| kind.starts_with("VXLAN")).then_some(tunnels);
         tunnels
             .into_iter()

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::builtin::*;
 use crate::base::Role;
 use crate::cluster::{Cluster, Settings};
-use crate::spec::{AddonSpec, MetallbPeer, PoolSpec};
+use crate::spec::{AddonSpec, PoolSpec, Router};
 
 /// A release of its own, since MetalLB's webhook must answer before it accepts any of it.
 pub const POOLS_RELEASE: &str = "metallb-pools";
@@ -105,7 +105,7 @@ pub(super) fn objects(addon: &AddonSpec) -> Option<Vec<Value>> {
     Some(objects)
 }
 
-fn of_peer(name: &str, peer: &MetallbPeer) -> Vec<Value> {
+fn of_peer(name: &str, peer: &Router) -> Vec<Value> {
     let mut spec = json!({
         "peerAddress": peer.address,
         "peerASN": peer.asn,

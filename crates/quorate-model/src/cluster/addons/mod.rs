@@ -1,13 +1,14 @@
 //! Add-ons: the Helm releases that a cluster should have, what the API shows of them, and why one is stuck.
 
 mod builtin;
-mod calico;
+pub mod calico;
 mod cilium;
 mod flannel;
 pub mod hosts;
 pub mod metallb;
 mod metrics_server;
 pub(crate) mod release;
+mod workloads;
 
 use std::collections::BTreeMap;
 
@@ -56,7 +57,7 @@ impl AddonSettings {
             let is_used = match builtin.is_network() {
                 // Another tool's pod network is never taken over.
                 true => Builtin::of_plugin(plugin) == Some(builtin) && (running.is_none() || recorded.is_some()),
-                false => addon.is_some_and(AddonSpec::is_enabled),
+                false => addon.is_some_and(|addon| addon.is_enabled() && Builtin::of(builtin.name(), addon).is_some()),
             };
             if is_used {
                 let written = addon.and_then(|addon| addon.version.as_deref()).map(|text| text.trim_start_matches('v'));

@@ -1,5 +1,6 @@
 //! The releases that a cluster should have, in order. A manifest is a release too, of a chart made around it.
 
+use super::calico;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
@@ -52,8 +53,10 @@ pub fn releases(cluster: &Cluster) -> Vec<Release> {
         releases.extend(definitions(&own).into_iter().chain([own]));
     }
     for (name, addon) in &cluster.addons.0 {
-        match Builtin::named(name) {
-            Some(builtin) if Builtin::of_plugin(cluster.settings.plugin) == Some(builtin) => {}
+        match Builtin::of(name, addon) {
+            Some(builtin) if Builtin::of_plugin(cluster.settings.plugin) == Some(builtin) => {
+                releases.extend(calico_peers(addon).filter(|_| cluster.settings.network_chart().is_some()));
+            }
             Some(builtin) if !builtin.is_network() => {
                 let own = of_builtin(cluster, builtin, addon);
                 let pools = (builtin == Builtin::METALLB).then(|| pools(&own, addon)).flatten();
@@ -148,6 +151,18 @@ fn pools(metallb: &Release, addon: &AddonSpec) -> Option<Release> {
     })
 }
 
+/// A release of its own, since Calico's operator makes the definitions. `None` keeps the peers that there are.
+fn calico_peers(addon: &AddonSpec) -> Option<Release> {
+    let (name, peers) = (calico::PEERS_RELEASE, addon.peers.as_ref()?);
+    Some(Release {
+        addon: "calico".to_owned(),
+        chart: (!peers.is_empty()).then(|| around(name, calico::peer_objects(peers).iter().map(yaml::to_string))),
+        is_plain: true,
+        secrets: peers.values().filter_map(|peer| peer.password.as_deref()).map(Secret::new).collect(),
+        ..plain(name, &AddonSpec::default(), "calico-system")
+    })
+}
+
 fn of_other(name: &str, addon: &AddonSpec) -> Vec<Release> {
     let release = plain(name, addon, if addon.manifest.is_some() { "default" } else { name });
     match &addon.content {
@@ -210,6 +225,12 @@ impl Release {
         let metadata =
             json!({"name": self.namespace, "labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": owner});
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    }
+
+    /// The metadata that Helm gives each of its objects.
+    pub fn marks(&self) -> Value {
+        let owner = json!({"meta.helm.sh/release-name": self.name, "meta.helm.sh/release-namespace": self.namespace});
+        json!({"labels": {"app.kubernetes.io/managed-by": "Helm"}, "annotations": owner})
     }
 
     /// Quorate's values, with the user's on top.

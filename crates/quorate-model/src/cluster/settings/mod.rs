@@ -5,6 +5,7 @@ mod derived;
 
 use super::hardening;
 use crate::cluster::Versions;
+use crate::spec::ContainerdSpec;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -191,16 +192,17 @@ impl Settings {
             (self.versions, &self.tuning, self.maintenance);
         let pinned = |version| Pinned { version: Some(version) };
         let registries = self.images.registries.iter().map(|(name, own)| (name.clone(), registry(own)));
-        Spec {
+        let mut spec = Spec {
             kubernetes: pinned(kubernetes),
             etcd: self.etcd_section(),
             dns: Dns {
                 version: Some(dns),
                 domain: Some(self.dns_domain.clone()),
                 upstreams: tuning.dns_upstreams.clone(),
+                search_domains: Some(tuning.search_domains.clone()),
                 local_cache: Some(self.addons.local_dns.is_some()),
             },
-            containerd: pinned(containerd),
+            containerd: ContainerdSpec { version: Some(containerd), ..ContainerdSpec::default() },
             runc: pinned(runc),
             cni: pinned(cni),
             images: ImagesSpec { repository: self.images.repository.clone(), registries: Some(registries.collect()) },
@@ -215,7 +217,7 @@ impl Settings {
             api_server: component(&tuning.api_server),
             controller_manager: component(&tuning.controller_manager),
             scheduler: component(&tuning.scheduler),
-            kubelet: Kubelet { config: Some(tuning.kubelet.clone()) },
+            kubelet: Kubelet { config: Some(tuning.kubelet.clone()), args: None },
             kube_proxy: KubeProxySpec { config: Some(tuning.kube_proxy.clone()) },
             security: SecuritySpec {
                 hardened: Some(tuning.hardened),
@@ -236,13 +238,15 @@ impl Settings {
             },
             metrics: MetricsSpec { port: Some(maintenance.metrics_port) },
             ..Spec::default()
-        }
+        };
+        tuning.extras.write_in(&mut spec);
+        spec
     }
 
     fn etcd_section(&self) -> Etcd {
         let [quota, heartbeat, election] =
             ETCD_LIMITS.map(|(_, flag)| self.tuning.etcd_limits.get(flag)?.parse::<u64>().ok());
-        let Component { args, env, files, files_from } = component(&self.tuning.etcd);
+        let Component { args, env, files, files_from, .. } = component(&self.tuning.etcd);
         Etcd {
             version: Some(self.versions.etcd),
             data_dir: Some(self.etcd_data_dir().to_owned()),
@@ -300,7 +304,13 @@ fn virtual_ip(own: &VirtualIp) -> VirtualIpSpec {
 
 fn component(own: &Overrides) -> Component {
     let files = own.files.iter().map(|path| (path.clone(), String::new())).collect();
-    Component { args: Some(own.args.clone()), env: Some(own.env.clone()), files: Some(files), files_from: None }
+    Component {
+        args: Some(own.args.clone()),
+        env: Some(own.env.clone()),
+        files: Some(files),
+        files_from: None,
+        volumes: Some(own.volumes.clone()),
+    }
 }
 
 fn registry(own: &Registry) -> RegistrySpec {

@@ -21,6 +21,8 @@ pub enum ScheduledTask {
     Defragment,
     /// Before etcd starts at a boot.
     Hear,
+    /// Before containerd starts.
+    MergeDropIns,
 }
 
 impl ScheduledTask {
@@ -30,6 +32,7 @@ impl ScheduledTask {
             Self::Renew => "renew",
             Self::Defragment => "defragment",
             Self::Hear => "hear",
+            Self::MergeDropIns => "merge-drop-ins",
         }
     }
 
@@ -41,6 +44,7 @@ impl ScheduledTask {
             Self::Renew => renewal::run(state).await,
             Self::Defragment => defragment::run(state).await,
             Self::Hear => hear_once(&state).await,
+            Self::MergeDropIns => crate::runtime::config::merge_drop_ins(&state).map(|()| None),
         }
     }
 }
@@ -58,7 +62,7 @@ impl FromStr for ScheduledTask {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        [Self::BackUp, Self::Renew, Self::Defragment, Self::Hear]
+        [Self::BackUp, Self::Renew, Self::Defragment, Self::Hear, Self::MergeDropIns]
             .into_iter()
             .find(|task| task.name() == name)
             .ok_or_else(|| "no such task".into())

@@ -3,7 +3,11 @@
 //! A member that came back while its stand-in runs would vote and acknowledge under the same ID. The rules go by
 //! port and not by source, since a peer's connections may come from any of its addresses.
 
+use crate::sys::state::HostState;
+use anyhow::Context;
+use quorate_model::rpc::RedirectPeers;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use anyhow::Result;
 use quorate_model::base::ETCD_PEER_PORT;
@@ -19,11 +23,11 @@ const CHAINS: [(&str, &str, &str); 3] = [
 
 #[derive(Debug)]
 pub struct Rules {
-    /// Where the host's own member listens for its peers.
-    pub port: u16,
+    /// Where the host's own member listens, if its peers are to be kept from it.
+    pub port: Option<u16>,
     /// Refused and not dropped, since a starting stand-in asks each peer in turn.
     pub refused: Vec<SocketAddr>,
-    /// From a peer's address to one on this host. These come first.
+    /// From a peer's address to a stand-in's, or to the one that it has moved to. These come first.
     pub redirects: Vec<(SocketAddr, SocketAddr)>,
 }
 
@@ -37,7 +41,7 @@ impl Firewall {
     /// The first that can redirect connections in the family of `own`. Changes no rule.
     pub async fn find(own: IpAddr) -> Option<Self> {
         let peer = SocketAddr::new(Ipv4Addr::LOCALHOST.into(), ETCD_PEER_PORT);
-        let sample = Rules { port: peer.port(), refused: vec![peer], redirects: vec![(peer, peer)] };
+        let sample = Rules { port: Some(peer.port()), refused: vec![peer], redirects: vec![(peer, peer)] };
         if run_with_input("nft", &["--check", "--file", "-"], &sample.for_nftables()).await.is_ok() {
             return Some(Self::Nftables);
         }
@@ -59,6 +63,14 @@ impl Firewall {
         }
         Ok(())
     }
+}
+
+pub async fn redirect(state: Arc<HostState>, RedirectPeers(redirects): RedirectPeers) -> Result<()> {
+    state.require_lock()?;
+    super::refuse_while_unfinished(&state)?;
+    let Some((first, _)) = redirects.first() else { return lift().await };
+    let firewall = Firewall::find(first.ip()).await.context("the host has neither nft nor iptables")?;
+    firewall.raise(&Rules { port: None, refused: Vec::new(), redirects }).await
 }
 
 /// Removes the rules, whichever tool made them.
@@ -83,6 +95,10 @@ async fn iptables(v6: bool, table: &str, args: &[&str]) -> Result<String> {
 }
 
 impl Rules {
+    fn ends(&self) -> impl Iterator<Item = (&str, u16)> {
+        self.port.into_iter().flat_map(|port| [("dport", port), ("sport", port)])
+    }
+
     fn for_nftables(&self) -> String {
         let family = |peer: &SocketAddr| if peer.is_ipv6() { "ip6" } else { "ip" };
         let to = |peer: &SocketAddr| format!("{} daddr {} tcp dport {}", family(peer), peer.ip(), peer.port());
@@ -92,8 +108,8 @@ impl Rules {
             lines.push(format!("add chain {TABLE} {name} {{ type {hook}; }}"));
             lines.extend(rules.iter().map(|rule| format!("add rule {TABLE} {name} {rule}")));
         };
-        let drops = ["dport", "sport"].map(|end| format!("iifname != \"lo\" tcp {end} {} drop", self.port));
-        chain("from_peers", "filter hook input priority -10", drops.into());
+        let drops = self.ends().map(|(end, port)| format!("iifname != \"lo\" tcp {end} {port} drop"));
+        chain("from_peers", "filter hook input priority -10", drops.collect());
         let redirect = |(from, local): &(_, SocketAddr)| format!("{} dnat {} to {local}", to(from), family(from));
         chain("to_stand_ins", "nat hook output priority -110", self.redirects.iter().map(redirect).collect());
         // A redirected connection has its new address by now.
@@ -106,9 +122,7 @@ impl Rules {
         let [incoming, outgoing, nat] = CHAINS.map(|(_, _, chain)| chain);
         let to = |peer: &SocketAddr| format!("-d {} -p tcp --dport {}", peer.ip(), peer.port());
         let mut lines = vec![format!("*filter\n:{incoming} - [0:0]\n:{outgoing} - [0:0]")];
-        lines.extend(
-            ["dport", "sport"].map(|end| format!("-A {incoming} ! -i lo -p tcp --{end} {} -j DROP", self.port)),
-        );
+        lines.extend(self.ends().map(|(end, port)| format!("-A {incoming} ! -i lo -p tcp --{end} {port} -j DROP")));
         for peer in self.refused.iter().filter(|peer| peer.is_ipv6() == v6) {
             lines.push(format!("-A {outgoing} {} -j REJECT --reject-with tcp-reset", to(peer)));
         }

@@ -1,6 +1,6 @@
 //! A host's part in regaining a lost quorum.
 
-mod fence;
+pub mod fence;
 pub(crate) mod force;
 pub(crate) mod journal;
 mod process;
@@ -128,7 +128,7 @@ pub(crate) async fn begin(state: Arc<HostState>, request: BeginRecovery) -> Resu
     let member = local::require(&state)?;
     if let Some(firewall) = firewall(&state, &member).await {
         let refused = sockets(&request.leaving).collect();
-        firewall.raise(&Rules { port: peer_port(&member), refused, redirects: Vec::new() }).await?;
+        firewall.raise(&Rules { port: Some(peer_port(&member)), refused, redirects: Vec::new() }).await?;
     }
     if needs_copy {
         // Without a quorum nothing is applied, so the files hold still.

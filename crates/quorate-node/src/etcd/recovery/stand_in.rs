@@ -65,7 +65,7 @@ pub async fn run(state: Arc<HostState>, request: RunStandIns) -> Result<()> {
     let (own, addresses, port) = (own_id(&state)?, local::addresses(&state, &survivor)?, peer_port(&survivor));
     let others = || request.members.iter().filter(|member| member.id != own);
 
-    let mut rules = Rules { port, refused: sockets(others()).collect(), redirects: Vec::new() };
+    let mut rules = Rules { port: Some(port), refused: sockets(others()).collect(), redirects: Vec::new() };
     if addresses.nat {
         // The way out and back in is shut like any other.
         rules.redirects.push((SocketAddr::new(addresses.advertise, port), SocketAddr::new(addresses.address, port)));

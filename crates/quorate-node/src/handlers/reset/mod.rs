@@ -78,10 +78,14 @@ fn remove_owned(state: &HostState, owned: &Owned) -> Result<()> {
         if NODE_TREES.contains(&tree.as_str()) || Path::new(tree).starts_with(STATE_DIR) {
             trees::remove(&state.path(tree))?;
         } else {
-            // The user chose etcd's folder, and may keep more in it.
+            // The user chose this folder for etcd or containerd, and may keep more in it.
             let folder = state.path(tree);
             crate::etcd::DATA_ENTRIES.iter().try_for_each(|entry| trees::remove(&folder.join(entry)))?;
-            fs::remove_dir(folder).ok();
+            let is_containerds = |name: &str| name.starts_with("io.containerd.") || name == "tmpmounts";
+            let mut of_containerd =
+                crate::sys::disk::entries(&folder).filter(|entry| is_containerds(&entry.file_name().to_string_lossy()));
+            of_containerd.try_for_each(|entry| trees::remove(&entry.path()))?;
+            fs::remove_dir(&folder).ok();
         }
     }
     for file in owned.files.iter().map(|file| state.path(file)) {

@@ -34,6 +34,7 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
     let open_files = field(&text(state, "/proc/1/limits"), "Max open files", 1).and_then(|hard| hard.parse().ok());
     let is_stub = |server: &IpAddr| RESOLVED_STUBS.iter().any(|stub| stub == server);
     let has_stub = nameservers(state, RESOLV_CONF).is_some_and(|servers| servers.iter().any(is_stub));
+    let resolv_conf = if has_stub && exists(RESOLVED_UPSTREAMS) { RESOLVED_UPSTREAMS } else { RESOLV_CONF };
     let memory_kib = field(&text(state, "/proc/meminfo"), "MemTotal:", 0).and_then(|number| number.parse::<u64>().ok());
     Platform {
         arch,
@@ -45,7 +46,14 @@ pub fn of(state: &HostState, arch: Arch) -> Platform {
         // A privileged container could write the kernel's settings, but they are not its own.
         owns_kernel: !exists("/run/systemd/container")
             && access(&state.path("/proc/sys/fs/file-max"), AccessFlags::W_OK).is_ok(),
-        resolv_conf: if has_stub && exists(RESOLVED_UPSTREAMS) { RESOLVED_UPSTREAMS } else { RESOLV_CONF }.to_owned(),
+        resolv_conf: resolv_conf.to_owned(),
+        resolver: text(state, resolv_conf)
+            .lines()
+            .map(str::trim)
+            .filter(|line| line.starts_with(char::is_alphabetic))
+            .map(str::to_owned)
+            .collect(),
+        needs_no_imports: crate::runtime::config::needs_no_imports(state),
         advertised_interfaces: super::ipv6::advertised_interfaces(state),
         ca_dirs: CA_DIRS.into_iter().filter(|folder| state.path(folder).is_dir()).map(str::to_owned).collect(),
     }

@@ -1,5 +1,6 @@
 //! The VXLAN interface. Each node's hardware address follows from its pod range, so none has to be learnt or published.
 
+use rtnetlink::packet_route::link::{InfoData, InfoVxlan, LinkInfo, LinkMessage};
 use std::net::IpAddr;
 
 use anyhow::Result;
@@ -27,12 +28,26 @@ fn hardware_address(primary: IpNet) -> Vec<u8> {
     [&[0x0a], &digest(&SHA256, primary.to_string().as_bytes()).as_ref()[..5]].concat()
 }
 
+/// A host that has moved needs a new interface.
+fn sends_from(link: &LinkMessage, local: IpAddr) -> bool {
+    let wanted = match local {
+        IpAddr::V4(local) => InfoVxlan::Local(local),
+        IpAddr::V6(local) => InfoVxlan::Local6(local),
+    };
+    let has_it = |info: &LinkInfo| matches!(info, LinkInfo::Data(InfoData::Vxlan(all)) if all.contains(&wanted));
+    link.attributes
+        .iter()
+        .any(|attribute| matches!(attribute, LinkAttribute::LinkInfo(infos) if infos.iter().any(has_it)))
+}
+
 impl<'a> Tunnel<'a> {
     /// The host's own packets to other nodes' pods get an address of `ranges`, so that the replies take the tunnel too.
     pub async fn ensure(kernel: &'a Kernel, local: IpAddr, ranges: &[IpNet], wanted_mtu: u32) -> Result<Self> {
         let (handle, own) = (kernel.handle(), ranges.first().copied().map(hardware_address).unwrap_or_default());
-        let link =
-            kernel.link(TUNNEL).await?.filter(|link| link.attributes.contains(&LinkAttribute::Address(own.clone())));
+        let link = kernel
+            .link(TUNNEL)
+            .await?
+            .filter(|link| link.attributes.contains(&LinkAttribute::Address(own.clone())) && sends_from(link, local));
         if let Some(link) =
             link.as_ref().filter(|link| link.header.flags.contains(LinkFlags::Up) && mtu(link) == Some(wanted_mtu))
         {

@@ -103,6 +103,13 @@ impl<'a> Addons<'a> {
                 graph[id].after.extend(std::mem::take(&mut after));
                 needs = vec![id];
             }
+            State::Settled if let Some(objects) = self.inputs.contents.addons.drifted.get(&release.name) => {
+                needs = vec![graph.add(
+                    None,
+                    Action::RestoreObjects { release: release.name.clone(), objects: objects.clone() },
+                    needs,
+                )];
+            }
             State::Settled if nodes.is_empty() => return None,
             _ => {}
         }

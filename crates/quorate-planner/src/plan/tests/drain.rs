@@ -23,7 +23,12 @@ fn budget(selector: Value) -> Budget {
 #[test]
 fn a_plan_names_what_its_drains_delete_and_only_their_budgets() {
     let cluster = testing::cluster();
-    let mut plan = maintenance::reboot(&cluster, &World::running(&cluster).observed, &[name("n4")].into(), None);
+    let mut plan = maintenance::reboot(
+        &cluster,
+        &World::running(&cluster).observed,
+        &[name("n4")].into(),
+        &Action::Reboot { command: None },
+    );
     let pods = vec![
         pod("bare", json!({"metadata": {"ownerReferences": [{"kind": "ConfigMap"}]}})),
         pod("done", json!({"metadata": {"ownerReferences": null}, "status": {"phase": "Succeeded"}})),

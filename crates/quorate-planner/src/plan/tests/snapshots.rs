@@ -150,7 +150,7 @@ fn upgrading() {
             cluster.settings.versions.kubernetes = NEW;
             cluster.settings.versions.etcd.patch += 1;
             cluster.settings.versions.runc.patch += 1;
-            cluster.settings.maintenance.max_unavailable = 2;
+            cluster.settings.maintenance.max_unavailable = quorate_model::base::Share::Count(2);
         });
         assert_plan(&format!("upgrade-{case}"), &running(&old).plan(&new));
     }
@@ -180,7 +180,7 @@ fn maintaining() {
         let certified = renewal::Certified { cluster: &cluster, observed: &observed, keys: &keys };
         let hosts = cluster.hosts.keys().cloned().collect();
         let check = |case: &str, plan| assert_plan(&format!("{case}-{size}"), &verified(plan, &cluster, &observed));
-        check("reboot", maintenance::reboot(&cluster, &observed, &hosts, None));
+        check("reboot", maintenance::reboot(&cluster, &observed, &hosts, &Action::Reboot { command: None }));
         check("defrag", maintenance::defragment(&cluster, &observed));
         check("renew", certified.renew());
         check("reset", reset(&observed));

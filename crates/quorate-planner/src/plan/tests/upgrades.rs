@@ -46,7 +46,7 @@ pub(super) fn stop_member(world: &mut World, host: &str) {
 fn an_upgrade_backs_up_first_and_keeps_the_skew_rules() {
     let mut wanted = cluster(NEW);
     wanted.settings.versions.etcd.patch += 1;
-    wanted.settings.maintenance.max_unavailable = 2;
+    wanted.settings.maintenance.max_unavailable = quorate_model::base::Share::Count(2);
     let plan = running(&cluster(OLD)).plan(&wanted);
     let restarted = |what| Vec::from_iter(restarts(&plan).into_iter().filter(|it| it.action.restarts() == Some(what)));
     let (members, servers) = (restarted("etcd"), restarted("kube-apiserver"));
@@ -90,7 +90,8 @@ fn nothing_that_stops_a_member_runs_while_another_is_down() {
     let mut world = running(&old);
     assert!(world.plan(&old).steps.is_empty());
     stop_member(&mut world, "n3");
-    let reboot = |host| maintenance::reboot(&old, &world.observed, &[name(host)].into(), None);
+    let reboot =
+        |host| maintenance::reboot(&old, &world.observed, &[name(host)].into(), &Action::Reboot { command: None });
     for plan in [world.plan(&cluster(NEW)), reboot("n2"), maintenance::defragment(&old, &world.observed)] {
         assert!(plan.steps.is_empty() && codes(&plan).contains(&"quorum-at-risk"), "{:?}", plan.findings);
     }
@@ -101,7 +102,12 @@ fn nothing_that_stops_a_member_runs_while_another_is_down() {
 fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
     let cluster = cluster(NEW);
     let observed = running(&cluster).observed;
-    let reboot = maintenance::reboot(&cluster, &observed, &cluster.hosts.keys().cloned().collect(), None);
+    let reboot = maintenance::reboot(
+        &cluster,
+        &observed,
+        &cluster.hosts.keys().cloned().collect(),
+        &Action::Reboot { command: None },
+    );
     assert_eq!(hosts_of(&reboot, "reboot"), ["n4", "n5", "n6", "n7", "n2", "n3", "n1"]);
     let defragment = maintenance::defragment(&cluster, &observed);
     assert_eq!(hosts_of(&defragment, "defragment"), ["n2", "n3", "n1"]);

@@ -121,7 +121,8 @@ impl Asking<'_> {
     fn kubelet(&self) -> Option<Trial> {
         let Self { inputs, target } = self;
         let installed = target.facts.installation.kubelet.as_ref();
-        let has_own = !target.host.kubelet.is_empty() && inputs.observed.node(target.name()).is_none();
+        let has_own = !(target.host.kubelet.is_empty() && target.host.extras.kubelet_args.is_empty())
+            && inputs.observed.node(target.name()).is_none();
         let for_joiner = has_own.then(|| (Executable::Sent(Program::Kubelet), Some(self.kubernetes())));
         let (executable, version) =
             self.due(Service::Kubelet, Program::Kubelet, installed.map(|own| &own.program)).or(for_joiner)?;
@@ -135,6 +136,9 @@ impl Asking<'_> {
         };
         let config = self.files(Service::Kubelet).find(|file| file.path == path).cloned().or_else(theirs)?;
         let mut flags = installed.map(|own| own.flags.clone()).unwrap_or_default();
+        let old = inputs.observed.extras_of(target.name()).kubelet_args;
+        flags.retain(|flag, _| !old.contains_key(flag));
+        flags.extend(inputs.cluster.settings.extras_for(target.host).kubelet_args);
         let drops_pause =
             self.files(Service::Kubelet).any(|file| file.path == KUBELET_FLAGS && !file.text.contains(PAUSE_FLAG));
         flags.retain(|flag, _| flag != "bootstrap-kubeconfig" && !(drops_pause && flag == PAUSE_FLAG));

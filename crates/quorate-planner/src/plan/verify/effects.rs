@@ -108,12 +108,16 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
             Vec::from_iter(trial.request.files.iter().any(|file| file.is_private()).then_some(PLANES))
         }
         Action::InstallAddon { .. } | Action::TryBackup => vec![PLANES],
-        Action::MakeNextKeys(_)
+        Action::PlaceFiles(_)
+        | Action::RunHook { mark: Some(_), .. }
+        | Action::MakeNextKeys(_)
         | Action::InstallPrograms { .. }
         | Action::InstallDaemon
         | Action::SendPrograms { .. } => vec![WritesFiles],
 
-        Action::Restart { service: Service::Etcd, .. } | Action::Defragment { .. } => pause().collect(),
+        Action::Restart { service: Service::Etcd, .. } | Action::MoveMember { .. } | Action::Defragment { .. } => {
+            pause().collect()
+        }
         Action::ReplacePrograms { service: Some(Service::Etcd), .. } => {
             pause().chain([Runs(Part::Member, versions.etcd)]).collect()
         }
@@ -128,7 +132,7 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
         Action::ApplyObjects { group: Group::KubeProxy, .. } => vec![Runs(Part::KubeProxy, versions.kubernetes)],
         Action::RestartPod { pod: StaticPod::ApiServer, .. } => vec![Pauses(Api), Serves(Api)],
         Action::AwaitPod(StaticPod::ApiServer) => vec![Serves(Api)],
-        Action::Reboot { .. } => vec![Stops(Member), Stops(Api)],
+        Action::Reboot { .. } | Action::RunCommand(_) => vec![Stops(Member), Stops(Api)],
         Action::StopControlPlane | Action::Retire | Action::Halt => vec![Stops(Api)],
         Action::StopEtcd | Action::SetAside => vec![Stops(Member)],
 
@@ -153,6 +157,11 @@ fn on_its_host(action: &Action, host: Option<&NodeName>, cluster: &Cluster, obse
 
         // Named one by one, so that a new action has to be judged.
         Action::ForgetFounders
+        | Action::RunHook { .. }
+        | Action::RedirectPeers(_)
+        | Action::SetPeerUrl { .. }
+        | Action::RestartHostPods
+        | Action::RestoreObjects { .. }
         | Action::PrepareKernel { .. }
         | Action::LoadImages { .. }
         | Action::Configure { .. }

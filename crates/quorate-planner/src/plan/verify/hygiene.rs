@@ -1,5 +1,6 @@
 //! Data is copied before it goes, secrets go only where they are needed, and nothing is left cordoned or unrecorded.
 
+use quorate_model::observed::Cordon;
 use std::collections::BTreeSet;
 
 use quorate_model::base::NodeName;
@@ -32,7 +33,7 @@ pub(super) fn check(plan: &Subject) -> Result<(), Violation> {
                 let ends = |(other, effect)| {
                     [Effect::Uncordons(why), Effect::DeletesNode].contains(&effect) && plan.follows(other, id)
                 };
-                (Rule::Cordon, plan.on(host).any(ends))
+                (Rule::Cordon, why == Cordon::Asked || plan.on(host).any(ends))
             }
             Effect::WritesFiles if host.is_some_and(|name| !plan.observed.is_recorded(name)) => {
                 let follows_one = step.needs.iter().any(|earlier| recorded.contains(&(host, *earlier)));

@@ -58,7 +58,8 @@ pub(super) struct Fitting<'a> {
 
 pub(crate) fn fit(desired: &mut DesiredState, adoption: &Adoption, cluster: &Cluster, host: &Host) {
     let Some(found) = adoption.hosts.get(&host.name) else { return };
-    let mut earlier = Host { sources: BTreeSet::new(), kubelet: found.kubelet.clone(), ..host.clone() };
+    let mut earlier =
+        Host { sources: BTreeSet::new(), kubelet: found.kubelet.clone(), extras: Default::default(), ..host.clone() };
     earlier.roles.retain(|role| *role != Role::Etcd || found.has(Role::Etcd));
     let before = adoption.before(cluster, &adoption.running);
     let old = DesiredState::of(&before, None, &earlier);

@@ -13,6 +13,7 @@ pub(super) mod upstreams;
 
 use quorate_model::base::yaml;
 use quorate_model::cluster::Cluster;
+use quorate_model::cluster::extras::RUNTIME_LABEL;
 use serde::Serialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -70,11 +71,24 @@ impl Object {
 /// In applying order.
 pub fn objects(cluster: &Cluster, group: Group, cluster_ca_pem: &str) -> Vec<Object> {
     match group {
-        Group::Access => access::objects(cluster, cluster_ca_pem),
+        Group::Access => [access::objects(cluster, cluster_ca_pem), runtime_classes(cluster)].concat(),
         Group::KubeProxy => kube_proxy::objects(cluster),
         Group::LocalDns => local_dns::objects(&cluster.settings),
         Group::Dns => dns::objects(&cluster.settings),
     }
+}
+
+/// Only what the file gives counts, since a worker's record could name any runtime.
+fn runtime_classes(cluster: &Cluster) -> Vec<Object> {
+    let own = cluster.nodes().filter(|host| !host.omitted.runtimes).flat_map(|host| host.extras.runtimes.keys());
+    let class = |name: &String| {
+        let body = json!({"handler": name, "scheduling": {"nodeSelector": {format!("{RUNTIME_LABEL}{name}"): "true"}}});
+        object("node.k8s.io/v1", "RuntimeClass", None, name, body)
+    };
+    std::collections::BTreeSet::from_iter(own.chain(cluster.settings.tuning.extras.runtimes.keys()))
+        .into_iter()
+        .map(class)
+        .collect()
 }
 
 /// Completes `body` with its type, name and hash.
@@ -88,7 +102,8 @@ fn object(api_version: &str, kind: &str, namespace: Option<&str>, name: &str, mu
         path += &format!("/namespaces/{namespace}");
     }
     body["metadata"]["annotations"][HASH_ANNOTATION] = json!(hash(&body));
-    Object { path: format!("{path}/{}s/{name}", kind.to_ascii_lowercase()), body }
+    let plural = if kind.ends_with('s') { "es" } else { "s" };
+    Object { path: format!("{path}/{}{plural}/{name}", kind.to_ascii_lowercase()), body }
 }
 
 fn hash(value: &Value) -> String {

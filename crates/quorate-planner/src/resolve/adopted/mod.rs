@@ -104,7 +104,10 @@ pub fn recognise(observed: &mut Observation, mut seen: Seen) {
         let unrecorded = |addresses: Addresses| {
             let name = own_name(facts).filter(|_| found.is_node()).unwrap_or_else(|| name.clone());
             let (cluster, roles, settings) = (cluster.clone(), found.roles.clone(), read.running.clone());
-            Record::new(Claim { cluster, name, roles, addresses, declared, settings, revision }, None)
+            Record::new(
+                Claim { extras: Default::default(), cluster, name, roles, addresses, declared, settings, revision },
+                None,
+            )
         };
         let record = found.record.clone().or_else(|| found.addresses.map(unrecorded));
         facts.record = record.map(|record| as_it_runs(record, found, &read.running));

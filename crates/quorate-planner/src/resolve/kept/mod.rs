@@ -15,7 +15,8 @@ use quorate_model::stored::Schedule;
 use serde_json::{Value, json};
 
 /// Chosen once, or moving only forwards: leaving one out is the usual way to write "as it is".
-const LASTING: [&str; 10] = [
+const LASTING: [&str; 11] = [
+    "containerd.root",
     "dns.domain",
     "etcd.dataDir",
     "endpoint.host",
@@ -117,15 +118,31 @@ pub fn of_settings(written: &Spec, origins: &Origins, Cluster { settings, secret
     kept
 }
 
-/// Labels, taints and kubelet settings that a host has from an earlier file.
+/// The settings that a host has from an earlier file.
 fn of_hosts(written: &Spec, cluster: &Cluster) -> Vec<(String, String)> {
     let mut found = Vec::new();
     for listed in written.hosts.iter().filter(|listed| listed.groups.is_none()) {
         let Some(host) = cluster.hosts.get(&listed.name) else { continue };
+        let own = &host.extras;
         let fields = [
             ("labels", listed.labels.is_none() && !host.labels.is_empty(), "labels: {}"),
             ("taints", listed.taints.is_none() && !host.taints.is_empty(), "taints: []"),
             ("kubelet", listed.kubelet.config.is_none() && !host.kubelet.is_empty(), "kubelet: {config: {}}"),
+            ("kubelet.args", listed.kubelet.args.is_none() && !own.kubelet_args.is_empty(), "kubelet: {args: {}}"),
+            (
+                "containerd.config",
+                listed.containerd.config.is_none() && !own.containerd.is_empty(),
+                "containerd: {config: {}}",
+            ),
+            (
+                "containerd.runtimes",
+                listed.containerd.runtimes.is_none() && !own.runtimes.is_empty(),
+                "containerd: {runtimes: {}}",
+            ),
+            ("files", listed.files.is_none() && !own.files.is_empty(), "files: {}"),
+            ("sysctls", listed.sysctls.is_none() && !own.sysctls.is_empty(), "sysctls: {}"),
+            ("kernelModules", listed.kernel_modules.is_none() && !own.kernel_modules.is_empty(), "kernelModules: []"),
+            ("hooks", listed.hooks.is_none() && !own.hooks.is_empty(), "hooks: {}"),
         ];
         let name = &host.name;
         let kept = fields.into_iter().filter(|(_, is_kept, _)| *is_kept);
@@ -145,6 +162,7 @@ fn of_addons(cluster: &Cluster, observed: &Observed) -> Vec<Kept> {
             None if name == addons::metallb::POOLS_RELEASE => {
                 cluster.addons.get(metallb).map(|_| Kept::new(&["addons", metallb, "pools"], json!({})))
             }
+            None if name == addons::calico::PEERS_RELEASE => Some(Kept::new(&["addons", "calico", "peers"], json!({}))),
             // Definitions are never uninstalled.
             None if name.ends_with("-crds") || cluster.addons.get(name).is_some() => None,
             None => Some(Kept::new(&["addons", name], json!({"enabled": false, "namespace": namespace}))),

@@ -60,6 +60,12 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
             );
         }
     }
+    for (start, layer) in spec.layers() {
+        for (flag, value) in layer.kubelet.args.iter().flatten() {
+            let place = origins.describe(&format!("{start}kubelet.args.{flag}"));
+            findings.extend(invalid_flag(flag, &place).or_else(|| reserved("kubelet", flag, value, &place)));
+        }
+    }
     for layer in super::kubelet::layers(spec, origins) {
         findings.extend(layer.config.keys().filter_map(|field| reserved("kubelet", field, "", &layer.place(field))));
     }
@@ -119,10 +125,19 @@ fn unmounted(section: &Section, settings: &Settings, flag: &str, value: &str, pl
         mounted.extend(audit.their_policy.is_none().then_some(AUDIT_POLICY));
     }
     mounted.extend(settings.theirs.mounts.get(&pod).into_iter().flatten().map(String::as_str));
+    mounted.extend(
+        section
+            .resolved(settings)
+            .volumes
+            .iter()
+            .map(|own| own.mount_path.as_ref().unwrap_or(&own.path).trim_end_matches('/')),
+    );
     let is_seen = mounted.iter().any(|folder| is_within(value, folder))
         || section.resolved(settings).files.iter().any(|file| is_within(file, value.trim_end_matches('/')));
-    let fix =
-        format!("put the file in `{}.files` or `filesFrom`; for an audit log, use `security.audit`", section.name);
+    let fix = format!(
+        "put the file in `{}.files`, or its folder in `volumes`; for an audit log, use `security.audit`",
+        section.name
+    );
     (names_file && value.starts_with('/') && !is_seen)
         .then(|| Code::PathNotMounted.error(format!("{place} names a path that the pod cannot see"), fix))
 }
@@ -172,7 +187,12 @@ fn reserved(section: &str, flag: &str, value: &str, place: &str) -> Option<Findi
             (DERIVED, "set `network.nodePrefix`")
         }
         ("controllerManager" | "scheduler", "master" | "kubeconfig") => (DERIVED, "each talks to its own API server"),
-        ("kubelet", "staticPodPath") => {
+        ("kubelet", "node-ip" | "hostname-override") => (DERIVED, "set the host's `address` or `name`"),
+        (
+            "kubelet",
+            "config" | "kubeconfig" | "bootstrap-kubeconfig" | "root-dir" | "cert-dir" | "container-runtime-endpoint",
+        ) => ("would move what Quorate looks after", "the kubelet's files stay at kubeadm's paths"),
+        ("kubelet", "staticPodPath" | "pod-manifest-path") => {
             ("would stop the control plane", "put static pods in /etc/kubernetes/manifests")
         }
         _ => return None,

@@ -40,7 +40,7 @@ pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
         let fault = format!("is not between {SHORTEST_LIFETIME} and {LONGEST_LIFETIME}");
         faults.push(("certificates.lifetime", fault, "write a time such as 90d"));
     }
-    if spec.upgrade.max_unavailable == Some(0) {
+    if spec.upgrade.max_unavailable == Some(quorate_model::base::Share::Count(0)) {
         faults.push(("upgrade.maxUnavailable", "would let no worker be upgraded".into(), "write 1 or more"));
     }
     if spec.metrics.port.is_some_and(|port| TAKEN_PORTS.contains(&port)) {

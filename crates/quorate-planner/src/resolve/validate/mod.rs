@@ -2,6 +2,7 @@
 
 mod addons;
 pub mod endpoint;
+mod extras;
 mod families;
 mod flags;
 mod hosts;
@@ -40,6 +41,7 @@ pub fn spec_findings(Loaded { spec, origins }: &Loaded) -> Vec<Finding> {
         registries::findings,
         flags::findings,
         kubelet::findings,
+        extras::findings,
         settings_fields::findings,
         addons::findings,
         maintenance::findings,

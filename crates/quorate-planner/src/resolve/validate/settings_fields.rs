@@ -192,29 +192,32 @@ pub(super) fn is_within(path: &str, folder: &str) -> bool {
     path.strip_prefix(folder).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-fn path_fault(path: &str) -> Option<&'static str> {
+pub(super) fn plain_path_fault(path: &str) -> Option<&'static str> {
     let parts: Vec<&str> = path.split('/').collect();
     if parts.len() < 3 || !parts[0].is_empty() || parts[1..].iter().any(|part| ["", ".", ".."].contains(part)) {
         Some("is not a plain absolute path below a top-level folder")
     } else if path.len() > 255 || path.contains(|letter: char| letter.is_control() || letter == ':') {
         Some("is over 255 bytes long, or has a colon or a control character")
-    } else if SYSTEM_FOLDERS.iter().any(|folder| is_within(path, folder) || is_within(folder, path)) {
-        Some("belongs to the system or to Quorate")
     } else {
         None
     }
 }
 
-fn data_dir_fault(folder: &str) -> Option<&'static str> {
+fn path_fault(path: &str) -> Option<&'static str> {
+    let is_taken = SYSTEM_FOLDERS.iter().any(|folder| is_within(path, folder) || is_within(folder, path));
+    plain_path_fault(path).or(is_taken.then_some("belongs to the system or to Quorate"))
+}
+
+pub(super) fn data_dir_fault(folder: &str) -> Option<&'static str> {
     let folder = folder.trim_end_matches('/');
     let is_shared = ["/etc", "/usr", "/tmp"].iter().any(|other| is_within(folder, other));
     path_fault(folder)
         .or((!is_plain(folder, "/-_.")).then_some("has other characters than letters, digits, '-', '_' and '.'"))
-        .or(is_shared.then_some("is no place for a database"))
+        .or(is_shared.then_some("is no place for data"))
 }
 
 /// The names that kubeadm's layout gives to keys and kubeconfigs.
-fn is_credential(path: &str) -> bool {
+pub(super) fn is_credential(path: &str) -> bool {
     const STEMS: [&str; 11] = [
         "ca",
         "sa",

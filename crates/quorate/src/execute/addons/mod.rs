@@ -2,6 +2,7 @@
 
 mod wait;
 
+use quorate_model::observed::releases::Drifted;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -34,6 +35,24 @@ pub async fn await_ready(task: &Task<'_>, release: &Release, nodes: &BTreeSet<No
     Waiter::of_release(task, release).await?.until_ready(nodes).await?;
     let Some(Revision { number, path, .. }) = unsettled else { return Ok(()) };
     task.api.patch(&path, json!({"metadata": {"labels": {READY_LABEL: number.to_string()}}})).await
+}
+
+pub async fn restore(task: &Task<'_>, objects: &[Drifted]) -> Result<()> {
+    for Drifted { title, collection, name, wanted } in objects {
+        let wanted: Value = serde_json::from_str(wanted.expose())?;
+        let mut response = task.api.send(Verb::MergePatch(wanted.clone()), &format!("{collection}/{name}")).await?;
+        if response.status == 404 {
+            response = task.api.send(Verb::Create(wanted), collection).await?;
+        }
+        // Its message could quote a Secret.
+        ensure!(
+            response.status < 300,
+            "the API does not take {title} back: {} ({})",
+            response.body["reason"],
+            response.status
+        );
+    }
+    Ok(())
 }
 
 pub async fn await_dns_cache(task: &Task<'_>) -> Result<()> {
@@ -105,7 +124,7 @@ async fn helm(task: &Task<'_>, release: &Release, revision: u64) -> Result<HelmO
 async fn preview(task: &Task<'_>, release: &Release) -> Result<Vec<Loss>> {
     let super::Context { api, cluster, artifacts_directory, .. } = task.context;
     let preview = Preview { api, helm: task.session()?, cluster, artifacts: artifacts_directory.as_deref(), release };
-    Ok(preview.run().await?.1)
+    Ok(preview.run().await?.losses)
 }
 
 fn refuse_unconfirmed(task: &Task<'_>, release: &Release, losses: &[Loss]) -> Result<()> {

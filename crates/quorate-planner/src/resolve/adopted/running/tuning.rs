@@ -142,6 +142,7 @@ pub fn agreed<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Opti
 fn sample(evidence: &Evidence, settings: &Settings) -> Option<(Cluster, Host)> {
     let (name, found) = evidence.with_role(Role::ControlPlane).next()?;
     let host = Host {
+        extras: Default::default(),
         name: name.clone(),
         roles: found.roles.clone(),
         addresses: Addresses::plain(found.addresses?.advertise),

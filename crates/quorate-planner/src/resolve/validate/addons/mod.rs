@@ -7,6 +7,7 @@ mod tests;
 
 use quorate_model::base::{Code, Finding, Version};
 use quorate_model::cluster::Settings;
+use quorate_model::cluster::addons::calico;
 use quorate_model::cluster::addons::{Builtin, metallb};
 use quorate_model::spec::{AddonSpec, Origins, Spec};
 
@@ -31,7 +32,7 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     [network::findings(spec, origins, settings), pools::findings(spec, origins, settings)].concat()
 }
 
-fn is_label(text: &str, longest: usize) -> bool {
+pub(super) fn is_label(text: &str, longest: usize) -> bool {
     let is_end = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
     text.len() <= longest
         && text.starts_with(is_end)
@@ -66,7 +67,9 @@ impl Entry<'_> {
         let has_definitions = |name| spec.addons.get(name).is_some_and(|addon| addon.manifest.is_some());
         if !is_label(self.name, LONGEST_NAME) {
             self.invalid("", "cannot be the name of a Helm release", &fix(LONGEST_NAME))
-        } else if self.name == metallb::POOLS_RELEASE || self.name.strip_suffix("-crds").is_some_and(has_definitions) {
+        } else if [metallb::POOLS_RELEASE, calico::PEERS_RELEASE].contains(&self.name)
+            || self.name.strip_suffix("-crds").is_some_and(has_definitions)
+        {
             self.invalid("", "is the name of a release that Quorate makes for another add-on", "choose another name")
         } else if self.addon.namespace.as_ref().is_some_and(|namespace| !is_label(namespace, 63)) {
             self.invalid("namespace", "cannot be the name of a namespace", &fix(63))
@@ -76,14 +79,27 @@ impl Entry<'_> {
     }
 
     fn misplaced(&self) -> Option<Finding> {
-        let (addon, builtin) = (self.addon, Builtin::named(self.name));
+        let (addon, builtin) = (self.addon, Builtin::of(self.name, self.addon));
         let first =
             |fields: &[(&'static str, bool)]| fields.iter().find(|(_, is_set)| *is_set).map(|(field, _)| *field);
-        let of_metallb = first(&[("pools", addon.pools.is_some()), ("peers", addon.peers.is_some())]);
+        let of_metallb =
+            first(&[("pools", addon.pools.is_some()), ("peers", addon.peers.is_some() && self.name != "calico")]);
         let of_published = first(&[("repository", addon.repository.is_some()), ("version", addon.version.is_some())]);
         let of_chart = first(&[("chart", addon.chart.is_some()), ("values", addon.values.is_some())]).or(of_published);
         if let Some(field) = of_metallb.filter(|_| builtin != Some(Builtin::METALLB)) {
             self.invalid(field, "is only for `metallb`", "move it there, or into `values`")
+        } else if self.name == "calico"
+            && addon.peers.iter().any(|peers| {
+                peers.values().any(|peer| {
+                    peer.hold_time.is_some() || peers.values().any(|other| other.local_asn != peer.local_asn)
+                })
+            })
+        {
+            self.invalid(
+                "peers",
+                "has a `holdTime`, or more than one `localAsn`",
+                "Calico takes one AS number for the cluster, and no hold time",
+            )
         } else if addon.manifest.is_some() && builtin.is_some() {
             self.invalid("manifest", "is under the name of a built-in chart", "give the manifest a name of its own")
         } else if let Some(field) = of_chart.filter(|_| addon.manifest.is_some()) {
@@ -102,7 +118,7 @@ impl Entry<'_> {
         if addon.manifest.is_some() || addon.chart_path().is_some() || !addon.is_enabled() {
             return None;
         }
-        let is_builtin = Builtin::named(self.name).is_some();
+        let is_builtin = Builtin::of(self.name, addon).is_some();
         let is_oci = addon.chart.as_ref().is_some_and(|chart| is_plain_url(chart, &["oci://"]));
         let is_name = |chart: &String| is_label(&chart.to_ascii_lowercase().replace(['.', '_'], "-"), 200);
         if !is_builtin && addon.chart.is_none() && addon.repository.is_none() && addon.version.is_none() {
