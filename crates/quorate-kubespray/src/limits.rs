@@ -13,6 +13,14 @@ pub const ASSIGNMENTS: usize = 1_000_000;
 pub const NESTING: usize = 64;
 /// What the aliases of one file may copy. A value counts 1, and 1 more for each 64 bytes of text.
 pub const ALIASED_VALUES: usize = 200_000;
+/// In one YAML file, keys included.
+pub const VALUES: usize = 500_000;
+/// Different names of variables that Quorate has no setting for.
+pub const OTHER_VARIABLES: usize = 20_000;
+/// All that is read for the cluster and its hosts, with each value counted for each host that has it.
+pub const SETTINGS_BYTES: usize = 64 << 20;
+/// A longer value in an INI file is text, whatever it spells.
+pub const LITERAL_BYTES: usize = 1 << 20;
 pub const TEMPLATE_BYTES: usize = 16 << 10;
 pub const TEMPLATE_OUTPUT_BYTES: usize = 1 << 20;
 pub const EXPRESSION_TOKENS: usize = 400;

@@ -4,7 +4,7 @@ use crate::limits;
 use crate::value::{Entry, Raw};
 
 pub fn literal(text: &str) -> Option<Raw> {
-    let mut cursor = Cursor(text);
+    let mut cursor = Cursor(Some(text).filter(|text| text.len() <= limits::LITERAL_BYTES)?);
     let first = cursor.value(0)?;
     let value = if cursor.eat(',') { Raw::List(cursor.items(vec![first], None, 0)?) } else { first };
     cursor.at_end().then_some(value)

@@ -23,6 +23,7 @@ pub struct RepeatedKey {
 }
 
 pub fn parse(text: &str, source: &Source) -> Result<Document> {
+    refuse_fence(text, source)?;
     let text = &*text::with_plain_spaces(text);
     let indented_with_tabs = |line: &str| line.trim_start_matches(' ').starts_with('\t');
     parse_exactly(text, source).or_else(|error| {
@@ -41,6 +42,11 @@ pub fn parse(text: &str, source: &Source) -> Result<Document> {
     })
 }
 
+pub fn refuse_fence(text: &str, source: &Source) -> Result<()> {
+    let fence = || source.place.at(1).error("this is a Markdown code fence", "delete the lines that start with ```");
+    if text.trim_start().starts_with("```") { Err(fence()) } else { Ok(()) }
+}
+
 fn untab(text: &str, width: usize) -> String {
     let lines = text.split_inclusive('\n').map(|line| {
         let rest = line.trim_start_matches([' ', '\t']);
@@ -53,7 +59,7 @@ fn untab(text: &str, width: usize) -> String {
 fn parse_exactly(text: &str, source: &Source) -> Result<Document> {
     let options = options! { emit_comments: false, block_scalar_eof_without_line_feed: true };
     let events = Parser::new_from_str_with_options(text, options);
-    let mut builder = Builder { events, source, anchors: HashMap::new(), copied: 0, repeated: Vec::new() };
+    let mut builder = Builder { events, source, anchors: HashMap::new(), copied: 0, values: 0, repeated: Vec::new() };
     let mut root = Raw::Null;
     while let Some((event, line)) = builder.next()? {
         let value = builder.node(event, line, 0)?;
@@ -71,6 +77,7 @@ struct Builder<'a> {
     source: &'a Source,
     anchors: HashMap<usize, Raw>,
     copied: usize,
+    values: usize,
     repeated: Vec<RepeatedKey>,
 }
 
@@ -97,6 +104,14 @@ impl<'a> Builder<'a> {
     }
 
     fn node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Raw> {
+        self.values += 1;
+        if self.values > limits::VALUES {
+            return Err(self.error(
+                line,
+                format!("more values than the limit of {}", limits::VALUES),
+                "split the file, or move it out of the inventory",
+            ));
+        }
         self.check_depth(depth, line)?;
         if let Some(id) = event.alias_id() {
             let value = self.anchors.get(&id).cloned();

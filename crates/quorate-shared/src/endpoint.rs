@@ -26,7 +26,8 @@ pub async fn probe(request: &ProbeEndpoint) -> Answer {
 
 /// Any status will do: a cluster may refuse anonymous requests.
 async fn get(ProbeEndpoint { endpoint, ca_pem }: &ProbeEndpoint) -> Result<()> {
-    let client = Client::builder().no_proxy().user_agent("quorate").redirect(reqwest::redirect::Policy::none());
+    let client =
+        Client::builder().http1_only().no_proxy().user_agent("quorate").redirect(reqwest::redirect::Policy::none());
     let client =
         client.tls_certs_only(Certificate::from_pem_bundle(ca_pem.as_bytes())?).timeout(ANSWER_WITHIN).build()?;
     client.get(format!("https://{}/version", endpoint.authority())).send().await?;

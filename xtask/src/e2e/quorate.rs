@@ -260,7 +260,9 @@ impl Outcome {
     pub fn steps(&self) -> Result<Vec<String>> {
         let document = self.json()?;
         let steps = document["steps"].as_array().with_context(|| format!("no `steps` in {self}"))?;
-        steps.iter().map(|step| step["kind"].as_str().map(Into::into).context("a step has no kind")).collect()
+        // It goes with any edit of the file.
+        let steps = steps.iter().filter(|step| step["summary"] != "Configure the backups' copy of the cluster file");
+        steps.map(|step| step["kind"].as_str().map(Into::into).context("a step has no kind")).collect()
     }
 
     pub fn finding(&self, severity: &str, code: &str) -> Result<Finding> {

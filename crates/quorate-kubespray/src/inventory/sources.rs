@@ -18,6 +18,8 @@ const SKIPPED_ENDINGS: [&str; 15] = [
     ".txt",
 ];
 
+const SIGNS: [&str; 8] = ["hosts", "inventory", "all", "children", "vars", "etcd", "kube_", "ansible_"];
+
 pub fn read(path: &Path, vault: &Vault) -> Result<Inventory> {
     let mut inventory = Inventory::new(&Place::file(path.display()))?;
     if path.is_dir() {
@@ -47,7 +49,21 @@ fn folder(inventory: &mut Inventory, path: &Path, vault: &Vault, walk: &mut Walk
         let parses = |(text, source): &(String, Source)| {
             Inventory::new(&source.place).and_then(|mut scratch| file(&mut scratch, text, source, true)).is_ok()
         };
-        if usual || read.as_ref().is_ok_and(parses) {
+        // Ansible skips whatever it cannot read. What was meant for an inventory must not go unnoticed.
+        let is_meant = |(text, _): &(String, Source)| {
+            let is_manifest = text.lines().any(|line| line.starts_with("apiVersion:"));
+            text.starts_with("#!")
+                || !is_manifest
+                    && SIGNS.iter().any(|sign| {
+                        name.contains(sign)
+                            || text.contains(&format!("{sign}:"))
+                            || text.contains(&format!("[{sign}"))
+                            || sign.ends_with('_') && text.contains(sign)
+                    })
+        };
+        if usual && read.as_ref().map_or(name.contains('.') || SIGNS.iter().any(|sign| name.contains(sign)), is_meant)
+            || read.as_ref().is_ok_and(parses)
+        {
             let (text, source) = read?;
             file(inventory, &text, &source, true)?;
         } else {
@@ -62,6 +78,7 @@ fn file(inventory: &mut Inventory, text: &str, source: &Source, in_folder: bool)
     if text.starts_with("#!") {
         return Err(dynamic(&source.place));
     }
+    yaml::refuse_fence(text, source)?;
     if !looks_like_yaml(text) {
         return ini::parse(inventory, text, source);
     }

@@ -40,7 +40,11 @@ pub fn is_lazy(value: &Value) -> bool {
 
 impl Object for Context {
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
-        self.settle(self.get(key.as_str()?))
+        // Whichever host asks, `hostvars` gives the same for one name.
+        let did_depend = self.evaluator.run().trace.depends_on_host;
+        let value = self.settle(self.get(key.as_str()?));
+        self.evaluator.run().trace.depends_on_host &= did_depend || self.with_role_defaults;
+        value
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
@@ -69,7 +73,7 @@ impl Context {
         evaluator.run().trace.depends_on_host |= evaluator.is_per_host(name);
         let written = evaluator.variables.find(self.host, name).map_err(Failure::Fatal)?;
         if let Some(variable) = written.or(defaults::ROLE_DEFAULTS.get(name).filter(|_| self.with_role_defaults)) {
-            let value = from_json(&evaluator.variable(self.host, variable)?);
+            let value = from_json(&evaluator.referred(self.host, variable)?);
             // The meter keeps the failure, and the template that is running reports it.
             return Ok(Some(evaluator.meter.count(&value).map_or_else(Value::from, |()| value)));
         }
@@ -188,7 +192,10 @@ impl Object for Groups {
         let inventory = &self.0.variables.inventory;
         let group = inventory.group_id(key.as_str()?)?;
         let name = |host: HostId| Value::from(inventory.hosts[host].name.as_str());
-        let members = || inventory.members(group).into_iter().map(name).collect::<Vec<_>>().into();
+        let members = || {
+            let names = Vec::from_iter(inventory.members(group).into_iter().map(name));
+            Value::from_object(HostList { places: Value::from_pairs(names.iter().cloned().zip(0..names.len())), names })
+        };
         Some(self.0.members[group].get_or_init(members).clone())
     }
 
@@ -197,8 +204,40 @@ impl Object for Groups {
     }
 }
 
+/// A group's hosts, among which one is found without a search.
+#[derive(Debug)]
+pub struct HostList {
+    names: Vec<Value>,
+    /// By name.
+    pub places: Value,
+}
+
+impl HostList {
+    pub fn of(value: &Value) -> Option<&Self> {
+        value.downcast_object_ref()
+    }
+}
+
+impl Object for HostList {
+    fn repr(self: &Arc<Self>) -> minijinja::value::ObjectRepr {
+        minijinja::value::ObjectRepr::Seq
+    }
+
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        self.names.get(key.as_usize()?).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Seq(self.names.len())
+    }
+}
+
+/// Stands for an undefined part of a variable that another refers to. No file can hold a NUL.
+pub const UNDEFINED: &str = "\0undefined";
+
 pub fn from_json(value: &Json) -> Value {
     match value {
+        Json::String(text) if text == UNDEFINED => Value::UNDEFINED,
         Json::Null => Value::from(()),
         Json::Bool(value) => Value::from(*value),
         Json::Number(number) => number.as_i64().map_or_else(|| Value::from(number.as_f64()), Value::from),

@@ -1,5 +1,6 @@
 //! Ansible's filters, tests and methods. Those that can return much more than they were given pay the meter first.
 
+use super::context::HostList;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -65,7 +66,23 @@ fn add_guards(environment: &mut Environment, meter: &Arc<Meter>) {
     let m = meter.clone();
     environment.add_filter(guard::COUNTED, move |value: Value| m.count(&value).map(|()| value));
     let m = meter.clone();
-    environment.add_filter(guard::DEFINED, move |value: Value| m.count(&value).and_then(|()| defined(value)));
+    environment.add_filter(guard::DEFINED, move |value: Value| m.count_defined(&value).map(|()| value));
+    let m = meter.clone();
+    environment.add_filter(guard::SHALLOW, move |value: Value| m.count(&value).and_then(|()| defined(value)));
+    let m = meter.clone();
+    environment.add_filter(guard::MEASURED, move |value: Value| {
+        if HostList::of(&value).is_some() || super::context::is_lazy(&value) {
+            Ok(value)
+        } else {
+            m.count(&value).and_then(|()| defined(value))
+        }
+    });
+    let m = meter.clone();
+    environment.add_filter(guard::SEARCHED, move |value: Value| match HostList::of(&value) {
+        Some(hosts) => Ok(hosts.places.clone()),
+        None if super::context::is_lazy(&value) => Ok(value),
+        None => m.count_defined(&value).map(|()| value),
+    });
     environment.add_filter(guard::FACTOR, |value: Value| {
         if value.is_number() { Ok(value) } else { Err(invalid("`*` multiplies only numbers here")) }
     });
@@ -77,6 +94,10 @@ fn add_guards(environment: &mut Environment, meter: &Arc<Meter>) {
             replace(&m, text, old, new, count)
         }
         ("join", Some(separator)) => join(&m, from_args::<(&Value,)>(args)?.0, separator),
+        (guard::SLICED, _) => defined(value.clone()),
+        ("index", None) if let Some(hosts) = HostList::of(value) => {
+            defined(hosts.places.get_item(from_args::<(&Value,)>(args)?.0)?).map_err(|_| invalid("not in the list"))
+        }
         ("index", None) => {
             let wanted = from_args::<(&Value,)>(args)?.0;
             let index = value.try_iter()?.position(|item| item == *wanted).ok_or_else(|| invalid("not in the list"))?;

@@ -11,6 +11,16 @@ use crate::limits;
 pub const DEFINED: &str = "_defined";
 /// Counts a value that may be undefined.
 pub const COUNTED: &str = "_counted";
+/// Counts a value that must be defined, and of which parts may not be.
+pub const SHALLOW: &str = "_shallow";
+/// Like [`DEFINED`], before an operation that takes no longer for a larger group of hosts.
+pub const MEASURED: &str = "_measured";
+/// Likewise, on the right of `in`.
+pub const SEARCHED: &str = "_searched";
+/// A method that fails on an undefined value, of which the engine would make an empty slice.
+pub const SLICED: &str = "_sliced";
+/// The tests that an undefined value may be put to.
+const OF_KIND: [&str; 8] = ["defined", "undefined", "none", "string", "mapping", "number", "sequence", "iterable"];
 /// Refuses to repeat text or lists with `*`.
 pub const FACTOR: &str = "_factor";
 /// Refuses huge widths in the left side of `%`.
@@ -129,15 +139,42 @@ fn statement(tokens: &[Token]) -> Result<String, Refusal> {
     Ok(start + &expression(&tokens[head..], false))
 }
 
+/// What is known of the operand in progress, within one pair of brackets.
+#[derive(Default)]
+struct Bracket {
+    after_star: bool,
+    after_in: bool,
+    /// It is an argument, and must be defined.
+    is_strict: bool,
+}
+
+/// Whether the `[` that these begin with holds a colon of its own.
+fn is_slice(tokens: &[Token]) -> bool {
+    let mut depth = 0;
+    for token in tokens {
+        match token.text {
+            "(" | "[" | "{" => depth += 1,
+            ")" | "]" | "}" if depth == 1 => break,
+            ")" | "]" | "}" => depth -= 1,
+            ":" if depth == 1 => return true,
+            _ => {}
+        }
+    }
+    false
+}
+
 /// In `{{ }}` Ansible keeps a string's backslashes as they are.
 fn expression(tokens: &[Token], keep_backslashes: bool) -> String {
     let text = |index: Option<usize>| index.and_then(|index| tokens.get(index)).map_or("", |token| token.text);
     let is_string = |text: &str| text.starts_with(['"', '\'']);
     let mut output = String::new();
-    // For each open bracket: whether the operand in progress follows a `*`.
-    let mut after_star = vec![false];
+    let mut brackets = vec![Bracket::default()];
     for (index, token) in tokens.iter().enumerate() {
         output.push_str(token.space);
+        let (before, next) = (text(index.checked_sub(1)), text(Some(index + 1)));
+        if token.text == "[" && is_slice(&tokens[index..]) {
+            let _ = write!(output, ".{SLICED}()");
+        }
         if keep_backslashes && is_string(token.text) {
             let (quote, inner) = (&token.text[..1], &token.text[1..token.text.len() - 1]);
             let escaped = inner.replace('\\', r"\\").replace(quote, &format!("\\{quote}"));
@@ -146,22 +183,42 @@ fn expression(tokens: &[Token], keep_backslashes: bool) -> String {
             output.push_str(token.text);
         }
         match token.text {
-            "(" | "[" | "{" => after_star.push(false),
-            ")" | "]" | "}" if after_star.len() > 1 => drop(after_star.pop()),
+            "(" | "[" | "{" => {
+                let is_call = token.text == "(" && before.starts_with(is_word) && !KEYWORDS.contains(&before);
+                brackets.push(Bracket {
+                    is_strict: is_call && !["default", "d", "ternary", "lookup"].contains(&before),
+                    ..Bracket::default()
+                });
+            }
+            ")" | "]" | "}" if brackets.len() > 1 => drop(brackets.pop()),
             _ => {}
         }
-        let (before, next) = (text(index.checked_sub(1)), text(Some(index + 1)));
+        let Some(bracket) = brackets.last_mut() else { continue };
+        bracket.after_in |= token.text == "in" && before != "is";
         let names_test = before == "is" || before == "not" && text(index.checked_sub(2)) == "is";
         let is_name = token.text.starts_with(is_word) && (before == "." || !KEYWORDS.contains(&token.text));
         let ends_operand = is_name && !names_test || is_string(token.text) || [")", "]", "}"].contains(&token.text);
         if !ends_operand || [".", "(", "[", "="].contains(&next) || is_string(next) {
             continue;
         }
-        let has_default = next == "|" && ["default", "d"].contains(&text(Some(index + 2)));
-        let may_be_undefined = has_default || ["is", ",", ")"].contains(&next);
-        let _ = write!(output, "|{}", if may_be_undefined { COUNTED } else { DEFINED });
-        if let Some(after_star) = after_star.last_mut().filter(|_| next != "|") {
-            if std::mem::replace(after_star, next == "*") || next == "*" {
+        let after = |steps: usize| text(Some(index + steps));
+        let (filter, test) =
+            (if next == "|" { after(2) } else { "" }, if after(2) == "not" { after(3) } else { after(2) });
+        let sorts_out = ["select", "reject", "map"].contains(&filter)
+            && ["defined", "undefined", "default", "d"].contains(&after(4).trim_matches(['"', '\'']));
+        let is_searched = next != "|" && std::mem::take(&mut bracket.after_in);
+        let guard = match (filter, next) {
+            ("default" | "d", _) => COUNTED,
+            (_, "is") if OF_KIND.contains(&test) => COUNTED,
+            _ if is_searched => SEARCHED,
+            (_, "," | ")") if !bracket.is_strict => COUNTED,
+            ("length" | "count" | "first" | "last", _) => MEASURED,
+            _ if sorts_out || ["list", "selectattr", "rejectattr"].contains(&filter) => SHALLOW,
+            _ => DEFINED,
+        };
+        let _ = write!(output, "|{guard}");
+        if next != "|" {
+            if std::mem::replace(&mut bracket.after_star, next == "*") || next == "*" {
                 let _ = write!(output, "|{FACTOR}");
             } else if next == "%" {
                 let _ = write!(output, "|{FORMAT}");

@@ -43,20 +43,26 @@ impl Meter {
     }
 
     pub fn count(&self, value: &Value) -> Result<(), Error> {
-        self.count_at(value, 0)
+        self.count_at(value, 0, false)
     }
 
-    fn count_at(&self, value: &Value, depth: usize) -> Result<(), Error> {
+    /// Fails if any part is undefined.
+    pub fn count_defined(&self, value: &Value) -> Result<(), Error> {
+        self.count_at(value, 0, true)
+    }
+
+    fn count_at(&self, value: &Value, depth: usize, is_strict: bool) -> Result<(), Error> {
         self.spend_bytes(if depth > limits::NESTING { usize::MAX } else { value.as_str().map_or(0, str::len) })?;
         match value.kind() {
             // Looking inside would evaluate variables that nobody asked for.
             _ if context::is_lazy(value) => self.spend(value.len().unwrap_or(0)),
+            ValueKind::Undefined if is_strict => Err(ErrorKind::UndefinedError.into()),
             ValueKind::Seq | ValueKind::Iterable => {
-                value.try_iter()?.try_for_each(|item| self.count_at(&item, depth + 1))
+                value.try_iter()?.try_for_each(|item| self.count_at(&item, depth + 1, is_strict))
             }
             ValueKind::Map => value.try_iter()?.try_for_each(|key| {
-                self.count_at(&key, depth + 1)?;
-                self.count_at(&value.get_item(&key)?, depth + 1)
+                self.count_at(&key, depth + 1, is_strict)?;
+                self.count_at(&value.get_item(&key)?, depth + 1, is_strict)
             }),
             _ => Ok(()),
         }

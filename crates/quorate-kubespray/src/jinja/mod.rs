@@ -65,6 +65,10 @@ pub struct Evaluator {
     run: Mutex<Run>,
     decrypted: Mutex<HashMap<String, String>>,
     members: Vec<OnceLock<Value>>,
+    /// By definition and profile, the values that are the same for all its hosts.
+    shared: Mutex<HashMap<(usize, usize), Json>>,
+    /// The size of all values that were asked for.
+    bytes: std::sync::atomic::AtomicUsize,
 }
 
 impl std::fmt::Debug for Evaluator {
@@ -93,6 +97,8 @@ impl Evaluator {
             meter: Arc::default(),
             run: Mutex::default(),
             decrypted: Mutex::default(),
+            shared: Mutex::default(),
+            bytes: 0.into(),
         })
     }
 
@@ -102,7 +108,18 @@ impl Evaluator {
 
     pub fn evaluate(self: &Arc<Self>, host: HostId, variable: &Arc<Variable>) -> (Result<Json, Failure>, Trace) {
         self.meter.start_variable();
-        let value = self.variable(host, variable);
+        let value = self.variable(host, variable).and_then(|value| {
+            let bytes = size(&value);
+            if self.bytes.fetch_add(bytes, std::sync::atomic::Ordering::Relaxed) + bytes <= limits::SETTINGS_BYTES {
+                return Ok(value);
+            }
+            let message = format!(
+                "{} brings all hosts' settings together past the limit of {} MiB",
+                quoted(&variable.name),
+                limits::SETTINGS_BYTES >> 20
+            );
+            Err(Failure::Fatal(variable.place.error(message, "make it smaller, or give it to fewer hosts")))
+        });
         (value, std::mem::take(&mut *self.run()).trace)
     }
 
@@ -120,6 +137,45 @@ impl Evaluator {
         let by_name =
             names_a_password(&variable.name) || self.run().stack.iter().any(|(_, v)| names_a_password(&v.name));
         self.taint(if by_name { Secrecy::Password } else { Secrecy::Decrypted });
+    }
+
+    /// A variable that a template uses. Each host may use one that goes through all hosts.
+    fn referred(self: &Arc<Self>, host: HostId, variable: &Arc<Variable>) -> Result<Json, Failure> {
+        let (key, shared) = ((variable.id(), self.variables.profile(host)), || {
+            self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+        });
+        if let Some(value) = shared().get(&key).cloned() {
+            self.run().trace.definitions.push(variable.clone());
+            return Ok(value);
+        }
+        let before = {
+            let trace = &mut self.run().trace;
+            (std::mem::take(&mut trace.depends_on_host), std::mem::take(&mut trace.secrecy), trace.definitions.len())
+        };
+        let value = self.variable(host, variable);
+        let trace = &mut self.run().trace;
+        // Only what is dear is kept, since a second use is not traced to its sources.
+        if let Ok(value) = &value
+            && !trace.depends_on_host
+            && trace.definitions.len() - before.2 > 100
+            && trace.secrecy == Secrecy::Plain
+        {
+            shared().insert(key, value.clone());
+        }
+        (trace.depends_on_host, trace.secrecy) = (trace.depends_on_host || before.0, trace.secrecy.max(before.1));
+        value
+    }
+
+    /// As in Ansible, an undefined part matters only to a template that uses that part.
+    fn part(self: &Arc<Self>, host: HostId, variable: &Variable, raw: &Raw) -> Result<Json, Failure> {
+        let (value, mut run) = (self.value(host, variable, raw), self.run());
+        match value {
+            Err(Failure::Undefined(what)) if run.stack.len() > 1 => {
+                run.last_undefined = Some(what);
+                Ok(context::UNDEFINED.into())
+            }
+            value => value,
+        }
     }
 
     fn variable(self: &Arc<Self>, host: HostId, variable: &Arc<Variable>) -> Result<Json, Failure> {
@@ -153,9 +209,9 @@ impl Evaluator {
         match raw {
             Raw::Text(text) if guard::is_template(text) => self.render(host, variable, text),
             Raw::Encrypted(envelope) => self.decrypt(variable, envelope).map(Json::String),
-            Raw::List(items) => items.iter().map(|item| self.value(host, variable, item)).collect(),
+            Raw::List(items) => items.iter().map(|item| self.part(host, variable, item)).collect(),
             Raw::Map(entries) => {
-                entries.iter().map(|entry| Ok((entry.key.clone(), self.value(host, variable, &entry.value)?))).collect()
+                entries.iter().map(|entry| Ok((entry.key.clone(), self.part(host, variable, &entry.value)?))).collect()
             }
             plain => Ok(plain.to_json()),
         }
@@ -214,6 +270,15 @@ impl Evaluator {
             }
             (kind, _) => Failure::Unevaluable(kind.to_string()),
         })
+    }
+}
+
+fn size(value: &Json) -> usize {
+    16 + match value {
+        Json::String(text) => text.len(),
+        Json::Array(items) => items.iter().map(size).sum(),
+        Json::Object(fields) => fields.iter().map(|(key, value)| key.len() + size(value)).sum(),
+        _ => 0,
     }
 }
 

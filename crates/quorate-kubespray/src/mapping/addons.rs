@@ -1,5 +1,6 @@
 //! The variables of pod networks and add-ons, as the values of their charts.
 
+use super::groups::Scope::Nodes;
 use serde_json::{Value as Json, json};
 
 use super::groups::Scope::ControlPlanes;
@@ -37,6 +38,8 @@ pub const ROWS: &[Row] = &[
 
     row("calico_version", Version, "addons.calico.version"),
     row("calico_apiserver_enabled", Switch, "addons.calico.values.apiServer.enabled"),
+    row("calico_wireguard_enabled", Switch, "addons.calico.values.defaultFelixConfiguration.enabled"),
+    row("calico_wireguard_enabled", Switch, "addons.calico.values.defaultFelixConfiguration.wireguardEnabled"),
     row("calico_mtu", Number, "addons.calico.values.installation.calicoNetwork.mtu"),
     row("calico_veth_mtu", Number, "addons.calico.values.installation.calicoNetwork.mtu"),
 
@@ -53,6 +56,14 @@ pub const ROWS: &[Row] = &[
     row("metallb_log_level", Text, "addons.metallb.values.speaker.logLevel"),
     row("metallb_memberlist_port", Number, "addons.metallb.values.speaker.memberlist.mlBindPort"),
 
+    row("local_path_provisioner_namespace", Text, "addons.local-path.namespace").neutral("local-path-storage"),
+    row("local_path_provisioner_storage_class", Text, "addons.local-path.values.storageClass.name").neutral("local-path"),
+    row("local_path_provisioner_reclaim_policy", Text, "addons.local-path.values.storageClass.reclaimPolicy").neutral("Delete"),
+    row("local_path_provisioner_is_default_storageclass", Switch, "addons.local-path.values.storageClass.defaultClass"),
+    row("cert_manager_namespace", Text, "addons.cert-manager.namespace").neutral("cert-manager"),
+    row("cert_manager_controller_extra_args", Kind::Texts, "addons.cert-manager.values.extraArgs"),
+    row("cert_manager_leader_election_namespace", Text, "addons.cert-manager.values.global.leaderElection.namespace"),
+    row("argocd_namespace", Text, "addons.argo-cd.namespace").neutral("argocd"),
     row("metrics_server_container_port", Number, "addons.metrics-server.values.containerPort"),
     row("metrics_server_host_network", Switch, "addons.metrics-server.values.hostNetwork.enabled"),
     row("metrics_server_nodeselector", Flags, "addons.metrics-server.values.nodeSelector"),
@@ -63,6 +74,26 @@ pub fn map(reader: &mut Reader) {
     strict_arp(reader);
     super::metallb::map(reader);
     metrics_server(reader);
+    for (switch, path) in [
+        ("local_path_provisioner_enabled", "addons.local-path"),
+        ("cert_manager_enabled", "addons.cert-manager"),
+        ("argocd_enabled", "addons.argo-cd"),
+    ] {
+        if let Some(enabled) = reader.on(ControlPlanes, switch, path) {
+            reader.carry(&enabled, path, json!({}));
+        }
+    }
+    const FOLDER: &str = "addons.local-path.values.nodePathMap";
+    if !reader.field("addons.local-path").is_null()
+        && let Some(root) = reader.shared(ControlPlanes, ask("local_path_provisioner_claim_root", Text, FOLDER))
+    {
+        carry(
+            reader,
+            &root,
+            FOLDER,
+            json!([{"node": "DEFAULT_PATH_FOR_NON_LISTED_NODES", "paths": [root.text().trim_end_matches('/')]}]),
+        );
+    }
     for row in ROWS {
         let addon = row.path.split('.').nth(1).unwrap_or_default();
         if reader.field("network.plugin") != addon && reader.field("addons")[addon].is_null() {
@@ -125,6 +156,14 @@ fn cilium(reader: &mut Reader) {
             _ => carry(reader, &mode, &path("ipam.mode"), mode.value.clone()),
         }
     }
+    if let Some(enabled) = reader.on(ControlPlanes, "cilium_encryption_enabled", &path("encryption"))
+        && let Some(kind) = reader.shared(ControlPlanes, ask("cilium_encryption_type", Text, &path("encryption")))
+        && kind.text() == "wireguard"
+    {
+        [&enabled, &kind].into_iter().for_each(|setting| {
+            carry(reader, setting, &path("encryption"), json!({"enabled": true, "type": "wireguard"}))
+        });
+    }
     if let Some(extra) = reader.shared(ControlPlanes, ask("cilium_extra_values", Kind::Mapping, VALUES)) {
         let mut values = reader.field(VALUES).clone();
         quorate_model::base::json::lay_over(&mut values, &extra.value);
@@ -141,9 +180,12 @@ fn calico(reader: &mut Reader) {
         ("calico_network_backend", Text),
         ("calico_pool_cidr", Range),
         ("calico_pool_blocksize", Kind::Prefix),
+        ("nat_outgoing", Switch),
+        ("nat_outgoing_ipv6", Switch),
     ];
+    let has_peers = calico_peers(reader);
     let settings = variables.map(|(name, kind)| reader.shared(ControlPlanes, ask(name, kind, NETWORK)));
-    let [ipip, vxlan, backend, cidr, block_size] =
+    let [ipip, vxlan, backend, cidr, block_size, nat, nat6] =
         settings.each_ref().map(|found| found.as_ref().map(|found| &found.value));
     let encapsulation = match (ipip.and_then(Json::as_str), vxlan.and_then(Json::as_str)) {
         (Some("Always"), _) => "IPIP",
@@ -152,16 +194,21 @@ fn calico(reader: &mut Reader) {
         (_, Some("Never")) => "None",
         _ => "VXLAN",
     };
-    let has_bgp = !encapsulation.starts_with("VXLAN") || backend.is_some_and(|backend| backend == "bird");
-    let is_usual = encapsulation == "VXLAN" && !has_bgp && cidr.is_none() && block_size.is_none_or(|size| size == 26);
+    let [nat, nat6] =
+        [nat, nat6].map(|switch| if switch.is_some_and(|on| on == false) { "Disabled" } else { "Enabled" });
+    let has_bgp = has_peers || !encapsulation.starts_with("VXLAN") || backend.is_some_and(|backend| backend == "bird");
+    let is_usual = encapsulation == "VXLAN"
+        && [nat, nat6] == ["Enabled"; 2]
+        && !has_bgp
+        && cidr.is_none()
+        && block_size.is_none_or(|size| size == 26);
     let pool = |range: &Json| match range.as_str().is_some_and(|range| range.contains(':')) {
         // IP in IP carries only IPv4.
-        true => json!({"cidr": range, "encapsulation": "VXLAN", "natOutgoing": "Enabled"}),
+        true => json!({"cidr": range, "encapsulation": "VXLAN", "natOutgoing": nat6}),
         false => json!({
             "cidr": cidr.unwrap_or(range),
             "blockSize": block_size.unwrap_or(&json!(26)),
-            "encapsulation": encapsulation,
-            "natOutgoing": "Enabled",
+            "encapsulation": encapsulation, "natOutgoing": nat,
         }),
     };
     let ranges = ["network.pods", "network.secondary.pods"].map(|path| reader.field(path));
@@ -173,4 +220,43 @@ fn calico(reader: &mut Reader) {
             false => carry(reader, setting, NETWORK, network.clone()),
         }
     }
+}
+
+/// Whether the nodes peer with routers.
+fn calico_peers(reader: &mut Reader) -> bool {
+    const PEERS: &str = "addons.calico.peers";
+    let Some(enabled) = reader.on(Nodes, "peer_with_router", PEERS) else { return false };
+    let Some(peers) = reader.shared(Nodes, ask("peers", Kind::Any, PEERS)) else { return false };
+    let own = reader.shared(Nodes, ask("global_as_num", Kind::Count, PEERS));
+    let local = own.as_ref().map_or(json!(64512), |own| own.value.clone());
+    let router = |(index, peer): (usize, &Json)| {
+        let is_plain = peer.as_object()?.keys().all(|key| ["as", "router_id", "name", "scope"].contains(&key.as_str()));
+        let fields = json!({"address": Kind::Address.convert(&peer["router_id"])?, "asn": Kind::Count.convert(&peer["as"])?, "localAsn": local});
+        is_plain.then(|| (format!("router-{}", index + 1), fields))
+    };
+    match peers.value.as_array().and_then(|all| all.iter().enumerate().map(router).collect::<Option<Json>>()) {
+        Some(routers) => [&enabled, &peers]
+            .into_iter()
+            .chain(&own)
+            .for_each(|setting| carry(reader, setting, PEERS, routers.clone())),
+        None => reader.invalid(&peers, "a list with only `as`, `router_id`, `name` and `scope` in each item", PEERS),
+    }
+    for name in [
+        "local_as",
+        "calico_advertise_cluster_ips",
+        "calico_advertise_service_external_ips",
+        "calico_advertise_service_loadbalancer_ips",
+    ] {
+        let written = reader.each(Nodes, ask(name, Kind::Any, PEERS)).into_iter().filter_map(|(_, setting)| setting);
+        for setting in written.filter(|setting| crate::value::truth(&setting.value) != Some(false)) {
+            super::cluster::unsupported(
+                reader,
+                &setting,
+                "more of Calico's BGP than peers",
+                "write Calico's objects as a `manifest`, with `peers: {}`",
+                PEERS,
+            );
+        }
+    }
+    true
 }

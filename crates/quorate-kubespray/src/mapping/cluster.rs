@@ -47,7 +47,7 @@ fn plugin(reader: &mut Reader) {
     let Some(plugin) = reader.shared(Nodes, ask("kube_network_plugin", Kind::Text, PATH)) else { return };
     match plugin.text() {
         "calico" | "cilium" | "flannel" | "none" => reader.carry(&plugin, PATH, plugin.value.clone()),
-        "cni" => reader.carry(&plugin, PATH, "none".into()),
+        "cni" | "custom_cni" => reader.carry(&plugin, PATH, "none".into()),
         _ => {
             let what = format!("the pod network {}", plugin.shown());
             unsupported(reader, &plugin, &what, "set it to `cni` and install the network yourself", PATH);

@@ -2,6 +2,7 @@
 
 mod addons;
 mod cluster;
+mod extras;
 mod families;
 mod groups;
 mod hosts;
@@ -49,6 +50,17 @@ pub struct Imported {
 }
 
 impl Imported {
+    /// Those about the hosts' runtime, which is no part of the file.
+    pub fn about_runtime(&self) -> impl Iterator<Item = &Finding> {
+        self.replaceable
+            .iter()
+            .filter(|(finding, paths)| {
+                finding.code == quorate_model::base::Code::SettingUnsupported
+                    && paths.iter().any(|path| path == "containerd.version")
+            })
+            .map(|(finding, _)| finding)
+    }
+
     /// The findings, without those about values that an overlay has replaced in `merged`.
     pub fn findings_after_overlay(&self, merged: &Spec) -> Vec<Finding> {
         if self.replaceable.is_empty() {
@@ -104,7 +116,8 @@ pub fn import(path: &Path, vault: Vault) -> Result<Imported> {
     families::map(&mut reader);
     pulling::map(&mut reader);
     addons::map(&mut reader);
-    let hosts = hosts::map(&mut reader)?;
+    let mut hosts = hosts::map(&mut reader)?;
+    extras::map(&mut reader, &mut hosts);
     traps::warn(&mut reader);
     let report = report::account(&mut reader)?;
     findings.extend(reader.evaluator.variables.take_mistakes(groups::is_kubesprays));

@@ -159,6 +159,11 @@ impl Reader {
             );
             return None;
         }
+        if has_typographic_quotes(&setting.value) {
+            let message = format!("{} is in typographic quotes, which would be part of its value", setting.source);
+            self.refuse(&setting, Code::InvalidValue.error(message, "write straight quotes, or none"), ask.path);
+            return None;
+        }
         match ask.kind.convert(&setting.value) {
             Some(value) => Some(Setting { value, ..setting }),
             None => {
@@ -353,6 +358,15 @@ pub fn fix(first: &str, path: &str) -> String {
             format!("{first}, or set it on the host in a file laid over the inventory with -f")
         }
         _ => format!("{first}, or set `{path}` in a file laid over the inventory with -f"),
+    }
+}
+
+fn has_typographic_quotes(value: &Json) -> bool {
+    match value {
+        Json::String(text) => text.starts_with(['“', '”', '„', '‘', '’']),
+        Json::Array(items) => items.iter().any(has_typographic_quotes),
+        Json::Object(fields) => fields.values().any(has_typographic_quotes),
+        _ => false,
     }
 }
 

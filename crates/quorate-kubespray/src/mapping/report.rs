@@ -82,6 +82,12 @@ pub fn account(reader: &mut Reader) -> Result<Vec<VariableReport>> {
                 verdict = overridden(reader, variable, &hosts);
                 is_new = verdict.is_none();
             }
+            if unread.len() > crate::limits::OTHER_VARIABLES {
+                let message = format!("more different variables than the limit of {}", crate::limits::OTHER_VARIABLES);
+                return Err(variable
+                    .place
+                    .error(message, "move those that kubespray does not read out of the inventory"));
+            }
             let (outcome, note) = verdict.unwrap_or_else(|| {
                 let is_off = truth(&variable.value.to_json()) == Some(false);
                 unread.entry((&variable.name, is_off)).or_insert_with(|| judge_unread(reader, variable, is_off)).clone()
@@ -146,6 +152,9 @@ fn refuse_vital(reader: &mut Reader, vital: &Vital) {
                 .and_then(|text| text.as_str().map(str::to_owned))
                 .unwrap_or_default();
             let is_off = truth(&setting.value) == Some(false) || truth(&setting.value["enabled"]) == Some(false);
+            if reader.verdict(&setting.source).is_some_and(|(outcome, _)| outcome == Outcome::Carried) {
+                continue;
+            }
             if is_off || vital.harmless.contains(&text.trim()) {
                 reader.settle(&setting, Outcome::NotNeeded, "Quorate does the same");
             } else {

@@ -14,6 +14,7 @@ mod pulling;
 mod secrets;
 mod templates;
 mod untidy;
+mod week;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -81,7 +81,21 @@ impl Extras {
         combine(&mut self.containerd, &top.containerd);
         let top = top.clone();
         self.kubelet_args.extend(top.kubelet_args);
-        self.runtimes.extend(top.runtimes);
+        if top.runtimes.values().any(|own| own.default == Some(true)) {
+            self.runtimes.values_mut().for_each(|own| own.default = None);
+        }
+        for (name, own) in top.runtimes {
+            let below = self.runtimes.remove(&name).unwrap_or_default();
+            self.runtimes.insert(
+                name,
+                RuntimeSpec {
+                    r#type: own.r#type.or(below.r#type),
+                    binary: own.binary.or(below.binary),
+                    options: own.options.or(below.options),
+                    default: own.default.or(below.default),
+                },
+            );
+        }
         self.containerd_root = top.containerd_root.or(self.containerd_root);
         self.files.extend(top.files);
         self.sysctls.extend(top.sysctls);

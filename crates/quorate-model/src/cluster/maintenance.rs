@@ -20,6 +20,8 @@ pub struct Maintenance {
     pub drain_timeout: Span,
     /// 0 for none.
     pub metrics_port: u16,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub helm: bool,
 }
 
 fn usual_drain_timeout() -> Span {
@@ -38,6 +40,7 @@ impl Maintenance {
             max_unavailable: spec.upgrade.max_unavailable.unwrap_or(Share::Count(1)),
             drain_timeout: spec.upgrade.drain_timeout.unwrap_or(DRAIN_TIMEOUT),
             metrics_port: spec.metrics.port.unwrap_or(0),
+            helm: spec.helm == Some(true),
         }
     }
 

@@ -152,3 +152,8 @@ pub fn dns_image(versions: &Versions) -> String {
 pub fn kube_image(component: &str, versions: &Versions) -> String {
     format!("{REGISTRY}/{component}:v{}", versions.kubernetes)
 }
+
+/// The patch that an etcd must reach before it is safe to defragment while it receives a snapshot; `None` if it has.
+pub fn safe_to_defragment_from(etcd: Version) -> Option<Version> {
+    [Version::new(3, 5, 23), Version::new(3, 6, 5)].into_iter().find(|safe| safe.line() == etcd.line() && etcd < *safe)
+}

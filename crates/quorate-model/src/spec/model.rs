@@ -75,6 +75,9 @@ pub struct Spec {
     pub certificates: CertificatesSpec,
     /// How a change of version goes through the workers.
     pub upgrade: UpgradeSpec,
+    /// Whether the control planes have `helm` on their PATH. Default: false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub helm: Option<bool>,
     /// Prometheus metrics from Quorate's daemon.
     pub metrics: MetricsSpec,
     /// Files for each host, by their paths. One that is no longer listed is deleted, if Quorate made it.

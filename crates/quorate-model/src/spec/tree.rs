@@ -10,7 +10,7 @@ use super::error::Fault;
 const MAX_DEPTH: usize = 32;
 const MAX_KEY_BYTES: usize = 320;
 /// Each value weighs its text and [`VALUE_WEIGHT`] more, as often as aliases repeat it.
-const MAX_WEIGHT: usize = 8 << 20;
+const MAX_WEIGHT: usize = 32 << 20;
 const VALUE_WEIGHT: usize = 32;
 
 #[derive(Clone, Debug)]

@@ -53,9 +53,9 @@ impl Runs {
     }
 }
 
-/// A recovery can be finished through any host, or with the cluster file.
+/// A recovery can be finished through any host, or with the cluster file; and a reboot with another command.
 fn is_same_job(one: &str, other: &str) -> bool {
-    one == other || one.starts_with(RECOVER) && other.starts_with(RECOVER)
+    one.split(" #").next() == other.split(" #").next() || one.starts_with(RECOVER) && other.starts_with(RECOVER)
 }
 
 #[cfg(test)]

@@ -81,10 +81,12 @@ pub(super) async fn at_peer<T: DeserializeOwned>(
     page: &str,
     limit: Duration,
 ) -> Result<T> {
-    let mut client = reqwest::Client::builder().tls_certs_only([]);
+    // The peer port accepts HTTP/2 in the handshake, and serves no page over it.
+    let mut client = reqwest::Client::builder().http1_only().tls_certs_only([]);
     if url.starts_with("https") {
         let Credentials { authority, certificate, key } = Credentials::for_peers(state, member)?;
         client = reqwest::Client::builder()
+            .http1_only()
             .tls_certs_only(reqwest::Certificate::from_pem_bundle(&authority)?)
             // Behind NAT, or under a DNS name, its certificate need not have the address that it listens on.
             .tls_danger_accept_invalid_hostnames(true)

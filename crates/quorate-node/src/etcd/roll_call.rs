@@ -1,5 +1,6 @@
 //! How members take turns at defragmenting. They need not reach each other's client ports, so they speak through etcd.
 
+use anyhow::Context;
 use quorate_model::cluster::MemberId;
 use std::time::Duration;
 
@@ -50,7 +51,8 @@ pub async fn answer(
         urls.map(|url| client::at_peer::<serde_json::Value>(state, member, url.as_str(), "version", ANSWER_WITHIN)),
     )
     .await;
-    Ok(answers.iter().all(Result::is_ok).then(|| others.iter().map(|other| other.id).collect()))
+    answers.into_iter().collect::<Result<Vec<_>>>().context("another member does not answer")?;
+    Ok(Some(others.iter().map(|other| other.id).collect()))
 }
 
 /// Gives its lease, unless another member has the turn.

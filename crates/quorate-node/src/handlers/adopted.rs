@@ -147,7 +147,8 @@ pub(crate) async fn restore_kubelet(state: &HostState, former: Option<&FormerSer
 
 async fn try_server(state: Arc<HostState>, TryServer { server }: TryServer) -> Result<Option<String>> {
     let authority = disk::read(&state, CLUSTER_CA)?;
-    let client = Client::builder().no_proxy().tls_certs_only(Certificate::from_pem_bundle(&authority)?).build()?;
+    let client =
+        Client::builder().http1_only().no_proxy().tls_certs_only(Certificate::from_pem_bundle(&authority)?).build()?;
     Ok(match client.get(format!("{server}/readyz")).timeout(Duration::from_secs(5)).send().await {
         // A cluster may refuse anonymous requests.
         Ok(answer) if [StatusCode::OK, StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&answer.status()) => {

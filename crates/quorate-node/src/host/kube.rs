@@ -52,7 +52,7 @@ impl Cache {
 }
 
 pub(crate) fn client() -> ClientBuilder {
-    let builder = Client::builder().no_proxy().user_agent("quorate").connect_timeout(PROBE_TIMEOUT);
+    let builder = Client::builder().http1_only().no_proxy().user_agent("quorate").connect_timeout(PROBE_TIMEOUT);
     builder.redirect(reqwest::redirect::Policy::none())
 }
 

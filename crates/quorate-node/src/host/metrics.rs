@@ -16,7 +16,7 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 pub async fn read(state: Arc<HostState>, ReadEtcdMetrics { url, ca, client }: ReadEtcdMetrics) -> Result<EtcdMetrics> {
     let file = |path: &String| fs::read(state.path(path));
     let roots = Certificate::from_pem_bundle(&ca.as_ref().map(file).transpose()?.unwrap_or_default())?;
-    let mut builder = Client::builder().no_proxy().timeout(ANSWER_WITHIN).tls_certs_only(roots);
+    let mut builder = Client::builder().http1_only().no_proxy().timeout(ANSWER_WITHIN).tls_certs_only(roots);
     if let Some(pair) = client.filter(|_| url.starts_with("https:")) {
         builder = builder.identity(Identity::from_pem(&[file(&pair.certificate)?, file(&pair.key)?].join(&b'\n'))?);
     }

@@ -71,7 +71,8 @@ pub fn address(server: Option<&Manifest>) -> SocketAddr {
 
 /// It is sent no credentials, so that this works with no kubeconfig, and its certificate does not matter.
 async fn is_ready(server: &Manifest) -> Result<bool> {
-    let client = Client::builder().no_proxy().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
+    let client =
+        Client::builder().http1_only().no_proxy().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
     let request = client.get(format!("https://{}/readyz", address(Some(server))));
     let answer = request.timeout(Duration::from_secs(2)).send().await;
     // Where anonymous requests are refused, that is all the answer there is.

@@ -57,7 +57,8 @@ impl Clients {
         let roots = Certificate::from_pem_bundle(ca).unwrap_or_default();
         ensure!(!roots.is_empty(), "{CLUSTER_CA} holds no certificate");
         let builder = || {
-            let builder = Client::builder().no_proxy().user_agent("quorate-daemon").pool_max_idle_per_host(1);
+            let builder =
+                Client::builder().http1_only().no_proxy().user_agent("quorate-daemon").pool_max_idle_per_host(1);
             builder.redirect(reqwest::redirect::Policy::none()).tls_certs_only(roots.clone())
         };
         self.anonymous = Some(builder().build().with_context(|| format!("cannot use {CLUSTER_CA}"))?);

@@ -43,6 +43,8 @@ pub async fn prepare(state: Arc<HostState>, kernel: PrepareKernel) -> Result<()>
             };
             bail!("cannot set the sysctl {key} to {value}: {error}{unloaded}{hint}");
         }
+ let spelled = sysctl(&state, key).filter(|own| own != value);
+ spelled.map_or(Ok(()), |own| Err(anyhow::anyhow!("the kernel has {key} as \"{own}\"; write it so")))?;
     }
     Ok(())
 }
@@ -56,7 +58,14 @@ mod tests {
         let (_root, state) = crate::host::fixture::host_with(&[("/proc/sys/net/ipv4/ip_forward", "0\n")]);
         let state = Arc::new(state);
         let set = |key: &str| {
-            prepare(state.clone(), PrepareKernel { modules: vec![], sysctls: [(key.into(), "1".into())].into() })
+            prepare(
+                state.clone(),
+                PrepareKernel {
+                    required: Default::default(),
+                    modules: vec![],
+                    sysctls: [(key.into(), "1".into())].into(),
+                },
+            )
         };
         assert!(set("net.ipv4.ip_forward").await.unwrap_err().to_string().contains("lock"));
         state.mark_locked();

@@ -3,7 +3,7 @@
 use quorate_model::spec::KubeProxy;
 use std::fmt::Display;
 
-use quorate_model::base::{Code, Finding, Role, Service, StaticPod};
+use quorate_model::base::{Code, Finding, Service};
 use quorate_model::cluster::tuning::size;
 use quorate_model::cluster::{Cluster, Host, QUOTA_FLAG, Settings};
 use quorate_model::observed::Observation;
@@ -11,7 +11,7 @@ use quorate_model::spec::Origins;
 
 pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) -> Vec<Finding> {
     let told = observed.as_told();
-    let lost_roles = cluster.hosts.values().filter_map(|host| lost_role(host, origins, &told));
+    let lost_roles = cluster.hosts.values().filter_map(|host| lost_role(host, cluster, origins, &told));
     let Some(running) = observed.running() else { return lost_roles.collect() };
     let adopted = observed.adoption.as_ref().map(|adoption| adoption.fixed(&cluster.settings));
     let mut findings = fixed_settings(adopted.as_ref().unwrap_or(&running.settings), &cluster.settings, origins);
@@ -43,12 +43,12 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
     keep("network.plugin", &lower(&running.plugin), &lower(&wanted.plugin), "running pods are attached by it");
     // kube-proxy clears the other modes' rules away as it starts, except that iptables and ipvs share theirs.
     let modes = [running.kube_proxy, wanted.kube_proxy];
-    if !modes.contains(&KubeProxy::Nftables) || modes.contains(&KubeProxy::None) {
+    if !modes.contains(&KubeProxy::Nftables) || modes.contains(&KubeProxy::None) || running.adopted_from.is_some() {
         keep(
             "network.kubeProxy",
             &lower(&modes[0]),
             &lower(&modes[1]),
-            "its rules would stay behind, unless it changes to or from nftables",
+            "its rules would stay behind, unless a cluster that Quorate built changes to or from nftables",
         );
     }
     keep("etcd.dataDir", &running.etcd_data_dir(), &wanted.etcd_data_dir(), "the members have their data there");
@@ -103,18 +103,21 @@ fn crossed_moves(cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
     trusted.filter_map(crossed).collect()
 }
 
-/// A host loses a role by a reset, which would leave another tool's files behind.
-fn lost_role(host: &Host, origins: &Origins, observed: &Observation) -> Option<Finding> {
-    let (name, role) = (&host.name, observed.lost_role(host)?);
-    if observed.running().is_some_and(|claim| claim.settings.adopted_from.is_none()) {
-        return None;
-    }
-    let message = format!("{name} has the role {role}, which {} leaves out", origins.describe_host(name, "roles"));
-    let fix = format!(
-        "put the role back; or run `quorate remove {name}`, then `quorate apply` to join it with its new roles"
-    );
-    Some(Code::RoleRemoved.error(message, fix).on(name))
-}
+/// A host loses a role by a reset and a new join. This is why that cannot be done.
+fn lost_role(host: &Host, cluster: &Cluster, origins: &Origins, told: &Observation) -> Option<Finding> {
+ let (name, role) = (&host.name, told.lost_role(host)?);
+ let is_own_word = told.workers.contains_key(name) && !told.node(name).is_some_and(|node| node.is_control_plane());
+ let others = || cluster.hosts.values().filter(|other| other.name != *name);
+ let is_joining = |other: &Host| other.is_trusted() && told.facts.contains_key(&other.name) && told.record(&other.name).is_none_or(|record| !other.roles.is_subset(&record.claim.roles));
+ let fix = if is_own_word || told.running().is_none_or(|claim| claim.settings.adopted_from.is_some()) {
+  format!("put the role back; or run `quorate remove {name}`, then `quorate apply` to join it with its new roles")
+ } else if others().any(|other| told.lost_role(other).is_some() || is_joining(other)) {
+  "add control planes and members in one run, and then take roles from one host at a time".to_owned()
+ } else if host.omitted.extras {
+  format!("write in the file all that {name} keeps from an earlier one, since it joins anew; `quorate plan` names that")
+ } else { return None; };
+ let message = format!("{name} has the role {role}, which {} leaves out", origins.describe_host(name, "roles"));
+ Some(Code::RoleRemoved.error(message, fix).on(name)) }
 
 fn taken_name(host: &Host, observed: &Observation) -> Option<Finding> {
     let name = &host.name;

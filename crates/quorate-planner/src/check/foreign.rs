@@ -69,10 +69,13 @@ fn things(cluster: &Cluster, host: &Host, desired: &DesiredState, facts: &Facts,
     let programs =
         desired.programs.iter().filter(|program| !may_be_theirs(**program)).map(|program| program.host_path());
     let units = desired.services.keys().filter_map(|service| Some(facts.services.get(service)?.unit_path.clone()));
-    let files = programs
-        .filter(|path| seen.present.contains(path))
-        .chain(units)
-        .chain(seen.files.keys().filter(|path| !extras.files.contains_key(*path)).chain(configs).cloned());
+    let files = programs.filter(|path| seen.present.contains(path)).chain(units).chain(
+        seen.files
+            .keys()
+            .filter(|path| !desired.host_files.iter().any(|file| file.path == **path))
+            .chain(configs)
+            .cloned(),
+    );
     let files: std::collections::BTreeSet<String> = files.filter(|path| !facts.owns_file(path)).collect();
     folders.chain(files.into_iter().map(|path| format!("{path} exists"))).collect()
 }

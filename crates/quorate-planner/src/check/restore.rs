@@ -116,7 +116,8 @@ pub fn where_it_goes(written: &Spec, backup: &Backup, is_copy: bool) -> Spec {
         network: own.network,
         backups: own.backups,
         groups: own.groups,
-        files: own.files,
+        // A backup does not hold their text.
+files: Some(own.files.unwrap_or_default()),
         waive: own.waive,
         hosts: own.hosts,
         ..Spec::default()

@@ -37,6 +37,8 @@ pub enum Disruption {
     PodNetworkRestart(String),
     #[error("these NetworkPolicies, which have blocked nothing so far, begin to hold: {0}")]
     PoliciesBegin(String),
+    #[error("each node sets processor time and memory aside, and ends pods whose requests then no longer fit")]
+    Reserves,
     #[error("kube-proxy changes its mode on each node, which may end open connections to Services")]
     ProxyMode,
     #[error("the DaemonSets' pods on the network of {0} restart, at its new address")]

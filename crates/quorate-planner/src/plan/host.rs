@@ -59,7 +59,7 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
     let runtime = add(install(target, |program| Program::RUNTIME.contains(program)), &[]);
     let etcd = add(install(target, |program| [Program::Etcd, Program::Etcdutl].contains(program)), &[]);
     let rest = add(install(target, |program| *program == Program::Kubelet || program.is_cni()), &[]);
-    let tools = install(target, |program| [Program::Kubectl, Program::Etcdctl].contains(program));
+    let tools = install(target, |program| [Program::Kubectl, Program::Etcdctl, Program::Helm].contains(program));
 
     let kernel = add(prepare_kernel(target), &[]);
     let lacks_daemon = target.desired.daemon_config.is_some() && !target.contents.inspection.daemon_current;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use quorate_model::base::{NodeName, Role, Secret, StaticPod};
+use quorate_model::base::{NodeName, Role, StaticPod};
 use quorate_model::cluster::{Cluster, Host};
 use quorate_model::observed::{Cordon, LocalEtcd, Observation, Quorum};
 use quorate_model::rpc::ReclaimSpace;
 
 use super::outage::{self, cannot_spare, leads};
-use super::{Action, Disruption, Graph, Plan, StepId};
+use super::{Action, Graph, Plan, StepId};
 
 /// `work` is done on each drained host.
 pub fn reboot(cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>, work: &Action) -> Plan {

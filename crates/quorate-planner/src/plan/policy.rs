@@ -100,5 +100,5 @@ fn unwanted_files(inputs: &Inputs, target: &HostState) -> Option<Action> {
         paths.push(NETWORK_MANAGER_FILE.to_owned());
     }
     paths.retain(|path| target.facts.owns_file(path));
-    (!paths.is_empty()).then_some(Action::RemoveFiles { paths })
+    (!paths.is_empty()).then_some(Action::RemoveFiles { paths, stale: None })
 }

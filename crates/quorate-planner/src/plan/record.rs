@@ -41,7 +41,7 @@ pub fn most(spec: &Spec, origins: &Origins, observed: &Observation, name: &NodeN
     // Paths are the same on every host, and a peer also knows those that no setting gives.
     let is_node = |claim: &Claim| claim.roles.iter().any(|role| *role != Role::Etcd);
     for (_, peer) in observed.records().filter(|(_, peer)| is_node(&peer.claim) == host.is_node()) {
-        owned.files.extend(peer.owned.files.iter().cloned());
+        owned.files.extend(peer.owned.files.difference(&peer.owned.placed).cloned());
         owned.folders.extend(peer.owned.folders.iter().cloned());
     }
     owned.services = desired.services.keys().copied().filter(|service| facts.services.contains_key(service)).collect();

@@ -131,7 +131,11 @@ impl Certified<'_> {
             graph.then(None, action, &mut last);
         }
         for host in self.servers().filter(|_| authorities && phase == Phase::Retire) {
-            graph.then(Some(&host.name), Action::RemoveFiles { paths: vec![SIGNER.to_owned()] }, &mut last);
+            graph.then(
+                Some(&host.name),
+                Action::RemoveFiles { paths: vec![SIGNER.to_owned()], stale: None },
+                &mut last,
+            );
         }
         let finished = (phase != Phase::Retire).then(|| Rotation { finished: true, ..rotation.clone() });
         self.note(&mut graph, finished.as_ref(), &last);

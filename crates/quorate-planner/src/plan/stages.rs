@@ -1,6 +1,7 @@
 //! Flags that an API server may get only once other hosts are ready for them, and so in a later round of restarts.
 
 use crate::plan::Disruption;
+use quorate_model::base::Service;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{CLUSTER_CA, Code, ENCRYPTION_CHANGE, File, NodeName, Role, StaticPod, list};
@@ -149,6 +150,11 @@ fn prove_kube_proxy(graph: &mut Graph, inputs: &Inputs, running: &Settings) {
 pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     let Some(running) = inputs.observed.running().map(|claim| &claim.settings) else { return };
     let wanted = &inputs.cluster.settings;
+    let restarts =
+        Vec::from_iter(graph.all_that(|action| matches!(action, Action::Restart { service: Service::Kubelet, .. })));
+    for id in restarts.into_iter().filter(|_| wanted.tuning.hardened && !running.tuning.hardened) {
+        graph[id].disruption.get_or_insert(Disruption::Reserves);
+    }
     if inputs.observed.adoption.is_none()
         && (running.kube_proxy, &running.tuning.kube_proxy) != (wanted.kube_proxy, &wanted.tuning.kube_proxy)
     {

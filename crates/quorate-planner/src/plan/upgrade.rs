@@ -18,7 +18,7 @@ use quorate_model::rpc::BackUpHere;
 use quorate_model::stored::Subject;
 
 use super::outage::cannot_spare;
-use super::{Action, Disruption, Graph, HostState, Inputs, Milestone, StepId, Workloads, outage};
+use super::{Action, Graph, HostState, Inputs, Milestone, StepId, Workloads, outage};
 use crate::plan::{ProgramPaths, drain};
 use crate::render::bundle;
 use crate::resolve::route;

@@ -45,7 +45,13 @@ pub fn duties(cluster: &Cluster, host: &Host) -> Duties {
         lifetime: maintenance.certificate_lifetime,
         credentials: crate::render::credentials(cluster, host).into_iter().filter_map(place).collect(),
     });
-    Duties { metrics, renewal, defragments: cluster.settings.tuning.hardened && host.has(Role::Etcd) }
+    Duties {
+        metrics,
+        renewal,
+        defragments: cluster.settings.tuning.hardened
+            && host.has(Role::Etcd)
+            && quorate_model::cluster::releases::safe_to_defragment_from(cluster.settings.versions.etcd).is_none(),
+    }
 }
 
 /// The virtual IP leads to the control planes of a cluster that was restored on other hosts.

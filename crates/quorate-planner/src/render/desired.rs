@@ -1,5 +1,6 @@
 //! All that one host should have, and so all that must be looked at on it.
 
+use quorate_model::base::HELM;
 use quorate_model::base::HOOK_DIR;
 use quorate_model::spec::Hook;
 use std::collections::{BTreeMap, BTreeSet};
@@ -72,6 +73,7 @@ impl DesiredState {
         let mut manifests = BTreeMap::new();
         if host.has(Role::ControlPlane) {
             programs.insert(Program::Kubectl);
+            programs.extend(cluster.settings.maintenance.helm.then_some(Program::Helm));
             // With these it proves its backups.
             if cluster.settings.tuning.hardened && cluster.settings.adopted_from.is_none() {
                 programs.extend([Program::Etcd, Program::Etcdutl]);
@@ -115,13 +117,21 @@ impl DesiredState {
                 .collect(),
             look_for: programs
                 .chain(folders)
-                .chain([ENCRYPTION_CHANGE, JOURNAL].into_iter().chain(render::KERNEL_FILES).map(str::to_owned))
+                .chain(
+                    [ENCRYPTION_CHANGE, JOURNAL]
+                        .into_iter()
+                        .chain(render::KERNEL_FILES)
+                        .chain([HELM_ON_PATH])
+                        .map(str::to_owned),
+                )
                 .collect(),
             list: [KUBERNETES_DIR, CNI_CONFIG_DIR].map(str::to_owned).into(),
             sysctls: self.kernel.sysctls.keys().cloned().collect(),
         }
     }
 }
+
+pub const HELM_ON_PATH: &str = "/usr/local/bin/helm";
 
 /// Holds the digest of the hook's text, once that has run.
 pub fn hook_mark(hook: Hook) -> String {
@@ -134,5 +144,4 @@ fn host_files(cluster: &Cluster, host: &Host) -> Vec<File> {
         let text = cluster.secrets.host_files.get(&(owner, path.clone()))?.expose().to_owned();
         Some(File { path, mode, text })
     };
-    cluster.settings.extras_for(host).files.into_iter().filter_map(with_text).collect()
-}
+    cluster.settings.extras_for(host).files.into_iter().filter_map(with_text).collect() }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use quorate_model::base::{Code, Finding, NodeName, Service, list};
+use quorate_model::base::{Code, Finding, NodeName, list};
 use quorate_model::cluster::{Addresses, Cluster, Settings};
 use quorate_model::observed::{Facts, Observation};
 use quorate_model::spec::{HostSpec, Origins, Spec};
-use quorate_model::stored::Record;
 
 use super::group::{grouped, repeated};
 use super::network::{self, Candidates};

@@ -60,8 +60,9 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
         }
         let declared = tuning::declared(spec, listed, declared);
         let kept = observed.record(name).map(|record| record.claim.extras.clone()).filter(Extras::fits_toml);
-        let host = Host {
-            extras: Extras::of_host(spec, listed, kept.unwrap_or_default()),
+        let extras = Extras::of_host(spec, listed, kept.unwrap_or_default());
+let omitted = Omitted { extras: extras != Extras::of_host(spec, listed, Extras::default()), ..Omitted::from(listed) };
+let host = Host { extras,
             name: name.clone(),
             roles: listed.roles.clone(),
             addresses,
@@ -70,7 +71,7 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
             labels: declared.labels,
             taints: declared.taints,
             kubelet: declared.kubelet,
-            omitted: Omitted::from(listed),
+            omitted,
             pod_link: None,
         };
         hosts.insert(name.clone(), host);

@@ -166,7 +166,7 @@ impl Machine {
             Action::AwaitPod(StaticPod::ApiServer) => self.is_api_down = false,
             Action::Defragment { .. } => self.is_member_down = false,
             Action::BeginEncryptionChange => _ = self.contents.inspection.present.insert(ENCRYPTION_CHANGE.to_owned()),
-            Action::RemoveFiles { paths } => self.remove(paths),
+            Action::RemoveFiles { paths, .. } => self.remove(paths),
             Action::StopControlPlane => self.remove(&StaticPod::ALL.map(StaticPod::manifest_path)),
             Action::Halt => {
                 self.stop(Service::Kubelet);

@@ -1,5 +1,6 @@
 //! A seeded sequence of edits and commands, each run again until it is done, as a user would.
 
+use quorate_planner::plan::Action;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 

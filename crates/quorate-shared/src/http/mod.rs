@@ -20,7 +20,7 @@ const MOST_REDIRECTS: usize = 10;
 
 /// For requests that go through [`send`].
 pub fn client() -> reqwest::ClientBuilder {
-    reqwest::Client::builder().user_agent(USER_AGENT).redirect(reqwest::redirect::Policy::none())
+    reqwest::Client::builder().http1_only().user_agent(USER_AGENT).redirect(reqwest::redirect::Policy::none())
 }
 
 /// Follows redirects, and leaves the login behind for good at the first to another server. reqwest sends it again at

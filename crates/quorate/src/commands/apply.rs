@@ -25,8 +25,8 @@ use crate::workflow::carry_out::Work;
 use crate::workflow::trials;
 use crate::workflow::{Job, ask, carry_out, saved_plan};
 
-/// A resumed founding or a move, then stopped members, then the rest.
-const ROUNDS: usize = 3;
+/// A host that loses a role, a move, a resumed founding or stopped members, then the rest.
+const ROUNDS: usize = 4;
 /// Outlasts the time in which a Service still leads to the pods of a node that has just died.
 const SERVICES_SETTLE: Duration = Duration::from_secs(90);
 
@@ -116,7 +116,7 @@ pub async fn converge(
         }
         let (is_partial, left) = (plan.partial, cluster.onward.len());
         if is_partial {
-            partial_rounds += usize::from(!plan.losses().any(|loss| matches!(loss, Loss::Role(..))));
+            partial_rounds += 1;
             if partial_rounds == ROUNDS {
                 return Err(halfway(
                     None,

@@ -1,5 +1,6 @@
 //! `import kubespray`, and the account of an inventory's variables that other commands give too.
 
+use quorate_model::base::{Code, Finding, Severity};
 use std::path::Path;
 
 use quorate_model::spec;
@@ -16,6 +17,16 @@ pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
     report.waivers.add_from(&source.loaded.spec);
     account_for(&source, report);
     report.add(validate::findings(&source.loaded));
+    // The file is what its owner needs to mend these, and `apply` refuses them.
+    let is_for_apply = |finding: &Finding| {
+        [Code::VersionUnsupported, Code::EtcdVersionUnsafe].contains(&finding.code)
+            || source.about_hosts.contains(finding)
+    };
+    report
+        .findings
+        .iter_mut()
+        .filter(|finding| is_for_apply(finding))
+        .for_each(|finding| finding.severity = Severity::Warning);
     report.gate()?;
     match options.output {
         Format::Text => report.text = spec::to_yaml(&source.loaded.spec, false),

@@ -2,6 +2,8 @@
 
 use crate::output::note;
 use futures::future::join_all;
+use quorate_model::observed::Cordon;
+use quorate_model::observed::Observation;
 use quorate_model::rpc::ReadUptime;
 use quorate_planner::plan::Action;
 use quorate_shared::clock;
@@ -39,7 +41,11 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, no_reboot, confirm }: &R
         return Err(report.refuse(Code::ApiUnavailable.error(message, "see `quorate doctor`")));
     }
     let again = hosts.iter().fold("quorate reboot".to_owned(), |command, name| format!("{command} {name}"));
-    let work = match run.as_deref().map(Secret::new) {
+    // Only a run of the same command is resumed.
+ let again = run.iter().fold(again, |again, command| {
+  let print = hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, command.as_bytes()).as_ref()[..2]);
+  format!("{again} # with the same --run ({print}){}", if *no_reboot { " and --no-reboot" } else { "" }) });
+ let work = match run.as_deref().map(Secret::new) {
         Some(command) if *no_reboot => Action::RunCommand(command),
         command => Action::Reboot { command },
     };

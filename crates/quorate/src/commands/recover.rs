@@ -52,7 +52,11 @@ pub async fn run(job: &Job<'_>, confirm: &Confirm, report: &mut Report) -> Outco
         let assessed = assess(&rest, Purpose::Change, None, None, report).await;
         report.forget(&[Code::SettingKept, Code::RunUnfinished]);
         // `confirm` was for etcd's writes, and accepts no other loss.
-        match async { apply::converge(&rest, assessed?, yes, &Confirm::default(), report).await }.await {
+        match async {
+            apply::converge(&rest, assessed?, apply::Answers { yes, pauses: false }, &Confirm::default(), report).await
+        }
+        .await
+        {
             Err(Stop::Input(_) | Stop::Refused) => {}
             outcome => return outcome,
         }

@@ -1,5 +1,6 @@
 //! `remove HOST`: take one host out, alive or dead, listed or not.
 
+use quorate_model::spec::Hook;
 use quorate_model::base::{NodeName, Role, Severity, any_error};
 use quorate_model::spec::{HostSpec, Ssh};
 use quorate_planner::check::adopted;
@@ -53,12 +54,16 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
     }) {
         finding.severity = Severity::Warning;
     }
-    let Running { cluster, observed } = Running::of(job, observed, Some(name), report)?;
+    let Running { cluster, mut observed } = Running::of(job, observed, Some(name), report)?;
     let site = Site { fleet: &job.fleet, cluster: &cluster, observed: &observed };
     let (contents, unread) = observe::contents(site, &job.loaded.spec).await;
     report.add(unread);
     let listed = resolve(&job.loaded.spec, &job.loaded.origins, &observed).cluster;
-    let peer_url = listed.hosts.get(name).map(|host| host.addresses.peer_url());
+    // The file's hooks count, so that one which keeps failing can be taken out.
+ if let Some((host, record)) = listed.hosts.get(name).zip(observed.facts.get_mut(name).and_then(|facts| facts.record.as_mut())) {
+ let hooks = listed.settings.extras_for(host).hooks;
+ record.claim.extras.hooks.extend([Hook::BeforeDrain, Hook::AfterDrain].map(|hook| (hook, hooks.get(&hook).cloned().unwrap_or_default()))); }
+ let peer_url = listed.hosts.get(name).map(|host| host.addresses.peer_url());
     let inputs =
         Inputs { cluster: &cluster, observed: &observed, contents: &contents, archives: &[].into(), fresh_id: "" };
     let staying = cluster.with_role(Role::ControlPlane).map(|host| &host.name);

@@ -1,5 +1,13 @@
 //! `backup list` and `backup fetch`: the backups that the control planes keep, on their disks or in a bucket.
 
+use crate::output::outcome::Outcome;
+use crate::output::outcome::Report;
+use crate::output::outcome::Status;
+use crate::output::outcome::Stop;
+use crate::workflow::Job;
+use quorate_model::base::megabytes;
+use quorate_model::spec::Loaded;
+use quorate_planner::resolve::resolve;
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -207,7 +207,18 @@ pub(crate) mod tests {
     pub fn step(id: usize, needs: &[usize], after: &[usize]) -> Step {
         let (needs, after) = (needs.iter().copied().collect(), after.iter().copied().collect());
         let (deletes, losses) = Default::default();
-        Step { id, host: None, action: Action::Reset, needs, after, quorum: None, disruption: None, deletes, losses }
+        Step {
+            id,
+            host: None,
+            action: Action::Reset,
+            needs,
+            after,
+            quorum: None,
+            disruption: None,
+            deletes,
+            objects: Vec::new(),
+            losses,
+        }
     }
 
     #[tokio::test]

@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use quorate_model::base::Service;
 use quorate_model::cluster::{Member, MemberId, PeerUrl};
 use quorate_model::observed::Pod;
+use quorate_model::observed::pod::pods_on;
 use quorate_model::rpc::ChangeMembers;
+use quorate_planner::render::change::FileChange;
 
 use super::{Task, etcd, files, pods, services};
 

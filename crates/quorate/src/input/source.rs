@@ -21,6 +21,8 @@ pub struct Source {
     pub loaded: Loaded,
     /// What an inventory asks for and the spec lacks.
     pub findings: Vec<Finding>,
+    /// Those of them that are about the hosts, and keep no file from being written.
+    pub about_hosts: Vec<Finding>,
     /// What became of each variable that an inventory changes; `None` for a cluster file.
     pub variables: Option<Vec<VariableReport>>,
 }
@@ -54,7 +56,7 @@ fn load_with(
 ) -> Result<Source, Stop> {
     let Some(path) = &options.inventory else {
         let loaded = read(None, file_path(options)).map_err(Stop::input)?;
-        return Ok(Source { loaded, findings: Vec::new(), variables: None });
+        return Ok(Source { loaded, about_hosts: Vec::new(), findings: Vec::new(), variables: None });
     };
     let imported = inventory::load(path, options.vault_password_file.as_deref()).map_err(Stop::input)?;
     let base = Loaded { spec: imported.spec.clone(), origins: imported.origins.clone() };
@@ -62,7 +64,12 @@ fn load_with(
         Some(overlay) => read(Some(base), overlay).map_err(Stop::input)?,
         None => base,
     };
-    Ok(Source { findings: imported.findings_after_overlay(&loaded.spec), variables: Some(imported.report), loaded })
+    Ok(Source {
+        about_hosts: imported.about_runtime().cloned().collect(),
+        findings: imported.findings_after_overlay(&loaded.spec),
+        variables: Some(imported.report),
+        loaded,
+    })
 }
 
 pub fn connector(options: &Options, spec: &Spec) -> Result<Connector, Stop> {

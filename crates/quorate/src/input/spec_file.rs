@@ -120,6 +120,6 @@ mod tests {
             load(None, &folder.path().join("cluster.yaml"), Faults::Refuse).unwrap_err().fix.contains("quorate init")
         );
         assert!(load(None, folder.path(), Faults::Refuse).unwrap_err().message.contains("folder"));
-        assert!(load(None, Path::new("/dev/zero"), Faults::Refuse).unwrap_err().message.contains("1 MiB"));
+        assert!(load(None, Path::new("/dev/zero"), Faults::Refuse).unwrap_err().message.contains("8 MiB"));
     }
 }

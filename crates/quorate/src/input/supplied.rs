@@ -74,7 +74,7 @@ pub fn offline(loaded: &Loaded) -> Vec<Finding> {
 
 /// Gives the settings the secrets that they lack: the operator's CAs for a founding, and the text of kept files.
 pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, observed: &Observation) -> Vec<Finding> {
-    let Cluster { settings, secrets, .. } = cluster;
+    let Cluster { settings, secrets, hosts, .. } = cluster;
     if observed.running().is_none() {
         let (keys, findings) = authorities(&loaded.spec, &loaded.origins, Severity::Error);
         secrets.authorities = keys;
@@ -85,7 +85,7 @@ pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, obs
         let std::collections::btree_map::Entry::Vacant(entry) = secrets.host_files.entry((None, path.clone())) else {
             continue;
         };
-        let holders = observed.records().filter(|(_, record)| !record.claim.extras.files.contains_key(path));
+        let holders = observed.records().filter(|(name, record)| { let own = hosts.get(*name).map(|host| &host.extras); !own.into_iter().chain([&record.claim.extras]).any(|own| own.files.contains_key(path)) });
         match first_copy(fleet, holders.map(|(name, _)| name), path).await {
             Some(text) => drop(entry.insert(Secret::new(text))),
             None => findings.push(Code::FileLost.error(

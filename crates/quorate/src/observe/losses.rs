@@ -2,7 +2,7 @@
 
 use quorate_model::observed::releases::Observed;
 use quorate_planner::plan::addon_losses::is_kept;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 

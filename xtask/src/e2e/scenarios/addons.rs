@@ -80,7 +80,11 @@ pub fn in_order(world: &mut World) -> Result<()> {
         let given =
             kubectl.command("get secret widgets -n widgets -o go-template={{.data.PASSWORD|base64decode}}").text()?;
         ensure!(given == PASSWORD && !resumed.printed().contains(PASSWORD), "the chart got {given:?}");
-        world.lab.sh(N1, &format!("! grep -rlI {PASSWORD} /var/lib/quorate /etc/quorate")).map(drop)
+        // Backups hold the cluster file, so their schedule does too, for root alone.
+        world
+            .lab
+            .sh(N1, &format!("! grep -rlI --exclude=backups.json {PASSWORD} /var/lib/quorate /etc/quorate"))
+            .map(drop)
     });
     has_no_steps(world);
 

@@ -42,7 +42,8 @@ pub fn extras(world: &mut World) -> Result<()> {
         .set("sysctls", json!({"net.core.somaxconn": 4097}))
         .set("dns.searchDomains", json!(["corp.example"]))
         .set("apiServer.volumes", json!([{"path": "/run/kms", "writable": true}]))
-        .set("addons.objects.manifest", "objects.yaml");
+        .set("addons.objects.manifest", "objects.yaml")
+        .set("helm", true);
     let kubectl = world.build(&file)?;
     world.check("each setting holds, and a second run has no steps", || hold(world, &kubectl));
     world.check("a drop-in works beside Quorate's settings, and stays", || drop_in(world, &file));
@@ -100,7 +101,7 @@ fn hold(world: &World, kubectl: &Kubectl) -> Result<()> {
     kubectl.command("delete pod wrapped").run()?;
     ensure!(kubectl.get("node n2")?["spec"]["providerID"] == "lab://$n2 %i", "the flag has not arrived as written");
     world.lab.sh(N2, &format!("test -s /run/wrapper.log; test -d {ROOT}/io.containerd.content.v1.content; test $(cat /proc/sys/net/core/somaxconn) = 4097; test $(stat -c %a /etc/greeting) = 600"))?;
-    world.lab.sh(N1, "touch /proc/$(pgrep -x kube-apiserver)/root/run/kms/seen; test -e /run/kms/seen; grep -q plain-word /etc/greeting")?;
+    world.lab.sh(N1, "touch /proc/$(pgrep -x kube-apiserver)/root/run/kms/seen; test -e /run/kms/seen; grep -q plain-word /etc/greeting; helm version")?;
     let log = world.lab.sh(N2, "cat /var/lib/hooks.log")?;
     ensure!(log.trim() == "beforeInstall n2 $HOME %s\nafterInstall n2 $HOME %s", "{log}");
     settles(world)

@@ -19,6 +19,9 @@ use crate::process::{Run, cmd, eventually};
 /// It fails the two about etcd's manifest for want of one.
 const LEFT: [&str; 4] = ["1.1.12", "1.1.7", "1.1.8", "1.2.30"];
 
+/// On kubeadm's cluster it finds no files for the first, and takes an empty address, which means loopback, for another.
+const MISJUDGED: [(&str, &str); 2] = [("1.1.10", "WARN"), ("4.3.1", "FAIL")];
+
 /// Gives the items that kube-bench fails on the host, having seen that `quorate audit` agrees with it.
 fn beside_kube_bench(world: &World, upstream: &Path, host: Host) -> Result<Vec<String>> {
     cmd!("cp", "--recursive", upstream.join("kube-bench"), world.lab.var_lib(host)).run()?;
@@ -38,7 +41,10 @@ fn beside_kube_bench(world: &World, upstream: &Path, host: Host) -> Result<Vec<S
             .iter()
             .find(|own| own["item"] == **item && own["host"] == host.name())
             .with_context(|| format!("{item} is missing"))?;
-        if own["result"] != "not-applicable" && (own["result"] == "pass") != (status == "PASS") {
+        if own["result"] != "not-applicable"
+            && !MISJUDGED.contains(&(item, status))
+            && (own["result"] == "pass") != (status == "PASS")
+        {
             differing.push(format!("{item} is {status}, and {}", own["evidence"]));
         }
     }
@@ -176,10 +182,15 @@ pub fn all_keys(world: &mut World) -> Result<()> {
 
 pub fn neglect(world: &mut World) -> Result<()> {
     const SMALL: &str = "/var/backups/quorate";
+    // The lab's own etcd is too old to be defragmented unattended.
+    let Some(upstream) = world.upstream() else { return Ok(()) };
+    let artifacts = crate::prepare::overlay::with_programs(&world.lab, &[upstream.join("etcd-3.6.14")])?;
     let file = world
         .file()
         .with(&[N1, N2], ALL_ROLES)
         .with(&[N3], &["etcd"])
+        .set("artifacts.directory", json!(artifacts))
+        .set("etcd.version", "3.6.14")
         .set("etcd.quota", "48Mi")
         .set("certificates.lifetime", "150s");
     // The lab's disk is fuller than this, so the kubelet collects every image that it may.
@@ -187,7 +198,9 @@ pub fn neglect(world: &mut World) -> Result<()> {
         json!({"imageGCHighThresholdPercent": 1, "imageGCLowThresholdPercent": 0, "imageMinimumGCAge": "1s"});
     let file = file
         .set("kubelet.config", collecting)
-        .set("backups", json!({"every": "45s"}))
+        .set("backups", json!({"every": "20s"}))
+        // A renewal would restart the kubelet before its first collection, which comes after five minutes.
+        .set("security.kubeletCertificates", false)
         .set("apiServer.args.etcd-compaction-interval", "10s");
     world.lab.sh(N1, &format!("mkdir -p {SMALL}; mount -t tmpfs -o size=100m small {SMALL}"))?;
     world.build(&file)?;
@@ -200,10 +213,10 @@ pub fn neglect(world: &mut World) -> Result<()> {
             .map(|count| count.trim().parse().unwrap_or(0))
     };
     let writer = Writer::etcd(world, N1)?;
-    world.lab.sh(N1, "head -c 700000 /dev/urandom >/run/blob")?;
+    world.lab.sh(N1, "head -c 700000 /dev/urandom >/run/blob; yes | head -c 700000 >/run/blank")?;
     world.say("nothing but the workload from here on");
     for _ in 0..40 {
-        world.etcd(N1).etcdctl("put filler </run/blob")?;
+        world.etcd(N1).etcdctl("put filler </run/blank")?;
     }
     for number in 0..6 {
         world.etcd(N1).etcdctl(&format!("put kept/{number} </run/blob"))?;

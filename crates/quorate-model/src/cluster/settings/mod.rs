@@ -236,6 +236,7 @@ impl Settings {
                 max_unavailable: Some(maintenance.max_unavailable),
                 drain_timeout: Some(maintenance.drain_timeout),
             },
+            helm: Some(maintenance.helm),
             metrics: MetricsSpec { port: Some(maintenance.metrics_port) },
             ..Spec::default()
         };

@@ -25,6 +25,11 @@ pub async fn run(state: Arc<HostState>) -> Result<Option<String>> {
     let (Some(record), Ok(member)) = (state.record()?, local::require(&state)) else { return Ok(None) };
     let client = Client::of(&state, &member)?;
     let Ok(status) = client.status(ANSWER_WITHIN).await else { return Ok(None) };
+    // The roll call writes, which etcd then refuses.
+    anyhow::ensure!(
+        !status.errors.iter().any(|error| error.contains("NOSPACE")),
+        "etcd is over its quota; run `quorate defrag`"
+    );
     let quota = member.flags.get(QUOTA_FLAG).and_then(|bytes| bytes.parse().ok()).filter(|bytes| *bytes > 0);
     // The new file is written beside the old, and the log must have room meanwhile.
     let disk = nix::sys::statvfs::statvfs(&state.path(&member.data_dir))?;

@@ -23,6 +23,8 @@ use crate::sys::api::Api;
 use crate::sys::log::{Trouble, say};
 use crate::sys::state::HostState;
 
+/// There while policies hold, so that a daemon which has lost their table and cannot list them fails closed.
+const ENFORCING: &str = "/run/quorate-policies";
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Each change of `suspect` makes it look whether its table is still there. `holds` is told when it first does.
@@ -35,11 +37,10 @@ pub async fn enforce(
 ) -> Infallible {
     let mut trouble = Trouble::about("network policies");
     // After a boot, pods may start before the policies are known. Pods that run already are not cut off meanwhile.
+    let closed = nft::fresh_table(ipvs_services) + &nft::chains(&Rules::default(), &Default::default());
     if leases::given_out(host).next().is_none() {
-        let closed = nft::fresh_table(ipvs_services) + &nft::chains(&Rules::default(), &Default::default());
         trouble.check(run_with_input("nft", &["-f", "-"], &closed).await);
     }
-
     let (shared, changed) = (Mutex::new(Table::default()), Notify::new());
     let look = || shared.lock().unwrap_or_else(PoisonError::into_inner);
     let table = || {
@@ -59,6 +60,9 @@ pub async fn enforce(
             let hook = run("nft", &["-t", &format!("list chain {} forward", nft::TABLE)]).await;
             if !hook.is_ok_and(|rules| rules.contains("jump ingress")) {
                 say("network policies: the table is gone, and is written again");
+                if !look().is_listed() && host.path(ENFORCING).exists() {
+                    run_with_input("nft", &["-f", "-"], &closed).await.ok();
+                }
                 table().forget_kernel();
             }
         }
@@ -69,7 +73,12 @@ pub async fn enforce(
             match script {
                 Some(script) if !script.is_empty() => {
                     match trouble.check(run_with_input("nft", &["-f", "-"], &script).await) {
-                        Some(_) => holds(),
+                        Some(_) => {
+                            let mark = host.path(ENFORCING);
+                            if look().has_policies() { std::fs::write(mark, "") } else { std::fs::remove_file(mark) }
+                                .ok();
+                            holds();
+                        }
                         None => {
                             table().forget_kernel();
                             sleep(RETRY).await;

@@ -109,9 +109,17 @@ impl Table {
         all
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.listed.iter().all(|listed| *listed)
+    }
+
+    pub fn has_policies(&self) -> bool {
+        self.written.as_ref().is_some_and(|rules| !rules.is_open)
+    }
+
     /// One transaction that brings the kernel up to date, which is then taken as done. `None` until all is listed.
     pub fn transaction(&mut self, ipvs_services: &[IpNet]) -> Option<String> {
-        self.listed.iter().all(|listed| *listed).then_some(())?;
+        self.is_listed().then_some(())?;
         let (mut script, pending) = (String::new(), std::mem::take(&mut self.pending));
         if self.written.is_none() {
             (script, self.numbers, self.are_rules_stale) = (nft::fresh_table(ipvs_services), SetNumbers::new(), true);

@@ -104,11 +104,8 @@ impl<'a> Addons<'a> {
                 needs = vec![id];
             }
             State::Settled if let Some(objects) = self.inputs.contents.addons.drifted.get(&release.name) => {
-                needs = vec![graph.add(
-                    None,
-                    Action::RestoreObjects { release: release.name.clone(), objects: objects.clone() },
-                    needs,
-                )];
+                let id = graph.add(None, Action::RestoreObjects { release: release.name.clone(), objects: objects.clone() }, needs);
+ graph[id].disruption = release.is_network().then(|| Disruption::PodNetworkRestart(release.name.clone())); needs = vec![id];
             }
             State::Settled if nodes.is_empty() => return None,
             _ => {}
@@ -135,7 +132,9 @@ fn helm(graph: &mut Graph, inputs: &Inputs, target: &HostState) -> Vec<StepId> {
     });
     // The programs that the control plane waits for go first.
     let uploads = on_host(|action| matches!(action, Action::InstallPrograms { .. } | Action::LoadImages { .. }));
-    if !has_helm(target) {
+    let planned = on_host(|action| action.programs().iter().any(|(_, program)| *program == Program::Helm));
+    needs.extend(&planned);
+    if !has_helm(target) && planned.is_empty() {
         if claimed.is_empty() {
             claimed.extend(super::adopted::claim(graph, inputs.cluster, inputs.observed, target.name()));
         }

@@ -10,9 +10,6 @@ use time::format_description::well_known::Rfc3339;
 /// Before this patch of 3.5, members can disagree about the data after a crash.
 const ETCD_CONSISTENT: Version = Version::new(3, 5, 3);
 
-/// Before these patches, a defragmentation that races with a snapshot can corrupt the database.
-const ETCD_SAFE_DEFRAG: [Version; 2] = [Version::new(3, 5, 23), Version::new(3, 6, 5)];
-
 const DAY: i64 = 86_400;
 const NOTICE: i64 = 90 * DAY;
 
@@ -49,7 +46,7 @@ fn unknown(package: Package, versions: &Versions, origins: &Origins) -> Option<F
 
 fn unsafe_etcd(etcd: Version, origins: &Origins) -> Option<Finding> {
     let subject = format!("etcd {etcd} ({})", origins.describe("etcd.version"));
-    let safe = ETCD_SAFE_DEFRAG.into_iter().find(|safe| safe.line() == etcd.line() && etcd < *safe)?;
+    let safe = releases::safe_to_defragment_from(etcd)?;
     let fix = format!("use etcd {safe} or a later patch");
     Some(if etcd < ETCD_CONSISTENT {
         Code::EtcdVersionUnsafe.error(format!("{subject} can lose writes when a member crashes"), fix)
