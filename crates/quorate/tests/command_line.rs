@@ -99,7 +99,7 @@ fn an_import_with_an_overlay_is_a_file_that_passes() {
 
 #[test]
 fn an_import_that_would_lose_something_prints_no_file() {
-    let inventory = format!("{INVENTORY}[all:vars]\ncontainer_manager=crio\n");
+    let inventory = format!("{INVENTORY}[all:vars]\nkube_token_auth=true\n");
     let ran = run(&[("hosts.ini", &inventory)], "import kubespray hosts.ini");
     assert_eq!((ran.status, ran.out.as_str()), (3, ""));
     assert!(ran.err.contains("hosts.ini:8"), "{}", ran.err);

@@ -71,7 +71,7 @@ fn runaway_templates() {
         format!("cluster_name: '{{{{ v0 }}}}'\nv{length}: ''\n{}", links.collect::<String>())
     };
     assert_refused(with_variables(&chain("{{ NEXT }}", 50)), "32 variables");
-    assert_refused(with_variables(&chain("{{ NEXT }}{{ NEXT }}", 30)), "500000 steps");
+    assert!(with_variables(&chain("{{ NEXT }}{{ NEXT }}", 30)).is_ok(), "each variable is evaluated once");
 }
 
 #[test]

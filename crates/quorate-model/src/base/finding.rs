@@ -118,6 +118,11 @@ pub fn any_error(findings: &[Finding]) -> bool {
     findings.iter().any(Finding::is_error)
 }
 
+/// The finding as an error if `is_error`, and else as a warning.
+pub fn error_if(is_error: bool, finding: Finding) -> Finding {
+    Finding { severity: if is_error { Severity::Error } else { Severity::Warning }, ..finding }
+}
+
 /// Makes one finding of those that say the same of different hosts, in the place of the first.
 pub fn merged(findings: &[Finding]) -> Vec<Finding> {
     let mut groups: Vec<Vec<&Finding>> = Vec::new();

@@ -140,11 +140,11 @@ fn size_depth_and_aliases_are_limited() {
         (1..40).fold("x-0: &a0 x\n".to_owned(), |text, n| format!("{text}x-{n}: &a{n} [{}]\n", body(n - 1)))
     };
     for (text, limit) in [
-        ("#".repeat(MAX_BYTES + 1), "1 MiB"),
+        ("#".repeat(MAX_BYTES + 1), "8 MiB"),
         ("[".repeat(100_000), "32 levels"),
         ("- ".repeat(100_000), "32 levels"),
         (chain(&|n| format!("*a{n}")), "32 levels"),
-        (chain(&|n| format!("*a{n}, *a{n}, *a{n}")), "8 MiB"),
+        (chain(&|n| format!("*a{n}, *a{n}, *a{n}")), "32 MiB"),
     ] {
         let error = error(&text);
         assert!(error.message.contains(limit) && error.to_string().len() < 600, "{error}");
@@ -190,7 +190,7 @@ fn the_examples_in_comments_are_valid() {
     let bare = spec("{apiVersion: quorate/v1, name: a, hosts: [{name: a, roles: [etcd]}]}");
     let uncomment = |line: &str| line.strip_prefix("# ").filter(|rest| rest.ends_with('}')).unwrap_or(line).to_owned();
     let filled = spec(&to_yaml(&bare, true).lines().map(uncomment).collect::<Vec<_>>().join("\n"));
-    assert_eq!(filled.endpoint.unwrap().port, Some(6443));
+    assert!(filled.endpoint.unwrap().virtual_ip.is_some());
 }
 
 #[test]

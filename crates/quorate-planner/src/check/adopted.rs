@@ -1,11 +1,11 @@
 //! What stands in the way on an adopted cluster, found before anything is changed.
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::{Code, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NodeName, list};
 use quorate_model::cluster::Package;
 use quorate_model::cluster::{Cluster, Host, Maker};
 use quorate_model::observed::{AdoptedHost, Adoption, Kubelet, NamedFile, Observation, Verdict};
 
-use crate::diagnose::error_if;
 use crate::render::adopted::objects;
 use crate::render::adopted::objects::KUBELET_CONFIG_MAP;
 use crate::resolve::adopted::callers;

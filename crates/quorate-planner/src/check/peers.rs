@@ -1,10 +1,10 @@
 //! What shows only when hosts are compared: clocks, and things that each should have for itself.
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::{Code, Finding, NodeName, list};
 use quorate_model::observed::{Facts, Observation};
 
 use super::subject::Subject;
-use crate::diagnose::error_if;
 use crate::resolve::group::repeated;
 
 /// Certificates are backdated by five minutes.

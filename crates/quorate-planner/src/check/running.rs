@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::text::span;
 use quorate_model::base::{Code, Credential, Finding, Issued, NodeName, RENEWAL_SECONDS, Role, Service, list};
 use quorate_model::cluster::{Cluster, MemberId, Tuning};
 use quorate_model::observed::Observation;
 
-use crate::diagnose::{Examination, diagnose, error_if};
+use crate::diagnose::{Examination, diagnose};
 use crate::plan::membership::{Change, Removal};
 use crate::plan::{Action, Inputs, Plan, Step};
 

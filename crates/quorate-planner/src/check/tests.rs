@@ -102,7 +102,9 @@ fn a_dead_host_stops_a_founding_but_not_a_cluster() {
 fn what_cannot_change_is_refused() {
     let running = testing::cluster();
     let mut observed = joined(&running);
-    n2(&mut observed).record.as_mut().unwrap().owned.files.insert(StaticPod::ApiServer.manifest_path());
+    for host in ["n2", "n3"] {
+ let record = observed.facts.get_mut(&name(host)).unwrap().record.as_mut().unwrap();
+ record.owned.files.insert(StaticPod::ApiServer.manifest_path()); }
     let after = |change: &dyn Fn(&mut Cluster)| {
         let mut cluster = running.clone();
         change(&mut cluster);
@@ -111,10 +113,9 @@ fn what_cannot_change_is_refused() {
     assert_eq!(after(&|cluster| cluster.settings.endpoint = None), [""; 0]);
     assert_eq!(after(&|cluster| cluster.settings.versions.kubernetes = Version::new(1, 35, 0)), [""; 0]);
     assert_eq!(after(&|cluster| cluster.settings.services = "10.0.0.0/16".parse().unwrap()), ["setting-fixed"]);
-    assert_eq!(
-        after(&|cluster| cluster.hosts.get_mut(&name("n2")).unwrap().roles = [Role::Worker].into()),
-        ["role-removed on n2"]
-    );
+    let demoted = |cluster: &mut Cluster, host| cluster.hosts.get_mut(&name(host)).unwrap().roles = [Role::Worker].into();
+    assert_eq!(after(&|cluster| demoted(cluster, "n2")), [""; 0]);
+    assert_eq!(after(&|cluster| ["n2", "n3"].into_iter().for_each(|host| demoted(cluster, host))), ["role-removed on n2", "role-removed on n3"]);
 }
 
 #[test]

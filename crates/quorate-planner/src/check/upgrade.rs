@@ -1,5 +1,6 @@
 //! Whether a running cluster can go from its versions to the wanted ones.
 
+use quorate_model::base::finding::error_if;
 use quorate_model::cluster::Package;
 use std::collections::BTreeSet;
 
@@ -9,7 +10,6 @@ use quorate_model::observed::installation::flag_for;
 use quorate_model::observed::{Node, Observation};
 use quorate_model::spec::Origins;
 
-use crate::diagnose::error_if;
 
 use crate::render::etcd_flags;
 use crate::resolve::route;

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::text::span;
 use quorate_model::base::{CLUSTER_CA, Code, DAEMON_CLIENT, KUBELET_DIR, NodeName, counted, is_loopback, list};
 use quorate_model::cluster::Maker;
 use quorate_model::observed::installation::host_of;
 use quorate_model::observed::{Certificate, KUBESPRAY_ETCD_SSL};
 
-use super::{Chart, Examination, ExaminedHost, Part, error_if};
+use super::{Chart, Examination, ExaminedHost, Part};
 use crate::resolve::group::grouped;
 
 const NOTICE: i64 = 30 * 86_400;

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::text::span;
 use quorate_model::base::{Code, DAEMON_CONFIG, Finding, NodeName, Severity, StaticPod, list, megabytes};
 use quorate_model::observed::installation::host_of;
 
-use super::{Chart, Examination, ExaminedHost, Part, error_if};
+use super::{Chart, Examination, ExaminedHost, Part};
 use crate::resolve::group::grouped;
 
 /// Below this, etcd cannot begin its next log file.

@@ -28,6 +28,7 @@ mod workloads;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::{Finding, NodeName, Severity, finding};
 
 pub use self::examination::{Examination, ExaminedHost, NodeState, PodState, SilentHost};
@@ -59,10 +60,6 @@ pub fn errors_first(findings: &[Finding]) -> Vec<Finding> {
     groups.concat()
 }
 
-/// The finding as an error if `is_error`, and else as a warning.
-pub(crate) fn error_if(is_error: bool, finding: Finding) -> Finding {
-    Finding { severity: if is_error { Severity::Error } else { Severity::Warning }, ..finding }
-}
 
 /// Something that can be broken.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,9 +1,10 @@
 //! Versions that do not go together, by Kubernetes' skew policy.
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::{Code, NodeName, StaticPod, Version};
 use quorate_model::observed::EtcdView;
 
-use super::{Chart, Examination, error_if};
+use super::{Chart, Examination};
 
 pub fn diagnose(examination: &Examination, view: &EtcdView, chart: &mut Chart) {
     let of = |pod: StaticPod| -> Vec<(&NodeName, Version)> {

@@ -6,6 +6,7 @@ mod tests;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr};
 
+use quorate_model::base::finding::error_if;
 use quorate_model::base::{
     API_PORT, Code, ETCD_CLIENT_PORT, ETCD_PEER_PORT, Finding, NodeName, Role, list, split_password,
 };
@@ -13,7 +14,6 @@ use quorate_model::cluster::{Cluster, Host, ProxyVariables};
 use quorate_model::observed::{Contents, Observation, PolicyState};
 use quorate_model::spec::FirewallPolicy;
 
-use crate::diagnose::error_if;
 use crate::render::host_policy::firewall;
 use crate::render::host_policy::firewall::{firewalld_commands, missing_from};
 

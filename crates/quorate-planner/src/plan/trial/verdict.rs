@@ -1,6 +1,6 @@
 //! What a program's answer comes to.
 
-use crate::diagnose::error_if;
+use quorate_model::base::finding::error_if;
 use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::observed::redact::{HIDDEN, is_secret_flag};
 use quorate_model::rpc::{TRIAL_ROOT, Tried};

@@ -69,7 +69,7 @@ fn each_setting_comes_out_in_its_field_and_asks_for_nothing() {
     let oidc = json!({"issuerUrl": "https://id.example.org", "clientId": "k"});
     assert_eq!(
         file["security"],
-        json!({"encryptSecrets": false, "audit": {"enabled": true, "maxAge": 9}, "oidc": oidc})
+        json!({"audit": {"enabled": true, "maxAge": 9}, "oidc": oidc})
     );
     assert_eq!(file["apiServer"], json!({"args": {"event-ttl": "2h"}, "env": {"GOGC": "50"}}));
     assert_eq!(
