@@ -70,7 +70,7 @@ impl World {
         record.owned.trees.clone_from(&desired.trees);
         record.owned.files = desired.files().map(|file| file.path.clone()).collect();
         record.owned.files.extend(desired.programs.iter().map(|program| program.host_path()));
-        record.owned.services.extend(desired.services.keys());
+        record.owned.services = desired.services.keys().copied().collect();
         record.owned.images = render::images(cluster, host).into_iter().collect();
         facts.record = Some(record);
         let up =

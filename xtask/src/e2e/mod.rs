@@ -10,6 +10,7 @@ pub mod load;
 mod mirror;
 pub mod pods;
 mod quorate;
+mod results;
 mod scenarios;
 mod workload;
 mod world;
@@ -21,6 +22,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 pub use kubeadm::{Kubeadm, Transport};
 pub use kubectl::Kubectl;
+use results::{Results, Row, Verdict};
 pub use scenarios::addons::{artifacts_with_charts, pack_flannel};
 pub use scenarios::build::{idle_apply, is_complete, leaving_alone};
 pub use scenarios::doctor::{BY_HOST, host_down, is_well};
@@ -44,6 +46,12 @@ pub struct Options {
     /// Run the slow scenarios too
     #[arg(long, conflicts_with = "names")]
     pub all: bool,
+    /// Leave out the scenarios that this build has passed already
+    #[arg(long)]
+    pub resume: bool,
+    /// Run only every Nth scenario, starting with the Ith
+    #[arg(long, value_name = "I/N", value_parser = shard)]
+    pub shard: Option<(usize, usize)>,
     /// List the scenarios
     #[arg(long)]
     pub list: bool,
@@ -64,6 +72,13 @@ pub struct Options {
     pub seed: u64,
 }
 
+fn shard(text: &str) -> Result<(usize, usize)> {
+    let (own, all) = text.split_once('/').context("write it as in 1/3")?;
+    let (own, all) = (own.parse()?, all.parse()?);
+    ensure!((1..=all).contains(&own), "there is no shard {own} of {all}");
+    Ok((own, all))
+}
+
 pub fn run(lab: &Lab, options: &Options) -> Result<()> {
     if options.list {
         for Scenario { name, hosts, by_default, about, .. } in SCENARIOS {
@@ -71,7 +86,8 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         }
         return Ok(());
     }
-    let chosen = choose(options)?;
+    let (own, all) = options.shard.unwrap_or((1, 1));
+    let mut chosen = Vec::from_iter(choose(options)?.into_iter().skip(own - 1).step_by(all));
     let claim = Claim::take(lab)?;
     chosen.iter().try_for_each(|scenario| prepare(lab, scenario.version))?;
     let program = lab.path("quorate");
@@ -85,7 +101,9 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
     }
     let lab = &lab;
 
-    let (start, mut summary, mut failed) = (Instant::now(), Vec::new(), Vec::new());
+    let settings = format!("{version} {:?} {}", options.with, options.seed);
+    let mut results = Results::open(lab, &program, &settings, options.resume)?;
+    chosen.retain(|scenario| !results.with(Verdict::Passed).contains(&scenario.name));
     for scenario in chosen {
         println!("\n== {}: {}", scenario.name, scenario.about);
         let began = Instant::now();
@@ -94,14 +112,18 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
         let mut world = World::new(lab, &program, version, options.seed)?;
         let outcome = (scenario.run)(&mut world);
         let problems = world.conclude(outcome);
-        let verdict = if problems.is_empty() { "ok" } else { "FAILED" };
-        let line = format!("{verdict:<6} {:<20} {:>4} s", scenario.name, began.elapsed().as_secs());
-        println!("{line}");
-        summary.push(format!("{line}  {}", world.figures().join("; ")));
+        let verdict = match (problems.is_empty(), world.has_skipped()) {
+            (false, _) => Verdict::Failed,
+            (true, true) => Verdict::Skipped,
+            (true, false) => Verdict::Passed,
+        };
+        let row =
+            Row { name: scenario.name.into(), verdict, seconds: began.elapsed().as_secs(), figures: world.figures() };
+        println!("{row}");
+        results.add(row)?;
         let evidence = lab.path("failures").join(scenario.name);
         remove_tree(&evidence)?;
         if !problems.is_empty() {
-            failed.push(scenario.name);
             write_file(&evidence.join("failure.txt"), problems.join("\n\n") + "\n")?;
             cmd!("cp", "-r", world.path("runs"), &evidence).run()?;
             for host in lab.hosts() {
@@ -115,12 +137,13 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
             }
         }
     }
-    println!("\n{}\n{} s in all", summary.join("\n"), start.elapsed().as_secs());
+    println!("\n{}", results.table());
     if options.keep {
         claim.keep()?;
         println!("The hosts are still up, and the files in {}.", lab.path("work").display());
         println!("Take them down with `cargo xtask lab down`.");
     }
+    let failed = results.with(Verdict::Failed);
     ensure!(failed.is_empty(), "failed: {}", failed.join(" "));
     Ok(())
 }

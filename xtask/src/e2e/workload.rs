@@ -40,7 +40,7 @@ pub fn deploy(kubectl: &Kubectl, server: Host, client: Host) -> Result<()> {
 
 /// The client reaches the server by the Service's name, which takes `exec`, DNS, kube-proxy and the pod network.
 pub fn verify(kubectl: &Kubectl, seconds: u64) -> Result<()> {
-    let fetch = "exec client -- /bin/busybox timeout 3 /bin/busybox wget -qO- http://web.default.svc.cluster.local";
+    let fetch = "exec client -- /bin/busybox timeout 3 /bin/busybox wget -qO- http://web.default.svc";
     let page = eventually("the client to reach the server", seconds, || kubectl.command(fetch).text())
         .with_context(|| clues(kubectl))?;
     ensure!(page.trim() == GREETING, "the client got {page:?}");

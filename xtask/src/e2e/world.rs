@@ -24,6 +24,7 @@ pub struct World {
     pub program: PathBuf,
     start: Instant,
     runs: Cell<u32>,
+    has_skipped: Cell<bool>,
     figures: RefCell<Vec<String>>,
     problems: RefCell<Vec<String>>,
 }
@@ -40,6 +41,7 @@ impl World {
             program: program.into(),
             start: Instant::now(),
             runs: Cell::default(),
+            has_skipped: Cell::default(),
             figures: RefCell::default(),
             problems: RefCell::default(),
         })
@@ -59,6 +61,16 @@ impl World {
     pub fn figure(&self, text: String) {
         self.say(format!("measured: {text}"));
         self.figures.borrow_mut().push(text);
+    }
+
+    /// Leaves a part out, so that the scenario does not count as passed.
+    pub fn skip(&self, why: &str) {
+        self.has_skipped.set(true);
+        self.figure(format!("skipped: {why}"));
+    }
+
+    pub fn has_skipped(&self) -> bool {
+        self.has_skipped.get()
     }
 
     pub fn figures(&self) -> Vec<String> {
@@ -156,7 +168,7 @@ impl World {
     pub fn folder_named_by(&self, variable: &str) -> Option<PathBuf> {
         let folder = std::env::var_os(variable).and_then(|path| fs::canonicalize(path).ok()).filter(|it| it.is_dir());
         if folder.is_none() {
-            self.figure(format!("skipped: {variable} names no folder"));
+            self.skip(&format!("{variable} names no folder"));
         }
         folder
     }

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 
 use serde::Serialize;
 
+const FAULTS: &str = include_str!("../../findings/diagnosis.md");
 const FILES: &[&str] = &[
     include_str!("../../findings/cluster-file.md"),
     include_str!("../../findings/settings.md"),
@@ -21,7 +22,7 @@ const FILES: &[&str] = &[
     include_str!("../../findings/adopting.md"),
     include_str!("../../findings/membership.md"),
     include_str!("../../findings/other-tools.md"),
-    include_str!("../../findings/diagnosis.md"),
+    FAULTS,
     include_str!("../../findings/upkeep.md"),
 ];
 
@@ -36,6 +37,9 @@ pub struct Entry {
     pub waivable: bool,
     /// Set unless `waivable`.
     pub why_not_waivable: Option<String>,
+    /// Something is broken already, so a waiver is no way out.
+    #[serde(skip)]
+    pub is_fault: bool,
 }
 
 /// By topic, in the order of the reference page.
@@ -61,7 +65,7 @@ fn read(file: &'static str) -> impl Iterator<Item = Entry> {
             }
         }
         let (meaning, waivable) = (meaning.join("\n\n"), why_not_waivable.is_none());
-        Entry { code: code.trim(), topic, meaning, fix, waivable, why_not_waivable }
+        Entry { code: code.trim(), topic, meaning, fix, waivable, why_not_waivable, is_fault: file == FAULTS }
     })
 }
 

@@ -138,8 +138,8 @@ pub struct Omitted {
     pub labels: bool,
     pub taints: bool,
     pub runtimes: bool,
-/// Some of its extras are only in its record.
-pub extras: bool,
+    /// Some of its extras are only in its record.
+    pub extras: bool,
 }
 
 impl From<&HostSpec> for Omitted {
@@ -148,7 +148,8 @@ impl From<&HostSpec> for Omitted {
         Self {
             labels: has_no_groups && host.labels.is_none(),
             taints: has_no_groups && host.taints.is_none(),
-            runtimes: has_no_groups && host.containerd.runtimes.is_none(), extras: false,
+            runtimes: has_no_groups && host.containerd.runtimes.is_none(),
+            extras: false,
         }
     }
 }

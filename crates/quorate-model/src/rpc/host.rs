@@ -188,6 +188,8 @@ pub enum Destination {
     Throwaway(Option<Program>),
     /// The helper's memory, for a trial.
     Trial(Program),
+    /// The end of this artifact in the spool.
+    Spool(super::Artifact),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

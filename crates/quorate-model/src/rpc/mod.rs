@@ -15,6 +15,7 @@ pub mod policy;
 pub mod probe;
 pub mod recovery;
 pub mod registry;
+pub mod relay;
 pub mod settings;
 pub mod trial;
 
@@ -36,6 +37,7 @@ pub use self::policy::*;
 pub use self::probe::*;
 pub use self::recovery::*;
 pub use self::registry::{ProbePull, PullFailure};
+pub use self::relay::*;
 pub use self::settings::*;
 pub use self::trial::*;
 

@@ -109,8 +109,9 @@ pub struct Identity {
 pub struct Owned {
     pub files: BTreeSet<String>,
     /// Those of them that are the user's, and go when they are no longer listed.
-#[serde(skip_serializing_if = "BTreeSet::is_empty")] pub placed: BTreeSet<String>,
-/// Folders made to hold those files: removed only when empty.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub placed: BTreeSet<String>,
+    /// Folders made to hold those files: removed only when empty.
     pub folders: BTreeSet<String>,
     /// Folders that a service fills with its own data: removed whole.
     pub trees: BTreeSet<String>,

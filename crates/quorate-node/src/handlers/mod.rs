@@ -7,6 +7,7 @@ pub mod helm;
 pub mod host;
 pub mod network;
 pub mod pki;
+pub mod relay;
 pub mod reset;
 pub mod router;
 pub mod upload;
@@ -23,6 +24,7 @@ pub fn all() -> Router {
     pki::routes(&mut router);
     etcd::routes(&mut router);
     network::routes(&mut router);
+    relay::routes(&mut router);
     router.add(registry::probe);
     router
 }

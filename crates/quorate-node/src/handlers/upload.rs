@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use quorate_model::rpc::Destination;
 use quorate_shared::atomic;
+use tokio::io::AsyncWriteExt;
 use tokio::task::spawn_blocking;
 
 use crate::etcd::restore;
@@ -36,6 +37,13 @@ pub async fn receive(state: Arc<HostState>, to: Destination, mut incoming: Incom
             }
             state.keep_for_trial(program, bytes.into());
             Ok(())
+        }
+        Destination::Spool(artifact) => {
+            let mut file = tokio::fs::File::from_std(state.spool.append(&artifact)?);
+            while let Some(chunk) = incoming.next().await? {
+                file.write_all(&chunk).await?;
+            }
+            Ok(file.flush().await?)
         }
         Destination::Image { references } => images::import(state, references, incoming).await,
     }

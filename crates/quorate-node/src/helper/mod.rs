@@ -41,6 +41,7 @@ pub async fn serve() -> Result<()> {
     let ended = wire::runtime()?.spawn(server.run(input, output, told_to_stop)).await?;
 
     // Exiting here stops blocking handlers too, which must not go on writing once the lock is free.
+    state.spool.clear();
     lock::remove_file(&state);
     std::process::exit(i32::from(!matches!(ended, Ended::Closed)))
 }

@@ -103,8 +103,8 @@ pub async fn place(state: Arc<HostState>, PlaceFiles { files, stale }: PlaceFile
     let write_all = move |state: &HostState| {
         let is_new = |path: &&str| state.path(path).symlink_metadata().is_err();
         let new = Vec::from_iter(files.keys().map(String::as_str).filter(is_new));
- state.update_record(|record| record.owned.placed.extend(new.iter().map(|path| (*path).to_owned())))?;
- state.own(&new, stale)?;
+        state.update_record(|record| record.owned.placed.extend(new.iter().map(|path| (*path).to_owned())))?;
+        state.own(&new, stale)?;
         files
             .iter()
             .try_for_each(|(path, (mode, text))| atomic::write(&state.path(path), text.expose().as_bytes(), *mode))
@@ -118,8 +118,13 @@ pub fn remove(state: &HostState, RemoveFiles { paths, stale }: RemoveFiles) -> R
     stale.map(|service| state.own(&[], Some(service))).transpose()?;
     let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
     paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| disk::remove_file(&state.path(path)))?;
- // What someone puts there later is theirs.
- crate::sys::installed::note(state, |record| paths.iter().filter(|path| record.owned.placed.remove(*path)).for_each(|path| drop(record.owned.files.remove(path)))) }
+    // What someone puts there later is theirs.
+    crate::sys::installed::note(state, |record| {
+        for path in paths.iter().filter(|path| record.owned.placed.remove(*path)) {
+            record.owned.files.remove(path);
+        }
+    })
+}
 
 pub fn install_daemon(state: &HostState, _: InstallDaemon) -> Result<()> {
     state.own(&[DAEMON], Some(Service::Quorate))?;

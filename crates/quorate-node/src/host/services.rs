@@ -1,11 +1,13 @@
 //! Starting, restarting and stopping Quorate's services.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use quorate_model::base::{CNI_CONFIG_DIR, CONTAINERD_SOCKET, KUBERNETES_DIR, MANIFEST_DIR, Service, UNIT_DIR};
 use quorate_model::rpc::{Health, RunService, StopService};
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use crate::etcd::control;
 use crate::sys::state::HostState;
@@ -13,6 +15,8 @@ use crate::sys::systemd::{Unit, systemctl, until};
 use crate::sys::{blocking, systemd};
 
 const SHOWN_LINES: usize = 10;
+/// A member whose peers have gone silent never ends by itself. What it has acknowledged is on its disk.
+const ETCD_STOPPING: Duration = Duration::from_secs(15);
 
 pub async fn run(state: Arc<HostState>, RunService { service }: RunService) -> Result<()> {
     let stale = blocking(&state, move |state| own(state, service)).await?;
@@ -86,7 +90,13 @@ async fn start(state: &HostState, service: Service, stale: bool) -> Result<()> {
         systemctl(&[verb, "--no-block"], &[main.name]).await?;
         let is_new = |unit: Unit| !unit.invocation.is_empty() && unit.invocation != main.invocation;
         if stale || !main.active {
-            until("systemd did not start it", || async { main_unit(service).await.is_ok_and(is_new) }).await?;
+            let started = || until("systemd did not start it", || async { main_unit(service).await.is_ok_and(is_new) });
+            if timeout(ETCD_STOPPING, started()).await.is_err()
+                && main_unit(service).await?.invocation == main.invocation
+            {
+                systemctl(&["kill", "--signal=KILL"], &[main.name]).await.ok();
+            }
+            started().await?;
         }
     } else {
         systemctl(&[verb], &[main.name]).await?;

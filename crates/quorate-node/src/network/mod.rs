@@ -3,6 +3,7 @@
 pub mod pods;
 mod policy;
 pub mod probe;
+pub mod relay;
 
 const BRIDGE: &str = "quorate0";
 const TUNNEL: &str = "quorate-vx";

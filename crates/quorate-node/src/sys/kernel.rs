@@ -43,8 +43,8 @@ pub async fn prepare(state: Arc<HostState>, kernel: PrepareKernel) -> Result<()>
             };
             bail!("cannot set the sysctl {key} to {value}: {error}{unloaded}{hint}");
         }
- let spelled = sysctl(&state, key).filter(|own| own != value);
- spelled.map_or(Ok(()), |own| Err(anyhow::anyhow!("the kernel has {key} as \"{own}\"; write it so")))?;
+        let spelled = sysctl(&state, key).filter(|own| own != value);
+        spelled.map_or(Ok(()), |own| Err(anyhow::anyhow!("the kernel has {key} as \"{own}\"; write it so")))?;
     }
     Ok(())
 }

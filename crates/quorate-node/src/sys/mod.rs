@@ -13,6 +13,7 @@ pub mod netlink;
 pub mod netns;
 pub mod pods;
 pub mod shell;
+pub mod spool;
 pub mod state;
 pub mod systemd;
 

@@ -1,7 +1,9 @@
 //! The host's record, and the only way to write files that Quorate owns.
 
+use super::spool::Spool;
 use bytes::Bytes;
 use quorate_model::base::Program;
+use quorate_model::base::STATE_DIR;
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind;
@@ -23,13 +25,16 @@ pub struct HostState {
     /// Calls run side by side, and each change of the record reads it first.
     writing: Mutex<()>,
     for_trial: Mutex<BTreeMap<Program, Bytes>>,
+    pub spool: Spool,
 }
 
 impl HostState {
     /// For the file system that is mounted at `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
+        let root = root.into();
         Self {
-            root: root.into(),
+            spool: Spool::within(root.join(STATE_DIR.trim_start_matches('/'))),
+            root,
             locked: AtomicBool::new(false),
             lock_file: OnceLock::new(),
             writing: Mutex::new(()),

@@ -105,19 +105,28 @@ fn crossed_moves(cluster: &Cluster, observed: &Observation) -> Vec<Finding> {
 
 /// A host loses a role by a reset and a new join. This is why that cannot be done.
 fn lost_role(host: &Host, cluster: &Cluster, origins: &Origins, told: &Observation) -> Option<Finding> {
- let (name, role) = (&host.name, told.lost_role(host)?);
- let is_own_word = told.workers.contains_key(name) && !told.node(name).is_some_and(|node| node.is_control_plane());
- let others = || cluster.hosts.values().filter(|other| other.name != *name);
- let is_joining = |other: &Host| other.is_trusted() && told.facts.contains_key(&other.name) && told.record(&other.name).is_none_or(|record| !other.roles.is_subset(&record.claim.roles));
- let fix = if is_own_word || told.running().is_none_or(|claim| claim.settings.adopted_from.is_some()) {
-  format!("put the role back; or run `quorate remove {name}`, then `quorate apply` to join it with its new roles")
- } else if others().any(|other| told.lost_role(other).is_some() || is_joining(other)) {
-  "add control planes and members in one run, and then take roles from one host at a time".to_owned()
- } else if host.omitted.extras {
-  format!("write in the file all that {name} keeps from an earlier one, since it joins anew; `quorate plan` names that")
- } else { return None; };
- let message = format!("{name} has the role {role}, which {} leaves out", origins.describe_host(name, "roles"));
- Some(Code::RoleRemoved.error(message, fix).on(name)) }
+    let (name, role) = (&host.name, told.lost_role(host)?);
+    let is_own_word = told.workers.contains_key(name) && !told.node(name).is_some_and(|node| node.is_control_plane());
+    let others = || cluster.hosts.values().filter(|other| other.name != *name);
+    let is_joining = |other: &Host| {
+        other.is_trusted()
+            && told.facts.contains_key(&other.name)
+            && told.record(&other.name).is_none_or(|record| !other.roles.is_subset(&record.claim.roles))
+    };
+    let fix = if is_own_word || told.running().is_none_or(|claim| claim.settings.adopted_from.is_some()) {
+        format!("put the role back; or run `quorate remove {name}`, then `quorate apply` to join it with its new roles")
+    } else if others().any(|other| told.lost_role(other).is_some() || is_joining(other)) {
+        "add control planes and members in one run, and then take roles from one host at a time".to_owned()
+    } else if host.omitted.extras {
+        format!(
+            "write in the file all that {name} keeps from an earlier one, since it joins anew; `quorate plan` names that"
+        )
+    } else {
+        return None;
+    };
+    let message = format!("{name} has the role {role}, which {} leaves out", origins.describe_host(name, "roles"));
+    Some(Code::RoleRemoved.error(message, fix).on(name))
+}
 
 fn taken_name(host: &Host, observed: &Observation) -> Option<Finding> {
     let name = &host.name;

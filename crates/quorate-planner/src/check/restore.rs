@@ -117,7 +117,7 @@ pub fn where_it_goes(written: &Spec, backup: &Backup, is_copy: bool) -> Spec {
         backups: own.backups,
         groups: own.groups,
         // A backup does not hold their text.
-files: Some(own.files.unwrap_or_default()),
+        files: Some(own.files.unwrap_or_default()),
         waive: own.waive,
         hosts: own.hosts,
         ..Spec::default()

@@ -103,8 +103,9 @@ fn what_cannot_change_is_refused() {
     let running = testing::cluster();
     let mut observed = joined(&running);
     for host in ["n2", "n3"] {
- let record = observed.facts.get_mut(&name(host)).unwrap().record.as_mut().unwrap();
- record.owned.files.insert(StaticPod::ApiServer.manifest_path()); }
+        let record = observed.facts.get_mut(&name(host)).unwrap().record.as_mut().unwrap();
+        record.owned.files.insert(StaticPod::ApiServer.manifest_path());
+    }
     let after = |change: &dyn Fn(&mut Cluster)| {
         let mut cluster = running.clone();
         change(&mut cluster);
@@ -113,9 +114,13 @@ fn what_cannot_change_is_refused() {
     assert_eq!(after(&|cluster| cluster.settings.endpoint = None), [""; 0]);
     assert_eq!(after(&|cluster| cluster.settings.versions.kubernetes = Version::new(1, 35, 0)), [""; 0]);
     assert_eq!(after(&|cluster| cluster.settings.services = "10.0.0.0/16".parse().unwrap()), ["setting-fixed"]);
-    let demoted = |cluster: &mut Cluster, host| cluster.hosts.get_mut(&name(host)).unwrap().roles = [Role::Worker].into();
+    let demoted =
+        |cluster: &mut Cluster, host| cluster.hosts.get_mut(&name(host)).unwrap().roles = [Role::Worker].into();
     assert_eq!(after(&|cluster| demoted(cluster, "n2")), [""; 0]);
-    assert_eq!(after(&|cluster| ["n2", "n3"].into_iter().for_each(|host| demoted(cluster, host))), ["role-removed on n2", "role-removed on n3"]);
+    assert_eq!(
+        after(&|cluster| ["n2", "n3"].into_iter().for_each(|host| demoted(cluster, host))),
+        ["role-removed on n2", "role-removed on n3"]
+    );
 }
 
 #[test]

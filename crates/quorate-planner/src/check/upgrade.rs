@@ -10,7 +10,6 @@ use quorate_model::observed::installation::flag_for;
 use quorate_model::observed::{Node, Observation};
 use quorate_model::spec::Origins;
 
-
 use crate::render::etcd_flags;
 use crate::resolve::route;
 use quorate_model::cluster::releases::{self, ETCD_FLOORS, KUBELET_SKEW};

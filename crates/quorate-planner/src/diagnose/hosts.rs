@@ -22,7 +22,11 @@ pub fn silent(examination: &Examination, unreachable: &BTreeMap<NodeName, Findin
         let is_down = examination.silent.get(name).is_some_and(|host| host.is_down);
         // A refused login is no fault of a cluster whose API vouches for the node.
         let is_ready = examination.node(name).is_some_and(|node| node.not_ready.is_none());
-        let finding = error_if(is_down || !is_ready, finding.clone());
+        let mut finding = error_if(is_down || !is_ready, finding.clone());
+        if is_down && finding.code == Code::HostUnreachable && examination.node(name).is_some() {
+            finding.fix =
+                format!("start {name} or mend its network; if it is gone for good, run `quorate remove {name}`");
+        }
         chart.add(finding).breaking(is_down.then(|| Part::Host(name.clone())));
     }
 }

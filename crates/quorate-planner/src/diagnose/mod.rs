@@ -28,7 +28,6 @@ mod workloads;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use quorate_model::base::finding::error_if;
 use quorate_model::base::{Finding, NodeName, Severity, finding};
 
 pub use self::examination::{Examination, ExaminedHost, NodeState, PodState, SilentHost};
@@ -59,7 +58,6 @@ pub fn errors_first(findings: &[Finding]) -> Vec<Finding> {
     groups.sort_by_key(|group| !finding::any_error(group));
     groups.concat()
 }
-
 
 /// Something that can be broken.
 #[derive(Clone, Debug, PartialEq, Eq)]

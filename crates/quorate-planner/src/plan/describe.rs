@@ -27,7 +27,7 @@ impl Action {
     fn describe(&self) -> (&'static str, String) {
         match self {
             Self::Found { claim, .. } => {
-                says!("found", "Found the cluster {}: its identity and keys", claim.cluster.name)
+                says!("found", "Create the cluster {}: its identity and keys", claim.cluster.name)
             }
             Self::Claim { claim, .. } => says!("claim", "Record the host as {}", list(&claim.roles)),
             Self::ForgetFounders => says!("forget-founders", "Leave the list of first members to those members"),

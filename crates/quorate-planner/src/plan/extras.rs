@@ -1,7 +1,7 @@
 //! The user's files and hooks.
 
-use quorate_model::base::{HELM, Role};
 use quorate_model::base::{CONTAINERD_DROP_INS, Code, File, NodeName, Secret, Service, joined};
+use quorate_model::base::{HELM, Role};
 use quorate_model::cluster::Cluster;
 use quorate_model::observed::Observation;
 use quorate_model::rpc::{PlaceFiles, RunCommand};
@@ -45,15 +45,24 @@ pub(super) fn before_install(graph: &mut Graph, inputs: &Inputs, target: &HostSt
     let extras = inputs.cluster.settings.extras_for(target.host);
     let is_drop_in = |path: &String| path.starts_with(CONTAINERD_DROP_INS) && target.host.is_node();
     let has_helm = inputs.cluster.settings.maintenance.helm && target.host.has(Role::ControlPlane);
- let placed = target.facts.record.iter().flat_map(|record| &record.owned.placed);
- let mut unlisted = Vec::from_iter(placed.filter(|path| !(extras.files.contains_key(*path) || has_helm && *path == HELM_ON_PATH)).cloned());
- let is_unwanted = |path: &String| target.facts.owns_file(path) && seen.present.contains(path) && !target.desired.kernel_files.iter().any(|file| file.path == *path);
- unlisted.extend(KERNEL_FILES.map(str::to_owned).into_iter().filter(is_unwanted));
- // A helm that is there already stays.
- let helm = File { path: HELM_ON_PATH.to_owned(), mode: 0o755, text: format!("#!/bin/sh\nexec {HELM} \"$@\"\n") };
- let helm = Some(&helm).filter(|_| has_helm && !seen.present.contains(HELM_ON_PATH));
- let changed = Vec::from_iter(helm.into_iter().chain(target.desired.host_files.iter().filter(|file| seen.files.get(&file.path) != Some(file))));
-let stale =
+    let placed = target.facts.record.iter().flat_map(|record| &record.owned.placed);
+    let mut unlisted = Vec::from_iter(
+        placed.filter(|path| !(extras.files.contains_key(*path) || has_helm && *path == HELM_ON_PATH)).cloned(),
+    );
+    let is_unwanted = |path: &String| {
+        target.facts.owns_file(path)
+            && seen.present.contains(path)
+            && !target.desired.kernel_files.iter().any(|file| file.path == *path)
+    };
+    unlisted.extend(KERNEL_FILES.map(str::to_owned).into_iter().filter(is_unwanted));
+    // A helm that is there already stays.
+    let helm = File { path: HELM_ON_PATH.to_owned(), mode: 0o755, text: format!("#!/bin/sh\nexec {HELM} \"$@\"\n") };
+    let helm = Some(&helm).filter(|_| has_helm && !seen.present.contains(HELM_ON_PATH));
+    let changed = Vec::from_iter(
+        helm.into_iter()
+            .chain(target.desired.host_files.iter().filter(|file| seen.files.get(&file.path) != Some(file))),
+    );
+    let stale =
         unlisted.iter().chain(changed.iter().map(|file| &file.path)).any(is_drop_in).then_some(Service::Containerd);
     if !unlisted.is_empty() {
         graph.then(Some(name), Action::RemoveFiles { paths: unlisted, stale }, last);

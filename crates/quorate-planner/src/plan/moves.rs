@@ -40,9 +40,16 @@ pub(super) fn members(graph: &mut Graph, inputs: &Inputs, targets: &[HostState])
         let Some(member) = member_of(target).cloned() else { continue };
         let (name, files) = (target.name(), inherited_etcd::staying(inputs, target));
         graph.partial = true;
- // A run that was killed has restarted it already.
- if files.is_empty() && !target.is_stale(Service::Etcd) && is_healthy(target) { graph.then(Some(name), Action::SetPeerUrl { id: member.id, url: target.host.addresses.peer_url() }, &mut last); continue; }
- let id = graph.then(
+        // A run that was killed has restarted it already.
+        if files.is_empty() && !target.is_stale(Service::Etcd) && is_healthy(target) {
+            graph.then(
+                Some(name),
+                Action::SetPeerUrl { id: member.id, url: target.host.addresses.peer_url() },
+                &mut last,
+            );
+            continue;
+        }
+        let id = graph.then(
             Some(name),
             Action::MoveMember { member, url: target.host.addresses.peer_url(), files },
             &mut last,

@@ -188,6 +188,14 @@ fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> O
             .map(|hook| graph.then(Some(target.name()), hook, &mut gate));
         graph.then(Some(target.name()), Action::Uncordon(Cordon::Drained), &mut gate);
     }
+    // No node stays drained, and no cluster half upgraded, while a file travels.
+    for target in targets.iter().filter(|target| !target.outdated.is_empty()) {
+        gate.extend(
+            [Milestone::ProgramsSent, Milestone::ImagesLoaded]
+                .iter()
+                .flat_map(|&staged| graph.on(target.name(), staged)),
+        );
+    }
     let due = targets.iter().filter(|target| target.outdated.keys().any(|service| *service != Some(Service::Etcd)));
     let (servers, workers): (Vec<&HostState>, Vec<&HostState>) =
         due.partition(|target| target.host.has(Role::ControlPlane));

@@ -1,6 +1,5 @@
 //! All that one host should have, and so all that must be looked at on it.
 
-use quorate_model::base::HELM;
 use quorate_model::base::HOOK_DIR;
 use quorate_model::spec::Hook;
 use std::collections::{BTreeMap, BTreeSet};
@@ -144,4 +143,5 @@ fn host_files(cluster: &Cluster, host: &Host) -> Vec<File> {
         let text = cluster.secrets.host_files.get(&(owner, path.clone()))?.expose().to_owned();
         Some(File { path, mode, text })
     };
-    cluster.settings.extras_for(host).files.into_iter().filter_map(with_text).collect() }
+    cluster.settings.extras_for(host).files.into_iter().filter_map(with_text).collect()
+}

@@ -61,8 +61,10 @@ pub fn resolve(spec: &Spec, origins: &Origins, observed: &Observation) -> Resolv
         let declared = tuning::declared(spec, listed, declared);
         let kept = observed.record(name).map(|record| record.claim.extras.clone()).filter(Extras::fits_toml);
         let extras = Extras::of_host(spec, listed, kept.unwrap_or_default());
-let omitted = Omitted { extras: extras != Extras::of_host(spec, listed, Extras::default()), ..Omitted::from(listed) };
-let host = Host { extras,
+        let omitted =
+            Omitted { extras: extras != Extras::of_host(spec, listed, Extras::default()), ..Omitted::from(listed) };
+        let host = Host {
+            extras,
             name: name.clone(),
             roles: listed.roles.clone(),
             addresses,

@@ -102,7 +102,10 @@ fn a_wrong_address_is_named_with_its_line() {
 #[test]
 fn a_member_moves_only_when_the_file_says_so() {
     let moved = resolved("", vec![(", address: 198.18.2.11", member(two_cards(1), "198.18.1.11"))]);
-    assert_eq!((codes(&moved), moved.cluster.hosts[&name("n1")].addresses.address.to_string()), (vec![], "198.18.2.11".to_owned()));
+    assert_eq!(
+        (codes(&moved), moved.cluster.hosts[&name("n1")].addresses.address.to_string()),
+        (vec![], "198.18.2.11".to_owned())
+    );
     assert_eq!(codes(&resolved("", vec![("", member(two_cards(1), "198.18.1.50"))])), ["address-drift"]);
 }
 

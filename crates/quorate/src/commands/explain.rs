@@ -13,11 +13,14 @@ pub fn run(code: Option<&str>, report: &mut Report) -> Outcome {
     let entry = catalogue::look_up(code).map_err(Stop::Input)?;
     let Entry { code, topic, meaning, fix, why_not_waivable, .. } = entry;
     let waiving = match why_not_waivable {
-        Some(why) => format!("It cannot be waived: {why}."),
-        None => format!("To accept it, pass `--waive {code}`, or list it under `waive` in the file or on a host."),
+        Some(why) => Some(format!("It cannot be waived: {why}.")),
+        None if entry.is_fault => None,
+        None => {
+            Some(format!("To accept it, pass `--waive {code}`, or list it under `waive` in the file or on a host."))
+        }
     };
     report.say(format!("{code} ({topic})"));
-    for paragraph in meaning.split("\n\n").chain([format!("Fix: {fix}").as_str(), waiving.as_str()]) {
+    for paragraph in meaning.split("\n\n").chain([format!("Fix: {fix}").as_str()]).chain(waiving.as_deref()) {
         report.say(format!("\n{}", filled(paragraph, "")));
     }
     report.document = Some(json!(entry));

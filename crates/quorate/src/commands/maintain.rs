@@ -42,10 +42,12 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, no_reboot, confirm }: &R
     }
     let again = hosts.iter().fold("quorate reboot".to_owned(), |command, name| format!("{command} {name}"));
     // Only a run of the same command is resumed.
- let again = run.iter().fold(again, |again, command| {
-  let print = hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, command.as_bytes()).as_ref()[..2]);
-  format!("{again} # with the same --run ({print}){}", if *no_reboot { " and --no-reboot" } else { "" }) });
- let work = match run.as_deref().map(Secret::new) {
+    let again = run.iter().fold(again, |again, command| {
+        let print =
+            hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, command.as_bytes()).as_ref()[..2]);
+        format!("{again} # with the same --run ({print}){}", if *no_reboot { " and --no-reboot" } else { "" })
+    });
+    let work = match run.as_deref().map(Secret::new) {
         Some(command) if *no_reboot => Action::RunCommand(command),
         command => Action::Reboot { command },
     };

@@ -74,8 +74,11 @@ fn hosts(assessment: &Assessment) -> Vec<ResolvedHost> {
 
 pub fn describe(assessment: &Assessment, with_steps: bool) -> String {
     let Assessment { cluster, reasons, observed, plan, .. } = assessment;
-    let mut text =
-        moves(assessment) + &text::addresses(cluster, reasons, Style::stdout()) + &text::pod_links(cluster) + "\n";
+    let mut text = text::outline(plan)
+        + &moves(assessment)
+        + &text::addresses(cluster, reasons, Style::stdout())
+        + &text::pod_links(cluster)
+        + "\n";
     if with_steps && !plan.steps.is_empty() {
         text += &(text::steps(plan) + "\n");
     }

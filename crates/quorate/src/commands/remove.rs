@@ -1,7 +1,7 @@
 //! `remove HOST`: take one host out, alive or dead, listed or not.
 
-use quorate_model::spec::Hook;
 use quorate_model::base::{NodeName, Role, Severity, any_error};
+use quorate_model::spec::Hook;
 use quorate_model::spec::{HostSpec, Ssh};
 use quorate_planner::check::adopted;
 use quorate_planner::plan;
@@ -60,10 +60,15 @@ async fn take_out(job: &Job<'_>, name: &NodeName, is_listed: bool, confirm: &Con
     report.add(unread);
     let listed = resolve(&job.loaded.spec, &job.loaded.origins, &observed).cluster;
     // The file's hooks count, so that one which keeps failing can be taken out.
- if let Some((host, record)) = listed.hosts.get(name).zip(observed.facts.get_mut(name).and_then(|facts| facts.record.as_mut())) {
- let hooks = listed.settings.extras_for(host).hooks;
- record.claim.extras.hooks.extend([Hook::BeforeDrain, Hook::AfterDrain].map(|hook| (hook, hooks.get(&hook).cloned().unwrap_or_default()))); }
- let peer_url = listed.hosts.get(name).map(|host| host.addresses.peer_url());
+    if let Some((host, record)) =
+        listed.hosts.get(name).zip(observed.facts.get_mut(name).and_then(|facts| facts.record.as_mut()))
+    {
+        let hooks = listed.settings.extras_for(host).hooks;
+        record.claim.extras.hooks.extend(
+            [Hook::BeforeDrain, Hook::AfterDrain].map(|hook| (hook, hooks.get(&hook).cloned().unwrap_or_default())),
+        );
+    }
+    let peer_url = listed.hosts.get(name).map(|host| host.addresses.peer_url());
     let inputs =
         Inputs { cluster: &cluster, observed: &observed, contents: &contents, archives: &[].into(), fresh_id: "" };
     let staying = cluster.with_role(Role::ControlPlane).map(|host| &host.name);

@@ -41,7 +41,7 @@ pub async fn move_to(task: &Task<'_>, to: &NodeName) -> Result<()> {
 pub async fn stage(task: &Task<'_>, snapshot: &str, stage: &StageRestore, tool: Option<Arch>) -> Result<()> {
     super::files::upload(task, snapshot.as_ref(), "the snapshot", Destination::Restore(RestorePart::Snapshot)).await?;
     if let Some(arch) = tool {
-        super::files::send(task, arch, Program::Etcdutl, Destination::Restore(RestorePart::Tool)).await?;
+        super::files::send(task, arch, [(Program::Etcdutl, Destination::Restore(RestorePart::Tool))]).await?;
     }
     task.progress.wait("unpacking the snapshot");
     task.call(stage.clone()).await

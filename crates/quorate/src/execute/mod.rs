@@ -63,6 +63,7 @@ pub struct Context<'a> {
     pub api: Api,
     pub programs: BTreeMap<(Arch, Program), PathBuf>,
     pub artifacts_directory: Option<PathBuf>,
+    pub relay: crate::ssh::Relay,
     pub cancel: CancellationToken,
     /// With this one open, for the hosts that get their record only now.
     pub runs: Runs,

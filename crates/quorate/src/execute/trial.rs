@@ -24,7 +24,7 @@ pub async fn run(task: &Task<'_>, trial: &Trial) -> Result<()> {
 async fn ask(task: &Task<'_>, trial: &Trial) -> Result<Tried> {
     files::load_images(task, trial.arch, &trial.archives, &trial.pulls).await?;
     if let Some(program) = trial.sent() {
-        files::send(task, trial.arch, program, Destination::Trial(program)).await?;
+        files::send(task, trial.arch, [(program, Destination::Trial(program))]).await?;
     }
     task.call(trial.request.clone()).await
 }

@@ -85,7 +85,10 @@ pub async fn complete(cluster: &mut Cluster, loaded: &Loaded, fleet: &Fleet, obs
         let std::collections::btree_map::Entry::Vacant(entry) = secrets.host_files.entry((None, path.clone())) else {
             continue;
         };
-        let holders = observed.records().filter(|(name, record)| { let own = hosts.get(*name).map(|host| &host.extras); !own.into_iter().chain([&record.claim.extras]).any(|own| own.files.contains_key(path)) });
+        let holders = observed.records().filter(|(name, record)| {
+            let own = hosts.get(*name).map(|host| &host.extras);
+            !own.into_iter().chain([&record.claim.extras]).any(|own| own.files.contains_key(path))
+        });
         match first_copy(fleet, holders.map(|(name, _)| name), path).await {
             Some(text) => drop(entry.insert(Secret::new(text))),
             None => findings.push(Code::FileLost.error(

@@ -79,7 +79,15 @@ fn writes(step: &Step, programs: &Programs, artifacts: Option<&Path>) -> Vec<Wri
         }
         _ => Vec::new(),
     };
+    // Compressed, a program has less than half its size, and an image of compressed layers all of it.
+    let half = |write: &Write| if let Write::At(_, bytes) = write { bytes / 2 } else { 0 };
+    let spool = match step.action {
+        Action::InstallPrograms { .. } | Action::SendPrograms { .. } | Action::LoadImages { .. } => {
+            Some(Write::At(STATE_DIR.into(), own.iter().map(half).sum()))
+        }
+        _ => None,
+    };
     let files =
         step.action.files().iter().map(|change| Write::At(change.after.path.clone(), change.after.text.len() as u64));
-    files.chain(own).collect()
+    files.chain(own).chain(spool).collect()
 }

@@ -4,7 +4,8 @@ use quorate_model::base::MOST_SHOWN;
 use quorate_model::cluster::pod_network::PodLink;
 use quorate_model::cluster::pod_network::TUNNEL_PORT;
 use quorate_model::cluster::pod_network::tunnel_mtu;
-use std::collections::BTreeMap;
+use quorate_planner::render::change::FileChange;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use quorate_model::base::counted;
 use quorate_model::base::{NodeName, joined, list};
@@ -48,16 +49,30 @@ pub fn addresses(cluster: &Cluster, reasons: &BTreeMap<NodeName, String>, style:
     groups.iter().fold(narrow, |text, (why, hosts)| text + &style.line(&format!("{}: {why}", list(hosts))))
 }
 
+/// A diff is shown at its first step only.
 pub fn steps(plan: &Plan) -> String {
     let width = plan.steps.iter().filter_map(|step| Some(step.host.as_ref()?.as_str().len())).max().unwrap_or(1);
+    let mut shown = BTreeMap::new();
     let one = |step: &Step| {
         let host = step.host.as_ref().map_or("-", NodeName::as_str);
         let mut text = format!("{:>4}  {host:width$}  {}\n", step.id, step.action.summary());
         let mut under = |line: &str| text += &format!("{:indent$}{line}\n", "", indent = width + 10);
-        for change in step.action.files() {
-            under(&format!("{} {}", if change.before.is_some() { "change" } else { "create" }, change.after.path));
-            if change.before.is_some() {
-                change.diff().lines().for_each(|line| under(&format!("  {line}")));
+        for change @ FileChange { before, after } in step.action.files() {
+            let path = &after.path;
+            if before.is_none() || after.is_private() {
+                under(&format!("{} {path}", if before.is_some() { "change" } else { "create" }));
+                continue;
+            }
+            // The lines around a change may have the host's address.
+            let diff = change.diff();
+            let changed: Vec<String> =
+                diff.lines().filter(|line| line.starts_with(['+', '-'])).map(Into::into).collect();
+            match *shown.entry((path.clone(), changed)).or_insert(step.id) {
+                first if first != step.id => under(&format!("change {path}, as in step {first}")),
+                _ => {
+                    under(&format!("change {path}"));
+                    diff.lines().for_each(|line| under(&format!("  {line}")));
+                }
             }
         }
         step.objects.iter().for_each(|object| under(object));
@@ -67,13 +82,21 @@ pub fn steps(plan: &Plan) -> String {
     plan.steps.iter().map(one).collect()
 }
 
-/// How many steps there are, and all that users will notice.
+/// How many steps there are, and what they restart.
+pub fn outline(plan: &Plan) -> String {
+    let hosts = BTreeSet::from_iter(plan.steps.iter().filter_map(|step| step.host.as_ref()));
+    let restarted = BTreeSet::from_iter(plan.steps.iter().filter_map(|step| step.action.restarts()));
+    let hosts = if hosts.is_empty() { String::new() } else { format!(" on {}", counted(hosts.len(), "host")) };
+    let restarts = if restarted.is_empty() { String::new() } else { format!(", restarting {}", list(restarted)) };
+    match plan.steps.len() {
+        0 => String::new(),
+        steps => format!("{}{hosts}{restarts}.\n", counted(steps, "step")),
+    }
+}
+
+/// All that users will notice.
 pub fn summary(plan: &Verified) -> String {
-    let restarts = plan.steps.iter().filter(|step| step.action.restarts().is_some()).count();
-    let mut text = match plan.steps.len() {
-        0 => "Nothing to do.\n".to_owned(),
-        steps => format!("{}, {}.\n", counted(steps, "step"), counted(restarts, "restart")),
-    };
+    let mut text = String::from(if plan.steps.is_empty() { "Nothing to do.\n" } else { "" });
     if plan.partial {
         text += "The rest is planned once these are done.\n";
     }

@@ -3,18 +3,22 @@
 //! Each side waits for the other before it goes on, so a shell that reads ahead swallows nothing meant for sudo or the
 //! helper. Answers are lines that start with `quorate:`; any other output is a profile's noise.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use quorate_model::base::{Arch, STATE_DIR, Secret};
-use tokio::fs::File;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::sync::Semaphore;
+use quorate_model::rpc::OfferHelper;
+use tokio::io::AsyncWriteExt;
+use tokio::sync::{OnceCell, Semaphore};
 use tokio::time::timeout;
 
 use super::failure::Failure;
 use super::helper_program::HelperProgram;
 use super::process::{Process, Streams, read_line};
+use super::session::WeakSession;
 use super::sudo;
+use super::tree::{Tree, Turn};
 
 const LOOK: &str = concat!(
     r#"PATH=$PATH:/usr/bin:/bin; printf '\nquorate:%s %s %s %s\n' "$(uname -sm)" "$(id -u)" "#,
@@ -32,6 +36,30 @@ pub struct Shell {
 pub struct System {
     pub arch: Arch,
     is_root: bool,
+}
+
+pub type HelperTree = Tree<HelperSource>;
+
+/// A host that runs the helper. It listens only once another needs it.
+#[derive(Clone)]
+pub struct HelperSource(WeakSession, Arc<OnceCell<Option<String>>>);
+
+impl HelperSource {
+    pub fn new(session: WeakSession) -> Self {
+        Self(session, Arc::default())
+    }
+
+    /// The line that tells a shell where to fetch it.
+    async fn offer(&self) -> Option<&str> {
+        let ask = async || {
+            let (place, ticket) =
+                timeout(Duration::from_secs(5), self.0.upgrade()?.call(OfferHelper)).await.ok()?.ok()?;
+            // Any host may have said this.
+            let is_plain = ticket.len() <= 64 && ticket.chars().all(|letter| letter.is_ascii_hexdigit());
+            is_plain.then(|| format!("{} {} {ticket}", place.ip(), place.port()))
+        };
+        self.1.get_or_init(ask).await.as_deref()
+    }
 }
 
 enum Heard {
@@ -84,35 +112,48 @@ impl Shell {
         }
     }
 
-    /// Sends the helper unless the host has it, and says whether it did. The next output is the helper's own.
-    pub async fn provide(&mut self, helper: &HelperProgram, uploads: &Semaphore) -> Result<bool, Failure> {
-        let mut sent = false;
+    /// Brings the helper unless the host has it, and gives the turn in which it came. The next output is the helper's own.
+    pub async fn provide<'a>(
+        &mut self,
+        helper: &HelperProgram,
+        tree: &'a HelperTree,
+        uploads: &Semaphore,
+    ) -> Result<Option<Turn<'a, HelperSource>>, Failure> {
+        let (mut turn, mut failed) = (None::<Turn<_>>, BTreeSet::new());
         loop {
             // On a slow link, megabytes may still be on their way after the last write.
-            match self.hear(if sent { TIMEOUT * 4 } else { TIMEOUT }).await? {
-                Some(Heard::Answer(answer)) if answer == "start" => return Ok(sent),
+            match self.hear(if turn.is_some() { TIMEOUT * 4 } else { TIMEOUT }).await? {
+                Some(Heard::Answer(answer)) if answer == "start" => return Ok(turn),
                 Some(Heard::Answer(answer)) if answer == "noexec" => return Err(Failure::NoExec),
-                Some(Heard::Answer(answer)) if answer == "send" && !sent => {
-                    let _turn = uploads.acquire().await;
-                    self.send(helper).await?;
-                    sent = true;
-                }
+                Some(Heard::Answer(answer)) if answer == "send" => {}
                 _ => return Err(Failure::HelperFailed),
+            }
+            if let Some(last) = turn.take() {
+                failed.insert(last.relay.as_ref().ok_or(Failure::HelperFailed)?.0.clone());
+            }
+            loop {
+                drop(turn.take());
+                let Some((name, source)) = &turn.insert(tree.turn(&failed).await).relay else {
+                    let _turn = uploads.acquire().await;
+                    break self.send(helper).await?;
+                };
+                if let Some(line) = source.offer().await {
+                    break self.say(line).await;
+                }
+                failed.insert(name.clone());
             }
         }
     }
 
     async fn send(&mut self, helper: &HelperProgram) -> Result<(), Failure> {
         let unreadable = |error| Failure::HelperMissing(vec![format!("{}: {error}", helper.path.display())]);
-        let mut file = BufReader::with_capacity(256 << 10, File::open(&helper.path).await.map_err(unreadable)?);
-        loop {
-            let part = file.fill_buf().await.map_err(unreadable)?;
-            if part.is_empty() {
-                return Ok(());
-            }
-            let written = timeout(TIMEOUT, self.streams.input.write(part)).await;
-            file.consume(written.map_err(|_| Failure::Stalled(TIMEOUT))?.map_err(|_| Failure::HelperFailed)?);
+        let mut rest = helper.packed().await.map_err(unreadable)?;
+        self.say(&rest.len().to_string()).await;
+        while !rest.is_empty() {
+            let written = timeout(TIMEOUT, self.streams.input.write(rest)).await;
+            rest = &rest[written.map_err(|_| Failure::Stalled(TIMEOUT))?.map_err(|_| Failure::HelperFailed)?..];
         }
+        Ok(())
     }
 
     async fn say(&mut self, line: &str) {

@@ -12,17 +12,17 @@ use quorate_model::spec::Ssh;
 use quorate_shared::wire::{self, Ended, Frame, Header, Receiver};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::bootstrap::{Shell, TIMEOUT};
+use super::bootstrap::{HelperSource, HelperTree, Shell, TIMEOUT};
 use super::failure::{self, Failure, Refusal};
 use super::helper_program::HelperProgram;
 use super::login::Login;
 use super::process::{Process, Streams};
-use super::uploads::Uploads;
 use super::{Session, sudo};
 
 const LOGINS: usize = 32;
 /// By default sshd starts dropping connections when ten have not yet logged in.
 const PROXIED_LOGINS: usize = 8;
+const UPLOADS: usize = 12;
 const RETRIES: u32 = 5;
 const SILENCE_SECONDS: u32 = 10;
 /// For an `ssh` that is ending anyway.
@@ -38,7 +38,8 @@ pub struct Connector {
     proxied_logins: Semaphore,
     /// By proxy, what its jump host has said if it refuses a login that asks nothing.
     jump_hosts: Mutex<BTreeMap<String, Arc<OnceCell<Option<Vec<String>>>>>>,
-    uploads: Arc<Uploads>,
+    uploads: Arc<Semaphore>,
+    trees: BTreeMap<Arch, HelperTree>,
     helpers: Mutex<BTreeMap<Arch, FoundHelper>>,
     password: sudo::Password,
     /// Held by whoever may ask the user something.
@@ -61,7 +62,8 @@ impl Connector {
             logins: Semaphore::new(LOGINS),
             proxied_logins: Semaphore::new(PROXIED_LOGINS),
             jump_hosts: Mutex::default(),
-            uploads: Arc::default(),
+            uploads: Arc::new(Semaphore::new(UPLOADS)),
+            trees: [Arch::Amd64, Arch::Arm64].map(|arch| (arch, HelperTree::default())).into(),
             helpers: Mutex::default(),
             password: sudo::Password::default(),
             terminal: Mutex::default(),
@@ -166,21 +168,24 @@ impl Connector {
             let account = format!("{}@{name}", login.user());
             let password = self.password.get(&account, &self.terminal);
             shell.become_root(&system, &helper, approach.reuse_helper, password).await?;
-            shell.provide(&helper, &self.uploads.turns).await
+            let tree = &self.trees[&system.arch];
+            Ok((tree, shell.provide(&helper, tree, &self.uploads).await?))
         };
         let started = started.await;
         let Shell { process, streams: Streams { input, output }, .. } = shell;
         let mut receiver = Receiver::new(output, SILENCE_SECONDS);
         let failure = match started {
             Err(failure) => failure,
-            Ok(sent) => match receiver.next().await {
+            Ok((tree, turn)) => match receiver.next().await {
                 Ok(Frame { header: Header::Hello { version }, .. }) if version == wire::VERSION => {
                     process.transcript.take();
                     let finish = |reason| last_words(process, reason);
-                    return Ok(Session::start(name.clone(), runtime, receiver, input, self.uploads.clone(), finish));
+                    let session = Session::start(name.clone(), runtime, receiver, input, self.uploads.clone(), finish);
+                    tree.add(name.clone(), HelperSource::new(session.downgrade()));
+                    return Ok(session);
                 }
                 Ok(Frame { header: Header::Hello { version }, .. }) => Failure::HelperVersion(version),
-                _ if sent => Failure::HelperFailed,
+                _ if turn.is_some() => Failure::HelperFailed,
                 _ => Failure::CachedHelperFailed,
             },
         };

@@ -4,9 +4,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use flate2::Compression;
+use flate2::read::GzEncoder;
 use quorate_model::base::Arch;
 use quorate_shared::bundle;
 use quorate_shared::digest::sha256_of;
+use tokio::sync::OnceCell;
 
 /// Where a release keeps its programs for other machines, from the folder of its own.
 const SHIPPED: &str = "../lib/quorate";
@@ -18,9 +21,21 @@ pub struct HelperProgram {
     pub path: PathBuf,
     pub bytes: u64,
     pub sha256: String,
+    packed: OnceCell<Vec<u8>>,
 }
 
 impl HelperProgram {
+    /// With gzip, which every host can undo.
+    pub async fn packed(&self) -> std::io::Result<&[u8]> {
+        let path = self.path.clone();
+        let pack = move || {
+            let mut packed = Vec::new();
+            std::io::copy(&mut GzEncoder::new(std::fs::File::open(path)?, Compression::fast()), &mut packed)
+                .map(|_| packed)
+        };
+        self.packed.get_or_try_init(|| async { tokio::task::spawn_blocking(pack).await? }).await.map(Vec::as_slice)
+    }
+
     /// Fails with the reason against each candidate.
     pub fn find(arch: Arch, artifacts: Option<&Path>) -> Result<Self, Vec<String>> {
         let mut reasons = match Self::open(Path::new(RUNNING), arch) {
@@ -59,7 +74,12 @@ impl HelperProgram {
             None => Err(io::Error::other("not a Linux program for amd64 or arm64")),
             Some((built_for, _)) if built_for != arch => Err(io::Error::other(format!("built for {built_for}"))),
             Some((_, Linkage::Dynamic)) => Err(io::Error::other("not linked statically")),
-            Some(_) => Ok(Self { path: path.to_owned(), bytes: file.metadata()?.len(), sha256: sha256_of(path)? }),
+            Some(_) => Ok(Self {
+                path: path.to_owned(),
+                bytes: file.metadata()?.len(),
+                sha256: sha256_of(path)?,
+                packed: OnceCell::new(),
+            }),
         }
     }
 }

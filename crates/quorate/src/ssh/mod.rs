@@ -6,15 +6,17 @@ mod failure;
 mod helper_program;
 mod login;
 mod process;
+mod relay;
 mod session;
 mod sudo;
 #[cfg(test)]
 #[cfg(target_os = "linux")]
 mod tests;
-mod uploads;
+mod tree;
 
 pub use connector::Connector;
 pub use helper_program::HelperProgram;
+pub use relay::Relay;
 pub use session::{CallError, Session};
 
 /// Keeps a statically linked glibc from loading the machine's NSS modules, which belong to another glibc and can

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use quorate_model::base::{Code, Finding, NodeName};
 use quorate_model::rpc::{Call, Destination, USUAL_LARGEST_REPLY};
@@ -17,8 +20,6 @@ use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
-
-use super::uploads::Uploads;
 
 /// More would share the same link, and only make calls wait longer.
 const UPLOADS_PER_HOST: usize = 2;
@@ -41,12 +42,22 @@ impl CallError {
 #[derive(Clone)]
 pub struct Session(Arc<Inner>, NodeName);
 
+/// Does not keep the connection open.
+#[derive(Clone)]
+pub(super) struct WeakSession(Weak<Inner>, pub NodeName);
+
+impl WeakSession {
+    pub fn upgrade(&self) -> Option<Session> {
+        Some(Session(self.0.upgrade()?, self.1.clone()))
+    }
+}
+
 struct Inner {
     sender: Sender,
     next_id: AtomicU64,
     waiting: Arc<Waiting>,
     own_uploads: Semaphore,
-    all_uploads: Arc<Uploads>,
+    all_uploads: Arc<Semaphore>,
     closing: CancellationToken,
     ended: CancellationToken,
 }
@@ -109,7 +120,7 @@ impl Session {
         runtime: &Handle,
         mut receiver: Receiver<impl AsyncRead + Unpin + Send + 'static>,
         input: impl AsyncWrite + Unpin + Send + 'static,
-        all_uploads: Arc<Uploads>,
+        all_uploads: Arc<Semaphore>,
         finish: impl FnOnce(Option<Ended>) -> Finish + Send + 'static,
     ) -> Self {
         let (sender, writing) = Sender::new(input);
@@ -145,6 +156,10 @@ impl Session {
     /// The same connection, once the host has told what it is called.
     pub fn renamed(self, name: NodeName) -> Self {
         Self(self.0, name)
+    }
+
+    pub(super) fn downgrade(&self) -> WeakSession {
+        WeakSession(Arc::downgrade(&self.0), self.1.clone())
     }
 
     pub fn name(&self) -> &NodeName {
@@ -183,22 +198,35 @@ impl Session {
         to: Destination,
         on_progress: impl Fn(u64, u64) + Send + Sync,
     ) -> Result<(), CallError> {
-        let _turns = (self.0.own_uploads.acquire().await, self.0.all_uploads.turns.acquire().await);
-        let unreadable = |error| self.failed(format!("cannot read {} to upload it: {error}", local.display()));
-        let sha256 = self.0.all_uploads.sha256(local).await.map_err(unreadable)?;
-        let file = Arc::new(File::open(local).map_err(unreadable)?);
-        let total = file.metadata().map_err(unreadable)?.len();
+        let file =
+            File::open(local).map_err(|error| self.failed(format!("cannot read {}: {error}", local.display())))?;
+        self.upload_from(Arc::new(file), 0, to, on_progress).await
+    }
+
+    /// Likewise, without the first `start` bytes.
+    pub(super) async fn upload_from(
+        &self,
+        file: Arc<File>,
+        start: u64,
+        to: Destination,
+        on_progress: impl Fn(u64, u64) + Send + Sync,
+    ) -> Result<(), CallError> {
+        let _turns = (self.0.own_uploads.acquire().await, self.0.all_uploads.acquire().await);
+        let unreadable = |error| self.failed(format!("cannot read the file to upload: {error}"));
+        let (total, mut hash) = (file.metadata().map_err(unreadable)?.len(), Context::new(&SHA256));
         let mut exchange = self.begin(USUAL_LARGEST_REPLY)?;
         let id = exchange.id;
         self.0.sender.send(Header::Upload { id, to });
-        on_progress(0, total);
+        on_progress(start, total);
 
-        let chunks = total.div_ceil(CHUNK_BYTES as u64);
-        let bytes_in = |chunks: u64| total.min(chunks * CHUNK_BYTES as u64);
+        let chunks = total.saturating_sub(start).div_ceil(CHUNK_BYTES as u64);
+        let bytes_in = |chunks: u64| total.min(start + chunks * CHUNK_BYTES as u64);
         let (mut sent, mut taken) = (0, 0);
         while taken < chunks {
             if sent < chunks && sent - taken < WINDOW as u64 {
-                self.0.sender.send_with(Header::Chunk { id }, next_chunk(file.clone()).await.map_err(unreadable)?);
+                let chunk = read(file.clone(), bytes_in(sent)..bytes_in(sent + 1)).await.map_err(unreadable)?;
+                hash.update(&chunk);
+                self.0.sender.send_with(Header::Chunk { id }, chunk);
                 sent += 1;
             } else if exchange.next().await?.is_some() {
                 return Err(self.failed("the helper ended an upload early".to_owned()));
@@ -207,7 +235,7 @@ impl Session {
                 on_progress(bytes_in(taken), total);
             }
         }
-        self.0.sender.send(Header::End { id, sha256 });
+        self.0.sender.send(Header::End { id, sha256: hex::encode(hash.finish()) });
         exchange.reply().await.map(drop)
     }
 
@@ -233,9 +261,9 @@ impl Session {
     }
 }
 
-async fn next_chunk(file: Arc<File>) -> io::Result<Vec<u8>> {
-    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-    spawn_blocking(move || file.take(CHUNK_BYTES as u64).read_to_end(&mut chunk).map(|_| chunk)).await?
+async fn read(file: Arc<File>, part: Range<u64>) -> io::Result<Vec<u8>> {
+    let mut chunk = vec![0; (part.end - part.start) as usize];
+    spawn_blocking(move || file.read_exact_at(&mut chunk, part.start).map(|()| chunk)).await?
 }
 
 /// One call or upload, from its first frame to its answer.

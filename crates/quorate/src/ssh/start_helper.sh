@@ -9,14 +9,25 @@ mkdir -p "$1" && cd "$1" || exit;
 helper=helper-$2;
 if [ "$4" = replace ] || [ ! -x "$helper" ] || [ "$(wc -c <"$helper")" -ne "$3" ]; then
   chmod 700 . || exit;
-  upload=upload-$$;
+  upload=upload-$$ packed=;
   trap "rm -f $upload" EXIT;
   trap exit HUP PIPE TERM;
   : >"$upload" && chmod 700 "$upload" || exit;
   [ -x "$upload" ] || { say noexec; exit 1; };
-  say send;
-  head -c "$3" >"$upload" || exit;
-  [ "$(sha256sum <"$upload")" = "$2  -" ] || { echo "the helper arrived damaged" >&2; exit 1; };
+  # The answer is the size of the compressed helper, which follows; or the address, port and ticket of a host that has it.
+  until [ -s "$upload" ] && [ "$(sha256sum <"$upload")" = "$2  -" ]; do
+    [ -z "$packed" ] || { echo "the helper arrived damaged" >&2; exit 1; };
+    say send;
+    read -r from port ticket || exit;
+    if [ -z "$port" ]; then
+      packed=$from;
+      head -c "$packed" | gzip -d >"$upload" || exit;
+    else
+      export socket="/dev/tcp/$from/$port" ticket;
+      timeout 1 bash -c ': <>"$socket"' 2>/dev/null &&
+        timeout 20 bash -c 'exec <>"$socket" && printf "%s\n0\n" "$ticket" >&0 && exec head -c "$0"' "$3" >"$upload" 2>/dev/null;
+    fi;
+  done;
   chmod 700 "$upload" && mv -f "$upload" "$helper" || exit;
   # A recent upload may be another run at work.
   find . -maxdepth 1 -type f "(" -name "helper-*" ! -name "$helper" -o -name "upload-*" -mmin +10 ")" -delete;

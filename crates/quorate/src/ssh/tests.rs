@@ -1,10 +1,13 @@
 //! A session and the helper's real server, joined by a pipe.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use quorate_model::base::File;
+use quorate_model::cluster::Addresses;
 use quorate_model::rpc::{Call, Destination, Inspect, InstallDaemon, Reset, WriteClaim, WriteFiles};
+use quorate_model::rpc::{FetchArtifact, Offer, OfferArtifact, UnpackArtifact};
 use quorate_model::stored::{Claim, Identity};
 use quorate_model::testing;
 use quorate_node::handlers::host;
@@ -19,7 +22,7 @@ use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::{CallError, Session};
+use super::{CallError, Relay, Session};
 
 struct Pair {
     session: Session,
@@ -38,7 +41,7 @@ async fn pair(add_routes: impl FnOnce(&mut Router)) -> Pair {
     let server = tokio::spawn(server.run(far_input, far_output, std::future::pending()));
     let mut receiver = Receiver::new(near_input, 60);
     assert!(matches!(receiver.next().await.unwrap().header, Header::Hello { .. }));
-    let uploads = Arc::default();
+    let uploads = Arc::new(tokio::sync::Semaphore::new(1));
     let session =
         Session::start(testing::name("n1"), &Handle::current(), receiver, near_output, uploads, |_| async { None });
     Pair { session, state, server, root }
@@ -189,4 +192,73 @@ async fn written_files_read_back_and_another_cluster_is_refused() {
     assert_eq!((&seen.files[&file.path], seen.daemon_current), (&file, true));
     let refusal = session.call(claim("b")).await.unwrap_err();
     assert_eq!(refusal.to_string(), "n1: the host belongs to another cluster: prod (a)");
+}
+
+/// Three hosts on loopback, and a file that does not compress.
+async fn relaying() -> (Vec<Pair>, Relay, tempfile::NamedTempFile) {
+    let (mut hosts, mut addresses) = (Vec::new(), BTreeMap::new());
+    for name in ["n1", "n2", "n3"].map(testing::name) {
+        let pair = pair(|router| *router = quorate_node::handlers::all()).await;
+        pair.state.mark_locked();
+        pair.session.call(claim("a")).await.unwrap();
+        let address = [127, 0, 0, 1].into();
+        addresses.insert(name.clone(), Addresses { address, advertise: address, nat: false, secondary: None });
+        hosts.push(Pair { session: pair.session.renamed(name), ..pair });
+    }
+    let (local, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), vec![0; 3 * CHUNK_BYTES]);
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    std::fs::write(&local, bytes).unwrap();
+    (hosts, Relay::new(addresses, Vec::new()), local)
+}
+
+/// Checks the result. Gives the artifact's place in the spool, and the offset of each upload from the operator.
+async fn install(relay: &Relay, host: &Pair, local: &Path) -> (PathBuf, Vec<u64>) {
+    let reports = Mutex::new(vec![u64::MAX]);
+    let artifact = relay.bring(&host.session, local, "a", |done, _| reports.lock().unwrap().push(done)).await.unwrap();
+    let spooled = host.state.spool.whole(&artifact).unwrap();
+    host.session
+        .call(UnpackArtifact { artifact, to: Destination::Program { path: "/usr/bin/a".into() } })
+        .await
+        .unwrap();
+    assert!(std::fs::read(host.state.path("/usr/bin/a")).unwrap() == std::fs::read(local).unwrap());
+    (spooled, reports.into_inner().unwrap().windows(2).filter(|pair| pair[1] < pair[0]).map(|pair| pair[1]).collect())
+}
+
+#[tokio::test]
+async fn the_operator_sends_an_artifact_once() {
+    let (hosts, relay, local) = relaying().await;
+    let all = futures::future::join_all(hosts.iter().map(|host| install(&relay, host, local.path()))).await;
+    assert_eq!(all.iter().flat_map(|(_, uploads)| uploads).collect::<Vec<_>>(), [&0]);
+    hosts[0].state.spool.clear();
+    assert!(!all[0].0.exists());
+}
+
+#[tokio::test]
+async fn a_relay_that_lies_or_breaks_off_costs_only_time() {
+    for (length, is_true, uploads) in [
+        (usize::MAX, false, vec![0]),
+        (CHUNK_BYTES + 9, true, vec![CHUNK_BYTES as u64]),
+        (CHUNK_BYTES, false, vec![CHUNK_BYTES as u64, 0]),
+    ] {
+        let (hosts, relay, local) = relaying().await;
+        let (spooled, _) = install(&relay, &hosts[0], local.path()).await;
+        let mut bytes = std::fs::read(&spooled).unwrap();
+        bytes.truncate(length);
+        bytes[100] ^= u8::from(!is_true);
+        std::fs::write(spooled, bytes).unwrap();
+        assert_eq!(install(&relay, &hosts[1], local.path()).await.1, uploads);
+        assert_eq!(install(&relay, &hosts[2], local.path()).await.1.len(), 0, "the second host serves the third");
+    }
+}
+
+#[tokio::test]
+async fn a_relay_serves_nobody_without_the_ticket() {
+    let (hosts, relay, local) = relaying().await;
+    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
+    let address = [127, 0, 0, 1].into();
+    let offer = hosts[0].session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    let forged =
+        FetchArtifact { artifact: artifact.clone(), from: address, offer: Offer { ticket: "0".into(), ..offer } };
+    assert!(hosts[1].session.call(forged).await.is_err());
+    assert_eq!(hosts[1].state.spool.measure(&artifact).unwrap(), 0);
 }

@@ -18,7 +18,7 @@ pub fn announce(report: &mut Report, what: &str) {
 
 /// `more` follows the summary.
 pub fn show(plan: &Verified, more: &str, report: &mut Report) {
-    announce(report, &format!("{}\n{}{more}", text::steps(plan), text::summary(plan)));
+    announce(report, &format!("{}{}\n{}{more}", text::outline(plan), text::steps(plan), text::summary(plan)));
 }
 
 /// `--yes` does for a plan that loses no data.

@@ -29,6 +29,7 @@ use crate::output::progress::Progress;
 use crate::remote::api::Api;
 use crate::remote::etcd;
 use crate::remote::fleet::Fleet;
+use crate::ssh::Relay;
 use crate::{execute, output};
 
 /// What a command works on.
@@ -172,6 +173,10 @@ impl Work<'_> {
             api: Api::new(fleet, servers),
             programs,
             artifacts_directory: job.artifacts().map(PathBuf::from),
+            relay: Relay::new(
+                cluster.hosts.values().map(|host| (host.name.clone(), host.addresses)).collect(),
+                fleet.live_trusted(),
+            ),
             cancel: interruption(),
             runs: runs.clone(),
             origins: &job.loaded.origins,

@@ -128,7 +128,7 @@ fn full_disk(world: &World, file: &ClusterFile) -> Result<()> {
 
 fn bucket(world: &World, file: &ClusterFile) -> Result<()> {
     let Some(weed) = seaweedfs(&world.lab)? else {
-        world.figure("S3 skipped: SeaweedFS comes with micromamba".to_owned());
+        world.skip("S3, since SeaweedFS comes with micromamba");
         return Ok(());
     };
     let identity =

@@ -13,9 +13,9 @@ const FOREIGN_FILES: &str = "/etc/kubernetes/notes.txt /etc/cni/net.d/notes.txt 
                              /usr/local/bin/other-tool /etc/sysctl.d/notes.txt /etc/systemd/system/other.service";
 
 /// Paths, the hashes of files in `/etc`, links, network cards and firewall tables: one a line.
-/// The helper's cache, and what systemd keeps for itself, are left out.
+/// Left out are the helper's cache, what systemd keeps for itself, and the audit log, which outlives its cluster.
 const INVENTORY: &str = "find /etc /opt /usr/local /usr/libexec /var/lib /var/log \\
-                           \\( -path /var/lib/quorate -o -path /var/lib/systemd -o -path /var/log/journal \\) -prune -o -print
+                           \\( -path /var/lib/quorate -o -path /var/lib/systemd -o -path /var/log/journal -o -path /var/log/kubernetes \\) -prune -o -print
                          find /etc /opt /usr/local -type f -exec sha256sum {} +
                          ls /sys/class/net | sed 's/^/card /'
                          nft list tables | grep -Ev 'ip6? (filter|nat|mangle)$' || true";

@@ -48,7 +48,8 @@ pub fn is_secret_flag(flag: &str, value: &str) -> bool {
 
 fn is_telling(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    ["auth", "authorization"].contains(&name.trim()) || TELLING.iter().any(|word| name.contains(word)) && !HARMLESS_ENDS.iter().any(|end| name.ends_with(end))
+    ["auth", "authorization"].contains(&name.trim())
+        || TELLING.iter().any(|word| name.contains(word)) && !HARMLESS_ENDS.iter().any(|end| name.ends_with(end))
 }
 
 fn without_userinfo(line: &str) -> String {

@@ -15,10 +15,11 @@ use quorate_shared::command::{run, run_with_input};
 
 const TABLE: &str = "inet quorate_recovery";
 /// For iptables: the table, the built-in chain, and the chain that it jumps to.
-const CHAINS: [(&str, &str, &str); 3] = [
+const CHAINS: [(&str, &str, &str); 4] = [
     ("filter", "INPUT", "QUORATE-RECOVERY-IN"),
     ("filter", "OUTPUT", "QUORATE-RECOVERY-OUT"),
     ("nat", "OUTPUT", "QUORATE-RECOVERY"),
+    ("nat", "POSTROUTING", "QUORATE-RECOVERY-SOURCE"),
 ];
 
 #[derive(Debug)]
@@ -99,6 +100,11 @@ impl Rules {
         self.port.into_iter().flat_map(|port| [("dport", port), ("sport", port)])
     }
 
+    /// A connection has its source from the route to the old address, and a peer refuses one that the certificate lacks.
+    fn masqueraded(&self) -> impl Iterator<Item = &SocketAddr> {
+        self.redirects.iter().map(|(_, to)| to).filter(|_| self.port.is_none())
+    }
+
     fn for_nftables(&self) -> String {
         let family = |peer: &SocketAddr| if peer.is_ipv6() { "ip6" } else { "ip" };
         let to = |peer: &SocketAddr| format!("{} daddr {} tcp dport {}", family(peer), peer.ip(), peer.port());
@@ -112,6 +118,8 @@ impl Rules {
         chain("from_peers", "filter hook input priority -10", drops.collect());
         let redirect = |(from, local): &(_, SocketAddr)| format!("{} dnat {} to {local}", to(from), family(from));
         chain("to_stand_ins", "nat hook output priority -110", self.redirects.iter().map(redirect).collect());
+        let masquerade = |peer| format!("{} ct status dnat masquerade", to(peer));
+        chain("to_moved", "nat hook postrouting priority 90", self.masqueraded().map(masquerade).collect());
         // A redirected connection has its new address by now.
         let refuse = |peer| format!("{} reject with tcp reset", to(peer));
         chain("to_peers", "filter hook output priority -10", self.refused.iter().map(refuse).collect());
@@ -119,16 +127,19 @@ impl Rules {
     }
 
     fn for_iptables(&self, v6: bool) -> String {
-        let [incoming, outgoing, nat] = CHAINS.map(|(_, _, chain)| chain);
+        let [incoming, outgoing, nat, source] = CHAINS.map(|(_, _, chain)| chain);
         let to = |peer: &SocketAddr| format!("-d {} -p tcp --dport {}", peer.ip(), peer.port());
         let mut lines = vec![format!("*filter\n:{incoming} - [0:0]\n:{outgoing} - [0:0]")];
         lines.extend(self.ends().map(|(end, port)| format!("-A {incoming} ! -i lo -p tcp --{end} {port} -j DROP")));
         for peer in self.refused.iter().filter(|peer| peer.is_ipv6() == v6) {
             lines.push(format!("-A {outgoing} {} -j REJECT --reject-with tcp-reset", to(peer)));
         }
-        lines.push(format!("COMMIT\n*nat\n:{nat} - [0:0]"));
+        lines.push(format!("COMMIT\n*nat\n:{nat} - [0:0]\n:{source} - [0:0]"));
         for (from, local) in self.redirects.iter().filter(|(from, _)| from.is_ipv6() == v6) {
             lines.push(format!("-A {nat} {} -j DNAT --to-destination {local}", to(from)));
+        }
+        for peer in self.masqueraded().filter(|peer| peer.is_ipv6() == v6) {
+            lines.push(format!("-A {source} {} -m conntrack --ctstate DNAT -j MASQUERADE", to(peer)));
         }
         lines.join("\n") + "\nCOMMIT\n"
     }

@@ -70,7 +70,7 @@ fn from_files(state: &HostState) -> Result<Facts> {
         addresses,
         virtual_ips: Default::default(),
         routes: Vec::new(),
-        ssh_address: std::env::var("SSH_CONNECTION").ok().and_then(|connection| network::own_end(&connection)),
+        ssh_address: ssh_address(),
         listening: network::listening(state),
         tools: TOOLS.into_iter().filter(|tool| command::is_installed(tool)).map(str::to_owned).collect(),
         nameservers: platform::nameservers(state, &platform.resolv_conf),
@@ -112,4 +112,9 @@ fn after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
 
 fn field<'a>(text: &'a str, label: &str, index: usize) -> Option<&'a str> {
     after(text, label)?.split_whitespace().nth(index)
+}
+
+/// Where the operator's session has reached this host.
+pub fn ssh_address() -> Option<std::net::IpAddr> {
+    network::own_end(&std::env::var("SSH_CONNECTION").ok()?)
 }

@@ -8,7 +8,7 @@ mod pod_packets;
 pub(crate) mod services;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(super) mod wire;
 
 use std::time::Duration;
 

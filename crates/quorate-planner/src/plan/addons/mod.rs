@@ -104,8 +104,14 @@ impl<'a> Addons<'a> {
                 needs = vec![id];
             }
             State::Settled if let Some(objects) = self.inputs.contents.addons.drifted.get(&release.name) => {
-                let id = graph.add(None, Action::RestoreObjects { release: release.name.clone(), objects: objects.clone() }, needs);
- graph[id].disruption = release.is_network().then(|| Disruption::PodNetworkRestart(release.name.clone())); needs = vec![id];
+                let id = graph.add(
+                    None,
+                    Action::RestoreObjects { release: release.name.clone(), objects: objects.clone() },
+                    needs,
+                );
+                graph[id].disruption =
+                    release.is_network().then(|| Disruption::PodNetworkRestart(release.name.clone()));
+                needs = vec![id];
             }
             State::Settled if nodes.is_empty() => return None,
             _ => {}

@@ -96,10 +96,13 @@ fn sample(n: u8) -> Value {
         json!({"every": format!("{n}h"), "keep": n, "directory": format!("/{text}"), "recipients": [text], "s3": s3});
     ["kubernetes", "containerd", "runc", "cni"].into_iter().for_each(|part| all[part] = json!({"version": version}));
     let runtimes = json!({&text: {"binary": "/bin/r"}});
-    all["containerd"] = json!({"version": version, "config": {&text: 3}, "runtimes": runtimes, "root": format!("/srv/c{n}")});
+    all["containerd"] =
+        json!({"version": version, "config": {&text: 3}, "runtimes": runtimes, "root": format!("/srv/c{n}")});
     all["kubelet"]["args"] = json!({&text: "e"});
     all["dns"]["searchDomains"] = json!([text]);
-    for part in ["apiServer", "controllerManager", "scheduler"] { all[part]["volumes"] = json!([{"path": format!("/run/{text}")}]); }
+    for part in ["apiServer", "controllerManager", "scheduler"] {
+        all[part]["volumes"] = json!([{"path": format!("/run/{text}")}]);
+    }
     (all["files"], all["hooks"]) = (json!({format!("/etc/{text}"): {"text": "f"}}), json!({"afterDrain": text}));
     (all["sysctls"], all["kernelModules"], all["helm"]) = (json!({&text: "1"}), json!([text]), json!(is_on));
     all
@@ -112,7 +115,9 @@ fn fields(schema: &Value, part: &Value, pointer: &str) -> Vec<String> {
     if pointer == "/images/registries" {
         return fields(schema, &part["additionalProperties"], "/images/registries/r.test");
     }
-    let Some(within) = part["properties"].as_object() else { return vec![pointer.to_owned()] };
+    let Some(within) = part["properties"].as_object().filter(|_| pointer != "/hooks") else {
+        return vec![pointer.to_owned()];
+    };
     let settings = within.iter().filter(|(name, _)| !NO_SETTINGS.split(' ').any(|other| other == *name));
     settings.flat_map(|(name, part)| fields(schema, part, &format!("{pointer}/{name}"))).collect()
 }

@@ -67,10 +67,7 @@ fn each_setting_comes_out_in_its_field_and_asks_for_nothing() {
     let world = world();
     let file = spec::to_json(&world.spec(json!({})));
     let oidc = json!({"issuerUrl": "https://id.example.org", "clientId": "k"});
-    assert_eq!(
-        file["security"],
-        json!({"audit": {"enabled": true, "maxAge": 9}, "oidc": oidc})
-    );
+    assert_eq!(file["security"], json!({"audit": {"enabled": true, "maxAge": 9}, "oidc": oidc}));
     assert_eq!(file["apiServer"], json!({"args": {"event-ttl": "2h"}, "env": {"GOGC": "50"}}));
     assert_eq!(
         json!([file["etcd"]["quota"], file["etcd"]["electionTimeout"], file["etcd"]["args"]]),
