@@ -1,4 +1,4 @@
-//! The tables of `docs/kubespray.md`, written from the mapping itself.
+//! The tables of `docs/kubespray-variables.md`, written from the mapping itself.
 
 use std::fmt::Write;
 

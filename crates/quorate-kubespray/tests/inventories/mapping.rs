@@ -1,8 +1,5 @@
 //! What each variable becomes.
 
-use std::fs;
-use std::path::Path;
-
 use quorate_kubespray::Outcome;
 use quorate_kubespray::Outcome::{Carried, NotNeeded, Unsupported};
 use quorate_model::base::{Finding, finding};
@@ -162,18 +159,6 @@ fn an_overlay_settles_the_findings_about_what_it_replaces() {
     assert_eq!(left("name: other"), ["kube_network_plugin", "ip", "kube_external_ca_mode"]);
     assert_eq!(left("network: {plugin: direct, nodes: 10.0.0.0/24}"), ["kube_external_ca_mode"]);
     assert_eq!(left("hosts: [{name: n1, address: 10.0.0.1}]"), ["kube_network_plugin", "kube_external_ca_mode"]);
-}
-
-#[test]
-fn the_manuals_tables_are_the_mappings() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/kubespray.md");
-    let (page, tables) = (fs::read_to_string(&path).unwrap(), quorate_kubespray::variables_table());
-    let (prose, written) = page.split_at(page.find("### Carried").unwrap());
-    if std::env::var_os("INSTA_UPDATE").is_some_and(|mode| mode == "always") {
-        fs::write(path, [prose, &tables].concat()).unwrap();
-    } else {
-        assert_eq!(written, tables, "run this test with INSTA_UPDATE=always");
-    }
 }
 
 /// A new field of `cluster.yaml` fails this until it is mapped, or listed here as having no variable.

@@ -102,10 +102,11 @@ mod tests {
 
     use super::*;
 
-    const PAGE_HEAD: &str = "# Findings\n\n\
+    const PAGE_HEAD: &str = "\
+        <!-- Generated from crates/quorate-model/findings/. Do not edit: run `INSTA_UPDATE=always cargo test`. -->\n\
+        # Findings\n\n\
         Every finding has a code that keeps its meaning in later releases. `quorate explain CODE` prints the same text as\n\
-        this page, which is generated from `crates/quorate-model/findings/`. A code can be [waived](checks.md#waivers) unless\n\
-        its entry says otherwise.\n";
+        this page. A code can be [waived](checks.md#waivers) unless its entry says otherwise.\n";
 
     fn root() -> PathBuf {
         Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
