@@ -24,6 +24,9 @@ pub struct Rounds {
     /// Leave kubeadm out
     #[arg(long)]
     alone: bool,
+    /// Also run Quorate with `security.hardened: false`
+    #[arg(long)]
+    unhardened: bool,
 }
 
 /// What one run took.
@@ -36,17 +39,20 @@ pub struct Cost {
 type Case = fn(&mut World) -> Result<Cost>;
 
 pub fn bare_hosts(lab: &Lab, quorate: &Path, rounds: &Rounds) -> Result<()> {
-    rounds.compare(lab, quorate, 6, build_with_quorate, build_with_kubeadm)
+    let plain: Case = |world| build_with_quorate(world, false);
+    rounds.compare(lab, quorate, 6, [|world| build_with_quorate(world, true), plain, build_with_kubeadm])
 }
 
 pub fn grow(lab: &Lab, quorate: &Path, rounds: &Rounds) -> Result<()> {
-    rounds.compare(lab, quorate, 3, grow_with_quorate, grow_with_kubeadm)
+    let plain: Case = |world| grow_with_quorate(world, false);
+    rounds.compare(lab, quorate, 3, [|world| grow_with_quorate(world, true), plain, grow_with_kubeadm])
 }
 
 impl Rounds {
     /// The tools take turns, so that a slow spell of the machine falls on both.
-    fn compare(&self, lab: &Lab, quorate: &Path, hosts: u8, ours: Case, theirs: Case) -> Result<()> {
+    fn compare(&self, lab: &Lab, quorate: &Path, hosts: u8, [ours, plain, theirs]: [Case; 3]) -> Result<()> {
         let mut tools = vec![("Quorate", ours, Vec::new())];
+        tools.extend(self.unhardened.then(|| ("Quorate, not hardened", plain, Vec::new())));
         tools.extend((!self.alone).then(|| ("kubeadm", theirs, Vec::new())));
         for _ in 0..self.rounds {
             for (tool, case, costs) in &mut tools {
@@ -61,10 +67,10 @@ impl Rounds {
             let seconds = median(costs.iter().map(|cost| cost.seconds).collect());
             let busy = median(costs.iter().map(|cost| cost.busy_core_seconds).collect());
             println!("{tool}: median {seconds:.1} s (of {}), {busy:.0} busy core-seconds", all.join(", "));
-            medians.push(seconds);
+            medians.push((tool, seconds));
         }
-        if let [ours, theirs] = medians[..] {
-            println!("Ratio: {:.2}", ours / theirs);
+        for (tool, seconds) in &medians[1..] {
+            println!("Ratio to {tool}: {:.2}", medians[0].1 / seconds);
         }
         Ok(())
     }
@@ -97,8 +103,8 @@ pub fn apply(world: &World) -> Result<Cost> {
     Ok(cost)
 }
 
-fn build_with_quorate(world: &mut World) -> Result<Cost> {
-    world.write(&world.file().with(&PLANES, PLANE).with(&WORKERS, WORKER))?;
+fn build_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
+    world.write(&world.file().set("security.hardened", is_hardened).with(&PLANES, PLANE).with(&WORKERS, WORKER))?;
     let cost = apply(world)?;
     is_complete(&world.kubectl()?, &Host::first(6))?;
     let idle = (0..IDLE_RUNS).map(|_| idle_apply(world, &Host::first(6))).collect::<Result<_>>()?;
@@ -106,9 +112,10 @@ fn build_with_quorate(world: &mut World) -> Result<Cost> {
     Ok(cost)
 }
 
-fn grow_with_quorate(world: &mut World) -> Result<Cost> {
-    world.apply(&world.file().with(&PLANES[..1], PLANE))?;
-    world.write(&world.file().with(&PLANES, PLANE))?;
+fn grow_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
+    let file = world.file().set("security.hardened", is_hardened).with(&PLANES[..1], PLANE);
+    world.apply(&file)?;
+    world.write(&file.with(&PLANES, PLANE))?;
     let cost = apply(world)?;
     is_complete(&world.kubectl()?, &PLANES)?;
     world.etcd(PLANES[0]).has_voters(&PLANES).map(|()| cost)

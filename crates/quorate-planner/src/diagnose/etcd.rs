@@ -291,7 +291,7 @@ impl<'a> Etcd<'a> {
         };
         let (full, corrupt) = (raisers("NOSPACE"), raisers("CORRUPT"));
         if let Some(hosts) = full {
-            let fix = "compact, defragment every member or raise quota-backend-bytes, and then run `etcdctl alarm disarm`: the alarm does not clear itself";
+            let fix = "run `quorate defrag`; or compact, defragment every member and run `etcdctl alarm disarm`. If the data still does not fit, raise the quota";
             let sizes =
                 self.examination.hosts.iter().filter_map(|(name, host)| Some(format!("{name}: {}", size(host)?)));
             let finding = Code::EtcdSpaceAlarm.error("etcd has raised its NOSPACE alarm, and refuses all writes", fix);

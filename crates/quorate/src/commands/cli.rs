@@ -13,7 +13,7 @@ Exit status:
   0  done, perhaps with warnings
   1  failed while changing things
   2  bad usage or input
-  3  a check or `doctor` found an error; nothing was changed
+  3  a check, `doctor` or `audit` found an error; nothing was changed
   4  `plan --exit-code` has steps";
 
 /// Builds and runs highly available Kubernetes clusters on your own machines, over SSH.

@@ -113,13 +113,15 @@ impl Shell {
     }
 
     /// Brings the helper unless the host has it, and gives the turn in which it came. The next output is the helper's own.
+    /// `others` ends once the hosts that have it are in the tree.
     pub async fn provide<'a>(
         &mut self,
         helper: &HelperProgram,
         tree: &'a HelperTree,
+        others: impl Future<Output = ()>,
         uploads: &Semaphore,
     ) -> Result<Option<Turn<'a, HelperSource>>, Failure> {
-        let (mut turn, mut failed) = (None::<Turn<_>>, BTreeSet::new());
+        let (mut turn, mut failed, mut others) = (None::<Turn<_>>, BTreeSet::new(), Some(others));
         loop {
             // On a slow link, megabytes may still be on their way after the last write.
             match self.hear(if turn.is_some() { TIMEOUT * 4 } else { TIMEOUT }).await? {
@@ -127,6 +129,9 @@ impl Shell {
                 Some(Heard::Answer(answer)) if answer == "noexec" => return Err(Failure::NoExec),
                 Some(Heard::Answer(answer)) if answer == "send" => {}
                 _ => return Err(Failure::HelperFailed),
+            }
+            if let Some(others) = others.take() {
+                others.await;
             }
             if let Some(last) = turn.take() {
                 failed.insert(last.relay.as_ref().ok_or(Failure::HelperFailed)?.0.clone());

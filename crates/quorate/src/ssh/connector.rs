@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use quorate_model::base::{Arch, Finding, NodeName};
 use quorate_model::spec::Ssh;
 use quorate_shared::wire::{self, Ended, Frame, Header, Receiver};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, RwLock, RwLockReadGuard, Semaphore};
 
 use super::bootstrap::{HelperSource, HelperTree, Shell, TIMEOUT};
 use super::failure::{self, Failure, Refusal};
@@ -27,6 +27,8 @@ const RETRIES: u32 = 5;
 const SILENCE_SECONDS: u32 = 10;
 /// For an `ssh` that is ending anyway.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long a host without the helper waits for one that has it.
+const OTHER_LOGINS: Duration = Duration::from_secs(1);
 const TIME_TO_TYPE: Duration = Duration::from_secs(600);
 
 type FoundHelper = Result<Arc<HelperProgram>, Vec<String>>;
@@ -40,6 +42,8 @@ pub struct Connector {
     jump_hosts: Mutex<BTreeMap<String, Arc<OnceCell<Option<Vec<String>>>>>>,
     uploads: Arc<Semaphore>,
     trees: BTreeMap<Arch, HelperTree>,
+    /// Read-locked by each login until it is known whether its host has the helper.
+    undecided: RwLock<()>,
     helpers: Mutex<BTreeMap<Arch, FoundHelper>>,
     password: sudo::Password,
     /// Held by whoever may ask the user something.
@@ -65,6 +69,7 @@ impl Connector {
             uploads: Arc::new(Semaphore::new(UPLOADS)),
             trees: [Arch::Amd64, Arch::Arm64].map(|arch| (arch, HelperTree::default())).into(),
             helpers: Mutex::default(),
+            undecided: RwLock::default(),
             password: sudo::Password::default(),
             terminal: Mutex::default(),
         }
@@ -72,6 +77,7 @@ impl Connector {
 
     /// Safe to call for all hosts at once.
     pub async fn connect(&self, name: &NodeName, ssh: &Ssh) -> Result<Session, Finding> {
+        let mut undecided = self.undecided.try_read().ok();
         let turn = self.logins.acquire().await;
         let login = Login::resolve(name, ssh, self.ssh_config.as_deref()).await;
         drop(turn);
@@ -83,7 +89,7 @@ impl Connector {
             refusal => approach.may_prompt = refusal.is_some(),
         }
         loop {
-            let (failure, said) = match self.attempt(name, &login, approach).await {
+            let (failure, said) = match self.attempt(name, &login, approach, undecided.take()).await {
                 Ok(session) => return Ok(session),
                 Err(failed) => failed,
             };
@@ -149,6 +155,7 @@ impl Connector {
         name: &NodeName,
         login: &Login,
         approach: Approach,
+        mut undecided: Option<RwLockReadGuard<'_, ()>>,
     ) -> Result<Session, (Failure, Vec<String>)> {
         let cannot_start = |error: std::io::Error| (Failure::Login, vec![format!("cannot run ssh: {error}")]);
         let runtime = wire::runtime().map_err(cannot_start)?;
@@ -169,7 +176,13 @@ impl Connector {
             let password = self.password.get(&account, &self.terminal);
             shell.become_root(&system, &helper, approach.reuse_helper, password).await?;
             let tree = &self.trees[&system.arch];
-            Ok((tree, shell.provide(&helper, tree, &self.uploads).await?))
+            let others = async {
+                drop(undecided.take());
+                if tree.is_bare() {
+                    tokio::time::timeout(OTHER_LOGINS, self.undecided.write()).await.ok();
+                }
+            };
+            Ok((tree, shell.provide(&helper, tree, others, &self.uploads).await?))
         };
         let started = started.await;
         let Shell { process, streams: Streams { input, output }, .. } = shell;

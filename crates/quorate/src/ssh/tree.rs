@@ -44,6 +44,10 @@ impl<Offer: Clone> Tree<Offer> {
         });
     }
 
+    pub fn is_bare(&self) -> bool {
+        self.0.borrow().relays.is_empty()
+    }
+
     /// `failed` has the relays that have failed whoever asks.
     pub async fn turn(&self, failed: &BTreeSet<NodeName>) -> Turn<'_, Offer> {
         let (mut changes, mut chosen) = (self.0.subscribe(), None);

@@ -74,6 +74,7 @@ fn unusable(address: IpAddr) -> Option<&'static str> {
         _ if address.is_multicast() => Some("a multicast"),
         _ if address.is_unspecified() => Some("the unspecified"),
         _ if address.to_canonical() != address => Some("an IPv4-mapped"),
+        IpAddr::V4(v4) if v4.octets()[0] == 0 => Some("a reserved"),
         IpAddr::V4(v4) if v4.is_broadcast() => Some("the broadcast"),
         IpAddr::V4(v4) if v4.is_link_local() => Some("a link-local"),
         IpAddr::V6(v6) if v6.is_unicast_link_local() => Some("a link-local"),
