@@ -106,6 +106,7 @@ fn each_changed_variable_is_accounted_for() {
         ("dashboard_enabled: true", Unsupported, &["setting-unsupported"]),
         ("calico_ip_auto_method: interface=eth1", Unsupported, &["setting-unsupported"]),
         ("kubelet_of_a_later_release: 1", Unsupported, &["setting-unsupported"]),
+        // kubespray itself has long ignored this one.
         ("kube_basic_auth: yes", Unsupported, &["setting-unsupported"]),
         ("kube_token_auth: yes", Unsupported, &["setting-unsupported"]),
         ("kube_encrypt_secret_data: '{{ missing }}'", Unsupported, &["cannot-evaluate"]),
@@ -115,7 +116,7 @@ fn each_changed_variable_is_accounted_for() {
         let imported = with_variables(variables).unwrap();
         let outcomes: Vec<_> = imported.report.iter().map(|row| (row.outcome, row.line)).collect();
         assert_eq!((&outcomes[..], &codes(&imported.findings)[..]), (&[(outcome, 1)][..], expected), "{variables}");
-        assert_eq!(finding::any_error(&imported.findings), index >= 8, "{variables}");
+        assert_eq!(finding::any_error(&imported.findings), index >= 9, "{variables}");
     }
 }
 

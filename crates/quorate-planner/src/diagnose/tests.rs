@@ -135,7 +135,7 @@ fn a_healthy_cluster_has_no_finding() {
 
 #[test]
 fn faults_of_hosts_are_named() {
-    let symptoms = names("host-unreachable", Some("n3"), "power", |case| case.power_off("n3"));
+    let symptoms = names("host-unreachable", Some("n3"), "quorate remove n3", |case| case.power_off("n3"));
     assert_eq!(symptoms, ["voter-down", "node-not-ready"]);
     names("clock-skew", Some("n2"), "NTP", |case| case.host("n2").setup.clock_ms = 40_000);
     let symptoms = names("clock-skew", Some("n2"), "NTP", |case| case.host("n2").setup.clock_ms = -86_400_000);

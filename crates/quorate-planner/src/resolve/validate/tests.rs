@@ -72,6 +72,7 @@ fn each_mistake_gives_one_error_that_points_at_it() {
         ("unusable-address", "hosts: [{name: n2, address: 127.0.1.1}]"),
         ("unusable-address", "hosts: [{name: n2, advertise: 169.254.0.9}]"),
         ("unusable-address", "endpoint: {host: 224.0.0.1}"),
+        ("unusable-address", "endpoint: {host: 0.0.0.5}"),
         ("range-overlap", "network: {pods: 10.100.0.0/16}"),
         ("range-overlap", "network: {nodes: 10.244.1.0/24}"),
         ("range-overlap", "network: {services: 198.18.0.0/16}"),
