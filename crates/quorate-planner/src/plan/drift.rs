@@ -27,7 +27,8 @@ fn without_blanks(value: Value) -> Value {
         Value::Object(fields) => fields
             .into_iter()
             .filter(|(key, value)| {
-                !value.is_null() && !(["caBundle", "rules"].contains(&key.as_str()) && is_blank(value))
+                let is_filled_later = ["caBundle", "rules"].contains(&key.as_str()) && is_blank(value);
+                !value.is_null() && !is_filled_later
             })
             .map(|(key, value)| (key, without_blanks(value)))
             .collect(),

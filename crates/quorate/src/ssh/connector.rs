@@ -31,6 +31,8 @@ const GRACE: Duration = Duration::from_secs(2);
 const OTHER_LOGINS: Duration = Duration::from_secs(1);
 const TIME_TO_TYPE: Duration = Duration::from_secs(600);
 
+/// What a jump host said, if it refused the login.
+type JumpRefusal = OnceCell<Option<Vec<String>>>;
 type FoundHelper = Result<Arc<HelperProgram>, Vec<String>>;
 
 pub struct Connector {
@@ -39,7 +41,7 @@ pub struct Connector {
     logins: Semaphore,
     proxied_logins: Semaphore,
     /// By proxy, what its jump host has said if it refuses a login that asks nothing.
-    jump_hosts: Mutex<BTreeMap<String, Arc<OnceCell<Option<Vec<String>>>>>>,
+    jump_hosts: Mutex<BTreeMap<String, Arc<JumpRefusal>>>,
     uploads: Arc<Semaphore>,
     trees: BTreeMap<Arch, HelperTree>,
     /// Read-locked by each login until it is known whether its host has the helper.
