@@ -15,9 +15,12 @@ use crate::spec::{Component, Etcd, HostSpec, SecuritySpec, Spec};
 type Texts = BTreeMap<String, String>;
 
 pub const QUOTA_FLAG: &str = "quota-backend-bytes";
-/// Fields of the `etcd` section, each with the flag that it stands for.
-pub const ETCD_LIMITS: [(&str, &str); 3] =
-    [("quota", QUOTA_FLAG), ("heartbeatInterval", "heartbeat-interval"), ("electionTimeout", "election-timeout")];
+/// Fields of the `etcd` section, each with the flag that it stands for and the value that etcd has without it.
+pub const ETCD_LIMITS: [(&str, &str, u64); 3] = [
+    ("quota", QUOTA_FLAG, 2 << 30),
+    ("heartbeatInterval", "heartbeat-interval", 100),
+    ("electionTimeout", "election-timeout", 1000),
+];
 
 /// What another tool has given the control plane, and no setting says. It is not stored, and makes no two settings differ.
 #[derive(Clone, Debug, Default)]
@@ -31,13 +34,6 @@ pub struct Theirs {
 impl PartialEq for Theirs {
     fn eq(&self, _: &Self) -> bool {
         true
-    }
-}
-
-impl Tuning {
-    /// What the file gives one of etcd's flags: as a flag, else as a variable, else as a field.
-    pub fn etcd_flag(&self, flag: &str) -> Option<&String> {
-        self.etcd.args.get(flag).or_else(|| self.etcd.env.get(&variable_for(flag))).or(self.etcd_limits.get(flag))
     }
 }
 
@@ -106,12 +102,16 @@ fn overrides(spec: &Component) -> Overrides {
 
 /// The flags that etcd's written fields stand for.
 fn etcd_limits(written: &Etcd) -> impl Iterator<Item = (&'static str, String)> {
-    let values = [
-        written.quota.as_deref().and_then(bytes),
-        written.heartbeat_interval.map(u64::from),
-        written.election_timeout.map(u64::from),
-    ];
-    ETCD_LIMITS.into_iter().zip(values).filter_map(|((_, flag), value)| Some((flag, value?.to_string())))
+    let fields = serde_json::json!(written);
+    ETCD_LIMITS.into_iter().filter_map(move |(field, flag, _)| {
+        let value = fields[field].as_u64().or_else(|| bytes(fields[field].as_str()?))?;
+        Some((flag, value.to_string()))
+    })
+}
+
+/// The value of one of [`ETCD_LIMITS`], as the file has it.
+pub fn written_limit(flag: &str, value: u64) -> Value {
+    if flag == QUOTA_FLAG { size(value).into() } else { value.into() }
 }
 
 /// The shortest text of which [`bytes`] makes this number.
@@ -203,6 +203,17 @@ pub struct Tuning {
 }
 
 impl Tuning {
+    /// The `etcd` section with only its limits.
+    pub fn etcd_fields(&self) -> Value {
+        let written = |flag| Some(written_limit(flag, self.etcd_limits.get(flag)?.parse().ok()?));
+        Value::from_iter(ETCD_LIMITS.map(|(field, flag, _)| (field, written(flag))))
+    }
+
+    /// What the file gives one of etcd's flags: as a flag, else as a variable, else as a field.
+    pub fn etcd_flag(&self, flag: &str) -> Option<&String> {
+        self.etcd.args.get(flag).or_else(|| self.etcd.env.get(&variable_for(flag))).or(self.etcd_limits.get(flag))
+    }
+
     /// What no component can fail with, and a founding that is resumed must not lose.
     pub fn at_founding(&self) -> Self {
         let audit = self.audit.as_ref().filter(|_| self.hardened).map(|_| Audit::default());

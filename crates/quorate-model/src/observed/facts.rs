@@ -13,6 +13,11 @@ use crate::observed::{Installation, System};
 use crate::stored::Record;
 use crate::stored::record::RecordFault;
 
+/// How far a host's clock may be from the others' before that is a warning.
+pub const NOTABLE_SKEW_MS: i64 = 10_000;
+/// And before it is an error: certificates are backdated by five minutes.
+pub const FATAL_SKEW_MS: i64 = 240_000;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Facts {
     pub hostname: String,

@@ -2,14 +2,11 @@
 
 use quorate_model::base::finding::error_if;
 use quorate_model::base::{Code, Finding, NodeName, list};
+use quorate_model::observed::facts::{FATAL_SKEW_MS, NOTABLE_SKEW_MS};
 use quorate_model::observed::{Facts, Observation};
 
 use super::subject::Subject;
 use crate::resolve::group::repeated;
-
-/// Certificates are backdated by five minutes.
-const FATAL_SKEW_MS: i64 = 240_000;
-const NOTABLE_SKEW_MS: i64 = 10_000;
 
 pub fn findings(subjects: &[Subject], observed: &Observation) -> Vec<Finding> {
     let mut findings = clocks(observed);

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use quorate_model::base::finding::error_if;
 use quorate_model::base::text::span;
 use quorate_model::base::{Code, DAEMON_CONFIG, Finding, NodeName, Severity, StaticPod, list, megabytes};
+use quorate_model::observed::facts::{FATAL_SKEW_MS, NOTABLE_SKEW_MS};
 use quorate_model::observed::installation::host_of;
 
 use super::{Chart, Examination, ExaminedHost, Part};
@@ -13,9 +14,6 @@ use crate::resolve::group::grouped;
 
 /// Below this, etcd cannot begin its next log file.
 const LEAST_DISK: u64 = 128_000_000;
-const NOTABLE_SKEW_MS: i64 = 5_000;
-/// Certificates are backdated by this much.
-const FATAL_SKEW_MS: i64 = 300_000;
 
 pub fn silent(examination: &Examination, unreachable: &BTreeMap<NodeName, Finding>, chart: &mut Chart) {
     for (name, finding) in unreachable {

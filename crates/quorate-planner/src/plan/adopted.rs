@@ -10,13 +10,13 @@ use quorate_model::observed::{
     balancer_url,
 };
 
-use super::{Action, Graph, HostState, Inputs, Milestone, Plan, Step, StepId};
+use super::{Action, Graph, Inputs, Milestone, Plan, Step, StepId, Target};
 use crate::render::adopted::objects::{KUBE_PROXY, Patch};
 use crate::render::adopted::{objects, paths_of};
 use crate::render::{self, DAEMON_GROUP, Group, Object};
 
 /// Where no control plane has all the keys, the one with the most.
-pub(super) fn best_signer<'a, 'b>(inputs: &Inputs, targets: &'a [HostState<'b>]) -> Option<&'a HostState<'b>> {
+pub(super) fn best_signer<'a, 'b>(inputs: &Inputs, targets: &'a [Target<'b>]) -> Option<&'a Target<'b>> {
     let adoption = inputs.observed.adoption.as_ref()?;
     let members = targets.iter().filter(|target| adoption.control_planes().any(|(name, _)| name == target.name()));
     members.max_by_key(|target| target.contents.keys.shared.len())
@@ -35,7 +35,7 @@ pub(super) fn claim(graph: &mut Graph, cluster: &Cluster, observed: &Observation
 }
 
 /// Copies what the host inherits. Gives the last step.
-pub(super) fn inherit(graph: &mut Graph, target: &HostState, needs: Vec<StepId>) -> Option<StepId> {
+pub(super) fn inherit(graph: &mut Graph, target: &Target, needs: Vec<StepId>) -> Option<StepId> {
     graph.findings.extend(target.desired.fit.findings.iter().cloned());
     target.desired.fit.inherited.iter().fold(None, |last, files| {
         let action = Action::InheritFiles(files.clone());
@@ -47,7 +47,7 @@ pub(super) fn inherit(graph: &mut Graph, target: &HostState, needs: Vec<StepId>)
 pub(super) fn unsignable(
     inputs: &Inputs,
     signer: &NodeName,
-    target: &HostState,
+    target: &Target,
     wanted: &[Credential],
 ) -> Option<Finding> {
     inputs.observed.adoption.as_ref()?;
@@ -88,7 +88,7 @@ pub(super) fn is_ours(inputs: &Inputs, group: Group) -> impl Fn(&Object) -> bool
 }
 
 /// A member's Node keeps the labels and taints that the other tool gave it, until its roles change.
-pub(super) fn marks(adoption: &Adoption, target: &HostState, node: Option<&Node>, mut marks: Marks) -> Marks {
+pub(super) fn marks(adoption: &Adoption, target: &Target, node: Option<&Node>, mut marks: Marks) -> Marks {
     let Some(found) = adoption.hosts.get(target.name()) else { return marks };
     let runtime = found.installation.runtime.as_ref().filter(|_| found.has_their_runtime());
     if let Some((socket, runtime)) = marks.annotations.get_mut(CRI_SOCKET).zip(runtime) {
@@ -109,7 +109,7 @@ pub(super) fn marks(adoption: &Adoption, target: &HostState, node: Option<&Node>
 
 /// Once the control plane is as it should be: the kubelets move to their balancers, then kube-proxy, then what kubeadm
 /// reads. Nothing moves while a control plane is silent, since its certificate may lack the new names.
-pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let Some(adoption) = inputs.observed.adoption.as_ref().filter(|adoption| adoption.objects.is_some()) else {
         return;
     };
@@ -121,7 +121,7 @@ pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]
         .collect();
     let patches = objects::patches(adoption, inputs.cluster);
     let nodes = || targets.iter().filter(|target| target.host.is_node());
-    let moving = |target: &HostState| {
+    let moving = |target: &Target| {
         let found = adoption.hosts.get(target.name())?;
         let kubeconfig = found.installation.kubelet.as_ref()?.kubeconfig_path.clone()?;
         let is_elsewhere = found.kubelet_server().is_some_and(|server| server != balancer_url());

@@ -6,10 +6,10 @@ use std::cmp::Reverse;
 use quorate_model::base::{Code, File, NodeName, Role};
 use quorate_model::stored::{SCHEDULE, Schedule, Shelves};
 
-use super::{Action, Graph, HostState, Inputs, Loss, StepId};
+use super::{Action, Graph, Inputs, Loss, StepId, Target};
 
 /// Last of all, so that a backup finds the API server's files in place, and a bad bucket holds nothing else up.
-pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let wanted = inputs.cluster.secrets.schedule();
     // The daemons take the first of the usual schedule by themselves, and a founding does not wait for it.
     let usual = Schedule::file(Some(&Schedule::new(&Default::default(), None, Secret::new(""))));

@@ -6,11 +6,11 @@ use quorate_model::base::{File, NodeName, Role, Service, StaticPod};
 
 use super::host::Rollout;
 use super::stages::Stages;
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId, host, outage};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target, host, outage};
 use crate::render::change::FileChange;
 
-pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState], rollout: &mut Rollout) {
-    let (control_planes, workers): (Vec<&HostState>, Vec<&HostState>) =
+pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target], rollout: &mut Rollout) {
+    let (control_planes, workers): (Vec<&Target>, Vec<&Target>) =
         targets.iter().filter(|target| target.host.is_node()).partition(|target| target.host.has(Role::ControlPlane));
     let stages = Stages::set(graph, inputs, &control_planes);
     let keys = stages.encryption.provide(graph, inputs, &control_planes);
@@ -82,7 +82,7 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState], rollo
     graph.reach(None, Milestone::ControlPlaneReady, last.or(serving));
 }
 
-fn start_kubelet(graph: &mut Graph, target: &HostState, needs: Vec<StepId>, rollout: &mut Rollout) -> Option<StepId> {
+fn start_kubelet(graph: &mut Graph, target: &Target, needs: Vec<StepId>, rollout: &mut Rollout) -> Option<StepId> {
     let early = graph.on(target.name(), Milestone::MemberKubeletStarted).pop();
     let started = early.or_else(|| run_kubelet(graph, target, needs, rollout));
     graph.reach(Some(target.name()), Milestone::KubeletStarted, started);
@@ -104,13 +104,13 @@ pub fn restart_pod(
     id
 }
 
-pub fn run_kubelet(graph: &mut Graph, target: &HostState, needs: Vec<StepId>, rollout: &mut Rollout) -> Option<StepId> {
+pub fn run_kubelet(graph: &mut Graph, target: &Target, needs: Vec<StepId>, rollout: &mut Rollout) -> Option<StepId> {
     let mut own = target.desired.credentials.iter().filter(|credential| credential.is_kubelets());
     let reissued = own.any(|credential| rollout.is_issued(target.name(), &credential.name));
     host::run(graph, target, Service::Kubelet, reissued || target.is_unregistered, needs, rollout)
 }
 
-fn owes_restart(target: &HostState, pod: StaticPod, rollout: &Rollout) -> bool {
+fn owes_restart(target: &Target, pod: StaticPod, rollout: &Rollout) -> bool {
     let is_marked = target.facts.record.as_ref().is_some_and(|record| record.stale_pods.contains(&pod));
     is_marked || pod.kubeconfig().is_some_and(|name| rollout.is_issued(target.name(), name))
 }

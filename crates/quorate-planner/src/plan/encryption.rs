@@ -9,7 +9,7 @@ use quorate_model::base::{Code, ENCRYPTION_CHANGE, ENCRYPTION_KEY, Finding, Node
 use quorate_model::cluster::ENCRYPTION_FLAG;
 use quorate_model::observed::Manifest;
 
-use super::{Action, Graph, HostState, Inputs, StepId};
+use super::{Action, Graph, Inputs, StepId, Target};
 use crate::render::encryption::Phase;
 
 /// The way from the servers' phases to the wanted one.
@@ -22,16 +22,15 @@ pub(super) struct Course {
 }
 
 impl Course {
-    pub fn set(graph: &mut Graph, inputs: &Inputs, servers: &[&HostState]) -> Self {
+    pub fn set(graph: &mut Graph, inputs: &Inputs, servers: &[&Target]) -> Self {
         // A damaged manifest says nothing of how Secrets are stored.
-        let phase = |target: &&HostState| {
+        let phase = |target: &&Target| {
             let mut pod = target.api_manifest().and_then(|file| Manifest::parse(&file.path, &file.text))?;
             Some((target.name().clone(), Phase::with(pod.flags.remove(ENCRYPTION_FLAG))))
         };
         let present: BTreeMap<NodeName, Phase> = servers.iter().filter_map(phase).collect();
         let any = |phase: Phase| present.values().any(|other| *other == phase);
-        let is_theirs =
-            |target: &&HostState| Phase::of(&target.desired.manifests[&StaticPod::ApiServer]) == Phase::Theirs;
+        let is_theirs = |target: &&Target| Phase::of(&target.desired.manifests[&StaticPod::ApiServer]) == Phase::Theirs;
         let recorded = inputs.observed.running().map(|claim| claim.settings.security.encrypt_secrets);
         let (goal, rewrites) = if servers.iter().any(is_theirs) {
             (Phase::Theirs, false)
@@ -61,7 +60,7 @@ impl Course {
     }
 
     /// Gives each server the files of its phases. The steps are those that its manifest must wait for.
-    pub fn provide(&self, graph: &mut Graph, inputs: &Inputs, servers: &[&HostState]) -> BTreeMap<NodeName, StepId> {
+    pub fn provide(&self, graph: &mut Graph, inputs: &Inputs, servers: &[&Target]) -> BTreeMap<NodeName, StepId> {
         let mut provided = BTreeMap::new();
         let holder = servers.iter().find(|target| has_key(target));
         let Some(source) = holder.or(servers.first()).filter(|_| self.goal == Phase::Encrypting || self.rewrites)
@@ -98,7 +97,7 @@ impl Course {
     }
 
     /// The files that mark a change, where there will be one to remove.
-    pub fn leaves_mark_on(&self, target: &HostState) -> bool {
+    pub fn leaves_mark_on(&self, target: &Target) -> bool {
         self.rewrites || is_changing(target)
     }
 
@@ -129,16 +128,16 @@ impl Course {
     }
 }
 
-fn has_key(target: &HostState) -> bool {
+fn has_key(target: &Target) -> bool {
     target.contents.keys.shared.contains_key(ENCRYPTION_KEY)
 }
 
-fn is_changing(target: &HostState) -> bool {
+fn is_changing(target: &Target) -> bool {
     target.contents.inspection.present.contains(ENCRYPTION_CHANGE)
 }
 
 /// A server that is left behind would come back unable to read Secrets, or holding another key.
-fn out_of_reach(inputs: &Inputs, servers: &[&HostState]) -> Option<Finding> {
+fn out_of_reach(inputs: &Inputs, servers: &[&Target]) -> Option<Finding> {
     let observed = inputs.observed;
     // A founding needs every host anyway, and says so itself.
     observed.running()?;

@@ -14,7 +14,7 @@ use quorate_model::observed::{Manifest, moving_to};
 use quorate_model::stored::{Candidacy, Config, EtcdAccess};
 
 use super::founding::Start;
-use super::{Action, Disruption, Graph, HostState, Inputs, Plan, StepId};
+use super::{Action, Disruption, Graph, Inputs, Plan, StepId, Target};
 use crate::render::adopted::objects::CLUSTER_INFO;
 use crate::render::change::FileChange;
 use crate::render::{Group, kube_vip};
@@ -39,7 +39,7 @@ impl Plan {
     }
 }
 
-impl HostState<'_> {
+impl Target<'_> {
     /// Puts into the daemon's wanted configuration the virtual IP that it has now. Only this module's steps start and
     /// end one, so that two providers never overlap.
     pub(super) fn keeping_virtual_ip(mut self, cluster: &Cluster) -> Self {
@@ -83,7 +83,7 @@ impl HostState<'_> {
 }
 
 /// Whether a kubeconfig must wait until the new endpoint has answered.
-pub(super) fn credential_waits(inputs: &Inputs, target: &HostState, credential: &Credential) -> bool {
+pub(super) fn credential_waits(inputs: &Inputs, target: &Target, credential: &Credential) -> bool {
     let Storage::Kubeconfig { server, .. } = &credential.storage else { return false };
     let issued = target.contents.keys.issued.get(&credential.name).and_then(|issued| issued.server.as_ref());
     moving_to(&inputs.cluster.settings, inputs.observed).is_some()
@@ -96,8 +96,8 @@ pub(super) fn object_waits(inputs: &Inputs, path: &str) -> bool {
     NAMING_OBJECTS.contains(&path) && moving_to(&inputs.cluster.settings, inputs.observed).is_some()
 }
 
-pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[HostState]) {
-    let planes: Vec<&HostState> = targets.iter().filter(|target| target.host.has(Role::ControlPlane)).collect();
+pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Target]) {
+    let planes: Vec<&Target> = targets.iter().filter(|target| target.host.has(Role::ControlPlane)).collect();
     let settings = &inputs.cluster.settings;
     let serving: Vec<StepId> = planes.iter().flat_map(|target| prerequisites(graph, target)).collect();
     let mut answering = serving.clone();
@@ -122,7 +122,7 @@ pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, target
 }
 
 /// The planned steps after which a control plane has its certificates, images, rights, daemon and API server.
-fn prerequisites(graph: &Graph, target: &HostState) -> Vec<StepId> {
+fn prerequisites(graph: &Graph, target: &Target) -> Vec<StepId> {
     let counts = |action: &Action| match action {
         Action::Start { service, .. } | Action::Restart { service, .. } => *service != Service::Etcd,
         Action::AwaitPod(pod) | Action::RestartPod { pod, .. } => *pod == StaticPod::ApiServer,
@@ -134,7 +134,7 @@ fn prerequisites(graph: &Graph, target: &HostState) -> Vec<StepId> {
 }
 
 /// Stops the providers that are no longer wanted.
-fn retire(graph: &mut Graph, inputs: &Inputs, planes: &[&HostState], needs: &[StepId]) -> Vec<StepId> {
+fn retire(graph: &mut Graph, inputs: &Inputs, planes: &[&Target], needs: &[StepId]) -> Vec<StepId> {
     let settings = &inputs.cluster.settings;
     let is_builtin = settings.virtual_ip.as_ref().is_some_and(|own| own.kube_vip.is_none());
     let mut steps = Vec::new();
@@ -159,7 +159,7 @@ fn stand(
     graph: &mut Graph,
     inputs: &Inputs,
     virtual_ip: &VirtualIp,
-    planes: &[&HostState],
+    planes: &[&Target],
     retired: &[StepId],
 ) -> Vec<StepId> {
     let mut steps: Vec<StepId> = Vec::new();
@@ -197,7 +197,7 @@ fn declare_outage(graph: &mut Graph, inputs: &Inputs, step: Option<&StepId>) {
 }
 
 /// Moves the kubeconfigs and objects that were held back.
-fn move_names(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[HostState], proof: StepId) -> Vec<StepId> {
+fn move_names(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Target], proof: StepId) -> Vec<StepId> {
     let mut steps = Vec::new();
     for target in targets {
         let waiting =

@@ -2,10 +2,10 @@
 
 use quorate_model::rpc::TellEpoch;
 
-use super::{Graph, HostState, Inputs, Loss, Milestone};
+use super::{Graph, Inputs, Loss, Milestone, Target};
 use crate::plan::Action;
 
-pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let observed = inputs.observed;
     let newest = observed.epochs.newest.as_ref().filter(|_| observed.running().is_some());
     let (mut fenced, mut told) = (Vec::new(), Vec::new());

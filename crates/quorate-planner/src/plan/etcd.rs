@@ -11,13 +11,13 @@ use super::founding::Start;
 use super::host::Rollout;
 use super::inherited_etcd::{self, Joining};
 use super::membership::{Change, roster};
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId, maintenance, outage};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target, maintenance, outage};
 use crate::plan::membership;
 use crate::plan::membership::Wanted;
 use crate::render::change::FileChange;
 
-pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[HostState], rollout: &Rollout) {
-    let members: Vec<&HostState> = targets.iter().filter(|target| target.host.has(Role::Etcd)).collect();
+pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Target], rollout: &Rollout) {
+    let members: Vec<&Target> = targets.iter().filter(|target| target.host.has(Role::Etcd)).collect();
     graph.findings.extend(inherited_etcd::unusable_settings(inputs));
     if inputs.cluster.settings.etcd_layout == EtcdLayout::Other {
         for name in members.iter().map(|target| target.name()).filter(|name| !inputs.observed.has_etcd_data(name)) {
@@ -26,10 +26,10 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Ho
         }
         return;
     }
-    let (founders, others): (Vec<&HostState>, Vec<&HostState>) =
+    let (founders, others): (Vec<&Target>, Vec<&Target>) =
         members.iter().partition(|target| is_founding(inputs, start, target));
-    let is_down = |target: &&HostState| is_stopped_voter(inputs, target) || is_misconfigured(inputs, target);
-    let stopped: Vec<&HostState> = others.iter().copied().filter(is_down).collect();
+    let is_down = |target: &&Target| is_stopped_voter(inputs, target) || is_misconfigured(inputs, target);
+    let stopped: Vec<&Target> = others.iter().copied().filter(is_down).collect();
     if founders.is_empty() && stopped.is_empty() {
         return change_members(graph, inputs, start, &members, rollout);
     }
@@ -59,7 +59,7 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Ho
     graph.reach(None, Milestone::EtcdReady, [quorum]);
 }
 
-fn is_founding(inputs: &Inputs, start: &Start, target: &HostState) -> bool {
+fn is_founding(inputs: &Inputs, start: &Start, target: &Target) -> bool {
     let own_list = target.facts.record.as_ref().and_then(|record| record.founders.as_ref());
     let Some(url) = start.unstarted.as_ref().or(own_list).and_then(|founders| founders.get(target.name())) else {
         return false;
@@ -70,14 +70,14 @@ fn is_founding(inputs: &Inputs, start: &Start, target: &HostState) -> bool {
 }
 
 /// The voter whose data this host holds.
-fn voter<'a>(inputs: &Inputs<'a>, target: &HostState) -> Option<&'a Member> {
+fn voter<'a>(inputs: &Inputs<'a>, target: &Target) -> Option<&'a Member> {
     let view = &inputs.observed.etcd;
     let data = view.hosts.get(target.name())?.data?;
     view.members().iter().find(|member| member.id == data.id && !member.learner)
 }
 
 /// Without a quorum, which members to start is for `recover` to judge.
-fn is_stopped_voter(inputs: &Inputs, target: &HostState) -> bool {
+fn is_stopped_voter(inputs: &Inputs, target: &Target) -> bool {
     let is_active = match inputs.cluster.settings.etcd_layout {
         EtcdLayout::Kubeadm => inputs.observed.etcd.hosts.get(target.name()).is_some_and(|local| local.unit_active),
         _ => target.facts.services.get(&Service::Etcd).is_some_and(|state| state.active),
@@ -86,7 +86,7 @@ fn is_stopped_voter(inputs: &Inputs, target: &HostState) -> bool {
 }
 
 /// A run that was killed while it tried bad flags leaves a member that keeps exiting, and perhaps no quorum.
-fn is_misconfigured(inputs: &Inputs, target: &HostState) -> bool {
+fn is_misconfigured(inputs: &Inputs, target: &Target) -> bool {
     let view = &inputs.observed.etcd;
     let local = view.hosts.get(target.name());
     let is_failing = local.is_some_and(|local| local.unit_active && local.data.is_some() && local.status.is_none());
@@ -95,7 +95,7 @@ fn is_misconfigured(inputs: &Inputs, target: &HostState) -> bool {
 }
 
 /// Gives the steps after which the host's member can start.
-fn configure(graph: &mut Graph, target: &HostState, files: Vec<FileChange>) -> Vec<StepId> {
+fn configure(graph: &mut Graph, target: &Target, files: Vec<FileChange>) -> Vec<StepId> {
     let mut steps = graph.ready_for_etcd(target.name());
     if !files.is_empty() {
         steps.push(graph.add(Some(target.name()), Action::Configure { what: "etcd", files }, steps.clone()));
@@ -103,12 +103,12 @@ fn configure(graph: &mut Graph, target: &HostState, files: Vec<FileChange>) -> V
     steps
 }
 
-fn change_members(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[&HostState], rollout: &Rollout) {
+fn change_members(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[&Target], rollout: &Rollout) {
     let Inputs { cluster, observed, .. } = inputs;
     let members = cluster.with_role(Role::Etcd).map(|host| (host.name.clone(), host.addresses.peer_url())).collect();
     let changes = membership::plan(&Wanted { members, remove: None }, &observed.etcd);
     let joiners: BTreeSet<&NodeName> = changes.changes.iter().filter_map(|planned| planned.change.joiner()).collect();
-    let (joining, staying): (Vec<&HostState>, Vec<&HostState>) =
+    let (joining, staying): (Vec<&Target>, Vec<&Target>) =
         targets.iter().partition(|target| joiners.contains(target.name()));
     let ready = prepare_joiners(graph, inputs, start, &joining, &staying, rollout);
 
@@ -137,13 +137,13 @@ fn prepare_joiners<'a>(
     graph: &mut Graph,
     inputs: &Inputs,
     start: &Start,
-    joining: &[&'a HostState],
-    staying: &[&HostState],
+    joining: &[&'a Target],
+    staying: &[&Target],
     rollout: &Rollout,
 ) -> BTreeMap<&'a NodeName, Vec<StepId>> {
     // The members' own certificates come first: a joiner may see them at a source address that they lack.
     let mut certified: Vec<StepId> = staying.iter().flat_map(|target| graph.ready_for_etcd(target.name())).collect();
-    let voters: Vec<&HostState> = staying.iter().copied().filter(|target| voter(inputs, target).is_some()).collect();
+    let voters: Vec<&Target> = staying.iter().copied().filter(|target| voter(inputs, target).is_some()).collect();
     let layout = inputs.cluster.settings.etcd_layout;
     for target in voters.iter().filter(|_| !joining.is_empty() && layout != EtcdLayout::Quorate) {
         if let Some(wider) =
@@ -155,7 +155,7 @@ fn prepare_joiners<'a>(
             certified.push(graph.add(Some(target.name()), action, graph.ready_for_etcd(target.name())));
         }
     }
-    let prepare = |target: &&'a HostState| {
+    let prepare = |target: &&'a Target| {
         let name = target.name();
         let Joining { files, image } = inherited_etcd::joining(inputs, target, &voters).unwrap_or_else(|finding| {
             graph.findings.push(finding);
@@ -177,14 +177,14 @@ fn prepare_joiners<'a>(
 fn restart_members(
     graph: &mut Graph,
     inputs: &Inputs,
-    mut voters: Vec<&HostState>,
+    mut voters: Vec<&Target>,
     quorum: Quorum,
     mut last: Option<StepId>,
 ) -> Option<StepId> {
     let (Inputs { cluster, observed, .. }, mut restarted) = (inputs, Vec::new());
     voters.sort_by_key(|target| outage::leads(observed, target.name()));
     // No member moves before every host has the new image.
-    let load = |target: &&HostState| {
+    let load = |target: &&Target| {
         let load = inherited_etcd::load_new_image(inputs, target)?;
         Some(graph.add(Some(target.name()), load, graph.ready_for_etcd(target.name())))
     };

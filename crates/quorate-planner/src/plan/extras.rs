@@ -8,7 +8,7 @@ use quorate_model::rpc::{PlaceFiles, RunCommand};
 use quorate_model::spec::Hook;
 use sha2::{Digest, Sha256};
 
-use super::{Action, Graph, HostState, Inputs, StepId};
+use super::{Action, Graph, Inputs, StepId, Target};
 use crate::render::KERNEL_FILES;
 use crate::render::desired::{HELM_ON_PATH, hook_mark};
 
@@ -34,13 +34,13 @@ pub fn hook(cluster: &Cluster, observed: &Observation, name: &NodeName, hook: Ho
     Some(Action::RunHook { hook, command: RunCommand { command: Secret::new(text), env }, mark })
 }
 
-fn unless_run(inputs: &Inputs, target: &HostState, when: Hook) -> Option<Action> {
+fn unless_run(inputs: &Inputs, target: &Target, when: Hook) -> Option<Action> {
     hook(inputs.cluster, inputs.observed, target.name(), when)
         .filter(|action| !matches!(action, Action::RunHook { mark, .. } if target.changes(mark).is_empty()))
 }
 
 /// Adds to `last` what comes before all else on the host. Says whether containerd must restart for it.
-pub(super) fn before_install(graph: &mut Graph, inputs: &Inputs, target: &HostState, last: &mut Vec<StepId>) -> bool {
+pub(super) fn before_install(graph: &mut Graph, inputs: &Inputs, target: &Target, last: &mut Vec<StepId>) -> bool {
     let (name, seen) = (target.name(), &target.contents.inspection);
     let extras = inputs.cluster.settings.extras_for(target.host);
     let is_drop_in = |path: &String| path.starts_with(CONTAINERD_DROP_INS) && target.host.is_node();
@@ -92,7 +92,7 @@ pub(super) fn before_install(graph: &mut Graph, inputs: &Inputs, target: &HostSt
     stale.is_some()
 }
 
-pub(super) fn after_install(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn after_install(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     for target in targets {
         if let Some(hook) = unless_run(inputs, target, Hook::AfterInstall) {
             let needs = [graph.steps_on(Some(target.name())), graph.enrolled(target.name())].concat();

@@ -4,7 +4,7 @@ use quorate_model::base::{Code, NodeName, Role, SHARED_KEYS, list};
 use quorate_model::cluster::{Host, Settings};
 use quorate_model::stored::{Claim, Founders, Identity};
 
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target};
 
 /// What every later step builds on.
 pub struct Start {
@@ -16,7 +16,7 @@ pub struct Start {
     pub unstarted: Option<Founders>,
 }
 
-pub fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Option<Start> {
+pub fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) -> Option<Start> {
     let control_planes = || targets.iter().filter(|target| target.host.has(Role::ControlPlane));
     let start = match inputs.observed.running() {
         // Workers without a control plane have a cluster, whose keys only a backup can bring.
@@ -30,7 +30,7 @@ pub fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Optio
             let holder = control_planes()
                 .find(|target| SHARED_KEYS.iter().all(|key| target.contents.keys.shared.contains_key(*key)));
             let holder = holder.or_else(|| super::adopted::best_signer(inputs, targets));
-            let Some(signer) = pending.map(|(name, _)| name).or(holder.map(HostState::name)) else {
+            let Some(signer) = pending.map(|(name, _)| name).or(holder.map(Target::name)) else {
                 return without_keys(graph);
             };
             let found = pending.map(|(name, record)| {
@@ -124,7 +124,7 @@ fn first_claim(inputs: &Inputs, start: &Start, host: &Host) -> Claim {
     Claim { extras: stored.under(&host.extras.only_root()), addresses, ..claim_of(host, &start.base) }
 }
 
-fn claim(inputs: &Inputs, start: &Start, target: &HostState) -> Option<Action> {
+fn claim(inputs: &Inputs, start: &Start, target: &Target) -> Option<Action> {
     let (claim, record, stored) = (
         first_claim(inputs, start, target.host),
         target.facts.record.as_ref(),
@@ -142,7 +142,7 @@ fn claim(inputs: &Inputs, start: &Start, target: &HostState) -> Option<Action> {
 }
 
 /// Once the cluster runs with new settings, they become the ones that an omitted field keeps.
-pub fn record_settings(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[HostState]) {
+pub fn record_settings(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Target]) {
     // An adopted cluster's objects follow the recorded settings, and cannot while the API is down.
     let is_blind = inputs.observed.adoption.as_ref().is_some_and(|adoption| adoption.objects.is_none());
     let base = match inputs.cluster.settings == start.base.settings || is_blind {

@@ -6,7 +6,7 @@ use quorate_model::base::{Credential, Issued, NodeName, Profile, Program, Role, 
 
 use super::founding::Start;
 use super::images::{Images, missing_images};
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target};
 use crate::render;
 
 /// What decides whether a service restarts, and when.
@@ -29,13 +29,13 @@ impl Rollout {
     }
 }
 
-pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[HostState]) -> Rollout {
+pub fn converge(graph: &mut Graph, inputs: &Inputs, start: &Start, targets: &[Target]) -> Rollout {
     let mut rollout = Rollout::default();
     targets.iter().for_each(|target| prepare(graph, inputs, start, target, &mut rollout));
     rollout
 }
 
-fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState, rollout: &mut Rollout) {
+fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &Target, rollout: &mut Rollout) {
     let name = target.name();
     let mut claimed = graph.enrolled(name);
     claimed.extend(super::adopted::inherit(graph, target, claimed.clone()));
@@ -122,7 +122,7 @@ fn prepare(graph: &mut Graph, inputs: &Inputs, start: &Start, target: &HostState
 /// Starts a service that does not run, or restarts one that runs with other files. Not for etcd.
 pub fn run(
     graph: &mut Graph,
-    target: &HostState,
+    target: &Target,
     service: Service,
     stale: bool,
     needs: Vec<StepId>,
@@ -142,13 +142,13 @@ pub fn run(
     (!state.active || !state.enabled).then(|| graph.add(Some(target.name()), Action::Start { service, files }, needs))
 }
 
-impl HostState<'_> {
+impl Target<'_> {
     pub(super) fn is_stale(&self, service: Service) -> bool {
         self.facts.record.as_ref().is_some_and(|record| record.stale.contains(&service)) || self.replaces(service)
     }
 }
 
-fn share_keys(inputs: &Inputs, start: &Start, target: &HostState) -> Option<Action> {
+fn share_keys(inputs: &Inputs, start: &Start, target: &Target) -> Option<Action> {
     let mut names = render::shared_keys(target.host);
     names.retain(|name| !target.contents.keys.shared.contains_key(name));
     if let Some(adoption) = &inputs.observed.adoption {
@@ -161,7 +161,7 @@ fn share_keys(inputs: &Inputs, start: &Start, target: &HostState) -> Option<Acti
         .then(|| Action::ShareKeys { from: start.signer.clone(), names })
 }
 
-fn outdated_credentials(target: &HostState, now: i64, margin: i64) -> Vec<Credential> {
+fn outdated_credentials(target: &Target, now: i64, margin: i64) -> Vec<Credential> {
     let outdated = |wanted: &Credential| match target.contents.keys.issued.get(&wanted.name) {
         Some(issued) if serves(issued, wanted, now, margin) => None,
         // Names stay in a certificate: a client or a peer may still depend on one.
@@ -177,7 +177,7 @@ fn outdated_credentials(target: &HostState, now: i64, margin: i64) -> Vec<Creden
 }
 
 /// kubeadm renews a control plane's certificates with each upgrade, and a cluster that does not renew its own relies on it.
-fn renewed_by_upgrade(inputs: &Inputs, start: &Start, target: &HostState, outdated: &[Credential]) -> Vec<Credential> {
+fn renewed_by_upgrade(inputs: &Inputs, start: &Start, target: &Target, outdated: &[Credential]) -> Vec<Credential> {
     let settings = &inputs.cluster.settings;
     let is_behind =
         target.facts.installation.api_server().is_some_and(|own| own.version != Some(settings.versions.kubernetes));
@@ -203,14 +203,14 @@ fn serves(issued: &Issued, wanted: &Credential, now: i64, margin: i64) -> bool {
     in_place && issued.not_after - now > margin && render::covers(&issued.profile, &wanted.profile)
 }
 
-fn install(target: &HostState, belongs: impl Fn(&Program) -> bool) -> Option<Action> {
+fn install(target: &Target, belongs: impl Fn(&Program) -> bool) -> Option<Action> {
     let is_missing = |program: &Program| !target.contents.inspection.present.contains(&program.host_path());
     let programs: BTreeSet<Program> =
         target.desired.programs.iter().copied().filter(belongs).filter(is_missing).collect();
     (!programs.is_empty()).then_some(Action::InstallPrograms { arch: target.host.platform.arch, programs })
 }
 
-fn prepare_kernel(target: &HostState) -> Option<Action> {
+fn prepare_kernel(target: &Target) -> Option<Action> {
     let (files, kernel) = (target.changes(&target.desired.kernel_files), &target.desired.kernel);
     let is_set = kernel.sysctls.iter().all(|(key, value)| target.contents.inspection.sysctls.get(key) == Some(value));
     (!files.is_empty() || !is_set).then(|| Action::PrepareKernel { files, kernel: kernel.clone() })

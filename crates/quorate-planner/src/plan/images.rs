@@ -5,7 +5,7 @@ use quorate_model::base::ImageArchive;
 use quorate_model::rpc::PinImages;
 use std::collections::BTreeMap;
 
-use super::{Action, HostState, Inputs};
+use super::{Action, Inputs, Target};
 use crate::render;
 
 #[derive(Default)]
@@ -23,13 +23,13 @@ impl Images {
         (Self { archives, pulls }, Self { archives: late_archives, pulls: late_pulls })
     }
 
-    pub fn load(self, target: &HostState) -> Option<Action> {
+    pub fn load(self, target: &Target) -> Option<Action> {
         let (Self { archives, pulls }, arch) = (self, target.host.platform.arch);
         (!archives.is_empty() || !pulls.is_empty()).then_some(Action::LoadImages { arch, archives, pulls })
     }
 }
 
-pub fn missing_images(inputs: &Inputs, target: &HostState) -> Images {
+pub fn missing_images(inputs: &Inputs, target: &Target) -> Images {
     let arch = target.host.platform.arch;
     let at_hand = inputs.archives.get(&arch).map(Vec::as_slice).unwrap_or_default();
     let is_recorded =
@@ -53,7 +53,7 @@ pub fn missing_images(inputs: &Inputs, target: &HostState) -> Images {
 }
 
 /// The archive or else the pull that brings one image. Neither if the host has it.
-pub fn lacking(inputs: &Inputs, target: &HostState, image: &str) -> (Vec<ImageArchive>, Vec<String>) {
+pub fn lacking(inputs: &Inputs, target: &Target, image: &str) -> (Vec<ImageArchive>, Vec<String>) {
     let recorded = target.facts.record.as_ref().map(|record| &record.owned.images);
     if target.contents.policy.images.as_ref().or(recorded).is_some_and(|images| images.contains(image)) {
         return Default::default();
@@ -65,7 +65,7 @@ pub fn lacking(inputs: &Inputs, target: &HostState, image: &str) -> (Vec<ImageAr
 }
 
 /// Pins what came from an archive before such images were pinned, and lets the images of an earlier version go.
-pub fn pin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub fn pin(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     for target in targets.iter().filter(|_| inputs.cluster.onward.is_empty()) {
         let (policy, at_hand) = (&target.contents.policy, inputs.archives.get(&target.host.platform.arch));
         let (Some(record), Some(held)) = (&target.facts.record, &policy.images) else { continue };

@@ -9,19 +9,19 @@ use quorate_model::observed::installation::etcd_image;
 use quorate_model::observed::{EtcdMember, KeyPair, STOPPED_ETCD_MANIFEST};
 
 use super::images::lacking;
-use super::{Action, HostState, Inputs};
+use super::{Action, Inputs, Target};
 use crate::render::change::FileChange;
 use crate::render::{self, etcd_flags};
 
 /// What differs from one member to the next, or matters only at the first start.
 const OWN_FLAG_PARTS: [&str; 6] = ["name", "-urls", "-file", "initial-cluster", "instance-id", "force-new-cluster"];
 
-fn member<'a>(target: &HostState<'a>) -> Option<&'a EtcdMember> {
+fn member<'a>(target: &Target<'a>) -> Option<&'a EtcdMember> {
     target.facts.installation.etcd.as_ref()
 }
 
 /// The changes to the files of a member that has joined.
-pub fn staying(inputs: &Inputs, target: &HostState) -> Vec<FileChange> {
+pub fn staying(inputs: &Inputs, target: &Target) -> Vec<FileChange> {
     if inputs.cluster.settings.etcd_layout == EtcdLayout::Quorate {
         return target.changes(target.desired.services.get(&Service::Etcd).into_iter().flatten());
     }
@@ -43,7 +43,7 @@ pub(super) fn new_image(inputs: &Inputs, member: &EtcdMember) -> Option<String> 
 }
 
 /// Loads that image before the member stops.
-pub fn load_new_image(inputs: &Inputs, target: &HostState) -> Option<Action> {
+pub fn load_new_image(inputs: &Inputs, target: &Target) -> Option<Action> {
     load_image(inputs, target, &new_image(inputs, member(target)?)?)
 }
 
@@ -92,7 +92,7 @@ pub struct Joining {
     pub image: Option<Action>,
 }
 
-pub fn joining(inputs: &Inputs, target: &HostState, voters: &[&HostState]) -> Result<Joining, Finding> {
+pub fn joining(inputs: &Inputs, target: &Target, voters: &[&Target]) -> Result<Joining, Finding> {
     let (layout, name) = (inputs.cluster.settings.etcd_layout, target.name());
     if layout == EtcdLayout::Quorate {
         return Ok(Joining { files: staying(inputs, target), image: None });
@@ -125,7 +125,7 @@ pub fn cannot_grow(host: &NodeName, message: String, fix: &str) -> Finding {
 }
 
 /// The member whose settings a joiner takes. All voters must agree on them.
-fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&HostState<'a>]) -> Result<&'a EtcdMember, Finding> {
+fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&Target<'a>]) -> Result<&'a EtcdMember, Finding> {
     let layout = inputs.cluster.settings.etcd_layout;
     let peers =
         voters.iter().filter_map(|target| Some((target.name(), member(target).filter(|own| own.layout == layout)?)));
@@ -160,7 +160,7 @@ fn model<'a>(inputs: &Inputs, joiner: &NodeName, voters: &[&HostState<'a>]) -> R
 }
 
 /// Another runtime than containerd is left to pull it when the pod starts.
-fn load_image(inputs: &Inputs, target: &HostState, image: &str) -> Option<Action> {
+fn load_image(inputs: &Inputs, target: &Target, image: &str) -> Option<Action> {
     let (archives, pulls) = lacking(inputs, target, image);
     let is_containerd = target.facts.installation.runtime.as_ref().is_none_or(|runtime| runtime.name == "containerd");
     let is_due = is_containerd && (!archives.is_empty() || !pulls.is_empty());
@@ -169,7 +169,7 @@ fn load_image(inputs: &Inputs, target: &HostState, image: &str) -> Option<Action
 
 /// A joiner checks a member's certificate against the address that its connections come from, which another tool
 /// need not have thought of. The certificate keeps its key and all its names.
-pub fn widened_certificate(target: &HostState) -> Option<Credential> {
+pub fn widened_certificate(target: &Target) -> Option<Credential> {
     let (pair, issued) = (member(target)?.peer.as_ref()?, &target.contents.keys.etcd_peer.as_ref()?.profile);
     let stem = pair.certificate.trim_end_matches(".crt").to_owned();
     // A certificate that names nothing passes from anywhere.

@@ -76,7 +76,7 @@ pub struct Inputs<'a> {
 }
 
 /// A host that answered, with what it should have and what it has.
-struct HostState<'a> {
+struct Target<'a> {
     host: &'a Host,
     desired: DesiredState,
     facts: &'a Facts,
@@ -92,17 +92,17 @@ impl<'a> Inputs<'a> {
         self.observed.running().is_none() && self.observed.restored.is_none()
     }
 
-    fn targets(&self) -> Vec<HostState<'a>> {
+    fn targets(&self) -> Vec<Target<'a>> {
         let (settled, desired_of) =
             (self.observed.settled(), DesiredState::within(self.cluster, self.observed.adoption.as_deref()));
         let target = |host: &'a Host| {
             let (facts, contents) = (self.observed.facts.get(&host.name)?, self.contents.hosts.get(&host.name)?);
             let (desired, outdated) = (desired_of(host), upgrade::outdated(self, host, settled));
             let is_unregistered = self.observed.nodes.is_some() && self.observed.node(&host.name).is_none();
-            let state = HostState { host, desired, facts, contents, outdated, is_unregistered };
+            let state = Target { host, desired, facts, contents, outdated, is_unregistered };
             Some(state.keeping_virtual_ip(self.cluster))
         };
-        let mut targets: Vec<HostState> = self.cluster.hosts.values().filter_map(target).collect();
+        let mut targets: Vec<Target> = self.cluster.hosts.values().filter_map(target).collect();
 
         // The first host tries each restart for the rest, and no worker's failure may hold them up.
         targets.sort_by_key(|target| !target.host.has(Role::ControlPlane));
@@ -110,7 +110,7 @@ impl<'a> Inputs<'a> {
     }
 }
 
-impl HostState<'_> {
+impl Target<'_> {
     fn name(&self) -> &NodeName {
         &self.host.name
     }

@@ -7,13 +7,13 @@ use quorate_model::base::{Code, ETCD_PEER_PORT, Role, Service, list};
 use quorate_model::cluster::majority;
 use quorate_model::rpc::RedirectPeers;
 
-use super::{Action, Disruption, Graph, HostState, Inputs, Milestone, StepId, inherited_etcd, outage};
+use super::{Action, Disruption, Graph, Inputs, Milestone, StepId, Target, inherited_etcd, outage};
 
 /// Makes the plan partial if a member has to move.
-pub(super) fn members(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn members(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let Inputs { cluster, observed, .. } = inputs;
     let view = &observed.etcd;
-    let is_member = |target: &&HostState| target.host.has(Role::Etcd) && observed.has_etcd_data(target.name());
+    let is_member = |target: &&Target| target.host.has(Role::Etcd) && observed.has_etcd_data(target.name());
     let members = Vec::from_iter(targets.iter().filter(is_member));
     let mut movers =
         Vec::from_iter(members.iter().copied().filter(|target| observed.moving_from(target.host).is_some()));
@@ -22,9 +22,9 @@ pub(super) fn members(graph: &mut Graph, inputs: &Inputs, targets: &[HostState])
     } else if !view.has_quorum() {
         return all_at_once(graph, inputs, &members);
     }
-    let id_of = |target: &HostState| Some(view.hosts.get(target.name())?.data?.id);
-    let member_of = |target: &HostState| view.members().iter().find(|member| Some(member.id) == id_of(target));
-    let is_healthy = |target: &HostState| member_of(target).is_some_and(|member| view.is_healthy(member));
+    let id_of = |target: &Target| Some(view.hosts.get(target.name())?.data?.id);
+    let member_of = |target: &Target| view.members().iter().find(|member| Some(member.id) == id_of(target));
+    let is_healthy = |target: &Target| member_of(target).is_some_and(|member| view.is_healthy(member));
     movers.retain(|target| {
         member_of(target).is_some_and(|member| {
             !member.peer_urls.contains(&target.host.addresses.peer_url())
@@ -65,7 +65,7 @@ pub(super) fn members(graph: &mut Graph, inputs: &Inputs, targets: &[HostState])
 }
 
 /// Without a quorum no URL can be changed. So each member is led to its peers' new addresses, until they have agreed.
-fn all_at_once(graph: &mut Graph, inputs: &Inputs, members: &[&HostState]) {
+fn all_at_once(graph: &mut Graph, inputs: &Inputs, members: &[&Target]) {
     let Inputs { cluster, observed, .. } = inputs;
     graph.partial = true;
     let listed = Vec::from_iter(cluster.with_role(Role::Etcd));
@@ -83,7 +83,7 @@ fn all_at_once(graph: &mut Graph, inputs: &Inputs, members: &[&HostState]) {
     let ready = Vec::from_iter(members.iter().flat_map(|target| graph.ready_for_etcd(target.name())));
     let names = BTreeSet::from_iter(members.iter().map(|target| target.name().clone()));
     let redirected = graph.on_each(&names, &redirect, &ready);
-    let start = |target: &&HostState| {
+    let start = |target: &&Target| {
         let start = Action::Start { service: Service::Etcd, files: inherited_etcd::staying(inputs, target) };
         graph.add(Some(target.name()), start, redirected.clone())
     };
@@ -100,12 +100,12 @@ fn all_at_once(graph: &mut Graph, inputs: &Inputs, members: &[&HostState]) {
 }
 
 /// Once the Nodes have their new addresses. A run that was killed may have left a redirect on any member.
-pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let movers = Vec::from_iter(targets.iter().filter(|target| inputs.observed.moving_from(target.host).is_some()));
     let members = targets
         .iter()
         .filter(|target| target.host.has(Role::Etcd) && movers.iter().any(|mover| mover.host.has(Role::Etcd)));
-    for name in members.map(HostState::name) {
+    for name in members.map(Target::name) {
         graph.add(Some(name), Action::RedirectPeers(RedirectPeers(Vec::new())), graph.at(Milestone::EtcdReady));
     }
     for name in movers.iter().filter(|target| target.host.is_node()).map(|target| target.name()) {

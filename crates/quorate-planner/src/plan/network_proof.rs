@@ -7,20 +7,20 @@ use quorate_model::spec::Plugin;
 use quorate_model::stored::runs::APPLY;
 
 use super::graph::{Graph, Milestone};
-use super::{Action, HostState, Inputs};
+use super::{Action, Inputs, Target};
 use crate::render::Group;
 use crate::resolve::pod_links;
 
 /// The nodes beside the new ones that get a pod after a join.
 const WITNESSES: usize = 2;
 
-pub fn converge(graph: &mut Graph, Inputs { cluster, observed, .. }: &Inputs, targets: &[HostState]) {
+pub fn converge(graph: &mut Graph, Inputs { cluster, observed, .. }: &Inputs, targets: &[Target]) {
     let changes = |action: &Action| match action {
         Action::ApplyObjects { group, .. } => [Group::KubeProxy, Group::LocalDns].contains(group),
         Action::AwaitAddon { release, .. } => release.is_network(),
         _ => false,
     };
-    let is_new = |target: &&HostState| {
+    let is_new = |target: &&Target| {
         observed.nodes.is_some() && observed.node(target.name()).is_none()
             || observed.running().is_none()
             || observed.moving_from(target.host).is_some()

@@ -12,28 +12,28 @@ use quorate_model::spec::Plugin;
 use serde_json::Value;
 
 use super::addons::{self, Addons};
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target};
 use crate::render::adopted::objects::KUBELET_CONFIG_MAP;
 use crate::render::{self, Group, Object, node};
 
-pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let (api, late_images) = (graph.at(Milestone::ApiReady), graph.at(Milestone::LateImagesLoaded));
     let access = access(graph, inputs, &api);
     let for_pods = || api.iter().chain(&late_images).copied();
     let proxy = apply(graph, inputs, Group::KubeProxy, for_pods().chain(graph.at(Milestone::KubeProxyAccepted)));
     graph.reach(None, Milestone::KubeProxyApplied, proxy);
     let started = |name| Some((name, graph.on(name, Milestone::KubeletStarted).pop()?));
-    let kubelets = BTreeMap::from_iter(targets.iter().map(HostState::name).filter_map(started));
+    let kubelets = BTreeMap::from_iter(targets.iter().map(Target::name).filter_map(started));
     let has_pod_network = inputs.cluster.settings.plugin != Plugin::None;
 
     let mut addons = Addons::new(graph, inputs, targets);
     let adoption = inputs.observed.adoption.as_ref();
     // An adopted cluster's Nodes are unknown while its API is down, and then only new ones are looked after.
-    let is_known = |target: &HostState| {
+    let is_known = |target: &Target| {
         adoption.is_none_or(|adoption| adoption.objects.is_some()) || kubelets.contains_key(target.name())
     };
-    let targets: Vec<&HostState> = targets.iter().filter(|target| target.host.is_node() && is_known(target)).collect();
-    let needs = |target: &HostState| kubelets.get(target.name()).copied().into_iter().chain(api.clone());
+    let targets: Vec<&Target> = targets.iter().filter(|target| target.host.is_node() && is_known(target)).collect();
+    let needs = |target: &Target| kubelets.get(target.name()).copied().into_iter().chain(api.clone());
 
     let mut nodes = Vec::new();
     for target in &targets {

@@ -7,12 +7,12 @@ use quorate_model::cluster::{NETWORK_MANAGER_FILE, host_policy};
 use quorate_model::rpc::SetPolicy;
 use quorate_model::spec::{NetworkManagerPolicy, SelinuxPolicy, SwapPolicy};
 
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target};
 use crate::render::change::FileChange;
 use crate::render::host_policy::firewall::Pending;
 use crate::render::host_policy::{network_manager_file, swap_files};
 
-pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let mut opened: BTreeMap<NodeName, Vec<StepId>> = BTreeMap::new();
     for target in targets {
         let (name, enrolled) = (target.name(), graph.enrolled(target.name()));
@@ -40,14 +40,14 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
     }
 }
 
-fn differing(target: &HostState, files: &[File]) -> Vec<FileChange> {
+fn differing(target: &Target, files: &[File]) -> Vec<FileChange> {
     let change =
         |file: &File| FileChange { before: target.contents.policy.files.get(&file.path).cloned(), after: file.clone() };
     let differs = |change: &FileChange| change.before.as_ref().is_none_or(|before| before.text != change.after.text);
     files.iter().map(change).filter(differs).collect()
 }
 
-fn firewall(target: &HostState, Pending { ufw_add, ufw_remove, firewalld }: Pending) -> impl Iterator<Item = Action> {
+fn firewall(target: &Target, Pending { ufw_add, ufw_remove, firewalld }: Pending) -> impl Iterator<Item = Action> {
     let ufw = (!ufw_add.is_empty() || !ufw_remove.is_empty())
         .then(|| Action::SetPolicy { change: SetPolicy::Ufw { add: ufw_add, remove: ufw_remove }, files: Vec::new() });
     let files = differing(target, &firewalld);
@@ -56,7 +56,7 @@ fn firewall(target: &HostState, Pending { ufw_add, ufw_remove, firewalld }: Pend
     ufw.into_iter().chain(firewalld)
 }
 
-fn system(inputs: &Inputs, target: &HostState) -> Vec<Action> {
+fn system(inputs: &Inputs, target: &Target) -> Vec<Action> {
     let (wanted, seen, mut actions) = (inputs.cluster.settings.host_policy, &target.contents.policy, Vec::new());
     if !target.host.is_node() {
         return actions;
@@ -89,7 +89,7 @@ fn system(inputs: &Inputs, target: &HostState) -> Vec<Action> {
 }
 
 /// Quorate's own files for a registry, a proxy or a policy that the settings no longer have.
-fn unwanted_files(inputs: &Inputs, target: &HostState) -> Option<Action> {
+fn unwanted_files(inputs: &Inputs, target: &Target) -> Option<Action> {
     let (wanted, seen) = (inputs.cluster.settings.host_policy, &target.contents.policy);
     let is_needed = |path: &&String| target.desired.files().any(|file| file.path == **path);
     let mut paths: Vec<String> = seen.registry_files.iter().filter(|path| !is_needed(path)).cloned().collect();

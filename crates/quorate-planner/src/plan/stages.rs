@@ -10,7 +10,7 @@ use quorate_model::rpc::{KubeRequest, Verb};
 
 use super::control_plane::restart_pod;
 use super::encryption::Course;
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target};
 use crate::render::change::FileChange;
 use crate::render::encryption::Phase;
 use crate::render::{self, Group, edit};
@@ -21,7 +21,7 @@ pub(super) struct Stages {
     begins_checking: bool,
 }
 
-impl HostState<'_> {
+impl Target<'_> {
     /// The API server's manifest as it is on the host.
     pub(super) fn api_manifest(&self) -> Option<&File> {
         self.contents.inspection.files.get(&StaticPod::ApiServer.manifest_path())
@@ -40,20 +40,20 @@ fn checks_kubelets(manifest: &File) -> bool {
 }
 
 impl Stages {
-    pub fn set(graph: &mut Graph, inputs: &Inputs, servers: &[&HostState]) -> Self {
+    pub fn set(graph: &mut Graph, inputs: &Inputs, servers: &[&Target]) -> Self {
         let settings = &inputs.cluster.settings;
         let is_ours =
             settings.security.kubelet_certificates && !settings.tuning.api_server.args.contains_key(KUBELET_CA_FLAG);
-        let lags = |target: &&HostState| target.api_manifest().is_some_and(|manifest| !checks_kubelets(manifest));
+        let lags = |target: &&Target| target.api_manifest().is_some_and(|manifest| !checks_kubelets(manifest));
         Self { encryption: Course::set(graph, inputs, servers), begins_checking: is_ours && servers.iter().any(lags) }
     }
 
     /// The API server's manifest for the first round, which carries every other change.
-    pub fn first(&self, target: &HostState) -> File {
+    pub fn first(&self, target: &Target) -> File {
         self.manifest(target, self.encryption.first_phase(target.name()), false)
     }
 
-    fn manifest(&self, target: &HostState, phase: Phase, kubelets_are_ready: bool) -> File {
+    fn manifest(&self, target: &Target, phase: Phase, kubelets_are_ready: bool) -> File {
         let manifest = phase.put_in(&target.desired.manifests[&StaticPod::ApiServer]);
         if self.begins_checking && !kubelets_are_ready && !target.api_manifest().is_some_and(checks_kubelets) {
             return edit::with_flag(&manifest, KUBELET_CA_FLAG, None);
@@ -66,10 +66,10 @@ impl Stages {
         &self,
         graph: &mut Graph,
         inputs: &Inputs,
-        targets: &[HostState],
+        targets: &[Target],
         first_round: Vec<StepId>,
     ) -> Option<StepId> {
-        let servers: Vec<&HostState> = targets.iter().filter(|target| target.host.has(Role::ControlPlane)).collect();
+        let servers: Vec<&Target> = targets.iter().filter(|target| target.host.has(Role::ControlPlane)).collect();
         let confirm = |phases: &[Phase]| {
             let servers = servers.iter().map(|target| target.name().clone()).collect();
             Action::ConfirmEncryption { servers, phases: phases.to_vec() }
@@ -112,7 +112,7 @@ impl Stages {
 }
 
 /// `None` while a node is out of this run's reach: a server that checked would refuse its logs and `exec`.
-fn confirm_kubelets(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Option<StepId> {
+fn confirm_kubelets(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) -> Option<StepId> {
     let nodes: BTreeSet<NodeName> =
         targets.iter().filter(|target| target.host.is_node()).map(|target| target.name().clone()).collect();
     let missing: Vec<&NodeName> =
@@ -147,7 +147,7 @@ fn prove_kube_proxy(graph: &mut Graph, inputs: &Inputs, running: &Settings) {
 }
 
 /// What follows every other change of settings: kube-proxy is proved, and files that nothing reads any more go.
-pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let Some(running) = inputs.observed.running().map(|claim| &claim.settings) else { return };
     let wanted = &inputs.cluster.settings;
     let restarts =

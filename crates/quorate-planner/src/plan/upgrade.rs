@@ -18,7 +18,7 @@ use quorate_model::rpc::BackUpHere;
 use quorate_model::stored::Subject;
 
 use super::outage::cannot_spare;
-use super::{Action, Graph, HostState, Inputs, Milestone, StepId, Workloads, outage};
+use super::{Action, Graph, Inputs, Milestone, StepId, Target, Workloads, outage};
 use crate::plan::{ProgramPaths, drain};
 use crate::render::bundle;
 use crate::resolve::route;
@@ -123,14 +123,14 @@ pub fn later_pulls(inputs: &Inputs) -> Plan {
     graph.finish()
 }
 
-impl HostState<'_> {
+impl Target<'_> {
     pub(super) fn replaces(&self, service: Service) -> bool {
         self.outdated.contains_key(&Some(service))
     }
 }
 
 /// Nothing restarts before the backup is taken and the host has its new programs.
-pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let (secrets, new) = (&inputs.cluster.secrets, inputs.cluster.settings.versions);
     let Some((old, running)) = inputs.observed.settled().zip(inputs.observed.running()) else { return };
     let installed =
@@ -162,17 +162,17 @@ pub(super) fn begin(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
 }
 
 /// Whatever uses the API waits for the last node.
-pub(super) fn nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn nodes(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let confirmed = upgrade_nodes(graph, inputs, targets);
     let ready = confirmed.map_or_else(|| graph.at(Milestone::ControlPlaneReady), |id| vec![id]);
     graph.reach(None, Milestone::ApiReady, ready);
 }
 
-fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> Option<StepId> {
-    let cordon = |target: &HostState| inputs.observed.node(target.name())?.own_cordon();
+fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) -> Option<StepId> {
+    let cordon = |target: &Target| inputs.observed.node(target.name())?.own_cordon();
     let held = targets.iter().filter(|target| cordon(target) == Some(Cordon::Reboot));
     graph.findings.extend(held.map(|target| drain::left_by_reboot(target.name())));
-    let is_left_cordoned = |target: &&HostState| !is_drained(target) && cordon(target) == Some(Cordon::Drained);
+    let is_left_cordoned = |target: &&Target| !is_drained(target) && cordon(target) == Some(Cordon::Drained);
     if !moves_kubernetes(inputs)
         && targets.iter().all(|target| target.outdated.is_empty() && !is_left_cordoned(&target))
     {
@@ -197,9 +197,8 @@ fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) -> O
         );
     }
     let due = targets.iter().filter(|target| target.outdated.keys().any(|service| *service != Some(Service::Etcd)));
-    let (servers, workers): (Vec<&HostState>, Vec<&HostState>) =
-        due.partition(|target| target.host.has(Role::ControlPlane));
-    let upgrade = |graph: &mut Graph, target: &HostState, after: &[StepId]| {
+    let (servers, workers): (Vec<&Target>, Vec<&Target>) = due.partition(|target| target.host.has(Role::ControlPlane));
+    let upgrade = |graph: &mut Graph, target: &Target, after: &[StepId]| {
         let needs = [after, &graph.ready_for_kubelet(target.name()), &graph.on(target.name(), Milestone::ProgramsSent)]
             .concat();
         upgrade_node(graph, inputs, target, needs)
@@ -226,11 +225,11 @@ pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs) {
     }
 }
 
-fn is_drained(target: &HostState) -> bool {
+fn is_drained(target: &Target) -> bool {
     target.replaces(Service::Kubelet) || target.replaces(Service::Containerd)
 }
 
-fn upgrade_node(graph: &mut Graph, inputs: &Inputs, target: &HostState, mut last: Vec<StepId>) -> Vec<StepId> {
+fn upgrade_node(graph: &mut Graph, inputs: &Inputs, target: &Target, mut last: Vec<StepId>) -> Vec<StepId> {
     let hook = |when| super::extras::hook(inputs.cluster, inputs.observed, target.name(), when);
     if is_drained(target) {
         drain::add(graph, (inputs.cluster, inputs.observed), target.name(), Cordon::Drained, &mut last);
@@ -262,7 +261,7 @@ fn upgrade_node(graph: &mut Graph, inputs: &Inputs, target: &HostState, mut last
 }
 
 /// A control plane that is left behind would come back too old, and a joiner would start too new.
-fn unfit(inputs: &Inputs, targets: &[HostState]) -> Vec<Finding> {
+fn unfit(inputs: &Inputs, targets: &[Target]) -> Vec<Finding> {
     let observed = inputs.observed;
     let has_joined = |host: &Host| {
         let installation = observed.facts.get(&host.name).map(|facts| &facts.installation);
@@ -285,7 +284,7 @@ fn unfit(inputs: &Inputs, targets: &[HostState]) -> Vec<Finding> {
     findings
 }
 
-fn packaged(target: &HostState, programs: &ProgramPaths) -> Option<Finding> {
+fn packaged(target: &Target, programs: &ProgramPaths) -> Option<Finding> {
     let theirs: Vec<&String> = programs.values().filter(|path| !target.facts.owns_file(path)).collect();
     let message = format!("the upgrade replaces {}, which Quorate did not install", list(&theirs));
     let fix = "if a package holds it, keep the package manager from replacing it again, as with `apt-mark hold`";

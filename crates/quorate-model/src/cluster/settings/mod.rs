@@ -16,10 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{Secret, Version};
 use crate::cluster::addons::AddonSettings;
-use crate::cluster::tuning::size;
 use crate::cluster::{
-    Audit, ENCRYPTION_FLAG, ETCD_LIMITS, Endpoint, EtcdLayout, Family, Images, KubeVip, Maintenance, Oidc, Overrides,
-    Proxy, Registry, Security, Theirs, Tuning, VirtualIp, addons, endpoint, families, releases, tuning,
+    Audit, ENCRYPTION_FLAG, Endpoint, EtcdLayout, Family, Images, KubeVip, Maintenance, Oidc, Overrides, Proxy,
+    Registry, Security, Theirs, Tuning, VirtualIp, addons, endpoint, families, releases, tuning,
 };
 use crate::spec::{HostPolicy, KubeProxy, Plugin, Spec, omitted, *};
 
@@ -245,19 +244,15 @@ impl Settings {
     }
 
     fn etcd_section(&self) -> Etcd {
-        let [quota, heartbeat, election] =
-            ETCD_LIMITS.map(|(_, flag)| self.tuning.etcd_limits.get(flag)?.parse::<u64>().ok());
         let Component { args, env, files, files_from, .. } = component(&self.tuning.etcd);
         Etcd {
             version: Some(self.versions.etcd),
             data_dir: Some(self.etcd_data_dir().to_owned()),
-            quota: quota.map(size),
-            heartbeat_interval: heartbeat.and_then(|time| time.try_into().ok()),
-            election_timeout: election.and_then(|time| time.try_into().ok()),
             args,
             env,
             files,
             files_from,
+            ..serde_json::from_value(self.tuning.etcd_fields()).unwrap_or_default()
         }
     }
 

@@ -10,7 +10,7 @@ use quorate_model::cluster::addons;
 use quorate_model::cluster::addons::{Builtin, Release};
 use quorate_model::observed::State;
 
-use super::{Action, Disruption, Graph, HostState, Inputs, Plan, StepId};
+use super::{Action, Disruption, Graph, Inputs, Plan, StepId, Target};
 use crate::render::{Group, HASH_ANNOTATION, LOCAL_DNS_DAEMON_SET};
 
 /// Where kubespray keeps its NodeLocal DNS, and where Quorate and upstream's manifest do.
@@ -20,7 +20,7 @@ pub const DNS_CACHES: [&str; 2] =
 pub struct Addons<'a> {
     inputs: &'a Inputs<'a>,
     /// The control plane on which Helm runs.
-    target: Option<&'a HostState<'a>>,
+    target: Option<&'a Target<'a>>,
     /// Those that have yet to be planned, with no finding against them.
     releases: Vec<(Release, State)>,
     /// The steps that the first use of Helm needs.
@@ -28,7 +28,7 @@ pub struct Addons<'a> {
 }
 
 impl<'a> Addons<'a> {
-    pub(super) fn new(graph: &mut Graph, inputs: &'a Inputs<'a>, targets: &'a [HostState<'a>]) -> Self {
+    pub(super) fn new(graph: &mut Graph, inputs: &'a Inputs<'a>, targets: &'a [Target<'a>]) -> Self {
         let planes = targets.iter().filter(|target| target.host.has(Role::ControlPlane));
         let target = planes
             .min_by_key(|target| (!inputs.observed.is_ready(target.name(), StaticPod::ApiServer), !has_helm(target)));
@@ -122,12 +122,12 @@ impl<'a> Addons<'a> {
     }
 }
 
-fn has_helm(target: &HostState) -> bool {
+fn has_helm(target: &Target) -> bool {
     target.contents.inspection.present.contains(&Program::Helm.host_path())
 }
 
 /// Helm talks to its own host's API server, so it comes after all that is done to that.
-fn helm(graph: &mut Graph, inputs: &Inputs, target: &HostState) -> Vec<StepId> {
+fn helm(graph: &mut Graph, inputs: &Inputs, target: &Target) -> Vec<StepId> {
     let on_host = |is_meant: fn(&Action) -> bool| graph.steps_that(Some(target.name()), is_meant);
     let mut claimed = on_host(|action| matches!(action, Action::Found { .. } | Action::Claim { .. }));
     let mut needs = on_host(|action| {

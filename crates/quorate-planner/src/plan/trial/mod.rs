@@ -14,7 +14,7 @@ use quorate_model::base::{Arch, ImageArchive, NodeName, Program, Version};
 use quorate_model::rpc::{Executable, TryProgram};
 
 use super::graph::{Graph, Milestone};
-use super::{Action, HostState, Inputs, Plan};
+use super::{Action, Inputs, Plan, Target};
 
 #[derive(Clone, Debug)]
 pub struct Trial {
@@ -61,7 +61,7 @@ pub fn before_changes(inputs: &Inputs, limit: Option<&BTreeSet<NodeName>>) -> Pl
 }
 
 /// A founding asks the programs that it has just installed, so that none is sent twice.
-pub(super) fn at_founding(graph: &mut Graph, inputs: &Inputs, targets: &[HostState]) {
+pub(super) fn at_founding(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     for (target, mut trial) in distinct(inputs, if inputs.is_founding() { targets } else { &[] }) {
         let name = target.name();
         let (needs, place, accepted) = match trial.name {
@@ -83,7 +83,7 @@ pub(super) fn at_founding(graph: &mut Graph, inputs: &Inputs, targets: &[HostSta
 }
 
 /// Of hosts whose settings differ only in names and addresses, the first stands for all.
-fn distinct<'t, 'a>(inputs: &Inputs, targets: &'t [HostState<'a>]) -> Vec<(&'t HostState<'a>, Trial)> {
+fn distinct<'t, 'a>(inputs: &Inputs, targets: &'t [Target<'a>]) -> Vec<(&'t Target<'a>, Trial)> {
     let mut all = Vec::from_iter(
         targets.iter().flat_map(|target| questions::of_host(inputs, target).into_iter().map(move |own| (target, own))),
     );

@@ -11,7 +11,7 @@ use quorate_model::rpc::{Executable, TRIAL_KEY, TRIAL_ROOT, TryProgram};
 use serde_json::Value;
 
 use super::Trial;
-use crate::plan::{HostState, Inputs, images, inherited_etcd};
+use crate::plan::{Inputs, Target, images, inherited_etcd};
 use crate::render::adopted::PAUSE_FLAG;
 use crate::render::adopted::objects::{self, KUBE_PROXY, KUBE_PROXY_CONFIG};
 use crate::render::{self, Group};
@@ -29,17 +29,17 @@ struct Settings {
 
 struct Asking<'a> {
     inputs: &'a Inputs<'a>,
-    target: &'a HostState<'a>,
+    target: &'a Target<'a>,
 }
 
-pub fn of_host(inputs: &Inputs, target: &HostState) -> Vec<Trial> {
+pub fn of_host(inputs: &Inputs, target: &Target) -> Vec<Trial> {
     let asking = Asking { inputs, target };
     let pods = target.desired.manifests.iter().map(|(pod, manifest)| asking.pod(*pod, manifest));
     [asking.containerd(), asking.etcd(), asking.kubelet()].into_iter().chain(pods).flatten().collect()
 }
 
 /// `None` also where this host cannot ask it.
-pub fn kube_proxy(inputs: &Inputs, target: &HostState) -> Option<Trial> {
+pub fn kube_proxy(inputs: &Inputs, target: &Target) -> Option<Trial> {
     let asking =
         Some(Asking { inputs, target }).filter(|own| target.host.has(Role::ControlPlane) && own.has_images())?;
     let config = |map: &Value| map["data"]["config.conf"].as_str().map(str::to_owned);

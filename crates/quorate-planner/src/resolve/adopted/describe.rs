@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use quorate_model::base::{NodeName, Role};
-use quorate_model::cluster::tuning::size;
-use quorate_model::cluster::{Audit, Member, Oidc, Overrides, QUOTA_FLAG, Settings};
+use quorate_model::cluster::{Audit, Member, Oidc, Overrides, Settings};
 use quorate_model::observed::{Adoption, Node, Observation, Verdict};
 use quorate_model::spec::{API_VERSION, AuditSpec, OidcSpec, SecuritySpec, Spec, Ssh};
 use serde_json::{Value, json};
@@ -31,20 +30,16 @@ pub fn describe(observed: &Observation, logins: &BTreeMap<NodeName, Ssh>) -> Opt
         if is_seen { value } else { Value::Null }
     };
     let section = |own: &Overrides| json!({"args": unless_empty(json!(own.args)), "env": unless_empty(json!(own.env))});
-    let limit = |flag: &str| settings.tuning.etcd_limits.get(flag)?.parse::<u64>().ok();
+    let mut etcd = settings.tuning.etcd_fields();
+    etcd["version"] = if_seen("etcd.version", json!(settings.versions.etcd));
+    etcd["args"] = unless_empty(json!(settings.tuning.etcd.args));
+    etcd["dataDir"] = if_seen("etcd.dataDir", json!(settings.etcd_data_dir));
     let mut fields = json!({
         "apiVersion": API_VERSION,
         "name": observed.running()?.cluster.name,
         "id": observed.running()?.cluster.id,
         "kubernetes": {"version": settings.versions.kubernetes},
-        "etcd": {
-            "version": if_seen("etcd.version", json!(settings.versions.etcd)),
-            "args": unless_empty(json!(settings.tuning.etcd.args)),
-            "dataDir": if_seen("etcd.dataDir", json!(settings.etcd_data_dir)),
-            "quota": limit(QUOTA_FLAG).map(size),
-            "heartbeatInterval": limit("heartbeat-interval"),
-            "electionTimeout": limit("election-timeout"),
-        },
+        "etcd": etcd,
         "dns": {
             "version": if_seen("dns.version", json!(settings.versions.dns)),
             "domain": settings.dns_domain,

@@ -3,12 +3,11 @@
 #[cfg(test)]
 mod tests;
 
-use quorate_model::cluster::Package;
 use std::collections::BTreeSet;
 
 use quorate_model::base::{Code, Finding, Secret, list};
 use quorate_model::cluster::addons::Builtin;
-use quorate_model::cluster::{Cluster, Given, Secrets, Settings, addons, settings};
+use quorate_model::cluster::{Cluster, ETCD_LIMITS, Given, Package, Secrets, Settings, addons, settings, tuning};
 use quorate_model::observed::Observed;
 use quorate_model::spec::{Origins, Spec, inline, omitted};
 use quorate_model::stored::Schedule;
@@ -63,14 +62,14 @@ impl Kept {
 
 /// What stands for "not set" in a field that a new cluster does not have. The others take `""`.
 fn unset(field: &str) -> Value {
+    if let Some((_, flag, usual)) = ETCD_LIMITS.iter().find(|(name, ..)| field.strip_prefix("etcd.") == Some(name)) {
+        return tuning::written_limit(flag, *usual);
+    }
     match field {
         "backups" | "backups.s3" | "security.audit" | "security.oidc" => json!({"enabled": false}),
         "dns.upstreams" | "proxy.noProxy" => json!([]),
         "endpoint.virtualIp" => json!({"provider": "none"}),
         "endpoint.virtualIp.kubeVip.bgp" => json!({"peers": []}),
-        "etcd.electionTimeout" => json!(1000),
-        "etcd.heartbeatInterval" => json!(100),
-        "etcd.quota" => json!("2Gi"),
         "hostPolicy.firewall" => json!("report"),
         "hostPolicy.forwarding" => json!("pods"),
         "hostPolicy.networkManager" | "hostPolicy.selinux" | "hostPolicy.swap" => json!("keep"),

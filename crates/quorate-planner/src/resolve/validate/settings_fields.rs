@@ -171,7 +171,7 @@ fn overridden(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Findin
         ("oidc.usernamePrefix", "oidc-username-prefix"),
     ];
     let (tuning, own) = (&settings.tuning, settings.security_flags());
-    let of_etcd = tuning::ETCD_LIMITS.map(|(field, flag)| {
+    let of_etcd = tuning::ETCD_LIMITS.map(|(field, flag, _)| {
         (format!("etcd.{field}"), "etcd", flag, tuning.etcd_limits.get(flag), tuning.etcd_flag(flag))
     });
     let of_security = OF_SECURITY.map(|(field, flag)| {

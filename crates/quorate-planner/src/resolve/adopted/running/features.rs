@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use quorate_model::base::{StaticPod, list};
-use quorate_model::cluster::tuning::size;
-use quorate_model::cluster::{Audit, ENCRYPTION_FLAG, ETCD_LIMITS, Flags, Oidc, QUOTA_FLAG, Settings, Theirs, Tuning};
+use quorate_model::cluster::tuning::written_limit;
+use quorate_model::cluster::{Audit, ENCRYPTION_FLAG, ETCD_LIMITS, Flags, Oidc, Settings, Theirs, Tuning};
 use quorate_model::observed::{Setting, Verdict};
 use serde_json::{Map, Value, json};
 
@@ -53,9 +53,9 @@ pub fn carried(evidence: &Evidence, settings: &Settings, report: &mut Vec<Settin
     add(Verdict::LeftAlone, "security.authorities", "the CAs on the hosts go on signing".to_owned());
 
     let members = etcd_flags(evidence);
-    for (field, flag) in ETCD_LIMITS {
+    for (field, flag, _) in ETCD_LIMITS {
         let Some(value) = agreed(members.iter().map(|flags| flags.get(flag)?.parse::<u64>().ok())) else { continue };
-        let written = if flag == QUOTA_FLAG { json!(size(value)) } else { json!(value) };
+        let written = written_limit(flag, value);
         if !is_refused(json!({"etcd": {field: written}})) {
             add(Verdict::Carried, &format!("etcd.{field}"), written.to_string().replace('"', ""));
             tuning.etcd_limits.insert(flag.to_owned(), value.to_string());
