@@ -74,9 +74,13 @@ pub async fn look(job: &Job<'_>, purpose: Purpose, report: &mut Report) -> Resul
     }
     let mut observed = observe::cluster(fleet, unreachable.clone()).await;
     // A new kubelet restarts the static pods, so the only API server may be away just after an upgrade was killed.
+    // Without its API, an adopted cluster does not show whether the killed run was one.
+    let may_be_upgrading = |observed: &Observation| {
+        observed.upgrading().is_some() || (observed.adoption.is_some() && observed.runs().is_open(runs::APPLY))
+    };
     let deadline = Instant::now() + API_RESTART;
     while purpose == Purpose::Change
-        && observed.upgrading().is_some()
+        && may_be_upgrading(&observed)
         && observed.nodes.is_none()
         && Instant::now() < deadline
     {
