@@ -105,6 +105,15 @@ pub enum StaticPod {
 impl StaticPod {
     pub const ALL: [Self; 3] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler];
 
+    /// Where it serves, unless a flag says otherwise.
+    pub const fn port(self) -> u16 {
+        match self {
+            Self::ApiServer => crate::base::API_PORT,
+            Self::ControllerManager => 10257,
+            Self::Scheduler => 10259,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::ApiServer => "kube-apiserver",

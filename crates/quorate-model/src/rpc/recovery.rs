@@ -134,6 +134,8 @@ pub enum ReviveApi {
     StartPods,
     /// Ends the API server first.
     RestartServer,
+    /// Ends a scheduler that began without the API, and so may wait a minute before it asks again.
+    RestartScheduler,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -75,8 +75,7 @@ pub fn routes(router: &mut Router) {
     router.add(move |state, ProbeControlPlane { pod }| {
         let target = match pod {
             StaticPod::ApiServer => cache.api(&state).map(|api| (api.client, format!("{}/readyz", api.server))),
-            StaticPod::ControllerManager => health_endpoint(&state, pod, 10257),
-            StaticPod::Scheduler => health_endpoint(&state, pod, 10259),
+            StaticPod::ControllerManager | StaticPod::Scheduler => health_endpoint(&state, pod),
         };
         async move {
             let Ok((client, url)) = target else { return Ok(false) };

@@ -65,7 +65,7 @@ pub fn admin_config(state: &HostState) -> &'static str {
 pub fn own_server(state: &HostState) -> SocketAddr {
     let path = StaticPod::ApiServer.manifest_path();
     let manifest = fs::read_to_string(state.path(&path)).ok().and_then(|text| Manifest::parse(&path, &text));
-    revive::address(manifest.as_ref())
+    revive::address(StaticPod::ApiServer, manifest.as_ref())
 }
 
 /// Another tool's kubeconfig names the endpoint, which may be any server or none. So the host's own is dialled, under a
@@ -82,12 +82,12 @@ fn api_from(kubeconfig: &str, own: SocketAddr) -> Option<Api> {
 }
 
 /// Where the kubelet probes it too. Its certificate is self-signed, and it is sent no credentials.
-pub(crate) fn health_endpoint(state: &HostState, pod: StaticPod, usual_port: u16) -> Result<(Client, String)> {
+pub(crate) fn health_endpoint(state: &HostState, pod: StaticPod) -> Result<(Client, String)> {
     let manifest: Value = serde_saphyr::from_str(&fs::read_to_string(state.path(&pod.manifest_path()))?)?;
     let probe = &manifest["spec"]["containers"][0]["livenessProbe"]["httpGet"];
     let address = probe["host"].as_str().and_then(|host| host.parse::<IpAddr>().ok());
     let port = probe["port"].as_u64().and_then(|port| port.try_into().ok());
-    let server = SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port.unwrap_or(usual_port));
+    let server = SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port.unwrap_or(pod.port()));
     let client = client().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
     Ok((client, format!("https://{server}/healthz")))
 }
@@ -171,6 +171,6 @@ mod tests {
     fn the_scheduler_is_probed_where_its_manifest_says() {
         let manifest = "spec: {containers: [{livenessProbe: {httpGet: {host: '::1', port: 9000}}}]}";
         let (_root, state) = crate::host::fixture::host_with(&[(&StaticPod::Scheduler.manifest_path(), manifest)]);
-        assert_eq!(health_endpoint(&state, StaticPod::Scheduler, 1).unwrap().1, "https://[::1]:9000/healthz");
+        assert_eq!(health_endpoint(&state, StaticPod::Scheduler).unwrap().1, "https://[::1]:9000/healthz");
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use quorate_model::base::{API_PORT, Service};
+use quorate_model::base::{Service, StaticPod};
 use quorate_model::observed::{Manifest, NamedFile};
 use quorate_model::rpc::{ApiState, ReviveApi};
 use quorate_shared::command;
@@ -23,8 +23,17 @@ pub async fn api(state: Arc<HostState>, request: ReviveApi) -> Result<ApiState> 
     let Some(server) = installation.api_server() else { return Ok(ApiState::Absent) };
     if request != ReviveApi::Look {
         state.require_lock()?;
-        let hung = process(&state, server).filter(|_| request == ReviveApi::RestartServer);
-        // It would spend a minute on a graceful end that needs etcd.
+        let scheduler = installation.control_plane.get(&StaticPod::Scheduler);
+        let hung = match (request, scheduler) {
+            (ReviveApi::RestartServer, _) => process(&state, server),
+            (ReviveApi::RestartScheduler, Some(own))
+                if readiness(StaticPod::Scheduler, own).await? == Some(StatusCode::INTERNAL_SERVER_ERROR) =>
+            {
+                process(&state, own)
+            }
+            _ => None,
+        };
+        // An API server would spend a minute on a graceful end that needs etcd.
         hung.map(|pid| kill(pid, Signal::SIGKILL));
         if hung.is_some() || installation.control_plane.values().any(|pod| process(&state, pod).is_none()) {
             restart_kubelet(&state).await?;
@@ -61,22 +70,25 @@ fn process(state: &HostState, pod: &Manifest) -> Option<Pid> {
         .map(|(pid, _)| Pid::from_raw(pid))
 }
 
-/// Where the manifest lets an API server listen.
-pub fn address(server: Option<&Manifest>) -> SocketAddr {
-    let flag = |name: &str| server?.flags.get(name);
+/// Where the manifest lets the pod listen.
+pub fn address(pod: StaticPod, manifest: Option<&Manifest>) -> SocketAddr {
+    let flag = |name: &str| manifest?.flags.get(name);
     let bound = flag("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
-    let port = flag("secure-port").and_then(|port| port.parse().ok()).unwrap_or(API_PORT);
+    let port = flag("secure-port").and_then(|port| port.parse().ok()).unwrap_or(pod.port());
     SocketAddr::new(bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into()), port)
 }
 
 /// It is sent no credentials, so that this works with no kubeconfig, and its certificate does not matter.
-async fn is_ready(server: &Manifest) -> Result<bool> {
+async fn readiness(pod: StaticPod, manifest: &Manifest) -> Result<Option<StatusCode>> {
     let client =
         Client::builder().http1_only().no_proxy().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
-    let request = client.get(format!("https://{}/readyz", address(Some(server))));
-    let answer = request.timeout(Duration::from_secs(2)).send().await;
+    let request = client.get(format!("https://{}/readyz", address(pod, Some(manifest))));
+    Ok(request.timeout(Duration::from_secs(2)).send().await.ok().map(|answer| answer.status()))
+}
+
+async fn is_ready(server: &Manifest) -> Result<bool> {
     // Where anonymous requests are refused, that is all the answer there is.
-    Ok(answer.is_ok_and(|answer| [StatusCode::OK, StatusCode::UNAUTHORIZED].contains(&answer.status())))
+    Ok(matches!(readiness(StaticPod::ApiServer, server).await?, Some(StatusCode::OK | StatusCode::UNAUTHORIZED)))
 }
 
 /// A new kubelet has forgotten its back-offs, and leaves running containers alone.

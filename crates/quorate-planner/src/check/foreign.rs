@@ -1,7 +1,7 @@
 //! What others have put where Quorate's own things would go. It is reported, and never reused or deleted.
 
 use quorate_model::base::layout::*;
-use quorate_model::base::{CLUSTER_FOLDERS, Code, EPOCH_PORT, Finding, Program, Service, StaticPod};
+use quorate_model::base::{CLUSTER_FOLDERS, Code, EPOCH_PORT, Finding, Program, Service};
 use quorate_model::cluster::{Cluster, Host};
 use quorate_model::observed::{Facts, Inspection};
 use quorate_model::spec::Plugin;
@@ -91,13 +91,8 @@ fn ports_to_open(desired: &DesiredState, facts: &Facts) -> Vec<(u16, &'static st
             Service::Containerd => &[],
         }
     };
-    let of_pod = |pod: &StaticPod| match pod {
-        StaticPod::ApiServer => API_PORT,
-        StaticPod::ControllerManager => 10257,
-        StaticPod::Scheduler => 10259,
-    };
     let services = desired.services.keys().filter(|service| !started(service));
     let pods = desired.manifests.keys().filter(|pod| !facts.owns_file(&pod.manifest_path()));
     let services = services.flat_map(|service| of_service(service).iter().map(|port| (*port, service.name())));
-    services.chain(pods.map(|pod| (of_pod(pod), pod.name()))).collect()
+    services.chain(pods.map(|pod| (pod.port(), pod.name()))).collect()
 }

@@ -266,7 +266,7 @@ fn controller_manager(settings: &Settings, host: &Host) -> Parts {
     Parts {
         flags,
         cpu: "200m",
-        port: 10257,
+        port: StaticPod::ControllerManager.port(),
         live_path: "/healthz",
         ready_path: None,
         mounts: certificate_mounts(host).into_iter().chain([kubeconfig]).collect(),
@@ -279,7 +279,7 @@ fn scheduler(settings: &Settings) -> Parts {
     Parts {
         flags: elected_flags(&kubeconfig.path),
         cpu: "100m",
-        port: 10259,
+        port: StaticPod::Scheduler.port(),
         live_path: if has_readyz { "/livez" } else { "/healthz" },
         ready_path: has_readyz.then_some("/readyz"),
         mounts: vec![kubeconfig],

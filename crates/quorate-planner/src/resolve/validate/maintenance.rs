@@ -1,7 +1,7 @@
 //! The `backups`, `certificates`, `upgrade` and `metrics` sections.
 
 use quorate_model::base::layout::*;
-use quorate_model::base::{Code, EPOCH_PORT, Finding, Span};
+use quorate_model::base::{Code, EPOCH_PORT, Finding, Span, StaticPod};
 use quorate_model::spec::{BackupsSpec, BucketSpec, Origins, Spec};
 use quorate_model::stored::backup;
 
@@ -22,8 +22,8 @@ const TAKEN_PORTS: [u16; 12] = [
     10248,
     KUBELET_PORT,
     10256,
-    10257,
-    10259,
+    StaticPod::ControllerManager.port(),
+    StaticPod::Scheduler.port(),
 ];
 /// What a reset or a reboot empties.
 const PASSING_FOLDERS: [&str; 9] =

@@ -37,7 +37,12 @@ async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: 
         let state = session.call(ReviveApi::Look).await?;
         let has_run = matches!(last, ApiState::Unready { .. });
         let prod = match &state {
-            ApiState::Ready | ApiState::Absent => return Ok(()),
+            ApiState::Absent => return Ok(()),
+            ApiState::Ready => {
+                // The cluster has recovered whether or not this saves it a minute.
+                session.call(ReviveApi::RestartScheduler).await.ok();
+                return Ok(());
+            }
             ApiState::Unready { .. } if state == first && began.elapsed() > RECONNECTING => {
                 Some(ReviveApi::RestartServer)
             }
