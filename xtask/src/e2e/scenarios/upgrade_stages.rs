@@ -171,6 +171,8 @@ fn has_goals(world: &World, kubectl: &Kubectl) -> Result<()> {
     let members: Value = serde_json::from_str(&world.etcd(N1).etcdctl("endpoint status --cluster --write-out=json")?)?;
     ensure!((0..3).all(|place| members[place]["Status"]["version"] == GOALS[0].1), "etcd says {members}");
     are_upgraded(kubectl, world.version)?;
-    workload::run(kubectl, N1, N3)?;
+    // After several restarts of its API server, the scheduler's watches back off.
+    workload::deploy(kubectl, N1, N3)?;
+    workload::verify(kubectl, 150)?;
     has_no_steps(world)
 }
