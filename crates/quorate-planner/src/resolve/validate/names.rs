@@ -20,6 +20,21 @@ struct Scope<'a> {
     findings: Vec<Finding>,
 }
 
+/// These are only ever written as whole files, JSON or TOML, or have rules of their own.
+const FREE_TEXT: [&str; 11] = [
+    "addons",
+    "containerd.config",
+    "containerd.runtimes",
+    "files",
+    "groups",
+    "hooks",
+    "kubeProxy",
+    "kubelet",
+    "security.audit.policy",
+    "security.oidc.ca",
+    "sysctls",
+];
+
 pub fn findings(spec: &Spec, origins: &Origins) -> Vec<Finding> {
     let mut scope = Scope { origins, host: None, findings: Vec::new() };
     scope.cluster(spec);
@@ -182,10 +197,7 @@ impl Scope<'_> {
         let is_refused = |letter: char| letter.is_control() && !(is_quoted && matches!(letter, '\n' | '\t'));
         let has_control = |value: &Value| value.as_str().is_some_and(|text| text.contains(is_refused));
         match value {
-            // These are only ever written as whole files or as JSON.
-            _ if ["kubelet", "kubeProxy", "groups", "security.audit.policy", "security.oidc.ca"].contains(&path)
-                || path == "addons"
-                || path.matches('.').count() == 1 && path.ends_with(".files") => {}
+            _ if FREE_TEXT.contains(&path) || path.matches('.').count() == 1 && path.ends_with(".files") => {}
             Value::Object(fields) => {
                 for (name, value) in fields {
                     self.control_characters(format!("{path}.{name}").trim_start_matches('.'), value);

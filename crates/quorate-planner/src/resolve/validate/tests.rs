@@ -36,6 +36,8 @@ fn sound_files_have_no_findings() {
         "{apiServer: {args: {bind-address: 0.0.0.0}, files: {}}, etcd: {env: {ETCD_QUOTA_BACKEND_BYTES: 1}}}",
         "hosts: [{name: n1, advertise: 198.18.1.11, labels: {node-role.kubernetes.io/edge: , a_b: C.d}}]",
         "hosts: [{name: n2, ssh: {host: 127.0.0.1, port: 2202}}, {name: n3, ssh: {host: 127.0.0.1, port: 2203}}]",
+        r#"{files: {/etc/motd: {text: "a\nb\n"}}, hooks: {afterInstall: "a\n\tb\n"}, sysctls: {net.ipv4.tcp_mem: "1\t2\t3"}}"#,
+        r#"containerd: {config: {a: "b\n"}, runtimes: {own: {options: {a: "b\n"}}}}"#,
         "hosts: [{name: n2, ssh: {host: vm, jump: a}}, {name: n3, ssh: {host: vm, jump: b}}]",
     ] {
         assert_eq!(findings(&changed(change)), [], "{change}");
