@@ -24,9 +24,9 @@ pub struct Extras {
     pub runtimes: BTreeMap<String, RuntimeSpec>,
     #[serde(skip_serializing_if = "is_default")]
     pub containerd_root: Option<String>,
-    /// Their modes, by path. Their text is in [`Secrets`](super::Secrets).
+    /// Their written modes, by path. Their text is in [`Secrets`](super::Secrets).
     #[serde(skip_serializing_if = "is_default")]
-    pub files: BTreeMap<String, u32>,
+    pub files: BTreeMap<String, Option<u32>>,
     #[serde(skip_serializing_if = "is_default")]
     pub sysctls: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -38,9 +38,8 @@ pub struct Extras {
 impl Extras {
     /// What the layer writes, with `kept` for each field that it omits.
     pub fn of(layer: Layer, kept: Self) -> Self {
-        let modes = |files: &BTreeMap<String, FileSpec>| {
-            files.iter().filter_map(|(path, file)| Some((path.clone(), file.mode()?))).collect()
-        };
+        let modes =
+            |files: &BTreeMap<String, FileSpec>| files.iter().map(|(path, file)| (path.clone(), file.mode())).collect();
         // The kernel gives a value back with single spaces.
         let words =
             |(key, value): (&String, &String)| (key.clone(), Vec::from_iter(value.split_whitespace()).join(" "));
@@ -123,7 +122,9 @@ impl Extras {
     /// Writes it as the cluster's, with files' paths and no text.
     pub fn write_in(&self, spec: &mut Spec) {
         let own = self.clone();
-        let file = |(path, mode)| (path, FileSpec { mode: Some(format!("{mode:04o}")), ..FileSpec::default() });
+        let file = |(path, mode): (String, Option<u32>)| {
+            (path, FileSpec { mode: mode.map(|mode| format!("{mode:04o}")), ..FileSpec::default() })
+        };
         (spec.containerd.config, spec.containerd.runtimes) = (Some(own.containerd), Some(own.runtimes));
         (spec.containerd.root, spec.kubelet.args) = (own.containerd_root, Some(own.kubelet_args));
         (spec.files, spec.sysctls) = (Some(own.files.into_iter().map(file).collect()), Some(own.sysctls));

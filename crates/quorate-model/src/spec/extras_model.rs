@@ -51,17 +51,15 @@ pub struct FileSpec {
     /// A text file that holds `text`, relative to this file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<String>,
-    /// In octal, as in 0644. Default: 0600.
+    /// In octal, as in 0644. Default: that of the file which is there, else 0600.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mode: Option<String>,
 }
 
 impl FileSpec {
-    /// `None` if it is not a mode.
+    /// `None` if it is omitted, or is not a mode.
     pub fn mode(&self) -> Option<u32> {
-        let octal =
-            |text: &String| u32::from_str_radix(text.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o777);
-        self.mode.as_ref().map_or(Some(0o600), octal)
+        u32::from_str_radix(self.mode.as_ref()?.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o777)
     }
 }
 

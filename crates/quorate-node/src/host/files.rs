@@ -1,22 +1,21 @@
 //! Looking at files, and writing those that Quorate owns.
 
-use quorate_model::rpc::PlaceFiles;
 use std::fs;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use quorate_model::base::{DAEMON, File, Service, UNIT_DIR};
+use quorate_model::base::{CONTAINERD_DROP_INS, DAEMON, File, Program, Service, UNIT_DIR};
 use quorate_model::cluster::is_trusted;
 use quorate_model::observed::Inspection;
-use quorate_model::rpc::{Inspect, InstallDaemon, RemoveFiles, WriteClaim, WriteFiles};
+use quorate_model::rpc::{Inspect, InstallDaemon, PlaceFiles, RemoveFiles, WriteClaim, WriteFiles};
 use quorate_model::stored::Record;
-use quorate_shared::atomic;
+use quorate_shared::{atomic, command};
 
 use crate::sys::state::{HostState, check_ownable};
-use crate::sys::{blocking, disk, kernel, systemd};
+use crate::sys::{blocking, disk, installed, kernel, systemd};
 
 /// Still this program after a newer helper has replaced it in the cache.
 const RUNNING: &str = "/proc/self/exe";
@@ -98,19 +97,45 @@ pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFile
     if has_unit { systemd::reload().await } else { Ok(()) }
 }
 
+/// Puts containerd's drop-ins back if it cannot read the new ones, since it would not start again.
 pub async fn place(state: Arc<HostState>, PlaceFiles { files, stale }: PlaceFiles) -> Result<()> {
     let has_unit = files.keys().any(|path| path.starts_with(UNIT_DIR));
+    let drop_ins = files.keys().filter(|path| path.starts_with(CONTAINERD_DROP_INS)).map(|path| state.path(path));
+    let before = Vec::from_iter(drop_ins.map(|path| (fs::read(&path).ok(), path)));
+    let was_read = !before.is_empty() && containerd_reads_its_files(&state).await.is_ok();
     let write_all = move |state: &HostState| {
         let is_new = |path: &&str| state.path(path).symlink_metadata().is_err();
         let new = Vec::from_iter(files.keys().map(String::as_str).filter(is_new));
         state.update_record(|record| record.owned.placed.extend(new.iter().map(|path| (*path).to_owned())))?;
         state.own(&new, stale)?;
-        files
-            .iter()
-            .try_for_each(|(path, (mode, text))| atomic::write(&state.path(path), text.expose().as_bytes(), *mode))
+        files.iter().try_for_each(|(path, (mode, text))| write_over(&state.path(path), text.expose().as_bytes(), *mode))
     };
     blocking(&state, write_all).await?;
-    if has_unit { systemd::reload().await } else { Ok(()) }
+    if has_unit {
+        systemd::reload().await?;
+    }
+    if was_read && let Err(error) = containerd_reads_its_files(&state).await {
+        for (text, path) in before {
+            text.map_or_else(|| disk::remove_file(&path), |text| Ok(fs::write(&path, text)?))?;
+        }
+        return Err(error.context("containerd refuses the new drop-ins, so the old ones are back"));
+    }
+    Ok(())
+}
+
+async fn containerd_reads_its_files(state: &HostState) -> Result<()> {
+    let runtime = installed::files(state).runtime.context("there is no runtime")?;
+    let program = runtime.programs.get(&Program::Containerd).context("there is no containerd")?;
+    let config = runtime.config_path.as_deref().context("containerd has no configuration")?;
+    command::run(&program.path, &["--config", config, "config", "dump"]).await.map(drop)
+}
+
+/// The owner stays, who might else be unable to read it.
+fn write_over(path: &Path, text: &[u8], mode: u32) -> Result<()> {
+    let mut staged = atomic::create_staged(path)?;
+    let owned = fs::metadata(path).map_or(Ok(()), |old| fchown(&staged, Some(old.uid()), Some(old.gid())));
+    owned.and_then(|()| staged.write_all(text)).with_context(|| format!("cannot write {}", path.display()))?;
+    atomic::commit(staged, path, mode)
 }
 
 pub fn remove(state: &HostState, RemoveFiles { paths, stale }: RemoveFiles) -> Result<()> {
@@ -119,7 +144,7 @@ pub fn remove(state: &HostState, RemoveFiles { paths, stale }: RemoveFiles) -> R
     let owned = state.record()?.map(|record| record.owned.files).unwrap_or_default();
     paths.iter().filter(|path| owned.contains(*path)).try_for_each(|path| disk::remove_file(&state.path(path)))?;
     // What someone puts there later is theirs.
-    crate::sys::installed::note(state, |record| {
+    installed::note(state, |record| {
         for path in paths.iter().filter(|path| record.owned.placed.remove(*path)) {
             record.owned.files.remove(path);
         }

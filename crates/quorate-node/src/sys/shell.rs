@@ -14,7 +14,9 @@ const SHOWN_LINES: usize = 12;
 pub async fn run(state: Arc<HostState>, RunCommand { command, env }: RunCommand) -> Result<()> {
     state.require_lock()?;
     let mut shell = command::new("sh");
-    shell.args(["-c", r#"exec 2>&1; eval "$QUORATE_RUN""#]).env("QUORATE_RUN", command.expose()).envs(env);
+    // A hook that fails halfway must not be noted as done.
+    let script = r#"exec 2>&1; test -z "$QUORATE_HOOK" || set -e; eval "$QUORATE_RUN""#;
+    shell.args(["-c", script]).env("QUORATE_RUN", command.expose()).envs(env);
     let mut shell =
         shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
     let (mut output, mut last) =

@@ -116,6 +116,9 @@ pub fn where_it_goes(written: &Spec, backup: &Backup, is_copy: bool) -> Spec {
         network: own.network,
         backups: own.backups,
         groups: own.groups,
+        hooks: own.hooks,
+        sysctls: own.sysctls,
+        kernel_modules: own.kernel_modules,
         // A backup does not hold their text.
         files: Some(own.files.unwrap_or_default()),
         waive: own.waive,

@@ -45,10 +45,14 @@ pub(super) fn before_install(graph: &mut Graph, inputs: &Inputs, target: &Target
     let extras = inputs.cluster.settings.extras_for(target.host);
     let is_drop_in = |path: &String| path.starts_with(CONTAINERD_DROP_INS) && target.host.is_node();
     let has_helm = inputs.cluster.settings.maintenance.helm && target.host.has(Role::ControlPlane);
+    // One that has become a component's file stays.
+    let is_listed = |path: &String| {
+        extras.files.contains_key(path)
+            || has_helm && path == HELM_ON_PATH
+            || target.desired.files().any(|file| file.path == *path)
+    };
     let placed = target.facts.record.iter().flat_map(|record| &record.owned.placed);
-    let mut unlisted = Vec::from_iter(
-        placed.filter(|path| !(extras.files.contains_key(*path) || has_helm && *path == HELM_ON_PATH)).cloned(),
-    );
+    let mut unlisted = Vec::from_iter(placed.filter(|path| !is_listed(path)).cloned());
     let is_unwanted = |path: &String| {
         target.facts.owns_file(path)
             && seen.present.contains(path)
@@ -57,11 +61,13 @@ pub(super) fn before_install(graph: &mut Graph, inputs: &Inputs, target: &Target
     unlisted.extend(KERNEL_FILES.map(str::to_owned).into_iter().filter(is_unwanted));
     // A helm that is there already stays.
     let helm = File { path: HELM_ON_PATH.to_owned(), mode: 0o755, text: format!("#!/bin/sh\nexec {HELM} \"$@\"\n") };
-    let helm = Some(&helm).filter(|_| has_helm && !seen.present.contains(HELM_ON_PATH));
-    let changed = Vec::from_iter(
-        helm.into_iter()
-            .chain(target.desired.host_files.iter().filter(|file| seen.files.get(&file.path) != Some(file))),
-    );
+    let helm = Some(helm).filter(|_| has_helm && !seen.present.contains(HELM_ON_PATH));
+    let if_changed = |file: &File| {
+        let (written, present) = (extras.files.get(&file.path).copied().flatten(), seen.files.get(&file.path));
+        let file = File { mode: written.or(present.map(|own| own.mode)).unwrap_or(file.mode), ..file.clone() };
+        (present != Some(&file)).then_some(file)
+    };
+    let changed = Vec::from_iter(helm.into_iter().chain(target.desired.host_files.iter().filter_map(if_changed)));
     let stale =
         unlisted.iter().chain(changed.iter().map(|file| &file.path)).any(is_drop_in).then_some(Service::Containerd);
     if !unlisted.is_empty() {

@@ -170,7 +170,9 @@ pub(super) fn conclude(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) {
     let named: BTreeSet<String> = readers.flat_map(|own| own.args.values()).chain(old_key).cloned().collect();
     let unread = &(&paths(running) - &paths(wanted)) - &named;
     for target in targets {
-        let paths: Vec<String> = unread.iter().filter(|path| target.facts.owns_file(path)).cloned().collect();
+        let is_hosts = |path: &String| target.desired.host_files.iter().any(|file| file.path == *path);
+        let paths =
+            Vec::from_iter(unread.iter().filter(|path| target.facts.owns_file(path) && !is_hosts(path)).cloned());
         if !paths.is_empty() {
             graph.add(
                 Some(target.name()),

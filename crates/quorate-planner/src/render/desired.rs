@@ -138,10 +138,10 @@ pub fn hook_mark(hook: Hook) -> String {
 }
 
 fn host_files(cluster: &Cluster, host: &Host) -> Vec<File> {
-    let with_text = |(path, mode): (String, u32)| {
+    let with_text = |(path, mode): (String, Option<u32>)| {
         let owner = host.extras.files.contains_key(&path).then(|| host.name.clone());
         let text = cluster.secrets.host_files.get(&(owner, path.clone()))?.expose().to_owned();
-        Some(File { path, mode, text })
+        Some(File { path, mode: mode.unwrap_or(0o600), text })
     };
     cluster.settings.extras_for(host).files.into_iter().filter_map(with_text).collect()
 }

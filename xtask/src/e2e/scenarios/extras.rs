@@ -25,7 +25,7 @@ fn settles(world: &World) -> Result<()> {
 pub fn extras(world: &mut World) -> Result<()> {
     write_file(&world.path("wrapper"), WRAPPER)?;
     write_file(&world.path("objects.yaml"), OBJECTS)?;
-    world.lab.sh(N1, "mkdir /run/kms; echo theirs >/etc/greeting")?;
+    world.lab.sh(N1, "mkdir /run/kms; echo theirs >/etc/greeting; chown ops /etc/greeting; chmod 640 /etc/greeting")?;
     let gpu = json!({
         "containerd": {"root": ROOT, "runtimes": {"wrapped": {"binary": "/usr/local/bin/wrapper"}}},
         "files": {"/usr/local/bin/wrapper": {"from": "wrapper", "mode": "0755"}},
@@ -38,7 +38,7 @@ pub fn extras(world: &mut World) -> Result<()> {
         .with(&[N2], WORKER)
         .set("groups.gpu", gpu)
         .set_on(N2, "groups", json!(["gpu"]))
-        .set("files", json!({"/etc/greeting": {"text": "plain-word"}}))
+        .set("files", json!({"/etc/greeting": {"text": "plain-word\nand more\n"}}))
         .set("sysctls", json!({"net.core.somaxconn": 4097}))
         .set("dns.searchDomains", json!(["corp.example"]))
         .set("apiServer.volumes", json!([{"path": "/run/kms", "writable": true}]))
@@ -101,7 +101,7 @@ fn hold(world: &World, kubectl: &Kubectl) -> Result<()> {
     kubectl.command("delete pod wrapped").run()?;
     ensure!(kubectl.get("node n2")?["spec"]["providerID"] == "lab://$n2 %i", "the flag has not arrived as written");
     world.lab.sh(N2, &format!("test -s /run/wrapper.log; test -d {ROOT}/io.containerd.content.v1.content; test $(cat /proc/sys/net/core/somaxconn) = 4097; test $(stat -c %a /etc/greeting) = 600"))?;
-    world.lab.sh(N1, "touch /proc/$(pgrep -x kube-apiserver)/root/run/kms/seen; test -e /run/kms/seen; grep -q plain-word /etc/greeting; helm version")?;
+    world.lab.sh(N1, "touch /proc/$(pgrep -x kube-apiserver)/root/run/kms/seen; test -e /run/kms/seen; grep -q plain-word /etc/greeting; test $(stat -c %U%a /etc/greeting) = ops640; helm version")?;
     let log = world.lab.sh(N2, "cat /var/lib/hooks.log")?;
     ensure!(log.trim() == "beforeInstall n2 $HOME %s\nafterInstall n2 $HOME %s", "{log}");
     settles(world)
@@ -115,7 +115,14 @@ fn drop_in(world: &World, file: &ClusterFile) -> Result<()> {
         "version = {version}\n[plugins.'{plugin}'.containerd.runtimes.nvidia]\nruntime_type = 'io.containerd.runc.v2'\n"
     );
     world.lab.sh(N1, &format!("mkdir -p /etc/containerd/conf.d; echo \"{text}\" >/etc/containerd/conf.d/99-nvidia.toml; systemctl restart containerd"))?;
-    world.apply(&file.clone().set_on(
+    let unfit = format!("version = {version}\n[plugins.'{plugin}']\nmax_container_log_line_size = 'long'\n");
+    world.write(&file.clone().set_on(N1, "files", json!({"/etc/containerd/conf.d/a.toml": {"text": unfit}})))?;
+    world.quorate("apply --yes").finish()?.exited(1)?.mentions("the old ones are back")?;
+    world.lab.sh(N1, "test ! -e /etc/containerd/conf.d/a.toml")?;
+    let file = file.clone().set_on(N1, "files", json!({}));
+    world.write(&file.clone().set_on(N1, "hooks", json!({"afterInstall": "false\ntrue\n"})))?;
+    world.quorate("apply --yes").finish()?.exited(1)?.mentions("exit status: 1")?;
+    world.apply(&file.set_on(N1, "hooks", json!({})).set_on(
         N1,
         "containerd.config",
         json!({"plugins": {plugin: {"max_container_log_line_size": 4321}}}),

@@ -60,6 +60,19 @@ fn files_go_once_nothing_reads_them() {
 }
 
 #[test]
+fn a_file_stays_when_it_moves_between_the_hosts_and_a_component() {
+    let (mut of_hosts, of_server) = (testing::cluster(), with_file("a"));
+    of_hosts.settings.tuning.extras.files.insert(TOKENS.into(), None);
+    of_hosts.secrets.host_files.insert((None, TOKENS.into()), Secret::new("a"));
+    assert!(of_kind(&recorded(&of_server).plan(&of_hosts), "remove-files").is_empty());
+    let mut world = recorded(&of_hosts);
+    for record in world.observed.facts.values_mut().filter_map(|facts| facts.record.as_mut()) {
+        record.owned.placed.insert(TOKENS.into());
+    }
+    assert_eq!(hosts_of(&world.plan(&of_server), "remove-files"), ["n4"]);
+}
+
+#[test]
 fn servers_check_kubelets_only_once_every_node_has_its_certificate() {
     let mut cluster = testing::cluster();
     let mut world = World::running(&cluster);

@@ -1,10 +1,11 @@
 //! Files, kernel settings, hooks and runtimes of the cluster, its groups and its hosts; volumes; search domains.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use quorate_model::base::*;
-use quorate_model::cluster::CONTAINERD_CONFIG;
-use quorate_model::cluster::Extras;
-use quorate_model::cluster::REGISTRIES_DIR;
-use quorate_model::spec::{FileSpec, Layer, Origins, Spec};
+use quorate_model::cluster::host_policy::NETWORK_MANAGER_FILE;
+use quorate_model::cluster::{CONTAINERD_CONFIG, Extras, REGISTRIES_DIR, Settings};
+use quorate_model::spec::{FileSpec, Hook, Layer, Origins, Spec};
 
 use super::is_plain;
 use super::settings_fields::{MAX_FILE_BYTES, data_dir_fault, is_credential, is_within, plain_path_fault};
@@ -68,7 +69,14 @@ fn runtime(layer: Layer, is_clusters: bool) -> Vec<Fault> {
 }
 
 fn kernel(layer: Layer) -> Vec<Fault> {
-    const NEEDED: [&str; 2] = ["net.ipv4.ip_forward", "net.bridge.bridge-nf-call-iptables"];
+    const NEEDED: [&str; 3] =
+        ["net.ipv4.ip_forward", "net.ipv4.conf.all.forwarding", "net.bridge.bridge-nf-call-iptables"];
+    const KUBELETS: [(&str, &str); 4] = [
+        ("vm.overcommit_memory", "1"),
+        ("vm.panic_on_oom", "0"),
+        ("kernel.panic", "10"),
+        ("kernel.panic_on_oops", "1"),
+    ];
     let sysctl = |(key, value): (&String, &String)| {
         let is_part =
             |part: &str| part.starts_with(|first: char| first.is_ascii_alphanumeric()) && is_plain(part, "-_/");
@@ -79,6 +87,8 @@ fn kernel(layer: Layer) -> Vec<Fault> {
             ("is empty, or has several lines", "write the value as `sysctl` prints it")
         } else if NEEDED.contains(&key.as_str()) && value.trim() != "1" {
             ("would cut pods off", "remove it")
+        } else if KUBELETS.iter().any(|(own, wanted)| key == own && value.trim() != *wanted) {
+            ("is set back by the kubelet whenever it starts", "remove it")
         } else {
             return None;
         };
@@ -103,6 +113,8 @@ fn is_taken(path: &str) -> bool {
         "/proc",
         "/run",
         "/sys",
+        "/var/run",
+        NETWORK_MANAGER_FILE,
         "/etc/quorate",
         REGISTRIES_DIR,
         STATE_DIR,
@@ -130,7 +142,9 @@ fn is_taken(path: &str) -> bool {
         .chain(programs)
         .chain(units)
         .chain(StaticPod::ALL.map(StaticPod::manifest_path));
-    is_credential(path) || all.any(|own| is_within(path, &own) || is_within(&own, path))
+    is_credential(path)
+        || is_within(CONTAINERD_DROP_INS, path)
+        || all.any(|own| is_within(path, &own) || is_within(&own, path))
 }
 
 fn files_and_hooks(layer: Layer) -> Vec<Fault> {
@@ -143,7 +157,7 @@ fn files_and_hooks(layer: Layer) -> Vec<Fault> {
             None if file.text.is_some() == file.from.is_some() => {
                 ("needs either `text` or `from`", "write one of them")
             }
-            None if file.mode().is_none() => {
+            None if file.mode.is_some() && file.mode().is_none() => {
                 ("has a `mode` that is not from 0000 to 0777", "write it in octal, as in 0644")
             }
             None if file.text.as_ref().is_some_and(|text| text.len() > MAX_FILE_BYTES) => {
@@ -153,15 +167,60 @@ fn files_and_hooks(layer: Layer) -> Vec<Fault> {
         };
         Some((format!("files.{path}"), fault, fix))
     };
-    let hooks = layer.hooks.iter().flatten().filter(|(_, text)| text.len() > MAX_HOOK_BYTES || text.contains('\0'));
-    let hooks = hooks.map(|(hook, _)| {
-        (
-            format!("hooks.{hook}"),
-            "is over the limit of 64 KiB, or is not text",
-            "put the script in `files`, and call it",
-        )
-    });
-    layer.files.iter().flatten().filter_map(file).chain(hooks).collect()
+    let hook = |(hook, text): (&Hook, &String)| {
+        let fault = if text.len() > MAX_HOOK_BYTES || text.contains('\0') {
+            "is over the limit of 64 KiB, or is not text"
+        } else if text.starts_with("#!") && text.lines().next().is_some_and(|line| !line.trim_end().ends_with("/sh")) {
+            "names another program than `sh`, which runs every hook"
+        } else {
+            return None;
+        };
+        Some((format!("hooks.{hook}"), fault, "put the script in `files`, and call it"))
+    };
+    layer.files.iter().flatten().filter_map(file).chain(layer.hooks.iter().flatten().filter_map(hook)).collect()
+}
+
+/// What shows only beside the other settings, or once the files that `from` names are read.
+pub fn resolved_findings(spec: &Spec, origins: &Origins, settings: &Settings) -> Vec<Finding> {
+    let overlaps = |one: &str, other: &str| is_within(one, other) || is_within(other, one);
+    let roots = BTreeSet::from_iter(spec.layers().filter_map(|(_, layer)| layer.containerd.root.as_deref()));
+    let paths = BTreeSet::from_iter(spec.layers().flat_map(|(_, layer)| layer.files.iter().flat_map(BTreeMap::keys)));
+    let readers = StaticPod::ALL.map(|pod| settings.overrides(pod)).into_iter().chain([&settings.tuning.etcd]);
+    let theirs = Vec::from_iter(readers.flat_map(|own| &own.files).map(String::as_str));
+    let backups = spec.backups.as_ref().and_then(|backups| backups.directory.as_deref());
+    let has_ipv6 = settings.pod_ranges().iter().any(|range| range.addr().is_ipv6());
+    let mut findings = Vec::new();
+    for (start, layer) in spec.layers() {
+        let mut refuse = |field: String, fault: &str, fix: &str| {
+            let message = format!("{} {fault}", origins.describe(&format!("{start}{field}")));
+            findings.push(Code::InvalidSetting.error(message, fix));
+        };
+        for (path, file) in layer.files.iter().flatten().filter(|(path, _)| !is_taken(path)) {
+            let (field, folder) = (format!("files.{path}"), format!("{path}/"));
+            let mut taken = theirs.iter().chain(&roots).copied().chain([settings.etcd_data_dir()]);
+            let is_toml = |text: &String| text.parse::<toml::Table>().is_ok();
+            if taken.any(|other| overlaps(path, other.trim_end_matches('/'))) {
+                refuse(field, "is a component's file, or in a data folder", "give it a path of its own");
+            } else if paths.range::<&String, _>(&folder..).next().is_some_and(|other| other.starts_with(&folder)) {
+                refuse(field, "is both a file and the folder of another", "give it a path of its own");
+            } else if is_within(path, CONTAINERD_DROP_INS) && path.ends_with(".toml") && !file.text.iter().all(is_toml)
+            {
+                refuse(field, "is not TOML, so containerd would not start", "mend its text");
+            }
+        }
+        if let Some(root) = layer.containerd.root.as_deref().map(|root| root.trim_end_matches('/'))
+            && data_dir_fault(root).is_none()
+            && backups.into_iter().chain([settings.etcd_data_dir()]).any(|other| overlaps(root, other))
+        {
+            refuse("containerd.root".into(), "shares its folder with etcd or the backups", "give it one of its own");
+        }
+        for (key, wanted) in [("net.ipv6.conf.all.forwarding", "1"), ("net.ipv6.conf.all.disable_ipv6", "0")] {
+            if has_ipv6 && layer.sysctls.as_ref().and_then(|own| own.get(key)).is_some_and(|own| own.trim() != wanted) {
+                refuse(format!("sysctls.{key}"), "would cut pods off", "remove it");
+            }
+        }
+    }
+    findings
 }
 
 fn volumes(spec: &Spec) -> Vec<Fault> {
@@ -171,7 +230,7 @@ fn volumes(spec: &Spec) -> Vec<Fault> {
         ("controllerManager", &spec.controller_manager),
         ("scheduler", &spec.scheduler),
     ] {
-        let mut seen = std::collections::BTreeSet::from([PKI_DIR, AUDIT_DIR, "/etc/ssl/certs"]);
+        let mut seen = BTreeSet::from([PKI_DIR, AUDIT_DIR, "/etc/ssl/certs"]);
         for volume in own.volumes.iter().flatten() {
             let at = volume.mount_path.as_ref().unwrap_or(&volume.path).trim_end_matches('/');
             if [&volume.path, at]

@@ -56,6 +56,7 @@ pub fn settings_findings(spec: &Spec, origins: &Origins, settings: &Settings) ->
     findings.extend(if mixed.is_empty() { ranges::findings(spec, origins, settings) } else { mixed });
     findings.extend(flags::resolved_findings(spec, origins, settings));
     findings.extend(settings_fields::resolved_findings(spec, origins, settings));
+    findings.extend(extras::resolved_findings(spec, origins, settings));
     findings.extend(kube_proxy(origins, settings));
     findings.extend(endpoint::offline(spec, origins, settings));
     findings.extend(addons::settings_findings(spec, origins, settings));
