@@ -7,13 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use quorate_model::base::{CONTAINERD_DROP_INS, DAEMON, File, Program, Service, UNIT_DIR};
+use quorate_model::base::{CONTAINERD_DROP_INS, CONTAINERD_MERGED, DAEMON, File, Program, Service, UNIT_DIR};
 use quorate_model::cluster::is_trusted;
 use quorate_model::observed::Inspection;
 use quorate_model::rpc::{Inspect, InstallDaemon, PlaceFiles, RemoveFiles, WriteClaim, WriteFiles};
 use quorate_model::stored::Record;
 use quorate_shared::{atomic, command};
 
+use crate::runtime::config::merge_drop_ins;
 use crate::sys::state::{HostState, check_ownable};
 use crate::sys::{blocking, disk, installed, kernel, systemd};
 
@@ -126,6 +127,10 @@ pub async fn place(state: Arc<HostState>, PlaceFiles { files, stale }: PlaceFile
 async fn containerd_reads_its_files(state: &HostState) -> Result<()> {
     let runtime = installed::files(state).runtime.context("there is no runtime")?;
     let program = runtime.programs.get(&Program::Containerd).context("there is no containerd")?;
+    // As its unit would, where an earlier start has left the drop-ins merged.
+    if state.path(CONTAINERD_MERGED).exists() {
+        merge_drop_ins(state)?;
+    }
     let config = runtime.config_path.as_deref().context("containerd has no configuration")?;
     command::run(&program.path, &["--config", config, "config", "dump"]).await.map(drop)
 }

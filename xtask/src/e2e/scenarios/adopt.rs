@@ -29,7 +29,7 @@ fn state(world: &World, host: Host) -> Result<String> {
 pub(super) fn adopt(world: &World, kubeadm: &Kubeadm, from: Host, members: &[Host]) -> Result<(ClusterFile, String)> {
     // `apply` asks cluster DNS, which a cluster of a few seconds' age does not have yet.
     let servers = "-n kube-system get endpoints kube-dns -o 'jsonpath={.subsets[0].addresses[0].ip}' | grep .";
-    eventually("cluster DNS to serve", 90, || world.lab.sh(from, &format!("{KUBECTL} {servers}")))?;
+    eventually("cluster DNS to serve", 90, || world.lab.sh(kubeadm.first, &format!("{KUBECTL} {servers}")))?;
     world.say(format!("adopting from {from}"));
     let states = || members.iter().map(|&host| state(world, host)).collect::<Result<Vec<_>>>();
     let before = states()?;
