@@ -44,7 +44,8 @@ pub fn converge(graph: &mut Graph, inputs: &Inputs, targets: &[Target], rollout:
         needs.extend(start_kubelet(graph, target, needs.clone(), rollout));
         for &pod in target.desired.manifests.keys() {
             if let Some(files) = owed.remove(&pod) {
-                restarts.push((*target, pod, files, needs.clone()));
+                // Also where the member has just joined: a restart of another takes that host's API server away.
+                restarts.push((*target, pod, files, [needs.clone(), graph.at(Milestone::EtcdReady)].concat()));
             } else if !inputs.observed.is_ready(name, pod) {
                 awaited.push((pod, graph.add(Some(name), Action::AwaitPod(pod), needs.clone())));
             }

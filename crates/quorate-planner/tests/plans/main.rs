@@ -43,3 +43,11 @@ fn every_schedule_is_safe_and_converges() {
         assert!(tally.contains_key(what), "no schedule came to {what}");
     }
 }
+
+#[test]
+fn a_control_plane_gains_a_member_while_the_other_members_restart() {
+    let starts = schedule::starts();
+    for seed in [10408, 34480, 91855] {
+        schedule::run(seed, &starts, &mut run::Tally::new()).unwrap();
+    }
+}

@@ -120,7 +120,7 @@ pub fn run(
     Ok(states.iter().all(|state| *state == State::Done))
 }
 
-fn name(step: &Step) -> String {
+pub fn name(step: &Step) -> String {
     format!("step {} \"{}\" on {:?}", step.id, step.action.summary(), step.host)
 }
 

@@ -219,7 +219,10 @@ impl User {
                 ));
             }
             *tally.entry("plans").or_default() += 1;
-            let plan = verify(plan, &cluster, &observed, &[]).map_err(|violation| violation.to_string())?;
+            let plan = verify(plan.clone(), &cluster, &observed, &[]).map_err(|violation| {
+                let line = |step: &plan::Step| format!("\n    {} after {:?}", run::name(step), step.needs);
+                format!("{violation}{}", String::from_iter(plan.steps.iter().map(line)))
+            })?;
             let fault =
                 (faults > 0).then(|| [Fault::Kill, Fault::Kill, Fault::Failure, Fault::Death][self.rng.usize(..4)]);
             faults = faults.saturating_sub(1);
