@@ -24,6 +24,8 @@ pub enum Verb {
     Get,
     /// A list with only the objects' metadata.
     ListNames,
+    /// Answers, with no body, at the first event of the watch that the path asks for, or at its end.
+    AwaitEvent,
     /// Stores an object again as it is, and gives only its metadata.
     Rewrite,
     Create(Value),

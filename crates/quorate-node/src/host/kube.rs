@@ -104,8 +104,9 @@ pub(crate) async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeReque
         Verb::Rewrite => "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
         _ => "application/json, */*",
     };
+    let is_watch = matches!(verb, Verb::AwaitEvent);
     let (method, body) = match verb {
-        Verb::Get | Verb::ListNames => (Method::GET, None),
+        Verb::Get | Verb::ListNames | Verb::AwaitEvent => (Method::GET, None),
         Verb::Rewrite => (Method::PATCH, Some(("application/merge-patch+json", serde_json::json!({})))),
         Verb::Delete => (Method::DELETE, None),
         Verb::Create(object) => (Method::POST, Some(("application/json", object))),
@@ -124,13 +125,14 @@ pub(crate) async fn send(api: Result<Api>, KubeRequest { verb, path }: KubeReque
         anyhow::anyhow!("no answer from the host's API server: {cause}")
     };
     let request = request.header(ACCEPT, accept).timeout(REQUEST_TIMEOUT);
-    let answer = request.send().await.map_err(unanswered)?;
+    let mut answer = request.send().await.map_err(unanswered)?;
     let retry_after = answer.headers().get(RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse().ok());
-    Ok(KubeResponse {
-        status: answer.status().as_u16(),
-        retry_after,
-        body: body_of(&answer.bytes().await.map_err(unanswered)?),
-    })
+    let status = answer.status().as_u16();
+    let body = match is_watch {
+        true => answer.chunk().await.map(|_| Value::Null),
+        false => answer.bytes().await.map(|bytes| body_of(&bytes)),
+    };
+    Ok(KubeResponse { status, retry_after, body: body.map_err(unanswered)? })
 }
 
 fn body_of(bytes: &[u8]) -> Value {

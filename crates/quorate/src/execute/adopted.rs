@@ -58,7 +58,7 @@ pub async fn patch(task: &Task<'_>, Patch { path, body, is_awaited, .. }: &Patch
     let mut deadline = task.deadline();
     while *is_awaited
         && *path == KUBE_PROXY
-        && let Some(state) = api.get(path).await?.as_ref().and_then(unfinished)
+        && let Some(state) = deadline.watch_one(api, path).await?.as_ref().and_then(unfinished)
     {
         deadline.wait(state).await.context("see `quorate logs HOST kube-proxy`")?;
     }

@@ -10,12 +10,14 @@ use quorate_model::base::{NodeName, log};
 use quorate_model::rpc::{CheckHealth, Component, FollowLog, Health, LogStart};
 use quorate_planner::diagnose::signature;
 use quorate_planner::diagnose::signature::{Effect, Recognised};
+use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
 use crate::output::progress::Progress;
+use crate::remote::api::{Api, Bookmark};
 use crate::ssh::Session;
 
-/// Between looks. Most waits are short, so the pause grows with the wait.
+/// Between looks at what cannot be watched. Most waits are short, so the pause grows with the wait.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 const STALL: Duration = Duration::from_secs(120);
@@ -44,11 +46,26 @@ pub struct ProgressDeadline<'a> {
     began: Instant,
     since: Instant,
     limit: Duration,
+    watched: Option<(&'a Api, Bookmark)>,
 }
 
 impl<'a> ProgressDeadline<'a> {
     pub fn new(progress: &'a Progress) -> Self {
-        Self { progress, seen: HashSet::new(), began: Instant::now(), since: Instant::now(), limit: STALL }
+        let now = Instant::now();
+        Self { progress, seen: HashSet::new(), began: now, since: now, limit: STALL, watched: None }
+    }
+
+    /// Reads a list. The next pause then ends when that changes.
+    pub async fn watch<T: DeserializeOwned>(&mut self, api: &'a Api, path: &str) -> Result<Vec<T>> {
+        let (items, bookmark) = api.list_to_watch(path).await?;
+        self.watched = Some((api, bookmark));
+        Ok(items)
+    }
+
+    /// Likewise for the object at `path`.
+    pub async fn watch_one<T: DeserializeOwned>(&mut self, api: &'a Api, path: &str) -> Result<Option<T>> {
+        let (list, name) = path.rsplit_once('/').unwrap_or_default();
+        Ok(self.watch(api, &format!("{list}?fieldSelector=metadata.name%3D{name}")).await?.pop())
     }
 
     pub fn allow(&mut self, limit: Duration) {
@@ -69,7 +86,10 @@ impl<'a> ProgressDeadline<'a> {
         } else if self.since.elapsed() > self.limit {
             return Err(Stalled(format!("no progress for {} s: {state}", self.limit.as_secs())).into());
         }
-        sleep((self.began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
+        match self.watched.take() {
+            Some((api, bookmark)) => drop(tokio::join!(api.await_change(bookmark), sleep(SHORTEST_PAUSE))),
+            None => sleep((self.began.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await,
+        }
         Ok(())
     }
 

@@ -7,16 +7,13 @@ use anyhow::{Result, anyhow};
 use quorate_model::observed::{Budget, CORDONED, Cordon, Node, Pod, pods_on};
 use quorate_model::rpc::{PodSignal, SignalPods, Verb};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::Task;
 use crate::execute::deadline::extended;
 use crate::observe::doctor;
 use crate::output::progress;
 use crate::remote::api::{explain, found};
-
-/// Each round asks for every eviction again.
-const ROUND: Duration = Duration::from_millis(600);
 
 /// Evicts, so that disruption budgets hold. If that fails, a node that was in service is put back in it.
 pub async fn run(task: &Task<'_>, reason: Cordon, is_abandoned: bool) -> Result<()> {
@@ -57,7 +54,8 @@ async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
     let timeout = task.cluster.settings.maintenance.drain_timeout.seconds;
     let (mut first, mut signalled) = (None, BTreeMap::new());
     loop {
-        let mut pods: Vec<Pod> = api.list::<Pod>(&pods_on(host)).await?.into_iter().filter(Pod::must_leave).collect();
+        let mut pods: Vec<Pod> = deadline.watch(api, &pods_on(host)).await?;
+        pods.retain(Pod::must_leave);
         let first: &BTreeSet<String> =
             first.get_or_insert_with(|| pods.iter().map(|pod| pod.uid().to_owned()).collect());
         pods.retain(|pod| first.contains(pod.uid()));
@@ -87,9 +85,6 @@ async fn evict_all(task: &Task<'_>, is_abandoned: bool) -> Result<()> {
         deadline.allow(Duration::from_secs(timeout.saturating_add(grace)));
         let waited = deadline.wait(format!("{} left; {state}", pods.len())).await;
         waited.map_err(|stall| extended(stall, "\n  `upgrade.drainTimeout` sets how long a drain waits"))?;
-        if !refused.is_empty() {
-            sleep(ROUND).await;
-        }
     }
 }
 

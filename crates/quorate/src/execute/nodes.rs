@@ -36,9 +36,13 @@ pub async fn apply_objects(task: &Task<'_>, group: Group, paths: &BTreeSet<Strin
     Ok(())
 }
 
-async fn await_registered(task: &Task<'_>, kubelet: &mut Watch, deadline: &mut ProgressDeadline<'_>) -> Result<Node> {
+async fn await_registered<'a>(
+    task: &Task<'a>,
+    kubelet: &mut Watch,
+    deadline: &mut ProgressDeadline<'a>,
+) -> Result<Node> {
     loop {
-        if let Some(node) = task.api.node(task.host()?).await? {
+        if let Some(node) = deadline.watch_one(task.api, &Node::path(task.host()?)).await? {
             return Ok(node);
         }
         deadline.check_and_wait(kubelet, "the kubelet has not registered yet").await?;
@@ -85,7 +89,7 @@ pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Resu
         format!("{SYSTEM_PODS}?labelSelector=k8s-app%3Dkube-proxy&fieldSelector=spec.nodeName%3D{}", session.name());
     let mut proxy = Watch::new(session, Component::Container("kube-proxy".to_owned()));
     loop {
-        let pods = task.api.list(&query).await?;
+        let pods = deadline.watch(task.api, &query).await?;
         if pods.iter().any(Pod::is_ready) {
             return Ok(());
         }
@@ -97,7 +101,7 @@ pub async fn await_ready(task: &Task<'_>, stale_heartbeat: Option<&str>) -> Resu
 pub async fn await_dns(task: &Task<'_>) -> Result<()> {
     let (api, mut deadline) = (task.api, task.deadline());
     let mut restarts_at_first = None;
-    while !api.get(DNS_DEPLOYMENT).await?.as_ref().is_some_and(Workload::is_available) {
+    while !deadline.watch_one(api, DNS_DEPLOYMENT).await?.as_ref().is_some_and(Workload::is_available) {
         let pods = api.list(&format!("{SYSTEM_PODS}?labelSelector=k8s-app%3Dkube-dns")).await?;
         let restarts = pods.iter().map(Pod::restarts).min();
         let first = *restarts_at_first.get_or_insert(restarts.unwrap_or(0));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use quorate_model::base::{NodeName, Service, Version, list, version_in};
-use quorate_model::observed::{Node, Workload};
+use quorate_model::observed::{Lease, Node, Workload};
 use quorate_model::spec::Plugin;
 use quorate_planner::plan::Workloads;
 
@@ -21,15 +21,17 @@ fn runs(node: &Node, version: Version) -> bool {
 /// A Node says Ready for most of a minute after its kubelet has gone, so that alone shows nothing.
 pub async fn await_kubelet(task: &Task<'_>, version: Option<Version>) -> Result<()> {
     let (api, host) = (task.api, task.host()?);
-    let renewed = async || api.last_heard(host).await;
-    let (before, mut deadline) = (renewed().await?, task.deadline());
+    let (before, mut deadline) = (api.last_heard(host).await?, task.deadline());
     let mut kubelet = Watch::new(task.session()?, Service::Kubelet);
     let may_lack_network = task.cluster.settings.plugin == Plugin::None && task.cluster.settings.adopted_from.is_none();
     loop {
-        let node = api.node(host).await?;
+        let node: Option<Node> = deadline.watch_one(api, &Node::path(host)).await?;
         let is_heard = match version {
             Some(version) => node.as_ref().is_some_and(|node| runs(node, version)),
-            None => renewed().await? != before,
+            None => {
+                deadline.watch_one::<Lease>(api, &Lease::path(host)).await?.and_then(|own| own.spec.renew_time)
+                    != before
+            }
         };
         let state = match node.filter(|_| is_heard) {
             None => "the kubelet has not reported yet".to_owned(),

@@ -26,6 +26,11 @@ const LONGEST_PAUSE: u64 = 10;
 /// A server whose etcd is down fails slowly and for good, and a look must not wait for that again and again.
 const FAILING_FOR: Duration = Duration::from_secs(3);
 const PAGE: usize = 500;
+/// A wait also looks at what no watch shows, such as a crashing service.
+const WATCH_SECONDS: u32 = 2;
+
+/// The request that ends when a list is no longer as it was read.
+pub struct Bookmark(String);
 
 pub struct Api {
     fleet: Fleet,
@@ -119,17 +124,28 @@ impl Api {
     }
 
     pub async fn list<T: DeserializeOwned>(&self, path: &str) -> Result<Vec<T>> {
+        Ok(self.list_to_watch(path).await?.0)
+    }
+
+    pub async fn list_to_watch<T: DeserializeOwned>(&self, path: &str) -> Result<(Vec<T>, Bookmark)> {
         pages(path, async |page| self.send(Verb::Get, page).await).await
+    }
+
+    /// Until the list changes, but only for a moment. Whoever reads it again meets any fault.
+    pub async fn await_change(&self, Bookmark(path): Bookmark) {
+        if !self.ask_each(&Verb::AwaitEvent, &path).await.is_ok_and(|(response, _)| response.status == 200) {
+            sleep(RETRY_EVERY).await;
+        }
     }
 
     /// Only each item's metadata.
     pub async fn list_metadata(&self, path: &str) -> Result<Vec<Object>> {
-        pages(path, async |page| self.send(Verb::ListNames, page).await).await
+        Ok(pages(path, async |page| self.send(Verb::ListNames, page).await).await?.0)
     }
 
     /// With [`Verb::Get`] or [`Verb::ListNames`].
     pub async fn try_list<T: DeserializeOwned>(&self, verb: Verb, path: &str) -> Result<Vec<T>> {
-        pages(path, async |page| self.try_send(verb.clone(), page).await).await
+        Ok(pages(path, async |page| self.try_send(verb.clone(), page).await).await?.0)
     }
 
     pub async fn node(&self, name: &NodeName) -> Result<Option<Node>> {
@@ -151,8 +167,12 @@ pub fn parse<T: DeserializeOwned>(object: Value, path: &str) -> Result<T> {
     objects::parse(object).with_context(|| format!("the API's answer for {path} cannot be read"))
 }
 
-async fn pages<T: DeserializeOwned>(path: &str, get: impl AsyncFn(&str) -> Result<KubeResponse>) -> Result<Vec<T>> {
-    let first = format!("{path}{}limit={PAGE}", if path.contains('?') { '&' } else { '?' });
+async fn pages<T: DeserializeOwned>(
+    path: &str,
+    get: impl AsyncFn(&str) -> Result<KubeResponse>,
+) -> Result<(Vec<T>, Bookmark)> {
+    let query = format!("{path}{}", if path.contains('?') { '&' } else { '?' });
+    let first = format!("{query}limit={PAGE}");
     let (mut items, mut page) = (Vec::new(), first.clone());
     loop {
         let response = get(&page).await?;
@@ -168,7 +188,11 @@ async fn pages<T: DeserializeOwned>(path: &str, get: impl AsyncFn(&str) -> Resul
         match list["metadata"]["continue"].as_str().filter(|token| !token.is_empty()) {
             // The token is base64 of the kind that is made for URLs.
             Some(token) => page = format!("{first}&continue={token}"),
-            None => return Ok(items),
+            None => {
+                let version = list["metadata"]["resourceVersion"].as_str().unwrap_or_default();
+                let watch = format!("{query}watch=true&resourceVersion={version}&timeoutSeconds={WATCH_SECONDS}");
+                return Ok((items, Bookmark(watch)));
+            }
         }
     }
 }

@@ -135,13 +135,14 @@ impl Run<'_> {
     async fn await_pods(&self) -> Result<Vec<Pod>> {
         let deadline = Instant::now() + START_WITHIN;
         loop {
-            let pods: Vec<Pod> = self.list("pods", &format!("labelSelector={LABEL}%3D{}", self.id)).await?;
+            let query = format!("{}?labelSelector={LABEL}%3D{}", path("pods"), self.id);
+            let (pods, bookmark) = self.api.list_to_watch::<Pod>(&query).await?;
             let pending = pods.iter().filter(|pod| pod.status.phase == "Pending").count();
             if pending == 0 || Instant::now() >= deadline {
                 return Ok(pods);
             }
             self.progress.wait(format!("{} of {} test pods have started", pods.len() - pending, pods.len()));
-            sleep(POLL).await;
+            self.api.await_change(bookmark).await;
         }
     }
 
