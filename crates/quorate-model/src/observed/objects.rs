@@ -128,8 +128,8 @@ objects! {
         ports: Vec<ServicePort>,
     }
     ServicePort { namespace: String, name: String, port: u16 }
-    Lease { spec: LeaseSpec }
-    LeaseSpec { renew_time: Option<String> }
+    Lease { metadata: Metadata, spec: LeaseSpec }
+    LeaseSpec { renew_time: Option<String>, holder_identity: String, lease_duration_seconds: i64 }
     SigningRequest { metadata: Metadata, spec: SigningSpec, status: SigningStatus }
     SigningSpec { username: String }
     SigningStatus { certificate: Option<String>, conditions: Vec<Condition> }

@@ -5,10 +5,15 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::future::select_ok;
 use quorate_model::base::{NodeName, StaticPod};
-use quorate_model::rpc::{ApiState, ReadLogs, ReviveApi};
+use quorate_model::observed::Lease;
+use quorate_model::rpc::{ApiState, GatherFacts, ReadLogs, ReviveApi, Verb};
+use serde_json::json;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 use tokio::time::{Instant, sleep};
 
 use crate::output::progress::Progress;
+use crate::remote::api::Api;
 use crate::remote::fleet::Fleet;
 
 const POLL: Duration = Duration::from_millis(500);
@@ -39,8 +44,9 @@ async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: 
         let prod = match &state {
             ApiState::Absent => return Ok(()),
             ApiState::Ready => {
-                // The cluster has recovered whether or not this saves it a minute.
+                // The cluster has recovered whether or not these save it a minute.
                 session.call(ReviveApi::RestartScheduler).await.ok();
+                free_leases(fleet, host).await.ok();
                 return Ok(());
             }
             ApiState::Unready { .. } if state == first && began.elapsed() > RECONNECTING => {
@@ -64,5 +70,41 @@ async fn until_ready(fleet: &Fleet, host: &NodeName, first: ApiState, progress: 
         let doing = if matches!(last, ApiState::Unready { .. }) { "to be ready" } else { "to be started" };
         progress.wait(format!("waiting for the API server on {host} {doing}"));
         sleep(POLL).await;
+    }
+}
+
+/// A new controller manager or scheduler would sit out the whole lease of the one before it, however old that is.
+async fn free_leases(fleet: &Fleet, server: &NodeName) -> Result<()> {
+    let (api, facts) = (Api::new(fleet, [server.clone()]), fleet.call(server, GatherFacts).await?);
+    for pod in [StaticPod::ControllerManager, StaticPod::Scheduler] {
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/{pod}");
+        let Some(lease) = api.try_get::<Lease>(&path).await? else { continue };
+        if has_lapsed(&lease, &facts.hostname, facts.clock_ms / 1000) {
+            let unchanged = json!({"resourceVersion": lease.metadata.resource_version});
+            api.try_send(Verb::MergePatch(json!({"metadata": unchanged, "spec": {"holderIdentity": ""}})), &path)
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+/// Only the holder's own clock can tell.
+fn has_lapsed(Lease { spec, .. }: &Lease, hostname: &str, now: i64) -> bool {
+    let renewed = spec.renew_time.as_ref().and_then(|time| OffsetDateTime::parse(time, &Rfc3339).ok());
+    spec.holder_identity.rsplit_once('_').is_some_and(|(holder, _)| holder == hostname)
+        && renewed.is_some_and(|renewed| now - renewed.unix_timestamp() > spec.lease_duration_seconds)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_is_freed_only_when_it_has_run_out_by_its_holders_clock() {
+        let spec =
+            json!({"holderIdentity": "n1_5d", "leaseDurationSeconds": 15, "renewTime": "1970-01-01T00:01:40.9Z"});
+        let lease = quorate_model::testing::object(json!({"spec": spec}));
+        let cases = [("n1", 116), ("n1", 115), ("n2", 116)];
+        assert_eq!(cases.map(|(hostname, now)| has_lapsed(&lease, hostname, now)), [true, false, false]);
     }
 }
