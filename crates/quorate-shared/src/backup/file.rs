@@ -62,14 +62,23 @@ pub fn open(path: &Path, identity: Option<&Path>, snapshot: &mut dyn Write) -> R
     }
 }
 
+/// Whether it is whole. A plugin's program need only be where the backup is made.
+pub fn is_public_key(text: &str) -> bool {
+    text.parse::<age::plugin::Recipient>().is_ok() || parse_recipients(&[text.to_owned()]).is_ok()
+}
+
+fn parse_recipients(keys: &[String]) -> Result<Vec<Box<dyn Recipient + Send>>> {
+    read_recipients(keys.to_vec(), Vec::new(), Vec::new(), None, &mut StdinGuard::new(true))
+        .map_err(|error| anyhow!("{error}"))
+}
+
 /// Gives a throwaway key, with which the writer can check a file that only others' keys open afterwards.
 fn encrypt(
     to: &File,
     recipients: &[String],
     produce: impl FnOnce(&mut dyn Write) -> Result<()>,
 ) -> Result<Box<dyn Identity>> {
-    let mut all = read_recipients(recipients.to_vec(), Vec::new(), Vec::new(), None, &mut StdinGuard::new(true))
-        .map_err(|error| anyhow!("{error}"))?;
+    let mut all = parse_recipients(recipients)?;
     // age refuses to mix post-quantum keys with others.
     let own: Box<dyn Identity> =
         if recipients.iter().any(|key| key.starts_with("age1pq1") || key.starts_with("age1tagpq1")) {

@@ -96,3 +96,12 @@ fn a_plain_snapshot_needs_its_checksum() {
     fs::write(&path, &snapshot()[1..]).unwrap();
     assert!(file::open(&path, None, &mut Vec::new()).unwrap_err().to_string().contains("checksum"));
 }
+
+#[test]
+fn a_mistyped_public_key_is_noticed() {
+    let key = age::pq::Identity::generate().to_public().to_string();
+    assert!(super::file::is_public_key(&key));
+    for damaged in [&key[..key.len() - 1], "age1abc", "ssh-ed25519 AAAA"] {
+        assert!(!super::file::is_public_key(damaged), "{damaged}");
+    }
+}

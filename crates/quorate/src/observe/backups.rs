@@ -8,6 +8,8 @@ use quorate_model::observed::installation::{host_of, port_of};
 use quorate_model::spec::BucketSpec;
 use quorate_model::spec::Origins;
 use quorate_model::stored::backup::Bucket;
+use quorate_model::stored::backup::is_recipient;
+use quorate_shared::backup::file;
 use std::collections::BTreeMap;
 
 use futures::future::join_all;
@@ -42,6 +44,12 @@ pub async fn complete(
     }
     let running = parsed.into_iter().flatten().max_by_key(|own| own.serial);
     let kept = running.as_ref().map(Schedule::as_spec).or_else(|| restored?.schedule());
+    let mut recipients = loaded.spec.backups.iter().flat_map(|backups| backups.recipients.iter().flatten());
+    if let Some(index) = recipients.position(|key| is_recipient(key) && !file::is_public_key(key)) {
+        let message =
+            format!("key {} of {} is cut short or mistyped", index + 1, loaded.origins.describe("backups.recipients"));
+        findings.push(Code::InvalidSetting.error(message, "copy the public key again, whole"));
+    }
     let usual = (settings.tuning.hardened && !has_file).then(BackupsSpec::default);
     let whole: Option<BackupsSpec> = omitted::filled(&loaded.spec.backups, &kept).or(usual);
     let wanted = whole.filter(|whole| whole.enabled != Some(false)).map(|whole| {
