@@ -33,7 +33,7 @@ pub use self::proxy::*;
 pub use self::secrets::Secrets;
 pub use self::security::*;
 pub use self::settings::{Given, Maker, NFTABLES_SINCE, Settings};
-pub use self::tuning::{ETCD_LIMITS, Flags, Overrides, QUOTA_FLAG, Theirs, Tuning};
+pub use self::tuning::{ETCD_LIMITS, Flags, Overrides, QUOTA_FLAG, Theirs, Tuning, etcd_quota};
 pub use self::versions::{Package, Versions};
 use crate::base::{NodeName, Role};
 use crate::spec::Addons;

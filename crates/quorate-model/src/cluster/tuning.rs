@@ -15,12 +15,18 @@ use crate::spec::{Component, Etcd, HostSpec, SecuritySpec, Spec};
 type Texts = BTreeMap<String, String>;
 
 pub const QUOTA_FLAG: &str = "quota-backend-bytes";
+const DEFAULT_QUOTA: u64 = 2 << 30;
 /// Fields of the `etcd` section, each with the flag that it stands for and the value that etcd has without it.
 pub const ETCD_LIMITS: [(&str, &str, u64); 3] = [
-    ("quota", QUOTA_FLAG, 2 << 30),
+    ("quota", QUOTA_FLAG, DEFAULT_QUOTA),
     ("heartbeatInterval", "heartbeat-interval", 100),
     ("electionTimeout", "election-timeout", 1000),
 ];
+
+/// In bytes, for this value of etcd's flag.
+pub fn etcd_quota(flag: Option<impl AsRef<str>>) -> u64 {
+    flag.and_then(|bytes| bytes.as_ref().parse().ok()).filter(|bytes| *bytes > 0).unwrap_or(DEFAULT_QUOTA)
+}
 
 /// What another tool has given the control plane, and no setting says. It is not stored, and makes no two settings differ.
 #[derive(Clone, Debug, Default)]

@@ -230,6 +230,8 @@ pub enum ReclaimSpace {
 pub struct RunCommand {
     pub command: Secret,
     pub env: BTreeMap<String, String>,
+    /// As with `set -e`.
+    pub stops_at_failure: bool,
 }
 
 /// Text that differs after each boot, of a machine or a system container.

@@ -102,7 +102,7 @@ pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFile
 pub async fn place(state: Arc<HostState>, PlaceFiles { files, stale }: PlaceFiles) -> Result<()> {
     let has_unit = files.keys().any(|path| path.starts_with(UNIT_DIR));
     let drop_ins = files.keys().filter(|path| path.starts_with(CONTAINERD_DROP_INS)).map(|path| state.path(path));
-    let before = Vec::from_iter(drop_ins.map(|path| (fs::read(&path).ok(), path)));
+    let before = Vec::from_iter(drop_ins.map(|path| (fs::read(&path).ok().zip(path.metadata().ok()), path)));
     let was_read = !before.is_empty() && containerd_reads_its_files(&state).await.is_ok();
     let write_all = move |state: &HostState| {
         let is_new = |path: &&str| state.path(path).symlink_metadata().is_err();
@@ -116,8 +116,11 @@ pub async fn place(state: Arc<HostState>, PlaceFiles { files, stale }: PlaceFile
         systemd::reload().await?;
     }
     if was_read && let Err(error) = containerd_reads_its_files(&state).await {
-        for (text, path) in before {
-            text.map_or_else(|| disk::remove_file(&path), |text| Ok(fs::write(&path, text)?))?;
+        for (old, path) in before {
+            match old {
+                Some((text, file)) => write_over(&path, &text, file.permissions().mode() & 0o7777)?,
+                None => disk::remove_file(&path)?,
+            }
         }
         return Err(error.context("containerd refuses the new drop-ins, so the old ones are back"));
     }

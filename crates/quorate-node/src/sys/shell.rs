@@ -11,12 +11,13 @@ use crate::sys::state::HostState;
 
 const SHOWN_LINES: usize = 12;
 
-pub async fn run(state: Arc<HostState>, RunCommand { command, env }: RunCommand) -> Result<()> {
+pub async fn run(state: Arc<HostState>, RunCommand { command, env, stops_at_failure }: RunCommand) -> Result<()> {
     state.require_lock()?;
     let mut shell = command::new("sh");
-    // A hook that fails halfway must not be noted as done.
-    let script = r#"exec 2>&1; test -z "$QUORATE_HOOK" || set -e; eval "$QUORATE_RUN""#;
-    shell.args(["-c", script]).env("QUORATE_RUN", command.expose()).envs(env);
+    shell
+        .args([if stops_at_failure { "-ec" } else { "-c" }, r#"exec 2>&1; eval "$QUORATE_RUN""#])
+        .env("QUORATE_RUN", command.expose())
+        .envs(env);
     let mut shell =
         shell.env("HOME", "/root").env("DEBIAN_FRONTEND", "noninteractive").spawn().context("cannot run sh")?;
     let (mut output, mut last) =

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use quorate_model::base::{Code, Finding, Service};
 use quorate_model::cluster::tuning::size;
-use quorate_model::cluster::{Cluster, Host, QUOTA_FLAG, Settings};
+use quorate_model::cluster::{Cluster, Host, QUOTA_FLAG, Settings, etcd_quota};
 use quorate_model::observed::Observation;
 use quorate_model::spec::Origins;
 
@@ -58,11 +58,7 @@ fn fixed_settings(running: &Settings, wanted: &Settings, origins: &Origins) -> V
 
 /// etcd would start, pass for healthy, and then refuse every write.
 fn outgrown_quota(running: &Settings, wanted: &Settings, origins: &Origins, observed: &Observation) -> Option<Finding> {
-    const ETCDS_DEFAULT: u64 = 2 << 30;
-    let quota = |settings: &Settings| {
-        let written = settings.tuning.etcd_flag(QUOTA_FLAG).and_then(|bytes| bytes.parse().ok());
-        written.filter(|bytes| *bytes > 0).unwrap_or(ETCDS_DEFAULT)
-    };
+    let quota = |settings: &Settings| etcd_quota(settings.tuning.etcd_flag(QUOTA_FLAG));
     let largest = observed.etcd.hosts.values().filter_map(|local| Some(local.status.as_ref()?.db_size)).max()?;
     let (place, new) = (origins.describe("etcd.quota"), quota(wanted));
     let message = format!("{place} would be {}, and etcd's database has {} MiB already", size(new), largest >> 20);

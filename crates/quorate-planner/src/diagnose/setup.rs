@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use quorate_model::base::{API_PORT, StaticPod, Version};
-use quorate_model::cluster::{Maker, Platform};
+use quorate_model::cluster::{Maker, Platform, QUOTA_FLAG, etcd_quota};
 use quorate_model::observed::{
     EtcdMember, Facts, Installation, InterfaceAddress, Manifest, NamedFile, STOPPED_ETCD_MANIFEST,
 };
 use serde::{Deserialize, Serialize};
 
-const DEFAULT_QUOTA: u64 = 2 << 30;
 const FILE_FLAG_ENDS: [&str; 5] = ["file", "config", "-certificate", "-authority", "-client-key"];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -158,7 +157,6 @@ fn addresses_in(flag: Option<&String>) -> Vec<IpAddr> {
 
 fn member(member: &EtcdMember) -> MemberSetup {
     let urls = |flags: &[&str]| flags.iter().flat_map(|flag| member.urls(flag)).map(str::to_owned).collect();
-    let quota = member.flags.get("quota-backend-bytes").and_then(|bytes| bytes.parse().ok());
     MemberSetup {
         name: member.name.clone(),
         is_pod: member.manifest().is_some(),
@@ -167,7 +165,7 @@ fn member(member: &EtcdMember) -> MemberSetup {
         client_urls: urls(&["advertise-client-urls"]),
         listen_urls: urls(&["listen-peer-urls", "listen-client-urls"]),
         peer_certificate: member.peer.as_ref().map(|pair| pair.certificate.clone()),
-        quota: quota.filter(|bytes| *bytes > 0).unwrap_or(DEFAULT_QUOTA),
+        quota: etcd_quota(member.flags.get(QUOTA_FLAG)),
         forces_new_cluster: member.flags.get("force-new-cluster").is_some_and(|value| value == "true"),
     }
 }

@@ -31,7 +31,9 @@ pub fn hook(cluster: &Cluster, observed: &Observation, name: &NodeName, hook: Ho
     let env = variables.into_iter().map(|(name, value)| (format!("QUORATE_{name}"), value)).collect();
     let runs_once = [Hook::BeforeInstall, Hook::AfterInstall].contains(&hook);
     let mark = runs_once.then(|| File { path: hook_mark(hook), mode: 0o600, text: hex::encode(Sha256::digest(text)) });
-    Some(Action::RunHook { hook, command: RunCommand { command: Secret::new(text), env }, mark })
+    // A hook that fails halfway must not be noted as done.
+    let command = RunCommand { command: Secret::new(text), env, stops_at_failure: true };
+    Some(Action::RunHook { hook, command, mark })
 }
 
 fn unless_run(inputs: &Inputs, target: &Target, when: Hook) -> Option<Action> {

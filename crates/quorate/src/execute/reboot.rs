@@ -18,7 +18,7 @@ const DIAL_EVERY: Duration = Duration::from_secs(1);
 pub async fn run_command(task: &Task<'_>, command: &Secret) -> Result<()> {
     make_way(task).await?;
     task.progress.wait("running the command");
-    task.call(RunCommand { command: command.clone(), env: [].into() })
+    task.call(RunCommand { command: command.clone(), env: [].into(), stops_at_failure: false })
         .await
         .context("the host was not rebooted, and stays cordoned")
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use quorate_model::cluster::QUOTA_FLAG;
+use quorate_model::cluster::{QUOTA_FLAG, etcd_quota};
 use quorate_model::rpc::{ChangeMembers, LockOutcome, TakeLock};
 
 use crate::etcd::client::Client;
@@ -13,7 +13,6 @@ use crate::sys::lock;
 use crate::sys::state::HostState;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
-const USUAL_QUOTA: u64 = 2 << 30;
 
 /// Unused pages are used again, so they matter only as the file nears the quota, or in bulk.
 fn is_worth_it(size: u64, in_use: u64, quota: u64) -> bool {
@@ -30,11 +29,11 @@ pub async fn run(state: Arc<HostState>) -> Result<Option<String>> {
         !status.errors.iter().any(|error| error.contains("NOSPACE")),
         "etcd is over its quota; run `quorate defrag`"
     );
-    let quota = member.flags.get(QUOTA_FLAG).and_then(|bytes| bytes.parse().ok()).filter(|bytes| *bytes > 0);
+    let quota = etcd_quota(member.flags.get(QUOTA_FLAG));
     // The new file is written beside the old, and the log must have room meanwhile.
     let disk = nix::sys::statvfs::statvfs(&state.path(&member.data_dir))?;
     let has_room = disk.blocks_available() * disk.fragment_size() > status.db_size_in_use + (256 << 20);
-    let is_due = has_room && is_worth_it(status.db_size, status.db_size_in_use, quota.unwrap_or(USUAL_QUOTA));
+    let is_due = has_room && is_worth_it(status.db_size, status.db_size_in_use, quota);
     let Some(others) = roll_call::answer(&state, &member, &client, status.id, is_due).await? else { return Ok(None) };
     // An operator's run comes first.
     let holder = TakeLock { holder: "the daemon, which is defragmenting etcd".into(), name: record.claim.name };
@@ -65,6 +64,6 @@ pub async fn run(state: Arc<HostState>) -> Result<Option<String>> {
 fn it_is_worth_it_near_the_quota_or_in_bulk() {
     let cases = [(100, 10, false), (600, 200, true), (1100, 1000, false), (1500, 1000, true), (2000, 1900, false)];
     for (size, in_use, expected) in cases {
-        assert_eq!(is_worth_it(size << 20, in_use << 20, USUAL_QUOTA), expected, "{size} MiB with {in_use} in use");
+        assert_eq!(is_worth_it(size << 20, in_use << 20, 2 << 30), expected, "{size} MiB with {in_use} in use");
     }
 }
