@@ -1,19 +1,21 @@
-//! From bare hosts to a working cluster, and from one control plane to three, beside kubeadm on the same hosts.
+//! Building a cluster, growing it and upgrading it, beside kubeadm on the same hosts.
 
-use std::fs;
 use std::path::Path;
-use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use serde_json::json;
 
+use super::cost::{Cost, profiled, timed};
 use super::median;
 use crate::cluster_file::{PLANE, WORKER};
 use crate::e2e::{Kubeadm, Kubectl, Transport, World, idle_apply, is_complete, measure};
 use crate::lab::{Host, Lab};
-use crate::process::{Run, cmd, in_parallel};
+use crate::prepare::{DEFAULT_VERSION, VERSIONS, prepare};
+use crate::process::{Run, in_parallel};
 
 const PLANES: [Host; 3] = [Host(1), Host(2), Host(3)];
 const WORKERS: [Host; 3] = [Host(4), Host(5), Host(6)];
+const EARLIER: &str = VERSIONS[VERSIONS.len() - 2];
 const IDLE_RUNS: usize = 5;
 
 #[derive(clap::Args)]
@@ -27,25 +29,27 @@ pub struct Rounds {
     /// Also run Quorate with `security.hardened: false`
     #[arg(long)]
     unhardened: bool,
-}
-
-/// What one run took.
-pub struct Cost {
-    pub seconds: f64,
-    /// Of the whole machine, so the hosts' and the operator's.
-    busy_core_seconds: f64,
+    /// Put the operator behind 100 Mbit/s and 40 ms
+    #[arg(long)]
+    thin_link: bool,
 }
 
 type Case = fn(&mut World) -> Result<Cost>;
 
-pub fn bare_hosts(lab: &Lab, quorate: &Path, rounds: &Rounds) -> Result<()> {
+pub fn bare_hosts(lab: &Lab, quorate: &Path, hosts: u8, rounds: &Rounds) -> Result<()> {
     let plain: Case = |world| build_with_quorate(world, false);
-    rounds.compare(lab, quorate, 6, [|world| build_with_quorate(world, true), plain, build_with_kubeadm])
+    rounds.compare(lab, quorate, hosts, [|world| build_with_quorate(world, true), plain, build_with_kubeadm])
 }
 
 pub fn grow(lab: &Lab, quorate: &Path, rounds: &Rounds) -> Result<()> {
     let plain: Case = |world| grow_with_quorate(world, false);
     rounds.compare(lab, quorate, 3, [|world| grow_with_quorate(world, true), plain, grow_with_kubeadm])
+}
+
+pub fn upgrade(lab: &Lab, quorate: &Path, rounds: &Rounds) -> Result<()> {
+    prepare(lab, EARLIER)?;
+    let plain: Case = |world| upgrade_with_quorate(world, false);
+    rounds.compare(lab, quorate, 6, [|world| upgrade_with_quorate(world, true), plain, upgrade_with_kubeadm])
 }
 
 impl Rounds {
@@ -56,8 +60,12 @@ impl Rounds {
         tools.extend((!self.alone).then(|| ("kubeadm", theirs, Vec::new())));
         for _ in 0..self.rounds {
             for (tool, case, costs) in &mut tools {
-                let cost = measure(lab, quorate, hosts, *case)?;
-                println!("{tool}: {:.1} s, {:.0} busy core-seconds", cost.seconds, cost.busy_core_seconds);
+                let cost = measure(lab, quorate, hosts, |world| {
+                    self.thin_link.then(|| lab.thin_uplink()).transpose()?;
+                    case(world)
+                })?;
+                let Cost { seconds, busy_core_seconds, megabytes } = cost;
+                println!("{tool}: {seconds:.1} s, {busy_core_seconds:.0} busy core-seconds, {megabytes:.0} MB sent");
                 costs.push(cost);
             }
         }
@@ -76,40 +84,44 @@ impl Rounds {
     }
 }
 
-fn timed(work: impl FnOnce() -> Result<()>) -> Result<Cost> {
-    // What the last run left to write is not this one's work.
-    cmd!("sync").run()?;
-    let (start, busy) = (Instant::now(), busy_core_seconds()?);
-    work()?;
-    Ok(Cost { seconds: start.elapsed().as_secs_f64(), busy_core_seconds: busy_core_seconds()? - busy })
-}
-
-fn busy_core_seconds() -> Result<f64> {
-    const TICKS_A_SECOND: f64 = 100.0;
-    let statistics = fs::read_to_string("/proc/stat")?;
-    let total = statistics.lines().next().context("/proc/stat is empty")?;
-    let ticks: Vec<f64> = total.split_whitespace().filter_map(|number| number.parse().ok()).collect();
-    let [user, nice, system, _idle, _disk, interrupts, soft_interrupts, ..] = ticks[..] else {
-        anyhow::bail!("/proc/stat starts with {total}")
-    };
-    Ok((user + nice + system + interrupts + soft_interrupts) / TICKS_A_SECOND)
-}
-
 /// Applies the file that has been written, and shows its critical path.
 pub fn apply(world: &World) -> Result<Cost> {
     let mut said = String::new();
-    let cost = timed(|| world.quorate("apply --yes --timings").succeed().map(|outcome| said = outcome.stderr))?;
+    let run = || world.quorate("apply --yes --timings").succeed().map(|outcome| said = outcome.stderr);
+    let cost = profiled(&world.lab, || timed(&world.lab, run))?;
     said.lines().skip_while(|line| !line.starts_with("START")).for_each(|line| println!("  {line}"));
     Ok(cost)
 }
 
 fn build_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
-    world.write(&world.file().set("security.hardened", is_hardened).with(&PLANES, PLANE).with(&WORKERS, WORKER))?;
+    let hosts = world.lab.hosts();
+    world.write(&world.file().set("security.hardened", is_hardened).with(&PLANES, PLANE).with(&hosts[3..], WORKER))?;
     let cost = apply(world)?;
-    is_complete(&world.kubectl()?, &Host::first(6))?;
-    let idle = (0..IDLE_RUNS).map(|_| idle_apply(world, &Host::first(6))).collect::<Result<_>>()?;
+    is_complete(&world.kubectl()?, &hosts)?;
+    let idle = (0..IDLE_RUNS).map(|_| idle_apply(world, &hosts)).collect::<Result<_>>()?;
     println!("  with nothing to do: {:.2} s (median of {IDLE_RUNS})", median(idle));
-    Ok(cost)
+    apply(world).map(|_| cost)
+}
+
+fn upgrade_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
+    let file = world.file().set("security.hardened", is_hardened).with(&PLANES, PLANE).with(&WORKERS, WORKER);
+    let earlier = file.clone().set("kubernetes.version", EARLIER);
+    world.apply(&earlier.set("artifacts.directory", json!(world.lab.artifacts(EARLIER))))?;
+    world.write(&file)?;
+    apply(world)
+}
+
+/// As its manual has it: one host after another, each drained before its kubelet is replaced.
+fn upgrade_with_kubeadm(world: &mut World) -> Result<Cost> {
+    let earlier = Kubeadm { version: EARLIER, ..over_ssh(world)? };
+    let kubectl = earlier.build(&PLANES, &WORKERS)?;
+    await_complete(&kubectl)?;
+    let kubeadm = Kubeadm { version: DEFAULT_VERSION, ..earlier };
+    timed(&world.lab, || {
+        kubeadm.upgrade_with_drains(&kubectl, &PLANES, &WORKERS)?;
+        kubectl.command("rollout status daemonset/kube-proxy --namespace=kube-system").run()?;
+        await_complete(&kubectl)
+    })
 }
 
 fn grow_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
@@ -124,11 +136,12 @@ fn grow_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
 /// Programs and images go to all hosts at once. Workers join together, beside the control planes, which join in turn.
 fn build_with_kubeadm(world: &mut World) -> Result<Cost> {
     let kubeadm = over_ssh(world)?;
-    timed(|| {
-        kubeadm.install(&PLANES, &WORKERS)?;
+    let others = &world.lab.hosts()[3..];
+    timed(&world.lab, || {
+        kubeadm.install(&PLANES, others)?;
         let kubectl = kubeadm.init()?;
         let planes = || PLANES[1..].iter().try_for_each(|&host| kubeadm.join_control_plane(host));
-        let workers = || in_parallel(&WORKERS, |&host| kubeadm.join_worker(host)).map(drop);
+        let workers = || in_parallel(others, |&host| kubeadm.join_worker(host)).map(drop);
         in_parallel(&[&planes as &(dyn Fn() -> Result<()> + Sync), &workers], |join| join())?;
         await_complete(&kubectl)
     })
@@ -138,7 +151,7 @@ fn grow_with_kubeadm(world: &mut World) -> Result<Cost> {
     let kubeadm = over_ssh(world)?;
     let kubectl = Kubeadm::new(world).build(&PLANES[..1], &[])?;
     await_complete(&kubectl)?;
-    timed(|| {
+    timed(&world.lab, || {
         kubeadm.install(&PLANES[1..], &[])?;
         PLANES[1..].iter().try_for_each(|&host| kubeadm.join_control_plane(host))?;
         await_complete(&kubectl)

@@ -1,6 +1,7 @@
 //! Benchmarks of the built program, each beside its baseline.
 
 mod check;
+mod cost;
 mod daemon;
 mod doctor;
 mod import;
@@ -31,7 +32,15 @@ pub struct Options {
 #[derive(clap::Subcommand)]
 enum Bench {
     /// 3 + 3 bare hosts to Ready with DNS, beside kubeadm; then `apply` with nothing to do
-    Install(install::Rounds),
+    Install {
+        /// With the three control planes
+        #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u8).range(4..=100))]
+        hosts: u8,
+        #[command(flatten)]
+        rounds: install::Rounds,
+    },
+    /// 3 + 3 hosts from one minor to the next, beside `kubeadm upgrade` with drains
+    Upgrade(install::Rounds),
     /// From one control plane to three, beside kubeadm
     Grow(install::Rounds),
     /// Adding one worker to 3 nodes and to 12
@@ -65,7 +74,8 @@ enum Bench {
 pub fn run(lab: &Lab, options: Options) -> Result<()> {
     let quorate = || options.quorate.map_or_else(|| cargo::build_quorate(&["--release"]), Ok);
     match options.bench {
-        Bench::Install(rounds) => install::bare_hosts(lab, &quorate()?, &rounds),
+        Bench::Install { hosts, rounds } => install::bare_hosts(lab, &quorate()?, hosts, &rounds),
+        Bench::Upgrade(rounds) => install::upgrade(lab, &quorate()?, &rounds),
         Bench::Grow(rounds) => install::grow(lab, &quorate()?, &rounds),
         Bench::Worker => measure(lab, &quorate()?, worker::HOSTS, worker::run),
         Bench::Plan => cargo::command().args(["run", "--release", "--example", "plan"]).show(),

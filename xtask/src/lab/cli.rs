@@ -71,6 +71,8 @@ pub enum LabCommand {
     Boot { host: Host },
     #[command(hide = true)]
     Reap,
+    #[command(hide = true)]
+    Delay { host: String, port: u16 },
 }
 
 impl LabCommand {
@@ -113,6 +115,7 @@ impl LabCommand {
             Self::Down => lab.down(&Claim::take_over(lab)?),
             Self::Boot { host } => match boot::boot(lab, host)? {},
             Self::Reap => claim::reap(lab),
+            Self::Delay { host, port } => super::uplink::delay(&host, port),
         }
     }
 }

@@ -10,6 +10,7 @@ mod host;
 mod machine;
 mod network;
 mod topology;
+mod uplink;
 mod vantage;
 
 use std::fs::{self, File};
@@ -221,6 +222,8 @@ impl Lab {
         if self.is_on(host) {
             let journal = self.exec(host).args(["journalctl", "--no-pager", "--output=short-precise"]).text()?;
             write_file(&to.join("journal.log"), journal)?;
+            let network = "set +e; exec 2>&1; ip address; ip route; ip neighbour; nft list ruleset; conntrack -L; true";
+            write_file(&to.join("network.log"), self.sh(host, network)?)?;
         } else {
             folders.push(logs.join("journal"));
         }

@@ -174,6 +174,29 @@ impl Kubeadm {
         in_parallel(&all, |&host| self.replace_kubelet(host)).map(drop)
     }
 
+    /// To this version, one host after another.
+    pub fn upgrade_with_drains(&self, kubectl: &Kubectl, planes: &[Host], workers: &[Host]) -> Result<()> {
+        let all = [planes, workers].concat();
+        in_parallel(&all, |&host| self.bring_version(host, planes.contains(&host)))?;
+        let patiently = |command: String| eventually(&command, 180, || kubectl.command(&command).run());
+        for host in all {
+            let verb = if host == self.first { format!("apply v{} --yes", self.version) } else { "node".into() };
+            self.lab.sh(host, &format!("kubeadm upgrade {verb} {IGNORE}"))?;
+            if planes.last() == Some(&host) {
+                self.mend_corefile()?;
+            }
+            patiently(format!("drain {host} --ignore-daemonsets"))?;
+            self.replace_kubelet(host)?;
+            patiently(format!(
+                "wait node/{host} --for=jsonpath={{.status.nodeInfo.kubeletVersion}}=v{}",
+                self.version
+            ))?;
+            patiently(format!("wait node/{host} --for=condition=Ready"))?;
+            patiently(format!("uncordon {host}"))?;
+        }
+        Ok(())
+    }
+
     /// Writes a file on a host, and the folders above it.
     pub fn put(&self, host: Host, path: &str, text: &str) -> Result<()> {
         let script = r#"mkdir -p "$(dirname "$0")"; cat >"$0""#;
