@@ -98,6 +98,17 @@ fn an_import_with_an_overlay_is_a_file_that_passes() {
 }
 
 #[test]
+fn what_only_apply_cannot_do_is_imported_with_a_warning() {
+    for variable in ["kube_version=v1.27.7", "container_manager=docker", "kube_network_plugin=weave"] {
+        let files = [("hosts.ini", &*format!("{INVENTORY}[all:vars]\n{variable}\n"))];
+        let ran = run(&files, "import kubespray hosts.ini");
+        assert!(ran.status == 0 && ran.err.contains("warning["), "{}", ran.err);
+        assert_eq!(ran.out.contains("plugin: none"), variable.ends_with("weave"), "{}", ran.out);
+        assert_eq!(run(&files, "check --offline -i hosts.ini").status, 3, "{variable}");
+    }
+}
+
+#[test]
 fn an_import_that_would_lose_something_prints_no_file() {
     let inventory = format!("{INVENTORY}[all:vars]\nkube_token_auth=true\n");
     let ran = run(&[("hosts.ini", &inventory)], "import kubespray hosts.ini");

@@ -50,7 +50,13 @@ fn plugin(reader: &mut Reader) {
         "cni" | "custom_cni" => reader.carry(&plugin, PATH, "none".into()),
         _ => {
             let what = format!("the pod network {}", plugin.shown());
-            unsupported(reader, &plugin, &what, "set it to `cni` and install the network yourself", PATH);
+            unsupported(
+                reader,
+                &plugin,
+                &what,
+                "set it to `cni`, which is `plugin: none`, and install the network yourself",
+                PATH,
+            );
         }
     }
 }

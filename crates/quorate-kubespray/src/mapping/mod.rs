@@ -23,7 +23,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 pub use manual::variables_table;
-use quorate_model::base::Finding;
+use quorate_model::base::{Code, Finding};
 use quorate_model::spec::{API_VERSION, Origins, Spec};
 pub use report::{Outcome, VariableReport};
 use serde_json::{Value as Json, json};
@@ -50,15 +50,11 @@ pub struct Imported {
 }
 
 impl Imported {
-    /// Those about the hosts' runtime, which is no part of the file.
-    pub fn about_runtime(&self) -> impl Iterator<Item = &Finding> {
-        self.replaceable
-            .iter()
-            .filter(|(finding, paths)| {
-                finding.code == quorate_model::base::Code::SettingUnsupported
-                    && paths.iter().any(|path| path == "containerd.version")
-            })
-            .map(|(finding, _)| finding)
+    /// The findings about a runtime or a pod network that the hosts' owner can go on running beside the file.
+    pub fn about_hosts(&self) -> impl Iterator<Item = &Finding> {
+        let is_theirs = |path: &String| ["containerd.version", "network.plugin"].contains(&path.as_str());
+        let unsupported = self.replaceable.iter().filter(|(finding, _)| finding.code == Code::SettingUnsupported);
+        unsupported.filter(move |(_, paths)| paths.iter().any(is_theirs)).map(|(finding, _)| finding)
     }
 
     /// The findings, without those about values that an overlay has replaced in `merged`.

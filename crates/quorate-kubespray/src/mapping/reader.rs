@@ -325,7 +325,8 @@ impl Reader {
     }
 
     pub fn refuse(&mut self, setting: &Setting, finding: Finding, path: &str) {
-        self.settle(setting, Outcome::Unsupported, &format!("see the finding {}", finding.code));
+        let unless = if path.is_empty() { "" } else { ", unless an overlay settles it" };
+        self.settle(setting, Outcome::Unsupported, &format!("see the finding {}{unless}", finding.code));
         self.report(finding, path);
     }
 

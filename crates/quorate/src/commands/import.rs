@@ -13,7 +13,9 @@ use crate::output::outcome::{Outcome, Report, Status};
 use crate::output::{note, printable};
 
 pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
-    let source = source::load(&Options { inventory: Some(path.to_owned()), ..options.clone() })?;
+    let mut source = source::load(&Options { inventory: Some(path.to_owned()), ..options.clone() })?;
+    // It is unset only for a network that Quorate does not have, which the default must not replace.
+    source.loaded.spec.network.plugin.get_or_insert(spec::Plugin::None);
     report.waivers.add_from(&source.loaded.spec);
     account_for(&source, report);
     report.add(validate::findings(&source.loaded));

@@ -65,7 +65,7 @@ fn load_with(
         None => base,
     };
     Ok(Source {
-        about_hosts: imported.about_runtime().cloned().collect(),
+        about_hosts: imported.about_hosts().cloned().collect(),
         findings: imported.findings_after_overlay(&loaded.spec),
         variables: Some(imported.report),
         loaded,
