@@ -110,7 +110,7 @@ fn what_only_apply_cannot_do_is_imported_with_a_warning() {
 
 #[test]
 fn an_import_that_would_lose_something_prints_no_file() {
-    let inventory = format!("{INVENTORY}[all:vars]\nkube_token_auth=true\n");
+    let inventory = format!("{INVENTORY}[all:vars]\nkube_webhook_token_auth=true\n");
     let ran = run(&[("hosts.ini", &inventory)], "import kubespray hosts.ini");
     assert_eq!((ran.status, ran.out.as_str()), (3, ""));
     assert!(ran.err.contains("hosts.ini:8"), "{}", ran.err);

@@ -96,7 +96,7 @@ fn endpoint(reader: &mut Reader) {
             .or_else(|| name.take().map(|name| (name.clone(), name.value)))
         {
             Some((setting, host)) => reader.carry(&setting, "endpoint.host", host),
-            None => reader.invalid(&balancer, "a mapping with `address` and `port`", "endpoint.host"),
+            None => reader.invalid(&balancer, "a mapping with an `address` that is not empty", "endpoint.host"),
         }
         match balancer.value.get("port").map(|port| Kind::Port.convert(port)) {
             None => reader.settle(&balancer, Outcome::Carried, "endpoint.host"),

@@ -80,14 +80,13 @@ pub fn map(reader: &mut Reader) -> Result<Vec<HostSpec>> {
     Ok(hosts)
 }
 
-/// With etcd left to kubeadm, kubespray needs no `etcd` group.
+/// With etcd left to kubeadm, kubespray runs it on the control planes, whatever the `etcd` group holds.
 fn etcd_is_stacked(reader: &mut Reader) -> bool {
     let kind = reader.shared(Scope::Etcd, ask("etcd_deployment_type", Kind::Text, ""));
     kind.iter().for_each(|kind| reader.settle(kind, Outcome::NotNeeded, "a new cluster runs etcd as a systemd unit"));
     let by_kubeadm =
         kind.filter(|kind| kind.text() == "kubeadm").or(reader.on(Scope::Etcd, "etcd_kubeadm_enabled", ""));
-    let stacked = by_kubeadm.filter(|_| reader.members.etcd.is_empty());
-    stacked.inspect(|setting| reader.settle(setting, Outcome::Carried, "hosts[].roles")).is_some()
+    by_kubeadm.inspect(|setting| reader.settle(setting, Outcome::Carried, "hosts[].roles")).is_some()
 }
 
 fn name(reader: &mut Reader, id: HostId) -> Result<(NodeName, Origin)> {

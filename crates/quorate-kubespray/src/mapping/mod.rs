@@ -50,9 +50,10 @@ pub struct Imported {
 }
 
 impl Imported {
-    /// The findings about a runtime or a pod network that the hosts' owner can go on running beside the file.
+    /// The findings about what an adopted cluster goes on running, though the file does not name it.
     pub fn about_hosts(&self) -> impl Iterator<Item = &Finding> {
-        let is_theirs = |path: &String| ["containerd.version", "network.plugin"].contains(&path.as_str());
+        let theirs = ["containerd.version", "network.plugin", "addons.multus", "apiServer.args.token-auth-file"];
+        let is_theirs = move |path: &String| theirs.contains(&path.as_str());
         let unsupported = self.replaceable.iter().filter(|(finding, _)| finding.code == Code::SettingUnsupported);
         unsupported.filter(move |(_, paths)| paths.iter().any(is_theirs)).map(|(finding, _)| finding)
     }

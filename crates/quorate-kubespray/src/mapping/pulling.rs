@@ -30,14 +30,21 @@ pub fn map(reader: &mut Reader) {
 fn repository(reader: &mut Reader) {
     const PATH: &str = "images.repository";
     let Some(own) = reader.shared(Nodes, ask("kube_image_repo", Kind::Text, PATH)) else { return };
-    if own.text() == "registry.k8s.io" {
-        return reader.settle(&own, Outcome::NotNeeded, "Quorate's default is the same");
+    if ["registry.k8s.io", "k8s.gcr.io", "gcr.io/google-containers", "gcr.io/google_containers"].contains(&own.text()) {
+        return reader.settle(&own, Outcome::NotNeeded, "Kubernetes' own registry is Quorate's default");
     }
     reader.carry(&own, PATH, own.value.clone());
+    let mut has_others = false;
     for variable in ["gcr_image_repo", "docker_image_repo", "quay_image_repo", "github_image_repo"] {
         if let Some(same) = reader.shared(Nodes, ask(variable, Kind::Text, PATH)).filter(|it| it.value == own.value) {
             reader.settle(&same, Outcome::Carried, PATH);
+            has_others = true;
         }
+    }
+    if !has_others {
+        let message = format!("{} becomes `{PATH}`, from which the add-ons' images come too", own.source);
+        let fix = "copy those there, or give only registry.k8s.io a mirror in `images.registries`";
+        reader.report(Code::SettingUnsupported.warning(message, fix), PATH);
     }
 }
 

@@ -330,6 +330,10 @@ impl Reader {
         self.report(finding, path);
     }
 
+    pub fn has_refused(&self, path: &str) -> bool {
+        self.findings.iter().any(|(_, paths)| paths.iter().any(|own| own == path))
+    }
+
     /// The same finding on several hosts is made once.
     pub fn report(&mut self, finding: Finding, path: &str) {
         let index = *self.finding_of.entry((finding.code, finding.message.clone())).or_insert(self.findings.len());

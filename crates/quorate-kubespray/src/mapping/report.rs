@@ -184,6 +184,9 @@ fn overridden(reader: &mut Reader, variable: &Arc<Variable>, hosts: &[HostId]) -
 fn family_note(reader: &Reader, name: &str) -> Option<&'static str> {
     let (_, path, values) = FAMILIES.iter().find(|(pattern, ..)| rules::matches(pattern, name))?;
     let in_use = reader.field(path).as_str().is_some_and(|value| values.contains(&value));
+    // Another runtime's registries are still needed once containerd has taken its place.
+    let in_use =
+        in_use || *path == "containerd" && name.contains("registr") && reader.has_refused("containerd.version");
     (!in_use).then_some("it is for a component or mode that is not in use")
 }
 
@@ -234,7 +237,7 @@ fn judge_unread(reader: &mut Reader, variable: &Variable, is_off: bool) -> (Outc
     {
         return not_needed("Quorate's own virtual IP takes kube-vip's place");
     }
-    if defaults::is_known(name) {
+    if defaults::is_known(name) || name.starts_with("ipip") && !is_off {
         return (Outcome::Unsupported, rules::lookup(ADVICE, name).unwrap_or("Quorate has no setting for it").into());
     }
     let known = mapped_names().chain(VITAL.iter().flat_map(|vital| vital.variables.iter().copied()));

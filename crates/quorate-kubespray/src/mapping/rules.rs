@@ -38,7 +38,7 @@ pub const VITAL: &[Vital] = &[
     vital(&["kube_external_ca_mode"], &[], "an external CA", ""),
     vital(&["kubeadm_patches"], &[], "kubeadm's patches", ""),
     vital(&["cloud_provider", "external_cloud_provider"], &[], "a cloud provider", ""),
-    vital(&["kube_network_plugin_multus"], &[], "Multus", ""),
+    vital(&["kube_network_plugin_multus"], &[], "Multus", "addons.multus"),
     vital(&["kube_apiserver_port"], &["6443"], "an API server port other than 6443", ""),
     vital(&["etcd_events_cluster_enabled"], &[], "a second etcd for events", ""),
     vital(&["dns_mode"], &["coredns", "coredns_dual"], "a cluster without CoreDNS", "kubelet.config.clusterDNS"),
@@ -69,6 +69,8 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
 pub const ADVICE: &[(&[&str], &str)] = &[
     (&["files_repo", "*_download_url", "*_url_base"], "set `artifacts.mirror` or `artifacts.directory`"),
     (&["*_image_repo"], "set `images.repository`, or a mirror in `images.registries`"),
+    (&["*_registries", "*_registry_mirrors", "crio_registry_auth"], "set the same in `images.registries`"),
+    (&["ipip", "ipip_mode"], "kubespray now calls it `calico_ipip_mode`"),
     (&["http_proxy"], "`proxy.url` has one proxy for HTTP and HTTPS"),
     (&["nameservers", "resolvconf_mode"], "the hosts' own resolvers are used"),
     (&["https_proxy_cert_file", "ntp_*"], "set it up with `files` and `hooks`"),

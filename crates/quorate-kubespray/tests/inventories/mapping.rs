@@ -97,12 +97,15 @@ fn a_kubelet_setting_that_differs_goes_on_each_host() {
 
 #[test]
 fn each_changed_variable_is_accounted_for() {
-    let cases: [(&str, Outcome, &[&str]); 12] = [
+    let cases: [(&str, Outcome, &[&str]); 15] = [
         ("kubelet_max_pods: 50", Carried, &[]),
         ("kubeconfig_localhost: true", NotNeeded, &[]),
         ("cilium_debug: true", NotNeeded, &[]),
         ("ingress_nginx_namespace: edge", NotNeeded, &[]),
         ("our_own: 1", NotNeeded, &[]),
+        ("kube_image_repo: k8s.gcr.io", NotNeeded, &[]),
+        ("kube_image_repo: r.example/k8s", Carried, &["setting-unsupported"]),
+        ("ipip: true", Unsupported, &["setting-unsupported"]),
         ("dashboard_enabled: true", Unsupported, &["setting-unsupported"]),
         ("calico_ip_auto_method: interface=eth1", Unsupported, &["setting-unsupported"]),
         ("kubelet_of_a_later_release: 1", Unsupported, &["setting-unsupported"]),
@@ -116,7 +119,7 @@ fn each_changed_variable_is_accounted_for() {
         let imported = with_variables(variables).unwrap();
         let outcomes: Vec<_> = imported.report.iter().map(|row| (row.outcome, row.line)).collect();
         assert_eq!((&outcomes[..], &codes(&imported.findings)[..]), (&[(outcome, 1)][..], expected), "{variables}");
-        assert_eq!(finding::any_error(&imported.findings), index >= 9, "{variables}");
+        assert_eq!(finding::any_error(&imported.findings), index >= 12, "{variables}");
     }
 }
 

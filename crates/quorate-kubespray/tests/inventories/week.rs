@@ -115,3 +115,21 @@ fn too_many_values_are_refused() {
     let variables: String = (0..20_100).map(|index| format!("v{index}: 1\n")).collect();
     assert!(with_variables(&variables).unwrap_err().message.contains("limit of 20000"));
 }
+
+#[test]
+fn kubeadms_etcd_is_on_the_control_planes() {
+    let hosts = "[kube_control_plane]\na\n[etcd]\na\nb\n[kube_node]\nb\n[all:vars]\netcd_deployment_type=kubeadm\n";
+    let imported = import_files(&[("hosts.ini", hosts)]).unwrap();
+    let roles = ["/hosts/0/roles", "/hosts/1/roles"].map(|path| field(&imported, path));
+    assert_eq!(roles, [json!(["control-plane", "etcd"]), json!(["worker"])]);
+}
+
+#[test]
+fn dockers_mirrors_are_not_lost_in_silence() {
+    let imported = with_variables("container_manager: docker\ndocker_registry_mirrors: [https://m.example]").unwrap();
+    assert!(
+        imported.findings.iter().any(|finding| finding.fix.contains("images.registries")),
+        "{:?}",
+        imported.findings
+    );
+}
