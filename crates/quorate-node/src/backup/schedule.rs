@@ -2,10 +2,12 @@
 
 use super::room;
 use crate::etcd::throwaway::{self, Workshop};
+use crate::sys::log::say;
+use quorate_model::base::Span;
 use quorate_shared::backup::secrets;
 use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -84,12 +86,15 @@ pub(super) fn wait_for_turn(state: &HostState) -> Result<fs::File> {
 }
 
 async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
-    let Schedule { directory, recipients, keep, bucket, spec, .. } =
+    let Schedule { directory, recipients, every, keep, bucket, spec, .. } =
         schedule(state)?.context("no backups are scheduled")?;
     let claim = state.record()?.context("the host belongs to no cluster")?.claim;
     let series = Series::of_host(&claim.cluster, &claim.settings, &claim.name);
     let subject = Subject { host: claim.name, cluster: claim.cluster, settings: claim.settings, spec };
     let (path, name) = take(state, subject, &directory, &series, recipients, true).await?;
+    if history(state).failure.is_some() {
+        drop_last_retry(state, &path, &name, &series, every)?;
+    }
     prune(state, &path, &name, &series, keep)?;
     // Until the bucket has it, it stays in the folder, which is better than nothing.
     let Some(bucket) = bucket else { return Ok(path.display().to_string()) };
@@ -97,8 +102,15 @@ async fn take_scheduled(state: &Arc<HostState>) -> Result<String> {
         let bucket = Bucket::new(&bucket)?;
         let place = bucket.put(&name, &path).await?;
         fs::remove_file(&path)?;
-        for old in surplus(state, &series, bucket.list().await?.into_keys().collect(), &name, keep) {
-            bucket.delete(&old).await?;
+        let prune = async {
+            for old in surplus(state, &series, bucket.list().await?.into_keys().collect(), &name, keep) {
+                bucket.delete(&old).await?;
+            }
+            anyhow::Ok(())
+        };
+        // A key that may only write is no reason to take the backup again.
+        if let Err(error) = prune.await {
+            say(format_args!("backups: the old ones stay in the bucket: {error:#}"));
         }
         Ok(place)
     };
@@ -183,6 +195,18 @@ fn surplus(state: &HostState, series: &Series, names: Vec<String>, newest: &str,
     old
 }
 
+/// While an upload keeps failing, its retries would push the whole history out of the folder.
+fn drop_last_retry(state: &HostState, newest: &Path, name: &str, series: &Series, every: Span) -> Result<()> {
+    let folder = newest.parent().context("a backup lies in a folder")?;
+    let [.., before, last] = &series.surplus(names_in(folder), name, 1)[..] else { return Ok(()) };
+    let written = |name: &str| folder.join(name).metadata().map(|file| file.mtime());
+    let is_proved = history(state).proved.is_some_and(|proved| proved.note == *last);
+    if !is_proved && written(last)?.abs_diff(written(before)?) < every.seconds {
+        fs::remove_file(folder.join(last))?;
+    }
+    Ok(())
+}
+
 /// Without this, a disk that is too small for `keep` would end the backups. Nothing goes unless that helps.
 fn make_room(state: &HostState, folder: &Path, series: &Series, needed: u64) -> Result<()> {
     let old =
@@ -217,4 +241,31 @@ pub(super) fn make_folder(state: &HostState, directory: &str) -> Result<PathBuf>
 /// The name that a file which is still being written is to get.
 pub(super) fn unstaged(name: &str) -> Option<&str> {
     name.strip_prefix('.')?.strip_suffix(".quorate-new")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use quorate_model::stored::Identity;
+
+    use super::*;
+
+    #[test]
+    fn a_day_of_retries_keeps_one_backup_for_each_period() {
+        let (root, state) = crate::host::fixture::host_with(&[]);
+        let identity = Identity { name: "prod".into(), id: "0123456789abcdef".into() };
+        let series = Series::before_upgrades(&identity, &quorate_model::testing::cluster().settings);
+        for minute in (0..24 * 60).step_by(5) {
+            let name = series.name(&format!("19700101T{:02}{:02}00Z", minute / 60, minute % 60), false);
+            let path = root.path().join(&name);
+            let taken = SystemTime::UNIX_EPOCH + Duration::from_secs(minute * 60);
+            fs::File::create(&path).unwrap().set_modified(taken).unwrap();
+            drop_last_retry(&state, &path, &name, &series, Span { seconds: 6 * 3600 }).unwrap();
+        }
+        let mut kept = names_in(root.path());
+        kept.sort();
+        let times = Vec::from_iter(kept.iter().filter_map(|name| name.split_once("19700101T")?.1.get(..4)));
+        assert_eq!(times, ["0000", "0600", "1200", "1800", "2355"]);
+    }
 }
