@@ -73,7 +73,7 @@ objects! {
     PodSpec {
         automount_service_account_token: Option<bool>,
         node_name: Option<String>, host_network: bool, termination_grace_period_seconds: u64, volumes: Vec<Volume> }
-    Volume { empty_dir: Option<Value> }
+    Volume { empty_dir: Option<Value>, config_map: Value, projected: Value }
     PodStatus {
         phase: String,
         message: Option<String>,

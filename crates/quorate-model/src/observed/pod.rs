@@ -1,6 +1,7 @@
 //! What a drain does to the pods of a node, and what holds it up.
 
 use super::objects::{Budget, Condition, Container, Pod, Requirement, condition, holds, words};
+use super::objects::{PodSpec, Volume};
 use crate::base::NodeName;
 
 pub const BUDGETS: &str = "/apis/policy/v1/poddisruptionbudgets";
@@ -9,6 +10,21 @@ pub const LONGEST_START: i64 = 3600;
 
 pub fn pods_on(node: &NodeName) -> String {
     format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{node}")
+}
+
+/// On the pods that a rotation has restarted, in seconds since 1970.
+pub const RESTARTED_AT: &str = "quorate/restartedAt";
+
+impl PodSpec {
+    /// With its token, or by a volume of its own.
+    pub fn mounts_ca(&self) -> bool {
+        let is_ca = |map: &serde_json::Value| map["name"] == "kube-root-ca.crt";
+        let has_ca = |volume: &Volume| {
+            let mut sources = volume.projected["sources"].as_array().into_iter().flatten();
+            is_ca(&volume.config_map) || sources.any(|source| is_ca(&source["configMap"]))
+        };
+        self.automount_service_account_token != Some(false) || self.volumes.iter().any(has_ca)
+    }
 }
 
 impl Pod {

@@ -66,6 +66,10 @@ impl Certified<'_> {
             let (pod, files) = (StaticPod::ControllerManager, self.signer_files(host, rotation));
             graph.then(Some(&host.name), Action::RestartPod { pod, files }, &mut noted);
         }
+        // A restore since the last phase may have brought back Secrets that only the old key opens.
+        if keys && phase == Phase::Retire && self.cluster.settings.security.encrypt_secrets {
+            graph.then(None, Action::RewriteSecrets { encrypted: true }, &mut noted);
+        }
         // A kubelet asks for its pods' tokens anew as it starts.
         let restarts_kubelets = authorities || is_signing;
         let write = |host: &Host| {

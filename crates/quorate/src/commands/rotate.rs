@@ -6,6 +6,7 @@ use quorate_model::base::Finding;
 use quorate_model::base::counted;
 use quorate_model::observed::Observation;
 use quorate_model::observed::objects::Pod;
+use quorate_model::observed::{Object, RESTARTED_AT};
 use quorate_model::rpc::Inspect;
 use quorate_model::stored::rotation::LASTING_TOKENS;
 use std::collections::BTreeSet;
@@ -46,38 +47,48 @@ fn command(authorities: bool, keys: bool) -> String {
     )
 }
 
-/// The running pods that have a token for the API and were made before `since`, by their owners, and the tokens in Secrets.
-async fn holders(job: &Job<'_>, observed: &Observation, rotation: &Rotation, since: Option<String>) -> Option<Finding> {
+/// Those that the operator has to see to after this phase. The pods that it has restarted are marked after `began`.
+async fn holders(job: &Job<'_>, observed: &Observation, rotation: &Rotation, began: i64) -> Vec<Finding> {
     let api = crate::observe::api(&job.fleet, observed);
-    let (what, fix, names) = match rotation.phase {
-        Phase::Trust if rotation.replaces_authorities() => {
-            let holds = |pod: &Pod| {
-                pod.metadata.creation_timestamp < since
-                    && !pod.is_static()
-                    && !pod.is_finished()
-                    && !pod.is_ending()
-                    && pod.spec.automount_service_account_token != Some(false)
-            };
-            let owner = |Pod { metadata, .. }: &Pod| match metadata.owner_references.first() {
-                Some(owner) => format!("{} {}/{}", owner.kind, metadata.namespace, owner.name),
-                None => format!("Pod {}/{}", metadata.namespace, metadata.name),
-            };
-            let pods: Vec<Pod> = api.list("/api/v1/pods").await.ok()?;
-            (
-                "may trust only the old CA",
-                "restart those that call the API",
-                BTreeSet::from_iter(pods.iter().filter(|pod| holds(pod)).map(owner)),
-            )
+    let mut found = Vec::new();
+    if rotation.phase == Phase::Trust && rotation.replaces_authorities() {
+        let holds = |pod: &&Pod| {
+            let restarted = pod.metadata.annotation(RESTARTED_AT).and_then(|time| time.parse().ok());
+            restarted < Some(began)
+                && !pod.is_static()
+                && !pod.is_finished()
+                && !pod.is_ending()
+                && pod.spec.mounts_ca()
+        };
+        let owner = |Pod { metadata, .. }: &Pod| match metadata.owner_references.first() {
+            Some(owner) => format!("{} {}/{}", owner.kind, metadata.namespace, owner.name),
+            None => format!("Pod {}/{}", metadata.namespace, metadata.name),
+        };
+        let owners = api.list("/api/v1/pods").await.map(|pods| pods.iter().filter(holds).map(owner).collect());
+        found.push(("may trust only the old CA", "restart those that call the API", owners));
+    }
+    if rotation.phase != Phase::Retire && rotation.replaces_keys() {
+        let name = |secret: &Object| format!("Secret {}/{}", secret.metadata.namespace, secret.metadata.name);
+        let names = api.list_metadata(LASTING_TOKENS).await.map(|secrets| secrets.iter().map(name).collect());
+        found.push(match rotation.phase {
+            Phase::Trust => {
+                ("will get new tokens", "find every copy of the old ones, which end in the next phase", names)
+            }
+            _ => ("have new tokens", "replace every copy of the old ones", names),
+        });
+    }
+    let finding = |(what, fix, names): (&str, &str, anyhow::Result<BTreeSet<String>>)| match names {
+        Ok(names) if names.is_empty() => None,
+        Ok(names) => {
+            Some(Code::OldKeysHeld.warning(format!("{} {what}", counted(names.len(), "object")), fix).details(names))
         }
-        Phase::Sign if rotation.replaces_keys() => {
-            let secrets = api.list_metadata(LASTING_TOKENS).await.ok()?.into_iter();
-            let names = secrets.map(|secret| format!("Secret {}/{}", secret.metadata.namespace, secret.metadata.name));
-            ("have new tokens", "replace every copy of the old ones", names.collect())
-        }
-        _ => return None,
+        Err(error) => Some(
+            Code::OldKeysHeld
+                .warning(format!("the objects that {what} cannot be listed"), fix)
+                .detail(format!("{error:#}")),
+        ),
     };
-    (!names.is_empty())
-        .then(|| Code::OldKeysHeld.warning(format!("{} {what}", counted(names.len(), "object")), fix).details(names))
+    found.into_iter().filter_map(finding).collect()
 }
 
 /// Runs the next phase, and says which that was.
@@ -114,10 +125,10 @@ async fn rotate(job: &Job<'_>, wanted: MakeSharedKeys, all: bool, report: &mut R
             .refuse(Code::RotationNotPossible.error("a change of encryption is unfinished", "run `quorate apply`")));
     }
     output::note(&format!("Phase {}.\n", rotation.phase));
-    let since = time::OffsetDateTime::now_utc().format(&time::format_description::well_known::Rfc3339).ok();
+    let began = quorate_shared::clock::now();
     let plan = Certified { cluster, observed, keys: &inspected }.rotate(&rotation, !all);
     running.work(job, &again).carry_out(plan, &Confirm::default(), report).await?;
-    report.add(holders(job, observed, &rotation, since).await);
+    report.add(holders(job, observed, &rotation, began).await);
     report.json.result = Answer::RotateCa { phase: rotation.phase };
     let (state, of_authorities) = match rotation.phase {
         Phase::Trust => ("The new keys are trusted beside the old.", " Hand out new kubeconfigs."),

@@ -1,5 +1,6 @@
 //! Steps that bring pods up to date with new CAs and keys.
 
+use quorate_model::observed::RESTARTED_AT;
 use quorate_model::stored::rotation::LASTING_TOKENS;
 use std::time::Duration;
 
@@ -23,16 +24,12 @@ pub async fn restart_workloads(task: &Task<'_>, is_for_all: bool) -> Result<()> 
     let operated = |path: &&'static str| path.split_once("/namespaces/")?.1.split('/').next();
     let own = builtins.flat_map(|about| about.made_later.iter().filter_map(operated).chain([about.namespace]));
     let own = Vec::from_iter(own.chain(["kube-system"]));
-    let mark = json!({"quorate/restartedAt": quorate_shared::clock::now().to_string()});
+    let mark = json!({RESTARTED_AT: quorate_shared::clock::now().to_string()});
     let mut awaited = Vec::new();
     for kind in ["daemonsets", "deployments", "statefulsets"] {
         for workload in api.list::<Workload>(&format!("/apis/apps/v1/{kind}")).await? {
             let (namespace, name) = (workload.metadata.namespace.as_str(), &workload.metadata.name);
-            let has_token = workload
-                .spec
-                .template
-                .as_ref()
-                .is_none_or(|pod| pod.spec.automount_service_account_token != Some(false));
+            let has_token = workload.spec.template.as_ref().is_none_or(|pod| pod.spec.mounts_ca());
             if !(own.contains(&namespace) || is_for_all && has_token) {
                 continue;
             }
