@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 pub const BENCHMARK: &str = "CIS Kubernetes Benchmark 1.12";
+const AUTHORISERS: &str = "authorization-mode";
 const CNI_STATE: &str = "/var/lib/cni/networks";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, JsonSchema)]
@@ -202,7 +203,7 @@ impl Audited<'_> {
             let (result, evidence, fix) = match self.judge(item.test) {
                 Some((true, evidence, _)) => (Grade::Pass, evidence, None),
                 Some((false, evidence, fix)) => (Grade::Fail, evidence, Some(fix)),
-                None if matches!(item.test, Test::ByHand) => {
+                None if matches!(item.test, Test::ByHand | Test::Flags(_, [AUTHORISERS], _)) => {
                     (Grade::NotApplicable, "only a person can judge it".to_owned(), None)
                 }
                 None => (Grade::NotApplicable, "the host has no such file or part".to_owned(), None),
@@ -252,7 +253,11 @@ impl Audited<'_> {
                     Part::Pod(pod) => (&installation.control_plane.get(&pod)?.flags, pod.name()),
                     Part::Etcd => (&installation.etcd.as_ref()?.flags, "etcd"),
                 };
-                let value = |name: &str| flags.get(name).map(String::as_str);
+                if names == [AUTHORISERS] && flags.contains_key("authorization-config") {
+                    return None;
+                }
+                let unset = |name: &str| (name == AUTHORISERS).then_some("AlwaysAllow");
+                let value = |name: &str| flags.get(name).map(String::as_str).or(unset(name));
                 let name = names.iter().find(|name| !wanted.holds(value(name))).or(names.first())?;
                 Some((
                     wanted.holds(value(name)),
