@@ -27,7 +27,7 @@ pub struct Flow {
     pub bound: SocketAddr,
 }
 
-/// Only to hosts that have yet to join, since on the others the kernel has a tunnel's port. As with TCP, each has a
+/// Only to hosts that have yet to join, since on the others the kernel has a tunnel's port. As with TCP, most have a
 /// control plane at one end.
 pub fn flows(cluster: &Cluster, observed: &Observation) -> Vec<Flow> {
     let settings = &cluster.settings;
@@ -40,6 +40,7 @@ pub fn flows(cluster: &Cluster, observed: &Observation) -> Vec<Flow> {
         host.pod_link.map_or(becomes_node(host, observed), |_| pod_links::proven(host, observed).is_none())
     };
     let planes = Vec::from_iter(cluster.with_role(Role::ControlPlane));
+    let joiners = Vec::from_iter(cluster.nodes().filter(|host| is_new(host) && !host.has(Role::ControlPlane)));
     for port in ports(cluster) {
         let is_own = settings.plugin == Plugin::Direct && port.number == TUNNEL_PORT;
         for to in cluster.nodes().filter(|host| is_own || becomes_node(host, observed) && !host.addresses.nat) {
@@ -49,6 +50,9 @@ pub fn flows(cluster: &Cluster, observed: &Observation) -> Vec<Flow> {
             // A node that has had no tunnel so far has the port free.
             let is_tunnel =
                 |from: &Host| PodLink::needs_tunnel(from.pod_link, to.pod_link) && (is_new(from) || is_new(to));
+            // One new node shows whether an old worker's firewall lets the tunnel in.
+            let is_old_worker = is_own && !is_new(to) && !to.has(Role::ControlPlane);
+            senders.extend(joiners.iter().filter(|_| is_old_worker).find(|from| is_tunnel(from)));
             senders.retain(|from| from.name != to.name && (!is_own || is_tunnel(from)));
             flows.extend(senders.iter().map(|from| Flow {
                 port,

@@ -17,7 +17,7 @@ const WITNESSES: usize = 2;
 pub fn converge(graph: &mut Graph, Inputs { cluster, observed, .. }: &Inputs, targets: &[Target]) {
     let changes = |action: &Action| match action {
         Action::ApplyObjects { group, .. } => [Group::KubeProxy, Group::LocalDns].contains(group),
-        Action::AwaitAddon { release, .. } => release.is_network(),
+        Action::InstallAddon { release, .. } | Action::AwaitAddon { release, .. } => release.is_network(),
         _ => false,
     };
     let is_new = |target: &&Target| {

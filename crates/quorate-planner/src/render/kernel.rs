@@ -41,6 +41,9 @@ fn of_node(cluster: &Cluster, host: &Host) -> PrepareKernel {
         sysctls.extend([("net.ipv6.conf.all.forwarding", "1"), ("net.bridge.bridge-nf-call-ip6tables", "1")]);
     }
     if cluster.settings.plugin == Plugin::Direct {
+        // The daemon guards the forwarding only of the pods' families.
+        let has_ipv4 = cluster.settings.pod_ranges().iter().any(|range| range.addr().is_ipv4());
+        sysctls.retain(|(key, _)| has_ipv4 || *key != "net.ipv4.ip_forward");
         // Pods have link-local IPv6 addresses in any cluster, and policies hold for those too.
         sysctls.push(("net.bridge.bridge-nf-call-ip6tables", "1"));
     }

@@ -66,14 +66,20 @@ pub fn trips(cluster: &Cluster, observed: &Observation) -> BTreeSet<Trip> {
     pairs.flat_map(|(one, other)| [(one.clone(), other.clone()), (other.clone(), one.clone())]).collect()
 }
 
-/// A node stays on its link if packets pass both ways between it and any partner.
+/// A node stays on its link if packets pass both ways between it and any partner that stays.
 pub fn settle(cluster: &mut Cluster, observed: &Observation, lost: &BTreeSet<Trip>) {
     let fails = |one: &NodeName, other: &NodeName| {
         lost.contains(&(one.clone(), other.clone())) || lost.contains(&(other.clone(), one.clone()))
     };
-    let mut off = partners(cluster, observed);
-    off.retain(|(own, others)| !others.is_empty() && others.iter().all(|other| fails(own, other)));
-    for name in Vec::from_iter(off.into_iter().map(|(name, _)| name.clone())) {
+    let (tried, mut off) = (partners(cluster, observed), BTreeSet::<NodeName>::new());
+    while let Some((name, _)) = tried.iter().find(|(own, others)| {
+        !off.contains(*own)
+            && !others.is_empty()
+            && others.iter().all(|other| fails(own, other) || off.contains(*other))
+    }) {
+        off.insert((*name).clone());
+    }
+    for name in off {
         cluster.hosts.entry(name).and_modify(|host| host.pod_link = Some(PodLink::None));
     }
     super::addons::measure_mtu(cluster, observed);
@@ -106,6 +112,7 @@ mod tests {
             ((|_, _| false) as fn(u8, u8) -> bool, [lan; 4], None),
             (|_, _| true, [none; 4], Some(1500)),
             (|from, _| from == 1, [none, lan, lan, lan], Some(1500)),
+            (|from, to| from % 2 != to % 2, [lan, none, lan, none], Some(1500)),
             (|_, to| to == 4, [lan, lan, lan, none], Some(1500)),
         ] {
             assert_eq!(links(lost), (wanted.map(String::from).into(), mtu));

@@ -18,6 +18,7 @@ use ipnet::IpNet;
 use quorate_model::base::{CNI_CONFIG_DIR, MEMORY, NodeName, list};
 use quorate_model::stored::{Config, Direct};
 use quorate_shared::atomic;
+use rtnetlink::packet_route::link::LinkFlags;
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -132,8 +133,9 @@ async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: &Direct) -> 
 async fn write_conflist(host: &HostState, direct: &Direct, ranges: Option<Vec<IpNet>>) -> Result<()> {
     let ranges = ranges.context("waiting for this host's Node to get a pod range")?;
     let kernel = Kernel::open()?;
-    // A bridge loses what is too large for a port, so its pods keep one MTU until the host boots.
-    let of_bridge = kernel.link(BRIDGE).await?.as_ref().and_then(kernel::mtu);
+    // A bridge loses what is too large for a port, so its pods keep one MTU while it has any.
+    let bridge = kernel.link(BRIDGE).await?.filter(|link| link.header.flags.contains(LinkFlags::LowerUp));
+    let of_bridge = bridge.as_ref().and_then(kernel::mtu);
     let most = direct.tunnel_mtu.map_or(u32::MAX, |tunnel| of_bridge.unwrap_or(tunnel));
     let text = conflist(&ranges, kernel.mtu_of(direct.node_ip).await?.min(most));
     let path = host.path(CONFLIST);

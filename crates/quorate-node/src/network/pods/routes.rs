@@ -11,6 +11,7 @@ use quorate_model::stored::daemon::Direct;
 use super::kernel::Kernel;
 use super::nodes::{Share, is_same_family};
 use super::tunnel::Tunnel;
+use crate::network::TUNNEL;
 use crate::sys::api::Objects;
 use crate::sys::log::say;
 
@@ -51,6 +52,9 @@ impl Routes {
                     .await
             };
             tunnel = open.await.map_err(|error| faults.push(format!("cannot make the tunnel: {error:#}"))).ok();
+        } else {
+            // With no far end it has no guard either.
+            faults.extend(kernel.delete_link(TUNNEL).await.err().map(|error| format!("{error:#}")));
         }
         for family in families {
             let mut wanted = BTreeMap::new();

@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use quorate_model::base::{API_PORT, EPOCH_PORT, ETCD_CLIENT_PORT, ETCD_PEER_PORT, File, KUBELET_PORT, Role};
 use quorate_model::cluster::addons::hosts;
+use quorate_model::cluster::pod_network::{LINK_ANNOTATION, PodLink, TUNNEL_PORT};
 use quorate_model::cluster::{Cluster, FIREWALLD_FILES, Host};
 use quorate_model::observed::{Observation, PolicyState, Ufw};
 use quorate_model::spec::FirewallPolicy;
@@ -63,7 +64,9 @@ pub fn openings(cluster: &Cluster, host: &Host, observed: &Observation) -> BTree
             cluster.nodes().flat_map(|node| node.addresses.node_ips().into_iter().chain([node.addresses.advertise]));
         let others = others.chain(nodes().filter_map(|node| node.address()));
         let far = others.filter(|other| !own.contains(other) && !near.iter().any(|network| network.contains(other)));
-        let ports = node_ports(cluster);
+        let mut ports = node_ports(cluster);
+        let mut links = nodes().map(|node| node.metadata.annotation(LINK_ANNOTATION)?.parse().ok());
+        ports.extend(links.any(|link| PodLink::needs_tunnel(host.pod_link, link)).then_some((TUNNEL_PORT, "udp")));
         for from in far.map(IpNet::from).chain(near.iter().copied()) {
             all.extend(ports.iter().map(|&(port, protocol)| Opening::Port { port, protocol, from: Some(from) }));
         }
