@@ -12,6 +12,7 @@ use super::{N1, N2, N3};
 use crate::cluster_file::{ALL_ROLES, WORKER};
 use crate::e2e::{World, pods};
 use crate::lab::write_file;
+use crate::prepare::packages;
 use crate::prepare::{ARCH, pack_image, packet_filters};
 use crate::process::{Run, eventually};
 
@@ -33,6 +34,10 @@ fn artifacts(world: &World, upstream: &Path) -> Result<PathBuf> {
     let pack = |name: &str, entrypoint, files: &[(&str, PathBuf)]| pack_image(lab, &images, name, entrypoint, files);
     let filters = packet_filters(&lab.rootfs())?;
     let mut node = Vec::from_iter(filters.iter().map(|(path, file)| (path.as_str(), file.clone())));
+    let ipset = packages::unpack(lab, "ipset")?;
+    let library = format!("usr/lib/{}-linux-gnu/libipset.so.13", std::env::consts::ARCH);
+    let place = format!("/{library}");
+    node.extend([("/usr/sbin/ipset", ipset.join("usr/sbin/ipset")), (&place, ipset.join(library))]);
     node.extend([("/bin/calico-node", built("calico-node")), ("/start", start)]);
     pack("quay.io/calico/node:v3.31.2", &["/start"], &node)?;
     let plugins = ["/opt/cni/bin/calico", "/opt/cni/bin/calico-ipam"].map(|path| (path, built("calico")));
@@ -57,7 +62,11 @@ pub fn calico(world: &mut World) -> Result<()> {
     let file =
         file.set("artifacts.directory", json!(artifacts(world, &upstream)?)).set("addons.metrics-server", json!({}));
     // The lab has no images of Calico's API server, its controllers and its CSI driver.
-    let values = json!({"apiServer": {"enabled": false}, "installation": {"kubeletVolumePluginPath": "None"}});
+    let mut values = json!({"apiServer": {"enabled": false}, "installation": {"kubeletVolumePluginPath": "None"}});
+    // The only Typha is to be on the node that will die.
+    let workers = json!({"weight": 100, "preference": {"matchExpressions": [{"key": "node-role.kubernetes.io/control-plane", "operator": "DoesNotExist"}]}});
+    values["installation"]["typhaAffinity"] =
+        json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [workers]}});
     let file = file
         .set("addons.calico", json!({"version": "3.31.2", "values": values}))
         .set("waive", json!(["registry-unreachable"]));
@@ -85,6 +94,6 @@ pub fn calico(world: &mut World) -> Result<()> {
     eventually("n2 to count as lost", 90, || {
         kubectl.are_ready(&[N2]).map_or(Ok(()), |()| Err(anyhow::anyhow!("it is Ready")))
     })?;
-    world.apply(&file.with(&[N3], WORKER))?;
+    world.figure(format!("joined in {:.0} s", world.apply(&file.with(&[N3], WORKER))?.seconds));
     kubectl.are_ready(&[N3])
 }

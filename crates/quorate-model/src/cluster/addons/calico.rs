@@ -1,9 +1,10 @@
 //! Calico, a pod network that its own operator runs.
 
+use crate::base::Role;
 use crate::spec::Router;
 use ipnet::IpNet;
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::builtin::*;
 use crate::cluster::{Cluster, Settings};
@@ -50,6 +51,21 @@ pub(super) fn peer_objects(peers: &BTreeMap<String, Router>) -> Vec<Value> {
    json!({"apiVersion": version, "kind": "RoleBinding", "metadata": metadata, "roleRef": role, "subjects": [account]}), ]);
     }
     objects
+}
+
+/// Upstream's operator and Typha tolerate everything, so they stay on a dead node for good, and no node gets policy.
+fn tolerations(cluster: &Cluster) -> Vec<Value> {
+    let usual = [
+        "node-role.kubernetes.io/control-plane",
+        "node.kubernetes.io/not-ready",
+        "node.kubernetes.io/network-unavailable",
+        "node.cloudprovider.kubernetes.io/uninitialized",
+    ];
+    let own = cluster.with_role(Role::ControlPlane).flat_map(|host| &host.taints).map(|taint| taint.key.as_str());
+    let lasting =
+        BTreeSet::from_iter(own.chain(usual)).into_iter().map(|key| json!({"key": key, "operator": "Exists"}));
+    let lost = json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 20});
+    lasting.chain([lost]).collect()
 }
 
 pub struct Calico;
@@ -120,7 +136,9 @@ impl Addon for Calico {
             "installation": {"calicoNetwork": network, "controlPlaneReplicas": replicas(cluster), "flexVolumePath": "None"},
             "goldmane": {"enabled": false},
             "whisker": {"enabled": false},
+            "tolerations": tolerations(cluster),
         });
+        set(&mut values, "installation.typhaDeployment.spec.template.spec.tolerations", tolerations(cluster));
         if let Some(repository) = &settings.images.repository {
             set(&mut values, "tigeraOperator.registry", repository.as_str());
             set(&mut values, "installation.registry", format!("{repository}/"));

@@ -12,7 +12,7 @@ use crate::process::{Run, eventually};
 pub fn units(world: &mut World) -> Result<()> {
     world.install(N3, &["etcd-server", "etcd-client"])?;
     world.check("Debian's etcd 3.4 is recovered by stand-ins, and by force", || packaged(world, N3, "3.4"));
-    if let Some(newer) = world.upstream().map(|folder| folder.join("bin/etcd-3.6")) {
+    if let Some(newer) = world.upstream().map(|folder| folder.join("etcd-3.6.14/etcd")) {
         world.check("and so is etcd 3.6 in its place", || {
             std::fs::copy(newer, world.lab.var_lib(N3).join("newer"))?;
             world.lab.sh(N3, "systemctl stop etcd; rm -r /var/lib/etcd/default; mv /var/lib/newer /usr/bin/etcd")?;
