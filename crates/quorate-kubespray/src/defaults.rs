@@ -17,10 +17,11 @@ static KNOWN: LazyLock<HashMap<&str, &str>> = LazyLock::new(|| {
 });
 
 /// The defaults that shape a cluster, and those that people's templates refer to.
-const VALUES: [(&str, &str); 26] = [
+const VALUES: [(&str, &str); 27] = [
     ("bin_dir", "/usr/local/bin"),
     ("cluster_name", "cluster.local"),
     ("container_manager", "containerd"),
+    ("gcr_image_repo", "gcr.io"),
     ("credentials_dir", "{{ inventory_dir }}/credentials"),
     ("dns_domain", "{{ cluster_name }}"),
     ("dns_mode", "coredns"),

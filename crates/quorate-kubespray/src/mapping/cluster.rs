@@ -16,6 +16,10 @@ pub fn map(reader: &mut Reader) {
     kube_proxy(reader);
     endpoint(reader);
     virtual_ip(reader);
+    if let Some(mode) = reader.shared(Nodes, ask("dns_mode", Kind::Text, "")).filter(|it| it.text() == "coredns_dual") {
+        let message = format!("{} asks for a second CoreDNS at another address, which is not set up", mode.source);
+        reader.refuse(&mode, Code::SettingUnsupported.warning(message, "raise `dns.replicas` instead"), "");
+    }
 }
 
 fn carry_row(reader: &mut Reader, row: &Row) {

@@ -237,7 +237,7 @@ fn judge_unread(reader: &mut Reader, variable: &Variable, is_off: bool) -> (Outc
     {
         return not_needed("Quorate's own virtual IP takes kube-vip's place");
     }
-    if defaults::is_known(name) || name.starts_with("ipip") && !is_off {
+    if defaults::is_known(name) || ["ipip", "crio_", "docker_"].iter().any(|start| name.starts_with(start)) && !is_off {
         return (Outcome::Unsupported, rules::lookup(ADVICE, name).unwrap_or("Quorate has no setting for it").into());
     }
     let known = mapped_names().chain(VITAL.iter().flat_map(|vital| vital.variables.iter().copied()));

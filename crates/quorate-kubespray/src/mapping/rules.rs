@@ -58,7 +58,7 @@ pub const NOT_NEEDED: &[(&[&str], &str)] = &[
     (&["etcd_member_name"], "a new member is named after its host"),
     (&["kube_vip_interface", "kube_vip_bgp_routerid", "kube_vip_leader_election_enabled"], "Quorate works it out for each control plane"),
     (&["ping_access_ip"], "Quorate probes every address before it changes anything"),
-    (&["loadbalancer_apiserver_*", "nginx_*", "haproxy_*"], "Quorate has its own balancer on each host"),
+    (&["loadbalancer_apiserver_*", "nginx_config_dir", "nginx_image_*", "haproxy_*"], "Quorate has its own balancer on each host"),
     (&["kube_owner", "kube_cert_group", "etcd_owner", "kube_script_dir", "kube_token_dir"], "Quorate's files belong to root, in kubeadm's layout"),
     (&["ip6", "access_ip6", "*_ipv6"], "the cluster has no use for it without `ipv6_stack`, or takes it from the ranges"),
     (&["no_proxy_exclude_workers"], "the proxy's exclusions name no other host"),

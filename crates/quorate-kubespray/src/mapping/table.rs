@@ -183,7 +183,7 @@ pub const INTERPRETED: &[(&[&str], &str, &str)] = &[
     (&["kubernetes_audit", "audit_policy_custom_rules"], "security.audit", "Without custom rules, the policy is Quorate's"),
     (&["kube_oidc_ca_cert"], "security.oidc.ca", "With `kube_oidc_auth`. `kube_oidc_ca_file` alone is refused"),
     (&super::settings::KUBE_PROXY_VARIABLES, "kubeProxy.config", "Those that apply to its mode"),
-    (&["etcd_deployment_type", "etcd_kubeadm_enabled"], "hosts[].roles", "With `kubeadm` and no `etcd` group, the control planes run etcd"),
+    (&["etcd_deployment_type", "etcd_kubeadm_enabled"], "hosts[].roles", "With `kubeadm`, only the control planes run etcd"),
     (&["ansible_host", "ansible_ssh_host"], "hosts[].ssh.host", "Default: the name in the inventory"),
     (&["ansible_port", "ansible_ssh_port"], "ssh.port", ""),
     (&["ansible_user", "ansible_ssh_user"], "ssh.user", ""),

@@ -97,7 +97,7 @@ fn a_kubelet_setting_that_differs_goes_on_each_host() {
 
 #[test]
 fn each_changed_variable_is_accounted_for() {
-    let cases: [(&str, Outcome, &[&str]); 15] = [
+    let cases: [(&str, Outcome, &[&str]); 17] = [
         ("kubelet_max_pods: 50", Carried, &[]),
         ("kubeconfig_localhost: true", NotNeeded, &[]),
         ("cilium_debug: true", NotNeeded, &[]),
@@ -105,6 +105,8 @@ fn each_changed_variable_is_accounted_for() {
         ("our_own: 1", NotNeeded, &[]),
         ("kube_image_repo: k8s.gcr.io", NotNeeded, &[]),
         ("kube_image_repo: r.example/k8s", Carried, &["setting-unsupported"]),
+        ("kube_image_repo: '{{ gcr_image_repo }}/google-containers'", NotNeeded, &[]),
+        ("dns_mode: coredns_dual", Unsupported, &["setting-unsupported"]),
         ("ipip: true", Unsupported, &["setting-unsupported"]),
         ("dashboard_enabled: true", Unsupported, &["setting-unsupported"]),
         ("calico_ip_auto_method: interface=eth1", Unsupported, &["setting-unsupported"]),
@@ -119,7 +121,7 @@ fn each_changed_variable_is_accounted_for() {
         let imported = with_variables(variables).unwrap();
         let outcomes: Vec<_> = imported.report.iter().map(|row| (row.outcome, row.line)).collect();
         assert_eq!((&outcomes[..], &codes(&imported.findings)[..]), (&[(outcome, 1)][..], expected), "{variables}");
-        assert_eq!(finding::any_error(&imported.findings), index >= 12, "{variables}");
+        assert_eq!(finding::any_error(&imported.findings), index >= 14, "{variables}");
     }
 }
 
