@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Error, Result, anyhow, bail};
+use futures::future::try_join_all;
 use quorate_model::base::{NodeName, Service};
 use quorate_model::observed::{DNS_DEPLOYMENT, Event, Marks, Node, Pod, Workload};
 use quorate_model::rpc::{Component, Verb};
@@ -18,22 +19,28 @@ const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
 pub async fn apply_objects(task: &Task<'_>, group: Group, paths: &BTreeSet<String>) -> Result<()> {
     let ca_pem = task.cluster_ca().await?;
-    let mut deadline = task.deadline();
-    for object in
-        render::objects(task.cluster, group, &ca_pem).into_iter().filter(|object| paths.contains(&object.path))
-    {
-        let live = if object.operators_field().is_some() { task.api.get(&object.path).await? } else { None };
-        loop {
-            let response = task.api.send(Verb::Apply(object.body_over(live.as_ref())), &object.path).await?;
-            match response.status {
-                200..300 => break,
-                // A new API server makes its namespaces and service range a moment after it is ready.
-                404 | 409 | 429 => deadline.wait(format!("{}: {}", object.path, explain(&response))).await?,
-                _ => bail!("the API refused {}: {}", object.path, explain(&response)),
-            }
-        }
+    let mut objects = render::objects(task.cluster, group, &ca_pem);
+    objects.retain(|object| paths.contains(&object.path));
+    // A pod whose account or ConfigMap is missing falls into a back-off.
+    let (workloads, rest): (Vec<_>, Vec<_>) = objects.iter().partition(|object| object.path.starts_with("/apis/apps/"));
+    for together in [rest, workloads] {
+        try_join_all(together.into_iter().map(|object| apply(task, object))).await?;
     }
     Ok(())
+}
+
+async fn apply(task: &Task<'_>, object: &render::Object) -> Result<()> {
+    let mut deadline = task.deadline();
+    let live = if object.operators_field().is_some() { task.api.get(&object.path).await? } else { None };
+    loop {
+        let response = task.api.send(Verb::Apply(object.body_over(live.as_ref())), &object.path).await?;
+        match response.status {
+            200..300 => return Ok(()),
+            // A new API server makes its namespaces and service range a moment after it is ready.
+            404 | 409 | 429 => deadline.wait(format!("{}: {}", object.path, explain(&response))).await?,
+            _ => bail!("the API refused {}: {}", object.path, explain(&response)),
+        }
+    }
 }
 
 async fn await_registered<'a>(
