@@ -75,7 +75,7 @@ fn spent(lab: &Lab) -> Result<BTreeMap<String, f64>> {
     for host in lab.hosts() {
         for (name, ticks) in ended(lab, host)?.into_iter().chain(running(lab, host)?) {
             // The helper's name has its digest, and a process is known by the thread that ended last.
-            let is_ours = ["helper-", "tokio-", "quorate"].iter().any(|start| name.starts_with(start));
+            let is_ours = ["helper-", "tokio-", "wire", "quorate"].iter().any(|start| name.starts_with(start));
             *all.entry(if is_ours { "quorate".to_owned() } else { name }).or_default() += ticks / TICKS_A_SECOND;
         }
     }

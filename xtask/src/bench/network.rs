@@ -44,6 +44,14 @@ fn typical(from: &Pod, to: &Pod) -> Result<f64> {
     (0..ROUNDS).map(|_| gigabits(from, to)).collect::<Result<_>>().map(median)
 }
 
+/// Also as a share of what the hosts themselves carry at that moment, since the machine's speed drifts.
+fn beside_hosts(from: &Pod, to: &Pod) -> Result<[f64; 2]> {
+    let (near, far) = (Pod::of_host(HOSTS[0])?, Pod::of_host(HOSTS[1])?);
+    let pair = |_| gigabits(from, to).and_then(|own| Ok((own, own / gigabits(&near, &far)?)));
+    let (rates, shares) = (0..2 * ROUNDS).map(pair).collect::<Result<(Vec<_>, Vec<_>)>>()?;
+    Ok([rates, shares].map(median))
+}
+
 /// Selects every pod of its namespace, and lets in those with one label.
 fn letting_in(name: &str, app: &str) -> Value {
     let peers = json!([{"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": app}}}]);
@@ -51,7 +59,7 @@ fn letting_in(name: &str, app: &str) -> Value {
 }
 
 pub fn throughput(lab: &Lab, quorate: &Path) -> Result<()> {
-    let tunnelled = measure(lab, quorate, 2, |world| {
+    let [tunnelled, share] = measure(lab, quorate, 2, |world| {
         let kubectl = world.build(&file(world))?;
         let [from, to] = pods::start(&kubectl, [("from", HOSTS[0]), ("to", HOSTS[1])])?;
         let policies = Vec::from_iter(
@@ -71,9 +79,9 @@ pub fn throughput(lab: &Lab, quorate: &Path) -> Result<()> {
         println!("Plain routes: {plain:.2} Gbit/s; with 100 policies {guarded:.2}, ratio {:.2}", guarded / plain);
         kubectl.command("annotate node n2 --overwrite quorate/pod-link=none").run()?;
         eventually("the tunnel", 10, || world.lab.sh(HOSTS[0], "ip route | grep quorate-vx"))?;
-        typical(&from, &to)
+        beside_hosts(&from, &to)
     })?;
-    println!("VXLAN: {tunnelled:.2} Gbit/s");
+    println!("VXLAN: {tunnelled:.2} Gbit/s, {share:.2} of the hosts' own");
     measure(lab, quorate, 2, |world| {
         let Some(upstream) = world.upstream() else { return Ok(()) };
         let artifacts = artifacts_with_charts(world, &upstream)?;
@@ -81,8 +89,8 @@ pub fn throughput(lab: &Lab, quorate: &Path) -> Result<()> {
         let kubectl =
             world.build(&file(world).set("network.plugin", "flannel").set("artifacts.directory", json!(artifacts)))?;
         let [from, to] = pods::start(&kubectl, [("from", HOSTS[0]), ("to", HOSTS[1])])?;
-        let flannel = typical(&from, &to)?;
-        println!("flannel's VXLAN: {flannel:.2} Gbit/s, ratio {:.2}", tunnelled / flannel);
+        let [flannel, theirs] = beside_hosts(&from, &to)?;
+        println!("flannel's VXLAN: {flannel:.2} Gbit/s, {theirs:.2} of the hosts' own; ratio {:.2}", share / theirs);
         Ok(())
     })
 }

@@ -96,6 +96,12 @@ impl Pod {
         })
     }
 
+    /// Stands for a pod on the host's own network.
+    pub fn of_host(host: Host) -> Result<Self> {
+        let network = File::open(format!("/run/netns/{}", host.namespace()))?;
+        Ok(Self { name: host.name(), addresses: vec![host.lan().parse()?], network })
+    }
+
     /// A socket that is made there stays there.
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let enter = || setns(&self.network, CloneFlags::CLONE_NEWNET).map_err(Into::into).and_then(|()| work());

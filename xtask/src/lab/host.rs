@@ -34,7 +34,7 @@ impl Host {
         format!("198.18.2.{}", 10 + self.0)
     }
 
-    pub(super) fn namespace(self) -> String {
+    pub fn namespace(self) -> String {
         format!("quorate-lab-{self}")
     }
 }
