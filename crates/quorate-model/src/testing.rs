@@ -1,4 +1,4 @@
-//! Sample clusters for tests, here and in the other crates.
+//! Sample clusters and damaged input for tests, here and in the other crates.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -177,4 +177,24 @@ impl Files {
 
 pub fn object<T: serde::de::DeserializeOwned>(json: serde_json::Value) -> T {
     crate::observed::objects::parse(json).expect("a valid sample object")
+}
+
+/// Seeded copies of `whole` with a few changes each: 400, or as many as `QUORATE_FUZZ_RUNS` asks for.
+pub fn mutants(whole: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let runs = std::env::var("QUORATE_FUZZ_RUNS").map_or(400, |count| count.parse().expect("a number"));
+    (0..runs).map(|seed| {
+        let (mut rng, mut bytes) = (fastrand::Rng::with_seed(seed), whole.to_vec());
+        for _ in 0..rng.usize(1..4) {
+            let at = rng.usize(..=bytes.len());
+            let end = bytes.len().min(at + rng.usize(1..9));
+            match rng.u8(..8) {
+                0 => drop(bytes.drain(at..end)),
+                1 => bytes.truncate(at),
+                2 => drop(bytes.splice(at..end, whole.iter().copied().skip(rng.usize(..whole.len())).take(64))),
+                3 | 4 => bytes[at..end].fill([0, 0x7f, 0x80, 0xff][rng.usize(..4)]),
+                _ => bytes[at..end].iter_mut().take(1).for_each(|byte| *byte = rng.u8(..)),
+            }
+        }
+        bytes
+    })
 }

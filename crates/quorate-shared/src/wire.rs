@@ -243,4 +243,23 @@ mod tests {
             assert!(matches!(Receiver::new(stray, 60).next().await, Err(Ended::Garbled)));
         }
     }
+
+    #[tokio::test]
+    async fn fuzzed_frames_end_and_hold_no_more_than_was_sent() {
+        let mut whole = Vec::new();
+        let (sender, writing) = Sender::new(&mut whole);
+        sender.send(Header::Hello { version: VERSION.into() });
+        sender.send_with(Header::Call { id: 1, method: "Inspect".into() }, "{}");
+        sender.send_with(Header::Chunk { id: 2 }, vec![7; 40]);
+        sender.send(Header::End { id: 2, sha256: "5eed".into() });
+        drop(sender);
+        writing.await.unwrap();
+        for bytes in quorate_model::testing::mutants(&whole) {
+            let (mut receiver, mut held) = (Receiver::new(&bytes[..], 60), 0);
+            while let Ok(frame) = receiver.next().await {
+                held += LENGTHS_BYTES + frame.blob.len();
+                assert!(held <= bytes.len(), "{bytes:?}");
+            }
+        }
+    }
 }

@@ -8,7 +8,7 @@ use quorate_model::spec;
 use quorate_model::spec::Loaded;
 use quorate_planner::resolve::validate;
 
-use crate::{FIXTURES, Files, files_of, generate, import, shown, write};
+use crate::{FIXTURES, Files, files_of, generate, import, shown, with_variables, write};
 
 #[rustfmt::skip]
 const PIECES: [&str; 64] = [
@@ -74,4 +74,42 @@ fn mutated_inventories_never_panic() {
     }
     eprintln!("{read} read, {refused} refused");
     assert!(read > refused / 4 && refused > read / 20, "the mutations should reach both outcomes");
+}
+
+#[rustfmt::skip]
+const TERMS: [&str; 18] = [
+    "''", "'ü€'", "'10.0.0.0/8'", "'::1'", "'1.2.3'", "'(a*)*'", "0", "-1", "1.5", "9223372036854775807", "true", "none", "[]", "{}",
+    "missing", "nic", "groups", "hostvars",
+];
+
+fn expression(rng: &mut Rng, filters: &[&str], depth: u8) -> String {
+    let mut inner =
+        || if depth == 0 { TERMS[rng.usize(..TERMS.len())].to_owned() } else { expression(rng, filters, depth - 1) };
+    let (one, other, third) = (inner(), inner(), TERMS[rng.usize(..TERMS.len())]);
+    let filter = filters[rng.usize(..filters.len())];
+    match rng.u8(..12) {
+        0 | 1 => one,
+        2 => format!("[{one}, {other}]"),
+        3 => format!("({one})[{third}:{other}]"),
+        4 => format!("({one} {} {other})", ["+", "*", "~", "//", "%", "**", "in", "<", "or"][rng.usize(..9)]),
+        5 => format!("({one} is {}({other}, {third}))", ["version", "match", "search"][rng.usize(..3)]),
+        6 | 7 => format!("({one} | {filter})"),
+        8..=10 => format!("({one} | {filter}({other}))"),
+        _ => format!("({one} | {filter}({other}, {third}))"),
+    }
+}
+
+#[test]
+fn random_expressions_never_panic() {
+    let filters = "default bool int float string list join first last length min max sum sort unique flatten map select selectattr \
+        extract combine dict2items items2dict ternary mandatory replace regex_replace regex_search split trim upper indent format batch \
+        slice round to_json from_json from_yaml b64encode b64decode ipaddr ipsubnet ipwrap ipv4 ipv6 union difference intersect basename";
+    let (filters, mut evaluated) = (Vec::from_iter(filters.split(' ')), 0);
+    for seed in 0..runs("QUORATE_FUZZ_RUNS", 400) {
+        let text = expression(&mut Rng::with_seed(seed), &filters, (seed % 3) as u8);
+        let variables = format!("nic: {{dns: [a, b], mtu: 9}}\ndns_domain: \"{{{{ {text} }}}}\"");
+        let imported = std::panic::catch_unwind(|| with_variables(&variables)).unwrap_or_else(|_| panic!("{text}"));
+        evaluated += usize::from(imported.is_ok_and(|imported| imported.findings.is_empty()));
+    }
+    assert!(evaluated > 20, "only {evaluated} have a value");
 }

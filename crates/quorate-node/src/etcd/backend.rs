@@ -102,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn the_newest_list_is_read_and_no_damage_panics_or_hangs() {
+    fn the_newest_list_is_read_and_no_fuzzed_one_panics_or_hangs() {
         let listing = |name: &str| {
             let member = format!(r#"{{"id":7,"peerURLs":["https://a:2380"],"name":"{name}"}}"#);
             leaf("members", &[vec![0; 16], leaf("7", member.as_bytes())].concat())
@@ -121,6 +121,9 @@ mod tests {
             let mut damaged = whole.clone();
             damaged[at] = byte;
             assert!(read(&damaged).unwrap_or_default().len() <= 1);
+        }
+        for damaged in quorate_model::testing::mutants(&whole) {
+            assert!(read(&damaged).unwrap_or_default().len() <= 1, "{damaged:?}");
         }
     }
 }

@@ -233,4 +233,20 @@ mod tests {
         write_segment(data.path(), 2, &[(SNAPSHOT, Snapshot { term: 4, index: 500 }.encode_to_vec())]);
         assert_eq!(end(), (4, 500));
     }
+
+    #[test]
+    fn fuzzed_logs_end_no_later_than_the_whole_one() {
+        let data = tempfile::tempdir().unwrap();
+        let state = (STATE, State { commit: 8 }.encode_to_vec());
+        let snapshot = (SNAPSHOT, Snapshot { term: 1, index: 7 }.encode_to_vec());
+        let segment = write_segment(data.path(), 0, &[snapshot, entry(2, 8), state, entry(3, 9)]);
+        for bytes in quorate_model::testing::mutants(&fs::read(&segment).unwrap()) {
+            fs::write(&segment, &bytes).unwrap();
+            // No checksum covers a record's kind, so an entry may pass for a snapshot, but with the numbers that it had.
+            assert!(last_position(data.path()).ok().is_none_or(|end| end.term.max(end.index) <= 9), "{bytes:?}");
+            assert!(committed(data.path()).unwrap_or(0) <= 9, "{bytes:?}");
+            assert!(identity(data.path()).ok().flatten().is_none_or(|own| own.id == MemberId(7)), "{bytes:?}");
+            assert_eq!(last_v2_entry(data.path(), 0).unwrap_or(None), None, "{bytes:?}");
+        }
+    }
 }

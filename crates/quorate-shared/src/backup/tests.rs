@@ -105,3 +105,18 @@ fn a_mistyped_public_key_is_noticed() {
         assert!(!super::file::is_public_key(damaged), "{damaged}");
     }
 }
+
+/// Inside the compression, whose checksum would hide the rest.
+#[test]
+fn a_fuzzed_backup_is_whole_or_refused_without_a_secret() {
+    let mut archive = Vec::new();
+    std::io::copy(&mut flate2::read::GzDecoder::new(&written(&backup())[..]), &mut archive).unwrap();
+    for bytes in testing::mutants(&archive) {
+        let (packed, mut unpacked) =
+            (flate2::read::GzEncoder::new(&bytes[..], flate2::Compression::none()), Vec::new());
+        match archive::read(std::io::BufReader::new(packed), &mut unpacked) {
+            Ok(read) => assert_eq!((read, unpacked), (backup(), snapshot())),
+            Err(error) => assert!(!format!("{error:#}").contains("hunter2"), "{error:#}"),
+        }
+    }
+}
