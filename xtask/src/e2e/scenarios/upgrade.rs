@@ -95,14 +95,16 @@ pub fn adopted(world: &mut World) -> Result<()> {
     let file = file.set("kubernetes.version", new.version).set("artifacts.directory", json!(new.artifacts()?));
     let serials = || world.lab.sh(N1, SERIALS);
     let before = serials()?;
+    world.write(&file)?;
+    let paused = world.quorate("apply --pause --yes").succeed()?;
     let outcome = world.apply(&file)?;
     world.check("the upgrade renews the control plane's certificates, as kubeadm's does", || {
         let now = serials()?;
         ensure!(before.lines().all(|line| !now.contains(line)), "they were\n{before}and are\n{now}");
         Ok(())
     });
-    world.figure(format!("to {} in {:.0} s", new.version, outcome.seconds));
-    outcome.finding("warning", "program-theirs")?;
+    world.figure(format!("to {} in {:.0} s", new.version, paused.seconds + outcome.seconds));
+    ["program-theirs", "paused"].into_iter().try_for_each(|text| paused.mentions(text))?;
     are_upgraded(&kubectl, new.version)?;
     let tag = format!(":v{}", new.version);
     for (name, pod) in kubectl.list("pods --namespace=kube-system")? {

@@ -310,7 +310,9 @@ impl Fitting<'_> {
         let short = |image: &str| split_image(image).0.rsplit('/').next().unwrap_or_default().to_owned();
         let live = |path: &str, wanted: &str| {
             let own = objects::image(self.adoption.objects.as_ref()?.get(path)?)?;
-            let old = render::images(&self.before, self.host).into_iter().find(|old| short(old) == short(wanted));
+            // Halfway through an upgrade, the API servers are ahead of these two.
+            let settled = self.adoption.recorded.as_ref().unwrap_or(&self.adoption.running);
+            let old = render::node_images(settled).into_iter().find(|old| short(old) == short(wanted));
             Some(moved_image(own, old.as_deref().unwrap_or(wanted), wanted))
         };
         let pods = || desired.files().filter_map(|file| Manifest::parse(&file.path, &file.text));
