@@ -148,7 +148,9 @@ fn ask(
     let (start, mut answers) = (Instant::now(), Vec::new());
     while !stop.load(Ordering::Relaxed) {
         let mut curl = place();
-        curl.args(["curl", "--silent", "--write-out", "%{stderr}%{http_code} %{errormsg}\n"]).args(options);
+        // With HTTP/2, curl 7.88 fails a request that meets a server's orderly GOAWAY, which the server never took up.
+        curl.args(["curl", "--http1.1", "--silent", "--write-out", "%{stderr}%{http_code} %{errormsg}\n"])
+            .args(options);
         for (option, name) in [("--cacert", "ca"), ("--cert", "crt"), ("--key", "key")] {
             curl.args([option, &format!("{folder}/client.{name}")]);
         }
