@@ -180,6 +180,7 @@ pub fn object<T: serde::de::DeserializeOwned>(json: serde_json::Value) -> T {
 }
 
 /// Seeded copies of `whole` with a few changes each: 400, or as many as `QUORATE_FUZZ_RUNS` asks for.
+#[expect(clippy::disallowed_methods, reason = "only tests call it")]
 pub fn mutants(whole: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let runs = std::env::var("QUORATE_FUZZ_RUNS").map_or(400, |count| count.parse().expect("a number"));
     (0..runs).map(|seed| {
