@@ -109,6 +109,14 @@ fn what_only_apply_cannot_do_is_imported_with_a_warning() {
 }
 
 #[test]
+fn an_import_prints_no_file_that_cannot_be_read() {
+    let inventory = format!("{INVENTORY}[all:vars]\nkube_feature_gates=['{}=true']\n", "A".repeat(400));
+    let ran = run(&[("hosts.ini", &inventory)], "import kubespray hosts.ini");
+    assert_eq!((ran.status, ran.out.as_str()), (2, ""), "{}", ran.err);
+    assert!(ran.err.contains("at most 320 bytes"), "{}", ran.err);
+}
+
+#[test]
 fn an_import_that_would_lose_something_prints_no_file() {
     let inventory = format!("{INVENTORY}[all:vars]\nkube_webhook_token_auth=true\n");
     let ran = run(&[("hosts.ini", &inventory)], "import kubespray hosts.ini");

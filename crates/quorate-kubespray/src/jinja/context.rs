@@ -48,7 +48,14 @@ impl Object for Context {
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
-        Enumerator::NonEnumerable
+        // The engine panics where it has to compare a map that cannot be listed.
+        let why = "it needs all of a host's variables at once, and only single ones can be read";
+        self.evaluator.run().failure.get_or_insert(Failure::Unevaluable(why.to_owned()));
+        Enumerator::Empty
+    }
+
+    fn enumerator_len(self: &Arc<Self>) -> Option<usize> {
+        None
     }
 }
 

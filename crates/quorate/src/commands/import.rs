@@ -9,7 +9,7 @@ use quorate_planner::resolve::validate;
 use crate::input::options::{Format, Options};
 use crate::input::source;
 use crate::input::source::Source;
-use crate::output::outcome::{Outcome, Report, Status};
+use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::output::{note, printable};
 
 pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
@@ -30,8 +30,11 @@ pub fn run(path: &Path, options: &Options, report: &mut Report) -> Outcome {
         .filter(|finding| is_for_apply(finding))
         .for_each(|finding| finding.severity = Severity::Warning);
     report.gate()?;
+    // An inventory's limits are wider than the file's.
+    let text = spec::to_yaml(&source.loaded.spec, false);
+    spec::parse("the imported file", text.as_bytes()).map_err(Stop::input)?;
     match options.output {
-        Format::Text => report.text = spec::to_yaml(&source.loaded.spec, false),
+        Format::Text => report.text = text,
         Format::Json => report.document = Some(spec::to_json(&source.loaded.spec)),
     }
     Ok(Status::Done)
