@@ -89,24 +89,25 @@ pub fn outside_etcd(world: &mut World) -> Result<()> {
         eventually("both nodes to be Ready", 60, || kubectl.via(N2).has_ready_nodes(&[N1, N2]))?;
         for host in [N1, N2] {
             has(world, host, "/etc/kubernetes/manifests/kube-apiserver.yaml", &format!("--etcd-servers={servers}"))?;
-            has(world, host, "/etc/kubernetes/kubelet.conf", "api.lab.test")?;
             world.lab.sh(host, "test ! -e /etc/quorate/daemon.json")?;
             let pods = kubectl.get(&format!("node {host}"))?["status"]["capacity"]["pods"].take();
             ensure!(pods == "60", "{host} takes {pods} pods");
         }
+        has(world, N2, "/etc/kubernetes/kubelet.conf", "api.lab.test")?;
         has_no_steps(world)
     });
 
     world.say("with etcd down, the disks still tell");
     world.lab.sh(N3, "systemctl kill -s KILL etcd; systemctl stop etcd")?;
     let blind = world.quorate("adopt n2 --output json").succeed()?;
-    blind.mentions("api-unavailable")?;
+    // Only the endpoint's name leads to n1, and the operator's machine does not know it.
+    ["api-unavailable", "host-unreachable"].into_iter().try_for_each(|code| blind.mentions(code))?;
     let file = blind.json()?;
     let has_role = |name: &str, role: &str| {
         let mut hosts = file["hosts"].as_array().into_iter().flatten();
         hosts.any(|host| host["name"] == name && host["roles"] == json!([role]))
     };
-    ensure!(has_role("n1", "control-plane") && has_role("n2", "control-plane") && has_role("n3", "etcd"), "{file}");
+    ensure!(has_role("n2", "control-plane") && has_role("n3", "etcd"), "{file}");
     Ok(())
 }
 

@@ -275,7 +275,7 @@ fn pulls(kubectl: &Kubectl, pod: &str) -> Result<()> {
 
 fn no_leaks(world: &World, host: Host) -> Result<()> {
     let script = "journalctl --output=cat; cat /var/lib/quorate/record.json; systemctl show containerd
-                  find /etc/containerd /etc/quorate /etc/systemd/system -type f -perm /077 -exec cat {} +";
+                  find /etc/containerd $(ls -d /etc/quorate) /etc/systemd/system -type f -perm /077 -exec cat {} +";
     let mut texts = vec![(host.name(), world.lab.sh(host, script)?)];
     for entry in fs::read_dir(world.path("runs"))? {
         let path = entry?.path();
