@@ -1,24 +1,25 @@
 //! Which control plane holds the built-in virtual IP. The daemon does what [`Election::next`] says, and reports back.
 //!
-//! The holder owns a key in etcd through a lease. Twice a second it keeps the lease alive and writes the key again,
+//! The holder owns a key in etcd through a lease. Every 0.7 s it keeps the lease alive and writes the key again,
 //! and only when both are acknowledged does it give the address a new lifetime in the kernel. That lifetime ends, the
 //! kernel's lateness included, within [`FENCE`] of *sending* them, whatever then becomes of the daemon.
 //!
-//! Another host takes the key when it is gone, or when it has seen the same revision of it for [`FENCE`] on its own
-//! clock. It does not wait for the lease to run out, because every election in etcd starts a lease afresh and adds to
+//! Another host takes the key when it is gone, or when it has seen the same revision of it for the fence that it names,
+//! on its own clock. It does not wait for the lease to run out, because every election in etcd starts a lease afresh and adds to
 //! it, and because etcd with slow elections grants no short lease.
 
 use std::time::Duration;
 
 /// How long after its last write a holder is sure to have lost the address.
-pub const FENCE: Duration = Duration::from_secs(4);
+pub const FENCE: Duration = Duration::from_millis(3250);
 /// Longer than the fence, so that the lease never ends first.
 pub const LEASE_SECONDS: i64 = 5;
 /// Linux looks at addresses' lifetimes at most once a second.
 pub const KERNEL_LATENESS: Duration = Duration::from_secs(1);
 /// For clocks that run at different rates, and for the call that sets the lifetime.
-const MARGIN: Duration = Duration::from_millis(250);
-const RENEW_EVERY: Duration = Duration::from_millis(500);
+const MARGIN: Duration = Duration::from_millis(100);
+/// What the address has left when a renewal is sent, which leaves time to repeat one that gets no answer.
+const RENEW_WITH: Duration = Duration::from_millis(1300);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// Long enough for another host to take over. If none does, this one stands again.
 const ASIDE_FOR: Duration = Duration::from_secs(2);
@@ -50,6 +51,7 @@ pub enum Outcome {
     Seen {
         revision: Revision,
         own: bool,
+        fence: Duration,
     },
     Granted(Lease),
     Done,
@@ -62,13 +64,36 @@ pub enum Outcome {
 /// Times are measured from any fixed moment, on a clock that never goes back.
 #[derive(Clone, Copy, Debug)]
 enum State {
-    Watching { due: Duration },
-    Granting { revision: Revision },
-    Claiming { lease: Lease, revision: Revision, sent: Duration },
-    Holding { lease: Lease, due: Duration },
-    Raising { lease: Lease, sent: Duration },
-    Withdrawing { lease: Lease },
-    Revoking { lease: Lease },
+    Watching {
+        due: Duration,
+    },
+    Granting {
+        revision: Revision,
+    },
+    Claiming {
+        lease: Lease,
+        revision: Revision,
+        sent: Duration,
+    },
+    Holding {
+        lease: Lease,
+        due: Duration,
+    },
+    Raising {
+        lease: Lease,
+        sent: Duration,
+    },
+    /// The address reached the kernel late, and would outlast the fence.
+    Shortening {
+        lease: Lease,
+        sent: Duration,
+    },
+    Withdrawing {
+        lease: Lease,
+    },
+    Revoking {
+        lease: Lease,
+    },
 }
 
 #[derive(Debug)]
@@ -98,6 +123,10 @@ impl Election {
         self.state = match self.state {
             State::Granting { .. } | State::Claiming { .. } if !stands => State::Watching { due: now + LOOK_EVERY },
             State::Holding { lease, .. } | State::Raising { lease, .. } if !stands => State::Withdrawing { lease },
+            State::Shortening { lease, sent } if !stands || lifetime(sent, now) == 0 => {
+                self.stand_aside(now);
+                State::Withdrawing { lease }
+            }
             State::Raising { lease, sent } if lifetime(sent, now) == 0 => State::Holding { lease, due: now },
             state => state,
         };
@@ -107,7 +136,7 @@ impl Election {
             State::Granting { .. } => Act::Grant,
             State::Claiming { lease, revision, .. } => Act::Claim(lease, revision),
             State::Holding { lease, .. } => Act::Renew(lease),
-            State::Raising { sent, .. } => Act::Raise(lifetime(sent, now)),
+            State::Raising { sent, .. } | State::Shortening { sent, .. } => Act::Raise(lifetime(sent, now)),
             State::Withdrawing { .. } => Act::Withdraw,
             State::Revoking { lease } => Act::Revoke(lease),
         }
@@ -117,12 +146,12 @@ impl Election {
     pub fn ended(&mut self, now: Duration, outcome: Outcome) {
         let (began, watch) = (self.began, State::Watching { due: now + LOOK_EVERY });
         self.state = match (self.state, outcome) {
-            (State::Watching { .. }, Outcome::Seen { revision, own }) => {
+            (State::Watching { .. }, Outcome::Seen { revision, own, fence }) => {
                 if self.seen.0 != revision {
                     self.seen = (revision, now);
                 }
                 // A key of this host's own, from before a crash, has kept the others away all along.
-                let is_free = revision == 0 || own || now >= self.seen.1 + FENCE;
+                let is_free = revision == 0 || own || now >= self.seen.1 + fence;
                 if is_free { State::Granting { revision } } else { watch }
             }
             (State::Granting { revision }, Outcome::Granted(lease)) => State::Claiming { lease, revision, sent: began },
@@ -132,17 +161,20 @@ impl Election {
             (State::Claiming { lease, .. } | State::Holding { lease, .. }, Outcome::Failed) => {
                 State::Holding { lease, due: now + LOOK_EVERY }
             }
-            (State::Raising { lease, sent }, outcome) => {
+            (State::Raising { lease, sent } | State::Shortening { lease, sent }, Outcome::Done) => {
                 let lifetime = Duration::from_secs(lifetime(sent, began).into());
+                self.address_until = began + lifetime;
                 // The daemon may have been stopped between reading the clock and telling the kernel.
-                if outcome == Outcome::Done && now + lifetime + KERNEL_LATENESS <= sent + FENCE {
-                    self.address_until = began + lifetime;
-                    State::Holding { lease, due: sent + RENEW_EVERY }
+                if now + lifetime + KERNEL_LATENESS <= sent + FENCE {
+                    State::Holding { lease, due: self.address_until.saturating_sub(RENEW_WITH) }
                 } else {
-                    self.stand_aside(now);
-                    self.address_until = now;
-                    State::Withdrawing { lease }
+                    State::Shortening { lease, sent }
                 }
+            }
+            (State::Raising { lease, .. } | State::Shortening { lease, .. }, _) => {
+                self.stand_aside(now);
+                self.address_until = now;
+                State::Withdrawing { lease }
             }
             (State::Withdrawing { lease }, outcome) => {
                 self.address_until = now;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::election::{Act, Election, KERNEL_LATENESS, LEASE_SECONDS, Lease, Outcome, Revision};
+use super::election::{Act, Election, FENCE, KERNEL_LATENESS, LEASE_SECONDS, Lease, Outcome, Revision};
 
 const TICK: u64 = 10;
 const TIMEOUT: u64 = 1000;
@@ -29,7 +29,9 @@ impl Etcd {
         self.revision += 1;
         let (revision, owner) = self.key.map_or((0, None), |(revision, lease, host)| (revision, Some((lease, host))));
         let lease = match act {
-            Act::Look => return Outcome::Seen { revision, own: owner.is_some_and(|(_, owner)| owner == host) },
+            Act::Look => {
+                return Outcome::Seen { revision, own: owner.is_some_and(|(_, owner)| owner == host), fence: FENCE };
+            }
             Act::Grant => {
                 self.leases.insert(self.revision, now + LEASE);
                 return Outcome::Granted(self.revision);
@@ -228,7 +230,7 @@ fn a_kernel_that_is_later_than_allowed_for_would_be_noticed() {
 fn the_address_moves_in_time() {
     for seed in 0..8 {
         let power_loss = |world: &mut World, holder: usize| world.hosts[holder].frozen_until = u64::MAX;
-        assert!((3400..4400).contains(&World::outage(seed, power_loss)), "seed {seed}");
+        assert!((2200..3600).contains(&World::outage(seed, power_loss)), "seed {seed}");
         let leaders_power_loss = |world: &mut World, holder| {
             power_loss(world, holder);
             world.run_for(150);
@@ -245,14 +247,55 @@ fn the_address_moves_in_time() {
 }
 
 #[test]
-fn an_address_that_reached_the_kernel_late_is_withdrawn_at_once() {
+fn an_address_that_reached_the_kernel_late_is_shortened_or_withdrawn_at_once() {
     let (mut election, at) = (Election::default(), Duration::from_millis);
-    for outcome in [Outcome::Seen { revision: 0, own: false }, Outcome::Granted(7), Outcome::Done] {
+    for outcome in [Outcome::Seen { revision: 0, own: false, fence: FENCE }, Outcome::Granted(7), Outcome::Done] {
         election.next(at(0), true);
         election.ended(at(0), outcome);
     }
     assert_eq!(election.next(at(10), true), Act::Raise(2));
-    election.ended(at(1100), Outcome::Done);
-    assert_eq!(election.next(at(1100), true), Act::Withdraw);
-    assert!(!election.has_address(at(1100)));
+    election.ended(at(300), Outcome::Done);
+    assert_eq!(election.next(at(300), true), Act::Raise(1));
+    election.ended(at(1300), Outcome::Done);
+    assert_eq!(election.next(at(1300), true), Act::Withdraw);
+    election.ended(at(1300), Outcome::Done);
+    assert!(!election.has_address(at(1300)));
+}
+
+#[test]
+fn the_address_stays_while_etcd_takes_almost_a_second_over_each_renewal() {
+    let (mut election, mut now) = (Election::default(), Duration::ZERO);
+    let mut has_held = false;
+    while now < Duration::from_secs(60) {
+        let act = election.next(now, true);
+        let (takes, outcome) = match act {
+            Act::Wait(time) => (time, None),
+            Act::Look => (Duration::ZERO, Some(Outcome::Seen { revision: 0, own: false, fence: FENCE })),
+            Act::Grant => (Duration::ZERO, Some(Outcome::Granted(7))),
+            Act::Renew(_) => (Duration::from_millis(950), Some(Outcome::Done)),
+            _ => (Duration::ZERO, Some(Outcome::Done)),
+        };
+        now += takes;
+        assert!(election.has_address(now) || !has_held, "lost at {now:?}, in {act:?}");
+        outcome.into_iter().for_each(|outcome| election.ended(now, outcome));
+        has_held |= election.has_address(now);
+    }
+    assert!(has_held);
+}
+
+#[test]
+fn the_address_stays_when_one_request_is_lost() {
+    for seed in 0..8 {
+        let mut world = World::new(seed);
+        world.run_for(2000 + seed * 70);
+        let holder = world.holders()[0];
+        while world.hosts[holder].call.is_none() {
+            world.tick();
+        }
+        world.messages.clear();
+        for _ in 0..300 {
+            world.tick();
+            assert!(world.hosts[holder].election.has_address(world.clock(holder)), "seed {seed}");
+        }
+    }
 }

@@ -28,9 +28,9 @@ use crate::virtual_ip::neighbours::Card;
 /// With the others' look at etcd, this is what a dying API server costs its clients.
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 const TICK: Duration = Duration::from_millis(100);
-/// Renewals come twice a second. The first few announce the address, since a frame may be lost, and then every tenth.
+/// The first few renewals announce the address, since a frame may be lost, and then every fifth.
 const FIRST_ANNOUNCEMENTS: u32 = 4;
-const ANNOUNCE_EVERY: u32 = 10;
+const ANNOUNCE_EVERY: u32 = 5;
 
 #[derive(Clone, PartialEq)]
 struct Role {

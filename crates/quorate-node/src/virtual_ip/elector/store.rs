@@ -13,10 +13,13 @@ use tonic_prost::ProstCodec;
 
 use crate::etcd::kv::*;
 use crate::sys::state::HostState;
-use crate::virtual_ip::election::{LEASE_SECONDS, Lease, Outcome, Revision};
+use crate::virtual_ip::election::{FENCE, LEASE_SECONDS, Lease, Outcome, Revision};
 
 /// A request that is on its way as etcd's leader dies gets no answer for many seconds.
 const ANSWER_WITHIN: Duration = Duration::from_secs(1);
+
+/// Of a holder whose key names none.
+const LONGEST_FENCE: Duration = Duration::from_secs(4);
 
 pub struct Store<'a> {
     host: &'a HostState,
@@ -40,7 +43,9 @@ impl<'a> Store<'a> {
             .call("/etcdserverpb.KV/Range", Range { key: self.key.clone(), serializable: true, ..Range::default() })
             .await?;
         let entry = found.entries.into_iter().next().unwrap_or_default();
-        Ok(Outcome::Seen { revision: entry.mod_revision, own: entry.value == self.node.as_str().as_bytes() })
+        let value = String::from_utf8_lossy(&entry.value);
+        let (holder, fence) = holder_and_fence(&value);
+        Ok(Outcome::Seen { revision: entry.mod_revision, own: holder == self.node.as_str(), fence })
     }
 
     pub async fn grant(&mut self) -> Result<Outcome> {
@@ -66,7 +71,7 @@ impl<'a> Store<'a> {
     }
 
     async fn put_if(&mut self, condition: Compare, lease: Lease) -> Result<Outcome> {
-        let put = Put { key: self.key.clone(), value: self.node.as_str().into(), lease };
+        let put = Put { key: self.key.clone(), value: value_for(self.node.as_str()).into(), lease };
         let compare = vec![Compare { key: self.key.clone(), ..condition }];
         let request = Transaction { compare, success: vec![Operation { put: Some(put) }] };
         let verdict: Verdict = self.call("/etcdserverpb.KV/Txn", request).await?;
@@ -101,5 +106,26 @@ impl<'a> Store<'a> {
         let servers = &self.access.servers;
         let url = servers.get(self.failures % servers.len().max(1)).context("no server is configured")?;
         crate::etcd::channel_to(self.host, self.access, url)
+    }
+}
+
+/// The holder names its own fence, since the hosts take up a new release one after another.
+fn value_for(holder: &str) -> String {
+    format!("{holder} {}", FENCE.as_millis())
+}
+
+fn holder_and_fence(value: &str) -> (&str, Duration) {
+    let (holder, millis) = value.split_once(' ').unwrap_or((value, ""));
+    (holder, millis.parse::<u16>().map_or(LONGEST_FENCE, |millis| Duration::from_millis(millis.into())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_holder_is_waited_for_as_long_as_its_own_release_needs() {
+        assert_eq!(holder_and_fence(&value_for("n1")), ("n1", FENCE));
+        assert_eq!(holder_and_fence("n1"), ("n1", Duration::from_secs(4)));
     }
 }
