@@ -1,14 +1,11 @@
 //! Puts an upload where it belongs.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use quorate_model::rpc::Destination;
 use quorate_shared::atomic;
-use tokio::io::AsyncWriteExt;
-use tokio::task::spawn_blocking;
 
 use crate::etcd::restore;
 use crate::host::programs;
@@ -17,7 +14,7 @@ use crate::sys::blocking;
 use crate::sys::incoming::Incoming;
 use crate::sys::state::HostState;
 
-pub async fn receive(state: Arc<HostState>, to: Destination, mut incoming: Incoming) -> Result<()> {
+pub async fn receive(state: Arc<HostState>, to: Destination, incoming: Incoming) -> Result<()> {
     state.require_lock()?;
     match to {
         Destination::Program { path } => {
@@ -31,20 +28,10 @@ pub async fn receive(state: Arc<HostState>, to: Destination, mut incoming: Incom
             store(&state, move |state| crate::etcd::throwaway::prepare_for(state, part), incoming).await
         }
         Destination::Trial(program) => {
-            let mut bytes = Vec::new();
-            while let Some(chunk) = incoming.next().await? {
-                bytes.extend_from_slice(&chunk);
-            }
-            state.keep_for_trial(program, bytes.into());
+            state.keep_for_trial(program, incoming.copy_to(Vec::new()).await?.into());
             Ok(())
         }
-        Destination::Spool(artifact) => {
-            let mut file = tokio::fs::File::from_std(state.spool.append(&artifact)?);
-            while let Some(chunk) = incoming.next().await? {
-                file.write_all(&chunk).await?;
-            }
-            Ok(file.flush().await?)
-        }
+        Destination::Spool(artifact) => incoming.copy_to(state.spool.append(&artifact)?).await.map(drop),
         Destination::Image { references } => images::import(state, references, incoming).await,
     }
 }
@@ -53,18 +40,12 @@ pub async fn receive(state: Arc<HostState>, to: Destination, mut incoming: Incom
 async fn store(
     state: &Arc<HostState>,
     prepare: impl FnOnce(&HostState) -> Result<PathBuf> + Send + 'static,
-    mut program: Incoming,
+    program: Incoming,
 ) -> Result<()> {
     let target = blocking(state, prepare).await?;
-    let failed = || format!("cannot write {}", target.display());
-    let mut staged = atomic::create_staged(&target)?;
-    let copy = async {
-        while let Some(chunk) = program.next().await? {
-            staged = spawn_blocking(move || staged.write_all(&chunk).map(|()| staged)).await?.with_context(failed)?;
-        }
-        anyhow::Ok(staged)
-    };
+    let copied = program.copy_to(atomic::create_staged(&target)?).await;
     // Half a program may be what fills the disk.
-    let staged = copy.await.inspect_err(|_| drop(std::fs::remove_file(atomic::staging_path(&target))))?;
+    let staged = copied.inspect_err(|_| drop(std::fs::remove_file(atomic::staging_path(&target))));
+    let staged = staged.with_context(|| format!("cannot install {}", target.display()))?;
     blocking(state, move |_| atomic::commit(staged, &target, 0o755)).await
 }

@@ -78,7 +78,9 @@ pub async fn fetch(from: IpAddr, offer: Offer, mut file: File, bytes: u64) -> Re
     let config =
         ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
     let tls = TlsConnector::from(Arc::new(config.with_root_certificates(roots).with_no_client_auth()));
-    let stream = timeout(CONNECTING, TcpStream::connect((from, offer.port))).await??;
+    // By itself, TLS asks the kernel for 4 KiB at a time.
+    let stream =
+        BufReader::with_capacity(BLOCK_BYTES, timeout(CONNECTING, TcpStream::connect((from, offer.port))).await??);
     let mut stream = timeout(PATIENCE, tls.connect(ServerName::try_from(NAME)?, stream)).await??;
     let (mut held, mut block) = (file.metadata().await?.len(), vec![0; BLOCK_BYTES]);
     stream.write_all(format!("{}\n{held}\n", offer.ticket).as_bytes()).await?;

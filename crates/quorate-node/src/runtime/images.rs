@@ -2,7 +2,7 @@
 
 use quorate_model::rpc::PinImages;
 use std::collections::BTreeSet;
-use std::process::Stdio;
+use std::io::{self, PipeWriter, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,6 @@ use anyhow::{Context, Result, anyhow, ensure};
 use quorate_model::base::Arch;
 use quorate_model::rpc::PullImage;
 use quorate_shared::command;
-use tokio::io::AsyncWriteExt;
 
 use super::cri_images;
 use crate::sys::blocking;
@@ -65,24 +64,15 @@ async fn stall(state: &HostState) {
     }
 }
 
-pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut archive: Incoming) -> Result<()> {
+pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, archive: Incoming) -> Result<()> {
     // Unless it is told, ctr also wants the 32-bit images that an index lists, and an archive lacks those.
     let platform = Arch::from_machine(std::env::consts::ARCH).map(|arch| format!("--platform=linux/{arch}"));
-    let mut ctr = command::new("ctr");
-    ctr.args(NAMESPACE).args(["images", "import"]).args(platform).arg("-");
-    let mut ctr = ctr.stdin(Stdio::piped()).spawn().context("cannot run ctr")?;
-    let mut input = ctr.stdin.take().inspect(|pipe| widen(pipe));
-    let feed = async move {
-        while let Some(chunk) = archive.next().await? {
-            // Ctr stops reading at the archive's end mark or at an error, and its exit status tells which.
-            if let Some(pipe) = &mut input
-                && pipe.write_all(&chunk).await.is_err()
-            {
-                input = None;
-            }
-        }
-        Ok(())
-    };
+    let (output, input) = io::pipe()?;
+    widen(&input);
+    let ctr =
+        command::new("ctr").args(NAMESPACE).args(["images", "import"]).args(platform).arg("-").stdin(output).spawn();
+    let ctr = ctr.context("cannot run ctr")?;
+    let feed = async { archive.copy_to(ToCtr(input)).await.map(drop) };
     let finish = async {
         let output = ctr.wait_with_output().await?;
         ensure!(
@@ -95,6 +85,20 @@ pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, mut arc
     tokio::try_join!(feed, finish)?;
     pin(state.clone(), PinImages(references.iter().map(|name| (name.clone(), true)).collect())).await?;
     record(&state, references).await
+}
+
+/// Ctr stops reading at the archive's end mark or at an error, and its exit status tells which.
+struct ToCtr(PipeWriter);
+
+impl Write for ToCtr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_all(bytes).ok();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// An image from an archive cannot be pulled again once the kubelet has collected it.

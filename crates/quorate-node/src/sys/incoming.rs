@@ -1,15 +1,21 @@
 //! The receiving end of an upload.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 
 use anyhow::{Context as _, Result, ensure};
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use nix::fcntl::{FcntlArg, fcntl};
-use quorate_shared::wire::{CHUNK_BYTES, Header, Id, Sender, WINDOW};
+use quorate_shared::wire::{Header, Id, Sender, WINDOW};
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
+
+/// Small enough to stay in the processor's cache from unpacking to writing.
+const BLOCK_BYTES: usize = 256 << 10;
+/// After so many, a call that was cancelled stops.
+const BLOCKS_AT_ONCE: usize = 16;
 
 pub enum Part {
     Chunk(Bytes),
@@ -17,14 +23,8 @@ pub enum Part {
 }
 
 pub enum Incoming {
-    Upload {
-        id: Id,
-        sender: Sender,
-        parts: mpsc::Receiver<Part>,
-        hash: Box<Context>,
-    },
-    /// An empty chunk is the last.
-    Unpacked(mpsc::Receiver<io::Result<Bytes>>),
+    Upload { id: Id, sender: Sender, parts: mpsc::Receiver<Part>, hash: Box<Context> },
+    Packed(Box<dyn BufRead + Send>),
 }
 
 impl Incoming {
@@ -35,33 +35,44 @@ impl Incoming {
 
     /// The contents of a compressed file whose digest has been checked.
     pub fn unpacking(file: File) -> Result<Self> {
-        let (mut contents, (feed, chunks)) = (zstd::Decoder::new(file)?, mpsc::channel(2));
-        let mut next = move || {
-            let mut chunk = Vec::with_capacity(CHUNK_BYTES);
-            contents.by_ref().take(CHUNK_BYTES as u64).read_to_end(&mut chunk).map(|_| chunk.into())
-        };
-        tokio::task::spawn_blocking(move || while feed.blocking_send(next()).is_ok() {});
-        Ok(Self::Unpacked(chunks))
+        Ok(Self::Packed(Box::new(BufReader::with_capacity(BLOCK_BYTES, zstd::Decoder::new(file)?))))
     }
 
-    /// The next chunk, or `None` once all have come and their hash is right.
-    pub async fn next(&mut self) -> Result<Option<Bytes>> {
-        const BROKEN: &str = "the upload was broken off";
+    /// Succeeds once all has come and its hash is right.
+    pub async fn copy_to<W: Write + Send + 'static>(self, mut sink: W) -> Result<W> {
         match self {
-            Self::Unpacked(chunks) => Ok(Some(chunks.recv().await.context(BROKEN)??).filter(|chunk| !chunk.is_empty())),
-            Self::Upload { id, sender, parts, hash } => match parts.recv().await.context(BROKEN)? {
-                Part::Chunk(chunk) => {
-                    sender.send(Header::Ack { id: *id });
-                    hash.update(&chunk);
-                    Ok(Some(chunk))
+            Self::Packed(mut contents) => loop {
+                let copy = move || copy_blocks(&mut contents, &mut sink).map(|is_done| (is_done, contents, sink));
+                match spawn_blocking(copy).await?? {
+                    (true, _, sink) => return Ok(sink),
+                    (false, rest, so_far) => (contents, sink) = (rest, so_far),
                 }
-                Part::End { sha256 } => {
-                    ensure!(hex::encode(hash.clone().finish()) == sha256, "the upload arrived damaged");
-                    Ok(None)
+            },
+            Self::Upload { id, sender, mut parts, mut hash } => loop {
+                match parts.recv().await.context("the upload was broken off")? {
+                    Part::Chunk(chunk) => {
+                        sender.send(Header::Ack { id });
+                        hash.update(&chunk);
+                        sink = spawn_blocking(move || sink.write_all(&chunk).map(|()| sink)).await??;
+                    }
+                    Part::End { sha256 } => {
+                        ensure!(hex::encode(hash.finish()) == sha256, "the upload arrived damaged");
+                        return Ok(sink);
+                    }
                 }
             },
         }
     }
+}
+
+/// Whether the contents have ended.
+fn copy_blocks(contents: &mut impl BufRead, sink: &mut impl Write) -> io::Result<bool> {
+    for _ in 0..BLOCKS_AT_ONCE {
+        let block = contents.fill_buf()?;
+        let length = sink.write_all(block).map(|()| block.len())?;
+        contents.consume(length);
+    }
+    Ok(contents.fill_buf()?.is_empty())
 }
 
 /// The most that Linux grants by default.
