@@ -301,7 +301,7 @@ pub fn artifacts_with_charts(world: &World, upstream: &Path) -> Result<PathBuf> 
 }
 
 /// The same, with upstream's programs in images of the names that its charts use.
-pub(super) fn artifacts_with_images(world: &World, upstream: &Path) -> Result<PathBuf> {
+fn artifacts_with_images(world: &World, upstream: &Path) -> Result<PathBuf> {
     let (lab, folder) = (&world.lab, artifacts_with_charts(world, upstream)?);
     let (images, built) = (folder.join(ARCH).join("images"), |name: &str| upstream.join("bin").join(name));
     let filters = packet_filters(&lab.rootfs()).context("listing iptables' files")?;

@@ -3,7 +3,6 @@
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::addons::artifacts_with_images;
 use super::families::{PODS, SERVICES, expose_in_both, has_no_steps, reaches_in_both};
 use super::{N1, N2};
 use crate::cluster_file::{ALL_ROLES, CLUSTER_NAME, WORKER};
@@ -22,20 +21,12 @@ systemctl start systemd-resolved NetworkManager firewalld
 firewall-cmd --state
 ln -sf /run/systemd/resolve/stub-resolv.conf /etc/resolv.conf";
 
-/// With flannel where it is at hand, since its tunnels need a port of their own.
 pub fn firewalld(world: &mut World) -> Result<()> {
     world.lab.add_ipv6()?;
     world.install(N1, &["firewalld", "network-manager", "systemd-resolved"])?;
     world.lab.sh(N1, START)?;
     let file = world.file().with(&[N1], ALL_ROLES).with(&[N2], WORKER).set("hostPolicy.firewall", "open");
-    let (mut file, mut bridge) =
-        (file.set("network.secondary", json!({"pods": PODS, "services": SERVICES})), "quorate0");
-    if let Some(upstream) = world.upstream() {
-        file = file
-            .set("artifacts.directory", json!(artifacts_with_images(world, &upstream)?))
-            .set("network.plugin", "flannel");
-        bridge = "cni0";
-    }
+    let file = file.set("network.secondary", json!({"pods": PODS, "services": SERVICES}));
     let kubectl = world.build(&file)?;
     workload::deploy(&kubectl, N1, N2)?;
     expose_in_both(&kubectl)?;
@@ -46,12 +37,12 @@ pub fn firewalld(world: &mut World) -> Result<()> {
     });
     world.check("a second apply has no steps", || has_no_steps(world, &file));
     world.check("NetworkManager leaves the pods' bridge alone, and no other", || {
-        world.lab.sh(N1, "ip link add other0 type bridge; ip link set other0 up")?;
+        world.lab.sh(N1, "ip link add other0 type bridge; ip address add 198.18.9.1/24 dev other0; ip link set other0 up")?;
         eventually("NetworkManager to see both", 10, || {
             let devices = world.lab.sh(N1, "nmcli --terse --fields=DEVICE,STATE device")?;
             let is_left = |name: &str| devices.contains(&format!("{name}:unmanaged"));
             ensure!(
-                is_left(bridge) && is_left("eth0") && devices.contains("other0") && !is_left("other0"),
+                is_left("quorate0") && is_left("eth0") && devices.contains("other0") && !is_left("other0"),
                 "{devices}"
             );
             Ok(())

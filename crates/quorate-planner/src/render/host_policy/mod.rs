@@ -7,7 +7,9 @@ use quorate_model::cluster::{NETWORK_MANAGER_FILE, SWAP_TARGET, drop_in};
 use quorate_model::observed::PolicyState;
 
 /// The interfaces of kube-proxy, NodeLocal DNS and the pod networks that Quorate installs.
-const POD_INTERFACES: [&str; 12] = [
+const POD_INTERFACES: [&str; 13] = [
+    // Pods' own. Where udev does not run, as in a container, NetworkManager would take them off their bridge.
+    "veth????????",
     "quorate0",
     "quorate-vx",
     "kube-ipvs0",
