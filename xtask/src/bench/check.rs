@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::cost::{bare_logins, profiled};
 use super::median;
 use crate::cluster_file::{ALL_ROLES, WORKER};
 use crate::e2e::{World, measure};
@@ -28,7 +29,8 @@ fn on(world: &World, hosts: u8) -> Result<f64> {
     let (planes, workers) = all.split_at(3);
     world.write(&world.file().with(planes, ALL_ROLES).with(workers, WORKER))?;
     println!("check on {hosts} bare hosts");
-    time(world, "first contact, with the helper's upload", 1, None)?;
+    profiled(lab, || time(world, "first contact, with the helper's upload", 1, None))?;
+    println!("  bare logins: {:.2} s", bare_logins(lab)?);
     let seconds = time(world, "all well", RUNS, None)?;
     memory(world)?;
     lab.block_port(planes[1], 2380, Direction::In)?;

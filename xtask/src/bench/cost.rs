@@ -35,6 +35,18 @@ pub fn timed(lab: &Lab, work: impl FnOnce() -> Result<()>) -> Result<Cost> {
     })
 }
 
+/// What logging in to all hosts at once takes, with Quorate's cipher and nothing to run.
+pub fn bare_logins(lab: &Lab) -> Result<f64> {
+    let logins = r#"config=$1; shift; printf '%s\n' "$@" | xargs -P 32 -I HOST ssh -F "$config" -c aes128-gcm@openssh.com HOST true"#;
+    let mut all = lab.operator();
+    all.args(["sh", "-c", logins, "sh"]).arg(lab.ssh_config()).args(lab.hosts().into_iter().map(Host::name));
+    let once = |_| {
+        let start = Instant::now();
+        all.run().map(|()| start.elapsed().as_secs_f64())
+    };
+    (0..3).map(once).collect::<Result<_>>().map(super::median)
+}
+
 fn busy_core_seconds() -> Result<f64> {
     let statistics = fs::read_to_string("/proc/stat")?;
     let total = statistics.lines().next().context("/proc/stat is empty")?;
@@ -69,35 +81,53 @@ pub fn profiled<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
     Ok(outcome)
 }
 
+/// One process, in ticks.
+struct Spent {
+    name: String,
+    own: f64,
+    kernel: f64,
+}
+
 /// On all hosts so far.
 fn spent(lab: &Lab) -> Result<BTreeMap<String, f64>> {
     let mut all = BTreeMap::new();
     for host in lab.hosts() {
-        for (name, ticks) in ended(lab, host)?.into_iter().chain(running(lab, host)?) {
+        let (ended, running) = (ended(lab, host)?.into_iter(), running(lab, host)?.into_iter());
+        for (Spent { name, own, kernel }, has_ended) in ended.map(|it| (it, true)).chain(running.map(|it| (it, false)))
+        {
+            let mut add = |name: &str, ticks| *all.entry(name.to_owned()).or_default() += ticks / TICKS_A_SECOND;
             // The helper's name has its digest, and a process is known by the thread that ended last.
-            let is_ours = ["helper-", "tokio-", "wire", "quorate"].iter().any(|start| name.starts_with(start));
-            *all.entry(if is_ours { "quorate".to_owned() } else { name }).or_default() += ticks / TICKS_A_SECOND;
+            if !["helper-", "tokio-", "wire", "quorate"].iter().any(|start| name.starts_with(start)) {
+                add(&name, own + kernel);
+            } else if has_ended {
+                add("the helper", own);
+                add("the kernel for the helper", kernel);
+            } else {
+                add("the daemon", own + kernel);
+            }
         }
     }
     Ok(all)
 }
 
 /// Reads the records of `acct(5)`, version 3.
-fn ended(lab: &Lab, host: Host) -> Result<Vec<(String, f64)>> {
+fn ended(lab: &Lab, host: Host) -> Result<Vec<Spent>> {
     let one = |record: &[u8]| {
         let ticks = |at: usize| {
             let packed = u16::from_le_bytes([record[at], record[at + 1]]);
             f64::from(packed & 0x1fff) * 8_f64.powi((packed >> 13).into())
         };
-        (String::from_utf8_lossy(&record[48..]).trim_end_matches('\0').to_owned(), ticks(32) + ticks(34))
+        let name = String::from_utf8_lossy(&record[48..]).trim_end_matches('\0').to_owned();
+        Spent { name, own: ticks(32), kernel: ticks(34) }
     };
     Ok(fs::read(lab.var_lib(host).join(ACCOUNTS))?.chunks_exact(64).map(one).collect())
 }
 
-fn running(lab: &Lab, host: Host) -> Result<Vec<(String, f64)>> {
+fn running(lab: &Lab, host: Host) -> Result<Vec<Spent>> {
     let one = |line: &str| {
         let (name, rest) = line.split_once('(')?.1.rsplit_once(") ")?;
-        Some((name.to_owned(), rest.split(' ').skip(11).take(2).filter_map(|ticks| ticks.parse::<f64>().ok()).sum()))
+        let mut ticks = rest.split(' ').skip(11).map(|ticks| ticks.parse().ok());
+        Some(Spent { name: name.to_owned(), own: ticks.next()??, kernel: ticks.next()?? })
     };
     Ok(lab.sh(host, "cat /proc/[0-9]*/stat 2>/dev/null || true")?.lines().filter_map(one).collect())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 
-use super::cost::{Cost, profiled, timed};
+use super::cost::{Cost, bare_logins, profiled, timed};
 use super::median;
 use crate::cluster_file::{PLANE, WORKER};
 use crate::e2e::{Kubeadm, Kubectl, Transport, World, idle_apply, is_complete, measure};
@@ -100,6 +100,7 @@ fn build_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
     is_complete(&world.kubectl()?, &hosts)?;
     let idle = (0..IDLE_RUNS).map(|_| idle_apply(world, &hosts)).collect::<Result<_>>()?;
     println!("  with nothing to do: {:.2} s (median of {IDLE_RUNS})", median(idle));
+    println!("  bare logins: {:.2} s", bare_logins(&world.lab)?);
     apply(world).map(|_| cost)
 }
 
