@@ -26,7 +26,8 @@ pub fn routes(router: &mut Router) {
     });
     router.add(|state, FetchArtifact { artifact, from, offer }| async move {
         state.require_lock()?;
-        relay::fetch(from, offer, state.spool.append(&artifact)?.into(), artifact.bytes).await?;
+        let fetched = relay::fetch(from, offer, state.spool.append(&artifact)?.into(), artifact.bytes).await;
+        fetched.inspect_err(|error| state.spool.after_failure(&artifact, error))?;
         blocking(&state, move |state| state.spool.whole(&artifact).map(drop)).await
     });
     router.add(|state, UnpackArtifact { artifact, to }| async move {

@@ -31,7 +31,10 @@ pub async fn receive(state: Arc<HostState>, to: Destination, incoming: Incoming)
             state.keep_for_trial(program, incoming.copy_to(Vec::new()).await?.into());
             Ok(())
         }
-        Destination::Spool(artifact) => incoming.copy_to(state.spool.append(&artifact)?).await.map(drop),
+        Destination::Spool(artifact) => {
+            let copied = incoming.copy_to(state.spool.append(&artifact)?).await;
+            copied.map(drop).inspect_err(|error| state.spool.after_failure(&artifact, error))
+        }
         Destination::Image { references } => images::import(state, references, incoming).await,
     }
 }

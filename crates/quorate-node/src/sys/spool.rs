@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
+use std::io;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -53,6 +54,13 @@ impl Spool {
             .append(true)
             .open(&path)
             .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// A part stays for the next try, unless it has filled the disk.
+    pub fn after_failure(&self, artifact: &Artifact, error: &anyhow::Error) {
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::StorageFull) {
+            fs::remove_file(self.folder.join(&artifact.sha256)).ok();
+        }
     }
 
     pub fn whole(&self, artifact: &Artifact) -> Result<PathBuf> {

@@ -8,6 +8,7 @@ use std::io::{self, Seek};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
@@ -17,12 +18,16 @@ use quorate_model::rpc::{Artifact, Destination, FetchArtifact, MeasureSpool, Off
 use quorate_shared::digest::sha256_of_stream;
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::Session;
 use super::tree::Tree;
 
 /// Higher ones cost more time than they save on a link of 100 Mbit/s.
 const LEVEL: i32 = 1;
+
+/// All other hosts may be waiting.
+const OFFER_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Relay {
     addresses: BTreeMap<NodeName, Addresses>,
@@ -110,9 +115,8 @@ impl Relay {
     /// A host that cannot serve is not asked to.
     async fn enlist(&self, host: &Session, packed: &Packed) {
         let Some(own) = self.addresses.get(host.name()).filter(|_| self.addresses.len() > 1) else { return };
-        if let Ok(Some(offer)) =
-            host.call(OfferArtifact { artifact: packed.artifact.clone(), address: own.address }).await
-        {
+        let asked = host.call(OfferArtifact { artifact: packed.artifact.clone(), address: own.address });
+        if let Ok(Ok(Some(offer))) = timeout(OFFER_WITHIN, asked).await {
             packed.tree.add(host.name().clone(), (if own.nat { own.advertise } else { own.address }, offer));
         }
     }

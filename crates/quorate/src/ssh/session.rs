@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
@@ -19,10 +20,13 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 /// More would share the same link, and only make calls wait longer.
 const UPLOADS_PER_HOST: usize = 2;
+/// A helper whose disk hangs still sends its heartbeats. Long enough for all windows to cross a slow link.
+const UPLOAD_STALL: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CallError {
@@ -221,6 +225,7 @@ impl Session {
 
         let chunks = total.saturating_sub(start).div_ceil(CHUNK_BYTES as u64);
         let bytes_in = |chunks: u64| total.min(start + chunks * CHUNK_BYTES as u64);
+        let stalled = |_| self.failed(format!("it has taken no data for {} s", UPLOAD_STALL.as_secs()));
         let (mut sent, mut taken) = (0, 0);
         while taken < chunks {
             if sent < chunks && sent - taken < WINDOW as u64 {
@@ -228,7 +233,7 @@ impl Session {
                 hash.update(&chunk);
                 self.0.sender.send_with(Header::Chunk { id }, chunk);
                 sent += 1;
-            } else if exchange.next().await?.is_some() {
+            } else if timeout(UPLOAD_STALL, exchange.next()).await.map_err(stalled)??.is_some() {
                 return Err(self.failed("the helper ended an upload early".to_owned()));
             } else {
                 taken += 1;

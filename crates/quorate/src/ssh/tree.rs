@@ -67,14 +67,14 @@ impl<Offer: Clone> Tree<Offer> {
 impl<Offer: Clone> State<Offer> {
     /// `None` means to wait.
     fn choose(&mut self, failed: &BTreeSet<NodeName>) -> Option<Option<(NodeName, Offer)>> {
-        let (has_given_up, is_first) = (failed.len() >= TRIES, self.relays.is_empty());
+        let has_given_up = failed.len() >= TRIES;
         let usable = self.relays.iter_mut().filter(|relay| !has_given_up && !failed.contains(&relay.name));
         match usable.min_by_key(|relay| relay.serving) {
             Some(relay) => (relay.serving < FAN_OUT).then(|| {
                 relay.serving += 1;
                 Some((relay.name.clone(), relay.offer.clone()))
             }),
-            None if is_first && self.is_operator_sending && !has_given_up => None,
+            None if self.is_operator_sending && !has_given_up => None,
             None => {
                 self.is_operator_sending = true;
                 Some(None)
@@ -92,5 +92,23 @@ impl<Offer> Drop for Turn<'_, Offer> {
                 own.for_each(|relay| relay.serving = relay.serving.saturating_sub(1));
             }
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use quorate_model::testing::name;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_dead_relay_costs_the_operator_one_more_copy() {
+        let (tree, failed) = (Tree::default(), BTreeSet::from([name("n1")]));
+        tree.add(name("n1"), ());
+        let second = tree.turn(&failed).await;
+        assert!(second.relay.is_none() && tree.turn(&failed).now_or_never().is_none());
+        tree.add(name("n2"), ());
+        assert_eq!(tree.turn(&failed).await.relay, Some((name("n2"), ())));
     }
 }
