@@ -191,7 +191,7 @@ fn upgrade_nodes(graph: &mut Graph, inputs: &Inputs, targets: &[Target]) -> Opti
     // No node stays drained, and no cluster half upgraded, while a file travels.
     for target in targets.iter().filter(|target| !target.outdated.is_empty()) {
         gate.extend(
-            [Milestone::ProgramsSent, Milestone::ImagesLoaded]
+            [Milestone::ProgramsSent, Milestone::NodeInstalled, Milestone::ImagesLoaded]
                 .iter()
                 .flat_map(|&staged| graph.on(target.name(), staged)),
         );
