@@ -37,7 +37,9 @@ pub fn firewalld(world: &mut World) -> Result<()> {
     });
     world.check("a second apply has no steps", || has_no_steps(world, &file));
     world.check("NetworkManager leaves the pods' bridge alone, and no other", || {
-        world.lab.sh(N1, "ip link add other0 type bridge; ip address add 198.18.9.1/24 dev other0; ip link set other0 up")?;
+        world
+            .lab
+            .sh(N1, "ip link add other0 type bridge; ip address add 198.18.9.1/24 dev other0; ip link set other0 up")?;
         eventually("NetworkManager to see both", 10, || {
             let devices = world.lab.sh(N1, "nmcli --terse --fields=DEVICE,STATE device")?;
             let is_left = |name: &str| devices.contains(&format!("{name}:unmanaged"));
