@@ -35,7 +35,7 @@ calls! {
     WriteStoredBackup => (),
     DeleteStoredBackups => (),
     RunCommand => (),
-    ReadBootMark => String, ReadUptime => i64,
+    ReadBootMark => String, NoteWork => (), ReadWork => Option<WorkDone>,
     Reboot => (),
     SwitchPrograms => (),
     MakeSharedKeys => BTreeMap<String, Secret>,
@@ -238,9 +238,19 @@ pub struct RunCommand {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReadBootMark;
 
-/// The seconds since then.
+/// Notes that the host has had the command of `quorate reboot`, if that has one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ReadUptime;
+pub struct NoteWork(pub Option<Secret>);
+
+/// What has been noted, if it is of this command.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadWork(pub Option<Secret>);
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkDone {
+    pub seconds_ago: i64,
+    pub has_booted: bool,
+}
 
 /// Halts the control plane, and asks systemd to reboot.
 #[derive(Debug, Serialize, Deserialize)]

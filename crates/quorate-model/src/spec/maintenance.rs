@@ -76,7 +76,7 @@ pub struct CertificatesSpec {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, default)]
 pub struct UpgradeSpec {
-    /// How many workers of one zone are drained at once, after the first: a number, or a share such as 20%. Default: 1.
+    /// How many workers of one zone are drained at once, after the first: a number, or a share of the zone such as 20%. Default: 1.
     #[schemars(with = "Option<super::schema::Scalar>")]
     pub max_unavailable: Option<crate::base::Share>,
     /// How long a drain waits while nothing moves, in upgrades, reboots and removals. Default: 2m.

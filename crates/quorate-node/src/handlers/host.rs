@@ -58,7 +58,8 @@ pub fn routes(router: &mut Router) {
     router.add_to_finish(power::reboot);
     router.add_to_finish(power::resume);
     router.add_blocking(power::boot_mark);
-    router.add_blocking(power::uptime);
+    router.add_blocking(power::note_work);
+    router.add_blocking(power::read_work);
     router.add_blocking(|state, EndContainer { name }| {
         state.require_lock()?;
         containers::terminate(state, &name)

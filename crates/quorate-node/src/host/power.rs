@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use quorate_model::base::{Service, StaticPod};
-use quorate_model::rpc::{ReadBootMark, Reboot, ResumeControlPlane};
+use quorate_model::base::{STATE_DIR, Secret, Service, StaticPod};
+use quorate_model::rpc::{NoteWork, ReadBootMark, ReadWork, Reboot, ResumeControlPlane, WorkDone};
+use quorate_shared::atomic;
+use quorate_shared::digest::sha256_of_stream;
 use tokio::time::{Instant, sleep};
 
 use crate::runtime::containers;
@@ -16,6 +18,9 @@ use crate::sys::{first_process_start, systemd};
 
 /// Longer than an API server takes to finish its requests.
 const STOPS_WITHIN: Duration = Duration::from_secs(90);
+
+/// In the state folder: the digest of the last command of `quorate reboot` that succeeded, and the boot in which it did.
+const LAST_WORK: &str = "last-work";
 
 async fn has_kubelet() -> bool {
     systemd::is(Service::Kubelet, |unit| unit.enabled || unit.active).await
@@ -63,8 +68,20 @@ pub(crate) fn boot_mark(state: &HostState, _: ReadBootMark) -> Result<String> {
     Ok(format!("{} {}", boot.trim(), first_process_start(state)?))
 }
 
-pub(crate) fn uptime(state: &HostState, _: quorate_model::rpc::ReadUptime) -> Result<i64> {
-    const TICKS_A_SECOND: i64 = 100;
-    let machine: i64 = fs::read_to_string(state.path("/proc/uptime"))?.split('.').next().unwrap_or_default().parse()?;
-    Ok(machine - first_process_start(state)?.to_string().parse::<i64>()? / TICKS_A_SECOND)
+pub(crate) fn note_work(state: &HostState, NoteWork(command): NoteWork) -> Result<()> {
+    state.require_lock()?;
+    let text = format!("{}\n{}", digest_of(command.as_ref())?, boot_mark(state, ReadBootMark)?);
+    atomic::write(&state.path(STATE_DIR).join(LAST_WORK), text.as_bytes(), 0o600)
+}
+
+pub(crate) fn read_work(state: &HostState, ReadWork(command): ReadWork) -> Result<Option<WorkDone>> {
+    let path = state.path(STATE_DIR).join(LAST_WORK);
+    let (text, digest) = (fs::read_to_string(&path).unwrap_or_default(), digest_of(command.as_ref())?);
+    let Some((_, boot)) = text.split_once('\n').filter(|(noted, _)| *noted == digest) else { return Ok(None) };
+    let seconds_ago = path.metadata()?.modified()?.elapsed()?.as_secs().try_into()?;
+    Ok(Some(WorkDone { seconds_ago, has_booted: boot != boot_mark(state, ReadBootMark)? }))
+}
+
+fn digest_of(command: Option<&Secret>) -> Result<String> {
+    Ok(sha256_of_stream(command.map_or("", |command| command.expose()).as_bytes())?)
 }

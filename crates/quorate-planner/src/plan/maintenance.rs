@@ -12,7 +12,18 @@ use super::{Action, Graph, Plan, StepId};
 
 /// `work` is done on each drained host.
 pub fn reboot(cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>, work: &Action) -> Plan {
-    let mut graph = Graph::default();
+    resume_reboot(cluster, observed, hosts, &BTreeSet::new(), work)
+}
+
+/// Those that are `done` have had the work, and at most need to be put back in service.
+pub fn resume_reboot(
+    cluster: &Cluster,
+    observed: &Observation,
+    hosts: &BTreeSet<NodeName>,
+    done: &BTreeSet<NodeName>,
+    work: &Action,
+) -> Plan {
+    let (mut graph, hosts) = (Graph::default(), hosts - done);
     let (mut servers, workers): (Vec<&Host>, Vec<&Host>) =
         cluster.hosts.values().filter(|host| hosts.contains(&host.name)).partition(|host| host.is_trusted());
     servers.sort_by_key(|host| leads(observed, &host.name));
@@ -20,33 +31,44 @@ pub fn reboot(cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeNa
     graph.findings.extend(cannot_spare(observed, observed.etcd.quorum(), members, "a reboot"));
     let doing = if matches!(work, Action::Reboot { .. }) { "reboots" } else { "runs the command" };
     let one = |graph: &mut Graph, host: &Host, mut last: Vec<StepId>| {
-        let (name, is_node) = (&host.name, observed.node(&host.name).is_some());
-        if is_node {
+        let name = &host.name;
+        if observed.node(name).is_some() {
             super::drain::add(graph, (cluster, observed), name, Cordon::Reboot, &mut last);
         }
-        let mut then = |graph: &mut Graph, action: Action| graph.then(Some(name), action, &mut last);
-        let id = then(graph, work.clone());
+        let id = graph.then(Some(name), work.clone(), &mut last);
         graph[id].disruption = outage::of_member(cluster, observed, observed.etcd.quorum(), name, doing)
             .or(outage::of_api(cluster, observed, name, doing));
-        if observed.has_etcd_data(name) {
-            graph[id].quorum = Some(observed.etcd.quorum());
-            then(graph, Action::AwaitQuorum { members: [name.clone()].into() });
-        }
-        for pod in StaticPod::ALL.into_iter().filter(|_| host.has(Role::ControlPlane)) {
-            then(graph, Action::AwaitPod(pod));
-        }
-        if is_node {
-            then(graph, Action::AwaitKubelet(None));
-            then(graph, Action::Uncordon(Cordon::Reboot));
-        }
-        last
+        graph[id].quorum = observed.has_etcd_data(name).then(|| observed.etcd.quorum());
+        back_in_service(graph, observed, host, last)
     };
+    let is_held = |host: &&Host| {
+        done.contains(&host.name)
+            && observed.node(&host.name).is_some_and(|node| node.own_cordon() == Some(Cordon::Reboot))
+    };
+    let held = cluster.hosts.values().filter(is_held);
+    let gate = held.fold(Vec::new(), |after, host| back_in_service(&mut graph, observed, host, after));
     // A worker tries the command first.
-    let gate = super::rollout::workers(&mut graph, cluster, observed, &workers, Vec::new(), |graph, index, after| {
+    let gate = super::rollout::workers(&mut graph, cluster, observed, &workers, gate, |graph, index, after| {
         one(graph, workers[index], after)
     });
     servers.into_iter().fold(gate, |after, host| one(&mut graph, host, after));
     graph.finish()
+}
+
+fn back_in_service(graph: &mut Graph, observed: &Observation, host: &Host, mut last: Vec<StepId>) -> Vec<StepId> {
+    let name = &host.name;
+    let mut then = |action: Action| graph.then(Some(name), action, &mut last);
+    if observed.has_etcd_data(name) {
+        then(Action::AwaitQuorum { members: [name.clone()].into() });
+    }
+    for pod in StaticPod::ALL.into_iter().filter(|_| host.has(Role::ControlPlane)) {
+        then(Action::AwaitPod(pod));
+    }
+    if observed.node(name).is_some() {
+        then(Action::AwaitKubelet(None));
+        then(Action::Uncordon(Cordon::Reboot));
+    }
+    last
 }
 
 /// One at a time. They stay cordoned until [`uncordon`].

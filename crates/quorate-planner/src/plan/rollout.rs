@@ -2,7 +2,7 @@
 
 use quorate_model::base::Role;
 use quorate_model::cluster::{Cluster, Host};
-use quorate_model::observed::Observation;
+use quorate_model::observed::{Cordon, Observation};
 
 use super::{Graph, StepId};
 use crate::resolve::group::grouped;
@@ -18,17 +18,21 @@ pub(super) fn workers(
     mut gate: Vec<StepId>,
     mut work: impl FnMut(&mut Graph, usize, Vec<StepId>) -> Vec<StepId>,
 ) -> Vec<StepId> {
-    let all = cluster.nodes().filter(|host| !host.has(Role::ControlPlane)).count();
-    let at_once = cluster.settings.maintenance.max_unavailable.of(all);
     let zone = |host: &Host| {
         host.labels.get(ZONE).cloned().or_else(|| Some(observed.node(&host.name)?.metadata.label(ZONE)?.to_owned()))
     };
-    let mut zones =
-        Vec::from_iter(grouped(hosts.iter().enumerate().map(|(index, host)| (zone(host), index))).into_values());
-    if let Some(first) = zones.first_mut() {
-        gate = work(graph, first.remove(0), gate);
+    let sizes = grouped(cluster.nodes().filter(|host| !host.has(Role::ControlPlane)).map(|host| (zone(host), ())));
+    // What a killed run has left out of service counts against the limit, so it comes back first.
+    let (held, others): (Vec<_>, Vec<_>) = hosts.iter().enumerate().partition(|(_, host)| {
+        matches!(observed.node(&host.name).and_then(|node| node.own_cordon()), Some(Cordon::Drained | Cordon::Reboot))
+    });
+    let mut zones = grouped(others.into_iter().map(|(index, host)| (zone(host), index)));
+    let first = zones.values_mut().next().filter(|_| held.is_empty()).map(|zone| zone.remove(0));
+    for index in held.into_iter().map(|(index, _)| index).chain(first) {
+        gate = work(graph, index, gate);
     }
-    for zone in zones.into_iter().filter(|zone| !zone.is_empty()) {
+    for (name, zone) in zones.into_iter().filter(|(_, zone)| !zone.is_empty()) {
+        let at_once = cluster.settings.maintenance.max_unavailable.of(sizes.get(&name).map_or(0, Vec::len));
         let mut lanes = vec![gate; at_once.min(zone.len())];
         for (place, index) in zone.into_iter().enumerate() {
             let lane = place % lanes.len();

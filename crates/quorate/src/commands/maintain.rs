@@ -2,9 +2,8 @@
 
 use crate::output::note;
 use futures::future::join_all;
-use quorate_model::observed::Cordon;
 use quorate_model::observed::Observation;
-use quorate_model::rpc::ReadUptime;
+use quorate_model::rpc::ReadWork;
 use quorate_planner::plan::Action;
 use quorate_shared::clock;
 use std::collections::BTreeSet;
@@ -24,6 +23,9 @@ use crate::workflow::assess::Purpose;
 
 /// The control plane writes several times in this, and a write to a full database raises the alarm again.
 const ALARM_RETURNS_WITHIN: Duration = Duration::from_secs(4);
+
+/// After that, the same command would find new patches.
+const RESUMED_WITHIN_SECONDS: i64 = 24 * 3600;
 
 pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, no_reboot, confirm }: &Reboot, report: &mut Report) -> Outcome {
     let chosen =
@@ -47,33 +49,37 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, no_reboot, confirm }: &R
             hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, command.as_bytes()).as_ref()[..2]);
         format!("{again} # with the same --run ({print}){}", if *no_reboot { " and --no-reboot" } else { "" })
     });
-    let work = match run.as_deref().map(Secret::new) {
+    let command = run.as_deref().map(Secret::new);
+    let done = done_already(job, observed, &hosts, &again, ReadWork(command.clone()), *no_reboot).await;
+    let work = match command {
         Some(command) if *no_reboot => Action::RunCommand(command),
         command => Action::Reboot { command },
     };
-    let left = if *no_reboot { hosts.clone() } else { not_rebooted(job, observed, &hosts, &again).await };
-    if left != hosts {
-        note(&format!("An interrupted run has rebooted {} already.\n", list(&hosts - &left)));
+    if !done.is_empty() {
+        note(&format!("An interrupted run has dealt with {} already.\n", list(&done)));
     }
-    running.work(job, &again).carry_out(maintenance::reboot(cluster, observed, &left, &work), confirm, report).await?;
+    let plan = maintenance::resume_reboot(cluster, observed, &hosts, &done, &work);
+    running.work(job, &again).carry_out(plan, confirm, report).await?;
     report.say(format!("{} {}.", if *no_reboot { "Ran the command on" } else { "Rebooted" }, list(&hosts)));
     Ok(Status::Done)
 }
 
-/// Without those that have booted since an unfinished run of this command began, and are back in service.
-async fn not_rebooted(
+/// The hosts that have lately had the work of an unfinished run of this command. A boot alone may have been a crash.
+async fn done_already(
     job: &Job<'_>,
     observed: &Observation,
     hosts: &BTreeSet<NodeName>,
     command: &str,
+    question: ReadWork,
+    no_reboot: bool,
 ) -> BTreeSet<NodeName> {
-    let Some(began) = observed.runs().began(command) else { return hosts.clone() };
-    let is_left = async |name: &NodeName| {
-        let is_fresh = job.fleet.call(name, ReadUptime).await.is_ok_and(|seconds| seconds < clock::now() - began);
-        (!is_fresh || observed.node(name).is_some_and(|node| node.own_cordon() == Some(Cordon::Reboot)))
-            .then(|| name.clone())
+    let Some(began) = observed.runs().began(command) else { return BTreeSet::new() };
+    let within = RESUMED_WITHIN_SECONDS.min(clock::now() - began);
+    let is_done = async |name: &NodeName| {
+        let work = job.fleet.call(name, question.clone()).await.ok()??;
+        (work.seconds_ago <= within && (work.has_booted || no_reboot)).then(|| name.clone())
     };
-    join_all(hosts.iter().map(is_left)).await.into_iter().flatten().collect()
+    join_all(hosts.iter().map(is_done)).await.into_iter().flatten().collect()
 }
 
 async fn nodes(job: &Job<'_>, names: &[String], report: &mut Report) -> Result<(Running, BTreeSet<NodeName>), Stop> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use quorate_model::base::{Role, Secret};
-use quorate_model::rpc::{ReadBootMark, Reboot, RunCommand};
+use quorate_model::rpc::{NoteWork, ReadBootMark, Reboot, RunCommand};
 use tokio::time::{sleep, timeout};
 
 use crate::execute::{Task, balancers, etcd};
@@ -20,12 +20,20 @@ pub async fn run_command(task: &Task<'_>, command: &Secret) -> Result<()> {
     task.progress.wait("running the command");
     task.call(RunCommand { command: command.clone(), env: [].into(), stops_at_failure: false })
         .await
-        .context("the host was not rebooted, and stays cordoned")
+        .context("the host was not rebooted, and stays cordoned")?;
+    note(task, Some(command)).await;
+    Ok(())
+}
+
+/// A host that cannot note it only has the work again if the run is resumed.
+async fn note(task: &Task<'_>, command: Option<&Secret>) {
+    task.call(NoteWork(command.cloned())).await.ok();
 }
 
 pub async fn run(task: &Task<'_>, command: Option<&Secret>) -> Result<()> {
-    if let Some(command) = command {
-        run_command(task, command).await?;
+    match command {
+        Some(command) => run_command(task, command).await?,
+        None => note(task, None).await,
     }
     // The command may have taken long, so the others are looked at afresh.
     make_way(task).await?;

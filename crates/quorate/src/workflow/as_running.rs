@@ -57,7 +57,8 @@ pub fn spec(written: &Spec, observed: &Observation, without: Option<&NodeName>) 
     let hosts = written.hosts.iter().filter(|host| Some(&host.name) != without).filter_map(as_recorded).collect();
     let Spec { api_version, name, id, artifacts, .. } = written.clone();
     let mut spec = Spec { api_version, name, id, artifacts, hosts, ..Spec::default() };
-    // It says how to do the work, and changes nothing that runs.
+    // These say how to do the work, and change nothing that runs.
     spec.upgrade.drain_timeout = written.upgrade.drain_timeout;
+    spec.upgrade.max_unavailable = written.upgrade.max_unavailable;
     spec
 }

@@ -214,20 +214,32 @@ pub fn reboot(world: &mut World) -> Result<()> {
             }
             fewest
         });
-        let outcome = world.quorate("reboot --yes --run date>/var/lib/patched").succeed();
+        let outcome = reboot_in_two_runs(world);
         done.store(true, Ordering::Relaxed);
         (outcome, sampler.join().ok().flatten())
     });
-    world.figure(format!("three hosts rebooted in {:.0} s", outcome?.seconds));
+    world.figure(format!("three hosts rebooted in {:.0} s", outcome?));
     ensure!(fewest >= Some(1), "at one time, {fewest:?} replicas were available");
     for host in PLANES {
-        lab.sh(host, "test /var/lib/patched -ot /run/systemd/system -a -f /var/lib/patched")?;
+        lab.sh(host, "test /var/lib/patched -ot /run/systemd/system -a $(wc -l </var/lib/patched) = 1")?;
     }
     ensure!(kubectl.list("nodes")?.values().all(|node| node["spec"]["unschedulable"] != true), "a node is cordoned");
     world.quorate("defrag --yes").succeed()?;
     world.quorate("certs renew --yes").succeed()?;
     writer.verify(world, N1)?;
     super::expiry::rotates(world, &kubectl, &PLANES)
+}
+
+/// The first is killed when a host has booted, and is still cordoned. Gives the seconds of both.
+fn reboot_in_two_runs(world: &World) -> Result<f64> {
+    const REBOOT: &str = "reboot --yes --run date>>/var/lib/patched";
+    let (began, mut first) = (std::time::Instant::now(), world.quorate(REBOOT).start()?);
+    while first.next_event()?.is_some_and(|event| (event.verb.as_str(), event.kind.as_str()) != ("done", "reboot")) {}
+    first.kill()?;
+    let second = || world.quorate(REBOOT).succeed();
+    // It refuses while the member that has just booted is not back.
+    eventually("the second run", 60, second)?.mentions("has dealt with")?;
+    Ok(began.elapsed().as_secs_f64())
 }
 
 fn available(kubectl: &Kubectl) -> Result<u64> {

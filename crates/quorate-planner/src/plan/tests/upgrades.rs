@@ -58,6 +58,9 @@ fn an_upgrade_backs_up_first_and_keeps_the_skew_rules() {
     assert!(is_chain(&plan, &[of_kind(&plan, "back-up"), members, servers.clone()].concat()));
     assert!(clients.iter().all(|client| depends(&plan, client, servers[2]) && depends(&plan, drains[0], client)));
 
+    let staged = [of_kind(&plan, "send-programs"), of_kind(&plan, "load-images")].concat();
+    assert!(staged.len() == 14 && staged.iter().all(|step| depends(&plan, drains[0], step)), "{}", staged.len());
+
     // After the control planes and one worker, two at a time.
     let follows = |later: usize, earlier: usize| depends(&plan, drains[later], uncordons[earlier]);
     assert!((1..5).all(|index| follows(index, index - 1)) && follows(5, 3) && !follows(5, 4) && follows(6, 4));
@@ -112,6 +115,40 @@ fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
     let defragment = maintenance::defragment(&cluster, &observed);
     assert_eq!(hosts_of(&defragment, "defragment"), ["n2", "n3", "n1"]);
     assert!([reboot, defragment].iter().all(|plan| is_chain(plan, &Vec::from_iter(&plan.steps))));
+}
+
+#[test]
+fn a_percentage_is_of_one_zone_and_zones_take_turns() {
+    let mut cluster = cluster_of(&[&[PLANE][..], &[&[Worker][..]; 8]].concat());
+    for (index, host) in cluster.hosts.values_mut().skip(1).enumerate() {
+        host.labels.insert("topology.kubernetes.io/zone".into(), format!("z{}", index % 2));
+    }
+    let (observed, workers) = (running(&cluster).observed, cluster.hosts.keys().skip(1).cloned().collect());
+    for (percent, at_once) in [(1, 1), (50, 2), (100, 4)] {
+        cluster.settings.maintenance.max_unavailable = quorate_model::base::Share::Percent(percent);
+        let plan = maintenance::reboot(&cluster, &observed, &workers, &Action::Reboot { command: None });
+        let (drains, uncordons) = (of_kind(&plan, "drain"), of_kind(&plan, "uncordon"));
+        let follows =
+            |drain: &Step, others: &[&Step]| others.iter().filter(|other| depends(&plan, drain, other)).count();
+        assert!(drains[4..].iter().all(|drain| follows(drain, &uncordons[..4]) == 4), "{percent}%");
+        assert_eq!(drains[4..].iter().filter(|drain| follows(drain, &uncordons[4..]) == 0).count(), at_once);
+    }
+}
+
+#[test]
+fn a_resumed_reboot_first_brings_back_what_is_out_of_service() {
+    let cluster = cluster(NEW);
+    let mut observed = running(&cluster).observed;
+    for host in ["n5", "n7"] {
+        let node = observed.nodes.as_mut().unwrap().get_mut(&name(host)).unwrap();
+        node.metadata.annotations.insert(CORDONED.into(), "reboot".into());
+        node.spec.unschedulable = true;
+    }
+    let (hosts, done) = (["n4", "n5", "n6", "n7"].map(name).into(), ["n4", "n5"].map(name).into());
+    let plan = maintenance::resume_reboot(&cluster, &observed, &hosts, &done, &Action::Reboot { command: None });
+    assert_eq!(hosts_of(&plan, "reboot"), ["n7", "n6"]);
+    assert_eq!(hosts_of(&plan, "uncordon"), ["n5", "n7", "n6"]);
+    assert!(is_chain(&plan, &Vec::from_iter(&plan.steps)));
 }
 
 #[test]
