@@ -211,7 +211,10 @@ pub struct SwapInRestore;
 
 /// Stops the kubelet and the control plane's pods until [`ResumeControlPlane`] or the next boot. Other pods run on.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct HaltControlPlane;
+pub struct HaltControlPlane {
+    /// No other API server stays, so one that lingers over a request only lengthens the outage.
+    pub is_everywhere: bool,
+}
 
 /// Starts the host's etcd member and kubelet, as far as it has them.
 #[derive(Debug, Serialize, Deserialize)]

@@ -54,7 +54,9 @@ pub fn routes(router: &mut Router) {
 
     // A package manager that is stopped halfway leaves more to mend than one that finishes.
     router.add_to_finish(shell::run);
-    router.add_to_finish(|state, _: HaltControlPlane| async move { power::halt(&state).await });
+    router.add_to_finish(|state, HaltControlPlane { is_everywhere }| async move {
+        power::halt(&state, is_everywhere).await
+    });
     router.add_to_finish(power::reboot);
     router.add_to_finish(power::resume);
     router.add_blocking(power::boot_mark);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
 use quorate_model::base::{STATE_DIR, Secret, Service, StaticPod};
 use quorate_model::rpc::{NoteWork, ReadBootMark, ReadWork, Reboot, ResumeControlPlane, WorkDone};
 use quorate_shared::atomic;
@@ -18,6 +19,7 @@ use crate::sys::{first_process_start, systemd};
 
 /// Longer than an API server takes to finish its requests.
 const STOPS_WITHIN: Duration = Duration::from_secs(90);
+const KILLED_AFTER: Duration = Duration::from_secs(10);
 
 /// In the state folder: the digest of the last command of `quorate reboot` that succeeded, and the boot in which it did.
 const LAST_WORK: &str = "last-work";
@@ -26,15 +28,18 @@ async fn has_kubelet() -> bool {
     systemd::is(Service::Kubelet, |unit| unit.enabled || unit.active).await
 }
 
-pub(crate) async fn halt(state: &HostState) -> Result<()> {
+pub(crate) async fn halt(state: &HostState, is_everywhere: bool) -> Result<()> {
     state.require_lock()?;
     if has_kubelet().await {
         systemctl(&["stop"], Service::Kubelet.units()).await?;
     }
     StaticPod::ALL.into_iter().try_for_each(|pod| containers::terminate(state, pod.name()))?;
-    let deadline = Instant::now() + STOPS_WITHIN;
+    let began = Instant::now();
     while let Some(pod) = StaticPod::ALL.into_iter().find(|pod| containers::health(state, pod.name()).running) {
-        ensure!(Instant::now() < deadline, "{pod} did not stop within {} s", STOPS_WITHIN.as_secs());
+        if is_everywhere && began.elapsed() > KILLED_AFTER {
+            containers::signal(state, pod.name(), Signal::SIGKILL)?;
+        }
+        ensure!(began.elapsed() < STOPS_WITHIN, "{pod} did not stop within {} s", STOPS_WITHIN.as_secs());
         sleep(Duration::from_millis(200)).await;
     }
     Ok(())
@@ -52,7 +57,7 @@ pub(crate) async fn resume(state: Arc<HostState>, _: ResumeControlPlane) -> Resu
 /// The API server leaves the balancers and its own address behind it while its etcd still runs.
 pub(crate) async fn reboot(state: Arc<HostState>, _: Reboot) -> Result<()> {
     let rebooted = async {
-        halt(&state).await?;
+        halt(&state, false).await?;
         systemctl(&["reboot", "--no-block"], &[]).await.map(drop)
     };
     let rebooted = rebooted.await;

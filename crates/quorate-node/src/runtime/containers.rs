@@ -68,8 +68,12 @@ pub fn stop(state: &HostState, StopContainer { pod }: StopContainer) -> Result<(
 
 /// Asks the container to end, if it runs.
 pub fn terminate(state: &HostState, container: &str) -> Result<()> {
+    signal(state, container, Signal::SIGTERM)
+}
+
+pub fn signal(state: &HostState, container: &str, signal: Signal) -> Result<()> {
     let running = attempts(state, container).first().and_then(|attempt| process(state, &attempt.log));
-    match running.map(|pid| kill(pid, Signal::SIGTERM)) {
+    match running.map(|pid| kill(pid, signal)) {
         None | Some(Ok(()) | Err(Errno::ESRCH)) => Ok(()),
         Some(Err(error)) => Err(error).with_context(|| format!("cannot stop {container}")),
     }

@@ -229,9 +229,10 @@ fn conclude(assessment: &Assessment, began: Option<Instant>, report: &mut Report
     };
     let (nodes, planes) = (names::counted(count, "node"), names::counted(planes, "control plane"));
     report.say(format!(
-        "{} is up after {:.0} s: {nodes} {state}, {planes}.",
+        "{} is up after {:.0} s: {nodes} {state}, {planes}, Kubernetes {}.",
         cluster.name,
-        began.elapsed().as_secs_f64()
+        began.elapsed().as_secs_f64(),
+        cluster.settings.versions.kubernetes
     ));
     report.say(format!("etcd has {quorum}."));
     if observed.running().is_none() {

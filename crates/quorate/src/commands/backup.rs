@@ -64,7 +64,7 @@ pub async fn run(job: &Job<'_>, path: &Path, recipient: &[String], report: &mut 
         report.say(format!("Wrote and verified {path} ({}), from {host}.", megabytes(bytes)));
         report.json.result = Answer::Backup { backup: document::Backup { path, bytes, taken, host, encrypted } };
         if !encrypted {
-            report.say("It holds the cluster's keys and Secrets. With --recipient, it is encrypted.");
+            report.say("It holds the cluster's keys and Secrets, and is not encrypted. --recipient would encrypt it.");
         }
         return Ok(Status::Done);
     }

@@ -130,7 +130,7 @@ pub async fn perform(action: &Action, task: &Task<'_>) -> Result<()> {
         Action::Admit(addresses) => epoch::admit(fleet, addresses).await,
         Action::SetAside => task.call(rpc::ClearEtcd { keep_data: true }).await,
         Action::WithdrawPools => workloads::withdraw_pools(task).await,
-        Action::Halt => task.call(rpc::HaltControlPlane).await,
+        Action::Halt => task.call(rpc::HaltControlPlane { is_everywhere: true }).await,
         Action::SwapData => task.call(rpc::SwapInRestore).await,
         Action::Resume => task.call(rpc::ResumeControlPlane).await,
         Action::KeepNodes(kept) => workloads::keep_nodes(task, kept).await,

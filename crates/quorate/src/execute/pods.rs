@@ -30,10 +30,11 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
     let session = task.session()?;
     let (mut container, mut kubelet) =
         (Watch::new(session.clone(), pod), Watch::new(session.clone(), Service::Kubelet));
-    let (mut deadline, mut last_ran) = (task.deadline(), Instant::now());
+    let (mut deadline, mut last_ran, mut has_run) = (task.deadline(), Instant::now(), false);
     loop {
         let health = container.check().await?;
         let is_old = replaced.is_some() && health.instance.as_deref() == replaced;
+        has_run |= health.running && !is_old;
         // To the kubelet each stop is a crash, and doubles its delay. A new kubelet has none.
         if health.running || !is_old {
             last_ran = Instant::now();
@@ -48,6 +49,8 @@ pub async fn await_ready(task: &Task<'_>, pod: StaticPod, replaced: Option<&str>
             (true, true, _) => format!("the old {pod} is stopping"),
             (true, false, _) | (_, _, None) => format!("the kubelet has not started {pod} yet"),
             (false, true, _) => format!("{pod} runs, and is not ready yet{}", failing_checks(&session, pod).await),
+            // A container has its log a moment before its process.
+            (false, false, Some(_)) if !has_run && health.restarts == 0 => format!("the kubelet is starting {pod}"),
             (false, false, Some(_)) => {
                 deadline.allow(LONGEST_BACK_OFF);
                 format!("{pod} has exited, and the kubelet will start it again")

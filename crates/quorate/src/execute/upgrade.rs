@@ -24,7 +24,7 @@ pub async fn replace(
     // A new kubelet may take the static pods for others, and kill them with no grace.
     if service == Service::Kubelet && servers().count() > 1 && servers().any(|server| server.name == *host) {
         balancers::make_way(task).await?;
-        task.call(HaltControlPlane).await?;
+        task.call(HaltControlPlane { is_everywhere: false }).await?;
     }
     let replaced = services::restart(task, service, files, programs).await;
     if replaced.is_err() && service != Service::Etcd {

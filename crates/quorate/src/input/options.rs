@@ -49,7 +49,7 @@ impl Options {
 
 #[derive(Args, Default)]
 pub struct Confirm {
-    /// Accept that data is lost, by naming the cluster
+    /// Accept that data is lost, by naming the cluster. Nothing more is asked
     #[arg(long, value_name = "CLUSTER_NAME")]
     pub confirm: Option<String>,
 }

@@ -77,7 +77,7 @@ pub fn text(overview: &Overview, now: i64, style: Style) -> String {
             &style.line(&format!("The last good backup was taken {} ago, on {}.", span(now - last.taken), last.host));
         let proved = last
             .proved
-            .map_or("None has been proved".to_owned(), |time| format!("One was proved {} ago", span(now - time)));
+            .map_or("None has been verified".to_owned(), |time| format!("One was verified {} ago", span(now - time)));
         let left = last.left_hosts.map_or("none leaves the hosts: set `backups.s3`".to_owned(), |time| {
             format!("one left the hosts {} ago", span(now - time))
         });

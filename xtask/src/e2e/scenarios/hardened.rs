@@ -245,7 +245,7 @@ pub fn neglect(world: &mut World) -> Result<()> {
         ensure!(kept >= 2 && kept < taken, "the disk was never short");
         let outcome = world.quorate("status").succeed()?;
         ensure!(!outcome.printed().contains("backup-failing"), "{outcome}");
-        outcome.mentions("One was proved").and(outcome.mentions("none leaves the hosts"))
+        outcome.mentions("One was verified").and(outcome.mentions("none leaves the hosts"))
     });
     writer.verify(world, N3)?;
     world.kubectl()?.has_ready_nodes(&[N1, N2])

@@ -47,7 +47,7 @@ pub(super) fn check(plan: &Subject) -> Result<String, Violation> {
         (true, false) => "etcd keeps its quorum",
         (true, true) => "etcd keeps its quorum and an API server stays ready",
     };
-    let when = if is_disrupted { "except as declared above" } else { "at every step" };
+    let when = if is_disrupted { "outside the outages above" } else { "at every step" };
     Ok(format!("{kept} {when}, whichever step fails"))
 }
 
