@@ -74,7 +74,10 @@ impl<'a> Load<'a> {
         });
         let balancers =
             [Tally::of("writes through a balancer", written?)?, Tally::of("reads through a balancer", listed?)?];
-        let tallies = Tallies { balancers, virtual_ip: Tally::of("reads through the virtual IP", asked?)? };
+        let tallies = Tallies {
+            balancers,
+            virtual_ip: Tally::of(&format!("reads from outside at {}", self.virtual_ip), asked?)?,
+        };
         for tally in tallies.balancers.iter().chain([&tallies.virtual_ip]) {
             self.world.figure(tally.to_string());
             tally.failures.iter().take(6).for_each(|(at, line)| self.world.say(format!("  after {at:.1?}: {line}")));
