@@ -107,7 +107,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("each-plane-off", 4, power::each_plane_off, "Writes go on with each control plane off in turn"),
     extra("init", 1, build::init_then_apply, "The file that `init` writes builds a cluster"),
     extra("external-etcd", 4, build::external_etcd, "etcd on hosts of its own, through sudo with a password"),
-    core("bundle", 1, bundle::builds_alone, "A bundle resumes, names its damaged files, and builds a cluster alone"),
+    extra("bundle", 1, bundle::builds_alone, "A bundle resumes, names its damaged files, and builds a cluster alone"),
     extra(
         "cargo-install",
         1,
@@ -154,10 +154,10 @@ pub const SCENARIOS: &[Scenario] = &[
         doctor_waits::stalls,
         "A stall, and faults of the virtual IP, an add-on, the MTU and the quota",
     ),
-    extra("incident-first", 2, adopt::first_incident, "kubeadm on a second network grows; a missing file is named"),
+    core("incident-first", 2, adopt::first_incident, "kubeadm on a second network grows; a missing file is named"),
     Scenario {
         version: VERSIONS[0],
-        ..extra("incident-second", 2, adopt::second_incident, "kubeadm 1.29 grows over a slow link to another subnet")
+        ..core("incident-second", 2, adopt::second_incident, "kubeadm 1.29 grows over a slow link to another subnet")
     },
     extra("adopt-highly-available", 3, adopt::highly_available, "One kubeadm control plane becomes three"),
     Scenario {
@@ -209,7 +209,7 @@ pub const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         version: VERSIONS[4],
-        ..extra("upgrade-adopted", 2, upgrade::adopted, "kubeadm's cluster goes from 1.33 to 1.34")
+        ..core("upgrade-adopted", 2, upgrade::adopted, "kubeadm's cluster goes from 1.33 to 1.34")
     },
     Scenario {
         version: VERSIONS[0],
@@ -246,10 +246,15 @@ pub const SCENARIOS: &[Scenario] = &[
         "49 cases of NetworkPolicy agree with kube-router, in both families",
     ),
     extra("calico", 3, calico::calico, "Real Calico carries traffic and enforces a policy, and metrics-server answers"),
-    core("rejected", 1, rejected::settings, "The programs' own answers refuse bad settings, with nothing changed"),
-    extra("restore-three", 3, resumed::restore_three, "Three members are founded, backed up and restored"),
+    extra("rejected", 1, rejected::settings, "The programs' own answers refuse bad settings, with nothing changed"),
+    core("restore-three", 3, resumed::restore_three, "Three members are founded, backed up and restored"),
     extra("etcd-renewal", 2, expiry::etcd_host, "A host with only etcd renews its certificates by itself"),
-    core("lying-worker", 2, trust::lying_worker, "Nothing that a worker forges changes another host, or gets it a key"),
+    extra(
+        "lying-worker",
+        2,
+        trust::lying_worker,
+        "Nothing that a worker forges changes another host, or gets it a key",
+    ),
     core("addon-losses", 1, losses::addons, "Add-ons delete data only with --confirm, and omitted fields are named"),
     extra("leaving", 2, leaving::backups_and_data, "Schedules keep their fields; a leaving host's backups move"),
     extra("drains", 3, drains::drains, "Returning pods, slow budgets, dead kubelets and pods without a controller"),
@@ -266,7 +271,7 @@ pub const SCENARIOS: &[Scenario] = &[
     extra("rotation-killed", 2, resumed::rotate_ca, "Each phase of a rotation of the CAs is killed likewise"),
     extra("soak", 4, soak::soak, "An hour of random jobs and faults under a writer loses no write"),
     extra("released", 4, released::carries_on, "The first release's cluster converges, and its backup restores"),
-    extra("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
+    core("kubespray", 6, kubespray::second_card, "An inventory whose `access_ip` is a second card"),
     extra("kubespray-nat", 6, kubespray::nat, "An inventory whose `access_ip` is a 1:1 NAT address"),
     minor("kubernetes-1.29", VERSIONS[0]),
     minor("kubernetes-1.30", VERSIONS[1]),
