@@ -10,13 +10,8 @@ use quorate_model::rpc::ReclaimSpace;
 use super::outage::{self, cannot_spare, leads};
 use super::{Action, Graph, Plan, StepId};
 
-/// `work` is done on each drained host.
-pub fn reboot(cluster: &Cluster, observed: &Observation, hosts: &BTreeSet<NodeName>, work: &Action) -> Plan {
-    resume_reboot(cluster, observed, hosts, &BTreeSet::new(), work)
-}
-
-/// Those that are `done` have had the work, and at most need to be put back in service.
-pub fn resume_reboot(
+/// `work` is done on each drained host. Those that are `done` have had it, and at most need to be put back in service.
+pub fn reboot(
     cluster: &Cluster,
     observed: &Observation,
     hosts: &BTreeSet<NodeName>,

@@ -96,6 +96,7 @@ fn a_reboot_before_the_last_member_is_back() {
         &user.cluster,
         &user.world.observe().0,
         &[name("n2"), name("n3")].into(),
+        &[].into(),
         &Action::Reboot { command: None },
     );
     catches(&user, plan, Rule::Quorum, |plan| forget(plan, 0, "Wait for etcd"));

@@ -250,7 +250,9 @@ impl User {
         let certified = Certified { cluster: &self.cluster, observed, keys: &keys };
         let plan = match command {
             Command::Apply => plan::converge(&inputs(&cluster, observed, &contents)),
-            Command::Reboot(hosts) => maintenance::reboot(&cluster, observed, hosts, &Action::Reboot { command: None }),
+            Command::Reboot(hosts) => {
+                maintenance::reboot(&cluster, observed, hosts, &[].into(), &Action::Reboot { command: None })
+            }
             Command::Defrag => maintenance::defragment(&cluster, observed),
             Command::Renew => certified.renew(),
             Command::Rotate => certified.rotate(&self.rotation(), true),

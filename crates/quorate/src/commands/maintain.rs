@@ -58,7 +58,7 @@ pub async fn reboot(job: &Job<'_>, Reboot { hosts, run, no_reboot, confirm }: &R
     if !done.is_empty() {
         note(&format!("An interrupted run has dealt with {} already.\n", list(&done)));
     }
-    let plan = maintenance::resume_reboot(cluster, observed, &hosts, &done, &work);
+    let plan = maintenance::reboot(cluster, observed, &hosts, &done, &work);
     running.work(job, &again).carry_out(plan, confirm, report).await?;
     report.say(format!("{} {}.", if *no_reboot { "Ran the command on" } else { "Rebooted" }, list(&hosts)));
     Ok(Status::Done)

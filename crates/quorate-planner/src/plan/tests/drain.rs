@@ -27,6 +27,7 @@ fn a_plan_names_what_its_drains_delete_and_only_their_budgets() {
         &cluster,
         &World::running(&cluster).observed,
         &[name("n4")].into(),
+        &[].into(),
         &Action::Reboot { command: None },
     );
     let pods = vec![

@@ -180,7 +180,10 @@ fn maintaining() {
         let certified = renewal::Certified { cluster: &cluster, observed: &observed, keys: &keys };
         let hosts = cluster.hosts.keys().cloned().collect();
         let check = |case: &str, plan| assert_plan(&format!("{case}-{size}"), &verified(plan, &cluster, &observed));
-        check("reboot", maintenance::reboot(&cluster, &observed, &hosts, &Action::Reboot { command: None }));
+        check(
+            "reboot",
+            maintenance::reboot(&cluster, &observed, &hosts, &[].into(), &Action::Reboot { command: None }),
+        );
         check("defrag", maintenance::defragment(&cluster, &observed));
         check("renew", certified.renew());
         check("reset", reset(&observed));

@@ -93,8 +93,9 @@ fn nothing_that_stops_a_member_runs_while_another_is_down() {
     let mut world = running(&old);
     assert!(world.plan(&old).steps.is_empty());
     stop_member(&mut world, "n3");
-    let reboot =
-        |host| maintenance::reboot(&old, &world.observed, &[name(host)].into(), &Action::Reboot { command: None });
+    let reboot = |host| {
+        maintenance::reboot(&old, &world.observed, &[name(host)].into(), &[].into(), &Action::Reboot { command: None })
+    };
     for plan in [world.plan(&cluster(NEW)), reboot("n2"), maintenance::defragment(&old, &world.observed)] {
         assert!(plan.steps.is_empty() && codes(&plan).contains(&"quorum-at-risk"), "{:?}", plan.findings);
     }
@@ -109,6 +110,7 @@ fn reboots_and_defragmenting_go_one_at_a_time_and_the_leader_last() {
         &cluster,
         &observed,
         &cluster.hosts.keys().cloned().collect(),
+        &[].into(),
         &Action::Reboot { command: None },
     );
     assert_eq!(hosts_of(&reboot, "reboot"), ["n4", "n5", "n6", "n7", "n2", "n3", "n1"]);
@@ -126,7 +128,7 @@ fn a_percentage_is_of_one_zone_and_zones_take_turns() {
     let (observed, workers) = (running(&cluster).observed, cluster.hosts.keys().skip(1).cloned().collect());
     for (percent, at_once) in [(1, 1), (50, 2), (100, 4)] {
         cluster.settings.maintenance.max_unavailable = quorate_model::base::Share::Percent(percent);
-        let plan = maintenance::reboot(&cluster, &observed, &workers, &Action::Reboot { command: None });
+        let plan = maintenance::reboot(&cluster, &observed, &workers, &[].into(), &Action::Reboot { command: None });
         let (drains, uncordons) = (of_kind(&plan, "drain"), of_kind(&plan, "uncordon"));
         let follows =
             |drain: &Step, others: &[&Step]| others.iter().filter(|other| depends(&plan, drain, other)).count();
@@ -145,7 +147,7 @@ fn a_resumed_reboot_first_brings_back_what_is_out_of_service() {
         node.spec.unschedulable = true;
     }
     let (hosts, done) = (["n4", "n5", "n6", "n7"].map(name).into(), ["n4", "n5"].map(name).into());
-    let plan = maintenance::resume_reboot(&cluster, &observed, &hosts, &done, &Action::Reboot { command: None });
+    let plan = maintenance::reboot(&cluster, &observed, &hosts, &done, &Action::Reboot { command: None });
     assert_eq!(hosts_of(&plan, "reboot"), ["n7", "n6"]);
     assert_eq!(hosts_of(&plan, "uncordon"), ["n5", "n7", "n6"]);
     assert!(is_chain(&plan, &Vec::from_iter(&plan.steps)));
