@@ -48,7 +48,7 @@ pub fn run(lab: &Lab, options: &Options) -> Result<()> {
     quorate("apply").arg("--yes").show().context("the hosts are still up; remove them with `cargo xtask lab down`")?;
     write_file(&kubeconfig, "")?;
     fs::set_permissions(&kubeconfig, fs::Permissions::from_mode(0o600))?;
-    quorate("kubeconfig --yes --out").arg(&kubeconfig).text()?;
+    quorate("kubeconfig").args(["--yes", "--out"]).arg(&kubeconfig).text()?;
 
     let [program, file, kubeconfig, kubectl, ssh_config] =
         [program, file, kubeconfig, lab.kubernetes_program(version, "kubectl"), lab.ssh_config()]
