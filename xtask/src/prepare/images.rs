@@ -25,8 +25,10 @@ struct Image {
     files: Files,
 }
 
-/// Like the real one, it ends at once when asked for its version, which is the health check of `kubeadm upgrade`.
-const PAUSE: &[&str] = &["/bin/busybox", "sh", "-c", r#"test "$1" = -v || exec /bin/busybox sleep inf"#, "pause"];
+/// Like the real one, it ends on SIGTERM, for which a host's shutdown would else wait 90 s; and at once when asked for
+/// its version, which is the health check of `kubeadm upgrade`.
+const PAUSE: &[&str] = &["/bin/busybox", "sh", "-c", PAUSE_SCRIPT, "pause"];
+const PAUSE_SCRIPT: &str = r#"test "$1" = -v && exit; trap "exit 0" TERM; /bin/busybox sleep inf & wait"#;
 
 pub fn build(lab: &Lab, version: &str, coredns: &Path, out: &Path) -> Result<()> {
     let root = lab.rootfs();
