@@ -26,7 +26,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::balancer::Balancer;
-use crate::network::pods;
+use crate::network::{kube_proxy, pods};
 use crate::sys::api::{Api, Clients, KeyFiles};
 use crate::sys::log::Trouble;
 use crate::sys::state::HostState;
@@ -89,6 +89,7 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
     never = scheduler::defragment(config.clone()) => never,
            never = metrics::run(host, config.clone(), &balancer) => never,
            never = pods::run(host, &api, config) => never,
+        never = kube_proxy::watch(host) => never,
        };
     match never {}
 }

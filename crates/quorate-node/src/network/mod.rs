@@ -1,5 +1,6 @@
 //! The pod network, and probes of the paths between hosts.
 
+pub mod kube_proxy;
 pub mod pods;
 mod policy;
 pub mod probe;

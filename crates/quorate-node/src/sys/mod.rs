@@ -11,6 +11,7 @@ pub mod log;
 pub mod netlink;
 #[cfg(test)]
 pub mod netns;
+pub mod nftables;
 pub mod pods;
 pub mod shell;
 pub mod spool;

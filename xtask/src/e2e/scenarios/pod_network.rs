@@ -32,6 +32,10 @@ fn goes_by(world: &World, from: Host, to: &Pod, interface: &str) -> Result<()> {
     Ok(())
 }
 
+/// What kube-proxy is left with when an endpoint comes back before its chain is deleted.
+const EMPTY_ENDPOINTS: &str = "nft list table ip kube-proxy | grep -o 'chain endpoint-[^ ]*' | cut -d ' ' -f 2 |
+xargs -n 1 nft flush chain ip kube-proxy";
+
 pub fn other_subnet(world: &mut World) -> Result<()> {
     world.lab.split(&[N3])?;
     let file = world.file().with(&[N1], ALL_ROLES).with(&[N2], WORKER);
@@ -102,9 +106,11 @@ pub fn other_subnet(world: &mut World) -> Result<()> {
             .map(drop)
             .ok_or_else(|| anyhow::anyhow!("no answer"))
     };
-    for (fault, script) in
-        [("a reload of the firewall", "nft flush ruleset"), ("Docker's policy", "iptables -P FORWARD DROP")]
-    {
+    for (fault, script) in [
+        ("a reload of the firewall", "nft flush ruleset"),
+        ("Docker's policy", "iptables -P FORWARD DROP"),
+        ("kube-proxy's emptied chains", EMPTY_ENDPOINTS),
+    ] {
         world.check(&format!("a Service answers again after {fault}"), || {
             eventually("the Service", 20, serves)?;
             let began = world.lab.sh(N3, script).map(|_| std::time::Instant::now())?;
