@@ -28,6 +28,9 @@ pub fn findings(cluster: &Cluster, origins: &Origins, observed: &Observation) ->
         _ => finding,
     };
     let mut findings: Vec<Finding> = between(&old, new, origins).into_iter().map(blame).collect();
+    // What a later stage would refuse must stop the first.
+    let stages = [new].into_iter().chain(&cluster.onward);
+    findings.extend(stages.zip(&cluster.onward).flat_map(|(from, to)| between(from, to, origins)));
     if old.kubernetes != new.kubernetes {
         // A node that does not answer sits out every stage.
         let wanted = |name| if observed.facts.contains_key(name) { new.kubernetes } else { cluster.goal().kubernetes };
@@ -166,6 +169,19 @@ mod tests {
         assert_eq!(said(5), None);
         assert_eq!(said(6).unwrap(), "etcd 3.6.1 no longer has enable-v2");
         assert_eq!(said(7).unwrap(), "etcd 3.7.1 no longer has enable-v2 and experimental-memory-mlock");
+    }
+
+    #[test]
+    fn a_downgrade_in_a_later_stage_stops_the_first() {
+        let mut cluster = testing::cluster();
+        let (observed, now) = (testing::World::running(&cluster).observed, cluster.settings.versions);
+        let codes = |cluster: &Cluster| {
+            Vec::from_iter(findings(cluster, &Origins::default(), &observed).iter().map(|own| own.code))
+        };
+        cluster.onward = vec![now];
+        assert_eq!(codes(&cluster), []);
+        cluster.onward.push(Versions { kubernetes: Version::new(1, now.kubernetes.minor - 1, 0), ..now });
+        assert_eq!(codes(&cluster), [Code::VersionDowngrade]);
     }
 
     #[test]
