@@ -21,8 +21,10 @@ use crate::sys::{first_process_start, systemd};
 const STOPS_WITHIN: Duration = Duration::from_secs(90);
 const KILLED_AFTER: Duration = Duration::from_secs(10);
 
-/// In the state folder: the digest of the last command of `quorate reboot` that succeeded, and the boot in which it did.
+/// In the state folder, each on a line: the format's version, the digest of the last command of `quorate reboot` that
+/// succeeded, and the boot in which it did.
 const LAST_WORK: &str = "last-work";
+const FORMAT: u32 = 1;
 
 async fn has_kubelet() -> bool {
     systemd::is(Service::Kubelet, |unit| unit.enabled || unit.active).await
@@ -75,14 +77,14 @@ pub(crate) fn boot_mark(state: &HostState, _: ReadBootMark) -> Result<String> {
 
 pub(crate) fn note_work(state: &HostState, NoteWork(command): NoteWork) -> Result<()> {
     state.require_lock()?;
-    let text = format!("{}\n{}", digest_of(command.as_ref())?, boot_mark(state, ReadBootMark)?);
+    let text = format!("{FORMAT}\n{}\n{}", digest_of(command.as_ref())?, boot_mark(state, ReadBootMark)?);
     atomic::write(&state.path(STATE_DIR).join(LAST_WORK), text.as_bytes(), 0o600)
 }
 
 pub(crate) fn read_work(state: &HostState, ReadWork(command): ReadWork) -> Result<Option<WorkDone>> {
     let path = state.path(STATE_DIR).join(LAST_WORK);
     let (text, digest) = (fs::read_to_string(&path).unwrap_or_default(), digest_of(command.as_ref())?);
-    let Some((_, boot)) = text.split_once('\n').filter(|(noted, _)| *noted == digest) else { return Ok(None) };
+    let Some(boot) = text.strip_prefix(&format!("{FORMAT}\n{digest}\n")) else { return Ok(None) };
     let seconds_ago = path.metadata()?.modified()?.elapsed()?.as_secs().try_into()?;
     Ok(Some(WorkDone { seconds_ago, has_booted: boot != boot_mark(state, ReadBootMark)? }))
 }
