@@ -289,7 +289,7 @@ pub fn highly_available(world: &mut World) -> Result<()> {
     outside.await_writable(60)?;
     world.figure(format!("writable through the virtual IP {} s after n1 went off", start.elapsed().as_secs()));
     outside.await_heartbeats(&[N2, N3], 40)?;
-    world.quorate("remove n1 --yes").succeed()?;
+    world.quorate("remove n1 --confirm kubernetes").succeed()?;
     world.etcd(N2).has_voters(&[N2, N3])?;
     outside.has_ready_nodes(&[N2, N3])
 }

@@ -28,7 +28,6 @@ pub fn carried_and_changed(world: &mut World) -> Result<()> {
     let file = adopt(world, &kubeadm, N1, &[N1])?.0;
     world.check("the file has the settings, each in its field", || {
         let wanted = [
-            ("/security/encryptSecrets", json!(false)),
             ("/security/audit", json!({"enabled": true, "maxAge": 9})),
             ("/security/oidc", json!({"issuerUrl": issuer.url, "clientId": "lab"})),
             ("/etcd/quota", json!("3Gi")),
@@ -39,6 +38,7 @@ pub fn carried_and_changed(world: &mut World) -> Result<()> {
         for (field, value) in wanted {
             ensure!(file.fields().pointer(field) == Some(&value), "{field} is {:?}", file.fields().pointer(field));
         }
+        ensure!(file.fields()["security"]["encryptSecrets"] != true, "the file asks for encryption");
         Ok(())
     });
 

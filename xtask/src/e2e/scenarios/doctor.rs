@@ -21,7 +21,7 @@ const PLANTED: [&str; 4] = ["planted-in-etcd-env", "planted-in-pod-env", "plante
 pub fn own_cluster(world: &mut World) -> Result<()> {
     let one = (world.file().with(&[N1], ALL_ROLES))
         // etcd logs each of its variables, with the value.
-        .set("etcd.env.ETCD_DISCOVERY_SRV_NAME", PLANTED[0])
+        .set("etcd.env.ETCD_EXPERIMENTAL_DISTRIBUTED_TRACING_SERVICE_NAME", PLANTED[0])
         .set("scheduler.env.NOTE", PLANTED[1]);
     world.build(&one)?;
     world.check("one control plane gives no finding", || is_well(world, "doctor", 1, &[]));

@@ -235,7 +235,9 @@ pub(super) fn proxy_is_put_back(world: &World, file: &ClusterFile) -> Result<()>
     for words in ["kube-proxy keeps exiting on n1", "conntrack.min", "has its old configuration again"] {
         outcome.mentions(words)?;
     }
-    eventually("kube-proxy", 90, || world.lab.sh(N1, "curl --silent --fail http://127.0.0.1:10299/proxyMode")).map(drop)
+    eventually("kube-proxy", 90, || world.lab.sh(N1, "curl --silent --fail http://127.0.0.1:10299/proxyMode"))?;
+    // The failed run is open until an apply has proved the network.
+    world.apply(file).map(drop)
 }
 
 /// Until the pods that lost their lease during an API server's restart are back.

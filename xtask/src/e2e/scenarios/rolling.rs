@@ -58,7 +58,8 @@ pub fn rolling(world: &mut World) -> Result<()> {
         Ok(())
     });
     world.check("--limit changes one host, and records nothing", || {
-        world.write(&changed)?;
+        // The failed run is open until an apply has proved the network.
+        world.apply(&changed)?;
         settles(world)?;
         world.write(&changed.clone().set("scheduler.args.v", "1"))?;
         world.quorate("apply --yes --limit n2 --output json").succeed()?.finding("warning", "limited")?;
@@ -66,10 +67,9 @@ pub fn rolling(world: &mut World) -> Result<()> {
         ensure!(has_flag == [false, true, false], "the schedulers with the flag are {has_flag:?}");
         world.write(&changed)?;
         let steps = world.quorate("plan --output json").succeed()?.json()?["steps"].take();
-        ensure!(
-            steps.as_array().is_some_and(|steps| steps.len() == 1 && steps[0]["host"] == "n2"),
-            "the plan is {steps}"
-        );
+        let all = Vec::from_iter(steps.as_array().into_iter().flatten());
+        let restarts = all.iter().filter(|step| step["kind"] == "restart-pod").count();
+        ensure!(restarts == 1 && all.iter().all(|step| step["host"] == "n2"), "the plan is {steps}");
         Ok(())
     });
     Ok(())

@@ -124,7 +124,10 @@ fn mixed_architectures(world: &World, arm64_helper: &Path) -> Result<()> {
     world.write(&file.set("artifacts.directory", "artifacts"))?;
     world.say("the arm64 helper gathers facts and probes, under qemu-user");
     world.quorate("check").succeed()?;
-    let steps = world.quorate("apply --yes --output json").finish()?.exited(1)?.json()?["steps"].take();
+    // The stand-ins fail their trials, which would take the founding back.
+    let steps =
+        world.quorate("apply --yes --output json --waive setting-rejected").finish()?.exited(1)?.json()?["steps"]
+            .take();
     for step in steps.as_array().context("no steps")? {
         let (is_arm, summary) = (step["host"] == "n2", step["summary"].as_str().unwrap_or_default());
         ensure!(step["kind"] != "load-images" || summary.contains("arm-") == is_arm, "it has {step}");

@@ -175,7 +175,7 @@ pub fn finding(of_settings: Vec<Kept>, written: &Spec, cluster: &Cluster, observ
         kept.map(|kept| (kept.field(), format!("`{}`", kept.line()))).chain(of_hosts(written, cluster)).collect();
     let fields = list(lines.iter().map(|(field, _)| field).take(8));
     let message = format!(
-        "what the file no longer gives is kept as it runs: {fields}{}",
+        "what the file leaves out is kept as it runs: {fields}{}",
         if lines.len() > 8 { ", and more" } else { "" }
     );
     let details = lines.iter().map(|(field, line)| format!("{field} is removed by {line}"));

@@ -229,7 +229,7 @@ pub const ROUNDS: &[&[Case]] = &[
                      systemd-run --quiet --unit other openssl s_server -www -accept 8443 -key /root/key -cert /root/certificate
                      retry sh -c 'ss -Hltn | grep -q :8443'",
             undo: "systemctl stop other",
-            in_file: |file| file.set("endpoint.host", N4.lan()).set("endpoint.port", 8443),
+            in_file: |file| file.set("endpoint.host", N4.back()).set("endpoint.port", 8443),
             blamed: Some(&[N1, N2, N3, N4]),
             ..error("Endpoint", "The endpoint leads to another server", N4, "endpoint-foreign", "without ending TLS")
         },

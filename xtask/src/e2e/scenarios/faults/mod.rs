@@ -131,14 +131,17 @@ pub fn kubeadm_clusters(world: &mut World) -> Result<()> {
     kubeadm.install(&[N1, N2, N3], &[])?;
     let kubectl = kubeadm.init()?;
     eventually("n1 to be Ready", 90, || kubectl.are_ready(&[N1]))?;
-    world.check("one control plane gives only that it takes no pods", || gives(world, &one, &["no-worker"]));
+    // The lab's kubelets have settings of their own, which this file leaves out.
+    world.check("one control plane gives only that it takes no pods", || {
+        gives(world, &one, &["no-worker", "setting-kept"])
+    });
 
     [N2, N3].into_iter().try_for_each(|host| kubeadm.join_control_plane(host))?;
     eventually("the nodes to be Ready", 90, || kubectl.are_ready(&[N1, N2, N3]))?;
     let three = one.with(&[N2, N3], PLANE);
     // This cluster's endpoint is n1's own address, as in many that began with one host.
     world.check("three add only that their endpoint is n1", || {
-        gives(world, &three, &["no-worker", "endpoint-is-a-host"])
+        gives(world, &three, &["no-worker", "setting-kept", "endpoint-is-a-host"])
     });
     // The lab's kubelets allow swap, which kubeadm's do not by default.
     world.lab.sh(N2, "sed -i /failSwapOn/d /var/lib/kubelet/config.yaml")?;

@@ -16,15 +16,30 @@ pub const ROUNDS: &[&[Case]] = &[
         Case {
             inject: "cd /etc/kubernetes; cp scheduler.conf /root/
                      sed -n 's/.*client-certificate-data: *//p' scheduler.conf | tr -d '\"' | base64 -d >/root/valid
-                     old=$(openssl x509 -in /root/valid -CA pki/ca.crt -CAkey pki/ca.key -set_serial 7 -days -1 | base64 -w0)
+                     openssl x509 -in /root/valid -pubkey -noout >/root/public
+                     openssl x509 -new -subj /CN=system:kube-scheduler -force_pubkey /root/public \
+                         -CA pki/ca.crt -CAkey pki/ca.key -days -1 -out /root/old
+                     old=$(base64 -w0 /root/old)
                      sed -i \"s|client-certificate-data:.*|client-certificate-data: $old|\" scheduler.conf",
             undo: "cp /root/scheduler.conf /etc/kubernetes/",
-            ..warning("Certificates", "The certificate inside a kubeconfig has expired", N2, "certificate-expired", "quorate apply")
+            ..warning(
+                "Certificates",
+                "The certificate inside a kubeconfig has expired",
+                N2,
+                "certificate-expired",
+                "quorate apply",
+            )
         },
         Case {
             in_file: |file| file.set("endpoint.extraNames", ["api.lab.test"]),
             blamed: Some(&[N1, N2, N3]),
-            ..warning("Certificates", "A new name is not in the certificates", N3, "certificate-name-missing", "every name")
+            ..warning(
+                "Certificates",
+                "A new name is not in the certificates",
+                N3,
+                "certificate-name-missing",
+                "every name",
+            )
         },
     ],
     &[
@@ -32,7 +47,13 @@ pub const ROUNDS: &[&[Case]] = &[
             inject: "retry etcdctl member add n4 --peer-urls=https://198.18.1.14:2380",
             undo: REMOVE_GHOST,
             blamed: Some(&[]),
-            ..warning("Membership", "A voter was added and never started", N1, "voter-never-started", "which removes it")
+            ..warning(
+                "Membership",
+                "A voter was added and never started",
+                N1,
+                "voter-never-started",
+                "which removes it",
+            )
         },
         Case {
             inject: "cd /etc/kubernetes/pki; cp sa.key /root/; openssl genrsa -out sa.key",
@@ -42,23 +63,50 @@ pub const ROUNDS: &[&[Case]] = &[
     ],
     &[
         Case {
-            inject: "kubectl -n kube-system create pdb dns --selector k8s-app=kube-dns --min-available 100%
-                     kubectl -n kube-system wait pdb dns --for condition=DisruptionAllowed=false --timeout 30s",
-            undo: "kubectl -n kube-system delete pdb dns",
-            blamed: Some(&[]),
+            inject: r#"kubectl run held --image docker.io/library/busybox:lab --image-pull-policy Never \
+                           --overrides '{"spec": {"nodeName": "n1", "terminationGracePeriodSeconds": 0}}' -- sleep inf
+                       kubectl create pdb held --selector run=held --min-available 1
+                       kubectl wait pdb held --for 'jsonpath={.status.currentHealthy}=1' --timeout 60s"#,
+            undo: "kubectl delete pdb,pod held",
             ..warning("Upgrades", "A disruption budget lets no pod go", N1, "budget-blocks-drain", "loosen the budget")
         },
         Case {
             in_file: |file| file.set("kubernetes.version", "1.33.4"),
             blamed: Some(&[]),
-            with: &["upgrade-skew", "setting-fixed"],
-            ..error("Upgrades", "The file names an earlier minor release", N2, "version-downgrade", "or a later version")
+            // The lab's artifacts are of the running version.
+            with: &["upgrade-skew", "setting-fixed", "artifact-version", "registry-unreachable"],
+            ..error(
+                "Upgrades",
+                "The file names an earlier minor release",
+                N2,
+                "version-downgrade",
+                "or a later version",
+            )
         },
+    ],
+    &[
         Case {
             in_file: |file| file.set("etcd.version", "3.6.5"),
             blamed: Some(&[]),
-            with: &["artifact-version"],
-            ..error("Upgrades", "etcd is to go from 3.5.16 to 3.6, without the patch between", N3, "artifact-missing", "3.5.33")
+            with: &["artifact-version", "registry-unreachable"],
+            ..error(
+                "Upgrades",
+                "etcd is to go from 3.5.16 to 3.6, without the patch between",
+                N3,
+                "artifact-missing",
+                "put them there",
+            )
+        },
+        Case {
+            in_file: |file| file.set("kubernetes.version", "1.33.4"),
+            blamed: Some(&[]),
+            ..error(
+                "Upgrades",
+                "A later stage would go back a minor release",
+                N2,
+                "version-downgrade",
+                "or a later version",
+            )
         },
     ],
     &[Case {
@@ -67,7 +115,13 @@ pub const ROUNDS: &[&[Case]] = &[
                        --data '{"action": "ACTIVATE", "alarm": "NOSPACE", "memberID": "'$id'"}' \
                        $ETCDCTL_ENDPOINTS/v3/maintenance/alarm"#,
         undo: "etcdctl alarm disarm",
-        ..error("Restore and quota", "The space alarm is on, with room in the database", N2, "etcd-space-alarm", "alarm disarm")
+        ..error(
+            "Restore and quota",
+            "The space alarm is on, with room in the database",
+            N2,
+            "etcd-space-alarm",
+            "alarm disarm",
+        )
     }],
     &[Case {
         inject: "systemctl stop etcd",
