@@ -1,5 +1,7 @@
 //! Runs the system's programs.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 
 use anyhow::{Context, Result, bail};
@@ -9,12 +11,18 @@ use tokio::process::{Child, Command};
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub fn is_installed(program: &str) -> bool {
-    PATH.split(':').any(|folder| std::path::Path::new(folder).join(program).exists())
+    find(program).is_some()
+}
+
+fn find(program: &str) -> Option<PathBuf> {
+    let can_run = |path: &PathBuf| path.metadata().is_ok_and(|own| own.is_file() && own.mode() & 0o111 != 0);
+    PATH.split(':').map(|folder| Path::new(folder).join(program)).find(can_run)
 }
 
 /// A command that inherits nothing, neither a proxy setting nor the RPC stream, and dies with its caller.
 pub fn new(program: &str) -> Command {
-    let mut command = Command::new(program);
+    // Given a whole path, the standard library spawns it without copying this process first.
+    let mut command = Command::new(find(program).unwrap_or_else(|| program.into()));
     command.env_clear().env("PATH", PATH).env("LC_ALL", "C").kill_on_drop(true);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command

@@ -38,7 +38,14 @@ type Case = fn(&mut World) -> Result<Cost>;
 
 pub fn bare_hosts(lab: &Lab, quorate: &Path, hosts: u8, rounds: &Rounds) -> Result<()> {
     let plain: Case = |world| build_with_quorate(world, false);
-    rounds.compare(lab, quorate, hosts, [|world| build_with_quorate(world, true), plain, build_with_kubeadm])
+    rounds.compare(lab, quorate, hosts, [|world| build_with_quorate(world, true), plain, build_with_kubeadm])?;
+    if usize::from(hosts) == PLANES.len() + WORKERS.len() && !rounds.thin_link {
+        let copy =
+            |_| measure(lab, quorate, hosts, super::floor::with_stock_programs).map(|cost| cost.busy_core_seconds);
+        let busy = median((0..rounds.rounds).map(copy).collect::<Result<_>>()?);
+        println!("Only the files, with zstd, ssh and openssl: median {busy:.1} busy core-seconds");
+    }
+    Ok(())
 }
 
 pub fn grow(lab: &Lab, quorate: &Path, rounds: &Rounds) -> Result<()> {

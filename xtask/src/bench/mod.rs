@@ -4,6 +4,7 @@ mod check;
 mod cost;
 mod daemon;
 mod doctor;
+mod floor;
 mod import;
 mod install;
 mod network;

@@ -13,6 +13,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+pub use debian::install_missing;
 pub use images::{TEST_IMAGE, pack_image, packet_filters};
 pub use machine::{MACHINE, virtual_machine};
 pub use other_tools::{NGINX_IMAGE, OLD_ETCD_TAG, artifacts_with_etcd_image, nginx_image, old_etcd_image};

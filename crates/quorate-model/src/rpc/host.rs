@@ -66,6 +66,8 @@ pub struct Inspect {
     /// Folders whose entries are wanted.
     pub list: Vec<String>,
     pub sysctls: Vec<String>,
+    /// Whether to compare the daemon with the helper, which reads both whole.
+    pub daemon: bool,
 }
 
 /// Makes or updates the record. Refuses a host that belongs to another cluster.

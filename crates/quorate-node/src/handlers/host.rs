@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use quorate_model::base::StaticPod;
 use quorate_model::rpc::{
-    CheckHealth, Component, EndContainer, ForgetFounders, HaltControlPlane, MendRecord, NoteRestore, NoteRuns,
-    ProbeControlPlane, ReadConfiguration, ReadLogs,
+    CheckHealth, Component, EndContainer, ForgetFounders, HaltControlPlane, KubeRequest, MendRecord, NoteRestore,
+    NoteRuns, ProbeControlPlane, ReadConfiguration, ReadLogs, Verb,
 };
 
 use crate::handlers::router::Router;
@@ -74,7 +74,12 @@ pub fn routes(router: &mut Router) {
 
     let cache = Arc::new(Cache::default());
     let shared = cache.clone();
-    router.add(move |state, request| send(shared.api(&state), request));
+    // A connection carries only so many requests at once, and each node that is waited for has a watch.
+    let for_watches = Cache::default();
+    router.add(move |state, request: KubeRequest| {
+        let cache = if matches!(request.verb, Verb::AwaitEvent) { &for_watches } else { &shared };
+        send(cache.api(&state), request)
+    });
     router.add(move |state, ProbeControlPlane { pod }| {
         let target = match pod {
             StaticPod::ApiServer => cache.api(&state).map(|api| (api.client, format!("{}/readyz", api.server))),

@@ -22,7 +22,7 @@ use crate::sys::{blocking, disk, installed, kernel, systemd};
 const RUNNING: &str = "/proc/self/exe";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls }: Inspect) -> Result<Inspection> {
+pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls, daemon }: Inspect) -> Result<Inspection> {
     let mut files = std::collections::BTreeMap::new();
     for path in read {
         let file = read_file(state, &path).with_context(|| format!("cannot read {path}"))?;
@@ -33,7 +33,7 @@ pub fn inspect(state: &HostState, Inspect { read, look_for, list, sysctls }: Ins
         files,
         present: look_for.into_iter().filter(|path| is_present(&state.path(path))).collect(),
         sysctls: sysctls.into_iter().filter_map(|key| kernel::sysctl(state, &key).map(|value| (key, value))).collect(),
-        daemon_current: same_contents(&state.path(DAEMON), Path::new(RUNNING)).unwrap_or(false),
+        daemon_current: daemon && same_contents(&state.path(DAEMON), Path::new(RUNNING)).unwrap_or(false),
     })
 }
 
@@ -89,13 +89,23 @@ pub fn write_claim(state: &HostState, WriteClaim { claim, founders, trees, runs 
 }
 
 pub async fn write(state: Arc<HostState>, WriteFiles { files, stale }: WriteFiles) -> Result<()> {
-    let has_unit = files.iter().any(|file| file.path.starts_with(UNIT_DIR));
+    let units = Vec::from_iter(files.iter().filter_map(|file| file.path.strip_prefix(UNIT_DIR)));
+    let must_reload = !units.is_empty() && !are_first_units(&units).await;
     let write_all = move |state: &HostState| {
         state.own(&files.iter().map(|file| file.path.as_str()).collect::<Vec<_>>(), stale)?;
         files.iter().try_for_each(|file| atomic::write(&state.path(&file.path), file.text.as_bytes(), file.mode))
     };
     blocking(&state, write_all).await?;
-    if has_unit { systemd::reload().await } else { Ok(()) }
+    if must_reload { systemd::reload().await } else { Ok(()) }
+}
+
+/// Whether these are units of Quorate's services that systemd has no file for. It reads those when they are started,
+/// which spares it a reload of all others.
+async fn are_first_units(paths: &[&str]) -> bool {
+    let mut units = Service::ALL.map(Service::units).concat();
+    units.retain(|unit| paths.contains(&format!("/{unit}").as_str()));
+    units.len() == paths.len()
+        && systemd::show(&units).await.is_ok_and(|shown| shown.iter().all(|unit| unit.path.is_empty()))
 }
 
 /// Puts containerd's drop-ins back if it cannot read the new ones, since it would not start again.
@@ -183,6 +193,7 @@ mod tests {
         ]);
         let list = |items: &[&str]| items.iter().map(|&item| item.to_owned()).collect();
         let request = Inspect {
+            daemon: true,
             read: list(&["/var/lib/kubelet/config.yaml", "/etc/absent"]),
             look_for: list(&["/var/lib/etcd", "/var/lib/kubelet", DAEMON, "/etc/absent"]),
             list: list(&["/var/lib/kubelet", "/etc/absent"]),

@@ -16,6 +16,7 @@ use reqwest::{Certificate, Client, ClientBuilder, Identity, Method, Url};
 use serde_json::Value;
 
 use crate::runtime::revive;
+use crate::sys::disk;
 use crate::sys::state::HostState;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
@@ -33,26 +34,27 @@ pub(crate) struct Api {
     pub(crate) server: String,
 }
 
-/// Keeps connections open between calls, until the kubeconfig changes.
+/// Keeps connections open between calls, until the kubeconfig or the server's manifest changes.
 #[derive(Default)]
-pub(crate) struct Cache(Mutex<Option<(String, Api)>>);
+pub(crate) struct Cache(Mutex<Option<([String; 2], Api)>>);
 
 impl Cache {
     pub(crate) fn api(&self, state: &HostState) -> Result<Api> {
         let path = admin_config(state);
         let text = fs::read_to_string(state.path(path)).with_context(|| format!("cannot read {path}"))?;
+        let key = [text, disk::text(state, &StaticPod::ApiServer.manifest_path())];
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, api)) = cached.as_ref().filter(|(known, _)| *known == text) {
+        if let Some((_, api)) = cached.as_ref().filter(|(known, _)| *known == key) {
             return Ok(api.clone());
         }
         // No cause is given, since a parser would quote the key.
-        let api = api_from(&text, own_server(state)).with_context(|| format!("{path} is not a usable kubeconfig"))?;
-        Ok(cached.insert((text, api)).1.clone())
+        let api = api_from(&key[0], own_server(state)).with_context(|| format!("{path} is not a usable kubeconfig"))?;
+        Ok(cached.insert((key, api)).1.clone())
     }
 }
 
-pub(crate) fn client() -> ClientBuilder {
-    let builder = Client::builder().http1_only().no_proxy().user_agent("quorate").connect_timeout(PROBE_TIMEOUT);
+fn client() -> ClientBuilder {
+    let builder = Client::builder().no_proxy().user_agent("quorate").connect_timeout(PROBE_TIMEOUT);
     builder.redirect(reqwest::redirect::Policy::none())
 }
 
@@ -76,7 +78,9 @@ fn api_from(kubeconfig: &str, own: SocketAddr) -> Option<Api> {
     let pem = |field: &Value| STANDARD.decode(field.as_str()?).ok();
     let roots = Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"])?).ok()?;
     let pair = [pem(&user["client-certificate-data"])?, pem(&user["client-key-data"])?].join(&b'\n');
-    let builder = client().tls_certs_only(roots).identity(Identity::from_pem(&pair).ok()?);
+    // With HTTP/2, all requests and watches share one handshake. Its pings end a connection that leads nowhere.
+    let builder = client().http2_keep_alive_interval(PROBE_TIMEOUT).http2_keep_alive_timeout(REQUEST_TIMEOUT / 2);
+    let builder = builder.tls_certs_only(roots).identity(Identity::from_pem(&pair).ok()?);
     let client = builder.resolve(SERVICE_NAME, own).build().ok()?;
     Some(Api { client, server: format!("https://{SERVICE_NAME}:{}", own.port()) })
 }
@@ -88,7 +92,7 @@ pub(crate) fn health_endpoint(state: &HostState, pod: StaticPod) -> Result<(Clie
     let address = probe["host"].as_str().and_then(|host| host.parse::<IpAddr>().ok());
     let port = probe["port"].as_u64().and_then(|port| port.try_into().ok());
     let server = SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port.unwrap_or(pod.port()));
-    let client = client().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
+    let client = client().http1_only().tls_certs_only([]).tls_danger_accept_invalid_certs(true).build()?;
     Ok((client, format!("https://{server}/healthz")))
 }
 

@@ -107,6 +107,7 @@ impl DesiredState {
         let folders = self.trees.iter().cloned().chain(CLUSTER_FOLDERS.map(str::to_owned));
         let kube_vip = [KUBE_VIP_CONFIG, KUBE_VIP_MANIFEST].map(str::to_owned);
         Inspect {
+            daemon: self.daemon_config.is_some(),
             read: self
                 .files()
                 .map(|file| file.path.clone())

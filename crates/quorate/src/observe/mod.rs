@@ -19,6 +19,7 @@ use quorate_planner::render::DAEMON_GROUP;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::join_all;
 use quorate_model::base::{CLUSTER_CA, Code, Finding, NodeName, StaticPod};
 use quorate_model::cluster::addons::Release;
@@ -140,15 +141,18 @@ fn now_ms() -> i64 {
 }
 
 async fn look(session: &Session) -> Result<(Facts, Vec<StaticPod>), CallError> {
-    let asked = now_ms();
-    let mut facts = session.call(GatherFacts).await?;
-    // The host read its clock at some time during the call, so only what lies outside it is skew.
-    facts.clock_ms -= facts.clock_ms.clamp(asked, now_ms().max(asked));
-    let pods = StaticPod::ALL
-        .into_iter()
-        .filter(|pod| facts.installation.control_plane.contains_key(pod) || facts.owns_file(&pod.manifest_path()));
-    let probes = pods.map(|pod| async move { session.call(ProbeControlPlane { pod }).await.ok()?.then_some(pod) });
-    let ready = join_all(probes).await.into_iter().flatten().collect();
+    let gathered = async {
+        let asked = now_ms();
+        let mut facts = session.call(GatherFacts).await?;
+        // The host read its clock at some time during the call, so only what lies outside it is skew.
+        facts.clock_ms -= facts.clock_ms.clamp(asked, now_ms().max(asked));
+        Ok(facts)
+    };
+    let probe = async |pod| session.call(ProbeControlPlane { pod }).await.ok()?.then_some(pod);
+    let (facts, ready) = tokio::try_join!(gathered, join_all(StaticPod::ALL.map(probe)).map(Ok::<_, CallError>))?;
+    let is_there =
+        |pod: &StaticPod| facts.installation.control_plane.contains_key(pod) || facts.owns_file(&pod.manifest_path());
+    let ready = ready.into_iter().flatten().filter(is_there).collect();
     Ok((facts, ready))
 }
 
@@ -197,15 +201,17 @@ pub async fn contents(site: Site<'_>, spec: &Spec) -> (Contents, Vec<Finding>) {
 }
 
 async fn api_contents(Site { fleet, cluster, observed }: Site<'_>) -> Option<ApiContents> {
-    let ca_pem = cluster_ca(fleet, observed.ready_api_servers()).await?;
-    let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, &ca_pem));
-    let paths: BTreeSet<String> = objects.map(|object| object.path).collect();
-    let objects = api(fleet, observed).try_get_all(&Vec::from_iter(paths)).await.ok()?;
+    // No object's path depends on the CA.
+    let objects = Group::ALL.into_iter().flat_map(|group| render::objects(cluster, group, ""));
+    let paths = Vec::from_iter(BTreeSet::from_iter(objects.map(|object| object.path)));
+    let servers = api(fleet, observed);
+    let (ca_pem, objects) = tokio::join!(cluster_ca(fleet, observed.ready_api_servers()), servers.try_get_all(&paths));
+    let (ca_pem, objects) = (ca_pem?, objects.ok()?);
     let role = objects.get(&format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/{DAEMON_GROUP}"));
     let may_read = role.is_some_and(|role: &serde_json::Value| role["rules"].to_string().contains("networkpolicies"));
     let mut unenforced = Vec::new();
     if cluster.settings.plugin == Plugin::Direct && !may_read {
-        let policies = api(fleet, observed).list_metadata("/apis/networking.k8s.io/v1/networkpolicies").await.ok()?;
+        let policies = servers.list_metadata("/apis/networking.k8s.io/v1/networkpolicies").await.ok()?;
         unenforced.extend(policies.iter().map(|own| format!("{}/{}", own.metadata.namespace, own.metadata.name)));
     }
     Some(ApiContents { ca_pem, objects, unenforced })

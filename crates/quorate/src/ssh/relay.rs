@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{self, Seek};
+
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,16 +15,14 @@ use futures::future::join_all;
 use quorate_model::base::NodeName;
 use quorate_model::cluster::Addresses;
 use quorate_model::rpc::{Artifact, Destination, FetchArtifact, MeasureSpool, Offer, OfferArtifact};
-use quorate_shared::digest::sha256_of_stream;
+
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Session;
+use super::packing::Source;
 use super::tree::Tree;
-
-/// Higher ones cost more time than they save on a link of 100 Mbit/s.
-const LEVEL: i32 = 1;
 
 /// All other hosts may be waiting.
 const OFFER_WITHIN: Duration = Duration::from_secs(5);
@@ -33,6 +31,7 @@ pub struct Relay {
     addresses: BTreeMap<NodeName, Addresses>,
     /// The hosts that may have kept artifacts of earlier runs.
     keepers: Vec<Session>,
+    cache: Option<PathBuf>,
     packed: Mutex<HashMap<PathBuf, Arc<OnceCell<Packed>>>>,
     packing: Semaphore,
     /// For each host, the relays that have failed it.
@@ -41,17 +40,18 @@ pub struct Relay {
 
 struct Packed {
     artifact: Artifact,
-    /// It has no name, so nothing is left behind.
-    file: Arc<File>,
+    source: Source,
+    /// Compressed, once that is needed.
+    file: OnceCell<Arc<File>>,
     tree: Tree<(IpAddr, Offer)>,
     /// Two steps of one host may want it at once.
     hosts: BTreeMap<NodeName, Mutex<()>>,
 }
 
 impl Relay {
-    pub fn new(addresses: BTreeMap<NodeName, Addresses>, keepers: Vec<Session>) -> Self {
+    pub fn new(addresses: BTreeMap<NodeName, Addresses>, keepers: Vec<Session>, cache: Option<PathBuf>) -> Self {
         let packing = Semaphore::new(std::thread::available_parallelism().map_or(1, usize::from));
-        Self { addresses, keepers, packed: Mutex::default(), packing, failed: Mutex::default() }
+        Self { addresses, keepers, cache, packed: Mutex::default(), packing, failed: Mutex::default() }
     }
 
     /// Puts the file into the host's spool. `on_progress` tells of what the operator sends.
@@ -78,7 +78,8 @@ impl Relay {
                     self.failed.lock().await.entry(host.name().clone()).or_default().insert(relay);
                 }
             } else {
-                host.upload_from(packed.file.clone(), held, Destination::Spool(artifact.clone()), &on_progress).await?;
+                host.upload_from(self.file_of(packed).await?, held, Destination::Spool(artifact.clone()), &on_progress)
+                    .await?;
                 held = measure().await?;
                 ensure!(held == artifact.bytes || before > 0, "it arrives damaged");
             }
@@ -91,25 +92,29 @@ impl Relay {
     }
 
     async fn pack(&self, local: &Path, name: &str) -> Result<Packed> {
-        let (turn, source) = (self.packing.acquire().await, File::open(local)?);
-        let compress = move || -> io::Result<_> {
-            let mut file = tempfile::tempfile()?;
-            zstd::stream::copy_encode(source, &file, LEVEL)?;
-            let bytes = file.stream_position()?;
-            file.rewind()?;
-            Ok((bytes, sha256_of_stream(&file)?, file))
+        let source = Source::new(local, name, self.cache.as_deref())?;
+        let (artifact, file) = match source.remembered() {
+            Some(artifact) => (artifact, OnceCell::new()),
+            None => self.compress(&source).await.map(|(artifact, file)| (artifact, Arc::new(file).into()))?,
         };
-        let (bytes, sha256, file) = spawn_blocking(compress).await?.context("cannot compress it into $TMPDIR")?;
-        drop(turn);
         let hosts = self.addresses.keys().map(|name| (name.clone(), Mutex::default())).collect();
-        let packed = Packed {
-            artifact: Artifact { name: name.to_owned(), sha256, bytes },
-            file: file.into(),
-            tree: Tree::default(),
-            hosts,
-        };
+        let packed = Packed { artifact, source, file, tree: Tree::default(), hosts };
         join_all(self.keepers.iter().map(|keeper| self.enlist(keeper, &packed))).await;
         Ok(packed)
+    }
+
+    async fn file_of(&self, packed: &Packed) -> Result<Arc<File>> {
+        let make = async || {
+            let (artifact, file) = self.compress(&packed.source).await?;
+            ensure!(artifact.sha256 == packed.artifact.sha256, "it has changed during the run; run this again");
+            Ok(Arc::new(file))
+        };
+        packed.file.get_or_try_init(make).await.cloned()
+    }
+
+    async fn compress(&self, source: &Source) -> Result<(Artifact, File)> {
+        let (_turn, source) = (self.packing.acquire().await, source.clone());
+        spawn_blocking(move || source.compress()).await?.context("cannot compress it into $TMPDIR")
     }
 
     /// A host that cannot serve is not asked to.

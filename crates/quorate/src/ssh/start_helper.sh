@@ -2,6 +2,8 @@
 # It is sent as one line, without these comments, so every statement ends in a semicolon.
 PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin;
 say() { printf "\nquorate:%s\n" "$1"; };
+# Where a host has OpenSSL, that is five times as fast.
+digest() { openssl dgst -sha256 -r <"$upload" 2>/dev/null || sha256sum <"$upload"; };
 say root;
 umask 077;
 mkdir -p "$1" && cd "$1" || exit;
@@ -15,7 +17,7 @@ if [ "$4" = replace ] || [ ! -x "$helper" ] || [ "$(wc -c <"$helper")" -ne "$3" 
   : >"$upload" && chmod 700 "$upload" || exit;
   [ -x "$upload" ] || { say noexec; exit 1; };
   # The answer is the size of the compressed helper, which follows; or the address, port and ticket of a host that has it.
-  until [ -s "$upload" ] && [ "$(sha256sum <"$upload")" = "$2  -" ]; do
+  until [ -s "$upload" ] && [ "$(digest | cut -d " " -f 1)" = "$2" ]; do
     [ -z "$packed" ] || { echo "the helper arrived damaged" >&2; exit 1; };
     say send;
     read -r from port ticket || exit;
@@ -23,9 +25,10 @@ if [ "$4" = replace ] || [ ! -x "$helper" ] || [ "$(wc -c <"$helper")" -ne "$3" 
       packed=$from;
       head -c "$packed" | gzip -d >"$upload" || exit;
     else
+      # The limit keeps a host that never stops sending from filling this one's disk.
       export socket="/dev/tcp/$from/$port" ticket;
       timeout 1 bash -c ': <>"$socket"' 2>/dev/null &&
-        timeout 20 bash -c 'exec <>"$socket" && printf "%s\n0\n" "$ticket" >&0 && exec head -c "$0"' "$3" >"$upload" 2>/dev/null;
+        timeout 20 bash -c 'exec <>"$socket" && printf "%s\n0\n" "$ticket" >&0 && ulimit -c 0 -f "$0" && exec cat' $(($3 / 1024 + 1)) >"$upload" 2>/dev/null;
     fi;
   done;
   chmod 700 "$upload" && mv -f "$upload" "$helper" || exit;

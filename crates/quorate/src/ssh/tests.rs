@@ -188,7 +188,8 @@ async fn written_files_read_back_and_another_cluster_is_refused() {
     let file = File { path: "/etc/quorate/daemon.json".into(), mode: 0o640, text: "{}\n".into() };
     session.call(WriteFiles { files: vec![file.clone()], stale: None }).await.unwrap();
     session.call(InstallDaemon).await.unwrap();
-    let seen = session.call(Inspect { read: vec![file.path.clone()], ..Inspect::default() }).await.unwrap();
+    let seen =
+        session.call(Inspect { read: vec![file.path.clone()], daemon: true, ..Inspect::default() }).await.unwrap();
     assert_eq!((&seen.files[&file.path], seen.daemon_current), (&file, true));
     let refusal = session.call(claim("b")).await.unwrap_err();
     assert_eq!(refusal.to_string(), "n1: the host belongs to another cluster: prod (a)");
@@ -196,19 +197,26 @@ async fn written_files_read_back_and_another_cluster_is_refused() {
 
 /// Three hosts on loopback, and a file that does not compress.
 async fn relaying() -> (Vec<Pair>, Relay, tempfile::NamedTempFile) {
-    let (mut hosts, mut addresses) = (Vec::new(), BTreeMap::new());
+    let mut hosts = Vec::new();
     for name in ["n1", "n2", "n3"].map(testing::name) {
         let pair = pair(|router| *router = quorate_node::handlers::all()).await;
         pair.state.mark_locked();
         pair.session.call(claim("a")).await.unwrap();
-        let address = [127, 0, 0, 1].into();
-        addresses.insert(name.clone(), Addresses { address, advertise: address, nat: false, secondary: None });
         hosts.push(Pair { session: pair.session.renamed(name), ..pair });
     }
     let (local, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), vec![0; 3 * CHUNK_BYTES]);
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     std::fs::write(&local, bytes).unwrap();
-    (hosts, Relay::new(addresses, Vec::new()), local)
+    let relay = relay_between(&hosts);
+    (hosts, relay, local)
+}
+
+/// For one run. The first host is a keeper, and lends its folder for the operator's cache.
+fn relay_between(hosts: &[Pair]) -> Relay {
+    let address = [127, 0, 0, 1].into();
+    let loopback = Addresses { address, advertise: address, nat: false, secondary: None };
+    let addresses = BTreeMap::from_iter(hosts.iter().map(|host| (host.session.name().clone(), loopback)));
+    Relay::new(addresses, vec![hosts[0].session.clone()], Some(hosts[0].root.path().join("cache")))
 }
 
 /// Checks the result. Gives the artifact's place in the spool, and the offset of each upload from the operator.
@@ -261,4 +269,63 @@ async fn a_relay_serves_nobody_without_the_ticket() {
         FetchArtifact { artifact: artifact.clone(), from: address, offer: Offer { ticket: "0".into(), ..offer } };
     assert!(hosts[1].session.call(forged).await.is_err());
     assert_eq!(hosts[1].state.spool.measure(&artifact).unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_later_run_takes_a_kept_copy_unless_it_is_damaged() {
+    let (hosts, relay, local) = relaying().await;
+    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
+    hosts[0].state.spool.keep(&artifact).unwrap();
+    hosts[0].state.spool.clear();
+    assert_eq!(install(&relay_between(&hosts), &hosts[1], local.path()).await.1.len(), 0);
+
+    std::fs::write(hosts[0].state.spool.find(&artifact).unwrap(), vec![0; artifact.bytes as usize]).unwrap();
+    assert_eq!(install(&relay_between(&hosts), &hosts[2], local.path()).await.1, [0]);
+}
+
+#[tokio::test]
+async fn a_part_that_fills_the_disk_is_removed() {
+    let (hosts, relay, local) = relaying().await;
+    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
+    let address = [127, 0, 0, 1].into();
+    let offer = hosts[0].session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    let part = hosts[1].state.path("/var/lib/quorate/spool").join(&artifact.sha256);
+    std::fs::create_dir_all(part.parent().unwrap()).unwrap();
+    for is_relayed in [true, false] {
+        std::os::unix::fs::symlink("/dev/full", &part).unwrap();
+        let (session, artifact) = (&hosts[1].session, artifact.clone());
+        let outcome = match is_relayed {
+            true => session.call(FetchArtifact { artifact, from: address, offer: offer.clone() }).await,
+            false => session.upload(local.path(), Destination::Spool(artifact), |_, _| {}).await,
+        };
+        assert!(outcome.unwrap_err().to_string().contains("No space left"));
+        assert!(!part.is_symlink());
+    }
+}
+
+#[tokio::test]
+async fn a_relay_that_falls_silent_is_given_up_and_what_it_sent_stays() {
+    use tokio::io::AsyncReadExt;
+
+    let (hosts, relay, local) = relaying().await;
+    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
+    let address = [127, 0, 0, 1].into();
+    let offer = hosts[0].session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    // Passes on so many of the relay's bytes, and then holds the connection open.
+    let fetch = async |host: &Pair, passed: u64| {
+        let listener = tokio::net::TcpListener::bind((address, 0)).await.unwrap();
+        let (port, real) = (listener.local_addr().unwrap().port(), offer.port);
+        tokio::spawn(async move {
+            let (mut asked, mut answers) = listener.accept().await.unwrap().0.into_split();
+            let (served, mut requests) = tokio::net::TcpStream::connect((address, real)).await.unwrap().into_split();
+            let mut served = served.take(passed);
+            tokio::join!(tokio::io::copy(&mut asked, &mut requests), tokio::io::copy(&mut served, &mut answers))
+        });
+        let request =
+            FetchArtifact { artifact: artifact.clone(), from: address, offer: Offer { port, ..offer.clone() } };
+        assert!(host.session.call(request).await.unwrap_err().to_string().contains("deadline"));
+        host.state.spool.measure(&artifact).unwrap()
+    };
+    let held = tokio::join!(fetch(&hosts[1], 0), fetch(&hosts[2], CHUNK_BYTES as u64 * 3 / 2));
+    assert_eq!(held, (0, CHUNK_BYTES as u64));
 }

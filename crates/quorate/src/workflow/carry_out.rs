@@ -176,6 +176,7 @@ impl Work<'_> {
             relay: Relay::new(
                 cluster.hosts.values().map(|host| (host.name.clone(), host.addresses)).collect(),
                 fleet.live_trusted(),
+                crate::artifacts::cache::root(),
             ),
             cancel: interruption(),
             runs: runs.clone(),
