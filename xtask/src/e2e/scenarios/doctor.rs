@@ -110,7 +110,7 @@ fn bad_flag(world: &World, file: &ClusterFile) -> Result<()> {
 }
 
 fn status(world: &World) -> Result<()> {
-    let screen = world.quorate("status").succeed()?;
+    let screen = world.quorate("status").env("NO_COLOR", "1").on_screen()?.exited(0)?;
     let is_small = screen.stdout.lines().count() <= 24 && screen.stdout.lines().all(|line| line.len() <= 80);
     ensure!(is_small, "it does not fit: {screen}");
     ["3 of 3 hosts ready", "survives 1 failure", "Next certificate to expire, in 36"]
