@@ -25,6 +25,9 @@ pub struct Config {
     pub api_servers: BTreeSet<SocketAddr>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub own_server: Option<OwnServer>,
+    /// Where the balancer listens too, in place of kubespray's nginx.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub second_port: Option<u16>,
     /// Whom a host with etcd asks for a newer [epoch](crate::stored::epoch), beside the control planes.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub witnesses: BTreeSet<IpAddr>,

@@ -82,6 +82,7 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
            never = crate::balancer::discovery::run(host, &api, config.clone(), &balancer) => never,
            () = elector::run(host, config.clone(), clients, stop) => return Ok(()),
            never = balancer.serve(&listener) => never,
+        never = serve_second_port(&balancer, config.clone()) => never,
            never = epoch::tell(host) => never,
            never = epoch::listen(host, config.clone()) => never,
            never = scheduler::back_up(host) => never,
@@ -92,6 +93,25 @@ async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken
         never = kube_proxy::watch(host) => never,
        };
     match never {}
+}
+
+async fn serve_second_port(balancer: &Balancer, mut config: watch::Receiver<Option<Config>>) -> Infallible {
+    let (mut trouble, wanted) =
+        (Trouble::about("the balancer's second port"), |config: &Option<Config>| config.as_ref()?.second_port);
+    loop {
+        let port = wanted(&config.borrow());
+        let serve = async {
+            let Some(port) = port else { return std::future::pending().await };
+            match trouble.check(TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.map_err(Into::into)) {
+                Some(listener) => match balancer.serve(&listener).await {},
+                None => sleep(REREAD_EVERY).await,
+            }
+        };
+        tokio::select! {
+            () = serve => {}
+            Ok(_) = config.wait_for(|config| wanted(config) != port) => {}
+        }
+    }
 }
 
 /// Publishes the configuration and the keys whenever they change. A bad file leaves the last good one in force.

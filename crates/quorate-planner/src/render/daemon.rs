@@ -81,6 +81,7 @@ pub fn config(cluster: &Cluster, host: &Host, control_planes: &[&Host]) -> Confi
         api_servers: control_planes.iter().filter(|_| host.is_node()).map(|host| host.addresses.api_server()).collect(),
         own_server: host.has(Role::ControlPlane).then_some(own),
         witnesses: if host.has(Role::Etcd) { witnesses(cluster) } else { BTreeSet::new() },
+        second_port: None,
         virtual_ip: None,
         duties: duties(cluster, host),
         direct: (cluster.settings.plugin == Plugin::Direct && host.is_node()).then_some(direct),

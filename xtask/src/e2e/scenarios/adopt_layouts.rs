@@ -10,7 +10,6 @@ use crate::e2e::kubeadm::Kubeadm;
 use crate::e2e::world::World;
 use crate::e2e::{kubespray_layout, workload};
 use crate::lab::Host;
-use crate::prepare::nginx_image;
 use crate::process::eventually;
 
 const ETCD_TLS: &str = "/etc/etcd-tls";
@@ -19,7 +18,6 @@ const ETCD_TLS: &str = "/etc/etcd-tls";
 pub fn kubespray(world: &mut World) -> Result<()> {
     let (kubeadm, kubectl) = kubespray_layout::build(world, &[N1], &[N2])?;
     kubeadm.install(&[], &[N4])?;
-    kubeadm.import_image(N4, &nginx_image(&world.lab)?)?;
     let (file, report) = adopt(world, &kubeadm, N2, &[N1, N2])?;
     world.check("the report has kubespray's settings", || {
         ensure!(
@@ -42,8 +40,8 @@ pub fn kubespray(world: &mut World) -> Result<()> {
         has(world, N3, "/etc/etcd.env", "ETCD_ELECTION_TIMEOUT")?;
         has(world, N3, "/etc/kubernetes/manifests/kube-apiserver.yaml", "--profiling=False")?;
         has(world, N4, "/var/lib/kubelet/config.yaml", "10.233.0.10")?;
-        let nginx = "curl --silent --show-error --insecure --max-time 2 https://localhost:6443/livez";
-        eventually("n4's nginx to answer", 30, || world.lab.sh(N4, nginx)).map(drop)
+        let local = "curl --silent --show-error --insecure --max-time 2 https://localhost:6443/livez";
+        eventually("n4 to answer where nginx would", 30, || world.lab.sh(N4, local)).map(drop)
     });
     eventually("all nodes to be Ready", 60, || kubectl.via(N3).has_ready_nodes(&[N1, N2, N3, N4]))?;
     workload::run(&kubectl.via(N3), N2, N4)?;

@@ -6,8 +6,8 @@ use std::net::IpAddr;
 
 use quorate_model::base::json::{items, merge_patch};
 use quorate_model::base::{
-    Code, File, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NOTICE, NodeName, PKI_DIR, Role,
-    SHARED_KEYS, StaticPod, is_loopback, list, yaml,
+    Code, File, Finding, KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_KUBECONFIG, NOTICE, NodeName, PKI_DIR, SHARED_KEYS,
+    StaticPod, is_loopback, list, yaml,
 };
 use quorate_model::cluster::{Host, Maker};
 use quorate_model::observed::installation::host_of;
@@ -252,7 +252,7 @@ pub(super) fn kubelet_config(fitting: &Fitting, rendered: &Value, fit: &mut Fit)
 }
 
 /// Turns Quorate's files for the kubelet into a joiner's.
-pub(super) fn kubelet_files(fitting: &Fitting, files: &mut Vec<File>, config: &Value, fit: &mut Fit) {
+pub(super) fn kubelet_files(fitting: &Fitting, files: &mut Vec<File>, config: &Value) {
     let first = fitting.adoption.control_planes().find_map(|(_, peer)| peer.addresses);
     let direct = Host { addresses: first.unwrap_or(fitting.host.addresses), ..fitting.host.clone() };
     for file in files.iter_mut() {
@@ -284,13 +284,5 @@ pub(super) fn kubelet_files(fitting: &Fitting, files: &mut Vec<File>, config: &V
             );
             files.push(File { path: DROP_IN.to_owned(), mode: 0o644, text });
         }
-    }
-    // The pod network of a kubespray cluster may look for the API on every node's loopback.
-    let Some((name, peer)) = model(fitting).filter(|_| !fitting.host.has(Role::ControlPlane)) else { return };
-    let pod = peer.installation.other_pods.iter().find(|pod| pod.container == "nginx-proxy");
-    if let Some((pod, proxy)) = pod.zip(peer.installation.nginx_proxy.as_ref()) {
-        files.push(File { path: pod.path.clone(), mode: 0o600, text: pod.text.expose().to_owned() });
-        let files = [(proxy.config_path.clone(), proxy.config_path.clone())].into();
-        fit.inherited.push(Inheritance { from: name.clone(), files });
     }
 }

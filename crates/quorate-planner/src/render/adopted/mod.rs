@@ -14,8 +14,10 @@ use quorate_model::base::{
     API_PORT, Authority, Code, Credential, DAEMON_CONFIG, File, Finding, KUBELET_CLIENT, KUBELET_CONFIG, KUBELET_DIR,
     KUBELET_KUBECONFIG, PKI_DIR, Program, Role, Service, StaticPod, Storage, list, split_image, yaml,
 };
+use quorate_model::cluster::Maker;
 use quorate_model::cluster::{Cluster, ENCRYPTION_FLAG, EtcdLayout, Host, Overrides, Settings, Tuning};
 use quorate_model::observed::{AdoptedHost, Adoption, DNS_DEPLOYMENT, KeyPair, Manifest, parse_yaml};
+use quorate_model::stored::Config;
 use serde_json::Value;
 
 use super::kubelet::refuses_cgroup_driver;
@@ -71,6 +73,7 @@ pub(crate) fn fit(desired: &mut DesiredState, adoption: &Adoption, cluster: &Clu
         desired.services.remove(&Service::Quorate);
         desired.daemon_config = None;
     }
+    fitting.stand_in_for_nginx(desired);
     fitting.credentials(desired);
     fitting.manifests(desired);
     fitting.runtime(desired);
@@ -108,6 +111,20 @@ pub(crate) fn paths_of(credential: &Credential) -> Vec<String> {
 }
 
 impl Fitting<'_> {
+    /// kubespray's pods may look for the API on each worker's loopback. A joiner gets no copy of another worker's nginx.
+    fn stand_in_for_nginx(&self, desired: &mut DesiredState) {
+        let is_ours = !self.found.is_node() || self.found.owns(KUBELET_KUBECONFIG);
+        let is_worker = self.host.is_node() && !self.host.has(Role::ControlPlane);
+        let is_wanted = self.adoption.maker == Maker::Kubespray
+            && is_ours
+            && is_worker
+            && self.found.installation.nginx_proxy.is_none();
+        let config = desired.daemon_config.as_ref().and_then(|file| Config::parse(file.text.as_bytes()).ok());
+        if let Some(config) = config.filter(|_| is_wanted) {
+            desired.daemon_config = Some(Config { second_port: Some(API_PORT), ..config }.to_file());
+        }
+    }
+
     /// The host with only the roles that it has already.
     fn held(&self) -> Host {
         Host { roles: self.found.roles.clone(), sources: BTreeSet::new(), ..self.host.clone() }
@@ -267,7 +284,7 @@ impl Fitting<'_> {
         match self.found.installation.kubelet.as_ref().filter(|_| self.found.is_node()) {
             None => {
                 let config = merged(inherit::kubelet_config(self, &new, &mut desired.fit));
-                inherit::kubelet_files(self, &mut files, &config, &mut desired.fit);
+                inherit::kubelet_files(self, &mut files, &config);
             }
             Some(kubelet) => {
                 // kubeadm rewrites these, also where Quorate wrote them first.
