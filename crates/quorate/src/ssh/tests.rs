@@ -1,13 +1,14 @@
 //! A session and the helper's real server, joined by a pipe.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use quorate_model::base::File;
 use quorate_model::cluster::Addresses;
+use quorate_model::rpc::{Artifact, FetchArtifact, Offer, OfferArtifact, UnpackArtifact};
 use quorate_model::rpc::{Call, Destination, Inspect, InstallDaemon, Reset, WriteClaim, WriteFiles};
-use quorate_model::rpc::{FetchArtifact, Offer, OfferArtifact, UnpackArtifact};
 use quorate_model::stored::{Claim, Identity};
 use quorate_model::testing;
 use quorate_node::handlers::host;
@@ -219,6 +220,14 @@ fn relay_between(hosts: &[Pair]) -> Relay {
     Relay::new(addresses, vec![hosts[0].session.clone()], Some(hosts[0].root.path().join("cache")))
 }
 
+/// Brings the file to the host, which then serves it.
+async fn offered(relay: &Relay, host: &Pair, local: &Path) -> (Artifact, IpAddr, Offer) {
+    let artifact = relay.bring(&host.session, local, "a", |_, _| {}).await.unwrap();
+    let address = [127, 0, 0, 1].into();
+    let offer = host.session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    (artifact, address, offer)
+}
+
 /// Checks the result. Gives the artifact's place in the spool, and the offset of each upload from the operator.
 async fn install(relay: &Relay, host: &Pair, local: &Path) -> (PathBuf, Vec<u64>) {
     let reports = Mutex::new(vec![u64::MAX]);
@@ -262,9 +271,7 @@ async fn a_relay_that_lies_or_breaks_off_costs_only_time() {
 #[tokio::test]
 async fn a_relay_serves_nobody_without_the_ticket() {
     let (hosts, relay, local) = relaying().await;
-    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
-    let address = [127, 0, 0, 1].into();
-    let offer = hosts[0].session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    let (artifact, address, offer) = offered(&relay, &hosts[0], local.path()).await;
     let forged =
         FetchArtifact { artifact: artifact.clone(), from: address, offer: Offer { ticket: "0".into(), ..offer } };
     assert!(hosts[1].session.call(forged).await.is_err());
@@ -286,9 +293,7 @@ async fn a_later_run_takes_a_kept_copy_unless_it_is_damaged() {
 #[tokio::test]
 async fn a_part_that_fills_the_disk_is_removed() {
     let (hosts, relay, local) = relaying().await;
-    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
-    let address = [127, 0, 0, 1].into();
-    let offer = hosts[0].session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    let (artifact, address, offer) = offered(&relay, &hosts[0], local.path()).await;
     let part = hosts[1].state.path("/var/lib/quorate/spool").join(&artifact.sha256);
     std::fs::create_dir_all(part.parent().unwrap()).unwrap();
     for is_relayed in [true, false] {
@@ -308,9 +313,7 @@ async fn a_relay_that_falls_silent_is_given_up_and_what_it_sent_stays() {
     use tokio::io::AsyncReadExt;
 
     let (hosts, relay, local) = relaying().await;
-    let artifact = relay.bring(&hosts[0].session, local.path(), "a", |_, _| {}).await.unwrap();
-    let address = [127, 0, 0, 1].into();
-    let offer = hosts[0].session.call(OfferArtifact { artifact: artifact.clone(), address }).await.unwrap().unwrap();
+    let (artifact, address, offer) = offered(&relay, &hosts[0], local.path()).await;
     // Passes on so many of the relay's bytes, and then holds the connection open.
     let fetch = async |host: &Pair, passed: u64| {
         let listener = tokio::net::TcpListener::bind((address, 0)).await.unwrap();
