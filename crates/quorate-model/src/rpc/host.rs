@@ -25,6 +25,7 @@ calls! {
     RunService => (),
     StopService => (),
     StopContainer => (),
+    MendKubeProxy => Option<String>,
     PullImage => (),
     PinImages => (),
     ReadPermissions => Permissions,
@@ -102,6 +103,10 @@ pub struct RemoveFiles {
 pub struct StopContainer {
     pub pod: StaticPod,
 }
+
+/// Waits until kube-proxy's rules need mending, and says what it did. Gives nothing where the daemon sees to that.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MendKubeProxy;
 
 /// Writes each file atomically, and reloads systemd if one is a unit.
 #[derive(Debug, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use quorate_model::rpc::{
 use tokio::time::timeout;
 
 use crate::handlers::router::Router;
+use crate::network::kube_proxy;
 use crate::network::probe::listen::Registry;
 use crate::network::probe::{LIST_WITHIN, datagrams, dial, pod, read_filters, services};
 use crate::virtual_ip::{hand_over, held, kube_vip, neighbours};
@@ -17,6 +18,7 @@ pub fn routes(router: &mut Router) {
     router.add(|_, request| pod::dial(request));
     router.add(|_, request| pod::look_up(request));
     router.add(services::dial);
+    router.add(kube_proxy::stand_in);
     let opening = Arc::new(Registry::default());
     let closing = Arc::clone(&opening);
     router.add(move |_, request: OpenListeners| {

@@ -78,7 +78,7 @@ fn api_from(kubeconfig: &str, own: SocketAddr) -> Option<Api> {
     let pem = |field: &Value| STANDARD.decode(field.as_str()?).ok();
     let roots = Certificate::from_pem_bundle(&pem(&cluster["certificate-authority-data"])?).ok()?;
     let pair = [pem(&user["client-certificate-data"])?, pem(&user["client-key-data"])?].join(&b'\n');
-    // With HTTP/2, all requests and watches share one handshake. Its pings end a connection that leads nowhere.
+    // With HTTP/2, the requests of one client share a handshake. Its pings end a connection that leads nowhere.
     let builder = client().http2_keep_alive_interval(PROBE_TIMEOUT).http2_keep_alive_timeout(REQUEST_TIMEOUT / 2);
     let builder = builder.tls_certs_only(roots).identity(Identity::from_pem(&pair).ok()?);
     let client = builder.resolve(SERVICE_NAME, own).build().ok()?;

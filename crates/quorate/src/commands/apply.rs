@@ -19,7 +19,7 @@ use crate::output::document::Answer;
 use crate::output::note;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::remote::api::Api;
-use crate::remote::records;
+use crate::remote::{kube_proxy, records};
 use crate::workflow::assess::{Assessment, Purpose, assess};
 use crate::workflow::carry_out::Work;
 use crate::workflow::trials;
@@ -170,22 +170,26 @@ async fn prove_services(
     // A run that was killed has left DNS to come up too.
     let is_settling = has_changed || assessment.observed.restoring().is_some() || assessment.observed.runs().has_open();
     let mut told = String::new();
-    let findings = loop {
-        let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.observed.nodes.clone() };
-        nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
-        let findings: Vec<Finding> = match doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await {
-            Ok(faults) => faults.iter().filter_map(|(name, faults)| services::finding(faults, name)).collect(),
-            Err(why) => vec![Code::ApiUnavailable.error(why, "see `quorate doctor`")],
-        };
-        let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
-        if !is_settling || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
-            break findings;
+    let dial = async {
+        loop {
+            let mut nodes = if has_changed { api.try_nodes().await.ok() } else { assessment.observed.nodes.clone() };
+            nodes.iter_mut().for_each(|nodes| nodes.retain(|name, _| is_chosen(name)));
+            let findings: Vec<Finding> = match doctor::dial_services(&job.fleet, &api, nodes.as_ref()).await {
+                Ok(faults) => faults.iter().filter_map(|(name, faults)| services::finding(faults, name)).collect(),
+                Err(why) => vec![Code::ApiUnavailable.error(why, "see `quorate doctor`")],
+            };
+            let Some(first) = findings.iter().find(|finding| !report.waivers.cover(finding)) else { break findings };
+            if !is_settling || began.elapsed() > SERVICES_SETTLE || carry_out::interruption().is_cancelled() {
+                break findings;
+            }
+            if std::mem::replace(&mut told, first.message.clone()) != first.message {
+                note(&format!("Waiting, since {told}.\n"));
+            }
+            tokio::time::sleep(Duration::from_millis(300)).await;
         }
-        if std::mem::replace(&mut told, first.message.clone()) != first.message {
-            note(&format!("Waiting, since {told}.\n"));
-        }
-        tokio::time::sleep(Duration::from_millis(300)).await;
     };
+    let findings =
+        if is_settling { kube_proxy::mended_during(&job.fleet, &assessment.cluster, dial).await } else { dial.await };
     report.timings.phase("prove", "Dial the kubernetes Service and cluster DNS from each node");
     report.add(findings);
     report.gate().map_err(|refused| match has_changed {

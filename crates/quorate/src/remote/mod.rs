@@ -4,4 +4,5 @@ pub mod api;
 pub mod epoch;
 pub mod etcd;
 pub mod fleet;
+pub mod kube_proxy;
 pub mod records;

@@ -4,7 +4,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
-
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +14,6 @@ use futures::future::join_all;
 use quorate_model::base::NodeName;
 use quorate_model::cluster::Addresses;
 use quorate_model::rpc::{Artifact, Destination, FetchArtifact, MeasureSpool, Offer, OfferArtifact};
-
 use tokio::sync::{Mutex, OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;

@@ -27,8 +27,8 @@ use crate::output::note;
 use crate::output::outcome::{Report, Status, Stop};
 use crate::output::progress::Progress;
 use crate::remote::api::Api;
-use crate::remote::etcd;
 use crate::remote::fleet::Fleet;
+use crate::remote::{etcd, kube_proxy};
 use crate::ssh::Relay;
 use crate::{execute, output};
 
@@ -128,7 +128,8 @@ impl Work<'_> {
         report.gate()?;
         let runs = observed.runs().begin(again, clock::now());
         note_runs(fleet, &runs).await;
-        let (endings, times) = self.execute(plan, programs, &runs, report).await;
+        let steps = self.execute(plan, programs, &runs, report);
+        let (endings, times) = kube_proxy::mended_during(fleet, self.cluster, steps).await;
         report.timings.steps(&plan.steps, &times);
         // After those of any earlier plan of this command.
         let steps = report.json.steps.get_or_insert_default();

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::N1;
 use super::adopt::adopt;
+use super::pod_network::EMPTY_ENDPOINTS;
 use super::production::{is_ciphertext, proxy_is_put_back, settles, stored};
 use crate::e2e::issuer::Issuer;
 use crate::e2e::kubeadm::{KUBECTL, Kubeadm};
@@ -65,6 +66,11 @@ pub fn carried_and_changed(world: &mut World) -> Result<()> {
         settles(world)
     });
     world.check("a configuration that kube-proxy refuses is put back", || proxy_is_put_back(world, &changed));
+    world.check("a run mends kube-proxy's emptied chains on a node that has no daemon", || {
+        world.lab.sh(N1, &format!("test ! -e /etc/quorate/daemon.json && {EMPTY_ENDPOINTS}"))?;
+        world.apply(&changed.clone().set_on(N1, "labels.disk", "tape"))?.mentions("kube-proxy was restarted")?;
+        world.apply(&changed).map(drop)
+    });
     world.check("a manifest that kubeadm writes anew has the same settings", || {
         let before = world.lab.sh(N1, "pgrep -x kube-apiserver")?;
         let config =

@@ -33,7 +33,7 @@ fn goes_by(world: &World, from: Host, to: &Pod, interface: &str) -> Result<()> {
 }
 
 /// What kube-proxy is left with when an endpoint comes back before its chain is deleted.
-const EMPTY_ENDPOINTS: &str = "nft list table ip kube-proxy | grep -o 'chain endpoint-[^ ]*' | cut -d ' ' -f 2 |
+pub const EMPTY_ENDPOINTS: &str = "nft list table ip kube-proxy | grep -o 'chain endpoint-[^ ]*' | cut -d ' ' -f 2 |
 xargs -n 1 nft flush chain ip kube-proxy";
 
 pub fn other_subnet(world: &mut World) -> Result<()> {

@@ -3,7 +3,6 @@
 mod firewall;
 mod kernel;
 mod nodes;
-mod reloads;
 mod routes;
 #[cfg(test)]
 mod tests;
@@ -28,6 +27,7 @@ use self::kernel::Kernel;
 use crate::sys::api::Api;
 use crate::sys::disk::unless_absent;
 use crate::sys::log::{Trouble, say};
+use crate::sys::nftables;
 use crate::sys::state::HostState;
 
 use self::firewall::Surroundings;
@@ -37,6 +37,8 @@ use super::{BRIDGE, LEASES, TUNNEL, policy};
 
 pub const CONFLIST: &str = "/etc/cni/net.d/10-quorate.conflist";
 const REPAIR_ROUTES_EVERY: Duration = Duration::from_secs(3);
+/// For what deletes no table: a flushed chain, or a changed policy.
+const REPAIR_RULES_EVERY: Duration = Duration::from_secs(10);
 
 /// Keeps the network while the configuration asks for it. When that ends, what is there stays for the running pods.
 pub(crate) async fn run(host: &HostState, api: &Api, mut config: watch::Receiver<Option<Config>>) -> Infallible {
@@ -124,8 +126,16 @@ async fn keep(host: &HostState, api: &Api, node: &NodeName, direct: &Direct) -> 
         never = routes => never,
         never = rules => never,
         never = policy::enforce(host, api, &direct.ipvs_services, suspect.subscribe(), holds) => never,
-        never = reloads::watch(&suspect) => never,
-        never = reloads::revive_kube_proxy(host, suspect.subscribe()) => never,
+        never = watch_reloads(&suspect) => never,
+    }
+}
+
+/// Tells `suspect` at once when a table is deleted, and now and then in any case.
+async fn watch_reloads(suspect: &watch::Sender<()>) -> Infallible {
+    let mut trouble = Trouble::about("watching nftables");
+    loop {
+        trouble.check(nftables::await_deletion(REPAIR_RULES_EVERY).await);
+        suspect.send_replace(());
     }
 }
 

@@ -22,6 +22,8 @@ pub struct Case {
     pub code: &'static str,
     /// Words of the fix.
     pub fix: &'static str,
+    /// Words of the details.
+    pub detail: &'static str,
     /// All the finding's hosts, where it is not simply `host` that comes first.
     pub blamed: Option<&'static [Host]>,
     /// The codes that rightly come with it.
@@ -42,6 +44,7 @@ pub const fn error(kind: &'static str, fault: &'static str, host: Host, code: &'
         severity: "error",
         code,
         fix,
+        detail: "",
         blamed: None,
         with: &[],
         kubeadm: &[],
@@ -78,6 +81,7 @@ impl Case {
             finding["code"] == self.code
                 && finding["severity"] == self.severity
                 && finding["fix"].as_str().is_some_and(|fix| fix.contains(self.fix))
+                && finding["details"].to_string().contains(self.detail)
                 && blames(finding)
         };
         let (severity, fix) = (self.severity, self.fix);

@@ -89,6 +89,7 @@ pub const ROUNDS: &[&[Case]] = &[
             in_file: |file| file.set("etcd.version", "3.6.5"),
             blamed: Some(&[]),
             with: &["artifact-version", "registry-unreachable"],
+            detail: "3.5.33",
             ..error(
                 "Upgrades",
                 "etcd is to go from 3.5.16 to 3.6, without the patch between",
