@@ -10,6 +10,7 @@ use quorate_model::rpc::StageRestore;
 use quorate_model::stored::{Backup, Claim, Identity, Restoring, Stage};
 
 use super::{Action, Disruption, Graph, Plan, Step, StepId};
+use crate::render::{DAEMON_ROLE, Group};
 
 /// Puts the restored revisions well past any that a watcher has seen, so that each one starts afresh.
 const REVISION_LEAP: u64 = 1_000_000_000;
@@ -65,8 +66,16 @@ pub fn is_founding(observed: &Observation) -> bool {
     is_unstarted && observed.etcd.hosts.values().all(|local| local.data.is_none())
 }
 
+/// What the hosts have of the programs that bear on a restore in place.
+#[derive(Default)]
+pub struct Programs {
+    pub lacking_etcdutl: BTreeSet<NodeName>,
+    /// A daemon is this very program, and needs its rights, which an earlier release's backup lacks.
+    pub has_current_daemon: bool,
+}
+
 /// Replaces the data of the members that are set up. Any other host joins later, like a new one.
-pub fn in_place(cluster: &Cluster, observed: &Observation, lacking_tool: &BTreeSet<NodeName>, source: &Source) -> Plan {
+pub fn in_place(cluster: &Cluster, observed: &Observation, programs: &Programs, source: &Source) -> Plan {
     let mut graph = Graph::default();
     let installed = |host: &Host| observed.facts.get(&host.name).map(|facts| &facts.installation);
     let members: Vec<(&Host, String)> = (cluster.with_role(Role::Etcd))
@@ -80,7 +89,7 @@ pub fn in_place(cluster: &Cluster, observed: &Observation, lacking_tool: &BTreeS
     let (names, mut last) = (|| members.iter().map(|(host, _)| &host.name), Vec::new());
     if source.restoring.stage == Stage::Begun {
         let stage = |(host, name): &(&Host, String)| {
-            let tool = lacking_tool.contains(&host.name).then_some(host.platform.arch);
+            let tool = programs.lacking_etcdutl.contains(&host.name).then_some(host.platform.arch);
             graph.add(Some(&host.name), source.stage(&members, name, tool), [])
         };
         last = members.iter().map(stage).collect();
@@ -95,6 +104,8 @@ pub fn in_place(cluster: &Cluster, observed: &Observation, lacking_tool: &BTreeS
     let serving = graph.on_each(servers.map(|host| &host.name), &Action::AwaitPod(StaticPod::ApiServer), &last);
     if !serving.is_empty() {
         last = graph.on_each(nodes.iter().map(|host| &host.name), &Action::AwaitKubelet(None), &serving);
+        let rights = Action::ApplyObjects { group: Group::Access, paths: [DAEMON_ROLE.to_owned()].into() };
+        last.extend(programs.has_current_daemon.then(|| graph.add(None, rights, serving)));
     }
     graph.add(None, Action::NoteRestore(None), last);
     graph.finish()

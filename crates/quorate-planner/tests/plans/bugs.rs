@@ -1,7 +1,5 @@
 //! Deliberate bugs in real plans. The verifier must pass each plan without its bug, and name the rule with it.
 
-use std::collections::BTreeSet;
-
 use quorate_model::base::{Role, StaticPod};
 use quorate_planner::plan::renewal::Certified;
 use quorate_planner::plan::verify::{Rule, verify};
@@ -135,7 +133,7 @@ fn a_wipe_before_its_copy() {
     let mut user = usual();
     let observed = user.world.observe().0;
     let source = user.source(&observed);
-    let plan = restore::in_place(&user.cluster, &observed, &BTreeSet::new(), &source);
+    let plan = restore::in_place(&user.cluster, &observed, &restore::Programs::default(), &source);
     catches(&user, plan, Rule::Data, |plan| forget(plan, 1, "Unpack the snapshot"));
 }
 

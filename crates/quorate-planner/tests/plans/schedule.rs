@@ -256,7 +256,10 @@ impl User {
             Command::Defrag => maintenance::defragment(&cluster, observed),
             Command::Renew => certified.renew(),
             Command::Rotate => certified.rotate(&self.rotation(), true),
-            Command::Restore => restore::in_place(&cluster, observed, &BTreeSet::new(), &self.source(observed)),
+            Command::Restore => {
+                let programs = restore::Programs { has_current_daemon: true, ..Default::default() };
+                restore::in_place(&cluster, observed, &programs, &self.source(observed))
+            }
             Command::Remove(name) => {
                 let url = cluster.hosts.remove(name).map(|host| host.addresses.peer_url());
                 let shelves = observed.facts.keys().map(|name| (name.clone(), Default::default())).collect();

@@ -108,14 +108,15 @@ struct Run<'a> {
 impl Run<'_> {
     async fn in_place(mut self, running: Running, report: &mut Report) -> Outcome {
         let (Running { cluster, observed }, fleet) = (&running, &self.job.fleet);
-        let (mut lacking_tool, mut keys) = (BTreeSet::<NodeName>::new(), None);
+        let (mut programs, mut keys) = (restore::Programs::default(), None);
         for session in fleet.live_trusted() {
-            let look = Inspect { look_for: vec![Program::Etcdutl.host_path()], ..Inspect::default() };
+            let look = Inspect { look_for: vec![Program::Etcdutl.host_path()], daemon: true, ..Inspect::default() };
             let answers = tokio::try_join!(session.call(look), session.call(InspectKeys { credentials: Vec::new() }));
             let (seen, own) = answers.map_err(|error| {
                 report.refuse(Code::HostUnreadable.error(error.to_string(), "mend that on the host"))
             })?;
-            lacking_tool.extend(seen.present.is_empty().then(|| session.name().clone()));
+            programs.lacking_etcdutl.extend(seen.present.is_empty().then(|| session.name().clone()));
+            programs.has_current_daemon |= seen.daemon_current;
             keys = keys.or(own.shared.contains_key("sa.key").then_some(own.shared));
         }
         match &self.backup {
@@ -135,7 +136,7 @@ impl Run<'_> {
         };
         let urls = members.iter().filter(is_silent).flat_map(|member| &member.peer_urls);
         self.source.fenced = urls.filter_map(|url| Some(url.socket()?.ip())).collect();
-        let plan = restore::in_place(cluster, observed, &lacking_tool, &self.source);
+        let plan = restore::in_place(cluster, observed, &programs, &self.source);
         let began = self.agree_and_run(&running, plan, report).await?;
         report.say(format!("{} is restored after {:.0} s.", cluster.name, began.elapsed().as_secs_f64()));
         report.say(format!("Each member keeps the data that it had, in {ETCD_KEPT_DIR}."));

@@ -10,15 +10,12 @@ use quorate_model::cluster::releases;
 use quorate_model::observed::Node;
 use quorate_model::rpc::GatherFacts;
 use quorate_planner::diagnose::active::untested;
-use quorate_planner::plan::Disruption;
 
 use super::Task;
 use crate::observe::doctor::active::Run;
 
-/// A new node's pod network and kube-proxy go on settling after it is Ready.
-const SETTLE_WITHIN: Duration = Duration::from_secs(30);
-/// Controllers and kube-proxy back off for up to a minute from an API server that was away, and miss the test's Service.
-const SETTLE_AFTER_OUTAGE: Duration = Duration::from_secs(75);
+/// Controllers and kube-proxy back off for up to a minute from an API server that was away, in this run or just before.
+const SETTLE_WITHIN: Duration = Duration::from_secs(75);
 /// A new cluster refuses pods until it has made its service accounts.
 const ACCEPTED_WITHIN: Duration = Duration::from_secs(5);
 
@@ -56,9 +53,7 @@ pub async fn start(task: &Task<'_>, names: &BTreeSet<NodeName>) -> Result<()> {
 
 pub async fn prove(task: &Task<'_>) -> Result<()> {
     let run = run(task);
-    let had_outage = task.plan.disruptions().into_iter().any(Disruption::stops_api);
-    let settle = if had_outage { SETTLE_AFTER_OUTAGE } else { SETTLE_WITHIN };
-    let (tested, left) = (run.test(settle).await, run.remove().await);
+    let (tested, left) = (run.test(SETTLE_WITHIN).await, run.remove().await);
     let waived = |finding: Finding| Finding { waived: task.context.waivers.cover(&finding), ..finding };
     let findings = Vec::from_iter(tested?.findings().into_iter().chain(left).map(waived));
     let causes = findings.iter().filter(|finding| finding.is_error() && finding.follows_from.is_none());

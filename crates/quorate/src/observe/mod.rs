@@ -15,7 +15,6 @@ pub mod registries;
 pub mod room;
 
 use quorate_model::spec::Plugin;
-use quorate_planner::render::DAEMON_GROUP;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -207,7 +206,7 @@ async fn api_contents(Site { fleet, cluster, observed }: Site<'_>) -> Option<Api
     let servers = api(fleet, observed);
     let (ca_pem, objects) = tokio::join!(cluster_ca(fleet, observed.ready_api_servers()), servers.try_get_all(&paths));
     let (ca_pem, objects) = (ca_pem?, objects.ok()?);
-    let role = objects.get(&format!("/apis/rbac.authorization.k8s.io/v1/clusterroles/{DAEMON_GROUP}"));
+    let role = objects.get(render::DAEMON_ROLE);
     let may_read = role.is_some_and(|role: &serde_json::Value| role["rules"].to_string().contains("networkpolicies"));
     let mut unenforced = Vec::new();
     if cluster.settings.plugin == Plugin::Direct && !may_read {

@@ -72,6 +72,12 @@ pub fn carries_on(world: &mut World) -> Result<()> {
     has_voters(world, &PLANES)?;
     kubectl.await_writable(30)?;
     ensure!(kubectl.get("secret kept")?["data"]["word"] == "cGxhaW4td29yZA==", "the Secret has changed");
+    world.check("the daemons keep the rights that the backup lacks", || {
+        kubectl
+            .command("auth can-i watch networkpolicies --all-namespaces --as=n4 --as-group=quorate:daemons")
+            .run()
+            .map(drop)
+    });
     world.apply(&file)?;
     workload::verify(&kubectl, 60)
 }

@@ -84,7 +84,7 @@ impl Soak<'_> {
                 self.run("apply --yes", fault, &self.members.clone())?;
             }
             Job::Backup => {
-                let command = format!("backup {}.tar.gz", self.random.u64(..));
+                let command = format!("backup {}.tar.gz --yes", self.random.u64(..));
                 self.run(&command, fault, &self.members.clone())?;
             }
             // What was acknowledged before the backup must be in it. What follows is the announced loss.
@@ -124,8 +124,13 @@ impl Soak<'_> {
             return self.follow(command, Some(outcome?));
         }
         let mut run = world.quorate(command).start()?;
-        for _ in 0..self.random.usize(1..30) {
-            run.next_event()?;
+        // A backup has no steps, and takes about a second.
+        if command.starts_with("backup") {
+            std::thread::sleep(Duration::from_millis(self.random.u64(..1500)));
+        } else {
+            for _ in 0..self.random.usize(1..30) {
+                run.next_event()?;
+            }
         }
         match fault {
             Fault::PowerCut => lab.off(host).and_then(|()| lab.on(host))?,

@@ -229,7 +229,7 @@ fn restoring() {
     };
     let observed = running(&cluster).observed;
     for stage in [Stage::Begun, Stage::Swapped] {
-        let plan = restore::in_place(&cluster, &observed, &BTreeSet::new(), &source(false, stage));
+        let plan = restore::in_place(&cluster, &observed, &restore::Programs::default(), &source(false, stage));
         assert_plan(&format!("restore-in-place-{stage:?}").to_lowercase(), &verified(plan, &cluster, &observed));
     }
     let identity = observed.running().unwrap().cluster.clone();

@@ -27,6 +27,8 @@ const POLL: Duration = Duration::from_millis(200);
 const START_WITHIN: Duration = Duration::from_secs(45);
 /// kube-proxy needs a moment for a new Service, and a pod network for a new pod's routes.
 pub const SETTLE_WITHIN: Duration = Duration::from_secs(8);
+/// No back-off holds up the paths between pods, which a new node has soon after it is Ready.
+const PATHS_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Run<'a> {
     pub fleet: &'a Fleet,
@@ -106,7 +108,7 @@ impl Run<'_> {
         }
         let api = self.api.try_get("/api/v1/namespaces/default/services/kubernetes").await?.unwrap_or_default();
         let service = Some(service).filter(|_| pods.iter().any(|pod| pod.is_backend));
-        let deadline = Instant::now() + settle;
+        let began = Instant::now();
         loop {
             self.progress.wait(format!("dialling from {}", counted(pods.len(), "pod")));
             let mut tried = Trial::default();
@@ -117,7 +119,11 @@ impl Run<'_> {
                 tried.api.extend(part.api);
                 tried.dns.extend(part.dns);
             }
-            if tried.findings().is_empty() || Instant::now() >= deadline {
+            let findings = tried.findings();
+            let is_path =
+                |finding: &Finding| matches!(finding.code, Code::PodNetworkBroken | Code::PodLargePacketsLost);
+            let settle = if findings.iter().any(is_path) { settle.min(PATHS_WITHIN) } else { settle };
+            if findings.is_empty() || began.elapsed() >= settle {
                 return Ok(Trial { not_started, ..tried });
             }
             sleep(POLL).await;
