@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::cost::{bare_logins, profiled};
-use super::median;
+use super::cost::profiled;
+use super::{floor, median};
 use crate::cluster_file::{ALL_ROLES, WORKER};
 use crate::e2e::{World, measure};
 use crate::lab::{Direction, Host, Lab};
@@ -30,7 +30,8 @@ fn on(world: &World, hosts: u8) -> Result<f64> {
     world.write(&world.file().with(planes, ALL_ROLES).with(workers, WORKER))?;
     println!("check on {hosts} bare hosts");
     profiled(lab, || time(world, "first contact, with the helper's upload", 1, None))?;
-    println!("  bare logins: {:.2} s", bare_logins(lab)?);
+    println!("  bare logins: {:.2} s", floor::bare_logins(lab)?);
+    println!("  a copy and fewer questions, with stock programs: {:.2} s", floor::first_contact(lab, &world.program)?);
     let seconds = time(world, "all well", RUNS, None)?;
     memory(world)?;
     lab.block_port(planes[1], 2380, Direction::In)?;

@@ -35,18 +35,6 @@ pub fn timed(lab: &Lab, work: impl FnOnce() -> Result<()>) -> Result<Cost> {
     })
 }
 
-/// What logging in to all hosts at once takes, with Quorate's cipher and nothing to run.
-pub fn bare_logins(lab: &Lab) -> Result<f64> {
-    let logins = r#"config=$1; shift; printf '%s\n' "$@" | xargs -P 32 -I HOST ssh -F "$config" -c aes128-gcm@openssh.com HOST true"#;
-    let mut all = lab.operator();
-    all.args(["sh", "-c", logins, "sh"]).arg(lab.ssh_config()).args(lab.hosts().into_iter().map(Host::name));
-    let once = |_| {
-        let start = Instant::now();
-        all.run().map(|()| start.elapsed().as_secs_f64())
-    };
-    (0..3).map(once).collect::<Result<_>>().map(super::median)
-}
-
 fn busy_core_seconds() -> Result<f64> {
     let statistics = fs::read_to_string("/proc/stat")?;
     let total = statistics.lines().next().context("/proc/stat is empty")?;

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::json;
 
-use super::cost::{Cost, bare_logins, profiled, timed};
-use super::median;
+use super::cost::{Cost, profiled, timed};
+use super::{floor, median};
 use crate::cluster_file::{PLANE, WORKER};
 use crate::e2e::{Kubeadm, Kubectl, Transport, World, idle_apply, is_complete, measure};
 use crate::lab::{Host, Lab};
@@ -40,8 +40,7 @@ pub fn bare_hosts(lab: &Lab, quorate: &Path, hosts: u8, rounds: &Rounds) -> Resu
     let plain: Case = |world| build_with_quorate(world, false);
     rounds.compare(lab, quorate, hosts, [|world| build_with_quorate(world, true), plain, build_with_kubeadm])?;
     if usize::from(hosts) == PLANES.len() + WORKERS.len() && !rounds.thin_link {
-        let copy =
-            |_| measure(lab, quorate, hosts, super::floor::with_stock_programs).map(|cost| cost.busy_core_seconds);
+        let copy = |_| measure(lab, quorate, hosts, floor::with_stock_programs).map(|cost| cost.busy_core_seconds);
         let busy = median((0..rounds.rounds).map(copy).collect::<Result<_>>()?);
         println!("Only the files, with zstd, ssh and openssl: median {busy:.1} busy core-seconds");
     }
@@ -107,7 +106,8 @@ fn build_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
     is_complete(&world.kubectl()?, &hosts)?;
     let idle = (0..IDLE_RUNS).map(|_| idle_apply(world, &hosts)).collect::<Result<_>>()?;
     println!("  with nothing to do: {:.2} s (median of {IDLE_RUNS})", median(idle));
-    println!("  bare logins: {:.2} s", bare_logins(&world.lab)?);
+    println!("  bare logins: {:.2} s", floor::bare_logins(&world.lab)?);
+    println!("  fewer questions, with stock programs: {:.2} s", floor::asking_nodes(&world.lab)?);
     apply(world).map(|_| cost)
 }
 

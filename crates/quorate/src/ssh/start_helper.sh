@@ -6,7 +6,7 @@ say() { printf "\nquorate:%s\n" "$1"; };
 digest() { openssl dgst -sha256 -r <"$upload" 2>/dev/null || sha256sum <"$upload"; };
 say root;
 umask 077;
-mkdir -p "$1" && cd "$1" || exit;
+cd "$1" 2>/dev/null || { mkdir -p "$1" && cd "$1"; } || exit;
 [ -O . ] || { echo "$1 does not belong to root" >&2; exit 1; };
 helper=helper-$2;
 if [ "$4" = replace ] || [ ! -x "$helper" ] || [ "$(wc -c <"$helper")" -ne "$3" ]; then

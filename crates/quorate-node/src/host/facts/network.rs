@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Context, Result};
@@ -116,13 +117,18 @@ pub fn own_end(connection: &str) -> Option<IpAddr> {
 }
 
 pub fn listening(state: &HostState) -> BTreeMap<u16, Option<String>> {
-    let tables = text(state, "/proc/net/tcp") + &text(state, "/proc/net/tcp6");
-    let listener = |line: &str| {
+    let rows = |table: &str| {
+        let file = fs::File::open(state.path(table)).into_iter();
+        file.flat_map(|file| BufReader::new(file).lines().map_while(Result::ok).skip(1))
+    };
+    let listener = |line: String| {
         let columns: Vec<&str> = line.split_whitespace().collect();
         let port = u16::from_str_radix(columns.get(1)?.rsplit(':').next()?, 16).ok()?;
         (*columns.get(3)? == LISTEN).then_some((format!("socket:[{}]", columns.get(9)?), port))
     };
-    let mut unclaimed: HashMap<String, u16> = tables.lines().filter_map(listener).collect();
+    // The kernel lists them first, and a busy host's connections take it seconds.
+    let listeners = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().flat_map(|table| rows(table).map_while(listener));
+    let mut unclaimed: HashMap<String, u16> = listeners.collect();
     let mut ports: BTreeMap<u16, Option<String>> = unclaimed.values().map(|&port| (port, None)).collect();
     for (_, process) in processes(state) {
         if unclaimed.is_empty() {
