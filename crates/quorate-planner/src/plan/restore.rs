@@ -10,7 +10,7 @@ use quorate_model::rpc::StageRestore;
 use quorate_model::stored::{Backup, Claim, Identity, Restoring, Stage};
 
 use super::{Action, Disruption, Graph, Plan, Step, StepId};
-use crate::render::{DAEMON_ROLE, Group};
+use crate::render::{DAEMON_BINDING, DAEMON_ROLE, Group};
 
 /// Puts the restored revisions well past any that a watcher has seen, so that each one starts afresh.
 const REVISION_LEAP: u64 = 1_000_000_000;
@@ -104,7 +104,8 @@ pub fn in_place(cluster: &Cluster, observed: &Observation, programs: &Programs, 
     let serving = graph.on_each(servers.map(|host| &host.name), &Action::AwaitPod(StaticPod::ApiServer), &last);
     if !serving.is_empty() {
         last = graph.on_each(nodes.iter().map(|host| &host.name), &Action::AwaitKubelet(None), &serving);
-        let rights = Action::ApplyObjects { group: Group::Access, paths: [DAEMON_ROLE.to_owned()].into() };
+        let paths = [DAEMON_ROLE, DAEMON_BINDING].map(str::to_owned).into();
+        let rights = Action::ApplyObjects { group: Group::Access, paths };
         last.extend(programs.has_current_daemon.then(|| graph.add(None, rights, serving)));
     }
     graph.add(None, Action::NoteRestore(None), last);

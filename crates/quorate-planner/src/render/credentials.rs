@@ -15,6 +15,7 @@ use super::{api_service_address, loopback_url, pki_path};
 /// The group in every daemon's client certificate.
 pub const DAEMON_GROUP: &str = "quorate:daemons";
 pub const DAEMON_ROLE: &str = "/apis/rbac.authorization.k8s.io/v1/clusterroles/quorate:daemons";
+pub const DAEMON_BINDING: &str = "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/quorate:daemons";
 pub(super) const ADMIN_GROUP: &str = "kubeadm:cluster-admins";
 pub(super) const NODE_GROUP: &str = "system:nodes";
 pub(super) const KUBELET_CLIENT_USER: &str = "kube-apiserver-kubelet-client";

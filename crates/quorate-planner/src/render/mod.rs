@@ -40,7 +40,7 @@ use serde_json::{Value, json};
 
 pub use self::containerd::merges_drop_ins;
 pub(crate) use self::credentials::covers;
-pub use self::credentials::{DAEMON_GROUP, DAEMON_ROLE, believed, credentials, shared_keys};
+pub use self::credentials::{DAEMON_BINDING, DAEMON_GROUP, DAEMON_ROLE, believed, credentials, shared_keys};
 pub use self::inherited_etcd::{etcd_client_flags, etcd_obstacles, inherited_etcd};
 pub use self::kernel::{KERNEL_FILES, kernel};
 pub use self::manifest::{is_own_volume, manifest};

@@ -1,24 +1,40 @@
 //! Does for adopted nodes without the daemon what it does for kube-proxy, while a run lasts.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures::future::join_all;
 use quorate_model::cluster::Cluster;
 use quorate_model::rpc::MendKubeProxy;
+use tokio::time::sleep;
 
 use super::fleet::Fleet;
 use crate::output::note;
+use crate::ssh::CallError;
 
-const MOST_MENDS: usize = 10;
+/// From one host, whose words end in the output.
+const MOST_LINES: usize = 10;
+const RETRY: Duration = Duration::from_secs(2);
 
 pub async fn mended_during<T>(fleet: &Fleet, cluster: &Cluster, work: impl Future<Output = T>) -> T {
-    let mends = RefCell::new(Vec::new());
+    let lines = RefCell::new(BTreeSet::new());
     let adopted = cluster.nodes().filter(|_| cluster.settings.adopted_from.is_some());
     let watches = adopted.map(async |host| {
-        // A host's words end in the output, so it does not get to go on for ever.
-        for _ in 0..MOST_MENDS {
-            let Ok(Some(mend)) = fleet.call(&host.name, MendKubeProxy).await else { break };
-            mends.borrow_mut().push(format!("On {}, {}.\n", host.name, mend.escape_debug()));
+        let mut told = 0;
+        while told < MOST_LINES {
+            let words = match fleet.call(&host.name, MendKubeProxy).await {
+                Ok(None) => break,
+                Ok(Some(mend)) => mend,
+                Err(CallError::Failed { message, .. }) => format!("kube-proxy's rules could not be mended: {message}"),
+                // It may be rebooting.
+                Err(CallError::Lost { .. }) => {
+                    sleep(RETRY).await;
+                    continue;
+                }
+            };
+            lines.borrow_mut().insert(format!("On {}, {}.\n", host.name, words.replace(char::is_control, " ")));
+            told += 1;
         }
     });
     let watch = async {
@@ -29,6 +45,6 @@ pub async fn mended_during<T>(fleet: &Fleet, cluster: &Cluster, work: impl Futur
         outcome = work => outcome,
         never = watch => never,
     };
-    mends.take().iter().for_each(|mend| note(mend));
+    lines.take().iter().for_each(|line| note(line));
     outcome
 }
