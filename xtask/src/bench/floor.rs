@@ -29,7 +29,7 @@ const ASK_HOST: &str =
     "set -e; exec >/dev/null; ip address; ip route; ss -ltnp; df /var/lib; systemctl show-environment
 systemctl show -p ActiveState,UnitFileState containerd kubelet etcd quorate quorate.socket firewalld NetworkManager";
 /// And of a node. It reads no add-on, and checks no certificate.
-const ASK_NODE: &str = "runc --version; /opt/cni/bin/bridge --version 2>&1; openssl sha256 /usr/local/bin/quorate
+const ASK_NODE: &str = "runc --version; /opt/cni/bin/bridge --version 2>&1; openssl sha256 /usr/local/libexec/quorate
 ctr -n k8s.io images list -q; cat /etc/kubernetes/*.conf; cd /etc/kubernetes/pki/etcd 2>/dev/null || exit 0
 etcdctl --cacert ca.crt --cert healthcheck-client.crt --key healthcheck-client.key endpoint status
 kubectl --kubeconfig /etc/kubernetes/admin.conf get --raw /api/v1/nodes";
