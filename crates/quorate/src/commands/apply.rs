@@ -19,11 +19,11 @@ use crate::output::document::Answer;
 use crate::output::note;
 use crate::output::outcome::{Outcome, Report, Status, Stop};
 use crate::remote::api::Api;
-use crate::remote::{kube_proxy, records};
+use crate::remote::records;
 use crate::workflow::assess::{Assessment, Purpose, assess};
 use crate::workflow::carry_out::Work;
 use crate::workflow::trials;
-use crate::workflow::{Job, ask, carry_out, saved_plan};
+use crate::workflow::{Job, ask, carry_out, kube_proxy, saved_plan};
 
 /// A host that loses a role, a move, a resumed founding or stopped members, then the rest.
 const ROUNDS: usize = 4;

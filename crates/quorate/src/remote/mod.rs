@@ -4,5 +4,4 @@ pub mod api;
 pub mod epoch;
 pub mod etcd;
 pub mod fleet;
-pub mod kube_proxy;
 pub mod records;

@@ -16,7 +16,7 @@ use quorate_shared::clock;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use super::{Job, ask};
+use super::{Job, ask, kube_proxy};
 use crate::artifacts::Paths;
 use crate::artifacts::Store;
 use crate::execute::Context;
@@ -27,8 +27,8 @@ use crate::output::note;
 use crate::output::outcome::{Report, Status, Stop};
 use crate::output::progress::Progress;
 use crate::remote::api::Api;
+use crate::remote::etcd;
 use crate::remote::fleet::Fleet;
-use crate::remote::{etcd, kube_proxy};
 use crate::ssh::Relay;
 use crate::{execute, output};
 

@@ -4,6 +4,7 @@ pub mod as_running;
 pub mod ask;
 pub mod assess;
 pub mod carry_out;
+pub mod kube_proxy;
 pub mod saved_plan;
 pub mod trials;
 pub mod versions;

@@ -9,8 +9,8 @@ use quorate_model::cluster::Cluster;
 use quorate_model::rpc::MendKubeProxy;
 use tokio::time::sleep;
 
-use super::fleet::Fleet;
 use crate::output::note;
+use crate::remote::fleet::Fleet;
 use crate::ssh::CallError;
 
 /// From one host, whose words end in the output.
