@@ -87,7 +87,7 @@ pub struct AuthoritiesSpec {
 pub struct AuthoritySpec {
     /// A PEM file with the CA's certificate, relative to this file. It may be an intermediate.
     pub certificate: String,
-    /// A PEM file with its key, unencrypted. It is needed only until the cluster is founded.
+    /// A PEM file with its key, unencrypted. It is needed only until the cluster is created.
     pub key: String,
 }
 

@@ -43,7 +43,7 @@ fn authorities(examination: &Examination, chart: &mut Chart) {
     {
         let strangers = strangers.concat();
         let message = format!("the cluster CA of {} is not that of {}", list(&strangers), list(most.iter().take(8)));
-        let fix = "reset the hosts that were founded apart or kept an old cluster's files, and join them again";
+        let fix = "reset the hosts that were set up apart or kept an old cluster's files, and join them again";
         let finding = Code::TwoClusters.error(message, fix).on_all(strangers.iter().copied());
         chart.add(finding).breaking(strangers.iter().map(|name| Part::Node((*name).clone())));
     }

@@ -97,7 +97,7 @@ fn unstarted_founders(graph: &mut Graph, inputs: &Inputs) -> Option<Founders> {
     let missing: Vec<&NodeName> = founders.keys().filter(|name| !is_at_hand(name)).collect();
     if !missing.is_empty() {
         let message =
-            format!("the founding of this cluster was interrupted, and cannot go on without {}", list(&missing));
+            format!("the creation of this cluster was interrupted, and cannot go on without {}", list(&missing));
         let fix = "list its first etcd members as they were and let them answer, or start afresh with `quorate reset`";
         let members = founders.iter().map(|(name, url)| format!("first member {name}: {url}"));
         graph.findings.push(Code::FounderMissing.error(message, fix).on_all(missing).details(members));

@@ -93,7 +93,7 @@ impl Saved {
             let planned = differences(&self.planned, &now.planned, words);
             input.chain(observed).chain(planned).collect()
         } else {
-            vec!["the hosts are not the cluster that they were: one was founded, reset or replaced".to_owned()]
+            vec!["the hosts are not the cluster that they were: one was created, reset or replaced".to_owned()]
         };
         let message = "the cluster or its file has moved since the plan was saved";
         let fix = "run `quorate plan --out` again, and review the new plan";

@@ -162,7 +162,7 @@ pub fn authorities(spec: &Spec, origins: &Origins, without_key: Severity) -> (BT
                 taken.push((field, certificate));
             }
             Err((severity, fault)) => {
-                let message = format!("no cluster can be founded on {}: {fault}", origins.describe(field));
+                let message = format!("no cluster can be created with {}: {fault}", origins.describe(field));
                 let fix = "give each purpose a CA of its own, as a PEM certificate and an unencrypted PEM key";
                 findings.push(Finding { severity, ..Code::InvalidAuthority.error(message, fix) });
             }

@@ -39,7 +39,7 @@ pub async fn take_back(work: Work<'_>, report: &mut Report) -> Stop {
         work.run(&plan, &mut report).await.map(|()| observed.unreachable.is_empty())
     };
     if observed.joined().next().is_none() && observed.restored.is_none() {
-        note("A setting is rejected. Taking the founding back.\n");
+        note("A setting is rejected. Removing the new cluster again.\n");
         if let Ok(true) = undo.await {
             report.json.steps = None;
             return Stop::Refused;
