@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 
 use super::build::has_voters;
-use super::disasters::{rejoin, with_virtual_ip};
+use super::disasters::{VIRTUAL_IP, rejoin, with_virtual_ip};
 use super::production::settles;
 use super::{N1, N2, N3, N4};
 use crate::cluster_file::{ALL_ROLES, PLANE, WORKER};
@@ -161,6 +161,18 @@ pub fn rotate_ca(world: &mut World) -> Result<()> {
 
 pub fn restore_three(world: &mut World) -> Result<()> {
     let kubectl = back_up(world, &PLANES)?;
+    // In the fourth incident, the virtual IP needed rights that could be granted only through it.
+    world.check("one apply brings up the virtual IP, and no part of the cluster dials it", || {
+        ensure!(std::fs::read_to_string(world.path("kubeconfig"))?.contains(VIRTUAL_IP), "kubectl does not use it");
+        let mut servers = kubectl.get("configmap kube-proxy -n kube-system")?["data"].to_string();
+        for host in PLANES {
+            servers += &world
+                .lab
+                .sh(host, "cd /etc/kubernetes; grep server kubelet.conf controller-manager.conf scheduler.conf")?;
+        }
+        ensure!(servers.contains("https://") && !servers.contains(VIRTUAL_IP), "they dial {servers}");
+        Ok(())
+    });
     world.figure(format!("restored in {:.0} s", world.quorate(RESTORE).succeed()?.seconds));
     is_restored(world, &kubectl, &PLANES)?;
     crate::e2e::workload::run(&kubectl, N1, N2)

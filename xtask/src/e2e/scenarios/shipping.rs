@@ -85,8 +85,9 @@ pub fn cargo_install(world: &mut World) -> Result<()> {
 pub fn release(world: &mut World) -> Result<()> {
     let Some(files) = world.folder_named_by("QUORATE_RELEASE") else { return Ok(()) };
     cmd!("sha256sum", "--check", "--strict", "SHA256SUMS").current_dir(&files).run()?;
+    let package = files.join(format!("quorate_{VERSION}_amd64.deb"));
     world.check("the .deb installs the program, its man pages and its completions", || {
-        fs::copy(files.join(format!("quorate_{VERSION}_amd64.deb")), world.lab.var_lib(N1).join("quorate.deb"))?;
+        fs::copy(&package, world.lab.var_lib(N1).join("quorate.deb"))?;
         let script = "dpkg --install /var/lib/quorate.deb; zgrep -q timings /usr/share/man/man1/quorate-apply.1.gz
                       bash -c '. /usr/share/bash-completion/completions/quorate
                                COMP_WORDS=(quorate bun) COMP_CWORD=1; _quorate quorate bun quorate; test $COMPREPLY = bundle'
@@ -95,6 +96,12 @@ pub fn release(world: &mut World) -> Result<()> {
         ensure!(said.contains(&format!("quorate {VERSION}")), "it said {said}");
         Ok(())
     });
+    world.say("the .deb's program builds a cluster");
+    cmd!("dpkg-deb", "--extract", &package, world.path("deb")).run()?;
+    world.program = world.path("deb/usr/bin/quorate");
+    is_complete(&world.build(&world.file().with(&[N1], ALL_ROLES))?, &[N1])?;
+    world.lab.wipe(N1)?;
+
     let name = format!("quorate-{VERSION}-linux-amd64");
     cmd!("tar", "--extract", "--file", files.join(format!("{name}.tar.gz")), "--directory", world.path("")).run()?;
     world.program = world.path(name).join("bin/quorate");
