@@ -17,7 +17,7 @@ use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use serde_json::{Value, json};
 
 /// Other programs that the examples run. `xtask` checks its own command lines.
-const OTHERS: [&str; 3] = ["kubectl", "umask", "$EDITOR"];
+const OTHERS: [&str; 4] = ["mkdir", "kubectl", "umask", "$EDITOR"];
 
 struct Page {
     path: PathBuf,

@@ -209,6 +209,10 @@ pub const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         version: VERSIONS[4],
+        ..extra("roll-back", 1, upgrade::roll_back, "A finished upgrade is undone from its backup")
+    },
+    Scenario {
+        version: VERSIONS[4],
         ..core("upgrade-adopted", 2, upgrade::adopted, "kubeadm's cluster goes from 1.33 to 1.34")
     },
     Scenario {

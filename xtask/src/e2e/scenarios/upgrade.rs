@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::adopt::{adopt, has_no_steps};
@@ -83,6 +83,33 @@ fn pauses(world: &World, kubectl: &Kubectl, file: &ClusterFile, version: &str) -
     let log = world.lab.sh(N4, "cat /var/lib/hooks.log")?;
     ensure!(log.lines().map(|line| line.contains(version)).eq([false, true]), "{log}");
     Ok(())
+}
+
+/// The manual's steps, for an upgrade that has ended.
+pub fn roll_back(world: &mut World) -> Result<()> {
+    let old = world.file().with(&[N1], ALL_ROLES);
+    let kubectl = world.build(&old)?;
+    kubectl.command("create configmap earlier").run()?;
+    prepare(&world.lab, DEFAULT_VERSION)?;
+    let new = old.clone().set("kubernetes.version", DEFAULT_VERSION);
+    world.apply(&new.set("artifacts.directory", json!(world.lab.artifacts(DEFAULT_VERSION))))?;
+    are_upgraded(&kubectl, DEFAULT_VERSION)?;
+    kubectl.command("create configmap later").run()?;
+
+    let listed = world.quorate("backup list").succeed()?.printed();
+    let name = listed.split([' ', '\n', '/']).find(|word| word.starts_with("lab-before-upgrade-"));
+    let name = name.with_context(|| format!("there are only {listed}"))?;
+    world.quorate(&format!("backup fetch {name} --out old.tar.gz")).succeed()?;
+    world.quorate("reset --confirm lab").succeed()?;
+    world.write(&old)?;
+    world.quorate("restore old.tar.gz --confirm lab").succeed()?;
+
+    let names = kubectl.list("configmaps")?;
+    ensure!(names.contains_key("earlier") && !names.contains_key("later"), "there are {:?}", names.keys());
+    ensure!(kubectl.command("get --raw /version").text()?.contains(world.version), "the API server is not the old one");
+    are_upgraded(&kubectl, world.version)?;
+    kubectl.has_ready_nodes(&[N1])?;
+    settles(world)
 }
 
 /// A control plane and a worker of the real kubeadm, whose kubelets came as packages do.
