@@ -17,7 +17,9 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
     let settle = |hosts: &[_]| {
         eventually("the nodes to be Ready", 90, || kubectl.are_ready(hosts))?;
         let wait = "wait pods --all --namespace=kube-system --for=condition=Ready --timeout=15s";
-        eventually("the pods to be ready", 90, || kubectl.command(wait).run())
+        eventually("the pods to be ready", 90, || kubectl.command(wait).run())?;
+        // That waits only for the pods that exist when it starts.
+        kubectl.command("rollout status deployment/coredns --namespace=kube-system --timeout=90s").run()
     };
     settle(&[N1])?;
     world.check("one control plane gives no finding", || is_well(world, "doctor n1", 1, &[]));
