@@ -56,14 +56,16 @@ pub async fn stand_in(host: Arc<HostState>, _: MendKubeProxy) -> Result<Option<S
 async fn mend_next(host: &HostState) -> Result<String> {
     let (mut earlier, mut earlier_start) = (Tables::default(), None);
     let fault = loop {
-        let start = containers::last_start(host, NAME).filter(|_| containers::health(host, NAME).running);
+        let start = containers::running_since(host, NAME);
         if std::mem::replace(&mut earlier_start, start) != start {
             earlier = Tables::default();
         }
-        // A host without nftables has none of these faults.
-        if let Some(start) = start
-            && let Ok(now) = Tables::read(std::mem::take(&mut earlier.whole)).await
-        {
+        if let Some(start) = start {
+            let now = match Tables::read(std::mem::take(&mut earlier.whole)).await {
+                // A host without nftables has none of these faults.
+                Err(_) if !earlier.exist => Tables::default(),
+                now => now?,
+            };
             if earlier.exist && !now.exist {
                 break "its table was gone".to_owned();
             }

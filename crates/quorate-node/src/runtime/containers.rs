@@ -52,6 +52,11 @@ pub fn last_start(state: &HostState, container: &str) -> Option<SystemTime> {
     attempts(state, container).first()?.made
 }
 
+/// As [`last_start`], if that container still runs.
+pub fn running_since(state: &HostState, container: &str) -> Option<SystemTime> {
+    attempts(state, container).first().filter(|attempt| process(state, &attempt.log).is_some())?.made
+}
+
 pub fn health(state: &HostState, container: &str) -> Health {
     attempts(state, container).first().map_or_else(Health::default, |attempt| Health {
         running: process(state, &attempt.log).is_some(),

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::join_all;
+use quorate_model::base::log::quote;
 use quorate_model::cluster::Cluster;
 use quorate_model::rpc::MendKubeProxy;
 use tokio::time::sleep;
@@ -33,7 +34,7 @@ pub async fn mended_during<T>(fleet: &Fleet, cluster: &Cluster, work: impl Futur
                     continue;
                 }
             };
-            lines.borrow_mut().insert(format!("On {}, {}.\n", host.name, words.replace(char::is_control, " ")));
+            lines.borrow_mut().insert(format!("On {}, {}.\n", host.name, quote(&words)));
             told += 1;
         }
     });
