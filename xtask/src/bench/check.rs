@@ -10,7 +10,7 @@ use super::cost::profiled;
 use super::{floor, median};
 use crate::cluster_file::{ALL_ROLES, WORKER};
 use crate::e2e::{World, measure};
-use crate::lab::{Direction, Host, Lab};
+use crate::lab::{Direction, Host, Lab, remove_tree};
 
 const RUNS: usize = 5;
 const CHECK: &str = "check --output json";
@@ -29,7 +29,11 @@ fn on(world: &World, hosts: u8) -> Result<f64> {
     let (planes, workers) = all.split_at(3);
     world.write(&world.file().with(planes, ALL_ROLES).with(workers, WORKER))?;
     println!("check on {hosts} bare hosts");
-    profiled(lab, || time(world, "first contact, with the helper's upload", 1, None))?;
+    let first_contact = |_| {
+        all.iter().try_for_each(|&host| remove_tree(&lab.var_lib(host).join("quorate")))?;
+        profiled(lab, || time(world, "a first contact, with the helper's upload", 1, None))
+    };
+    println!("  first contact: {:.2} s (median of 3)", median((0..3).map(first_contact).collect::<Result<_>>()?));
     println!("  bare logins: {:.2} s", floor::bare_logins(lab)?);
     println!("  a copy and fewer questions, with stock programs: {:.2} s", floor::first_contact(lab, &world.program)?);
     let seconds = time(world, "all well", RUNS, None)?;

@@ -45,7 +45,7 @@ fn busy_core_seconds() -> Result<f64> {
     Ok((user + nice + system + interrupts + soft_interrupts) / TICKS_A_SECOND)
 }
 
-/// Prints the core-seconds that each program spends during `work`, which must start nothing but Quorate.
+/// Prints the core-seconds that each program spends during `work`.
 pub fn profiled<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let start = format!(
         r#": >/var/lib/{ACCOUNTS}; perl -e 'syscall({}, $_ = shift) and die $!' /var/lib/{ACCOUNTS}"#,
@@ -58,7 +58,7 @@ pub fn profiled<T>(lab: &Lab, work: impl FnOnce() -> Result<T>) -> Result<T> {
     };
     let (before, began) = (spent(lab)?, operator()?);
     let outcome = work()?;
-    let mut all = vec![("the operator's quorate and ssh".to_owned(), operator()? - began)];
+    let mut all = vec![("the operator's programs".to_owned(), operator()? - began)];
     all.extend(spent(lab)?.into_iter().map(|(name, seconds)| {
         let earlier = before.get(&name).unwrap_or(&0.0);
         (name, seconds - earlier)

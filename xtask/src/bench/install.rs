@@ -145,14 +145,15 @@ fn grow_with_quorate(world: &mut World, is_hardened: bool) -> Result<Cost> {
 fn build_with_kubeadm(world: &mut World) -> Result<Cost> {
     let kubeadm = over_ssh(world)?;
     let others = &world.lab.hosts()[3..];
-    timed(&world.lab, || {
+    let build = || {
         kubeadm.install(&PLANES, others)?;
         let kubectl = kubeadm.init()?;
         let planes = || PLANES[1..].iter().try_for_each(|&host| kubeadm.join_control_plane(host));
         let workers = || in_parallel(others, |&host| kubeadm.join_worker(host)).map(drop);
         in_parallel(&[&planes as &(dyn Fn() -> Result<()> + Sync), &workers], |join| join())?;
         await_complete(&kubectl)
-    })
+    };
+    profiled(&world.lab, || timed(&world.lab, build))
 }
 
 fn grow_with_kubeadm(world: &mut World) -> Result<Cost> {
