@@ -30,6 +30,8 @@ use crate::sys::state::HostState;
 /// Where a disk has no room for `keep`, the oldest make way down to this many.
 const FEWEST: u16 = 2;
 const KEPT_BEFORE_UPGRADES: u16 = 3;
+/// Each stage of an upgrade takes a backup, and the later ones must not push out the first.
+const ALL_KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 /// So that a server which takes a request and never answers cannot end the schedule.
 const LONGEST_UPLOAD: Duration = Duration::from_secs(3 * 3600);
 
@@ -125,8 +127,18 @@ pub(crate) async fn before_upgrade(
     let (directory, recipients) =
         schedule(&state)?.map_or((DIRECTORY.to_owned(), Vec::new()), |own| (own.directory, own.recipients));
     let (path, name) = take(&state, subject, &directory, &series, wanted.unwrap_or(recipients), false).await?;
-    prune(&state, &path, &name, &series, KEPT_BEFORE_UPGRADES)?;
+    prune_before_upgrades(&path, &name, &series)?;
     Ok(path.display().to_string())
+}
+
+fn prune_before_upgrades(newest: &Path, name: &str, series: &Series) -> Result<()> {
+    let folder = newest.parent().context("a backup lies in a folder")?;
+    for path in series.surplus(names_in(folder), name, KEPT_BEFORE_UPGRADES).iter().map(|name| folder.join(name)) {
+        if path.metadata()?.modified()?.elapsed().is_ok_and(|age| age > ALL_KEPT_FOR) {
+            fs::remove_file(path)?;
+        }
+    }
+    Ok(())
 }
 
 async fn take(
@@ -250,6 +262,25 @@ mod tests {
     use quorate_model::stored::Identity;
 
     use super::*;
+
+    #[test]
+    fn an_upgrade_of_many_stages_keeps_its_first_backup() {
+        let folder = tempfile::tempdir().unwrap();
+        let identity = Identity { name: "prod".into(), id: "0123456789abcdef".into() };
+        let series = Series::before_upgrades(&identity, &quorate_model::testing::cluster().settings);
+        let take = |number: u8, age: Duration| {
+            let name = series.name(&format!("20270101T00000{number}Z"), false);
+            let path = folder.path().join(&name);
+            fs::File::create(&path).unwrap().set_modified(SystemTime::now() - age).unwrap();
+            prune_before_upgrades(&path, &name, &series).unwrap();
+            name
+        };
+        let kept = || Vec::from_iter(std::collections::BTreeSet::from_iter(names_in(folder.path())));
+        let earlier = [0, 1, 2, 3].map(|number| take(number, ALL_KEPT_FOR * 2));
+        assert_eq!(kept(), earlier[1..]);
+        let stages = [4, 5, 6, 7, 8].map(|number| take(number, Duration::ZERO));
+        assert_eq!(kept(), stages);
+    }
 
     #[test]
     fn a_day_of_retries_keeps_one_backup_for_each_period() {

@@ -100,8 +100,9 @@ pub fn roll_back(world: &mut World) -> Result<()> {
     let name = listed.split([' ', '\n', '/']).find(|word| word.starts_with("lab-before-upgrade-"));
     let name = name.with_context(|| format!("there are only {listed}"))?;
     world.quorate(&format!("backup fetch {name} --out old.tar.gz")).succeed()?;
-    world.quorate("reset --confirm lab").succeed()?;
     world.write(&old)?;
+    world.quorate("backup verify old.tar.gz").succeed()?;
+    world.quorate("reset --confirm lab").succeed()?;
     world.quorate("restore old.tar.gz --confirm lab").succeed()?;
 
     let names = kubectl.list("configmaps")?;

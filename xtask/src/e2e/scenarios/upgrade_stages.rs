@@ -68,6 +68,13 @@ pub fn five_minors(world: &mut World) -> Result<()> {
     let drains =
         printed.lines().filter(|line| line.contains("n2") && line.contains("done") && line.contains(" drain:")).count();
     ensure!(drains == 2, "the worker was drained {drains} times");
+    world.check("the backup from before the first stage is still there", || {
+        let first = "tar -xzOf $(ls /var/backups/quorate/*-before-upgrade-* | head -1) manifest.json";
+        let manifest: Value = serde_json::from_str(&world.lab.sh(N1, first)?)?;
+        let version = &manifest["settings"]["versions"]["kubernetes"];
+        ensure!(version == old.version, "the oldest is of {version}");
+        Ok(())
+    });
     are_upgraded(&kubectl, new.version)?;
     workload::run(&kubectl, N2, N2)?;
     world.check("kubeadm's configuration is in the new format, and the new kubeadm reads it", || {
