@@ -7,7 +7,7 @@
 use std::collections::HashSet;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use quorate_model::base::{DAEMON_CONFIG, list};
@@ -28,9 +28,9 @@ const LOOK_EVERY: Duration = Duration::from_secs(4);
 const WRITES_WITHIN: Duration = Duration::from_secs(15);
 
 pub async fn watch(host: &HostState) -> Infallible {
-    let mut trouble = Trouble::about(NAME);
+    let (mut trouble, mut last) = (Trouble::about(NAME), Look::default());
     loop {
-        if let Some(mended) = trouble.check(mend_next(host).await) {
+        if let Some(mended) = trouble.check(mend_next(host, &mut last).await) {
             say(mended);
         }
         sleep(LOOK_EVERY).await;
@@ -45,20 +45,23 @@ pub async fn stand_in(host: Arc<HostState>, _: MendKubeProxy) -> Result<Option<S
             sleep(LOOK_EVERY).await;
         }
     };
+    let mut last = Look::default();
     tokio::select! {
         biased;
         () = has_daemon => Ok(None),
-        mended = mend_next(&host) => mended.map(Some),
+        mended = mend_next(&host, &mut last) => mended.map(Some),
     }
 }
 
-/// Waits for a fault, mends it, and says what it was.
-async fn mend_next(host: &HostState) -> Result<String> {
-    let (mut earlier, mut earlier_start) = (Tables::default(), None);
+/// When kube-proxy had started, and what its tables held.
+type Look = (Option<SystemTime>, Tables);
+
+/// Waits for a fault, mends it, and says what it was. The earlier look outlasts an error, since only it shows that a table is gone.
+async fn mend_next(host: &HostState, (earlier_start, earlier): &mut Look) -> Result<String> {
     let fault = loop {
         let start = containers::running_since(host, NAME);
-        if std::mem::replace(&mut earlier_start, start) != start {
-            earlier = Tables::default();
+        if std::mem::replace(earlier_start, start) != start {
+            *earlier = Tables::default();
         }
         if let Some(start) = start {
             let now = match Tables::read(std::mem::take(&mut earlier.whole)).await {
@@ -75,11 +78,12 @@ async fn mend_next(host: &HostState) -> Result<String> {
                 set_aside(&earlier.empty).await?;
                 break format!("no rule was in {}", list(earlier.empty.iter().map(|chain| &chain.name)));
             }
-            earlier = now;
+            *earlier = now;
         }
         nftables::await_deletion(LOOK_EVERY).await.ok();
     };
     containers::terminate(host, NAME)?;
+    *earlier = Tables::default();
     Ok(format!("{NAME} was restarted, since {fault}"))
 }
 
