@@ -154,7 +154,9 @@ impl Action {
             Self::Reclaim(ReclaimSpace::Disarm) => says!("clear-alarm", "Clear etcd's space alarm"),
             Self::Defragment { .. } => says!("defragment", "Defragment etcd"),
 
-            Self::Refound { claim, .. } => says!("found", "Found {} with the backup's keys", claim.cluster.name),
+            Self::Refound { claim, .. } => {
+                says!("found", "Create the cluster {} with the backup's keys", claim.cluster.name)
+            }
             Self::StageSnapshot { .. } => says!("stage-snapshot", "Unpack the snapshot beside etcd's data"),
             Self::NoteRestore(Some(_)) => says!("note-restore", "Record how far the restore is"),
             Self::NoteRestore(None) => says!("note-restore", "Record that the restore has ended"),
