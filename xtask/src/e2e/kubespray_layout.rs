@@ -43,6 +43,7 @@ pub fn build(world: &World, planes: &[Host], workers: &[Host]) -> Result<(Kubead
         point_at(&kubeadm, host, "localhost", "kubelet.conf")
     })?;
     eventually("the nodes to be Ready", 90, || kubectl.are_ready(&all))?;
+    kubeadm.await_services(&kubectl, &all)?;
     Ok((kubeadm, kubectl))
 }
 

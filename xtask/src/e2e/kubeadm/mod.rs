@@ -86,6 +86,19 @@ impl Kubeadm {
         Ok(kubectl)
     }
 
+    /// A Ready node's kube-proxy may not have written its rules yet, and CoreDNS's pods come later still.
+    pub fn await_services(&self, kubectl: &Kubectl, hosts: &[Host]) -> Result<()> {
+        kubectl.command("rollout status deployment/coredns --namespace=kube-system --timeout=90s").run()?;
+        for (service, port) in [("kubernetes", 443), ("kube-dns --namespace=kube-system", 53)] {
+            let service = kubectl.get(&format!("service {service}"))?;
+            let dial = format!("timeout 2 bash -c ': </dev/tcp/'{}/{port}", service["spec"]["clusterIP"]);
+            for &host in hosts {
+                eventually("a Service to answer", 90, || self.lab.sh(host, &dial))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Before [`init`](Self::init): makes the CA `ca`, `etcd/ca` or `front-proxy-ca`, with a subject as openssl takes
     /// it. An intermediate's file holds its root after it.
     pub fn own_authority(&self, stem: &str, subject: &str, intermediate: bool) -> Result<()> {

@@ -18,8 +18,7 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
         eventually("the nodes to be Ready", 90, || kubectl.are_ready(hosts))?;
         let wait = "wait pods --all --namespace=kube-system --for=condition=Ready --timeout=15s";
         eventually("the pods to be ready", 90, || kubectl.command(wait).run())?;
-        // That waits only for the pods that exist when it starts.
-        kubectl.command("rollout status deployment/coredns --namespace=kube-system --timeout=90s").run()
+        kubeadm.await_services(&kubectl, hosts)
     };
     settle(&[N1])?;
     world.check("one control plane gives no finding", || is_well(world, "doctor n1", 1, &[]));
@@ -89,8 +88,7 @@ pub fn kubeadm(world: &mut World) -> Result<()> {
     world.check("on etcd 3.4, a voter that never started is named", || old_etcd(world));
 
     world.say("n2 and n3 become a cluster in kubespray's layout");
-    let (_, kubectl) = kubespray_layout::build(world, &[N2], &[N3])?;
-    eventually("the nodes to be Ready", 60, || kubectl.are_ready(&[N2, N3]))?;
+    kubespray_layout::build(world, &[N2], &[N3])?;
     world.check("it is found from its worker, and has no fault", || {
         let outcome = examine(world, "doctor n3")?.exited(0)?;
         ensure!(super::doctor::codes(&outcome)?.is_empty(), "wanted no finding from {outcome}");
