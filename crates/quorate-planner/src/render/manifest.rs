@@ -263,6 +263,10 @@ fn controller_manager(settings: &Settings, host: &Host) -> Parts {
         ("use-service-account-credentials", "true".into()),
     ]);
     flags.extend(mask_flags(settings));
+    // A new leader starts some 40 controllers in turn, with up to three requests each. Past its burst, it makes 20 a second.
+    if settings.tuning.hardened && settings.adopted_from.is_none() {
+        flags.push(("kube-api-burst", "150".into()));
+    }
     Parts {
         flags,
         cpu: "200m",

@@ -1,7 +1,7 @@
 //! The user's flags and files, from the cluster file to the manifests.
 
 use quorate_model::base::StaticPod;
-use quorate_model::cluster::{Declared, Secrets, Settings, settings};
+use quorate_model::cluster::{Declared, Maker, Secrets, Settings, settings};
 use quorate_model::observed::redact;
 use quorate_model::spec;
 use quorate_model::spec::Spec;
@@ -78,4 +78,19 @@ hosts: [{name: n1, roles: [worker], groups: [a, b], labels: {z: own}, kubelet: {
     let select = |name: &str| limit::select(&spec, &[name.to_owned()]).map(|hosts| hosts.len());
     assert_eq!([select("b"), select("worker"), select("N1")], [Ok(1), Ok(1), Ok(1)]);
     assert!(select("etcd").is_err() && select("").is_err());
+}
+
+#[test]
+fn only_a_hardened_cluster_of_our_own_gets_a_larger_burst() {
+    let burst = |fields: &str, adopted_from| {
+        let mut cluster = testing::cluster();
+        cluster.settings = Settings { adopted_from, ..settings::resolve(&parsed(fields), None) };
+        let text = render::manifest(&cluster, &cluster.hosts[&testing::name("n1")], StaticPod::ControllerManager).text;
+        text.split_once("--kube-api-burst=").map(|(_, rest)| rest.lines().next().unwrap().to_owned())
+    };
+    assert_eq!(burst("", None).as_deref(), Some("150"));
+    assert_eq!(burst("controllerManager: {args: {kube-api-burst: '400'}}", None).as_deref(), Some("400"));
+    // It would restart an older cluster's controllers, and could lower what an adopted one has.
+    assert_eq!(burst("security: {hardened: false}", None), None);
+    assert_eq!(burst("", Some(Maker::Kubeadm)), None);
 }
