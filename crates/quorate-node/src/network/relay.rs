@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::constant_time::verify_slices_are_equal;
+use nix::sys::sendfile::sendfile;
 use quorate_model::rpc::Offer;
 use tokio::fs::File;
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -51,24 +52,32 @@ pub async fn serve(path: PathBuf, address: IpAddr, tls: Option<TlsAcceptor>) -> 
             let (path, ticket, tls) = (path.clone(), ticket.clone(), tls.clone());
             tokio::spawn(async move {
                 let _turn = turn;
-                match tls {
-                    Some(tls) => answer(timeout(PATIENCE, tls.accept(stream)).await??, &path, &ticket).await,
-                    None => answer(stream, &path, &ticket).await,
-                }
+                let Some(tls) = tls else { return answer_plainly(stream, &path, &ticket).await };
+                let mut stream = timeout(PATIENCE, tls.accept(stream)).await??;
+                let file = requested(&mut stream, &path, &ticket).await?;
+                tokio::io::copy_buf(&mut BufReader::with_capacity(BLOCK_BYTES, file), &mut stream).await?;
+                Ok(stream.shutdown().await?)
             });
         }
     });
     Ok(offered)
 }
 
-async fn answer(mut stream: impl AsyncRead + AsyncWrite + Unpin, path: &Path, ticket: &str) -> Result<()> {
-    let mut request = BufReader::new((&mut stream).take(128)).lines();
+/// The kernel sends the file's own pages, with no copy.
+async fn answer_plainly(mut stream: TcpStream, path: &Path, ticket: &str) -> Result<()> {
+    let file = requested(&mut stream, path, ticket).await?.into_std().await;
+    while stream.async_io(Interest::WRITABLE, || Ok(sendfile(&stream, &file, None, BLOCK_BYTES)?)).await? > 0 {}
+    Ok(stream.shutdown().await?)
+}
+
+/// The file, at the offset that the fetcher asks for.
+async fn requested(stream: impl AsyncRead + Unpin, path: &Path, ticket: &str) -> Result<File> {
+    let mut request = BufReader::new(stream.take(128)).lines();
     let mut line = async || timeout(PATIENCE, request.next_line()).await??.context("the request is cut short");
     ensure!(verify_slices_are_equal(line().await?.as_bytes(), ticket.as_bytes()).is_ok(), "the ticket is wrong");
     let (offset, mut file) = (line().await?.parse()?, File::open(path).await?);
     file.seek(SeekFrom::Start(offset)).await?;
-    tokio::io::copy_buf(&mut BufReader::with_capacity(BLOCK_BYTES, file), &mut stream).await?;
-    Ok(stream.shutdown().await?)
+    Ok(file)
 }
 
 /// Appends to `file` until it has `bytes`. What has come stays, whatever happens.
@@ -92,4 +101,25 @@ pub async fn fetch(from: IpAddr, offer: Offer, mut file: File, bytes: u64) -> Re
         file.flush().await?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_plain_connection_gets_the_rest_of_the_file_for_its_ticket() {
+        let (file, contents) =
+            (tempfile::NamedTempFile::new().unwrap(), Vec::from_iter((0..=250).cycle().take(9 << 20)));
+        std::fs::write(&file, &contents).unwrap();
+        let (place, ticket) = serve(file.path().into(), Ipv4Addr::LOCALHOST.into(), None).await.unwrap();
+        for (ticket, offset, wanted) in [(&*ticket, 0, &contents[..]), (&ticket, 7, &contents[7..]), ("00", 0, &[])] {
+            let (mut stream, mut got) = (TcpStream::connect(place).await.unwrap(), Vec::new());
+            stream.write_all(format!("{ticket}\n{offset}\n").as_bytes()).await.unwrap();
+            stream.read_to_end(&mut got).await.unwrap();
+            assert!(got == wanted, "{} bytes from {offset}", got.len());
+        }
+    }
 }
