@@ -56,6 +56,8 @@ pub struct Balancer {
 struct Pool {
     servers: BTreeMap<SocketAddr, Server>,
     own: Option<SocketAddr>,
+    /// Whether any server was ready at the last check.
+    ready: watch::Sender<bool>,
 }
 
 struct Server {
@@ -95,6 +97,10 @@ impl Balancer {
                     .abort_handle(),
             });
         }
+    }
+
+    pub fn any_ready(&self) -> watch::Receiver<bool> {
+        lock(&self.pool).ready.subscribe()
     }
 
     /// Closes the connections to a server whose cluster has gone on without it.
@@ -158,6 +164,7 @@ impl Pool {
                 std::mem::take(&mut server.connections).cancel();
             }
         }
+        self.ready.send_replace(self.any_ready());
     }
 }
 

@@ -73,8 +73,8 @@ async fn listener() -> Result<TcpListener> {
 async fn serve(host: &HostState, listener: TcpListener, stop: &CancellationToken) -> Result<()> {
     let (config_sender, config) = watch::channel(None);
     let (clients_sender, clients) = watch::channel(Clients::default());
-    let api = Api::new(listener.local_addr()?, clients.clone());
     let balancer = Balancer::new(clients.clone());
+    let api = Api::new(listener.local_addr()?, clients.clone(), balancer.any_ready());
     // In order, so that the servers are known before the first waiting client is accepted.
     let never = tokio::select! {
            biased;

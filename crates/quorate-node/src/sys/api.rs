@@ -12,7 +12,7 @@ use reqwest::{Certificate, Client, Identity, Response, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::log::Trouble;
 use crate::sys::state::HostState;
@@ -123,11 +123,23 @@ struct Event<T> {
 pub struct Api {
     pub(crate) server: SocketAddr,
     clients: watch::Receiver<Clients>,
+    /// Whether an API server behind it is.
+    is_ready: watch::Receiver<bool>,
 }
 
 impl Api {
-    pub fn new(server: SocketAddr, clients: watch::Receiver<Clients>) -> Self {
-        Self { server, clients }
+    pub fn new(server: SocketAddr, clients: watch::Receiver<Clients>, is_ready: watch::Receiver<bool>) -> Self {
+        Self { server, clients, is_ready }
+    }
+
+    /// Each try costs a server that is starting a handshake. One that is not ready may still answer, so tries go on.
+    async fn pause_after_failure(&self, failing_for: Duration) {
+        let mut is_ready = self.is_ready.clone();
+        if *is_ready.borrow() {
+            sleep(if failing_for < QUICK_FOR { QUICK_RETRY } else { LATER_RETRY }).await;
+        } else {
+            timeout(LATER_RETRY, is_ready.wait_for(|is_ready| *is_ready)).await.ok();
+        }
     }
 
     /// Gives `report` all objects of a kind after each change, and about once a minute. It never gives a part.
@@ -164,7 +176,7 @@ impl Api {
             };
             match trouble.check(result) {
                 Some(next) => (version, last_success) = (next, Instant::now()),
-                None => sleep(if last_success.elapsed() < QUICK_FOR { QUICK_RETRY } else { LATER_RETRY }).await,
+                None => self.pause_after_failure(last_success.elapsed()).await,
             }
         }
     }
@@ -239,4 +251,25 @@ impl Api {
 /// The innermost cause. The outer ones hold the URL, which would make each repeat of a failure look new.
 pub fn without_url(error: reqwest::Error) -> anyhow::Error {
     anyhow!("{}", anyhow::Error::new(error.without_url()).root_cause())
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_watch_waits_for_a_ready_server_but_not_for_good() {
+        let (ready, is_ready) = watch::channel(false);
+        let api = Api::new(([127, 0, 0, 1], 1).into(), watch::channel(Clients::default()).1, is_ready);
+        let pause = || Box::pin(api.pause_after_failure(Duration::ZERO));
+        assert!(timeout(LATER_RETRY * 10, pause()).await.is_ok());
+
+        let mut waiting = pause();
+        assert!((&mut waiting).now_or_never().is_none());
+        ready.send_replace(true);
+        assert!(waiting.now_or_never().is_some());
+        assert!(pause().now_or_never().is_none(), "a ready server that fails is not asked again at once");
+    }
 }
