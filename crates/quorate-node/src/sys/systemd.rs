@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use quorate_model::base::Service;
+use quorate_model::observed::installation::unit::UNIT_DIRS;
 use quorate_shared::command;
 use tokio::time::{Instant, sleep};
+
+use super::state::HostState;
 
 const POLL: Duration = Duration::from_millis(100);
 /// Longer than systemd gives a process to stop.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const PROPERTIES: &str =
-    "--property=ActiveState,SubState,UnitFileState,FragmentPath,InvocationID,NRestarts,NeedDaemonReload";
+    "--property=Names,ActiveState,SubState,UnitFileState,FragmentPath,InvocationID,NRestarts,NeedDaemonReload";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Unit {
@@ -30,9 +33,23 @@ pub struct Unit {
 
 /// In the order asked for.
 pub async fn show(units: &[&'static str]) -> Result<Vec<Unit>> {
-    let shown = parse(units, &systemctl(&["show", PROPERTIES], units).await?);
+    let text = systemctl(&["show", PROPERTIES], units).await?;
+    let shown = Vec::from_iter(units.iter().zip(text.split("\n\n")).map(|(name, block)| parse(name, block)));
     ensure!(shown.len() == units.len(), "`systemctl show` described {} of {} units", shown.len(), units.len());
     Ok(shown)
+}
+
+/// Those that have a file or that systemd has loaded, in the order asked for. Asked for any other, it searches its folders.
+pub async fn show_existing(state: &HostState, units: &[&'static str]) -> Result<Vec<Unit>> {
+    let has_file = |unit: &str| UNIT_DIRS.iter().any(|folder| state.path(folder).join(unit).symlink_metadata().is_ok());
+    // A pattern matches only what is loaded.
+    let word =
+        |unit: &&str| if has_file(unit) { (*unit).to_owned() } else { format!("[{}]{}", &unit[..1], &unit[1..]) };
+    let words = Vec::from_iter(units.iter().map(word));
+    let text = systemctl(&["show", PROPERTIES], &Vec::from_iter(words.iter().map(String::as_str))).await?;
+    let shown = by_name(units, &text);
+    let left_out = units.iter().find(|name| has_file(name) && shown.iter().all(|unit| unit.name != **name));
+    left_out.map_or(Ok(shown), |name| Err(anyhow!("`systemctl show` did not describe {name}")))
 }
 
 /// False too where systemd cannot be asked.
@@ -40,21 +57,27 @@ pub async fn is(service: Service, wanted: fn(&Unit) -> bool) -> bool {
     show(service.units()).await.is_ok_and(|units| units.iter().any(wanted))
 }
 
-fn parse(units: &[&'static str], text: &str) -> Vec<Unit> {
-    let unit = |(&name, block): (&&'static str, &str)| {
-        let value = |key: &str| block.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or("");
-        Unit {
-            name,
-            path: value("FragmentPath").to_owned(),
-            active: matches!(value("ActiveState"), "active" | "activating" | "reloading"),
-            running: matches!(value("SubState"), "running" | "start" | "start-post" | "reload"),
-            enabled: matches!(value("UnitFileState"), "enabled" | "static"),
-            invocation: value("InvocationID").to_owned(),
-            restarts: value("NRestarts").parse().unwrap_or(0),
-            needs_reload: value("NeedDaemonReload") == "yes",
-        }
-    };
-    units.iter().zip(text.split("\n\n")).map(unit).collect()
+fn by_name(units: &[&'static str], text: &str) -> Vec<Unit> {
+    let block = |name| text.split("\n\n").find(|block| property(block, "Names").split(' ').any(|own| own == name));
+    units.iter().filter_map(|&name| Some(parse(name, block(name)?))).collect()
+}
+
+fn property<'a>(block: &'a str, key: &str) -> &'a str {
+    block.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('=')).unwrap_or("")
+}
+
+fn parse(name: &'static str, block: &str) -> Unit {
+    let value = |key| property(block, key);
+    Unit {
+        name,
+        path: value("FragmentPath").to_owned(),
+        active: matches!(value("ActiveState"), "active" | "activating" | "reloading"),
+        running: matches!(value("SubState"), "running" | "start" | "start-post" | "reload"),
+        enabled: matches!(value("UnitFileState"), "enabled" | "static"),
+        invocation: value("InvocationID").to_owned(),
+        restarts: value("NRestarts").parse().unwrap_or(0),
+        needs_reload: value("NeedDaemonReload") == "yes",
+    }
 }
 
 pub async fn systemctl(verb: &[&str], units: &[&str]) -> Result<String> {
@@ -96,9 +119,9 @@ mod tests {
     #[test]
     fn a_crashing_unit_is_active_but_not_running() {
         let text = "NRestarts=4\nActiveState=activating\nSubState=auto-restart\nFragmentPath=/etc/systemd/system/a.service\n\
-                    UnitFileState=enabled\nNeedDaemonReload=no\nInvocationID=9f\n\n\
-                    NRestarts=0\nActiveState=inactive\nSubState=dead\nFragmentPath=\nUnitFileState=\nInvocationID=\n";
-        let units = parse(&["a.service", "b.service"], text);
+                    UnitFileState=enabled\nNeedDaemonReload=no\nInvocationID=9f\nNames=alias.service a.service\n\n\
+                    NRestarts=0\nActiveState=inactive\nSubState=dead\nFragmentPath=\nUnitFileState=\nInvocationID=\nNames=b.service\n";
+        let units = by_name(&["a.service", "absent.service", "b.service"], text);
         assert!(units[0].active && units[0].enabled && !units[0].running);
         assert_eq!((units[0].restarts, &*units[0].invocation), (4, "9f"));
         assert_eq!(units[1], Unit { name: "b.service", ..Unit::default() });

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Disk;
 
 /// The first that has a file wins.
-const UNIT_DIRS: [&str; 5] = [
+pub const UNIT_DIRS: [&str; 5] = [
     "/etc/systemd/system",
     "/run/systemd/system",
     "/usr/local/lib/systemd/system",

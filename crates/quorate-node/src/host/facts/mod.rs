@@ -23,6 +23,7 @@ use quorate_shared::command;
 pub(super) use self::platform::nameservers;
 use crate::sys::disk::text;
 use crate::sys::state::HostState;
+use crate::sys::systemd::Unit;
 use crate::sys::{blocking, installed, systemd};
 use crate::virtual_ip;
 
@@ -30,7 +31,8 @@ const TOOLS: [&str; 6] = ["nft", "iptables", "conntrack", "ipset", "modprobe", "
 
 pub async fn gather(state: Arc<HostState>, _: GatherFacts) -> Result<Facts> {
     let held_before = virtual_ip::held().await?;
-    let (mut facts, routes, services) = tokio::try_join!(blocking(&state, from_files), network::routes(), services())?;
+    let (mut facts, routes, services) =
+        tokio::try_join!(blocking(&state, from_files), network::routes(), services(&state))?;
     virtual_ip::set_apart(&mut facts, held_before).await?;
     let system = System { leased: network::leased().await?, ..facts.system };
     // Read last, to be as close as possible to the moment at which the operator's side compares it.
@@ -94,12 +96,13 @@ fn keyed_at(state: &HostState) -> Option<i64> {
     Some(folder.map_or(key, |since| key.min(since.as_secs().cast_signed())))
 }
 
-async fn services() -> Result<BTreeMap<Service, ServiceState>> {
-    let all = systemd::show(&Service::ALL.map(Service::units).concat()).await?;
+async fn services(state: &HostState) -> Result<BTreeMap<Service, ServiceState>> {
+    let all = systemd::show_existing(state, &Service::ALL.map(Service::units).concat()).await?;
     let state = |service: Service| {
         let units = || all.iter().filter(|unit| service.units().contains(&unit.name));
         let unit_path = units().rfind(|unit| !unit.path.is_empty())?.path.clone();
-        let (active, enabled) = (units().all(|unit| unit.active), units().all(|unit| unit.enabled));
+        let all_are = |wanted: fn(&Unit) -> bool| units().filter(|unit| wanted(unit)).count() == service.units().len();
+        let (active, enabled) = (all_are(|unit| unit.active), all_are(|unit| unit.enabled));
         Some((service, ServiceState { active, enabled, unit_path }))
     };
     Ok(Service::ALL.into_iter().filter_map(state).collect())

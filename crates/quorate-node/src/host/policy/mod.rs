@@ -37,7 +37,7 @@ pub async fn inspect(state: Arc<HostState>, _: InspectPolicy) -> Result<PolicySt
         async { anyhow::Ok(timeout(LIST_IMAGES_WITHIN, cri_images::list(&state)).await.ok().and_then(Result::ok)) };
     let defaults = systemd::systemctl(&["show-environment"], &[]);
     let (units, defaults, ufw, images) =
-        tokio::try_join!(systemd::show(&names), defaults, ufw::inspect(&state), images)?;
+        tokio::try_join!(systemd::show_existing(&state, &names), defaults, ufw::inspect(&state), images)?;
     let is_active = |name: &str| units.iter().any(|unit| unit.name == name && unit.active);
     let swap_services = units.iter().filter(|unit| unit.enabled && SWAP_SERVICES.contains(&unit.name));
     let file = |path: String| {
