@@ -23,11 +23,6 @@ const PARTIAL: &str = ".partial-";
 const ABANDONED: Duration = Duration::from_secs(3600);
 const FIX: &str = "make room there, or set XDG_CACHE_HOME to a folder that you can write";
 
-pub fn root() -> Option<PathBuf> {
-    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(chosen.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("quorate"))
-}
-
 pub fn no_home() -> Finding {
     Code::CacheFailed.error("there is no home folder to keep downloads in", "set XDG_CACHE_HOME or HOME")
 }

@@ -31,6 +31,7 @@ pub use self::directory::lacks_only_dns_cache;
 use self::download::{Downloader, Failure};
 pub use self::inspect::native_arch;
 use self::upstream::Asset;
+use crate::input::options::cache_folder;
 use crate::output::progress::Progress;
 
 pub type Paths = BTreeMap<(Arch, Program), PathBuf>;
@@ -56,7 +57,7 @@ impl Store {
             mirror: artifacts.mirror.clone(),
             versions,
             goal: versions,
-            cache: cache::root(),
+            cache: cache_folder(),
             stall: partial::STALL,
             verified: Arc::default(),
         }

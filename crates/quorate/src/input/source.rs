@@ -7,7 +7,7 @@ use quorate_kubespray::VariableReport;
 use quorate_model::base::{Code, Finding};
 use quorate_model::spec::{Faults, Loaded, Spec, SpecError};
 
-use crate::input::options::Options;
+use crate::input::options::{Options, cache_folder};
 use crate::input::{inventory, spec_file};
 use crate::output::outcome::Stop;
 use crate::remote::fleet::Fleet;
@@ -76,7 +76,7 @@ pub fn connector(options: &Options, spec: &Spec) -> Result<Connector, Stop> {
     if let Some(path) = options.ssh_config.as_ref().filter(|path| !path.exists()) {
         return Err(Stop::Input(format!("--ssh-config names {}, which does not exist", path.display())));
     }
-    Ok(Connector::new(options.ssh_config.clone(), spec.artifacts.directory.as_ref().map(PathBuf::from)))
+    Ok(Connector::new(options.ssh_config.clone(), spec.artifacts.directory.as_ref().map(PathBuf::from), cache_folder()))
 }
 
 pub fn fleet(options: &Options, spec: &Spec) -> Result<Fleet, Stop> {

@@ -38,6 +38,7 @@ type FoundHelper = Result<Arc<HelperProgram>, Vec<String>>;
 pub struct Connector {
     ssh_config: Option<PathBuf>,
     artifacts_directory: Option<PathBuf>,
+    cache: Option<PathBuf>,
     logins: Semaphore,
     proxied_logins: Semaphore,
     /// By proxy, what its jump host has said if it refuses a login that asks nothing.
@@ -61,10 +62,11 @@ struct Approach {
 }
 
 impl Connector {
-    pub fn new(ssh_config: Option<PathBuf>, artifacts_directory: Option<PathBuf>) -> Self {
+    pub fn new(ssh_config: Option<PathBuf>, artifacts_directory: Option<PathBuf>, cache: Option<PathBuf>) -> Self {
         Self {
             ssh_config,
             artifacts_directory,
+            cache,
             logins: Semaphore::new(LOGINS),
             proxied_logins: Semaphore::new(PROXIED_LOGINS),
             jump_hosts: Mutex::default(),
@@ -214,8 +216,9 @@ impl Connector {
         if let Some(found) = helpers.get(&arch) {
             return found.clone();
         }
-        let artifacts = self.artifacts_directory.clone();
-        let found = tokio::task::spawn_blocking(move || HelperProgram::find(arch, artifacts.as_deref())).await;
+        let (artifacts, cache) = (self.artifacts_directory.clone(), self.cache.clone());
+        let find = move || HelperProgram::find(arch, artifacts.as_deref(), cache.as_deref());
+        let found = tokio::task::spawn_blocking(find).await;
         let found = found.unwrap_or_else(|error| Err(vec![error.to_string()])).map(Arc::new);
         helpers.entry(arch).or_insert(found).clone()
     }

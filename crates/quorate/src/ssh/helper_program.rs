@@ -11,6 +11,8 @@ use quorate_shared::bundle;
 use quorate_shared::digest::sha256_of;
 use tokio::sync::OnceCell;
 
+use super::note::Note;
+
 /// Where a release keeps its programs for other machines, from the folder of its own.
 const SHIPPED: &str = "../lib/quorate";
 /// Still this program after its file has been replaced. Absent on other systems, whose programs would not fit anyway.
@@ -36,9 +38,10 @@ impl HelperProgram {
         self.packed.get_or_try_init(|| async { tokio::task::spawn_blocking(pack).await? }).await.map(Vec::as_slice)
     }
 
-    /// Fails with the reason against each candidate.
-    pub fn find(arch: Arch, artifacts: Option<&Path>) -> Result<Self, Vec<String>> {
-        let mut reasons = match Self::open(Path::new(RUNNING), arch) {
+    /// Fails with the reason against each candidate. `cache` keeps this program's own digest; the others are read, since
+    /// they may be damaged.
+    pub fn find(arch: Arch, artifacts: Option<&Path>, cache: Option<&Path>) -> Result<Self, Vec<String>> {
+        let mut reasons = match Self::open(Path::new(RUNNING), arch, cache) {
             Ok(running) => return Ok(running),
             Err(unfit) => vec![format!("this program: {unfit}")],
         };
@@ -47,7 +50,7 @@ impl HelperProgram {
         // The release's own comes first, since a bundle may be of an earlier one.
         for folder in shipped.as_deref().into_iter().chain(artifacts) {
             let path = bundle::helper(folder, arch);
-            match Self::open(&path, arch).and_then(|found| found.unless_damaged(folder)) {
+            match Self::open(&path, arch, None).and_then(|found| found.unless_damaged(folder)) {
                 Ok(found) => return Ok(found),
                 Err(unfit) => reasons.push(format!("{}: {unfit}", path.display())),
             }
@@ -66,7 +69,7 @@ impl HelperProgram {
         }
     }
 
-    fn open(path: &Path, arch: Arch) -> io::Result<Self> {
+    fn open(path: &Path, arch: Arch, cache: Option<&Path>) -> io::Result<Self> {
         let mut head = Vec::new();
         let file = File::open(path)?;
         (&file).take(16 << 10).read_to_end(&mut head)?;
@@ -74,12 +77,18 @@ impl HelperProgram {
             None => Err(io::Error::other("not a Linux program for amd64 or arm64")),
             Some((built_for, _)) if built_for != arch => Err(io::Error::other(format!("built for {built_for}"))),
             Some((_, Linkage::Dynamic)) => Err(io::Error::other("not linked statically")),
-            Some(_) => Ok(Self {
-                path: path.to_owned(),
-                bytes: file.metadata()?.len(),
-                sha256: sha256_of(path)?,
-                packed: OnceCell::new(),
-            }),
+            Some(_) => {
+                let note = cache.and_then(|cache| Note::about(&file, path, "plain", &cache.join("helper")).ok());
+                let (sha256, bytes) = match note.as_ref().and_then(Note::read) {
+                    Some(known) => known,
+                    None => {
+                        let (sha256, bytes) = (sha256_of(path)?, file.metadata()?.len());
+                        note.inspect(|note| note.write(&sha256, bytes));
+                        (sha256, bytes)
+                    }
+                };
+                Ok(Self { path: path.to_owned(), bytes, sha256, packed: OnceCell::new() })
+            }
         }
     }
 }
@@ -130,19 +139,35 @@ mod tests {
     }
 
     #[test]
+    fn a_program_that_was_replaced_gets_its_own_digest() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, next) = (folder.path().join("quorate"), folder.path().join("next"));
+        for segment in [1, 2] {
+            std::fs::write(&next, elf(62, &[segment])).unwrap();
+            std::fs::rename(&next, &path).unwrap();
+            for _ in 0..2 {
+                let found = HelperProgram::open(&path, Arch::Amd64, Some(folder.path())).unwrap();
+                assert_eq!((found.sha256, found.bytes), (sha256_of(&path).unwrap(), 120));
+            }
+        }
+    }
+
+    #[test]
     fn another_architecture_needs_the_artifacts() {
         let (other, machine) = if cfg!(target_arch = "x86_64") { (Arch::Arm64, 183) } else { (Arch::Amd64, 62) };
-        assert_eq!(HelperProgram::find(other, None).unwrap_err()[1], "artifacts.directory is not set");
+        assert_eq!(HelperProgram::find(other, None, None).unwrap_err()[1], "artifacts.directory is not set");
 
         let artifacts = tempfile::tempdir().unwrap();
         let path = artifacts.path().join(format!("{other}/bin/quorate"));
         std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(&path, elf(machine, &[3])).unwrap();
-        assert!(HelperProgram::find(other, Some(artifacts.path())).unwrap_err()[1].ends_with("not linked statically"));
+        assert!(
+            HelperProgram::find(other, Some(artifacts.path()), None).unwrap_err()[1].ends_with("not linked statically")
+        );
         std::fs::write(&path, elf(machine, &[1])).unwrap();
-        assert_eq!(HelperProgram::find(other, Some(artifacts.path())).unwrap().path, path);
+        assert_eq!(HelperProgram::find(other, Some(artifacts.path()), None).unwrap().path, path);
         let list = format!("{}  {other}/bin/quorate\n", "0".repeat(64));
         std::fs::write(artifacts.path().join("SHA256SUMS"), list).unwrap();
-        assert!(HelperProgram::find(other, Some(artifacts.path())).unwrap_err()[1].contains("damaged"));
+        assert!(HelperProgram::find(other, Some(artifacts.path()), None).unwrap_err()[1].contains("damaged"));
     }
 }

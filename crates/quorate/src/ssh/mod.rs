@@ -5,6 +5,7 @@ mod connector;
 mod failure;
 mod helper_program;
 mod login;
+mod note;
 mod packing;
 mod process;
 mod relay;

@@ -90,7 +90,7 @@ impl Relay {
     }
 
     async fn pack(&self, local: &Path, name: &str) -> Result<Packed> {
-        let source = Source::new(local, name, self.cache.as_deref())?;
+        let source = Source::new(local, name, self.cache.as_deref());
         let (artifact, file) = match source.remembered() {
             Some(artifact) => (artifact, OnceCell::new()),
             None => self.compress(&source).await.map(|(artifact, file)| (artifact, Arc::new(file).into()))?,

@@ -20,7 +20,7 @@ use super::{Job, ask, kube_proxy};
 use crate::artifacts::Paths;
 use crate::artifacts::Store;
 use crate::execute::Context;
-use crate::input::options::Confirm;
+use crate::input::options::{Confirm, cache_folder};
 use crate::observe::{Site, doctor, losses, room};
 use crate::output::document::{Ending, RunStep};
 use crate::output::note;
@@ -177,7 +177,7 @@ impl Work<'_> {
             relay: Relay::new(
                 cluster.hosts.values().map(|host| (host.name.clone(), host.addresses)).collect(),
                 fleet.live_trusted(),
-                crate::artifacts::cache::root(),
+                cache_folder(),
             ),
             cancel: interruption(),
             runs: runs.clone(),

@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 use super::folder::Folder;
 use crate::artifacts::partial::{self, Fault, Partial, STALL, Wanted};
 use crate::artifacts::{cache, directory};
+use crate::input::options::cache_folder;
 use crate::output::progress::Progress;
 
 const MAX_MANIFEST_BYTES: usize = 4 << 20;
@@ -163,7 +164,7 @@ impl Pull<'_> {
 
     async fn blob(&self, blob: &Descriptor) -> Result<(Partial, File), Failure> {
         let sha256 = hex_of(blob)?;
-        let root = cache::root().ok_or_else(cache::no_home).map_err(Failure::Final)?;
+        let root = cache_folder().ok_or_else(cache::no_home).map_err(Failure::Final)?;
         let partial = Partial::open(&root.join("layers"), sha256).map_err(Failure::Final)?;
         let wanted = Wanted { title: self.title, sha256, most_bytes: blob.size, stall: STALL, progress: self.progress };
         let path = format!("blobs/{}", blob.digest);

@@ -84,7 +84,7 @@ fn left_over(folder: &Folder, arch: Arch, images: &BTreeSet<String>) -> Option<F
 }
 
 fn helper(root: &Path, arch: Arch) -> Result<HelperProgram, Finding> {
-    HelperProgram::find(arch, Some(root)).map_err(|reasons| {
+    HelperProgram::find(arch, Some(root), None).map_err(|reasons| {
         let place = quorate_shared::bundle::helper(root, arch);
         let fix = format!("put the static linux-{arch} program of this release at {}", place.display());
         Code::HelperMissing.error(format!("no copy of Quorate at hand runs on {arch}"), fix).details(reasons)
