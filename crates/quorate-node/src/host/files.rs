@@ -58,10 +58,8 @@ fn is_present(path: &Path) -> bool {
 
 fn same_contents(one: &Path, other: &Path) -> io::Result<bool> {
     let (one, mut other) = (fs::File::open(one)?, fs::File::open(other)?);
-    let (ones, others) = (one.metadata()?, other.metadata()?);
-    // Only a copy that nothing has written to since has its original's time, to the nanosecond.
-    if ones.len() != others.len() || (ones.mtime_nsec() != 0 && ones.modified()? == others.modified()?) {
-        return Ok(ones.len() == others.len());
+    if one.metadata()?.len() != other.metadata()?.len() {
+        return Ok(false);
     }
     let (mut one, mut buffer) = (BufReader::with_capacity(256 << 10, one), vec![0; 256 << 10]);
     loop {
@@ -175,10 +173,7 @@ pub fn install_daemon(state: &HostState, _: InstallDaemon) -> Result<()> {
     state.own(&[DAEMON], Some(Service::Quorate))?;
     let path = state.path(DAEMON);
     let mut staged = atomic::create_staged(&path)?;
-    let copied = fs::File::open(RUNNING).and_then(|mut running| {
-        io::copy(&mut running, &mut staged)?;
-        staged.set_modified(running.metadata()?.modified()?)
-    });
+    let copied = fs::File::open(RUNNING).and_then(|mut running| io::copy(&mut running, &mut staged));
     copied.with_context(|| format!("cannot write {DAEMON}"))?;
     atomic::commit(staged, &path, 0o755)
 }
@@ -213,24 +208,10 @@ mod tests {
     }
 
     #[test]
-    fn a_daemon_that_was_written_to_is_compared_to_its_last_byte() {
-        let (_root, state) = host_with(&[(DAEMON, "")]);
-        let (path, running) = (state.path(DAEMON), Path::new(RUNNING));
-        let mut program = fs::read(running).unwrap();
-        fs::write(&path, &program).unwrap();
-        assert!(same_contents(&path, running).unwrap());
-        *program.last_mut().unwrap() ^= 1;
-        fs::write(&path, &program).unwrap();
-        assert!(!same_contents(&path, running).unwrap());
-    }
-
-    #[test]
-    fn whole_seconds_do_not_show_that_a_file_is_a_copy() {
-        let (_root, state) = host_with(&[("a", "1"), ("b", "2")]);
-        let paths = ["a", "b"].map(|name| state.path(name));
-        for path in &paths {
-            fs::File::open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
-        }
-        assert!(!same_contents(&paths[0], &paths[1]).unwrap());
+    fn programs_of_one_size_are_compared_to_their_last_byte() {
+        let program = "x".repeat(300_000);
+        let (_root, state) = host_with(&[("a", &format!("{program}1")), ("b", &format!("{program}2"))]);
+        assert!(same_contents(&state.path("a"), &state.path("a")).unwrap());
+        assert!(!same_contents(&state.path("a"), &state.path("b")).unwrap());
     }
 }
