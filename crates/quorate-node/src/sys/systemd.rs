@@ -13,6 +13,17 @@ use super::state::HostState;
 const POLL: Duration = Duration::from_millis(100);
 /// Longer than systemd gives a process to stop.
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// The rest of the load path in `systemd.unit(5)`. A SysV script's unit is in the last.
+const FURTHER_UNIT_DIRS: [&str; 8] = [
+    "/etc/systemd/system.control",
+    "/run/systemd/system.control",
+    "/run/systemd/transient",
+    "/run/systemd/generator.early",
+    "/etc/systemd/system.attached",
+    "/run/systemd/system.attached",
+    "/run/systemd/generator",
+    "/run/systemd/generator.late",
+];
 const PROPERTIES: &str =
     "--property=Names,ActiveState,SubState,UnitFileState,FragmentPath,InvocationID,NRestarts,NeedDaemonReload";
 
@@ -39,17 +50,23 @@ pub async fn show(units: &[&'static str]) -> Result<Vec<Unit>> {
     Ok(shown)
 }
 
-/// Those that have a file or that systemd has loaded, in the order asked for. Asked for any other, it searches its folders.
+/// Those that have a file or run, in the order asked for. Asked for any other by name, systemd searches all its folders.
 pub async fn show_existing(state: &HostState, units: &[&'static str]) -> Result<Vec<Unit>> {
-    let has_file = |unit: &str| UNIT_DIRS.iter().any(|folder| state.path(folder).join(unit).symlink_metadata().is_ok());
-    // A pattern matches only what is loaded.
-    let word =
-        |unit: &&str| if has_file(unit) { (*unit).to_owned() } else { format!("[{}]{}", &unit[..1], &unit[1..]) };
+    let with_file = Vec::from_iter(units.iter().filter(|unit| has_file(state, unit)));
+    // A pattern matches only what systemd has in memory.
+    let word = |unit: &&'static str| match with_file.contains(&unit) {
+        true => (*unit).to_owned(),
+        false => format!("[{}]{}", &unit[..1], &unit[1..]),
+    };
     let words = Vec::from_iter(units.iter().map(word));
     let text = systemctl(&["show", PROPERTIES], &Vec::from_iter(words.iter().map(String::as_str))).await?;
     let shown = by_name(units, &text);
-    let left_out = units.iter().find(|name| has_file(name) && shown.iter().all(|unit| unit.name != **name));
+    let left_out = with_file.into_iter().find(|name| shown.iter().all(|unit| unit.name != **name));
     left_out.map_or(Ok(shown), |name| Err(anyhow!("`systemctl show` did not describe {name}")))
+}
+
+fn has_file(state: &HostState, unit: &str) -> bool {
+    UNIT_DIRS.iter().chain(&FURTHER_UNIT_DIRS).any(|folder| state.path(folder).join(unit).symlink_metadata().is_ok())
 }
 
 /// False too where systemd cannot be asked.
@@ -115,6 +132,14 @@ pub async fn until<Met: Future<Output = bool>>(otherwise: &str, condition: impl 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_generated_unit_has_a_file_too() {
+        let files = [("/run/systemd/generator.late/etcd.service", ""), ("/lib/systemd/system/kubelet.service", "")];
+        let (_root, state) = crate::host::fixture::host_with(&files);
+        let units = ["etcd.service", "kubelet.service", "containerd.service"];
+        assert_eq!(units.map(|unit| has_file(&state, unit)), [true, true, false]);
+    }
 
     #[test]
     fn a_crashing_unit_is_active_but_not_running() {
