@@ -78,6 +78,8 @@ impl HelperProgram {
             Some((built_for, _)) if built_for != arch => Err(io::Error::other(format!("built for {built_for}"))),
             Some((_, Linkage::Dynamic)) => Err(io::Error::other("not linked statically")),
             Some(_) => {
+                // Made by a mere look under sudo, the cache would be closed to the user's own downloads.
+                let cache = cache.filter(|cache| cache.is_dir());
                 let note = cache.and_then(|cache| Note::about(&file, path, "plain", &cache.join("helper")).ok());
                 let (sha256, bytes) = match note.as_ref().and_then(Note::read) {
                     Some(known) => known,
@@ -150,6 +152,9 @@ mod tests {
                 assert_eq!((found.sha256, found.bytes), (sha256_of(&path).unwrap(), 120));
             }
         }
+        let absent = folder.path().join("cache");
+        HelperProgram::open(&path, Arch::Amd64, Some(&absent)).unwrap();
+        assert!(!absent.exists() && folder.path().join("helper").exists());
     }
 
     #[test]
