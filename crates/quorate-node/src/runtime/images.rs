@@ -69,15 +69,19 @@ pub async fn import(state: Arc<HostState>, references: BTreeSet<String>, archive
     let platform = Arch::from_machine(std::env::consts::ARCH).map(|arch| format!("--platform=linux/{arch}"));
     let (output, input) = io::pipe()?;
     widen(&input);
-    let mut ctr = command::new("ctr");
-    // It only copies, with a small heap. Go's further threads and frequent collections would take time from containerd.
-    ctr.envs([("GOMAXPROCS", "1"), ("GOGC", "400")]).args(NAMESPACE).args(["images", "import"]).args(platform);
-    let child = ctr.arg("-").stdin(output).spawn().context("cannot run ctr")?;
-    // It holds the pipe's other end, which would keep a write waiting after ctr has gone.
-    drop(ctr);
+    let ctr = command::new("ctr")
+        // It only copies, with a small heap. Go's further threads and frequent collections would take time from containerd.
+        .envs([("GOMAXPROCS", "1"), ("GOGC", "400")])
+        .args(NAMESPACE)
+        .args(["images", "import"])
+        .args(platform)
+        .arg("-")
+        .stdin(output)
+        .spawn()
+        .context("cannot run ctr")?;
     let feed = async { archive.copy_to(ToCtr(input)).await.map(drop) };
     let finish = async {
-        let output = child.wait_with_output().await?;
+        let output = ctr.wait_with_output().await?;
         ensure!(
             output.status.success(),
             "containerd refused the image: {}",

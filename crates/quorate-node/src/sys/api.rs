@@ -123,7 +123,7 @@ struct Event<T> {
 pub struct Api {
     pub(crate) server: SocketAddr,
     clients: watch::Receiver<Clients>,
-    /// Whether an API server behind it is.
+    /// Whether the balancer at `server` has a ready API server.
     is_ready: watch::Receiver<bool>,
 }
 
