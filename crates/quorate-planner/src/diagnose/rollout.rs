@@ -2,6 +2,8 @@
 
 use quorate_model::observed::objects::{self, Pod, Workload, condition, holds};
 
+use crate::plan::addon_losses::ObjectName;
+
 /// The API and the resource of each kind that has a condition.
 pub const AWAITED: [(&str, &str); 7] = [
     ("/apis/apiextensions.k8s.io/v1", "customresourcedefinitions"),
@@ -12,6 +14,12 @@ pub const AWAITED: [(&str, &str); 7] = [
     ("/apis/admissionregistration.k8s.io/v1", "validatingwebhookconfigurations"),
     ("/apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations"),
 ];
+
+/// Whether this is the object's path, if its kind is among [`AWAITED`].
+pub fn is_at(ObjectName { kind, group, namespace, name }: &ObjectName, path: &str) -> bool {
+    let (api, own) = (format!("/apis/{group}/v1"), format!("{}s/{name}", kind.to_lowercase()));
+    path == format!("{api}/{own}") || path == format!("{api}/namespaces/{namespace}/{own}")
+}
 
 /// Whether it can run before there is a pod network and DNS.
 pub fn is_on_host_network(workload: &Workload) -> bool {

@@ -179,11 +179,7 @@ pub(super) fn root(version: &str) -> String {
 }
 
 /// The objects that Helm has made for the release.
-pub(super) async fn stored_objects(
-    api: &Api,
-    release: &Release,
-    observed: &Observed,
-) -> Result<BTreeMap<ObjectName, Value>> {
+pub async fn stored_objects(api: &Api, release: &Release, observed: &Observed) -> Result<BTreeMap<ObjectName, Value>> {
     let mut objects = BTreeMap::new();
     for path in observed.current_revisions(release) {
         let Some(secret) = api.get(&path).await? else { continue };

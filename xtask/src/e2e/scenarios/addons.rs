@@ -111,6 +111,35 @@ pub fn in_order(world: &mut World) -> Result<()> {
         );
         Ok(())
     });
+    world.check("what an upgrade deletes is not waited for, however slowly it goes", || slow_deletions(world));
+    Ok(())
+}
+
+/// Helm returns before a finalizer lets go, and before an operator removes what it made in the release's name.
+fn slow_deletions(world: &World) -> Result<()> {
+    let kubectl = world.kubectl()?;
+    let deployment = |name: &str, replicas: u64| {
+        let labels = json!({"app": name});
+        let pod = json!({"nodeSelector": {"no": "node"}, "containers": [{"name": "a", "image": TEST_IMAGE}]});
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": {"replicas": replicas,
+            "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}})
+    };
+    let mut held = deployment("held", 0);
+    held["metadata"]["finalizers"] = json!(["lab.example/held"]);
+    write_file(&world.path("slow.yaml"), held.to_string())?;
+    declare(world, "  slow: {manifest: slow.yaml}\n")?;
+    world.quorate("apply --yes").succeed()?;
+
+    kubectl.command("scale deployment held --replicas=1").run()?;
+    let (mut made, own) = (deployment("made", 1), kubectl.get("deployment held")?["metadata"].take());
+    made["metadata"] = json!({"name": "made", "labels": own["labels"], "annotations": own["annotations"]});
+    kubectl.command("create --validate=false -f -").feed(made.to_string().as_bytes())?;
+    write_file(&world.path("slow.yaml"), deployment("next", 0).to_string())?;
+    let mut run = world.quorate("apply --yes").start()?;
+    run.until("wait", "await-addon")?;
+    kubectl.command("delete deployment made").run()?;
+    run.finish()?.exited(0)?;
+    ensure!(kubectl.get("deployment held")?["metadata"]["deletionTimestamp"].is_string(), "Helm did not delete it");
     Ok(())
 }
 

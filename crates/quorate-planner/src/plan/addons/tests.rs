@@ -292,3 +292,29 @@ fn a_rollout_counts_neither_old_pods_nor_lost_nodes() {
     let pods = [made("a", "old", ""), made("b", "new", "")].map(object::<Pod>);
     assert_eq!(rollout::present(&deployment, &sets, &pods).unwrap().1, pods[1..]);
 }
+
+#[test]
+fn each_awaited_kind_of_a_manifest_is_found_at_its_own_path_alone() {
+    let kinds = [
+        "CustomResourceDefinition",
+        "DaemonSet",
+        "Deployment",
+        "StatefulSet",
+        "APIService",
+        "ValidatingWebhookConfiguration",
+        "MutatingWebhookConfiguration",
+    ];
+    let paths = |namespace: &str| {
+        rollout::AWAITED.map(|(api, resource)| match api {
+            "/apis/apps/v1" => format!("{api}/namespaces/{namespace}/{resource}/a"),
+            _ => format!("{api}/{resource}/a"),
+        })
+    };
+    for ((kind, (api, _)), own) in kinds.into_iter().zip(rollout::AWAITED).zip(paths("team")) {
+        let manifest = json!({"apiVersion": api.strip_prefix("/apis/"), "kind": kind, "metadata": {"name": "a"}});
+        let (name, _) =
+            crate::plan::addon_losses::objects_in(&manifest.to_string(), "team").unwrap().pop_first().unwrap();
+        let mut all = paths("team").into_iter().chain(paths("other"));
+        assert!(all.all(|path| rollout::is_at(&name, &path) == (path == own)), "{name}");
+    }
+}

@@ -19,6 +19,8 @@ use tokio::time::{Instant, sleep};
 
 use crate::execute::Task;
 use crate::execute::deadline::extended;
+use crate::observe::losses::stored_objects;
+use crate::observe::releases;
 
 /// On top of the pause that every wait has. A look takes several lists.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -45,6 +47,10 @@ pub struct Lack {
     stuck: Option<Stuck>,
 }
 
+fn made_later(release: &Release) -> impl Iterator<Item = &'static str> {
+    release.builtin.into_iter().flat_map(|builtin| builtin.about().made_later).copied()
+}
+
 impl<'a> Waiter<'a> {
     pub fn new(task: &'a Task<'a>, release: Option<&'a Release>, paths: Vec<String>) -> Self {
         Self { task, release, paths, since: HashMap::new(), is_resuming: false }
@@ -61,9 +67,7 @@ impl<'a> Waiter<'a> {
             anyhow::Ok(Vec::from_iter(list.iter().filter(|object| release.owns(&object.metadata)).map(path)))
         };
         let mut paths = try_join_all(rollout::AWAITED.map(of_kind)).await?.concat();
-        paths.extend(
-            release.builtin.iter().flat_map(|builtin| builtin.about().made_later).map(|path| (*path).to_owned()),
-        );
+        paths.extend(made_later(release).map(str::to_owned));
         Ok(Self::new(task, Some(release), paths))
     }
 
@@ -92,6 +96,11 @@ impl<'a> Waiter<'a> {
         let (mut lacks, mut causes, mut served) = (Vec::new(), Vec::new(), BTreeSet::new());
         for path in std::mem::take(&mut self.paths) {
             let object: Workload = self.task.api.get(&path).await?.unwrap_or_default();
+            // Helm does not wait for what it deletes, so that may have been listed.
+            let is_leaving = object.kind.is_empty() || object.metadata.deletion_timestamp.is_some();
+            if is_leaving && !self.is_wanted(&path).await? {
+                continue;
+            }
             let is_workload = object.spec.template.is_some();
             let lack = if object.kind.is_empty() {
                 Some(format!("{path} does not exist yet"))
@@ -131,6 +140,14 @@ impl<'a> Waiter<'a> {
             None => lack,
         };
         Ok(Some(Lack { state, stuck }))
+    }
+
+    async fn is_wanted(&self, path: &str) -> Result<bool> {
+        let Some(release) = self.release.filter(|release| !made_later(release).any(|own| own == path)) else {
+            return Ok(true);
+        };
+        let observed = releases(self.task.api, std::slice::from_ref(release), &[]).await?;
+        Ok(stored_objects(self.task.api, release, &observed).await?.keys().any(|name| rollout::is_at(name, path)))
     }
 
     async fn list<T: DeserializeOwned>(&self, workload: &Workload, api: &str, resource: &str) -> Result<Vec<T>> {
