@@ -13,8 +13,10 @@ use quorate_model::observed::{Event, Metadata, Node, Object, Pod, Workload};
 use quorate_model::rpc::Verb;
 use quorate_planner::diagnose::stuck::{Cause, Stuck};
 use quorate_planner::diagnose::{rollout, stuck};
+use quorate_planner::plan::addon_losses::ObjectName;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep};
 
 use crate::execute::Task;
@@ -35,6 +37,8 @@ pub struct Waiter<'a> {
     release: Option<&'a Release>,
     /// The objects whose conditions are not met yet.
     paths: Vec<String>,
+    /// What the release's manifest names. Read only if an object leaves, since it may have megabytes.
+    named: OnceCell<Vec<ObjectName>>,
     /// When each cause was first seen.
     since: HashMap<(String, Discriminant<Cause>), Instant>,
     /// Pods that were stuck before this wait have yet to be replaced.
@@ -53,7 +57,7 @@ fn made_later(release: &Release) -> impl Iterator<Item = &'static str> {
 
 impl<'a> Waiter<'a> {
     pub fn new(task: &'a Task<'a>, release: Option<&'a Release>, paths: Vec<String>) -> Self {
-        Self { task, release, paths, since: HashMap::new(), is_resuming: false }
+        Self { task, release, paths, named: OnceCell::new(), since: HashMap::new(), is_resuming: false }
     }
 
     pub async fn of_release(task: &'a Task<'a>, release: &'a Release) -> Result<Self> {
@@ -146,8 +150,11 @@ impl<'a> Waiter<'a> {
         let Some(release) = self.release.filter(|release| !made_later(release).any(|own| own == path)) else {
             return Ok(true);
         };
-        let observed = releases(self.task.api, std::slice::from_ref(release), &[]).await?;
-        Ok(stored_objects(self.task.api, release, &observed).await?.keys().any(|name| rollout::is_at(name, path)))
+        let read = async || {
+            let observed = releases(self.task.api, std::slice::from_ref(release), &[]).await?;
+            anyhow::Ok(stored_objects(self.task.api, release, &observed).await?.into_keys().collect())
+        };
+        Ok(self.named.get_or_try_init(read).await?.iter().any(|name| rollout::is_at(name, path)))
     }
 
     async fn list<T: DeserializeOwned>(&self, workload: &Workload, api: &str, resource: &str) -> Result<Vec<T>> {
